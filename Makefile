@@ -1,0 +1,69 @@
+TORCH_VERSION := 2.15.0
+PYTHON ?= python3
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/berth
+# cuda fetches the whole of libtorch, about 5 GB; cpu keeps 440 MB of it.
+FLAVOUR ?= $(if $(wildcard /dev/nvidia[0-9]*),cuda,cpu)
+FETCHED := $(CACHE)/libtorch-$(TORCH_VERSION)-$(FLAVOUR)
+export LIBTORCH ?= $(FETCHED)/torch
+
+export BERTH_BINARY := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/berth
+VENV := $(CACHE)/venv
+BENCH_VENV := $(CACHE)/venv-bench
+
+IMAGE ?= berth
+BASES := $(if $(BUILD_BASE),--build-arg BUILD_BASE=$(BUILD_BASE)) \
+         $(if $(RUNTIME_BASE),--build-arg RUNTIME_BASE=$(RUNTIME_BASE))
+
+.PHONY: build run test lint bench image image-packed local-bases libtorch venv
+
+build: libtorch
+	cargo build --release --locked
+
+run: build
+	$(BERTH_BINARY) serve $(or $(MODEL),examples/iris --model-name example) $(ARGS)
+
+test: build venv
+	cargo test --release --locked
+	scripts/fetch-minio.sh $(CACHE)/minio
+	PATH="$(CACHE)/minio/bin:$$PATH" $(VENV)/bin/pytest $(ARGS)
+
+lint: libtorch venv
+	cargo fmt --check
+	cargo clippy --release --locked --all-targets -- --deny warnings
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+bench: build
+	@scripts/require.sh wrk java
+	@scripts/make-venv.sh $(PYTHON) $(BENCH_VENV) benches/requirements.txt
+	PATH="$(BENCH_VENV)/bin:$$PATH" python -m benches $(ARGS)
+
+# SageMaker has refused OCI manifests, which BuildKit writes when it adds attestations.
+image image-packed: export BUILDX_NO_DEFAULT_ATTESTATIONS = 1
+
+image:
+	@scripts/require.sh docker
+	docker build $(BASES) $(ARGS) --file docker/Dockerfile --tag $(IMAGE) .
+
+image-packed: build
+	@scripts/require.sh docker
+	docker/build-packed.sh $(BERTH_BINARY) $(LIBTORCH) $(IMAGE) $(BASES)
+
+local-bases:
+	@scripts/require.sh docker debootstrap
+	docker/make-base.sh runtime berth-base-runtime
+	docker/make-base.sh build berth-base-build
+
+libtorch:
+	@scripts/require.sh linux cargo c++
+ifeq ($(LIBTORCH),$(FETCHED)/torch)
+	@test -d $(LIBTORCH) || { PYTHON=$(PYTHON) scripts/require.sh python pip strip && \
+	  $(PYTHON) scripts/fetch_libtorch.py $(TORCH_VERSION) $(FLAVOUR) $(FETCHED); }
+else
+	@test -e $(LIBTORCH)/lib/libtorch_cpu.so || \
+	  { echo "error: LIBTORCH is $(LIBTORCH), which has no lib/libtorch_cpu.so" >&2; exit 1; }
+endif
+
+venv:
+	@scripts/make-venv.sh $(PYTHON) $(VENV) tests/requirements.txt

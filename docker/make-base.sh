@@ -1,0 +1,25 @@
+#!/bin/sh
+# Usage: make-base.sh runtime|build TAG
+# Makes a base image with debootstrap, for a Debian host that cannot pull one. Needs root.
+set -eu
+kind=$1 tag=$2
+docker image inspect "$tag" >/dev/null 2>&1 && exit
+root=$(mktemp -d)
+trap 'rm -rf --one-file-system "$root"' EXIT
+chmod 755 "$root"
+
+# The host's own release, so that a binary built here runs there.
+. /etc/os-release
+debootstrap --variant=minbase --include=ca-certificates "$VERSION_CODENAME" "$root" ${DEBIAN_MIRROR:-} >/dev/null
+rm -rf "$root"/var/cache/apt/archives/*.deb "$root"/var/lib/apt/lists/* "$root"/usr/share/doc "$root"/usr/share/locale
+path=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+
+if [ "$kind" = build ]; then
+    mkdir -p "$root/opt/rust"
+    for part in bin lib; do cp -a "$(rustc --print sysroot)/$part" "$root/opt/rust/"; done
+    path=/opt/rust/bin:$path
+    # The build fetches packages, so it trusts what the host trusts.
+    if [ -d /usr/local/share/ca-certificates ]; then cp -rL /usr/local/share/ca-certificates "$root/usr/local/share/"; fi
+    cp /etc/ssl/certs/ca-certificates.crt "$root/etc/ssl/certs/"
+fi
+tar -C "$root" -c . | docker import --change "ENV PATH=$path" - "$tag"

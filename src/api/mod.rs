@@ -1,0 +1,119 @@
+//! The HTTP server: one module for each dialect. The only code that names actix.
+
+mod body;
+mod call;
+mod exchange;
+mod kserve;
+mod media;
+mod operations;
+mod pool;
+mod sagemaker;
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use actix_web::{
+    App, HttpRequest, HttpResponse, HttpServer, Resource, dev::ServerHandle, middleware::from_fn,
+    web,
+};
+
+use crate::{
+    config::Settings,
+    error::{Error, Kind, Result, quoted},
+    health::Health,
+    metrics::Metrics,
+    registry::Registry,
+};
+
+/// Longer than any load balancer's, so that it is never the server that closes under a request.
+const KEEP_ALIVE: Duration = Duration::from_secs(3610);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a client may go on sending a body that has been refused, before it is cut off.
+const LINGER: Duration = Duration::from_secs(5);
+/// More threads than this only contend for the queue.
+const MAX_IO_THREADS: usize = 8;
+
+struct State {
+    settings: Arc<Settings>,
+    registry: Arc<Registry>,
+    metrics: Metrics,
+    health: Arc<Health>,
+    pool: pool::Pool,
+}
+
+type Shared = web::Data<State>;
+
+pub struct Server {
+    pub address: SocketAddr,
+    handle: ServerHandle,
+}
+
+impl Server {
+    pub fn start(
+        settings: Arc<Settings>,
+        registry: Arc<Registry>,
+        metrics: Metrics,
+        health: Arc<Health>,
+    ) -> io::Result<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let waiting = registry
+            .all()
+            .map(|model| model.settings.max_queue.value)
+            .fold(0, usize::saturating_add);
+        let pool = pool::Pool::new(cores, waiting);
+        let state =
+            web::Data::new(State { settings: settings.clone(), registry, metrics, health, pool });
+        let app = move || {
+            App::new()
+                .app_data(state.clone())
+                .wrap(from_fn(call::wrap))
+                .configure(sagemaker::routes)
+                .configure(kserve::routes)
+                .configure(operations::routes)
+                .default_service(web::to(no_route))
+        };
+        let server = HttpServer::new(app)
+            .workers(cores.min(MAX_IO_THREADS))
+            .backlog(4096)
+            .tcp_nodelay(true)
+            .keep_alive(KEEP_ALIVE)
+            .client_request_timeout(HEADER_TIMEOUT)
+            .client_disconnect_timeout(LINGER)
+            // Otherwise a handler runs on after its client has gone.
+            .h1_allow_half_closed(false)
+            .disable_signals()
+            // The caller of `drain` sets the real limit.
+            .shutdown_timeout(settings.shutdown_timeout.as_secs() + 2)
+            .bind((settings.host.as_str(), settings.http_port))?;
+        let address = server.addrs()[0];
+        let running = server.run();
+        let handle = running.handle();
+        tokio::spawn(running);
+        Ok(Self { address, handle })
+    }
+
+    /// Closes the port, and ends once every request in hand has been answered.
+    pub fn drain(&self) -> impl Future<Output = ()> + use<> {
+        self.handle.stop(true)
+    }
+}
+
+/// A route whose wrong methods get an error in its dialect.
+fn route<const N: usize>(paths: [&str; N]) -> Resource {
+    async fn wrong_method(request: HttpRequest) -> Result<HttpResponse> {
+        Err(Error::new(Kind::WrongMethod, format!("this route does not take {}", request.method())))
+    }
+    web::resource(paths.to_vec()).default_service(web::to(wrong_method))
+}
+
+async fn no_route(request: HttpRequest) -> Result<HttpResponse> {
+    let path = quoted(request.path());
+    Err(Error::new(
+        Kind::NotFound,
+        format!("there is no route {path}; try /invocations or /v2/models/NAME/infer"),
+    ))
+}
+
+/// A header's value, unless it is empty or not text.
+fn header<'a>(request: &'a HttpRequest, name: &str) -> Option<&'a str> {
+    request.headers().get(name)?.to_str().ok().map(str::trim).filter(|value| !value.is_empty())
+}

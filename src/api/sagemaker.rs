@@ -1,0 +1,156 @@
+//! SageMaker's real-time contract: `/ping` and `/invocations`.
+
+use std::sync::Arc;
+
+use actix_web::{HttpRequest, HttpResponse, http::StatusCode, web};
+use bytes::Bytes;
+use serde_json::{Value, json};
+
+use super::{
+    Shared,
+    call::Call,
+    exchange::{self, Dialect},
+    header,
+    media::{self, Accept, ContentType},
+    route,
+};
+use crate::{
+    codec::{self, CsvHeader, Encoded, Format, Framing, Hints},
+    error::{Error, Result},
+    registry::{Model, Registry},
+    servable::{Request, Response},
+};
+
+pub const INFERENCE_ID: &str = "x-amzn-sagemaker-inference-id";
+const TARGET_MODEL: &str = "x-amzn-sagemaker-target-model";
+const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
+
+pub fn routes(config: &mut web::ServiceConfig) {
+    config
+        .service(route(["/invocations"]).post(invocations))
+        .service(route(["/ping"]).get(ping).head(ping).post(ping));
+}
+
+pub fn owns(path: &str) -> bool {
+    path == "/invocations" || is_health(path)
+}
+
+pub fn is_health(path: &str) -> bool {
+    path == "/ping"
+}
+
+pub fn error_body(error: &Error, status: StatusCode) -> Value {
+    let kind = status.canonical_reason().unwrap_or_default().replace(' ', "");
+    json!({"code": status.as_u16(), "type": format!("{kind}Exception"), "message": error.message})
+}
+
+async fn ping(state: Shared) -> Result<HttpResponse> {
+    state.health.ready()?;
+    Ok(HttpResponse::Ok().json(json!({"status": "Healthy"})))
+}
+
+async fn invocations(
+    state: Shared,
+    call: web::ReqData<Arc<Call>>,
+    http: HttpRequest,
+    payload: web::Payload,
+) -> Result<HttpResponse> {
+    let model = match header(&http, TARGET_MODEL) {
+        Some(name) => state.registry.get(name, None)?,
+        None => state.registry.default_model()?,
+    };
+    let dialect = Invocation::from_headers(&http, &state);
+    let (body, media_type) =
+        exchange::run(&state, model, call.into_inner(), &http, payload, dialect).await?;
+    let mut response = HttpResponse::Ok();
+    if let Some(attributes) = http.headers().get(CUSTOM_ATTRIBUTES) {
+        response.insert_header((CUSTOM_ATTRIBUTES, attributes.clone()));
+    }
+    Ok(response.content_type(media_type).body(body))
+}
+
+struct Invocation {
+    content_type: ContentType,
+    accept: Accept,
+    default_accept: Option<Format>,
+    registry: Arc<Registry>,
+}
+
+struct Plan {
+    accept: Accept,
+    default: Format,
+    framing: Framing,
+    /// The request was JSON Lines under JSON's name, so the reply is too.
+    json_means_lines: bool,
+}
+
+impl Invocation {
+    fn from_headers(http: &HttpRequest, state: &Shared) -> Result<Self> {
+        if header(http, "x-amzn-sagemaker-session-id").is_some() {
+            return Err(Error::bad_input("stateful sessions are not supported"));
+        }
+        let either =
+            |platforms: &str, usual: &str| header(http, platforms).or_else(|| header(http, usual));
+        Ok(Self {
+            content_type: media::content_type(either(
+                "x-amzn-sagemaker-content-type",
+                "content-type",
+            ))?,
+            accept: Accept::parse(either("x-amzn-sagemaker-accept", "accept"))?,
+            default_accept: state.settings.default_accept,
+            registry: state.registry.clone(),
+        })
+    }
+}
+
+impl Dialect for Invocation {
+    type Plan = Plan;
+    type Heading = &'static str;
+
+    fn decode(self, body: Bytes, model: &Model, _: &Call) -> Result<(Request, Plan)> {
+        let format = self.content_type.format.or_else(|| Format::recognise(&body));
+        let format = format.ok_or_else(|| media::unsupported("the body needs a Content-Type"))?;
+        let csv_header = match &model.settings.csv_header {
+            _ if self.content_type.has_header => CsvHeader::FirstLine,
+            Some(names) => CsvHeader::Named(names),
+            None => CsvHeader::Undeclared,
+        };
+        let hints = Hints {
+            datatype_of: &|name, position| model.servable.datatype_of(name, position),
+            csv_header,
+        };
+        let codec::Decoded { request, framing, options } = codec::decode(format, &body, hints)?;
+        exchange::refuse_adapter(options.adapter.as_deref())?;
+        if let Some(other) = options
+            .model
+            .filter(|name| *name != model.name && self.registry.get(name, None).is_ok())
+        {
+            return Err(Error::bad_input(format!(
+                "to reach model {other}, name it in X-Amzn-SageMaker-Target-Model"
+            )));
+        }
+        let default = self.default_accept.unwrap_or(if format == Format::JsonLines {
+            format
+        } else {
+            Format::Json
+        });
+        let json_means_lines = framing.json_lines && format == Format::Json;
+        Ok((request, Plan { accept: self.accept, default, framing, json_means_lines }))
+    }
+
+    fn encode(
+        plan: Plan,
+        response: &Response,
+        _: &Model,
+        _: &Call,
+    ) -> Result<(Encoded, &'static str)> {
+        let (format, media_type) =
+            plan.accept.choose(plan.default, |format| codec::can_encode(format, response))?;
+        let format = if format == Format::Json && plan.json_means_lines {
+            Format::JsonLines
+        } else {
+            format
+        };
+        Ok((codec::encode(format, response, plan.framing)?, media_type))
+    }
+}

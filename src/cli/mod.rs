@@ -1,0 +1,52 @@
+//! The commands, and the wiring that they share.
+
+mod check;
+mod curl;
+mod logging;
+mod serve;
+mod summary;
+
+use std::{io::IsTerminal, sync::Arc};
+
+use crate::{
+    config::{self, Command, Layers, LogFormat, LogSettings, Settings, Variables},
+    error::Failure,
+};
+
+/// Returns the exit status.
+pub fn run() -> i32 {
+    let arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
+    let (command, mut layers) = config::parse_arguments(arguments);
+    let variables = Variables::from_environment();
+    variables.add_to(&mut layers);
+
+    let for_people = command == Command::Check || std::io::stderr().is_terminal();
+    let mut format = if for_people { LogFormat::Text } else { LogFormat::Json };
+    let outcome = LogSettings::read(&layers).and_then(|log| {
+        format = log.format.unwrap_or(format);
+        logging::start(format, log.level);
+        execute(command, layers, &variables)
+    });
+    match outcome {
+        Ok(()) => 0,
+        Err(failure) => {
+            logging::report(&failure, format);
+            1
+        }
+    }
+}
+
+fn execute(command: Command, layers: Layers, variables: &Variables) -> Result<(), Failure> {
+    layers.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let settings = Arc::new(Settings::read(layers, variables.platform()?)?);
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let runtime = runtime.map_err(|error| Failure::new(format!("cannot start: {error}")))?;
+    let outcome = match command {
+        Command::Serve => runtime.block_on(serve::run(settings)),
+        Command::Check => runtime.block_on(check::run(settings)),
+    };
+    // Dropping it would wait for a download that nobody needs any more.
+    std::mem::forget(runtime);
+    outcome
+}

@@ -1,0 +1,74 @@
+//! `berth serve`: load, open the port, and stop without losing a request.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::{Instant, sleep, sleep_until, timeout},
+};
+
+use super::summary;
+use crate::{
+    api::Server, config::Settings, error::Failure, health::Health, metrics::Metrics, registry,
+};
+
+/// For the last refusals to reach their callers.
+const FLUSH_TIME: Duration = Duration::from_millis(500);
+
+pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
+    // First of all, because a container's first process ignores signals that it does not handle.
+    let listen = |kind| {
+        signal(kind).map_err(|error| Failure::new(format!("cannot listen for signals: {error}")))
+    };
+    let (mut terminate, mut interrupt) =
+        (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+
+    let (metrics, health) = (Metrics::new(), Arc::new(Health::default()));
+    let registry = tokio::select! {
+        registry = registry::load_all(&settings, &metrics, &health) => Arc::new(registry?),
+        _ = terminate.recv() => return Ok(()),
+        _ = interrupt.recv() => return Ok(()),
+    };
+
+    // Only now, because KServe's default probe takes an open port for a ready model.
+    let server = Server::start(settings.clone(), registry.clone(), metrics, health.clone())
+        .map_err(|error| {
+            Failure::new(format!(
+                "cannot listen on {}:{}: {error}",
+                settings.host, settings.http_port
+            ))
+            .line("choose another --host or --http-port")
+        })?;
+    let models = crate::error::listed(registry.names());
+    tracing::info!(address = %server.address, models, threads = settings.threads, "ready");
+    if settings.platform.is_sagemaker {
+        tokio::spawn(summary::log_every_minute(registry.clone()));
+    }
+
+    let (delay, outcome) = tokio::select! {
+        _ = terminate.recv() => (settings.shutdown_delay, Ok(())),
+        _ = interrupt.recv() => (Duration::ZERO, Ok(())),
+        failure = health.broken() => (settings.shutdown_delay, Err(failure)),
+    };
+    health.begin_stopping();
+    let deadline = Instant::now() + settings.shutdown_timeout;
+    tracing::info!("stopping: readiness fails now, and the port closes in {delay:?}");
+    tokio::select! {
+        () = sleep(delay.min(settings.shutdown_timeout)) => {}
+        _ = interrupt.recv() => {}
+    }
+
+    let mut drained = pin!(server.drain());
+    let is_drained = tokio::select! {
+        () = &mut drained => true,
+        () = sleep_until(deadline) => false,
+        _ = interrupt.recv() => false,
+    };
+    if !is_drained {
+        tracing::warn!("the drain is over, so the requests that are left get 503");
+        health.give_up();
+        _ = timeout(FLUSH_TIME, drained).await;
+    }
+    tracing::info!("stopped");
+    outcome
+}

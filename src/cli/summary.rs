@@ -1,0 +1,29 @@
+//! A line a minute about each model, for SageMaker, where `/metrics` cannot be reached.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use crate::registry::Registry;
+
+pub async fn log_every_minute(registry: Arc<Registry>) {
+    let rounded = |value: f64| (value * 1e3).round() / 1e3;
+    loop {
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        for model in registry.all() {
+            let metrics = &model.metrics;
+            tracing::info!(
+                model = model.name,
+                version = model.version,
+                answered = metrics.answered.swap(0, Relaxed),
+                failed = metrics.failed.swap(0, Relaxed),
+                queue_depth = metrics.queue_depth.get(),
+                mean_batch_rows = rounded(metrics.batch_rows.take_mean()),
+                mean_queue_ms = rounded(1e3 * metrics.queue.take_mean()),
+                mean_inference_ms = rounded(1e3 * metrics.inference.take_mean()),
+                "the last minute"
+            );
+        }
+    }
+}

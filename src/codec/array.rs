@@ -1,0 +1,128 @@
+//! Nested JSON arrays of numbers. serde_json would lose the digits of a large integer that is
+//! written as a float, and refuse the `NaN` that Python writes.
+
+use super::numbers::Numbers;
+use crate::{
+    error::{Error, Result, quoted},
+    tensor::MAX_RANK,
+};
+
+/// Reads the array or number that `text` starts with. Returns its shape and the rest of the text.
+pub fn read<'a>(text: &'a str, numbers: &mut Numbers) -> Result<(Vec<usize>, &'a str)> {
+    let mut reader = Reader { text, at: 0, index: Vec::new(), shape: Vec::new(), rank: None };
+    match reader.read(numbers) {
+        Ok(()) => Ok((reader.shape.into_iter().flatten().collect(), &text[reader.at..])),
+        Err(error) if reader.index.is_empty() => Err(error),
+        Err(error) => Err(error.at(format_args!("at index {:?}", reader.index))),
+    }
+}
+
+/// Reads text that holds nothing else.
+pub fn read_all(text: &str, numbers: &mut Numbers) -> Result<Vec<usize>> {
+    match read(text, numbers)? {
+        (shape, rest) if rest.trim_ascii().is_empty() => Ok(shape),
+        (_, rest) => {
+            Err(Error::bad_input(format!("{} follows the value", quoted(rest.trim_ascii()))))
+        }
+    }
+}
+
+struct Reader<'a> {
+    text: &'a str,
+    at: usize,
+    /// The position within each array that is open.
+    index: Vec<usize>,
+    /// The length of each axis, known once its first array has closed.
+    shape: Vec<Option<usize>>,
+    /// How deep the numbers lie, known from the first.
+    rank: Option<usize>,
+}
+
+impl Reader<'_> {
+    fn read(&mut self, numbers: &mut Numbers) -> Result<()> {
+        loop {
+            if self.take(b'[') {
+                self.open()?;
+                if !self.take(b']') {
+                    continue;
+                }
+                self.reach_bottom()?;
+                self.close(0)?;
+            } else {
+                numbers.push(self.token()?)?;
+                self.reach_bottom()?;
+            }
+            loop {
+                let Some(&position) = self.index.last() else { return Ok(()) };
+                if self.take(b',') {
+                    let axis = self.index.len() - 1;
+                    self.index[axis] += 1;
+                    break;
+                } else if self.take(b']') {
+                    self.close(position + 1)?;
+                } else if self.at == self.text.len() {
+                    return Err(Error::bad_input("the JSON ends before its array does"));
+                } else {
+                    let found = quoted(&self.text[self.at..]);
+                    return Err(Error::bad_input(format!("expected a comma or ] before {found}")));
+                }
+            }
+        }
+    }
+
+    /// Skips white space, and then `wanted` if it is next.
+    #[inline]
+    fn take(&mut self, wanted: u8) -> bool {
+        let bytes = self.text.as_bytes();
+        while bytes.get(self.at).is_some_and(u8::is_ascii_whitespace) {
+            self.at += 1;
+        }
+        let found = bytes.get(self.at) == Some(&wanted);
+        self.at += usize::from(found);
+        found
+    }
+
+    #[inline]
+    fn token(&mut self) -> Result<&str> {
+        let rest = &self.text[self.at..];
+        let ends = |byte: u8| byte == b',' || byte == b']' || byte <= b' ';
+        let token = &rest[..rest.bytes().position(ends).unwrap_or(rest.len())];
+        self.at += token.len();
+        match token.as_bytes().first() {
+            Some(b'"') => Err(Error::bad_input("expected a number, and found a string")),
+            Some(b'{') => Err(Error::bad_input("expected a number, and found an object")),
+            _ => Ok(token),
+        }
+    }
+
+    fn open(&mut self) -> Result<()> {
+        if self.index.len() == MAX_RANK {
+            self.index.clear();
+            return Err(Error::bad_input(format!("arrays nest at most {MAX_RANK} deep")));
+        }
+        self.index.push(0);
+        if self.shape.len() < self.index.len() {
+            self.shape.push(None);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn reach_bottom(&mut self) -> Result<()> {
+        if *self.rank.get_or_insert(self.index.len()) == self.index.len() {
+            return Ok(());
+        }
+        Err(Error::bad_input("numbers and arrays are mixed at one depth"))
+    }
+
+    fn close(&mut self, length: usize) -> Result<()> {
+        self.index.pop();
+        let expected = *self.shape[self.index.len()].get_or_insert(length);
+        if expected == length {
+            return Ok(());
+        }
+        Err(Error::bad_input(format!(
+            "this array has {length} items, but those before it have {expected}"
+        )))
+    }
+}

@@ -1,0 +1,145 @@
+//! CSV bodies as people save them: one row a line, always 2-D.
+
+use std::borrow::Cow;
+
+use super::{
+    CsvHeader, Decoded, Hints,
+    numbers::{Numbers, is_number},
+};
+use crate::{
+    error::{Error, Result, quoted},
+    servable::Form,
+    text,
+};
+
+pub fn decode(text: &str, hints: Hints<'_>) -> Result<Decoded> {
+    let mut records = text::records(text).peekable();
+    // Excel's way to state the delimiter.
+    let stated = records.next_if(
+        |record| matches!(record, Ok((_, line)) if line.len() == 5 && line.starts_with("sep=")),
+    );
+    let delimiter = match (stated, records.peek()) {
+        (Some(Ok((_, line))), _) => line.as_bytes()[4],
+        (_, Some(Ok((_, first)))) => [b';', b'\t', b'|']
+            .into_iter()
+            .find(|&byte| first.contains(char::from(byte)))
+            .unwrap_or(b','),
+        _ => b',',
+    };
+    let numbers = Numbers::new((hints.datatype_of)("", 0));
+    let mut table =
+        Table { numbers, delimiter, columns: None, rows: 0, has_header: false, decimal_mark: None };
+    for record in records {
+        let (number, line) = record?;
+        table
+            .push(line, hints.csv_header)
+            .map_err(|error| error.at(format_args!("line {number}")))?;
+    }
+    let (Some(columns), 1..) = (table.columns, table.rows) else {
+        return Err(Error::bad_input("the CSV has no rows of numbers"));
+    };
+    let mut decoded =
+        Decoded::unnamed(table.numbers.finish(vec![table.rows, columns])?, Form::Records);
+    decoded.framing.csv_header = table.has_header;
+    Ok(decoded)
+}
+
+struct Table {
+    numbers: Numbers,
+    delimiter: u8,
+    columns: Option<usize>,
+    rows: usize,
+    has_header: bool,
+    /// The first decimal mark seen: a file that has both uses one of them for thousands.
+    decimal_mark: Option<char>,
+}
+
+impl Table {
+    fn push(&mut self, line: &str, header: CsvHeader<'_>) -> Result<()> {
+        let is_first = self.columns.is_none();
+        let width = self.columns;
+        let cells = || cells(line, self.delimiter);
+        let count = if is_first && is_header(cells(), header)? {
+            self.has_header = true;
+            cells().count()
+        } else {
+            let before = self.numbers.len();
+            for (column, cell) in (1..).zip(cells()) {
+                self.push_cell(cell).map_err(|error| error.at(format_args!("column {column}")))?;
+            }
+            self.rows += 1;
+            self.numbers.len() - before
+        };
+        match width.filter(|&width| width != count) {
+            Some(width) => Err(Error::bad_input(format!(
+                "it has {count} cells, but the first line has {width}"
+            ))),
+            None => {
+                self.columns = Some(count);
+                Ok(())
+            }
+        }
+    }
+
+    fn push_cell(&mut self, cell: &str) -> Result<()> {
+        if cell.is_empty() {
+            return Err(Error::bad_input("the cell is empty"));
+        }
+        let Some(mark) = cell.chars().find(|&character| character == '.' || character == ',')
+        else {
+            return self.numbers.push(cell);
+        };
+        let number =
+            if mark == ',' { Cow::Owned(cell.replacen(',', ".", 1)) } else { Cow::Borrowed(cell) };
+        // Semicolons are used where the comma is the decimal mark; elsewhere 1,234 can be either.
+        let is_ambiguous = mark == ',' && self.delimiter != b';' && could_group_thousands(cell);
+        if is_ambiguous || *self.decimal_mark.get_or_insert(mark) != mark {
+            return Err(Error::bad_input(format!(
+                "{} is ambiguous; use one decimal mark throughout, and no thousands separators",
+                quoted(cell)
+            )));
+        }
+        self.numbers.push(if mark == ',' && !is_number(&number) { cell } else { &number })
+    }
+}
+
+/// Headers are declared, never guessed: a line that only looks like one is an error.
+fn is_header<'a>(
+    cells: impl Iterator<Item = &'a str> + Clone,
+    header: CsvHeader<'_>,
+) -> Result<bool> {
+    let is_word =
+        |cell: &str| cell.contains(char::is_alphabetic) && !is_number(&cell.replace(',', "."));
+    let looks_like_one = cells.clone().any(is_word) && !cells.clone().any(is_number);
+    match header {
+        CsvHeader::FirstLine => Ok(true),
+        CsvHeader::Named(names) if cells.clone().eq(names) => Ok(true),
+        CsvHeader::Named(names) if looks_like_one => Err(Error::bad_input(format!(
+            "this is not the header that --csv-header declares, {}",
+            names.join(",")
+        ))),
+        CsvHeader::Undeclared if looks_like_one => Err(Error::bad_input(
+            "this looks like a header, not numbers; remove it, or declare it with --csv-header \
+             or with Content-Type: text/csv; header=present",
+        )),
+        _ => Ok(false),
+    }
+}
+
+fn could_group_thousands(cell: &str) -> bool {
+    let (whole, rest) = cell.trim_start_matches(['-', '+']).split_once(',').unwrap_or_default();
+    (1..=3).contains(&whole.len()) && !whole.starts_with('0') && rest.len() == 3
+}
+
+/// A line's cells, without their quotes and the spaces around them. The csv crate is not used
+/// because it drops blank lines unseen, and reads a quote after a space as text.
+fn cells(line: &str, delimiter: u8) -> impl Iterator<Item = &str> + Clone {
+    let mut in_quotes = false;
+    let splits = move |character: char| {
+        in_quotes ^= character == '"';
+        !in_quotes && character == char::from(delimiter)
+    };
+    line.split(splits).map(str::trim).map(|cell| {
+        cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).map_or(cell, str::trim)
+    })
+}

@@ -1,0 +1,265 @@
+//! JSON and JSON Lines bodies: a bare array, `instances`, `inputs`, or named inputs.
+
+use std::{collections::HashSet, fmt};
+
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::{Decoded, Hints, array, numbers::Numbers};
+use crate::{
+    error::{Error, Result, quoted},
+    servable::{Form, Input},
+    text,
+};
+
+/// More named tensors than any model takes.
+pub const MAX_INPUTS: usize = 1024;
+const MAX_NAME_LENGTH: usize = 1024;
+
+/// What a JSON object may hold beside its tensors.
+#[derive(Debug, Default)]
+pub struct Options {
+    pub model: Option<String>,
+    pub adapter: Option<String>,
+}
+
+pub fn decode_document(text: &str, hints: Hints<'_>) -> Result<Decoded> {
+    let start = text.trim_ascii_start();
+    if start.starts_with('{') {
+        let mut documents = serde_json::Deserializer::from_str(text).into_iter::<Object<'_>>();
+        let object = documents.next().ok_or_else(|| Error::bad_input("the body is empty"))?;
+        let (object, rest) = (object.map_err(invalid)?, &text[documents.byte_offset()..]);
+        if !rest.trim_ascii().is_empty() {
+            return decode_several(text, rest, hints);
+        }
+        let mut options = Options::default();
+        let inputs = read_inputs(object.into_tensors(&mut options)?, hints)?;
+        return Ok(Decoded { options, ..Decoded::new(inputs, Form::Arrays) });
+    }
+    if holds_objects(start) {
+        return Ok(Decoded::new(read_inputs(vec![(String::new(), start)], hints)?, Form::Arrays));
+    }
+    let mut numbers = Numbers::new((hints.datatype_of)("", 0));
+    let (shape, rest) = array::read(start, &mut numbers)?;
+    if !rest.trim_ascii().is_empty() {
+        return decode_several(text, rest, hints);
+    }
+    Ok(Decoded::unnamed(numbers.finish(shape)?, Form::Arrays))
+}
+
+/// Batch jobs send JSON Lines as `application/json`. `rest` is what follows the first value.
+fn decode_several(text: &str, rest: &str, hints: Hints<'_>) -> Result<Decoded> {
+    let first = &text[..text.len() - rest.len()];
+    let ends_its_line = rest.trim_start_matches([' ', '\t']).starts_with(['\r', '\n']);
+    if ends_its_line && !first.trim_ascii().contains('\n') {
+        return decode_lines(text, hints);
+    }
+    let rest = rest.trim_ascii_start();
+    let line = text::line_at(text.as_bytes(), text.len() - rest.len());
+    Err(Error::bad_input(format!(
+        "line {line}: {} follows the JSON value; send one value, or one record a line",
+        quoted(rest.trim_ascii())
+    )))
+}
+
+pub fn decode_lines(text: &str, hints: Hints<'_>) -> Result<Decoded> {
+    let (mut rows, mut options) = (Rows::default(), Options::default());
+    for record in text::records(text) {
+        let (number, line) = record?;
+        let row = match line.trim_ascii_start().starts_with('{') {
+            true => parse::<Object<'_>>(line).and_then(|object| object.into_tensors(&mut options)),
+            false => Ok(vec![(String::new(), line)]),
+        };
+        let pushed = row.and_then(|row| rows.push(row, hints));
+        pushed.map_err(|error| error.at(format_args!("line {number}")))?;
+    }
+    let mut decoded = Decoded { options, ..Decoded::new(rows.finish()?, Form::Records) };
+    decoded.framing.json_lines = true;
+    Ok(decoded)
+}
+
+/// Tensors that are still text, by name.
+type Texts<'a> = Vec<(String, &'a str)>;
+
+fn read_inputs(tensors: Texts<'_>, hints: Hints<'_>) -> Result<Vec<Input>> {
+    if let [(name, text)] = &tensors[..]
+        && name.is_empty()
+        && holds_objects(text)
+    {
+        return read_instances(text, hints);
+    }
+    let read = |(position, (name, text)): (usize, (String, &str))| {
+        let mut numbers = Numbers::new((hints.datatype_of)(&name, position));
+        let shape = array::read_all(text, &mut numbers).map_err(|error| in_input(error, &name))?;
+        Ok(Input { values: numbers.finish(shape)?, name })
+    };
+    tensors.into_iter().enumerate().map(read).collect()
+}
+
+fn holds_objects(text: &str) -> bool {
+    text.strip_prefix('[').is_some_and(|items| items.trim_ascii_start().starts_with('{'))
+}
+
+/// An array with one object of named inputs for each row.
+fn read_instances(text: &str, hints: Hints<'_>) -> Result<Vec<Input>> {
+    let mut rows = Rows::default();
+    for (index, instance) in parse::<Vec<&RawValue>>(text)?.into_iter().enumerate() {
+        let mut push = || {
+            let object = parse::<Object<'_>>(instance.get())?;
+            if ["datatype", "shape"].iter().all(|key| object.0.iter().any(|(name, _)| name == key))
+            {
+                return Err(Error::bad_input(
+                    "this is a KServe v2 body; send it to /v2/models/NAME/infer",
+                ));
+            }
+            rows.push(object.flatten()?, hints)
+        };
+        push().map_err(|error| error.at(format_args!("instance {index}")))?;
+    }
+    rows.finish()
+}
+
+fn in_input(error: Error, name: &str) -> Error {
+    if name.is_empty() { error } else { error.at(format_args!("input {}", quoted(name))) }
+}
+
+/// Gathers records into one tensor for each name.
+#[derive(Default)]
+struct Rows {
+    columns: Vec<(String, Numbers, Vec<usize>)>,
+    count: usize,
+}
+
+impl Rows {
+    fn push(&mut self, row: Texts<'_>, hints: Hints<'_>) -> Result<()> {
+        let other_names = || Error::bad_input("this record names other inputs than the first does");
+        if self.count == 0 {
+            for (position, (name, _)) in row.iter().enumerate() {
+                let numbers = Numbers::new((hints.datatype_of)(name, position));
+                self.columns.push((name.clone(), numbers, Vec::new()));
+            }
+        } else if row.len() != self.columns.len() {
+            return Err(other_names());
+        }
+        for (name, text) in row {
+            let column = self.columns.iter_mut().find(|(known, ..)| *known == name);
+            let (_, numbers, row_shape) = column.ok_or_else(other_names)?;
+            let shape = array::read_all(text, numbers).map_err(|error| in_input(error, &name))?;
+            if self.count == 0 {
+                *row_shape = shape;
+            } else if shape != *row_shape {
+                let message =
+                    format!("this record has shape {shape:?}, but the first has {row_shape:?}");
+                return Err(in_input(Error::bad_input(message), &name));
+            }
+        }
+        self.count += 1;
+        Ok(())
+    }
+
+    fn finish(self) -> Result<Vec<Input>> {
+        let finish = |(name, numbers, row_shape): (String, Numbers, Vec<usize>)| {
+            Ok(Input { name, values: numbers.finish([vec![self.count], row_shape].concat())? })
+        };
+        self.columns.into_iter().map(finish).collect()
+    }
+}
+
+/// An object's entries in order, with their values still text.
+struct Object<'a>(Texts<'a>);
+
+impl<'a> Object<'a> {
+    /// Takes out the options, and opens an `inputs` or `instances` envelope.
+    fn into_tensors(self, options: &mut Options) -> Result<Texts<'a>> {
+        let mut tensors = Vec::new();
+        for (key, value) in self.0 {
+            match (key.as_str(), value.as_bytes()[0]) {
+                ("model" | "adapters" | "parameters", b'n') => {}
+                ("model", b'"') => options.model = Some(parse(value)?),
+                ("adapters", _) => {
+                    let names = parse::<Vec<String>>(value)
+                        .or_else(|_| parse(value).map(|name| vec![name]))?;
+                    options.adapter =
+                        options.adapter.take().or(names.into_iter().find(|name| !name.is_empty()));
+                }
+                ("parameters", b'{') => {
+                    if let Some((name, _)) = parse::<Object<'_>>(value)?.0.first() {
+                        let name = quoted(name);
+                        return Err(Error::bad_input(format!(
+                            "this model takes no parameters, but got {name}"
+                        )));
+                    }
+                }
+                _ => tensors.push((key, value)),
+            }
+        }
+        match &tensors[..] {
+            [(key, value)] if key == "inputs" || key == "instances" => match value.starts_with('{')
+            {
+                true => parse::<Object<'_>>(value)?.flatten(),
+                false => Ok(vec![(String::new(), value)]),
+            },
+            _ => Object(tensors).flatten(),
+        }
+    }
+
+    /// Names the tensors of an inner object `outer.inner`.
+    fn flatten(self) -> Result<Texts<'a>> {
+        let mut tensors = Vec::new();
+        for (name, value) in self.0 {
+            if value.starts_with('{') {
+                let inner = parse::<Object<'_>>(value)?.0.into_iter();
+                tensors.extend(inner.map(|(key, value)| (format!("{name}.{key}"), value)));
+            } else {
+                tensors.push((name, value));
+            }
+            if tensors.len() > MAX_INPUTS {
+                return Err(Error::bad_input(format!("a request has at most {MAX_INPUTS} inputs")));
+            }
+        }
+        let mut seen = HashSet::new();
+        match tensors.iter().find(|(name, _)| !seen.insert(name)) {
+            Some((name, _)) => {
+                Err(Error::bad_input(format!("input {} is given twice", quoted(name))))
+            }
+            None => Ok(tensors),
+        }
+    }
+}
+
+impl<'a> Deserialize<'a> for Object<'a> {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Entries;
+        impl<'a> Visitor<'a> for Entries {
+            type Value = Object<'a>;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("an object")
+            }
+
+            fn visit_map<M: MapAccess<'a>>(self, mut map: M) -> Result<Object<'a>, M::Error> {
+                let mut entries = Vec::new();
+                while let Some((key, value)) = map.next_entry::<String, &RawValue>()? {
+                    if entries.len() == MAX_INPUTS || key.len() > MAX_NAME_LENGTH {
+                        let limits = format!(
+                            "an object has at most {MAX_INPUTS} keys of {MAX_NAME_LENGTH} bytes"
+                        );
+                        return Err(serde::de::Error::custom(limits));
+                    }
+                    entries.push((key, value.get()));
+                }
+                Ok(Object(entries))
+            }
+        }
+        deserializer.deserialize_map(Entries)
+    }
+}
+
+pub fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
+    serde_json::from_str(text).map_err(invalid)
+}
+
+fn invalid(error: serde_json::Error) -> Error {
+    // serde quotes a misplaced string whole, however long it is.
+    Error::bad_input(format!("invalid JSON: {}", crate::error::shortened(&error.to_string(), 300)))
+}

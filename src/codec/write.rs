@@ -1,0 +1,175 @@
+//! Tensors as JSON, JSON Lines and CSV text.
+
+use super::Encoded;
+use crate::{
+    servable::{Layout, Response},
+    tensor::{Datatype, Element, HostTensor},
+};
+
+pub fn json(response: &Response) -> Encoded {
+    let mut writer = Writer::for_response(response);
+    writer.value(&response.layout, &mut |writer, index| writer.nested(&response.tensors[index], 0));
+    writer.finish()
+}
+
+/// One line for each row, or one line in all when the outputs have no rows in common.
+pub fn json_lines(response: &Response) -> Encoded {
+    let Some(rows) = response.rows() else {
+        let mut whole = json(response);
+        whole.body.push(b'\n');
+        return whole;
+    };
+    let mut writer = Writer::for_response(response);
+    for row in 0..rows {
+        writer.value(&response.layout, &mut |writer, index| {
+            writer.nested(&response.tensors[index].slice_rows(row..row + 1), 1);
+        });
+        writer.text("\n");
+    }
+    writer.finish()
+}
+
+/// One line for each row, with every output flattened into it.
+pub fn csv(response: &Response, with_header: bool) -> Encoded {
+    let mut writer = Writer::for_response(response);
+    let width = |tensor: &HostTensor| tensor.row_shape().iter().product::<usize>();
+    if with_header {
+        let columns =
+            response.names().into_iter().zip(&response.tensors).flat_map(|(name, tensor)| {
+                let width = width(tensor);
+                (0..width).map(
+                    move |column| {
+                        if width == 1 { name.clone() } else { format!("{name}_{column}") }
+                    },
+                )
+            });
+        writer.separated(columns, |writer, column| match column.contains([',', '"', '\r', '\n']) {
+            true => writer.text(&format!("\"{}\"", column.replace('"', "\"\""))),
+            false => writer.text(&column),
+        });
+        writer.text("\n");
+    }
+    let mut outputs: Vec<_> =
+        response.tensors.iter().map(|tensor| (width(tensor), tensor.elements())).collect();
+    for _ in 0..response.rows().unwrap_or(1) {
+        let cells = outputs.iter_mut().flat_map(|(width, elements)| elements.take(*width));
+        writer.separated(cells, |writer, cell| match cell {
+            Element::Float(value) if !value.is_finite() => {
+                writer.text(&value.to_string().to_lowercase())
+            }
+            _ => writer.element(cell),
+        });
+        writer.text("\n");
+    }
+    writer.finish()
+}
+
+pub struct Writer {
+    body: Vec<u8>,
+    non_finite: u64,
+}
+
+impl Writer {
+    pub fn for_response(response: &Response) -> Self {
+        Self { body: Vec::with_capacity(256 + 3 * response.size_in_bytes()), non_finite: 0 }
+    }
+
+    pub fn finish(self) -> Encoded {
+        Encoded { body: self.body, non_finite: self.non_finite }
+    }
+
+    #[inline]
+    pub fn text(&mut self, text: &str) {
+        self.body.extend_from_slice(text.as_bytes());
+    }
+
+    pub fn string(&mut self, string: &str) {
+        // Writing a string to a vector cannot fail.
+        _ = serde_json::to_writer(&mut self.body, string);
+    }
+
+    pub fn separated<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T>,
+        mut write: impl FnMut(&mut Self, T),
+    ) {
+        for (index, item) in items.into_iter().enumerate() {
+            if index > 0 {
+                self.body.push(b',');
+            }
+            write(self, item);
+        }
+    }
+
+    pub fn array<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T>,
+        write: impl FnMut(&mut Self, T),
+    ) {
+        self.text("[");
+        self.separated(items, write);
+        self.text("]");
+    }
+
+    /// A flat array, whose floats are as short as their stated datatype allows.
+    pub fn flat(&mut self, tensor: &HostTensor) {
+        let is_narrow = tensor.datatype() != Datatype::Fp64;
+        self.array(tensor.elements(), |writer, element| match element {
+            Element::Float(value) if is_narrow && value.is_finite() => {
+                writer.text(zmij::Buffer::new().format_finite(value as f32));
+            }
+            _ => writer.element(element),
+        });
+    }
+
+    /// Floats are widened to 64 bits, so that a reader gets the values that `tolist()` gives.
+    #[inline]
+    fn element(&mut self, element: Element) {
+        match element {
+            Element::Bool(value) => self.text(if value { "true" } else { "false" }),
+            Element::Integer(value) => self.text(itoa::Buffer::new().format(value)),
+            Element::Float(value) if value.is_finite() => {
+                self.text(zmij::Buffer::new().format_finite(value))
+            }
+            Element::Float(_) => {
+                self.non_finite += 1;
+                self.text("null");
+            }
+        }
+    }
+
+    /// Nested arrays, leaving out some leading axes of size 1.
+    fn nested(&mut self, tensor: &HostTensor, skipped_axes: usize) {
+        fn write(
+            writer: &mut Writer,
+            shape: &[usize],
+            elements: &mut impl Iterator<Item = Element>,
+        ) {
+            match shape {
+                [] => elements.take(1).for_each(|element| writer.element(element)),
+                [length] => writer.array(elements.take(*length), Writer::element),
+                [length, inner @ ..] => {
+                    writer.array(0..*length, |writer, _| write(writer, inner, elements))
+                }
+            }
+        }
+        write(self, &tensor.shape()[skipped_axes..], &mut tensor.elements());
+    }
+
+    fn value(&mut self, layout: &Layout, tensor: &mut impl FnMut(&mut Self, usize)) {
+        match layout {
+            Layout::Nothing => self.text("null"),
+            Layout::Tensor(index) => tensor(self, *index),
+            Layout::List(items) => self.array(items, |writer, item| writer.value(item, tensor)),
+            Layout::Dict(entries) => {
+                self.text("{");
+                self.separated(entries, |writer, (key, item)| {
+                    writer.string(key);
+                    writer.text(":");
+                    writer.value(item, tensor);
+                });
+                self.text("}");
+            }
+        }
+    }
+}

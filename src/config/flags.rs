@@ -1,0 +1,118 @@
+//! The command line.
+
+use clap::{Arg, ArgMatches};
+
+use super::{
+    Layers,
+    table::{SETTINGS, Setting},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Command {
+    Serve,
+    Check,
+}
+
+/// KServe's own servers take these, so existing InferenceServices pass them.
+const KSERVE_FLAGS: [&str; 20] = [
+    "access-log-format",
+    "configure-logging",
+    "enable-docs-url",
+    "enable-grpc",
+    "enable-latency-logging",
+    "enable-predictor-health-check",
+    "event-loop",
+    "grpc-max-receive-message-length",
+    "grpc-max-send-message-length",
+    "grpc-port",
+    "log-config-file",
+    "max-asyncio-workers",
+    "max-threads",
+    "predictor-host",
+    "predictor-protocol",
+    "predictor-request-retries",
+    "predictor-request-timeout-seconds",
+    "predictor-use-ssl",
+    "protocol",
+    "workers",
+];
+
+/// Prints the help, or a usage error, and exits if that is what the arguments come to.
+pub fn parse_arguments(arguments: impl Iterator<Item = String>) -> (Command, Layers) {
+    let mut arguments: Vec<String> = arguments.map(with_hyphens).collect();
+    let first = arguments.get(1).map(String::as_str);
+    if !matches!(first, Some("serve" | "check" | "help" | "-h" | "--help" | "-V" | "--version")) {
+        arguments.insert(arguments.len().min(1), "serve".into());
+    }
+    let matches = clap::Command::new("berth")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(env!("CARGO_PKG_DESCRIPTION"))
+        .after_help("`berth help serve` lists the settings.")
+        .subcommand(subcommand("serve", "Serve a model (the default command)"))
+        .subcommand(subcommand("check", "Load and probe a model, then print what was found"))
+        .get_matches_from(arguments);
+    match matches.subcommand() {
+        Some(("check", matches)) => (Command::Check, collect(matches)),
+        other => (Command::Serve, other.map_or_else(Layers::new, |(_, matches)| collect(matches))),
+    }
+}
+
+fn with_hyphens(argument: String) -> String {
+    if !argument.starts_with("--") {
+        return argument;
+    }
+    let (name, value) = argument.split_at(argument.find('=').unwrap_or(argument.len()));
+    name.replace('_', "-") + value
+}
+
+fn subcommand(name: &'static str, about: &'static str) -> clap::Command {
+    let model = Arg::new("MODEL").help(
+        "A folder, a model file, a .tar.gz or .zip, or s3://bucket/key-or-prefix \
+         [default: /opt/ml/model, else /mnt/models]",
+    );
+    clap::Command::new(name)
+        .about(about)
+        .after_help("Each flag is also a variable: --max-queue is BERTH_MAX_QUEUE.")
+        .args_override_self(true)
+        .arg(model)
+        .args(SETTINGS.iter().map(flag))
+        .args(KSERVE_FLAGS.map(|name| Arg::new(name).long(name).num_args(0..=1).hide(true)))
+}
+
+fn flag(setting: &Setting) -> Arg {
+    let flag = Arg::new(setting.name).long(setting.name);
+    let flag = match (setting.placeholder, setting.default) {
+        (Some(_), Some(default)) => flag.help(format!("{} [default: {default}]", setting.help)),
+        _ => flag.help(setting.help),
+    };
+    let flag = if setting.in_model_file {
+        flag.help_heading("Options that are also keys of berth.toml")
+    } else {
+        flag
+    };
+    match setting.placeholder {
+        Some(placeholder) => flag.value_name(placeholder),
+        None => flag
+            .value_name("BOOL")
+            .num_args(0..=1)
+            .require_equals(true)
+            .default_missing_value("true"),
+    }
+}
+
+fn collect(matches: &ArgMatches) -> Layers {
+    let mut layers = Layers::new();
+    let value = |name| matches.get_one::<String>(name).map_or("", String::as_str);
+    if matches.index_of("MODEL") > matches.index_of("model-dir") {
+        layers.add("model-dir", value("MODEL"), "MODEL");
+    }
+    for setting in SETTINGS {
+        layers.add(setting.name, value(setting.name), format!("--{}", setting.name));
+    }
+    for name in KSERVE_FLAGS.into_iter().filter(|name| matches.contains_id(name)) {
+        layers
+            .warnings
+            .push(format!("--{name} is a flag of KServe's own servers, and has no effect here"));
+    }
+    layers
+}

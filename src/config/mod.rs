@@ -1,0 +1,141 @@
+//! Flags, variables and `berth.toml` become typed settings.
+
+mod flags;
+mod layers;
+mod model_file;
+mod table;
+mod values;
+mod variables;
+
+use std::{path::PathBuf, time::Duration};
+
+pub use flags::{Command, parse_arguments};
+pub use layers::Layers;
+pub use model_file::MODEL_FILE;
+pub use values::{Batching, Device, LogFormat, Size};
+pub use variables::{Platform, Variables};
+
+use crate::{codec::Format, error::Failure, tensor::TensorSpec};
+
+/// The settings of the process.
+pub struct Settings {
+    pub model_dir: Option<String>,
+    pub model_name: Option<String>,
+    pub default_model: Option<String>,
+    pub example_if_empty: bool,
+    pub host: String,
+    pub http_port: u16,
+    pub max_request_size: Limit<Size>,
+    pub default_accept: Option<Format>,
+    pub shutdown_delay: Duration,
+    pub shutdown_timeout: Duration,
+    pub require_gpu: bool,
+    pub threads: usize,
+    pub cache_dir: Option<PathBuf>,
+    pub cache_size: Size,
+    pub api_key: Option<String>,
+    /// For fetching the source, before any `berth.toml` can be read.
+    pub load_timeout: Limit<Duration>,
+    pub platform: Platform,
+    pub layers: Layers,
+}
+
+/// The settings that a model's `berth.toml` can also give.
+#[derive(Clone)]
+pub struct ModelSettings {
+    pub batching: Batching,
+    pub max_batch_size: usize,
+    pub max_batch_requests: Option<usize>,
+    pub max_batch_delay: Duration,
+    pub max_queue: Limit<usize>,
+    pub request_timeout: Limit<Duration>,
+    pub load_timeout: Limit<Duration>,
+    pub inputs: Option<Vec<TensorSpec>>,
+    pub sample: Option<String>,
+    pub csv_header: Option<Vec<String>>,
+    pub device: Option<Device>,
+    pub layers: Layers,
+}
+
+/// A limit that prints itself with the setting that raises it.
+#[derive(Debug, Clone)]
+pub struct Limit<T> {
+    pub value: T,
+    wording: String,
+}
+
+impl<T> std::fmt::Display for Limit<T> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.wording)
+    }
+}
+
+/// Read ahead of the other settings, so that their errors are logged in the right form.
+pub struct LogSettings {
+    pub format: Option<LogFormat>,
+    pub level: tracing::Level,
+}
+
+impl LogSettings {
+    pub fn read(layers: &Layers) -> Result<Self, Failure> {
+        Ok(Self {
+            format: layers.optional("log-format", values::log_format)?,
+            level: layers.required("log-level", values::log_level)?,
+        })
+    }
+}
+
+impl Settings {
+    pub fn read(layers: Layers, platform: Platform) -> Result<Self, Failure> {
+        // A mistake in these should not wait for a download.
+        let model = ModelSettings::read(layers.clone())?;
+        Ok(Self {
+            model_dir: layers.optional("model-dir", values::text)?,
+            model_name: layers.optional("model-name", values::model_name)?,
+            default_model: layers.optional("default-model", values::text)?,
+            example_if_empty: layers.required("example-if-empty", values::boolean)?,
+            host: layers.required("host", values::text)?,
+            http_port: layers.required("http-port", values::port)?,
+            max_request_size: layers.limit("max-request-size", values::size)?,
+            default_accept: layers.optional("default-accept", values::format)?,
+            shutdown_delay: layers.required("shutdown-delay", values::duration)?,
+            shutdown_timeout: layers.required("shutdown-timeout", values::duration)?,
+            require_gpu: layers.required("require-gpu", values::boolean)?,
+            threads: layers.required("threads", values::threads)?,
+            cache_dir: layers.optional("cache-dir", values::text)?.map(PathBuf::from),
+            cache_size: layers.required("cache-size", values::size)?,
+            api_key: layers.optional("api-key", values::text)?,
+            load_timeout: model.load_timeout,
+            platform,
+            layers,
+        })
+    }
+
+    /// `files` are the model's `berth.toml` files, strongest first.
+    pub fn for_model(&self, files: &[PathBuf]) -> Result<ModelSettings, Failure> {
+        let mut layers = self.layers.clone();
+        for file in files {
+            model_file::read(file, &mut layers)?;
+        }
+        ModelSettings::read(layers)
+    }
+}
+
+impl ModelSettings {
+    fn read(layers: Layers) -> Result<Self, Failure> {
+        Ok(Self {
+            batching: layers.required("batching", values::batching)?,
+            max_batch_size: layers.required("max-batch-size", values::count)?,
+            max_batch_requests: layers.optional("max-batch-requests", values::count)?,
+            max_batch_delay: layers.required("max-batch-delay", values::duration)?,
+            max_queue: layers.limit("max-queue", values::count)?,
+            request_timeout: layers.limit("request-timeout", values::timeout)?,
+            load_timeout: layers.limit("load-timeout", values::timeout)?,
+            inputs: layers.optional("inputs", values::signature)?,
+            sample: layers.optional("sample", values::text)?,
+            csv_header: layers.optional("csv-header", values::names)?,
+            device: layers.optional("devices", values::device)?,
+            layers,
+        })
+    }
+}

@@ -1,0 +1,180 @@
+//! `BERTH_*` variables, and those that SageMaker and KServe set.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use serde::Deserialize;
+
+use super::{
+    Layers,
+    table::{self, SETTINGS},
+    values,
+};
+use crate::error::Failure;
+
+/// What SageMaker can put in place of an empty value.
+const EMPTY_PLACEHOLDER: &str = "__MAEVE_EMPTY_STRING_PLACEHOLDER__";
+
+/// A platform's variable, the setting that it gives, and the unit of its bare number.
+/// Strongest first.
+const PLATFORM_SETTINGS: [(&str, &str, &str); 12] = [
+    ("INFERENCE_SERVICE_NAME", "model-name", ""),
+    ("SAGEMAKER_BIND_TO_PORT", "http-port", ""),
+    ("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", "default-accept", ""),
+    ("SAGEMAKER_MAX_PAYLOAD_IN_MB", "max-request-size", "MB"),
+    ("TS_MAX_REQUEST_SIZE", "max-request-size", "B"),
+    ("TS_JOB_QUEUE_SIZE", "max-queue", ""),
+    ("SAGEMAKER_TS_BATCH_SIZE", "max-batch-requests", ""),
+    ("SAGEMAKER_TS_MAX_BATCH_DELAY", "max-batch-delay", "ms"),
+    ("SAGEMAKER_TS_RESPONSE_TIMEOUT", "request-timeout", "s"),
+    ("SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", "request-timeout", "s"),
+    ("SAGEMAKER_MODEL_SERVER_TIMEOUT", "request-timeout", "s"),
+    ("SAGEMAKER_STARTUP_TIMEOUT", "load-timeout", "s"),
+];
+
+const ONE_COPY: &str = "one copy of the model serves every request, on --threads threads";
+
+/// Variables of other servers that change nothing here, and why.
+const WITHOUT_EFFECT: [(&str, &str); 6] = [
+    ("SAGEMAKER_MODEL_SERVER_WORKERS", ONE_COPY),
+    ("SAGEMAKER_TS_MIN_WORKERS", ONE_COPY),
+    ("SAGEMAKER_TS_MAX_WORKERS", ONE_COPY),
+    ("SAGEMAKER_MODEL_SERVER_VMARGS", "there is no JVM"),
+    ("TS_MAX_RESPONSE_SIZE", "replies have no size limit"),
+    ("HF_TASK", "a TorchScript model takes and returns tensors"),
+];
+
+/// The variables that have a value.
+pub struct Variables(BTreeMap<String, String>);
+
+/// Where the process runs, and what the platform says about the model.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Platform {
+    #[serde(rename = "sagemaker_base_dir")]
+    base_dir: Option<PathBuf>,
+    /// The handler script that SageMaker expects to run.
+    #[serde(rename = "sagemaker_program")]
+    pub program: Option<String>,
+    option_model_id: Option<String>,
+    hf_model_id: Option<String>,
+    #[serde(skip)]
+    pub is_sagemaker: bool,
+    /// A variable which shows that SageMaker, KServe or Kubernetes started the process.
+    #[serde(skip)]
+    pub evidence: Option<String>,
+}
+
+impl Platform {
+    pub fn default_folders(&self) -> [PathBuf; 2] {
+        [self.base_dir.clone().unwrap_or("/opt/ml".into()).join("model"), "/mnt/models".into()]
+    }
+
+    /// Where the weights are, when that is not the model's folder.
+    pub fn weights_source(&self) -> Option<&str> {
+        self.option_model_id.as_deref().or(self.hf_model_id.as_deref())
+    }
+}
+
+impl Variables {
+    pub fn from_environment() -> Self {
+        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        };
+        let variables = std::env::vars_os().filter_map(text);
+        Self(
+            variables
+                .filter(|(_, value)| !["", EMPTY_PLACEHOLDER].contains(&value.trim()))
+                .collect(),
+        )
+    }
+
+    fn is_true(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|value| values::boolean(value.trim()) == Ok(true))
+    }
+
+    /// Adds berth's variables and then the platform's, below what `layers` holds already.
+    pub fn add_to(&self, layers: &mut Layers) {
+        for (variable, value) in &self.0 {
+            if let Some(name) = variable.strip_prefix("BERTH_") {
+                add_own(layers, variable, &name.to_lowercase().replace('_', "-"), value);
+            } else if variable.starts_with("OPTION_") && variable != "OPTION_MODEL_ID" {
+                layers.warnings.push(format!("{variable} has no effect on a TorchScript model"));
+            } else if let Some((_, why)) =
+                WITHOUT_EFFECT.iter().find(|(known, _)| known == variable)
+            {
+                layers.warnings.push(format!("{variable} has no effect: {why}"));
+            }
+        }
+        for (variable, name, unit) in PLATFORM_SETTINGS {
+            match self.0.get(variable).map(|value| value.trim()) {
+                Some("0") if variable == "SAGEMAKER_MAX_PAYLOAD_IN_MB" => {
+                    layers.warnings.push(format!(
+                        "{variable}=0 asks for no limit, but --max-request-size still applies"
+                    ));
+                }
+                Some(number) if number.parse::<f64>().is_ok() => {
+                    layers.add(name, &format!("{number}{unit}"), variable)
+                }
+                value => layers.add(name, value.unwrap_or_default(), variable),
+            }
+        }
+
+        let under_kubernetes = self.0.contains_key("KUBERNETES_SERVICE_HOST");
+        layers.set_default("shutdown-delay", if under_kubernetes { "5s" } else { "1s" });
+        // This follows the cgroup's quota and the cpuset, and not its shares.
+        layers.set_default(
+            "threads",
+            &std::thread::available_parallelism().map_or(1, usize::from).to_string(),
+        );
+        if self.is_true("SAGEMAKER_BATCH") {
+            layers.set_default("request-timeout", "1h");
+        }
+    }
+
+    pub fn platform(&self) -> Result<Platform, Failure> {
+        if self.is_true("SAGEMAKER_MULTI_MODEL") {
+            return Err(Failure::new(
+                "SAGEMAKER_MULTI_MODEL is set, but multi-model endpoints are not supported",
+            )
+            .line("put each model in a subfolder of one source instead"));
+        }
+        // envy ignores case, so a lower-case twin would look like a repeated field.
+        let upper_case =
+            self.0.clone().into_iter().filter(|(name, _)| !name.contains(char::is_lowercase));
+        let mut platform: Platform = envy::from_iter(upper_case)
+            .map_err(|error| Failure::new(format!("cannot read the environment: {error}")))?;
+        let signs = [
+            "SAGEMAKER_",
+            "KUBERNETES_",
+            "KSERVE_",
+            "INFERENCE_SERVICE_NAME",
+            "STORAGE_URI",
+            "K_SERVICE",
+        ];
+        platform.evidence =
+            self.0.keys().find(|name| signs.iter().any(|sign| name.starts_with(sign))).cloned();
+        platform.is_sagemaker = self.0.keys().any(|name| name.starts_with("SAGEMAKER_"))
+            || platform.default_folders()[0].exists();
+        Ok(platform)
+    }
+}
+
+fn add_own(layers: &mut Layers, variable: &str, name: &str, value: &str) {
+    // Kubernetes injects variables for each Service, and one may be named berth or berth-http.
+    let is_service_link = value.starts_with("tcp://")
+        || value.starts_with("udp://")
+        || ["service-host", "service-port", "-tcp-", "-udp-"]
+            .iter()
+            .any(|part| name.contains(part));
+    match table::find(name) {
+        _ if is_service_link => {}
+        Some(setting) => layers.add(setting.name, value, variable),
+        None => {
+            let nearest = table::nearest(name, SETTINGS.iter())
+                .map(|name| name.to_uppercase().replace('-', "_"));
+            let hint =
+                nearest.map(|name| format!("; did you mean BERTH_{name}?")).unwrap_or_default();
+            layers.warnings.push(format!("{variable} is not a setting, and has no effect{hint}"));
+        }
+    }
+}

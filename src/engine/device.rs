@@ -1,0 +1,124 @@
+//! Finds the GPUs, and says why when one cannot be used.
+
+use std::{
+    ffi::{CStr, c_char, c_int, c_uint},
+    sync::LazyLock,
+};
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
+
+use super::Fault;
+use crate::{config::Device, error::Failure};
+
+enum Gpus {
+    Absent(String),
+    Unusable(String),
+    Usable { count: c_int, driver_cuda: c_int },
+}
+
+static GPUS: LazyLock<Gpus> = LazyLock::new(find_gpus);
+
+const USE_THE_CPU: &str = "to serve on the CPU, set --devices cpu";
+
+/// Call this for every model before any is loaded: libtorch looks for CUDA only once.
+pub fn choose_device(asked: Option<Device>, require_gpu: bool) -> Result<Device, Failure> {
+    if asked == Some(Device::Cpu) {
+        return match require_gpu {
+            true => Err(Failure::new("--require-gpu is set, but the device is cpu")
+                .line("drop one of them")),
+            false => Ok(Device::Cpu),
+        };
+    }
+    let index = asked.and_then(Device::gpu).unwrap_or(0);
+    let device = Device::Cuda(index);
+    let unusable = || Failure::new(format!("a GPU is present, but {device} cannot be used"));
+    match &*GPUS {
+        Gpus::Absent(_) if asked.is_none() && !require_gpu => Ok(Device::Cpu),
+        Gpus::Absent(why) => Err(Failure::new("a GPU was asked for, but there is none")
+            .line(why)
+            .line("give the process a GPU (docker run --gpus all), or drop --require-gpu and --devices")),
+        Gpus::Unusable(why) => Err(unusable().line(why).line(USE_THE_CPU)),
+        Gpus::Usable { count, .. } if c_int::from(index) >= *count => {
+            Err(Failure::new(format!("{device} was asked for, but the last GPU is cuda:{}", count - 1)))
+        }
+        Gpus::Usable { driver_cuda, .. } => run_a_kernel(device).map(|()| device).map_err(|fault| {
+            let driver = format!("{}.{}", driver_cuda / 1000, driver_cuda % 1000 / 10);
+            unusable()
+                .line(fault)
+                .line(format!("the driver supports CUDA {driver}; CUDA 13 needs driver 580 and a Turing or newer GPU"))
+                .line(USE_THE_CPU)
+        }),
+    }
+}
+
+pub(super) fn to_tch(device: Device) -> tch::Device {
+    device.gpu().map_or(tch::Device::Cpu, |index| tch::Device::Cuda(index.into()))
+}
+
+pub(super) fn run_a_kernel(device: Device) -> Result<(), Fault> {
+    let ones = tch::Tensor::f_ones([1], (tch::Kind::Float, to_tch(device)))?;
+    ones.f_double_value(&[0])?;
+    Ok(())
+}
+
+fn find_gpus() -> Gpus {
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES");
+    if matches!(visible.as_deref(), Ok("" | "-1")) {
+        return Gpus::Absent("CUDA_VISIBLE_DEVICES hides every GPU".into());
+    }
+    let (count, driver_cuda) = match ask_the_driver() {
+        Ok(found) => found,
+        Err(why) if has_gpu_device_file() => return Gpus::Unusable(why),
+        Err(why) => return Gpus::Absent(why),
+    };
+    // The linker drops libtorch's CUDA half, so that one binary serves with and without it.
+    match open_for_good("libtorch_cuda.so") {
+        Ok(_) => Gpus::Usable { count, driver_cuda },
+        Err(why) => Gpus::Unusable(format!(
+            "this libtorch has no CUDA ({why}); `make build FLAVOUR=cuda` fetches one that has"
+        )),
+    }
+}
+
+fn has_gpu_device_file() -> bool {
+    std::fs::read_dir("/dev").into_iter().flatten().flatten().any(|entry| {
+        let name = entry.file_name();
+        name.to_string_lossy()
+            .strip_prefix("nvidia")
+            .is_some_and(|rest| rest.parse::<u32>().is_ok())
+    })
+}
+
+fn open_for_good(name: &str) -> Result<&'static Library, String> {
+    // SAFETY: both libraries that are opened here are made to be loaded this way.
+    match unsafe { Library::open(Some(name), RTLD_LAZY | RTLD_GLOBAL) } {
+        Ok(library) => Ok(Box::leak(Box::new(library))),
+        Err(error) => {
+            Err(std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string))
+        }
+    }
+}
+
+/// The number of GPUs, and the newest CUDA version that the driver supports.
+fn ask_the_driver() -> Result<(c_int, c_int), String> {
+    type Init = unsafe extern "C" fn(c_uint) -> c_int;
+    type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
+    type Explain = unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int;
+
+    let driver = open_for_good("libcuda.so.1").map_err(|why| format!("no NVIDIA driver: {why}"))?;
+    let incomplete = |error| format!("the NVIDIA driver is incomplete: {error}");
+    let (mut count, mut version) = (0, 0);
+    // SAFETY: these are the signatures of the CUDA driver API, whose error texts are static.
+    unsafe {
+        let status = driver.get::<Init>("cuInit").map_err(incomplete)?(0);
+        if status != 0 {
+            let mut text = std::ptr::null();
+            driver.get::<Explain>("cuGetErrorString").map_err(incomplete)?(status, &mut text);
+            let text = if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) };
+            return Err(format!("the NVIDIA driver says: {}", text.to_string_lossy()));
+        }
+        driver.get::<Query>("cuDeviceGetCount").map_err(incomplete)?(&mut count);
+        driver.get::<Query>("cuDriverGetVersion").map_err(incomplete)?(&mut version);
+    }
+    if count > 0 { Ok((count, version)) } else { Err("the NVIDIA driver finds no GPU".into()) }
+}

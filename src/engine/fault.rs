@@ -1,0 +1,63 @@
+//! Why a call into libtorch failed, in one line and without a traceback.
+
+use std::fmt;
+
+use crate::error::shortened;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Fault {
+    /// The input is known to be at fault.
+    BadInput(String),
+    /// The model raised an error, for which either it or the input is to blame.
+    Rejected(String),
+    OutOfMemory,
+    /// The device can run nothing more in this process.
+    DeviceLost(String),
+}
+
+impl Fault {
+    pub(super) fn from_libtorch(report: &str) -> Self {
+        // The interpreter turns every exception into text, with the cause after its tracebacks.
+        let cause = match report.rfind("<--- HERE") {
+            Some(marker) => after_traceback(&report[marker..]),
+            None => report.split("\nException raised from").next().unwrap_or(report),
+        };
+        let first_line = cause.lines().map(str::trim).find(|line| !line.is_empty());
+        let cause = first_line.unwrap_or("libtorch gave no reason");
+        let signs = ["can't allocate memory", "out of memory", "std::bad_alloc", "ALLOC_FAILED"];
+        if signs.iter().any(|sign| cause.contains(sign)) {
+            return Self::OutOfMemory;
+        }
+        let cause = cause.strip_prefix("builtins.").unwrap_or(cause);
+        Self::Rejected(shortened(cause.strip_prefix("RuntimeError: ").unwrap_or(cause), 600))
+    }
+}
+
+/// Source lines follow the last marker; then comes `SomeError: cause`, at the margin.
+fn after_traceback(tail: &str) -> &str {
+    let names_an_exception = |line: &&str| {
+        let in_name = |character: char| character.is_alphanumeric() || "._".contains(character);
+        line.split_once(": ").is_some_and(|(name, _)| name.chars().all(in_name))
+    };
+    let mut lines = tail.lines().skip(1);
+    lines.clone().find(names_an_exception).or_else(|| lines.by_ref().last()).unwrap_or(tail)
+}
+
+impl From<tch::TchError> for Fault {
+    fn from(error: tch::TchError) -> Self {
+        match error {
+            tch::TchError::Torch(report) => Self::from_libtorch(&report),
+            other => Self::Rejected(other.to_string()),
+        }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::BadInput(cause) | Self::Rejected(cause) => formatter.write_str(cause),
+            Self::OutOfMemory => formatter.write_str("out of memory"),
+            Self::DeviceLost(cause) => write!(formatter, "the GPU has failed: {cause}"),
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! A TorchScript model on one device.
+
+use std::{collections::BTreeSet, path::Path, sync::Arc};
+
+use super::{
+    Fault, device,
+    shim::{self, Event, Tag},
+    transfer,
+};
+use crate::{
+    config::Device,
+    error::quoted,
+    servable::{Layout, Response},
+    tensor::{Datatype, HostTensor},
+};
+
+/// One of `forward`'s parameters.
+#[derive(Debug, Clone)]
+pub struct Parameter {
+    pub name: String,
+    /// `None` when it takes something other than tensors.
+    pub container: Option<Container>,
+    pub optional: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Container {
+    Tensor,
+    /// A list or a tuple.
+    Sequence,
+    Dict,
+}
+
+/// Where one input tensor goes.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Slot {
+    pub parameter: usize,
+    /// A dict's key, a sequence's index, or empty.
+    pub key: String,
+}
+
+impl Slot {
+    /// The input's full name: `x`, `batch.ids` or `images.0`.
+    pub fn name(&self, parameters: &[Parameter]) -> String {
+        let parameter = &parameters[self.parameter].name;
+        if self.key.is_empty() { parameter.clone() } else { format!("{parameter}.{}", self.key) }
+    }
+}
+
+/// One input tensor, as parts to be joined along axis 0.
+pub struct Argument<'a> {
+    pub slot: &'a Slot,
+    pub parts: Vec<&'a HostTensor>,
+}
+
+/// What a model's file says about it.
+#[derive(Debug, Clone, Default)]
+pub struct ScriptFacts {
+    pub parameters: Vec<Parameter>,
+    /// The example inputs of a traced model.
+    pub traced_inputs: Vec<(Slot, Datatype, Vec<usize>)>,
+    /// Operations whose training flag a trace has fixed, out of reach of eval mode.
+    pub fixed_in_training: BTreeSet<String>,
+}
+
+pub struct ScriptModule {
+    module: shim::Module,
+    device: Device,
+    pub facts: ScriptFacts,
+    /// Inputs that index an embedding table, with the table's length.
+    index_limits: Vec<(Slot, i64)>,
+}
+
+impl ScriptModule {
+    pub fn load(path: &Path, device: Device) -> Result<Self, Fault> {
+        let (module, events) = shim::Module::load(path, device.gpu())?;
+        let mut facts = ScriptFacts::default();
+        let mut index_limits = Vec::new();
+        // Example inputs are only a hint, so a model loads without them.
+        let traced_inputs = shim::traced_inputs(path).unwrap_or_default();
+        for Event { tag, number, parameter, text, tensor } in
+            events.into_iter().chain(traced_inputs)
+        {
+            match (tag, tensor) {
+                (Tag::IndexLimit, _) => index_limits.push((Slot { parameter, key: text }, number)),
+                (Tag::TracedInTraining, _) => _ = facts.fixed_in_training.insert(text),
+                (Tag::TracedInput, Some(tensor)) => {
+                    let (slot, shape) =
+                        (Slot { parameter, key: text }, transfer::shape_of(&tensor));
+                    let datatype = transfer::datatype_of(number);
+                    facts.traced_inputs.extend(datatype.map(|datatype| (slot, datatype, shape)));
+                }
+                _ => {
+                    let container = match tag {
+                        Tag::TensorParameter => Some(Container::Tensor),
+                        Tag::SequenceParameter => Some(Container::Sequence),
+                        Tag::DictParameter => Some(Container::Dict),
+                        _ => None,
+                    };
+                    facts.parameters.push(Parameter {
+                        name: text,
+                        container,
+                        optional: number != 0,
+                    });
+                }
+            }
+        }
+        facts.traced_inputs.retain(|(slot, ..)| slot.parameter < facts.parameters.len());
+        Ok(Self { module, device, facts, index_limits })
+    }
+
+    /// `arguments` are sorted by parameter, and a sequence's items by index.
+    pub fn forward(&self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
+        self.check_indices(arguments)?;
+        self.call(arguments).map_err(|fault| match self.device {
+            Device::Cuda(_)
+                if device::run_a_kernel(self.device)
+                    .is_err_and(|again| again != Fault::OutOfMemory) =>
+            {
+                Fault::DeviceLost(fault.to_string())
+            }
+            _ => fault,
+        })
+    }
+
+    /// On a GPU, an index out of range would ruin the device for every caller.
+    fn check_indices(&self, arguments: &[Argument<'_>]) -> Result<(), Fault> {
+        for (slot, limit) in &self.index_limits {
+            let parts =
+                arguments.iter().filter(|given| given.slot == slot).flat_map(|given| &given.parts);
+            let mut indices =
+                parts.flat_map(|part| part.elements()).map(|index| index.as_f64().trunc());
+            if let Some(index) = indices.find(|index| !(0.0..*limit as f64).contains(index)) {
+                return Err(Fault::BadInput(format!(
+                    "input {}: index {} is out of range for an embedding of {limit} rows",
+                    slot.name(&self.facts.parameters),
+                    quoted(&index.to_string())
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn call(&self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
+        let mut on_device = Vec::with_capacity(arguments.len());
+        for Argument { slot, parts } in arguments {
+            let mut tensor = transfer::to_torch(parts)?;
+            if self.device != Device::Cpu {
+                tensor = tensor.f_to_device(device::to_tch(self.device))?;
+            }
+            on_device.push((slot.parameter, slot.key.as_str(), tensor));
+        }
+        let mut events = self.module.forward(&on_device)?.into_iter();
+        let mut tensors = Vec::new();
+        let layout = Arc::new(read_output(&mut events, &mut tensors)?);
+        Ok(Response { layout, tensors })
+    }
+}
+
+fn read_output(
+    events: &mut impl Iterator<Item = Event>,
+    tensors: &mut Vec<HostTensor>,
+) -> Result<Layout, Fault> {
+    let Some(event) = events.next() else { return Ok(Layout::Nothing) };
+    Ok(match event.tag {
+        Tag::Tensor => {
+            tensors.push(transfer::to_host(&event)?);
+            Layout::Tensor(tensors.len() - 1)
+        }
+        Tag::List => {
+            let items = (0..event.number).map(|_| read_output(events, tensors));
+            Layout::List(items.collect::<Result<_, _>>()?)
+        }
+        Tag::Dict => {
+            let entries = (0..event.number).map(|_| {
+                let key = events.next().map(|key| key.text).unwrap_or_default();
+                Ok((key, read_output(events, tensors)?))
+            });
+            Layout::Dict(entries.collect::<Result<_, Fault>>()?)
+        }
+        _ => Layout::Nothing,
+    })
+}

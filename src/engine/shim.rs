@@ -1,0 +1,156 @@
+//! Safe wrappers of `shim.cpp`.
+
+use std::{
+    ffi::{CString, c_char, c_void},
+    os::unix::ffi::OsStrExt,
+    path::Path,
+    ptr::NonNull,
+};
+
+use tch::Tensor;
+
+use super::Fault;
+
+/// Mirrors `Tag` in `shim.cpp`, which alone makes these values.
+#[allow(dead_code)]
+#[repr(i32)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Tag {
+    Error,
+    OutOfMemory,
+    Nothing,
+    Tensor,
+    List,
+    Dict,
+    Key,
+    TensorParameter,
+    SequenceParameter,
+    DictParameter,
+    OtherParameter,
+    TracedInput,
+    IndexLimit,
+    TracedInTraining,
+}
+
+pub struct Event {
+    pub tag: Tag,
+    /// A length, a scalar type, a limit or a flag, by tag.
+    pub number: i64,
+    pub parameter: usize,
+    pub text: String,
+    pub tensor: Option<Tensor>,
+}
+
+#[repr(C)]
+struct RawEvent {
+    tag: Tag,
+    number: i64,
+    parameter: i64,
+    text: *const u8,
+    text_length: usize,
+    tensor: *mut c_void,
+}
+
+#[repr(C)]
+struct Sink {
+    context: *mut c_void,
+    receive: extern "C" fn(*mut c_void, &RawEvent),
+}
+
+#[repr(C)]
+struct RawArgument {
+    parameter: usize,
+    key: *const u8,
+    key_length: usize,
+    tensor: *const c_void,
+}
+
+unsafe extern "C" {
+    fn berth_script_load(path: *const c_char, gpu: i32, sink: Sink) -> *mut c_void;
+    fn berth_script_traced_inputs(path: *const c_char, sink: Sink);
+    fn berth_script_free(module: *mut c_void);
+    fn berth_script_forward(module: *mut c_void, all: *const RawArgument, count: usize, sink: Sink);
+    fn berth_tensor_empty(kind: i32, shape: *const i64, rank: usize, sink: Sink) -> *mut c_void;
+}
+
+/// Makes one call into the shim, and gathers what it sends.
+fn gather<T>(call: impl FnOnce(Sink) -> T) -> Result<(T, Vec<Event>), Fault> {
+    extern "C" fn receive(context: *mut c_void, raw: &RawEvent) {
+        // SAFETY: `context` is `events` below, which nothing else touches during the call. The
+        // shim keeps the text and the tensor alive until this returns.
+        let (events, text, tensor) = unsafe {
+            (
+                &mut *context.cast::<Vec<Event>>(),
+                std::slice::from_raw_parts(raw.text, raw.text_length),
+                (!raw.tensor.is_null()).then(|| Tensor::clone_from_ptr(raw.tensor.cast())),
+            )
+        };
+        let text = String::from_utf8_lossy(text).into_owned();
+        let parameter = raw.parameter as usize;
+        events.push(Event { tag: raw.tag, number: raw.number, parameter, text, tensor });
+    }
+
+    let mut events: Vec<Event> = Vec::new();
+    let result = call(Sink { context: (&raw mut events).cast(), receive });
+    match events.last() {
+        Some(Event { tag: Tag::Error, text, .. }) => Err(Fault::from_libtorch(text)),
+        Some(Event { tag: Tag::OutOfMemory, .. }) => Err(Fault::OutOfMemory),
+        _ => Ok((result, events)),
+    }
+}
+
+fn c_path(path: &Path) -> Result<CString, Fault> {
+    CString::new(path.as_os_str().as_bytes()).map_err(|error| Fault::Rejected(error.to_string()))
+}
+
+/// A `torch::jit::Module`. Not `Send`: it stays on the lane that loaded it.
+pub struct Module(NonNull<c_void>);
+
+impl Module {
+    pub fn load(path: &Path, gpu: Option<u8>) -> Result<(Self, Vec<Event>), Fault> {
+        let (path, gpu) = (c_path(path)?, gpu.map_or(-1, i32::from));
+        // SAFETY: `path` is a C string that outlives the call.
+        let (module, events) =
+            gather(|sink| unsafe { berth_script_load(path.as_ptr(), gpu, sink) })?;
+        Ok((Self(NonNull::new(module).ok_or(Fault::OutOfMemory)?), events))
+    }
+
+    /// Each argument is a parameter's index, a key within it, and a tensor.
+    pub fn forward(&self, arguments: &[(usize, &str, Tensor)]) -> Result<Vec<Event>, Fault> {
+        let raw = arguments.iter().map(|(parameter, key, tensor)| RawArgument {
+            parameter: *parameter,
+            key: key.as_ptr(),
+            key_length: key.len(),
+            tensor: tensor.as_ptr().cast(),
+        });
+        let raw: Vec<_> = raw.collect();
+        // SAFETY: the module is alive, and `arguments` owns all that `raw` points to.
+        let forward =
+            |sink| unsafe { berth_script_forward(self.0.as_ptr(), raw.as_ptr(), raw.len(), sink) };
+        Ok(gather(forward)?.1)
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from `berth_script_load`, and is freed only here.
+        unsafe { berth_script_free(self.0.as_ptr()) }
+    }
+}
+
+/// The tensors in these events have shapes, and no data to read.
+pub fn traced_inputs(path: &Path) -> Result<Vec<Event>, Fault> {
+    let path = c_path(path)?;
+    // SAFETY: `path` is a C string that outlives the call.
+    Ok(gather(|sink| unsafe { berth_script_traced_inputs(path.as_ptr(), sink) })?.1)
+}
+
+/// A contiguous CPU tensor whose bytes are not yet set.
+pub fn empty_tensor(scalar_type: i32, shape: &[i64]) -> Result<Tensor, Fault> {
+    // SAFETY: `shape` is read for its length only.
+    let empty =
+        |sink| unsafe { berth_tensor_empty(scalar_type, shape.as_ptr(), shape.len(), sink) };
+    let (tensor, _) = gather(empty)?;
+    // SAFETY: with no error it is a `new at::Tensor`, which is what tch owns and deletes.
+    Ok(unsafe { Tensor::from_ptr(tensor.cast()) })
+}

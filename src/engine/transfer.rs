@@ -1,0 +1,73 @@
+//! Copies between host tensors and libtorch's.
+
+use tch::Tensor;
+
+use super::{Fault, shim};
+use crate::tensor::{Datatype, HostTensor};
+
+/// `c10::ScalarType`. tch's own `Kind` lacks the wider unsigned types.
+fn scalar_type(datatype: Datatype) -> i32 {
+    match datatype {
+        Datatype::Uint8 => 0,
+        Datatype::Int8 => 1,
+        Datatype::Int16 => 2,
+        Datatype::Int32 => 3,
+        Datatype::Int64 => 4,
+        Datatype::Fp16 => 5,
+        Datatype::Fp32 => 6,
+        Datatype::Fp64 => 7,
+        Datatype::Bool => 11,
+        Datatype::Bf16 => 15,
+        Datatype::Uint16 => 27,
+        Datatype::Uint32 => 28,
+        Datatype::Uint64 => 29,
+    }
+}
+
+pub fn datatype_of(code: i64) -> Option<Datatype> {
+    Datatype::ALL.into_iter().find(|&datatype| i64::from(scalar_type(datatype)) == code)
+}
+
+pub fn shape_of(tensor: &Tensor) -> Vec<usize> {
+    tensor.size().into_iter().map(|size| size as usize).collect()
+}
+
+/// Joins `parts` along axis 0 in new memory, so that a model may change its input in place.
+pub fn to_torch(parts: &[&HostTensor]) -> Result<Tensor, Fault> {
+    let shape = HostTensor::joined_shape(parts)
+        .ok_or_else(|| Fault::Rejected("the rows of a batch differ in shape".into()))?;
+    let shape: Vec<i64> = shape.into_iter().map(|size| size as i64).collect();
+    let tensor = shim::empty_tensor(scalar_type(parts[0].datatype()), &shape)?;
+    let mut target = tensor.data_ptr().cast::<u8>();
+    for data in parts.iter().map(|part| part.data()).filter(|data| !data.is_empty()) {
+        // SAFETY: each part's bytes match its shape, and the new tensor's shape is their sum.
+        unsafe {
+            target.copy_from_nonoverlapping(data.as_ptr(), data.len());
+            target = target.add(data.len());
+        }
+    }
+    Ok(tensor)
+}
+
+/// Copies out the tensor of a `Tag::Tensor` event.
+pub fn to_host(event: &shim::Event) -> Result<HostTensor, Fault> {
+    let (shim::Tag::Tensor, Some(tensor), Some(datatype)) =
+        (event.tag, &event.tensor, datatype_of(event.number))
+    else {
+        let kind = &event.text;
+        return Err(Fault::Rejected(format!(
+            "the model returned a {kind} tensor, which cannot be sent"
+        )));
+    };
+    let shape = shape_of(tensor);
+    let length = shape.iter().product::<usize>() * datatype.size();
+    let mut data = Vec::new();
+    data.try_reserve_exact(length).map_err(|_| Fault::OutOfMemory)?;
+    if length > 0 {
+        // SAFETY: under this tag the shim sends only dense, contiguous CPU tensors of this type.
+        data.extend_from_slice(unsafe {
+            std::slice::from_raw_parts(tensor.data_ptr().cast::<u8>(), length)
+        });
+    }
+    HostTensor::new(datatype, shape, data).map_err(|error| Fault::Rejected(error.message))
+}

@@ -1,0 +1,129 @@
+//! The two ways to fail: one request (`Error`), or the whole start-up (`Failure`).
+
+use std::fmt;
+
+/// Why a request failed. Each dialect gives it its own status and body.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    BadInput,
+    Unauthenticated,
+    NotFound,
+    WrongMethod,
+    NotAcceptable,
+    TooLarge,
+    UnsupportedMedia,
+    Unavailable,
+    Deadline,
+    OutOfMemory,
+    Internal,
+}
+
+#[derive(Debug, Clone)]
+pub struct Error {
+    pub kind: Kind,
+    /// A caller's own text appears here only through [`quoted`], so that logs can leave it out.
+    pub message: String,
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub fn bad_input(message: impl Into<String>) -> Self {
+        Self::new(Kind::BadInput, message)
+    }
+
+    pub fn deadline(limit: impl fmt::Display) -> Self {
+        Self::new(Kind::Deadline, format!("there was no answer within {limit}"))
+    }
+
+    /// Says where in the request the fault is.
+    pub fn at(self, place: impl fmt::Display) -> Self {
+        Self::new(self.kind, format!("{place}: {}", self.message))
+    }
+
+    /// The message without what it quotes. serde quotes numbers in backticks.
+    pub fn redacted(&self) -> String {
+        let mut redacted = String::new();
+        let mut characters = self.message.chars();
+        while let Some(character) = characters.next() {
+            redacted.push(character);
+            if character == '"' || character == '`' {
+                while let Some(inside) = characters.next().filter(|&next| next != character) {
+                    if inside == '\\' {
+                        characters.next();
+                    }
+                }
+                redacted.extend(['…', character]);
+            }
+        }
+        redacted
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+/// A caller's text, escaped and cut short, for use in a message.
+pub fn quoted(text: &str) -> String {
+    format!("{:?}", shortened(text, 48))
+}
+
+pub fn shortened(text: &str, characters: usize) -> String {
+    match text.char_indices().nth(characters) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+pub fn listed<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// What ends the process: what failed, then the cause and the fix, a line each.
+#[derive(Debug, Clone)]
+pub struct Failure(Vec<String>);
+
+impl Failure {
+    pub fn new(what: impl Into<String>) -> Self {
+        Self(vec![what.into()])
+    }
+
+    pub fn line(mut self, line: impl fmt::Display) -> Self {
+        self.0.push(line.to_string());
+        self
+    }
+
+    /// Puts a wider statement of what failed above this one.
+    pub fn under(mut self, what: impl Into<String>) -> Self {
+        self.0.insert(0, what.into());
+        self
+    }
+
+    pub fn io(path: &std::path::Path, cause: impl fmt::Display) -> Self {
+        Self::new(format!("{}: {cause}", path.display()))
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0.join("\n  "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn redaction_drops_all_quoted_text() {
+        let error = Error::bad_input(format!("line 2: {} or `17` is odd", quoted("a\"b\\")));
+        assert_eq!(error.redacted(), "line 2: \"…\" or `…` is odd");
+    }
+}

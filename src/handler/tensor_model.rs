@@ -1,0 +1,306 @@
+//! A TorchScript model as a servable: callers' side of the queue.
+
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use futures_util::future::BoxFuture;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::oneshot;
+
+use super::{
+    batcher::Batcher,
+    job::Job,
+    signature::{Column, Signature},
+    synthetic,
+};
+use crate::{
+    config::{Batching, Device, ModelSettings},
+    engine::{Fault, Lane, ScriptModule, Slot},
+    error::{Error, Failure, Kind, Result, listed},
+    health::Health,
+    metrics::ModelMetrics,
+    schedule::{Limits, Next, Queue},
+    servable::{Description, Form, Input, Request, Response, Servable, Values},
+    tensor::{Datatype, TensorSpec},
+};
+
+/// The most input that is merged into one batch, or taken from a large request at once.
+const MAX_BATCH_BYTES: usize = 64 << 20;
+
+/// What a model needs from the rest of the process.
+pub struct Context {
+    pub name: String,
+    pub settings: ModelSettings,
+    pub device: Device,
+    pub lane: Lane,
+    pub metrics: Arc<ModelMetrics>,
+    pub health: Arc<Health>,
+}
+
+/// What callers and the lane both see.
+pub(super) struct Shared {
+    pub context: Context,
+    pub limits: Limits,
+    pub learned: RwLock<Learned>,
+    queue: Mutex<Queue<Job>>,
+    unbatched_because: OnceLock<String>,
+    closed: AtomicBool,
+}
+
+#[derive(Default)]
+pub(super) struct Learned {
+    /// The datatype in which the model accepted each input's untyped numbers.
+    pub datatypes: HashMap<Slot, Datatype>,
+    pub outputs: Vec<TensorSpec>,
+}
+
+impl Shared {
+    fn new(context: Context) -> Self {
+        let settings = &context.settings;
+        let limits = Limits {
+            queue_length: settings.max_queue.value,
+            batch_rows: settings.max_batch_size,
+            batch_bytes: MAX_BATCH_BYTES,
+            batch_requests: settings.max_batch_requests.unwrap_or(usize::MAX),
+            delay: settings.max_batch_delay,
+        };
+        let (learned, unbatched_because, closed) = Default::default();
+        let shared = Self {
+            context,
+            limits,
+            learned,
+            queue: Mutex::new(Queue::new(limits)),
+            unbatched_because,
+            closed,
+        };
+        if shared.context.settings.batching == Batching::Off {
+            shared.stop_batching("batching is set to off");
+        }
+        shared
+    }
+
+    pub fn next_batch(&self) -> Next<Job> {
+        let mut queue = self.queue.lock();
+        let next = queue.next(Instant::now());
+        self.context.metrics.queue_depth.set(queue.len() as i64);
+        next
+    }
+
+    pub fn is_batching(&self) -> bool {
+        self.unbatched_because.get().is_none()
+    }
+
+    pub fn stop_batching(&self, reason: &str) {
+        self.queue.lock().limits.batch_requests = 1;
+        if self.unbatched_because.set(reason.to_owned()).is_ok()
+            && self.context.settings.batching != Batching::Off
+        {
+            tracing::warn!(
+                model = self.context.name,
+                "the model is served unbatched, because {reason}"
+            );
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
+    }
+}
+
+pub struct TensorModel {
+    shared: Arc<Shared>,
+    signature: Signature,
+    warmed_with: Option<Request>,
+}
+
+impl TensorModel {
+    pub async fn load(file: PathBuf, context: Context) -> Result<Self, Failure> {
+        let shared = Arc::new(Shared::new(context));
+        let (report, loaded) = oneshot::channel();
+        let on_lane = shared.clone();
+        shared.context.lane.start(move || {
+            match ScriptModule::load(&file, on_lane.context.device) {
+                // If nobody waits for the model any more, it is dropped here.
+                Ok(module) => report
+                    .send(Ok(module.facts.clone()))
+                    .ok()
+                    .map(|()| Box::new(Batcher::new(module, on_lane)) as _),
+                Err(fault) => {
+                    _ = report.send(Err(fault));
+                    None
+                }
+            }
+        });
+        let facts = loaded
+            .await
+            .map_err(|_| Failure::new("loading ended in a panic"))?
+            .map_err(|fault| explain(&fault))?;
+        if !facts.fixed_in_training.is_empty() {
+            tracing::warn!(
+                model = shared.context.name,
+                "the model was traced in training mode, which eval mode cannot undo for {}; call eval() and trace it again",
+                listed(&facts.fixed_in_training)
+            );
+        }
+        let signature = Signature::new(&facts, shared.context.settings.inputs.as_deref());
+        let signature = signature.inspect_err(|_| shared.closed.store(true, Relaxed))?;
+        Ok(Self { shared, signature, warmed_with: None })
+    }
+
+    /// Runs `sample`, or else made-up inputs of the known shapes, and probes the model with them.
+    pub async fn warm_up(&mut self, sample: Option<Request>) -> Result<(), Failure> {
+        let answered =
+            self.find_warm_up(sample).await?.and_then(|request| self.signature.bind(request).ok());
+        self.warmed_with = answered.map(|bound| {
+            let datatypes = &self.shared.learned.read().datatypes;
+            let input = |Column { slot, values }| {
+                let fallback = values
+                    .fallback
+                    .filter(|fallback| datatypes.get(&slot) == Some(&fallback.datatype()));
+                Input {
+                    name: self.signature.name_of(&slot),
+                    values: Values::typed(fallback.unwrap_or(values.tensor)),
+                }
+            };
+            Request { inputs: bound.columns.into_iter().map(input).collect(), form: Form::Shaped }
+        });
+        Ok(())
+    }
+
+    async fn find_warm_up(&self, sample: Option<Request>) -> Result<Option<Request>, Failure> {
+        let (model, settings) = (&self.shared.context.name, &self.shared.context.settings);
+        let deadline = Instant::now() + settings.load_timeout.value + Duration::from_secs(1);
+        if let Some(sample) = sample {
+            let answer = self.submit(sample.clone(), deadline, true).await;
+            return answer
+                .map(|_| Some(sample))
+                .map_err(|error| Failure::new("it cannot answer its sample").line(error));
+        }
+        let mut refusal = None;
+        for request in
+            [0, 1].into_iter().filter_map(|whole| synthetic::request(&self.signature.known, whole))
+        {
+            match self.submit(request.clone(), deadline, true).await {
+                Ok(_) => return Ok(Some(request)),
+                Err(error) => refusal = Some(error),
+            }
+        }
+        self.shared.context.health.live().map_err(|error| Failure::new(error.message))?;
+        match refusal {
+            Some(error) if self.signature.is_declared => {
+                return Err(Failure::new(
+                    "it cannot answer made-up inputs of the declared signature",
+                )
+                .line(error)
+                .line("correct the signature, or give a real request as sample"));
+            }
+            Some(error) => {
+                tracing::warn!(model, %error, "loaded, but not warmed or probed: it refuses made-up inputs; set sample")
+            }
+            None => tracing::warn!(
+                model,
+                "loaded, but not warmed or probed: no input shape is known; set inputs or sample"
+            ),
+        }
+        Ok(None)
+    }
+
+    async fn submit(
+        &self,
+        request: Request,
+        deadline: Instant,
+        is_warm_up: bool,
+    ) -> Result<Response> {
+        let Context { settings, metrics, lane, health, .. } = &self.shared.context;
+        let bound = self.signature.bind(request)?;
+        health.live()?;
+        let (reply, answer) = oneshot::channel();
+        let arrived = Instant::now();
+        let job =
+            Job { columns: bound.columns, rows: bound.rows, arrived, deadline, is_warm_up, reply };
+        {
+            let mut queue = self.shared.queue.lock();
+            let pushed = queue.push(job, arrived);
+            metrics.queue_depth.set(queue.len() as i64);
+            pushed.map_err(|_| {
+                Error::new(
+                    Kind::Unavailable,
+                    format!("the queue is full at {}", settings.max_queue),
+                )
+            })?;
+        }
+        lane.wake();
+        let mut response = answer.await.map_err(|_| match Instant::now() >= deadline {
+            true => Error::deadline(&settings.request_timeout),
+            false => Error::new(Kind::Internal, "the model stopped while it held this request"),
+        })??;
+        if bound.added_batch_axis {
+            for tensor in response.tensors.iter_mut().filter(|tensor| tensor.rows() == Some(1)) {
+                *tensor = tensor.reshaped(tensor.row_shape().to_vec())?;
+            }
+        }
+        Ok(response)
+    }
+}
+
+impl Servable for TensorModel {
+    fn describe(&self) -> Description {
+        let spec = |Input { name, values }: &Input| {
+            TensorSpec::with_any_rows(name, values.tensor.datatype(), values.tensor.shape())
+        };
+        let sample = self.warmed_with.as_ref().filter(|_| self.signature.known.is_empty());
+        Description {
+            platform: "pytorch_torchscript",
+            device: self.shared.context.device.to_string(),
+            inputs: sample.map_or_else(
+                || self.signature.specs(),
+                |sample| sample.inputs.iter().map(spec).collect(),
+            ),
+            inputs_known: sample.is_some() || !self.signature.known.is_empty(),
+            warmed_with: self.warmed_with.clone(),
+            outputs: self.shared.learned.read().outputs.clone(),
+            unbatched_because: self.shared.unbatched_because.get().cloned(),
+        }
+    }
+
+    fn datatype_of(&self, name: &str, position: usize) -> Option<Datatype> {
+        let slot = self.signature.slot_for(name, position).ok()?;
+        let known = self.signature.known_input(&slot).map(|input| input.spec.datatype);
+        known.or_else(|| self.shared.learned.read().datatypes.get(&slot).copied())
+    }
+
+    fn infer(&self, request: Request, deadline: Instant) -> BoxFuture<'_, Result<Response>> {
+        Box::pin(self.submit(request, deadline, false))
+    }
+}
+
+impl Drop for TensorModel {
+    fn drop(&mut self) {
+        self.shared.closed.store(true, Relaxed);
+        self.shared.context.lane.wake();
+    }
+}
+
+fn explain(fault: &Fault) -> Failure {
+    let cause = fault.to_string();
+    // The rest is libtorch's advice to its own developers.
+    let failure = Failure::new(cause.split(". This is an internal").next().unwrap_or(&cause));
+    failure.line(match fault {
+        Fault::OutOfMemory => "use a device with more memory",
+        _ if cause.contains("constants.pkl") => {
+            "it holds a state dict or a pickle, not TorchScript; save the model with torch.jit.trace or torch.jit.script"
+        }
+        _ if cause.contains("open file failed") => "check that it is there, and that this user can read it",
+        _ if cause.contains("PytorchStreamReader") || cause.contains("PyTorchStreamReader") => {
+            "it is damaged, cut short or not TorchScript; save it again with torch.jit.save"
+        }
+        _ => "it must be TorchScript with a forward method, using only the operators of PyTorch 2.15 itself",
+    })
+}

@@ -1,0 +1,156 @@
+//! The seam between protocols and models. Everything that crosses it is plain data.
+
+use std::{sync::Arc, time::Instant};
+
+use futures_util::future::BoxFuture;
+
+use crate::{
+    error::Result,
+    tensor::{Datatype, HostTensor, TensorSpec},
+};
+
+/// Anything that answers requests.
+pub trait Servable: Send + Sync {
+    fn describe(&self) -> Description;
+
+    /// The datatype for untyped numbers sent under this name, at this position, if it is known.
+    fn datatype_of(&self, name: &str, position: usize) -> Option<Datatype>;
+
+    /// Dropping the future cancels the work.
+    fn infer(&self, request: Request, deadline: Instant) -> BoxFuture<'_, Result<Response>>;
+}
+
+#[derive(Debug, Clone)]
+pub struct Description {
+    pub platform: &'static str,
+    pub device: String,
+    pub inputs: Vec<TensorSpec>,
+    /// False when only the names of the inputs are known.
+    pub inputs_known: bool,
+    /// Empty until the model has answered once.
+    pub outputs: Vec<TensorSpec>,
+    /// A request that the model has answered, with each input's full name and real datatype.
+    pub warmed_with: Option<Request>,
+    /// Why every request runs alone, if it does.
+    pub unbatched_because: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Request {
+    pub inputs: Vec<Input>,
+    pub form: Form,
+}
+
+/// How far the caller's shapes can be taken at their word.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// The caller stated them.
+    Shaped,
+    /// They are those of plain arrays, so a 1-D array may be one row without its batch axis.
+    Arrays,
+    /// Axis 0 counts records, and a record may be a flattened row.
+    Records,
+}
+
+#[derive(Debug, Clone)]
+pub struct Input {
+    /// Empty when the body has no names.
+    pub name: String,
+    pub values: Values,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Values {
+    pub tensor: HostTensor,
+    /// Nothing gave a datatype, so the numbers were read as FP32.
+    pub guessed: bool,
+    /// The same text as INT64 or BOOL, to try if the model rejects the guess.
+    pub fallback: Option<HostTensor>,
+}
+
+impl Values {
+    pub fn typed(tensor: HostTensor) -> Self {
+        Self { tensor, guessed: false, fallback: None }
+    }
+
+    pub fn reshaped(&self, shape: &[usize]) -> Result<Self> {
+        let reshape = |tensor: &HostTensor| tensor.reshaped(shape.to_vec());
+        let fallback = self.fallback.as_ref().map(reshape).transpose()?;
+        Ok(Self { tensor: reshape(&self.tensor)?, guessed: self.guessed, fallback })
+    }
+
+    pub fn slice_rows(&self, rows: std::ops::Range<usize>) -> Self {
+        let fallback = self.fallback.as_ref().map(|tensor| tensor.slice_rows(rows.clone()));
+        Self { tensor: self.tensor.slice_rows(rows), guessed: self.guessed, fallback }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Response {
+    pub layout: Arc<Layout>,
+    pub tensors: Vec<HostTensor>,
+}
+
+/// How a model nested its output tensors. A `Tensor` is an index into [`Response::tensors`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Layout {
+    Nothing,
+    Tensor(usize),
+    List(Vec<Layout>),
+    Dict(Vec<(String, Layout)>),
+}
+
+impl Response {
+    /// Each tensor's name: a dict's key, else `output_N`; nested ones join with dots.
+    pub fn names(&self) -> Vec<String> {
+        fn collect(layout: &Layout, path: Option<&str>, names: &mut Vec<String>) {
+            let below = |step: &str| path.map(|path| format!("{path}.{step}"));
+            match layout {
+                Layout::Nothing => {}
+                Layout::Tensor(_) => names.push(path.unwrap_or("output_0").to_owned()),
+                Layout::List(items) => {
+                    for (index, item) in items.iter().enumerate() {
+                        let name = below(&index.to_string()).unwrap_or(format!("output_{index}"));
+                        collect(item, Some(&name), names);
+                    }
+                }
+                Layout::Dict(entries) => {
+                    for (key, item) in entries {
+                        collect(item, Some(below(key).as_deref().unwrap_or(key)), names);
+                    }
+                }
+            }
+        }
+        let mut names = Vec::new();
+        collect(&self.layout, None, &mut names);
+        names
+    }
+
+    /// The number of rows, if all the tensors have the same.
+    pub fn rows(&self) -> Option<usize> {
+        let rows = self.tensors.first()?.rows()?;
+        self.tensors.iter().all(|tensor| tensor.rows() == Some(rows)).then_some(rows)
+    }
+
+    pub fn slice_rows(&self, rows: std::ops::Range<usize>) -> Self {
+        let tensors = self.tensors.iter().map(|tensor| tensor.slice_rows(rows.clone())).collect();
+        Self { layout: self.layout.clone(), tensors }
+    }
+
+    /// Joins responses row after row, if they are alike in all else.
+    pub fn join(parts: &[Self]) -> Option<Self> {
+        let first = parts.first()?;
+        if parts.iter().any(|part| part.layout != first.layout) {
+            return None;
+        }
+        let join = |index| {
+            HostTensor::join(&parts.iter().map(|part| &part.tensors[index]).collect::<Vec<_>>())
+        };
+        let tensors = (0..first.tensors.len()).map(join).collect::<Option<_>>()?;
+        Some(Self { layout: first.layout.clone(), tensors })
+    }
+
+    pub fn size_in_bytes(&self) -> usize {
+        self.tensors.iter().map(|tensor| tensor.data().len()).sum()
+    }
+}

@@ -1,0 +1,279 @@
+//! Downloads and unpacked archives on disk, shared between processes.
+//!
+//! An entry is `sources-v1/<hash>/`, with `files/` and a `manifest.json` of their sizes and
+//! checksums. It is filled under another name and renamed when whole. A shared lock on the folder
+//! marks it as in use, and the kernel drops that lock if its process is killed.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, DirBuilder, File},
+    io::{self, BufRead, BufReader},
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+
+use crate::{config::Size, error::Failure};
+
+const LAYOUT: &str = "sources-v1";
+const FILES: &str = "files";
+const MANIFEST: &str = "manifest.json";
+
+/// Left free on the disk, or a tenth of a disk so small that this is more.
+const DISK_RESERVE: u64 = 1 << 30;
+
+/// Each file's size and CRC-32, by its path.
+type Manifest = BTreeMap<String, (u64, u32)>;
+
+pub struct Cache {
+    folder: Option<PathBuf>,
+    limit: Size,
+}
+
+pub enum Lookup {
+    Hit(Entry),
+    Miss(Staging),
+}
+
+pub struct Entry {
+    folder: PathBuf,
+    in_use: File,
+}
+
+/// An entry that is being filled. Dropping it removes what was written.
+pub struct Staging {
+    folder: TempDir,
+    in_use: File,
+    root: PathBuf,
+    destination: PathBuf,
+    limit: Size,
+    reserved: u64,
+    /// The size of every other entry.
+    others: u64,
+}
+
+impl Cache {
+    pub fn new(folder: Option<PathBuf>, limit: Size) -> Self {
+        Self { folder, limit }
+    }
+
+    /// `identity` must change whenever the source does.
+    pub fn look_up(&self, identity: &str) -> Result<Lookup, Failure> {
+        let root = self.root()?;
+        self.look_up_in(&root, identity).map_err(|error| unusable(&root, error))
+    }
+
+    fn look_up_in(&self, root: &Path, identity: &str) -> io::Result<Lookup> {
+        let hash = Sha256::digest(identity);
+        let destination =
+            root.join(hash[..16].iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+        let existing = exclusively(root, || Ok(Entry::open(&destination).ok()))?;
+        if let Some(entry) = existing {
+            if entry.is_whole() {
+                // The modification time orders eviction. A read-only cache does without.
+                _ = entry.in_use.set_modified(SystemTime::now());
+                return Ok(Lookup::Hit(entry));
+            }
+            tracing::warn!(folder = %destination.display(), "a cached copy has changed, and is fetched again");
+            exclusively(root, || fs::remove_dir_all(&destination).or_else(ignore_missing))?;
+        }
+        exclusively(root, || {
+            let others = evict(root, self.limit.0)?;
+            let folder = tempfile::Builder::new().prefix("partial-").tempdir_in(root)?;
+            fs::create_dir(folder.path().join(FILES))?;
+            let in_use = Entry::open(folder.path())?.in_use;
+            let (root, limit) = (root.to_owned(), self.limit);
+            Ok(Lookup::Miss(Staging {
+                folder,
+                in_use,
+                root,
+                destination,
+                limit,
+                reserved: 0,
+                others,
+            }))
+        })
+    }
+
+    fn root(&self) -> Result<PathBuf, Failure> {
+        let create = |folder: &Path| {
+            let root = folder.join(LAYOUT);
+            DirBuilder::new().recursive(true).mode(0o700).create(&root).map(|()| root)
+        };
+        if let Some(folder) = &self.folder {
+            return create(folder).map_err(|error| unusable(folder, error));
+        }
+        let variable =
+            |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let users_own =
+            variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+        let users_own = users_own.and_then(|folder| create(&folder.join("berth")).ok());
+        if let Some(root) = users_own.filter(|root| tempfile::tempfile_in(root).is_ok()) {
+            return Ok(root);
+        }
+        // Anyone can write to the temp folder, so a cache there is trusted only if it is ours.
+        let user = rustix::process::geteuid().as_raw();
+        let folder = std::env::temp_dir().join(format!("berth-{user}"));
+        let root = create(&folder).map_err(|error| unusable(&folder, error))?;
+        match folder.symlink_metadata() {
+            Ok(about) if about.uid() == user => Ok(root),
+            _ => Err(unusable(&folder, "it belongs to another user")),
+        }
+    }
+}
+
+impl Entry {
+    fn open(folder: &Path) -> io::Result<Self> {
+        let in_use = File::open(folder)?;
+        in_use.lock_shared()?;
+        Ok(Self { folder: folder.to_owned(), in_use })
+    }
+
+    pub fn files(&self) -> PathBuf {
+        self.folder.join(FILES)
+    }
+
+    fn is_whole(&self) -> bool {
+        read_manifest(&self.folder)
+            .is_some_and(|recorded| survey(&self.files()).is_ok_and(|found| found == recorded))
+    }
+}
+
+impl Staging {
+    pub fn files(&self) -> PathBuf {
+        self.folder.path().join(FILES)
+    }
+
+    /// A place for a file that is not kept.
+    pub fn scratch_file(&self) -> PathBuf {
+        self.folder.path().join("scratch")
+    }
+
+    /// Makes room for `bytes` that are about to be written, or says which limit they would pass.
+    pub fn reserve(&mut self, bytes: u64) -> Result<(), Failure> {
+        self.reserved = self.reserved.saturating_add(bytes);
+        let Some(room) = self.limit.0.checked_sub(self.reserved) else {
+            return Err(Failure::new(format!(
+                "it needs {} or more, but the cache holds {}",
+                Size(self.reserved),
+                self.limit
+            ))
+            .line("raise --cache-size"));
+        };
+        let lacking = bytes.saturating_sub(self.free_space()?);
+        if self.others > room || lacking > 0 {
+            let keep = room.min(self.others.saturating_sub(lacking));
+            self.others = exclusively(&self.root, || evict(&self.root, keep))
+                .map_err(|error| unusable(&self.root, error))?;
+            let free = self.free_space()?;
+            if bytes > free {
+                let (needed, free) = (Size(bytes), Size(free));
+                return Err(unusable(
+                    &self.root,
+                    format!("{needed} more would fill its disk, which can spare {free}"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn free_space(&self) -> Result<u64, Failure> {
+        let disk = rustix::fs::statvfs(&self.root).map_err(|error| unusable(&self.root, error))?;
+        let reserve = DISK_RESERVE.min(disk.f_blocks * disk.f_frsize / 10);
+        Ok((disk.f_bavail * disk.f_frsize).saturating_sub(reserve))
+    }
+
+    pub fn publish(self) -> Result<Entry, Failure> {
+        let publish = || {
+            fs::remove_file(self.scratch_file()).or_else(ignore_missing)?;
+            fs::write(
+                self.folder.path().join(MANIFEST),
+                serde_json::to_vec(&survey(&self.files())?)?,
+            )?;
+            exclusively(&self.root, || {
+                // Another process may have got there first, with the same files.
+                if !self.destination.exists() {
+                    fs::rename(self.folder.path(), &self.destination)?;
+                    return Ok(Entry {
+                        folder: self.destination.clone(),
+                        in_use: self.in_use.try_clone()?,
+                    });
+                }
+                Entry::open(&self.destination)
+            })
+        };
+        publish().map_err(|error| unusable(&self.root, error))
+    }
+}
+
+fn unusable(folder: &Path, cause: impl std::fmt::Display) -> Failure {
+    Failure::new(format!("cannot use the cache in {}: {cause}", folder.display()))
+        .line("point --cache-dir to a writable folder with room")
+}
+
+fn ignore_missing(error: io::Error) -> io::Result<()> {
+    if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) }
+}
+
+/// Keeps other processes from adding or removing entries meanwhile.
+fn exclusively<T>(root: &Path, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let lock = File::open(root)?;
+    lock.lock()?;
+    work()
+}
+
+/// Removes what killed processes left, and then the least recently used entries until `keep`
+/// bytes remain. Entries in use stay. Returns the size of what remains.
+fn evict(root: &Path, keep: u64) -> io::Result<u64> {
+    let mut entries = Vec::new();
+    for entry in fs::read_dir(root)? {
+        let folder = entry?.path();
+        let size =
+            read_manifest(&folder).map(|files| files.values().map(|(size, _)| size).sum::<u64>());
+        entries.extend(
+            folder
+                .metadata()
+                .and_then(|about| about.modified())
+                .ok()
+                .map(|used| (used, size, folder)),
+        );
+    }
+    entries.sort();
+    let mut total = entries.iter().filter_map(|(_, size, _)| *size).sum();
+    for (_, size, folder) in entries {
+        let is_idle = || File::open(&folder).is_ok_and(|lock| lock.try_lock().is_ok());
+        if (size.is_none() || total > keep) && is_idle() && fs::remove_dir_all(&folder).is_ok() {
+            total -= size.unwrap_or(0);
+        }
+    }
+    Ok(total)
+}
+
+fn read_manifest(folder: &Path) -> Option<Manifest> {
+    serde_json::from_slice(&fs::read(folder.join(MANIFEST)).ok()?).ok()
+}
+
+fn survey(files: &Path) -> io::Result<Manifest> {
+    let mut manifest = Manifest::new();
+    for entry in walkdir::WalkDir::new(files) {
+        let entry = entry.map_err(io::Error::other)?;
+        let path = entry.path();
+        if path.is_dir() {
+            continue;
+        }
+        let mut reader = BufReader::with_capacity(1 << 20, File::open(path)?);
+        let (mut size, mut checksum) = (0, crc32fast::Hasher::new());
+        while let block @ [_, ..] = reader.fill_buf()? {
+            let length = block.len();
+            checksum.update(block);
+            size += length as u64;
+            reader.consume(length);
+        }
+        let name = path.strip_prefix(files).unwrap_or(path).to_string_lossy().into_owned();
+        manifest.insert(name, (size, checksum.finalize()));
+    }
+    Ok(manifest)
+}

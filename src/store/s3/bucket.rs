@@ -1,0 +1,167 @@
+//! Finds the objects that a key or prefix stands for, and explains S3's refusals.
+
+use aws_sdk_s3::{
+    Client,
+    error::{ProvideErrorMetadata, SdkError},
+};
+
+use super::client::{self, Connection};
+use crate::error::Failure;
+
+const MAX_OBJECTS: usize = 100_000;
+
+pub struct Object {
+    pub key: String,
+    pub size: u64,
+    pub etag: Option<String>,
+}
+
+pub struct Bucket {
+    pub name: String,
+    connection: Connection,
+}
+
+/// A request that S3 did not serve.
+pub struct Refusal {
+    pub status: Option<u16>,
+    /// Where the bucket really is, if S3 said.
+    region: Option<String>,
+    cause: String,
+}
+
+impl<E: ProvideErrorMetadata + std::error::Error + 'static> From<SdkError<E>> for Refusal {
+    fn from(error: SdkError<E>) -> Self {
+        let response = error.raw_response();
+        let status = response.map(|response| response.status().as_u16());
+        let region = response
+            .and_then(|response| response.headers().get("x-amz-bucket-region"))
+            .map(str::to_owned);
+        let cause = match (status, error.code(), error.message()) {
+            (_, Some(code), Some(message)) => format!("{code}: {message}"),
+            (Some(status @ 300..), ..) => format!("S3 answered with status {status}"),
+            _ => return Self::broken(&error),
+        };
+        Self { status, region, cause }
+    }
+}
+
+impl Refusal {
+    /// A failure to connect or to read.
+    pub fn broken(error: &dyn std::error::Error) -> Self {
+        let deepest = std::iter::successors(Some(error), |error| error.source()).last();
+        Self { status: None, region: None, cause: deepest.unwrap_or(error).to_string() }
+    }
+}
+
+impl Bucket {
+    pub async fn open(name: &str) -> Result<Self, Failure> {
+        if name.is_empty() {
+            return Err(Failure::new("an S3 source is s3://bucket/key-or-prefix"));
+        }
+        Ok(Self { name: name.to_owned(), connection: client::connect(None).await? })
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.connection.client
+    }
+
+    pub fn url(&self, key: &str) -> String {
+        format!("s3://{}/{key}", self.name)
+    }
+
+    pub fn endpoint(&self) -> &str {
+        self.connection.endpoint.as_deref().unwrap_or("AWS")
+    }
+
+    /// The object at `key`, or else every object under `key/`.
+    pub async fn find(&mut self, key: &str) -> Result<Vec<Object>, Failure> {
+        let mut found = self.head_or_list(key).await;
+        if let Err(Refusal { region: Some(region), .. }) = &found
+            && self.client().config().region().is_none_or(|current| current.as_ref() != region)
+        {
+            self.connection = client::connect(Some(region.clone())).await?;
+            found = self.head_or_list(key).await;
+        }
+        match found.map_err(|refusal| self.explain(key, &refusal))? {
+            objects if objects.is_empty() => Err(Failure::new(format!(
+                "{} is not an object, and there are none under it",
+                self.url(key)
+            ))),
+            objects if objects.len() > MAX_OBJECTS => {
+                Err(Failure::new(format!("{} has more than {MAX_OBJECTS} objects", self.url(key)))
+                    .line("name the model's own prefix"))
+            }
+            objects => Ok(objects),
+        }
+    }
+
+    async fn head_or_list(&self, key: &str) -> Result<Vec<Object>, Refusal> {
+        if key.is_empty() || key.ends_with('/') {
+            return self.list(key).await;
+        }
+        let head = self.client().head_object().bucket(&self.name).key(key).send().await;
+        match head.map_err(Refusal::from) {
+            Ok(head) if head.content_length > Some(0) => Ok(vec![Object {
+                key: key.to_owned(),
+                size: head.content_length.unwrap_or(0) as u64,
+                etag: head.e_tag,
+            }]),
+            // Some tools mark a folder with an empty object. The slash keeps a/1 from matching a/10.
+            Ok(_) | Err(Refusal { status: Some(404), .. }) => self.list(&format!("{key}/")).await,
+            // A policy may allow the prefix and not the bare key.
+            Err(denied @ Refusal { status: Some(403), .. }) => {
+                Some(self.list(&format!("{key}/")).await?)
+                    .filter(|objects| !objects.is_empty())
+                    .ok_or(denied)
+            }
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    async fn list(&self, prefix: &str) -> Result<Vec<Object>, Refusal> {
+        let mut pages = self
+            .client()
+            .list_objects_v2()
+            .bucket(&self.name)
+            .prefix(prefix)
+            .into_paginator()
+            .send();
+        let mut objects = Vec::new();
+        while objects.len() <= MAX_OBJECTS
+            && let Some(page) = pages.try_next().await?
+        {
+            for listed in page.contents.unwrap_or_default() {
+                let key = listed.key.filter(|key| key.starts_with(prefix) && !key.ends_with('/'));
+                objects.extend(key.map(|key| Object {
+                    key,
+                    size: listed.size.unwrap_or(0) as u64,
+                    etag: listed.e_tag,
+                }));
+            }
+        }
+        // An empty object with others under its name is a folder marker.
+        let keys: std::collections::BTreeSet<_> =
+            objects.iter().map(|object| object.key.clone()).collect();
+        objects.retain(|object| {
+            let folder = format!("{}/", object.key);
+            object.size > 0
+                || !keys
+                    .range(folder.clone()..)
+                    .next()
+                    .is_some_and(|next| next.starts_with(&folder))
+        });
+        Ok(objects)
+    }
+
+    pub fn explain(&self, key: &str, refusal: &Refusal) -> Failure {
+        let failure = Failure::new(format!("cannot read {}: {}", self.url(key), refusal.cause));
+        match (refusal.status, &self.connection.without_credentials) {
+            (Some(401 | 403), Some(why)) => failure.line(why),
+            (Some(401 | 403), None) => {
+                failure.line("the credentials need s3:GetObject, and s3:ListBucket for a prefix")
+            }
+            (None, _) => failure.line(format!("check that {} can be reached", self.endpoint())),
+            _ => failure,
+        }
+    }
+}

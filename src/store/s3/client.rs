@@ -1,0 +1,123 @@
+//! An S3 client from the AWS chain of settings, and from KServe's variables.
+
+use std::time::Duration;
+
+use aws_config::{BehaviorVersion, Region, retry::RetryConfig, timeout::TimeoutConfig};
+use aws_sdk_s3::{
+    Client,
+    config::{ProvideCredentials, ResponseChecksumValidation, SharedHttpClient},
+    error::DisplayErrorContext,
+};
+use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
+
+use crate::error::Failure;
+
+pub struct Connection {
+    pub client: Client,
+    /// `None` for AWS itself.
+    pub endpoint: Option<String>,
+    /// Why requests go unsigned, when nobody asked for that.
+    pub without_credentials: Option<String>,
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn is_set_to(name: &str, spellings: [&str; 2]) -> bool {
+    variable(name).is_some_and(|value| spellings.contains(&value.to_lowercase().as_str()))
+}
+
+pub async fn connect(region: Option<String>) -> Result<Connection, Failure> {
+    let http_client = http_client()?;
+    let timeouts = TimeoutConfig::builder()
+        .connect_timeout(Duration::from_secs(5))
+        .read_timeout(Duration::from_secs(30));
+    let loader = || {
+        let loader = aws_config::defaults(BehaviorVersion::latest())
+            .http_client(http_client.clone())
+            .timeout_config(timeouts.clone().build());
+        let loader = match variable("AWS_MAX_ATTEMPTS") {
+            Some(_) => loader,
+            None => loader.retry_config(
+                RetryConfig::standard()
+                    .with_max_attempts(4)
+                    .with_initial_backoff(Duration::from_millis(200)),
+            ),
+        };
+        match &region {
+            Some(region) => loader.region(Region::new(region.clone())),
+            None => loader,
+        }
+    };
+    let is_anonymous = is_set_to("awsAnonymousCredential", ["true", "1"]);
+    let mut shared = if is_anonymous { loader().no_credentials() } else { loader() }.load().await;
+    // Web identity needs a region too, so the fallback goes in before the chain is built.
+    let region = shared.region().cloned().unwrap_or(Region::from_static("us-east-1"));
+    if shared.region().is_none() && !is_anonymous {
+        shared = loader().region(region.clone()).load().await;
+    }
+    let mut without_credentials = None;
+    if let Some(chain) = shared.credentials_provider()
+        && let Err(error) = chain.provide_credentials().await
+    {
+        if !matches!(
+            error,
+            aws_credential_types::provider::error::CredentialsError::CredentialsNotLoaded(_)
+        ) {
+            let cause = DisplayErrorContext(&error).to_string();
+            return Err(Failure::new("cannot get AWS credentials")
+                .line(cause.split(" (").next().unwrap_or(&cause)));
+        }
+        without_credentials =
+            Some("no AWS credentials were found, so the request was anonymous".to_owned());
+        tracing::info!("no AWS credentials were found, so S3 is read anonymously");
+        shared = loader().region(region.clone()).no_credentials().load().await;
+    }
+
+    let kserve_endpoint = variable("S3_ENDPOINT").map(|host| match host.contains("://") {
+        true => host,
+        false => format!(
+            "{}://{host}",
+            if is_set_to("S3_USE_HTTPS", ["0", "false"]) { "http" } else { "https" }
+        ),
+    });
+    let endpoint = variable("AWS_ENDPOINT_URL_S3")
+        .or(shared.endpoint_url().map(str::to_owned))
+        .or(kserve_endpoint);
+    let mut config = aws_sdk_s3::config::Builder::from(&shared)
+        .region(region)
+        .accelerate(is_set_to("S3_USE_ACCELERATE", ["true", "1"]))
+        // A range has no checksum of its own.
+        .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
+    if let Some(endpoint) = &endpoint {
+        config = config
+            .endpoint_url(endpoint)
+            .force_path_style(!is_set_to("S3_USER_VIRTUAL_BUCKET", ["true", "1"]));
+    }
+    Ok(Connection { client: Client::from_conf(config.build()), endpoint, without_credentials })
+}
+
+fn http_client() -> Result<SharedHttpClient, Failure> {
+    if is_set_to("S3_VERIFY_SSL", ["0", "false"]) {
+        tracing::warn!(
+            "S3_VERIFY_SSL has no effect: certificates are always checked; name your own in AWS_CA_BUNDLE"
+        );
+    }
+    let mut trusted = TrustStore::default();
+    if let Some(bundle) = variable("AWS_CA_BUNDLE") {
+        let unusable = |cause: &dyn std::fmt::Display| {
+            Failure::new(format!("AWS_CA_BUNDLE names {bundle}: {cause}"))
+        };
+        let pem = std::fs::read_to_string(&bundle).map_err(|error| unusable(&error))?;
+        if !pem.contains("BEGIN CERTIFICATE") {
+            return Err(unusable(&"it holds no PEM certificate"));
+        }
+        trusted = trusted.with_pem_certificate(pem);
+    }
+    let context = TlsContext::builder().with_trust_store(trusted).build();
+    let context = context.map_err(|error| Failure::new(format!("cannot set up TLS: {error}")))?;
+    let builder = aws_smithy_http_client::Builder::new()
+        .tls_provider(tls::Provider::Rustls(CryptoMode::Ring));
+    Ok(builder.tls_context(context).build_https())
+}
