@@ -7,7 +7,8 @@ FROM ${RUNTIME_BASE} AS runtime
 RUN test -e /etc/ssl/certs/ca-certificates.crt || { \
       apt-get update && apt-get install --yes --no-install-recommends ca-certificates && \
       rm -rf /var/lib/apt/lists/*; }
-LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true \
+      com.amazonaws.sagemaker.capabilities.multi-models=true
 ENV BERTH_HOST=0.0.0.0
 EXPOSE 8080
 # There is no USER, because SageMaker expects root. Any numeric user works.

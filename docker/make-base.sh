@@ -21,5 +21,7 @@ if [ "$kind" = build ]; then
     # The build fetches packages, so it trusts what the host trusts.
     if [ -d /usr/local/share/ca-certificates ]; then cp -rL /usr/local/share/ca-certificates "$root/usr/local/share/"; fi
     cp /etc/ssl/certs/ca-certificates.crt "$root/etc/ssl/certs/"
+    # A mirror of the archive may be older than its expiry date.
+    apt-config dump Acquire::Check-Valid-Until Acquire::Check-Date >"$root/etc/apt/apt.conf.d/50host"
 fi
 tar -C "$root" -c . | docker import --change "ENV PATH=$path" - "$tag"

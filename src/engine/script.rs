@@ -77,7 +77,9 @@ impl ScriptModule {
         let mut facts = ScriptFacts::default();
         let mut index_limits = Vec::new();
         // Example inputs are only a hint, so a model loads without them.
-        let traced_inputs = shim::traced_inputs(path).unwrap_or_default();
+        let traced_inputs = shim::traced_inputs(path)
+            .inspect_err(|fault| tracing::debug!(%fault, "the example inputs cannot be read"))
+            .unwrap_or_default();
         for Event { tag, number, parameter, text, tensor } in
             events.into_iter().chain(traced_inputs)
         {

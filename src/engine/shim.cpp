@@ -254,10 +254,7 @@ void send_traced_inputs(Sink sink, const char* path) {
     return count;
   };
   auto no_data = [](const std::string&) { return at::DataPtr(); };
-  auto no_classes = [](const c10::QualifiedName& name) -> c10::StrongTypePtr {
-    TORCH_CHECK(false, "an example input is a ", name.qualifiedName());
-  };
-  jit::Unpickler unpickler(read, no_classes, nullptr, no_data, at::Device(at::kCPU));
+  jit::Unpickler unpickler(read, nullptr, nullptr, no_data, at::Device(at::kCPU));
   auto inputs = unpickler.parse_ivalue().toGenericDict().at("forward");
   int64_t parameter = 0;
   auto send = [&](const std::string& key, const IValue& value) {

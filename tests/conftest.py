@@ -1,0 +1,81 @@
+import os
+
+import pytest
+
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
+pytest.register_assert_rewrite("support")
+
+from support import models  # noqa: E402
+from support.server import Process, Server  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="a skip fails, unless it is for a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips") and "gpu" not in item.keywords:
+        report.outcome, report.longrepr = "failed", str(report.longrepr)
+    return report
+
+
+class Berth:
+    """Starts processes that share one cache, and kills what is left of them."""
+
+    def __init__(self, folder):
+        self.folder, self.cache, self.started = folder, folder / "cache", []
+
+    def launch(self, *arguments, env=None):
+        self.started.append(Server(arguments, env, self.cache))
+        return self.started[-1]
+
+    def serve(self, *arguments, env=None):
+        return self.launch("serve", "--http-port=0", *arguments, env=env).wait_until_ready()
+
+    def model(self, name, *arguments, settings=None, env=None):
+        folder = models.save(name, self.folder / f"model-{len(self.started)}", settings)
+        return self.serve(folder, *arguments, env=env)
+
+    def check(self, *arguments, env=None):
+        self.started.append(process := Process(["check", *arguments], env, self.cache))
+        assert process.wait() == 0, process.output
+        return process.output
+
+    def fails(self, *arguments, env=None):
+        """The one error with which `berth serve` ends."""
+        server = self.launch("serve", "--http-port=0", *arguments, env=env)
+        assert server.wait() == 1, server.output
+        assert "ready" not in [event["message"] for event in server.events()]
+        [error] = [event for event in server.events() if event["level"] == "ERROR"]
+        return error["message"]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.started:
+            process.kill()
+        for process in self.started:
+            assert "panicked" not in process.output
+
+
+@pytest.fixture
+def berth(tmp_path):
+    with Berth(tmp_path) as runner:
+        yield runner
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """A server of the named model with default settings, for tests that leave no mark on it."""
+    with Berth(tmp_path_factory.mktemp("shared")) as runner:
+        servers = {}
+
+        def get(name):
+            if name not in servers:
+                servers[name] = runner.model(name)
+            return servers[name]
+
+        yield get

@@ -1,0 +1,184 @@
+"""Runs the real binary, and talks to it."""
+
+import io
+import json
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import requests
+
+ROOT = Path(__file__).parents[2]
+BINARY = os.environ.get("BERTH_BINARY", str(ROOT / "target/release/berth"))
+
+DATATYPES = {
+    "BOOL": np.bool_,
+    "UINT8": np.uint8,
+    "UINT16": np.uint16,
+    "UINT32": np.uint32,
+    "UINT64": np.uint64,
+    "INT8": np.int8,
+    "INT16": np.int16,
+    "INT32": np.int32,
+    "INT64": np.int64,
+    "FP16": np.float16,
+    "FP32": np.float32,
+    "FP64": np.float64,
+}
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"{condition} did not come true"
+        time.sleep(0.01)
+    return result
+
+
+def together(calls):
+    """Runs every call at once, and returns the results in order."""
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(lambda call: call(), calls))
+
+
+def npy(array):
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return buffer.getvalue()
+
+
+def from_npy(reply):
+    assert reply.status_code == 200, reply.text
+    return np.load(io.BytesIO(reply.content))
+
+
+def v2_input(name, array):
+    array = np.asarray(array)
+    datatype = next(name for name, kind in DATATYPES.items() if array.dtype == kind)
+    data = array.ravel().tolist()
+    return {"name": name, "datatype": datatype, "shape": list(array.shape), "data": data}
+
+
+def v2_outputs(reply):
+    return {
+        output["name"]: np.array(output["data"], DATATYPES[output["datatype"]]).reshape(
+            output["shape"]
+        )
+        for output in answer(reply)["outputs"]
+    }
+
+
+def answer(reply):
+    assert reply.status_code == 200, reply.text
+
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(reply.text, parse_constant=refuse)
+
+
+def assert_refused(reply, status, *words):
+    assert reply.status_code == status, reply.text
+    assert reply.headers["Content-Type"] == "application/json"
+    message = reply.json()["error" if "/v2" in reply.url else "message"]
+    for word in words:
+        assert word in message
+    assert "Traceback" not in message and "frame #" not in message
+
+
+class Client:
+    def __init__(self, address):
+        self.address = address
+        self.url = f"http://{address}"
+
+    def get(self, path, **options):
+        return requests.get(self.url + path, timeout=60, **options)
+
+    def post(self, path, timeout=120, **options):
+        return requests.post(self.url + path, timeout=timeout, **options)
+
+    def invoke(self, body, content_type="application/json", accept=None, headers=None, **options):
+        if not isinstance(body, str | bytes):
+            body = json.dumps(body)
+        data = body.encode() if isinstance(body, str) else body
+        headers = {"Content-Type": content_type, "Accept": accept, **(headers or {})}
+        return self.post("/invocations", data=data, headers=headers, **options)
+
+    def infer(self, inputs, model="model", **fields):
+        """`inputs` is a dict of arrays, or the protocol's own list."""
+        if isinstance(inputs, dict):
+            inputs = [v2_input(name, array) for name, array in inputs.items()]
+        return self.post(f"/v2/models/{model}/infer", json={"inputs": inputs, **fields})
+
+    def metric(self, name, **labels):
+        """The sum of the series with these labels."""
+        series = re.findall(rf"^berth_{name}\{{(.*)\}} (\S+)$", self.get("/metrics").text, re.M)
+        wanted = [f'{key}="{value}"' for key, value in labels.items()]
+        return sum(float(value) for own, value in series if all(one in own for one in wanted))
+
+    def forward_calls(self):
+        return self.metric("batch_requests_count")
+
+
+class Process:
+    """berth with none of the test run's own environment."""
+
+    def __init__(self, arguments, env, cache):
+        descriptor, self.log_path = tempfile.mkstemp(dir=cache.parent, suffix=".log")
+        environment = {
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "CUDA_VISIBLE_DEVICES": "",
+            "BERTH_CACHE_DIR": str(cache),
+            **(env or {}),
+        }
+        self.process = subprocess.Popen(
+            [BINARY, *map(str, arguments)],
+            env={name: str(value) for name, value in environment.items() if value is not None},
+            stdout=descriptor,
+            stderr=descriptor,
+        )
+        os.close(descriptor)
+
+    @property
+    def output(self):
+        return Path(self.log_path).read_text()
+
+    def events(self, words=""):
+        """The JSON log lines whose message holds these words."""
+        lines = (json.loads(line) for line in self.output.split("\n")[:-1])
+        return [event for event in lines if words in event["message"]]
+
+    def warnings(self, words=""):
+        return [event for event in self.events(words) if event["level"] == "WARN"]
+
+    def wait(self):
+        return self.process.wait(timeout=90)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Server(Process, Client):
+    def __init__(self, arguments, env, cache):
+        Process.__init__(self, arguments, env, cache)
+
+    def wait_until_ready(self):
+        def ready():
+            assert self.process.poll() is None, self.output
+            return [event for event in self.events() if event["message"] == "ready"]
+
+        Client.__init__(self, wait_until(ready, 120)[0]["address"])
+        return self

@@ -1,0 +1,73 @@
+"""The CUDA path."""
+
+import numpy as np
+import pytest
+import torch
+from support import models, resnet
+from support.models import assert_close, expected
+from support.server import DATATYPES, answer, assert_refused, v2_outputs
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+VISIBLE = {"CUDA_VISIBLE_DEVICES": None}
+
+
+def on_gpu(server):
+    assert server.events("loaded in")[0]["device"] == "cuda:0"
+    return server
+
+
+def test_resnet_on_the_gpu_matches_pytorch_on_the_cpu(berth, tmp_path):
+    import torchvision
+
+    torch.manual_seed(0)
+    model = torchvision.models.resnet18().eval()
+    flags = ["--max-batch-requests=8", "--max-batch-delay=20s"]
+    server = on_gpu(berth.serve(resnet.pack(model, tmp_path), *flags, env=VISIBLE))
+    print("largest error", resnet.check_concurrent_callers(server, model))
+    assert server.forward_calls() == resnet.CALLERS / 8
+
+
+def test_every_datatype_reaches_the_gpu_and_back(berth):
+    server = on_gpu(berth.model("id", "--require-gpu", env=VISIBLE))
+    for kind in DATATYPES.values():
+        x = np.array([[0, 1, 100]]).astype(kind)
+        np.testing.assert_array_equal(
+            v2_outputs(server.infer({"x": x}))["output_0"], x, strict=True
+        )
+
+
+def test_a_bad_index_is_caught_on_the_host(berth):
+    server = on_gpu(berth.model("emb", env=VISIBLE))
+    for _ in range(2):
+        assert_close(answer(server.invoke([[1]])), expected("emb", [[1]], torch.int64))
+        assert_refused(server.invoke([[99]]), 400, "out of range")
+
+
+def test_running_out_of_gpu_memory_is_survived(berth):
+    server = on_gpu(berth.model("Hungry", env=VISIBLE))
+    assert_refused(server.invoke([[-1]]), 507, "memory")
+    assert answer(server.invoke([[1]])) == [[2]]
+
+
+def test_a_fatal_device_error_fails_health_and_ends_the_process(berth):
+    server = on_gpu(berth.model("Gather", "--shutdown-delay=3s", env=VISIBLE))
+    assert server.invoke([[1]]).ok
+    assert_refused(server.invoke([[99]]), 500, "the GPU has failed")
+    assert server.get("/ping").status_code == server.get("/v2/health/live").status_code == 503
+    assert server.wait() == 1 and "can no longer answer" in server.output
+
+
+def test_a_gpu_beyond_the_last(berth, tmp_path):
+    flag = f"--devices=cuda:{torch.cuda.device_count()}"
+    assert "the last GPU is" in berth.fails(models.save("id", tmp_path / "m"), flag, env=VISIBLE)
+
+
+def test_models_on_the_cpu_and_the_gpu_side_by_side(berth, tmp_path):
+    models.save("lin", tmp_path / "m/a", 'devices = ["cpu"]\nsample = [[1.0, 2.0, 3.0]]')
+    models.save("lin", tmp_path / "m/b", 'devices = ["cuda:0"]')
+    server = berth.serve(tmp_path / "m", env=VISIBLE)
+    assert [event["device"] for event in server.events("loaded in")] == ["cpu", "cuda:0"]
+    for name in "ab":
+        reply = server.infer({"x": models.rows(2, 3)}, name)
+        assert_close(v2_outputs(reply)["output_0"], expected("lin", models.rows(2, 3)))
