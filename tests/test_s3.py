@@ -69,7 +69,7 @@ def doubles(server):
 
 
 def ranges(proxy):
-    return [request.headers["Range"] for request in proxy.seen if request.headers["Range"]]
+    return [headers["Range"] for headers in proxy.seen if headers["Range"]]
 
 
 def test_an_archive_a_file_and_a_prefix(berth, bucket, tmp_path):

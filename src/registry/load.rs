@@ -1,7 +1,7 @@
 //! Loads and warms the start-up models. The first failure ends it.
 
 use std::{
-    collections::{BTreeMap, HashMap, hash_map},
+    collections::{BTreeMap, BTreeSet, HashMap, hash_map},
     path::Path,
     sync::Arc,
     time::{Duration, Instant},
@@ -116,7 +116,7 @@ fn name_models(
     match default {
         Some(default) if !names.contains(&default) => Err(Failure::new(format!(
             "--default-model is {default:?}, but the models are {}",
-            listed(&names)
+            listed(BTreeSet::from_iter(&names))
         ))),
         default => Ok((names, default)),
     }

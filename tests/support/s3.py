@@ -57,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def handle_any(self):
-        self.server.seen.append(self)
+        self.server.seen.append(self.headers)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with contextlib.suppress(ConnectionError):
             self.server.respond(self)
@@ -84,7 +84,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def stand_in(respond, tls=None):
-    """A server on loopback whose `respond` gets each Handler. `seen` lists them."""
+    """A server on loopback whose `respond` gets each Handler. `seen` has their headers."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.socket.listen(64)
         if tls:

@@ -140,6 +140,7 @@ class Process:
         environment = {
             "AWS_EC2_METADATA_DISABLED": "true",
             "CUDA_VISIBLE_DEVICES": "",
+            "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH"),
             "BERTH_CACHE_DIR": str(cache),
             **(env or {}),
         }

@@ -1,0 +1,1 @@
+"""berth beside TorchServe, on the same models in the same run."""

@@ -1,0 +1,25 @@
+"""Measure berth beside TorchServe, and print each figure with its ratio and target."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from benches import large_tensors, small_requests
+
+
+def main() -> None:
+    workloads = {"small": small_requests.run, "large": large_tensors.run}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=workloads)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    print(f"{len(os.sched_getaffinity(0))} cores; median (least-most) of {options.rounds} rounds")
+    for name, run in workloads.items():
+        if options.only in (None, name):
+            with tempfile.TemporaryDirectory() as folder:
+                run(Path(folder), options.rounds)
+
+
+if __name__ == "__main__":
+    main()

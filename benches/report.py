@@ -1,0 +1,35 @@
+"""One line for each figure."""
+
+from statistics import median
+
+
+def spread(samples: list[float]) -> str:
+    digits = 0 if median(samples) >= 100 else 2
+    low, middle, high = min(samples), median(samples), max(samples)
+    return f"{middle:,.{digits}f} ({low:,.{digits}f}-{high:,.{digits}f})"
+
+
+def heading(title: str) -> None:
+    print(f"\n{title:<40}{'berth':>26}{'TorchServe':>26}   berth is ahead by", flush=True)
+
+
+def compare(
+    name: str,
+    ours: list[float],
+    theirs: list[float],
+    *,
+    more_is_better: bool = False,
+    target: float | None = None,
+) -> None:
+    ratio = median(ours) / median(theirs) if more_is_better else median(theirs) / median(ours)
+    note = "" if target is None else verdict(ratio >= target, f"{target:g}x")
+    print(f"{name:<40}{spread(ours):>26}{spread(theirs):>26}{ratio:>9.1f}x{note}", flush=True)
+
+
+def alone(name: str, ours: list[float], *, at_most: float | None = None) -> None:
+    note = "" if at_most is None else verdict(median(ours) <= at_most, f"at most {at_most:g}")
+    print(f"{name:<40}{spread(ours):>26}{'':>36}{note}", flush=True)
+
+
+def verdict(is_met: bool, target: str) -> str:
+    return f"  target {target}: {'met' if is_met else 'MISSED'}"
