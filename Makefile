@@ -37,7 +37,7 @@ lint: libtorch venv
 bench: build
 	@scripts/require.sh wrk java
 	@scripts/make-venv.sh $(PYTHON) $(BENCH_VENV) benches/requirements.txt
-	PATH="$(BENCH_VENV)/bin:$$PATH" python -m benches $(ARGS)
+	PATH="$(BENCH_VENV)/bin:$$PATH" python -W ignore::FutureWarning -m benches $(ARGS)
 
 # SageMaker has refused OCI manifests, which BuildKit writes when it adds attestations.
 image image-packed: export BUILDX_NO_DEFAULT_ATTESTATIONS = 1

@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benches import large_tensors, small_requests
+from benches import large_tensors, machine, small_requests
 
 
 def main() -> None:
@@ -17,8 +17,10 @@ def main() -> None:
     print(f"{len(os.sched_getaffinity(0))} cores; median (least-most) of {options.rounds} rounds")
     for name, run in workloads.items():
         if options.only in (None, name):
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory() as folder, machine.pauses() as pauses:
                 run(Path(folder), options.rounds)
+            longest = machine.longest_ms(pauses)
+            print(f"The machine paused {len(pauses)} times meanwhile, for up to {longest:.0f} ms.")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from benches import report, servers
+from benches import machine, report, servers
 
 CALLERS = 8
 HEIGHT, WIDTH = 1824, 1369
@@ -39,26 +39,32 @@ def as_binary(server: servers.Server, x: NDArray[np.float32]) -> Exchange:
     return Exchange(send, lambda reply: reply.endswith(x.tobytes()))
 
 
-def measure(server: servers.Server, exchange: Exchange) -> tuple[float, float]:
-    """Seconds until the last reply, and the slowest ping in milliseconds."""
+class Measured(NamedTuple):
+    seconds: float
+    slowest_ping_ms: float
+    # Leaving out the pings during which the whole machine stood still.
+    slowest_unpaused_ping_ms: float
 
+
+def measure(server: servers.Server, exchange: Exchange) -> Measured:
     def call() -> tuple[bytes, float]:
         return exchange.send(), time.monotonic()
 
-    pings = [0.0]
-    with ThreadPoolExecutor(CALLERS) as pool:
+    pings = []
+    with machine.pauses() as pauses, ThreadPoolExecutor(CALLERS) as pool:
         started = time.monotonic()
         calls = [pool.submit(call) for _ in range(CALLERS)]
         while not all(call.done() for call in calls):
             asked = time.monotonic()
             if server.request("GET", "/ping", None, {})[0] != 200:
                 raise RuntimeError("/ping failed under load")
-            pings.append(time.monotonic() - asked)
+            pings.append(machine.Span(asked, time.monotonic()))
             time.sleep(0.02)
     replies, ends = zip(*(call.result() for call in calls), strict=True)
     if not all(map(exchange.is_right, set(replies))):
         raise RuntimeError("a tensor came back changed")
-    return max(ends) - started, max(pings) * 1e3
+    unpaused = [ping for ping in pings if not any(map(ping.overlaps, pauses))]
+    return Measured(max(ends) - started, machine.longest_ms(pings), machine.longest_ms(unpaused))
 
 
 def run(folder: Path, rounds: int) -> None:
@@ -74,7 +80,7 @@ def run(folder: Path, rounds: int) -> None:
             "binary/4": (ours, as_binary(ours, quarter)),
         }
         turns = [{name: measure(*case) for name, case in cases.items()} for _ in range(rounds)]
-    seconds = {name: [turn[name][0] for turn in turns] for name in cases}
+    seconds = {name: [turn[name].seconds for turn in turns] for name in cases}
 
     report.heading(f"{CALLERS} tensors of [1,1,{HEIGHT},{WIDTH}] FP32")
     report.compare("JSON, s", seconds["JSON"], seconds["peer"], target=10)
@@ -83,4 +89,7 @@ def run(folder: Path, rounds: int) -> None:
         pairs = zip(seconds[form], seconds[f"{form}/4"], strict=True)
         growth = [whole / (4 * part) for whole, part in pairs]
         report.alone(f"{form}: time a byte, against 1/4 size", growth, at_most=MOST_GROWTH_PER_BYTE)
-        report.alone(f"{form}: slowest /ping, ms", [turn[form][1] for turn in turns], at_most=100)
+        pings = [turn[form].slowest_ping_ms for turn in turns]
+        report.alone(f"{form}: slowest /ping, ms", pings, at_most=100)
+        unpaused = [turn[form].slowest_unpaused_ping_ms for turn in turns]
+        report.alone(f"{form}: the same, outside machine pauses", unpaused)

@@ -16,6 +16,10 @@ mod store;
 mod tensor;
 mod text;
 
+/// A request is made on one thread and freed on another, which glibc's allocator is slow at.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() {
     engine::exit(cli::run())
 }

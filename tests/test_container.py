@@ -1,4 +1,4 @@
-"""The real image. BERTH_TEST_IMAGE names one that is built already; otherwise the binary is packed."""
+"""The real image. BERTH_TEST_IMAGE names one; otherwise the built binary is packed."""
 
 import contextlib
 import json

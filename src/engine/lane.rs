@@ -27,6 +27,8 @@ type Start = Box<dyn FnOnce() -> Option<Box<dyn Task>> + Send>;
 pub struct Lane {
     starts: mpsc::Sender<Start>,
     thread: thread::Thread,
+    /// How many threads one operation may use.
+    pub threads: usize,
 }
 
 impl Lane {
@@ -39,7 +41,7 @@ impl Lane {
             tch::set_num_threads(threads.try_into().unwrap_or(i32::MAX));
             run(&pending);
         })?;
-        Ok(Self { starts, thread: handle.thread().clone() })
+        Ok(Self { starts, thread: handle.thread().clone(), threads })
     }
 
     pub fn start(&self, start: impl FnOnce() -> Option<Box<dyn Task>> + Send + 'static) {

@@ -14,6 +14,11 @@ use crate::{
     tensor::{Datatype, HostTensor},
 };
 
+/// A call whose input values times weights come to less than this runs on one thread: idle OpenMP
+/// threads spin, on cores that the I/O threads need. Sizes decide, and not timings, so that a
+/// batch always gives the same bits.
+const SMALL_CALL: usize = 1 << 25;
+
 /// One of `forward`'s parameters.
 #[derive(Debug, Clone)]
 pub struct Parameter {
@@ -69,13 +74,16 @@ pub struct ScriptModule {
     pub facts: ScriptFacts,
     /// Inputs that index an embedding table, with the table's length.
     index_limits: Vec<(Slot, i64)>,
+    weights: usize,
+    /// The lane's, for calls that are large enough.
+    threads: i32,
 }
 
 impl ScriptModule {
-    pub fn load(path: &Path, device: Device) -> Result<Self, Fault> {
+    pub fn load(path: &Path, device: Device, threads: usize) -> Result<Self, Fault> {
         let (module, events) = shim::Module::load(path, device.gpu())?;
         let mut facts = ScriptFacts::default();
-        let mut index_limits = Vec::new();
+        let (mut index_limits, mut weights) = (Vec::new(), 0);
         // Example inputs are only a hint, so a model loads without them.
         let traced_inputs = shim::traced_inputs(path)
             .inspect_err(|fault| tracing::debug!(%fault, "the example inputs cannot be read"))
@@ -85,6 +93,7 @@ impl ScriptModule {
         {
             match (tag, tensor) {
                 (Tag::IndexLimit, _) => index_limits.push((Slot { parameter, key: text }, number)),
+                (Tag::Weights, _) => weights = number as usize,
                 (Tag::TracedInTraining, _) => _ = facts.fixed_in_training.insert(text),
                 (Tag::TracedInput, Some(tensor)) => {
                     let (slot, shape) =
@@ -108,7 +117,7 @@ impl ScriptModule {
             }
         }
         facts.traced_inputs.retain(|(slot, ..)| slot.parameter < facts.parameters.len());
-        Ok(Self { module, device, facts, index_limits })
+        Ok(Self { module, device, facts, index_limits, weights, threads: threads as i32 })
     }
 
     /// `arguments` are sorted by parameter, and a sequence's items by index.
@@ -144,6 +153,10 @@ impl ScriptModule {
     }
 
     fn call(&self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
+        let parts = arguments.iter().flat_map(|argument| &argument.parts);
+        let values: usize = parts.map(|part| part.elements().len()).sum();
+        let is_small = values.saturating_mul(self.weights.max(512)) < SMALL_CALL;
+        shim::berth_use_threads(if is_small { 1 } else { self.threads });
         let mut on_device = Vec::with_capacity(arguments.len());
         for Argument { slot, parts } in arguments {
             let mut tensor = transfer::to_torch(parts)?;

@@ -3,6 +3,7 @@
 // shim.rs declares these functions. Results and errors go back as events; no exception leaves.
 
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/tensor.h>
@@ -15,7 +16,9 @@
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/csrc/jit/serialization/unpickler.h>
 
-#include <cstring>
+// Weak, because not every libtorch has OpenMP and MKL.
+extern "C" [[gnu::weak]] void omp_set_num_threads(int);
+extern "C" [[gnu::weak]] int MKL_Set_Num_Threads_Local(int);
 
 namespace {
 
@@ -26,7 +29,7 @@ enum class Tag : int32_t {
   Error, OutOfMemory,
   Nothing, Tensor, List, Dict, Key,
   TensorParameter, SequenceParameter, DictParameter, OtherParameter,
-  TracedInput, IndexLimit, TracedInTraining,
+  TracedInput, IndexLimit, TracedInTraining, Weights,
 };
 
 struct Event {
@@ -225,9 +228,27 @@ bool has_training_fixed_on(jit::Node* node) {
   return false;
 }
 
+int64_t count_weights(const jit::Module& module, jit::Graph& graph) {
+  int64_t count = 0;
+  for (auto attribute : module.attributes()) {
+    if (attribute.isTensor()) count += attribute.toTensor().numel();
+    // Packed weights hide their size.
+    if (attribute.isCustomClass()) return INT64_MAX;
+  }
+  // A frozen model holds its weights as constants.
+  for (auto* node : graph.nodes()) {
+    if (node->kind() != c10::prim::Constant) continue;
+    auto constant = jit::toIValue(node->output());
+    if (constant && constant->isTensor()) count += constant->toTensor().numel();
+    if (constant && constant->isCustomClass()) return INT64_MAX;
+  }
+  return count;
+}
+
 void send_graph_facts(Sink sink, const jit::Module& module) {
   auto graph = module.get_method("forward").graph()->copy();
   jit::Inline(*graph);
+  sink.send(Tag::Weights, count_weights(module, *graph));
   // Only the outer block: what is inside a branch may never run.
   for (auto* node : graph->nodes()) {
     if (has_training_fixed_on(node)) {
@@ -320,6 +341,13 @@ void berth_script_forward(jit::Module* module, const Argument* arguments, size_t
     }
     send_value(sink, method(std::move(stack)));
   });
+}
+
+// For this thread only. at::set_num_threads would also rebuild pools and clear oneDNN's cache.
+void berth_use_threads(int32_t count) {
+  at::internal::lazy_init_num_threads();
+  if (omp_set_num_threads) omp_set_num_threads(count);
+  if (MKL_Set_Num_Threads_Local) MKL_Set_Num_Threads_Local(count);
 }
 
 at::Tensor* berth_tensor_empty(int32_t scalar_type, const int64_t* shape, size_t rank, Sink sink) {

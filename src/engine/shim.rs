@@ -30,6 +30,7 @@ pub enum Tag {
     TracedInput,
     IndexLimit,
     TracedInTraining,
+    Weights,
 }
 
 pub struct Event {
@@ -70,6 +71,7 @@ unsafe extern "C" {
     fn berth_script_traced_inputs(path: *const c_char, sink: Sink);
     fn berth_script_free(module: *mut c_void);
     fn berth_script_forward(module: *mut c_void, all: *const RawArgument, count: usize, sink: Sink);
+    pub safe fn berth_use_threads(count: i32);
     fn berth_tensor_empty(kind: i32, shape: *const i64, rank: usize, sink: Sink) -> *mut c_void;
 }
 

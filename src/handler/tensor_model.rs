@@ -126,7 +126,7 @@ impl TensorModel {
         let (report, loaded) = oneshot::channel();
         let on_lane = shared.clone();
         shared.context.lane.start(move || {
-            match ScriptModule::load(&file, on_lane.context.device) {
+            match ScriptModule::load(&file, on_lane.context.device, on_lane.context.lane.threads) {
                 // If nobody waits for the model any more, it is dropped here.
                 Ok(module) => report
                     .send(Ok(module.facts.clone()))
