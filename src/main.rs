@@ -21,5 +21,6 @@ mod text;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() {
+    engine::prepare();
     engine::exit(cli::run())
 }

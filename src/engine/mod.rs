@@ -14,6 +14,17 @@ pub use fault::Fault;
 pub use lane::{Lane, Step, Task};
 pub use script::{Argument, Container, Parameter, ScriptFacts, ScriptModule, Slot};
 
+/// Call this first, while the process has one thread.
+pub fn prepare() {
+    // TF32 convolutions are off by 1e-3, and by a different amount at each batch size. libtorch's
+    // own switch is not enough, because a trace fixes its value in each convolution.
+    const TF32: &str = "NVIDIA_TF32_OVERRIDE";
+    if std::env::var_os(TF32).is_none() {
+        // SAFETY: no other thread can be reading the environment yet.
+        unsafe { std::env::set_var(TF32, "0") }
+    }
+}
+
 /// Ends the process without libtorch's destructors, which crash while a lane is still running.
 pub fn exit(code: i32) -> ! {
     // SAFETY: `_exit` has no preconditions.

@@ -2,7 +2,6 @@
 // inference mode, hold 16- to 64-bit unsigned tensors, and tell one kind of failure from another.
 // shim.rs declares these functions. Results and errors go back as events; no exception leaves.
 
-#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -303,8 +302,6 @@ extern "C" {
 jit::Module* berth_script_load(const char* path, int32_t gpu, Sink sink) {
   jit::Module* loaded = nullptr;
   guarded(sink, [&] {
-    // TF32 convolutions are off by 1e-3, and by a different amount at each batch size.
-    at::globalContext().setAllowTF32CuDNN(false);
     auto module = jit::load(path, gpu < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, gpu));
     module.eval();
     auto& parameters = module.get_method("forward").function().getSchema().arguments();
