@@ -306,3 +306,26 @@ def test_an_adapter_is_never_answered_by_the_base(shared):
 def test_unknown_routes_and_methods(shared):
     assert_refused(shared("id").get("/nowhere"), 404, "/invocations")
     assert_refused(shared("id").get("/invocations"), 405, "GET")
+
+
+def test_a_body_must_match_the_declared_header(berth):
+    server = berth.model("id", "--csv-header=a,b,c")
+    assert_refused(server.invoke("c,b,a\n1,2,3", "text/csv;header=present"), 400, "a,b,c")
+    assert_refused(server.invoke("1,2", CSV), 400, "line 1", "declared header has 3")
+
+
+def test_points_beside_semicolons_may_group_thousands(shared):
+    assert_refused(shared("id").invoke("7;1\n1.200;45.000", CSV), 400, "line 2", "ambiguous")
+    assert answer(shared("id").invoke("1.250;0.5", CSV)) == [[1.25, 0.5]]
+
+
+def test_lines_that_would_not_match_the_records_are_refused(shared):
+    server = shared("Transposed")
+    assert_refused(server.invoke("1,2,3\n4,5,6", CSV, CSV), 400, "2 records", "3 rows")
+    assert answer(server.invoke("1,2,3\n4,5,6", CSV)) == [[1, 4], [2, 5], [3, 6]]
+
+
+def test_messages_name_the_real_cause(shared):
+    assert_refused(shared("id").invoke('{"instances": [[NaN]]}'), 400, "NaN")
+    assert_refused(shared("id").invoke({"x": [[1]], "maks": [[1]]}), 400, 'no input "maks"')
+    assert_refused(shared("lin").invoke(npy(np.ones((1, 3))), NPY), 400, "datatype", "--inputs")

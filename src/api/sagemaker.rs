@@ -18,7 +18,7 @@ use crate::{
     codec::{self, CsvHeader, Encoded, Format, Framing, Hints},
     error::{Error, Result},
     registry::{Model, Registry},
-    servable::{Request, Response},
+    servable::{Form, Request, Response},
 };
 
 pub const INFERENCE_ID: &str = "x-amzn-sagemaker-inference-id";
@@ -82,6 +82,8 @@ struct Plan {
     framing: Framing,
     /// The request was JSON Lines under JSON's name, so the reply is too.
     json_means_lines: bool,
+    /// How many lines the request had, if it was made of lines.
+    records: Option<usize>,
 }
 
 impl Invocation {
@@ -110,10 +112,9 @@ impl Dialect for Invocation {
     fn decode(self, body: Bytes, model: &Model, _: &Call) -> Result<(Request, Plan)> {
         let format = self.content_type.format.or_else(|| Format::recognise(&body));
         let format = format.ok_or_else(|| media::unsupported("the body needs a Content-Type"))?;
-        let csv_header = match &model.settings.csv_header {
-            _ if self.content_type.has_header => CsvHeader::FirstLine,
-            Some(names) => CsvHeader::Named(names),
-            None => CsvHeader::Undeclared,
+        let csv_header = CsvHeader {
+            names: model.settings.csv_header.as_deref(),
+            is_present: self.content_type.has_header,
         };
         let hints = Hints {
             datatype_of: &|name, position| model.servable.datatype_of(name, position),
@@ -135,7 +136,9 @@ impl Dialect for Invocation {
             Format::Json
         });
         let json_means_lines = framing.json_lines && format == Format::Json;
-        Ok((request, Plan { accept: self.accept, default, framing, json_means_lines }))
+        let first = request.inputs.first().filter(|_| request.form == Form::Records);
+        let records = first.and_then(|input| input.values.tensor.rows());
+        Ok((request, Plan { accept: self.accept, default, framing, json_means_lines, records }))
     }
 
     fn encode(
@@ -151,6 +154,15 @@ impl Dialect for Invocation {
         } else {
             format
         };
+        let lines = response.rows().unwrap_or(1);
+        if matches!(format, Format::Csv | Format::JsonLines)
+            && let Some(records) = plan.records.filter(|&records| records > 1 && records != lines)
+        {
+            return Err(Error::bad_input(format!(
+                "the model's answer to {records} records has {lines} rows, so the lines would not \
+                 match; send one record a request, or ask for application/json"
+            )));
+        }
         Ok((codec::encode(format, response, plan.framing)?, media_type))
     }
 }

@@ -4,7 +4,7 @@ use std::{io::Write, sync::Arc};
 
 use super::curl;
 use crate::{
-    config::{Settings, Size},
+    config::{Batching, Settings, Size},
     error::Failure,
     metrics::Metrics,
     registry::{self, Model},
@@ -51,7 +51,8 @@ fn report(model: &Model, settings: &Settings) -> Vec<String> {
     fact("adapters", &"none");
     match &description.unbatched_because {
         Some(reason) => fact("batching", &format_args!("off, because {reason}")),
-        None => fact("batching", &"on"),
+        None if model.settings.batching == Batching::On => fact("batching", &"on"),
+        None => fact("batching", &"on, unless callers' rows turn out to depend on one another"),
     }
     lines.push("  settings".into());
     lines.extend(

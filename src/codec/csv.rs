@@ -27,13 +27,20 @@ pub fn decode(text: &str, hints: Hints<'_>) -> Result<Decoded> {
         _ => b',',
     };
     let numbers = Numbers::new((hints.datatype_of)("", 0));
-    let mut table =
-        Table { numbers, delimiter, columns: None, rows: 0, has_header: false, decimal_mark: None };
+    let columns = hints.csv_header.names.map(<[String]>::len);
+    let mut table = Table::new(numbers, delimiter, columns);
+    let mut first_grouped = None;
     for record in records {
         let (number, line) = record?;
         table
             .push(line, hints.csv_header)
             .map_err(|error| error.at(format_args!("line {number}")))?;
+        first_grouped = first_grouped.or(table.may_be_grouped.as_ref().map(|_| number));
+    }
+    if let (Some(number), Some(cell), false) =
+        (first_grouped, &table.may_be_grouped, table.has_clear_decimal)
+    {
+        return Err(ambiguous(cell).at(format_args!("line {number}")));
     }
     let (Some(columns), 1..) = (table.columns, table.rows) else {
         return Err(Error::bad_input("the CSV has no rows of numbers"));
@@ -52,11 +59,29 @@ struct Table {
     has_header: bool,
     /// The first decimal mark seen: a file that has both uses one of them for thousands.
     decimal_mark: Option<char>,
+    /// Beside semicolons, 1.200 is twelve hundred unless another cell shows a decimal point.
+    may_be_grouped: Option<String>,
+    has_clear_decimal: bool,
 }
 
 impl Table {
+    fn new(numbers: Numbers, delimiter: u8, columns: Option<usize>) -> Self {
+        let (rows, has_header, decimal_mark, may_be_grouped, has_clear_decimal) =
+            Default::default();
+        Self {
+            numbers,
+            delimiter,
+            columns,
+            rows,
+            has_header,
+            decimal_mark,
+            may_be_grouped,
+            has_clear_decimal,
+        }
+    }
+
     fn push(&mut self, line: &str, header: CsvHeader<'_>) -> Result<()> {
-        let is_first = self.columns.is_none();
+        let is_first = self.rows == 0 && !self.has_header;
         let width = self.columns;
         let cells = || cells(line, self.delimiter);
         let count = if is_first && is_header(cells(), header)? {
@@ -71,9 +96,10 @@ impl Table {
             self.numbers.len() - before
         };
         match width.filter(|&width| width != count) {
-            Some(width) => Err(Error::bad_input(format!(
-                "it has {count} cells, but the first line has {width}"
-            ))),
+            Some(width) => {
+                let first = if is_first { "the declared header" } else { "the first line" };
+                Err(Error::bad_input(format!("it has {count} cells, but {first} has {width}")))
+            }
             None => {
                 self.columns = Some(count);
                 Ok(())
@@ -94,13 +120,22 @@ impl Table {
         // Semicolons are used where the comma is the decimal mark; elsewhere 1,234 can be either.
         let is_ambiguous = mark == ',' && self.delimiter != b';' && could_group_thousands(cell);
         if is_ambiguous || *self.decimal_mark.get_or_insert(mark) != mark {
-            return Err(Error::bad_input(format!(
-                "{} is ambiguous; use one decimal mark throughout, and no thousands separators",
-                quoted(cell)
-            )));
+            return Err(ambiguous(cell));
+        }
+        if mark == '.' && self.delimiter == b';' && could_group_thousands(cell) {
+            self.may_be_grouped.get_or_insert_with(|| cell.to_owned());
+        } else {
+            self.has_clear_decimal = true;
         }
         self.numbers.push(if mark == ',' && !is_number(&number) { cell } else { &number })
     }
+}
+
+fn ambiguous(cell: &str) -> Error {
+    Error::bad_input(format!(
+        "{} is ambiguous; use one decimal mark throughout, and no thousands separators",
+        quoted(cell)
+    ))
 }
 
 /// Headers are declared, never guessed: a line that only looks like one is an error.
@@ -111,14 +146,14 @@ fn is_header<'a>(
     let is_word =
         |cell: &str| cell.contains(char::is_alphabetic) && !is_number(&cell.replace(',', "."));
     let looks_like_one = cells.clone().any(is_word) && !cells.clone().any(is_number);
-    match header {
-        CsvHeader::FirstLine => Ok(true),
-        CsvHeader::Named(names) if cells.clone().eq(names) => Ok(true),
-        CsvHeader::Named(names) if looks_like_one => Err(Error::bad_input(format!(
+    match header.names {
+        None if header.is_present => Ok(true),
+        Some(names) if cells.clone().eq(names) => Ok(true),
+        Some(names) if looks_like_one || header.is_present => Err(Error::bad_input(format!(
             "this is not the header that --csv-header declares, {}",
             names.join(",")
         ))),
-        CsvHeader::Undeclared if looks_like_one => Err(Error::bad_input(
+        None if looks_like_one => Err(Error::bad_input(
             "this looks like a header, not numbers; remove it, or declare it with --csv-header \
              or with Content-Type: text/csv; header=present",
         )),
@@ -127,7 +162,8 @@ fn is_header<'a>(
 }
 
 fn could_group_thousands(cell: &str) -> bool {
-    let (whole, rest) = cell.trim_start_matches(['-', '+']).split_once(',').unwrap_or_default();
+    let (whole, rest) =
+        cell.trim_start_matches(['-', '+']).split_once([',', '.']).unwrap_or_default();
     (1..=3).contains(&whole.len()) && !whole.starts_with('0') && rest.len() == 3
 }
 

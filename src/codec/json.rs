@@ -28,7 +28,8 @@ pub fn decode_document(text: &str, hints: Hints<'_>) -> Result<Decoded> {
     if start.starts_with('{') {
         let mut documents = serde_json::Deserializer::from_str(text).into_iter::<Object<'_>>();
         let object = documents.next().ok_or_else(|| Error::bad_input("the body is empty"))?;
-        let (object, rest) = (object.map_err(invalid)?, &text[documents.byte_offset()..]);
+        let (object, rest) =
+            (object.map_err(|error| invalid(error, text))?, &text[documents.byte_offset()..]);
         if !rest.trim_ascii().is_empty() {
             return decode_several(text, rest, hints);
         }
@@ -256,10 +257,16 @@ impl<'a> Deserialize<'a> for Object<'a> {
 }
 
 pub fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
-    serde_json::from_str(text).map_err(invalid)
+    serde_json::from_str(text).map_err(|error| invalid(error, text))
 }
 
-fn invalid(error: serde_json::Error) -> Error {
+fn invalid(error: serde_json::Error, text: &str) -> Error {
     // serde quotes a misplaced string whole, however long it is.
-    Error::bad_input(format!("invalid JSON: {}", crate::error::shortened(&error.to_string(), 300)))
+    let cause = crate::error::shortened(&error.to_string(), 300);
+    let line = text.split('\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
+    let is_non_finite = rest.starts_with("NaN") || rest.starts_with("Infinity");
+    let hint =
+        if is_non_finite { "; JSON has no NaN or Infinity, so send binary or npy" } else { "" };
+    Error::bad_input(format!("invalid JSON: {cause}{hint}"))
 }

@@ -85,13 +85,12 @@ pub struct Hints<'a> {
     pub csv_header: CsvHeader<'a>,
 }
 
-#[derive(Debug, Clone, Copy)]
-pub enum CsvHeader<'a> {
-    Undeclared,
-    /// A line with these cells is a header.
-    Named(&'a [String]),
-    /// The first line is a header, whatever it holds.
-    FirstLine,
+#[derive(Debug, Clone, Copy, Default)]
+pub struct CsvHeader<'a> {
+    /// A first line with these cells is a header.
+    pub names: Option<&'a [String]>,
+    /// The caller says that the first line is a header.
+    pub is_present: bool,
 }
 
 pub struct Decoded {

@@ -9,7 +9,7 @@ use crate::{
 };
 
 fn decode_as(format: Format, body: impl Into<Bytes>, datatype: Option<Datatype>) -> Result<Values> {
-    let hints = Hints { datatype_of: &|_, _| datatype, csv_header: CsvHeader::Undeclared };
+    let hints = Hints { datatype_of: &|_, _| datatype, csv_header: CsvHeader::default() };
     let mut inputs = decode(format, &body.into(), hints)?.request.inputs;
     inputs.pop().map(|input| input.values).ok_or_else(|| Error::bad_input("no inputs"))
 }

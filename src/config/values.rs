@@ -173,8 +173,14 @@ pub fn signature(text: &str) -> Parsed<Vec<TensorSpec>> {
     }
 
     let example = r#"[{"name": "ids", "datatype": "INT64", "shape": [-1, 16]}]"#;
-    let declared: Vec<Declared> = serde_json::from_str(text)
-        .map_err(|error| format!("{error}; give a list such as {example}"))?;
+    let declared: Vec<Declared> = serde_json::from_str(text).map_err(|error| {
+        // The position is in text that the user may never have written.
+        let error = error.to_string();
+        format!(
+            "{}; give a list such as {example}",
+            error.split(" at line ").next().unwrap_or(&error)
+        )
+    })?;
     let convert = |Declared { name, datatype, shape }| {
         if shape.iter().any(|&size| size < -1) {
             return Err(format!("input {name}: a size is -1, for any, or a whole number"));

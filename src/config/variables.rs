@@ -128,6 +128,11 @@ impl Variables {
         );
         if self.is_true("SAGEMAKER_BATCH") {
             layers.set_default("request-timeout", "1h");
+            layers.warnings.push(
+                "SAGEMAKER_BATCH is set, but batch transform is not supported: set the job's \
+                 Accept to text/csv or application/jsonlines to get a line for each record"
+                    .into(),
+            );
         }
     }
 

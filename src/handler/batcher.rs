@@ -303,6 +303,13 @@ impl Batcher {
 fn blame(fault: Fault, model_has_answered: bool) -> Error {
     match fault {
         Fault::BadInput(cause) => Error::bad_input(cause),
+        Fault::Rejected(cause)
+            if cause.contains("same dtype") || cause.contains("should be the same") =>
+        {
+            Error::bad_input(format!(
+                "the model takes another datatype: {cause}; send that one, or declare it with --inputs"
+            ))
+        }
         Fault::Rejected(cause) if model_has_answered => {
             Error::bad_input(format!("the model rejected the input: {cause}"))
         }

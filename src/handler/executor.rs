@@ -114,6 +114,18 @@ impl Executor {
             };
             self.shared.learned.write().outputs = outputs.map(spec).collect();
         }
+        // An axis that has had two sizes has any.
+        let fits = |(spec, tensor): (&TensorSpec, &HostTensor)| spec.allows(tensor.shape());
+        if !self.shared.learned.read().outputs.iter().zip(&response.tensors).all(fits) {
+            for (spec, tensor) in
+                self.shared.learned.write().outputs.iter_mut().zip(&response.tensors)
+            {
+                let sizes = spec.shape.iter_mut().zip(tensor.shape());
+                sizes
+                    .filter(|(known, size)| **known != **size as i64)
+                    .for_each(|(known, _)| *known = -1);
+            }
+        }
     }
 
     /// `row` as the model takes it: each column in the datatype that has been settled on.

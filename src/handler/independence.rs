@@ -11,6 +11,7 @@ use crate::{
 const CALLER_ROWS: usize = 3;
 /// How far into each request to look for rows that differ.
 const ROWS_TO_SEARCH: usize = 16;
+const OUTLIER_SCALE: f64 = 1024.0;
 
 pub const NO_BATCH_AXIS: &str = "its output has no batch axis";
 
@@ -50,10 +51,28 @@ pub fn probe(executor: &mut Executor, jobs: &[Job]) -> Verdict {
     if together.rows() != Some(apart.rows.len()) {
         return Verdict::Dependent(NO_BATCH_AXIS);
     }
-    match Response::join(&apart.answers) {
-        Some(apart) if agree(&apart, &together) => Verdict::Independent,
-        _ => Verdict::Dependent("its answer for a row changes with the other rows"),
+    let is_same = Response::join(&apart.answers).is_some_and(|apart| agree(&apart, &together));
+    if is_same && !is_swayed_by_outliers(executor, &apart.rows[0]) {
+        Verdict::Independent
+    } else {
+        Verdict::Dependent("its answer for a row changes with the other rows")
     }
+}
+
+/// Finds a branch on the whole batch's range, such as `if x.max() > 1: x = x / 255`.
+fn is_swayed_by_outliers(executor: &mut Executor, row: &[Column]) -> bool {
+    let mut apart = Apart::default();
+    apart.add(executor, row.to_vec());
+    apart.add(executor, synthetic::scale(row, 1.0 / OUTLIER_SCALE));
+    // With no floats to scale, there is one row.
+    let Some(alone) = Response::join(&apart.answers).filter(|_| apart.rows.len() == 2) else {
+        return false;
+    };
+    apart.rows.extend([OUTLIER_SCALE, -OUTLIER_SCALE].map(|factor| synthetic::scale(row, factor)));
+    // A model may refuse such values, and a branch changes far more than rounding does.
+    executor.run(&apart.rows.iter().map(Vec::as_slice).collect::<Vec<_>>()).is_ok_and(|together| {
+        together.rows() == Some(4) && !agree_within(&alone, &together.slice_rows(0..2), 10.0)
+    })
 }
 
 /// Different rows that the model has answered one at a time.
@@ -93,11 +112,15 @@ fn differing_rows(jobs: &[Job]) -> Vec<Vec<Column>> {
 
 /// Whether two answers differ by no more than float rounding.
 pub fn agree(first: &Response, second: &Response) -> bool {
-    first.layout == second.layout
-        && first.tensors.iter().zip(&second.tensors).all(|(a, b)| tensors_agree(a, b))
+    agree_within(first, second, 1.0)
 }
 
-fn tensors_agree(first: &HostTensor, second: &HostTensor) -> bool {
+fn agree_within(first: &Response, second: &Response, slack: f64) -> bool {
+    first.layout == second.layout
+        && first.tensors.iter().zip(&second.tensors).all(|(a, b)| tensors_agree(a, b, slack))
+}
+
+fn tensors_agree(first: &HostTensor, second: &HostTensor, slack: f64) -> bool {
     let tolerance = match first.datatype() {
         _ if first == second => return true,
         _ if first.datatype() != second.datatype() || first.shape() != second.shape() => {
@@ -130,7 +153,7 @@ fn tensors_agree(first: &HostTensor, second: &HostTensor) -> bool {
             let (a, b) = (a.as_f64(), b.as_f64());
             a == b
                 || (a.is_nan() && b.is_nan())
-                || (a - b).abs() <= tolerance * magnitude.max(median)
+                || (a - b).abs() <= slack * tolerance * magnitude.max(median)
         })
     })
 }

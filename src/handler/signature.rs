@@ -148,8 +148,20 @@ impl Signature {
 
     pub fn bind(&self, Request { inputs, form }: Request) -> Result<Bound> {
         let mut columns = Vec::with_capacity(inputs.len());
+        let named: Vec<String> = match inputs.len() {
+            1 => Vec::new(),
+            _ => inputs.iter().map(|input| input.name.clone()).collect(),
+        };
         for (position, Input { name, values }) in inputs.into_iter().enumerate() {
-            columns.push(Column { slot: self.slot_for(&name, position)?, values });
+            let slot = self.slot_for(&name, position)?;
+            // A sole input takes any name, but not a second one.
+            if !name.is_empty()
+                && name != self.name_of(&slot)
+                && named.contains(&self.name_of(&slot))
+            {
+                return Err(self.refuse(&format!("there is no input {}", quoted(&name))));
+            }
+            columns.push(Column { slot, values });
         }
         columns.sort_by(|a, b| call_order(&a.slot).cmp(&call_order(&b.slot)));
         self.check_complete(&columns.iter().map(|column| &column.slot).collect::<Vec<_>>())?;

@@ -50,3 +50,18 @@ pub fn vary(row: &[Column], seed: u64) -> Vec<Column> {
     };
     row.iter().map(&mut vary).collect()
 }
+
+/// This row with its floats multiplied, where their datatype can hold that.
+pub fn scale(row: &[Column], factor: f64) -> Vec<Column> {
+    let scale = |Column { slot, values }: &Column| {
+        let tensor = &values.tensor;
+        let elements = tensor.elements().map(|element| match element {
+            Element::Float(value) => Element::Float(value * factor),
+            other => other,
+        });
+        let scaled =
+            HostTensor::from_elements(tensor.datatype(), tensor.shape().to_vec(), elements);
+        Column { slot: slot.clone(), values: Values::typed(scaled.unwrap_or(tensor.clone())) }
+    };
+    row.iter().map(scale).collect()
+}

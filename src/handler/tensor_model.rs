@@ -255,17 +255,30 @@ impl Servable for TensorModel {
         let spec = |Input { name, values }: &Input| {
             TensorSpec::with_any_rows(name, values.tensor.datatype(), values.tensor.shape())
         };
+        let learned = self.shared.learned.read();
+        let with_learned_datatype = |(position, spec): (usize, TensorSpec)| {
+            let slot = self.signature.slot_for(&spec.name, position).ok();
+            let datatype = slot.and_then(|slot| learned.datatypes.get(&slot).copied());
+            TensorSpec { datatype: datatype.unwrap_or(spec.datatype), ..spec }
+        };
         let sample = self.warmed_with.as_ref().filter(|_| self.signature.known.is_empty());
         Description {
             platform: "pytorch_torchscript",
             device: self.shared.context.device.to_string(),
             inputs: sample.map_or_else(
-                || self.signature.specs(),
+                || {
+                    self.signature
+                        .specs()
+                        .into_iter()
+                        .enumerate()
+                        .map(with_learned_datatype)
+                        .collect()
+                },
                 |sample| sample.inputs.iter().map(spec).collect(),
             ),
             inputs_known: sample.is_some() || !self.signature.known.is_empty(),
             warmed_with: self.warmed_with.clone(),
-            outputs: self.shared.learned.read().outputs.clone(),
+            outputs: learned.outputs.clone(),
             unbatched_because: self.shared.unbatched_because.get().cloned(),
         }
     }
@@ -299,7 +312,7 @@ fn explain(fault: &Fault) -> Failure {
         }
         _ if cause.contains("open file failed") => "check that it is there, and that this user can read it",
         _ if cause.contains("PytorchStreamReader") || cause.contains("PyTorchStreamReader") => {
-            "it is damaged, cut short or not TorchScript; save it again with torch.jit.save"
+            "it is damaged, cut short, a Git LFS pointer or not TorchScript; a model comes from torch.jit.save, and an archive ends in .tar.gz, .tar or .zip"
         }
         _ => "it must be TorchScript with a forward method, using only the operators of PyTorch 2.15 itself",
     })

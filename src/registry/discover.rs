@@ -73,9 +73,10 @@ impl<'a> Search<'a> {
         let found = if path.is_dir() || is_archive(path) {
             self.search(path, store, 0)?
         } else {
-            if path.with_file_name(MODEL_FILE).exists() {
+            let beside = [MODEL_FILE, "inference.py", "code"];
+            for name in beside.into_iter().filter(|name| path.with_file_name(name).exists()) {
                 tracing::warn!(
-                    "the {MODEL_FILE} beside {} applies only when its folder is served",
+                    "the {name} beside {} applies only when its folder is served",
                     path.display()
                 );
             }

@@ -166,7 +166,7 @@ fn read_sample(
     };
     let hints = Hints {
         datatype_of: &|name, position| model.datatype_of(name, position),
-        csv_header: settings.csv_header.as_deref().map_or(CsvHeader::Undeclared, CsvHeader::Named),
+        csv_header: CsvHeader { names: settings.csv_header.as_deref(), is_present: false },
     };
     let decoded = codec::decode(format, &body.into(), hints);
     Ok(decoded

@@ -21,6 +21,10 @@ pub fn refuse_code(folder: &Path, program: Option<&str>) -> Result<(), Failure> 
         return Err(Failure::io(script, "this is a handler script, and berth does not run Python")
             .line("remove it to serve the model's tensors with the default handler"));
     }
+    let code = folder.join("code");
+    if entries(&code).is_ok_and(|names| names.iter().any(|name| name.ends_with(".py"))) {
+        tracing::warn!("the scripts in {} are not run", code.display());
+    }
     let manifest = folder.join("MAR-INF/MANIFEST.json");
     if manifest.exists() {
         return Err(Failure::io(

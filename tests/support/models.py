@@ -63,6 +63,11 @@ class ScaledByMaximum(nn.Module):
         return x / x.max()
 
 
+class ScaledIfLarge(nn.Module):
+    def forward(self, x: Tensor):
+        return x / 255 if bool(x.max() > 100) else x
+
+
 class ColumnSums(nn.Module):
     def forward(self, x: Tensor):
         return x.sum(0)

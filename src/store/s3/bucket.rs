@@ -157,6 +157,12 @@ impl Bucket {
         let failure = Failure::new(format!("cannot read {}: {}", self.url(key), refusal.cause));
         match (refusal.status, &self.connection.without_credentials) {
             (Some(401 | 403), Some(why)) => failure.line(why),
+            _ if ["SignatureDoesNotMatch", "InvalidAccessKeyId"]
+                .iter()
+                .any(|code| refusal.cause.starts_with(code)) =>
+            {
+                failure.line("check the access key and its secret")
+            }
             (Some(401 | 403), None) => {
                 failure.line("the credentials need s3:GetObject, and s3:ListBucket for a prefix")
             }

@@ -29,6 +29,13 @@ fn is_set_to(name: &str, spellings: [&str; 2]) -> bool {
 }
 
 pub async fn connect(region: Option<String>) -> Result<Connection, Failure> {
+    for name in ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"] {
+        if let Some(host) = variable(name).filter(|url| !url.contains("://")) {
+            return Err(
+                Failure::new(format!("{name} is {host}")).line("start it with http:// or https://")
+            );
+        }
+    }
     let http_client = http_client()?;
     let timeouts = TimeoutConfig::builder()
         .connect_timeout(Duration::from_secs(5))
