@@ -7,9 +7,11 @@ use std::fmt;
 pub enum Kind {
     BadInput,
     Unauthenticated,
+    Forbidden,
     NotFound,
     WrongMethod,
     NotAcceptable,
+    Conflict,
     TooLarge,
     UnsupportedMedia,
     Unavailable,
@@ -86,6 +88,14 @@ pub fn listed<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
+/// The first few, and how many more there are.
+pub fn some_of<T: fmt::Display>(items: &[T]) -> String {
+    match items.split_at_checked(4) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", listed(first), rest.len()),
+        _ => listed(items),
+    }
+}
+
 /// What ends the process: what failed, then the cause and the fix, a line each.
 #[derive(Debug, Clone)]
 pub struct Failure(Vec<String>);
@@ -104,6 +114,11 @@ impl Failure {
     pub fn under(mut self, what: impl Into<String>) -> Self {
         self.0.insert(0, what.into());
         self
+    }
+
+    /// For a request's error.
+    pub fn in_one_line(&self) -> String {
+        self.0.join("; ")
     }
 
     pub fn io(path: &std::path::Path, cause: impl fmt::Display) -> Self {

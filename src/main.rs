@@ -1,11 +1,13 @@
 //! berth serves PyTorch models on SageMaker and KServe. docs/architecture.md has the map.
 
 mod api;
+mod checkpoint;
 mod cli;
 mod codec;
 mod config;
 mod engine;
 mod error;
+mod generation;
 mod handler;
 mod health;
 mod metrics;

@@ -5,7 +5,8 @@ use std::{sync::Arc, time::Instant};
 use futures_util::future::BoxFuture;
 
 use crate::{
-    error::Result,
+    error::{Error, Result},
+    generation::{self, Facts, Generation},
     tensor::{Datatype, HostTensor, TensorSpec},
 };
 
@@ -18,9 +19,19 @@ pub trait Servable: Send + Sync {
 
     /// Dropping the future cancels the work.
     fn infer(&self, request: Request, deadline: Instant) -> BoxFuture<'_, Result<Response>>;
+
+    /// `None` unless it generates text.
+    fn generation(&self) -> Option<&Facts> {
+        None
+    }
+
+    /// Tokenises on the caller's thread, and then queues the work.
+    fn generate(&self, _: generation::Request, _deadline: Instant) -> Result<Generation> {
+        Err(Error::bad_input("this model takes tensors, and does not generate text"))
+    }
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Description {
     pub platform: &'static str,
     pub device: String,

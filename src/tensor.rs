@@ -224,6 +224,41 @@ impl HostTensor {
         Self::new(datatype, shape, data).ok().filter(|_| all_fit)
     }
 
+    /// The elements that `strides` pick out of `data`. `None` if they reach past it, or outnumber it.
+    pub fn strided(
+        datatype: Datatype,
+        shape: Vec<usize>,
+        strides: &[usize],
+        data: &Bytes,
+    ) -> Option<Self> {
+        let (count, size) = (element_count(&shape).ok()?, datatype.size());
+        if strides.len() != shape.len() || count * size > data.len() {
+            return None;
+        }
+        let is_in_order = |axis: usize| {
+            shape[axis] <= 1 || strides[axis] == shape[axis + 1..].iter().product::<usize>()
+        };
+        if (0..shape.len()).all(is_in_order) {
+            return Self::new(datatype, shape, data.slice(..count * size)).ok();
+        }
+        let mut picked = Vec::with_capacity(count * size);
+        for index in 0..count {
+            let (mut rest, mut offset) = (index, 0_usize);
+            for (length, stride) in shape.iter().zip(strides).rev() {
+                offset = offset.saturating_add(stride.saturating_mul(rest % length));
+                rest /= length;
+            }
+            picked.extend_from_slice(data.get(offset.checked_mul(size)?..)?.get(..size)?);
+        }
+        Self::new(datatype, shape, picked).ok()
+    }
+
+    /// `None` unless it is a matrix.
+    pub fn transposed(&self) -> Option<Self> {
+        let [rows, columns] = self.shape[..] else { return None };
+        Self::strided(self.datatype, vec![columns, rows], &[1, columns], &self.data)
+    }
+
     pub fn datatype(&self) -> Datatype {
         self.datatype
     }

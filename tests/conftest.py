@@ -5,7 +5,7 @@ import pytest
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
 pytest.register_assert_rewrite("support")
 
-from support import models  # noqa: E402
+from support import models, s3  # noqa: E402
 from support.server import Process, Server  # noqa: E402
 
 
@@ -79,3 +79,18 @@ def shared(tmp_path_factory):
             return servers[name]
 
         yield get
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The same for a tiny Llama."""
+    from support import decoders
+
+    with Berth(folder := tmp_path_factory.mktemp("llama")) as runner:
+        yield runner.serve(decoders.save(folder / "model"))
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    with s3.run_server(tmp_path_factory.mktemp("s3")) as endpoint:
+        yield endpoint

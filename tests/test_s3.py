@@ -41,15 +41,9 @@ class Bucket:
         request.forward(self.endpoint)
 
 
-@pytest.fixture(scope="module")
-def endpoint(tmp_path_factory):
-    with s3.run_server(tmp_path_factory.mktemp("s3")) as url:
-        yield url
-
-
 @pytest.fixture
-def bucket(endpoint, tmp_path):
-    return Bucket(endpoint, tmp_path / "upload")
+def bucket(s3_endpoint, tmp_path):
+    return Bucket(s3_endpoint, tmp_path / "upload")
 
 
 def large_model(seed=0):

@@ -1,4 +1,4 @@
-//! What happens around every request: its id, access, the error body, the log and the counts.
+//! What happens around every request: its id, access, the log and the counts.
 
 use std::{
     sync::{Arc, OnceLock},
@@ -6,19 +6,20 @@ use std::{
 };
 
 use actix_web::{
-    HttpMessage, HttpRequest, HttpResponse, ResponseError,
+    HttpMessage, HttpRequest,
     body::BoxBody,
     dev::{ServiceRequest, ServiceResponse},
     http::{
-        ConnectionType, StatusCode,
-        header::{self, HeaderName, HeaderValue},
+        ConnectionType,
+        header::{HeaderName, HeaderValue},
     },
     middleware::Next,
 };
 use subtle::ConstantTimeEq;
 
-use super::{Shared, header as header_of, kserve, sagemaker};
+use super::{Shared, errors::ErrorShape, header as header_of, kserve, sagemaker};
 use crate::{
+    config::Models,
     error::{Error, Kind, shortened},
     registry::Model,
 };
@@ -49,24 +50,6 @@ impl Call {
     }
 }
 
-impl ResponseError for Error {
-    fn status_code(&self) -> StatusCode {
-        match self.kind {
-            Kind::BadInput => StatusCode::BAD_REQUEST,
-            Kind::Unauthenticated => StatusCode::UNAUTHORIZED,
-            Kind::NotFound => StatusCode::NOT_FOUND,
-            Kind::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
-            Kind::NotAcceptable => StatusCode::NOT_ACCEPTABLE,
-            Kind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Kind::UnsupportedMedia => StatusCode::UNSUPPORTED_MEDIA_TYPE,
-            Kind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-            Kind::Deadline => StatusCode::GATEWAY_TIMEOUT,
-            Kind::OutOfMemory => StatusCode::INSUFFICIENT_STORAGE,
-            Kind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
-        }
-    }
-}
-
 pub async fn wrap(
     state: Shared,
     request: ServiceRequest,
@@ -76,15 +59,10 @@ pub async fn wrap(
     request.extensions_mut().insert(call.clone());
     // The path as the router reads it, so that an encoded one cannot pass for health.
     let path = request.match_info().as_str();
-    let is_v2 = kserve::owns(path);
-    let is_health = if is_v2 { kserve::is_health(path) } else { sagemaker::is_health(path) };
-    let protocol = if is_v2 {
-        "v2"
-    } else if sagemaker::owns(path) {
-        "sagemaker"
-    } else {
-        "other"
-    };
+    let shape = ErrorShape::of_path(path);
+    let is_health =
+        if shape == ErrorShape::V2 { kserve::is_health(path) } else { sagemaker::is_health(path) };
+    let protocol = shape.protocol();
 
     let mut response = match &state.settings.api_key {
         Some(key) if !is_health && !has_bearer(request.request(), key) => request.error_response(
@@ -113,7 +91,8 @@ pub async fn wrap(
                 "request failed"
             );
         }
-        response = response.into_response(error_response(&error, is_v2));
+        let generates = model.is_some_and(|model| model.kind == Models::Text);
+        response = response.into_response(shape.response(&error, generates));
     } else if model.is_some() {
         tracing::debug!(
             id,
@@ -143,20 +122,5 @@ fn has_bearer(request: &HttpRequest, key: &str) -> bool {
     credentials.is_some_and(|(scheme, token)| {
         scheme.eq_ignore_ascii_case("bearer")
             && bool::from(token.trim().as_bytes().ct_eq(key.as_bytes()))
-    })
-}
-
-fn error_response(error: &Error, is_v2: bool) -> HttpResponse {
-    let status = error.status_code();
-    let mut response = HttpResponse::build(status);
-    match error.kind {
-        Kind::Unavailable => response.insert_header((header::RETRY_AFTER, "1")),
-        Kind::Unauthenticated => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
-        _ => &mut response,
-    };
-    response.json(if is_v2 {
-        kserve::error_body(error)
-    } else {
-        sagemaker::error_body(error, status)
     })
 }

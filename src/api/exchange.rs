@@ -1,13 +1,14 @@
-//! The path that every inference takes, whatever its dialect: read, decode, infer, encode.
+//! The path that every request with tensors takes, whatever its dialect: read, decode, infer, encode.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use actix_web::{HttpRequest, web};
 use bytes::Bytes;
 
-use super::{State, body, call::Call, header};
+use super::{State, body, call::Call, query};
 use crate::{
     codec::Encoded,
+    config::Limit,
     error::{Error, Kind, Result, quoted},
     registry::Model,
     servable::{Request, Response},
@@ -48,7 +49,7 @@ pub async fn run<D: Dialect>(
     let deadline = call.started + timeout.value;
     let answer = async {
         let dialect = dialect?;
-        refuse_adapter(adapter_outside_body(http).as_deref())?;
+        refuse_adapter(adapters_outside_body(http).first().map(String::as_str))?;
         let body =
             body::read(http, payload, &state.settings.max_request_size, dialect.is_raw()).await?;
 
@@ -60,7 +61,7 @@ pub async fn run<D: Dialect>(
         let (request, plan) = state.pool.admit(size, decode).await?;
         let response = model.servable.infer(request, deadline).await?;
 
-        let (model, size) = (model.clone(), response.size_in_bytes());
+        let (model, call, size) = (model.clone(), call.clone(), response.size_in_bytes());
         let encode = move || {
             let (encoded, heading) =
                 model.metrics.encode.time(|| D::encode(plan, &response, &model, &call))?;
@@ -69,23 +70,31 @@ pub async fn run<D: Dialect>(
         };
         state.pool.run(size, encode).await
     };
+    within(state, &call, timeout, answer).await
+}
+
+/// Gives up on `work` when the request's time, or the server's, is over.
+pub async fn within<T>(
+    state: &State,
+    call: &Call,
+    timeout: &Limit<Duration>,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
     tokio::select! {
         biased;
-        answer = answer => answer,
-        () = tokio::time::sleep_until(deadline.into()) => Err(Error::deadline(timeout)),
+        done = work => done,
+        () = tokio::time::sleep_until((call.started + timeout.value).into()) => Err(Error::deadline(timeout)),
         error = state.health.given_up() => Err(error),
     }
 }
 
-fn adapter_outside_body(http: &HttpRequest) -> Option<String> {
-    header(http, "x-amzn-sagemaker-adapter-identifier").map(str::to_owned).or_else(|| {
-        let query = web::Query::<Vec<(String, String)>>::from_query(http.query_string()).ok()?;
-        query
-            .0
-            .into_iter()
-            .find(|(key, name)| key == "adapter" && !name.is_empty())
-            .map(|(_, name)| name)
-    })
+pub fn adapters_outside_body(http: &HttpRequest) -> Vec<String> {
+    let in_header = http.headers().get("x-amzn-sagemaker-adapter-identifier");
+    let in_header =
+        in_header.map(|name| String::from_utf8_lossy(name.as_bytes()).trim().to_owned());
+    let in_query =
+        query(http).into_iter().filter(|(key, _)| key == "adapter").map(|(_, name)| name);
+    in_header.into_iter().chain(in_query).filter(|name| !name.is_empty()).collect()
 }
 
 /// The base model must never answer in an adapter's place.

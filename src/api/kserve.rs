@@ -7,20 +7,25 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 
 use super::{
-    Shared, State,
+    JSON_LENGTH, Shared, State,
     call::Call,
+    errors::ErrorShape,
     exchange::{self, Dialect},
-    header, route,
+    generation::{self, Target},
+    header, route, with_body,
 };
 use crate::{
-    codec::{Encoded, v2},
+    codec::{
+        Encoded,
+        generation::{Exchange, oip},
+        v2,
+    },
+    config::{Models, StreamFormat},
     error::{Error, Result},
     registry::Model,
     servable::{Request, Response},
     tensor::TensorSpec,
 };
-
-const JSON_LENGTH: &str = "inference-header-content-length";
 
 pub fn routes(config: &mut web::ServiceConfig) {
     let of_model = |end| {
@@ -31,16 +36,18 @@ pub fn routes(config: &mut web::ServiceConfig) {
     };
     config
         .service(of_model("/infer").post(infer))
+        .service(of_model("/generate").post(async |state, call, http, payload| {
+            generate(state, call, http, payload, false).await
+        }))
+        .service(of_model("/generate_stream").post(async |state, call, http, payload| {
+            generate(state, call, http, payload, true).await
+        }))
         .service(of_model("/ready").get(model_ready))
         .service(of_model("").get(model_metadata))
         .service(route(["/v2/health/live"]).get(live))
         .service(route(["/v2/health/ready"]).get(ready))
         .service(route(["/v2/models"]).get(models))
         .service(route(["/v2", "/v2/"]).get(server_metadata));
-}
-
-pub fn owns(path: &str) -> bool {
-    path == "/v2" || path.starts_with("/v2/")
 }
 
 pub fn is_health(path: &str) -> bool {
@@ -54,17 +61,13 @@ pub fn is_health(path: &str) -> bool {
     )
 }
 
-pub fn error_body(error: &Error) -> Value {
-    json!({"error": error.message})
-}
-
 fn ok(body: Value) -> Result<HttpResponse> {
     Ok(HttpResponse::Ok().json(body))
 }
 
 async fn server_metadata() -> Result<HttpResponse> {
     ok(
-        json!({"name": "berth", "version": env!("CARGO_PKG_VERSION"), "extensions": ["binary_tensor_data"]}),
+        json!({"name": "berth", "version": env!("CARGO_PKG_VERSION"), "extensions": ["binary_tensor_data", "generate"]}),
     )
 }
 
@@ -82,28 +85,44 @@ async fn models(state: Shared) -> Result<HttpResponse> {
     ok(json!({"models": state.registry.names().collect::<Vec<_>>()}))
 }
 
-fn model_in_path<'a>(state: &'a State, http: &HttpRequest) -> Result<&'a Arc<Model>> {
-    state.registry.get(http.match_info().query("name"), http.match_info().get("version"))
+/// The model, and the adapter if the path names one.
+async fn model_in_path<'a>(
+    state: &'a State,
+    http: &HttpRequest,
+) -> Result<(&'a Arc<Model>, Option<String>)> {
+    state.registry.resolve(http.match_info().query("name"), http.match_info().get("version")).await
 }
 
 async fn model_ready(state: Shared, http: HttpRequest) -> Result<HttpResponse> {
-    let model = model_in_path(&state, &http)?;
+    // Health needs no API key, so it must not set off a load.
+    let name = http.match_info().query("name");
+    if !state
+        .registry
+        .all()
+        .filter_map(|model| model.adapters.as_ref())
+        .any(|adapters| adapters.knows(name))
+    {
+        state.registry.get(name, http.match_info().get("version"))?;
+    }
     state.health.ready()?;
-    ok(json!({"name": model.name, "ready": true}))
+    ok(json!({"name": name, "ready": true}))
 }
 
 async fn model_metadata(state: Shared, http: HttpRequest) -> Result<HttpResponse> {
-    let model = model_in_path(&state, &http)?;
+    let (model, adapter) = model_in_path(&state, &http).await?;
     let description = model.servable.describe();
-    let tensors = |specs: &[TensorSpec]| -> Value {
-        specs.iter().map(|spec| json!({"name": spec.name, "datatype": spec.datatype.name(), "shape": spec.shape})).collect()
+    let tensors = |specs: &[TensorSpec], text: &str| -> Value {
+        match model.kind {
+            Models::Text => json!([{"name": text, "datatype": "BYTES", "shape": [-1]}]),
+            _ => specs.iter().map(|spec| json!({"name": spec.name, "datatype": spec.datatype.name(), "shape": spec.shape})).collect(),
+        }
     };
     ok(json!({
-        "name": model.name,
+        "name": adapter.as_ref().unwrap_or(&model.name),
         "versions": state.registry.versions(&model.name),
         "platform": description.platform,
-        "inputs": tensors(&description.inputs),
-        "outputs": tensors(&description.outputs),
+        "inputs": tensors(&description.inputs, oip::INPUT),
+        "outputs": tensors(&description.outputs, oip::OUTPUT),
     }))
 }
 
@@ -113,21 +132,44 @@ async fn infer(
     http: HttpRequest,
     payload: web::Payload,
 ) -> Result<HttpResponse> {
-    let model = model_in_path(&state, &http)?;
+    let (found, call) = (model_in_path(&state, &http).await?, call.into_inner());
     let json_length = header(&http, JSON_LENGTH).map(str::parse).transpose();
-    let dialect = json_length
-        .map(|json_length| Inference { json_length })
+    let json_length = json_length
         .map_err(|_| Error::bad_input("Inference-Header-Content-Length must be a number of bytes"));
-    let (body, json_length) =
-        exchange::run(&state, model, call.into_inner(), &http, payload, dialect).await?;
-    let mut response = HttpResponse::Ok();
-    match json_length {
-        Some(length) => {
-            response.content_type("application/octet-stream").insert_header((JSON_LENGTH, length))
-        }
-        None => response.content_type("application/json"),
-    };
-    Ok(response.body(body))
+    if found.0.kind == Models::Text {
+        let target = Target::new(state.clone(), call.clone(), &http, found, ErrorShape::V2)?;
+        let decode = move |body| oip::infer(&body, json_length?, |id| _ = call.body_id.set(id));
+        return answer_with_text(target, &http, payload, decode).await;
+    }
+    let dialect = json_length.map(|json_length| Inference { json_length });
+    let (body, json_length) = exchange::run(&state, found.0, call, &http, payload, dialect).await?;
+    Ok(with_body(HttpResponse::Ok(), body, json_length))
+}
+
+async fn generate(
+    state: Shared,
+    call: web::ReqData<Arc<Call>>,
+    http: HttpRequest,
+    payload: web::Payload,
+    is_streamed: bool,
+) -> Result<HttpResponse> {
+    let (found, call) = (model_in_path(&state, &http).await?, call.into_inner());
+    let target = Target::new(state.clone(), call.clone(), &http, found, ErrorShape::V2)?;
+    let decode =
+        move |body: Bytes| oip::generate(&body, is_streamed, |id| _ = call.body_id.set(id));
+    answer_with_text(target, &http, payload, decode).await
+}
+
+async fn answer_with_text(
+    target: Target,
+    http: &HttpRequest,
+    payload: web::Payload,
+    decode: impl FnOnce(Bytes) -> Result<Exchange> + Send + 'static,
+) -> Result<HttpResponse> {
+    let mut exchange =
+        generation::decode(&target.state, &target.call, http, payload, decode).await?;
+    target.choose_adapters(&mut exchange, None)?;
+    target.answer(exchange, StreamFormat::Events).await
 }
 
 struct Inference {

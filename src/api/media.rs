@@ -51,15 +51,25 @@ pub struct Accept {
 }
 
 impl Accept {
+    /// Fails if it allows no format of tensors.
     pub fn parse(header: Option<&str>) -> Result<Self> {
+        let accept = Self::unchecked(header);
+        accept.choose(Format::Json, |_| true).map(|_| accept)
+    }
+
+    pub fn unchecked(header: Option<&str>) -> Self {
         let range = |text: &str| {
             let mut parts = text.split(';').map(str::trim);
             let essence = parts.next().unwrap_or_default().to_lowercase();
             let quality = parts.find_map(|parameter| parameter.strip_prefix("q=")?.parse().ok());
             (essence, quality.unwrap_or(1.0))
         };
-        let accept = Self { ranges: header.unwrap_or("*/*").split(',').map(range).collect() };
-        accept.choose(Format::Json, |_| true).map(|_| accept)
+        Self { ranges: header.unwrap_or("*/*").split(',').map(range).collect() }
+    }
+
+    /// Whether it asks for one of these types by name.
+    pub fn names(&self, types: &[&str]) -> bool {
+        self.ranges.iter().any(|(range, quality)| *quality > 0.0 && types.contains(&range.as_str()))
     }
 
     /// The best format that `is_possible`, and the name by which the caller knows it.

@@ -1,23 +1,29 @@
 //! The HTTP server: one module for each dialect. The only code that names actix.
 
+mod adapters;
 mod body;
 mod call;
+mod errors;
 mod exchange;
+mod generation;
 mod kserve;
 mod media;
+mod openai;
 mod operations;
 mod pool;
 mod sagemaker;
+mod sagemaker_text;
+mod streaming;
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use actix_web::{
-    App, HttpRequest, HttpResponse, HttpServer, Resource, dev::ServerHandle, middleware::from_fn,
-    web,
+    App, HttpRequest, HttpResponse, HttpResponseBuilder, HttpServer, Resource, dev::ServerHandle,
+    middleware::from_fn, web,
 };
 
 use crate::{
-    config::Settings,
+    config::{Models, Settings},
     error::{Error, Kind, Result, quoted},
     health::Health,
     metrics::Metrics,
@@ -32,12 +38,16 @@ const LINGER: Duration = Duration::from_secs(5);
 /// More threads than this only contend for the queue.
 const MAX_IO_THREADS: usize = 8;
 
+const JSON_LENGTH: &str = "inference-header-content-length";
+
 struct State {
     settings: Arc<Settings>,
     registry: Arc<Registry>,
     metrics: Metrics,
     health: Arc<Health>,
     pool: pool::Pool,
+    /// In seconds since 1970.
+    started: u64,
 }
 
 type Shared = web::Data<State>;
@@ -57,17 +67,30 @@ impl Server {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let waiting = registry
             .all()
-            .map(|model| model.settings.max_queue.value)
+            .map(|model| {
+                model.settings.max_queue.value.saturating_add(
+                    model.settings.max_batch_size * usize::from(model.kind == Models::Text),
+                )
+            })
             .fold(0, usize::saturating_add);
         let pool = pool::Pool::new(cores, waiting);
-        let state =
-            web::Data::new(State { settings: settings.clone(), registry, metrics, health, pool });
+        let started = std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
+        let state = web::Data::new(State {
+            settings: settings.clone(),
+            registry,
+            metrics,
+            health,
+            pool,
+            started,
+        });
         let app = move || {
             App::new()
                 .app_data(state.clone())
                 .wrap(from_fn(call::wrap))
                 .configure(sagemaker::routes)
                 .configure(kserve::routes)
+                .configure(openai::routes)
+                .configure(adapters::routes)
                 .configure(operations::routes)
                 .default_service(web::to(no_route))
         };
@@ -116,4 +139,24 @@ async fn no_route(request: HttpRequest) -> Result<HttpResponse> {
 /// A header's value, unless it is empty or not text.
 fn header<'a>(request: &'a HttpRequest, name: &str) -> Option<&'a str> {
     request.headers().get(name)?.to_str().ok().map(str::trim).filter(|value| !value.is_empty())
+}
+
+fn query(request: &HttpRequest) -> Vec<(String, String)> {
+    web::Query::from_query(request.query_string())
+        .map_or_else(|_| Vec::new(), web::Query::into_inner)
+}
+
+/// JSON, or JSON of this length with binary tensors after it.
+fn with_body(
+    mut response: HttpResponseBuilder,
+    body: Vec<u8>,
+    json_length: Option<usize>,
+) -> HttpResponse {
+    match json_length {
+        Some(length) => {
+            response.content_type("application/octet-stream").insert_header((JSON_LENGTH, length))
+        }
+        None => response.content_type("application/json"),
+    };
+    response.body(body)
 }

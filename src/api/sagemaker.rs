@@ -2,20 +2,23 @@
 
 use std::sync::Arc;
 
-use actix_web::{HttpRequest, HttpResponse, http::StatusCode, web};
+use actix_web::{HttpRequest, HttpResponse, http::header::HeaderName, web};
 use bytes::Bytes;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
     Shared,
     call::Call,
+    errors::ErrorShape,
     exchange::{self, Dialect},
+    generation::Target,
     header,
     media::{self, Accept, ContentType},
-    route,
+    route, sagemaker_text,
 };
 use crate::{
     codec::{self, CsvHeader, Encoded, Format, Framing, Hints},
+    config::Models,
     error::{Error, Result},
     registry::{Model, Registry},
     servable::{Form, Request, Response},
@@ -27,21 +30,15 @@ const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
 
 pub fn routes(config: &mut web::ServiceConfig) {
     config
-        .service(route(["/invocations"]).post(invocations))
+        .service(
+            route(["/invocations", "/predictions/{name}", "/predictions/{name}/{version}"])
+                .post(invocations),
+        )
         .service(route(["/ping"]).get(ping).head(ping).post(ping));
-}
-
-pub fn owns(path: &str) -> bool {
-    path == "/invocations" || is_health(path)
 }
 
 pub fn is_health(path: &str) -> bool {
     path == "/ping"
-}
-
-pub fn error_body(error: &Error, status: StatusCode) -> Value {
-    let kind = status.canonical_reason().unwrap_or_default().replace(' ', "");
-    json!({"code": status.as_u16(), "type": format!("{kind}Exception"), "message": error.message})
 }
 
 async fn ping(state: Shared) -> Result<HttpResponse> {
@@ -55,18 +52,41 @@ async fn invocations(
     http: HttpRequest,
     payload: web::Payload,
 ) -> Result<HttpResponse> {
-    let model = match header(&http, TARGET_MODEL) {
-        Some(name) => state.registry.get(name, None)?,
-        None => state.registry.default_model()?,
+    let named = http.match_info().get("name").or_else(|| header(&http, TARGET_MODEL));
+    let found = match named {
+        Some(name) => state.registry.resolve(name, http.match_info().get("version")).await?,
+        None => (state.registry.default_model()?, None),
     };
-    let dialect = Invocation::from_headers(&http, &state);
-    let (body, media_type) =
-        exchange::run(&state, model, call.into_inner(), &http, payload, dialect).await?;
-    let mut response = HttpResponse::Ok();
+    let mut response = if found.0.kind == Models::Text {
+        let target =
+            Target::new(state.clone(), call.into_inner(), &http, found, ErrorShape::SageMaker)?;
+        refuse_session(&http)?;
+        sagemaker_text::answer(target, &http, payload, media_headers(&http)).await?
+    } else {
+        let dialect = Invocation::from_headers(&http, &state);
+        let (body, media_type) =
+            exchange::run(&state, found.0, call.into_inner(), &http, payload, dialect).await?;
+        HttpResponse::Ok().content_type(media_type).body(body)
+    };
     if let Some(attributes) = http.headers().get(CUSTOM_ATTRIBUTES) {
-        response.insert_header((CUSTOM_ATTRIBUTES, attributes.clone()));
+        response
+            .headers_mut()
+            .insert(HeaderName::from_static(CUSTOM_ATTRIBUTES), attributes.clone());
     }
-    Ok(response.content_type(media_type).body(body))
+    Ok(response)
+}
+
+fn refuse_session(http: &HttpRequest) -> Result<()> {
+    match header(http, "x-amzn-sagemaker-session-id") {
+        Some(_) => Err(Error::bad_input("stateful sessions are not supported")),
+        None => Ok(()),
+    }
+}
+
+/// Content-Type and Accept, which streaming and asynchronous calls send under other names.
+fn media_headers(http: &HttpRequest) -> [Option<&str>; 2] {
+    [("x-amzn-sagemaker-content-type", "content-type"), ("x-amzn-sagemaker-accept", "accept")]
+        .map(|(platforms, usual)| header(http, platforms).or_else(|| header(http, usual)))
 }
 
 struct Invocation {
@@ -88,17 +108,11 @@ struct Plan {
 
 impl Invocation {
     fn from_headers(http: &HttpRequest, state: &Shared) -> Result<Self> {
-        if header(http, "x-amzn-sagemaker-session-id").is_some() {
-            return Err(Error::bad_input("stateful sessions are not supported"));
-        }
-        let either =
-            |platforms: &str, usual: &str| header(http, platforms).or_else(|| header(http, usual));
+        refuse_session(http)?;
+        let [content_type, accept] = media_headers(http);
         Ok(Self {
-            content_type: media::content_type(either(
-                "x-amzn-sagemaker-content-type",
-                "content-type",
-            ))?,
-            accept: Accept::parse(either("x-amzn-sagemaker-accept", "accept"))?,
+            content_type: media::content_type(content_type)?,
+            accept: Accept::parse(accept)?,
             default_accept: state.settings.default_accept,
             registry: state.registry.clone(),
         })

@@ -4,10 +4,12 @@ use std::{io::Write, sync::Arc};
 
 use super::curl;
 use crate::{
-    config::{Batching, Settings, Size},
-    error::Failure,
+    config::{Batching, Models, Settings, Size},
+    error::{Failure, listed},
+    generation::Facts,
     metrics::Metrics,
     registry::{self, Model},
+    servable::Description,
 };
 
 pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
@@ -32,26 +34,19 @@ fn report(model: &Model, settings: &Settings) -> Vec<String> {
     let mut lines = vec![format!("model {}{version}", model.name)];
     let mut fact =
         |name: &str, value: &dyn std::fmt::Display| lines.push(format!("  {name:<10}{value}"));
-    let size = model.file.metadata().map_or(0, |about| about.len());
     fact("kind", &description.platform);
-    fact("file", &format_args!("{} ({})", model.file.display(), Size(size)));
+    match model.servable.generation() {
+        Some(facts) => generation_facts(model, facts),
+        None => tensor_facts(model, &description),
+    }
+    .into_iter()
+    .for_each(|(name, value)| fact(name, &value));
     fact("device", &description.device);
-    for input in &description.inputs {
-        match description.inputs_known {
-            true => fact("input", input),
-            false => {
-                fact("input", &format_args!("{} (shape unknown: set inputs or sample)", input.name))
-            }
-        }
-    }
-    description.outputs.iter().for_each(|output| fact("output", output));
-    if description.outputs.is_empty() {
-        fact("output", &"unknown until the model has answered");
-    }
-    fact("adapters", &"none");
     match &description.unbatched_because {
         Some(reason) => fact("batching", &format_args!("off, because {reason}")),
-        None if model.settings.batching == Batching::On => fact("batching", &"on"),
+        None if model.settings.batching == Batching::On || model.kind == Models::Text => {
+            fact("batching", &"on")
+        }
         None => fact("batching", &"on, unless callers' rows turn out to depend on one another"),
     }
     lines.push("  settings".into());
@@ -59,20 +54,64 @@ fn report(model: &Model, settings: &Settings) -> Vec<String> {
         model
             .settings
             .layers
-            .effective()
+            .effective(model.kind)
             .map(|(name, value, origin)| format!("    {name:<20} {value:<12} ({origin})")),
     );
-    match &description.warmed_with {
-        Some(request) => lines.extend([
-            "  try it".into(),
-            format!("    {}", curl::command(model, request, settings)),
-        ]),
+    let command = match model.kind {
+        Models::Text => Some(curl::text_command(model, settings)),
+        _ => description.warmed_with.map(|request| curl::tensor_command(model, &request, settings)),
+    };
+    match command {
+        Some(command) => lines.extend(["  try it".into(), format!("    {command}")]),
         None => {
             lines.push("  there is no curl line, because no input that it answers is known".into())
         }
     }
     lines.push(String::new());
     lines
+}
+
+fn tensor_facts(model: &Model, description: &Description) -> Vec<(&'static str, String)> {
+    let size = Size(model.file.metadata().map_or(0, |about| about.len()));
+    let mut facts = vec![("file", format!("{} ({size})", model.file.display()))];
+    facts.extend(description.inputs.iter().map(|input| match description.inputs_known {
+        true => ("input", input.to_string()),
+        false => ("input", format!("{} (shape unknown: set inputs or sample)", input.name)),
+    }));
+    facts.extend(description.outputs.iter().map(|output| ("output", output.to_string())));
+    if description.outputs.is_empty() {
+        facts.push(("output", "unknown until the model has answered".into()));
+    }
+    facts.push(("adapters", "none".into()));
+    facts
+}
+
+fn generation_facts(model: &Model, facts: &Facts) -> Vec<(&'static str, String)> {
+    const MAX_PRINTED: usize = 20;
+    let Facts { architecture, datatype, max_length, weights, kv_cache } = facts;
+    let known = model.adapters.iter().flat_map(|adapters| adapters.list("", usize::MAX));
+    let mut names: Vec<String> = known.map(|(name, _)| name).collect();
+    if names.len() > MAX_PRINTED {
+        names[MAX_PRINTED] = format!("and {} more", names.len() - MAX_PRINTED);
+        names.truncate(MAX_PRINTED + 1);
+    }
+    if model.adapters.as_ref().is_some_and(|adapters| adapters.own.is_some()) {
+        names.insert(0, "its own, which answers by default".into());
+    }
+    vec![
+        ("folder", model.file.display().to_string()),
+        ("weights", format!("{architecture}, {weights} in {datatype}")),
+        ("input", format!("text, up to {max_length} tokens with its answer")),
+        (
+            "output",
+            format!(
+                "text, in the {} format on /invocations",
+                model.settings.text.generation_format().name()
+            ),
+        ),
+        ("KV cache", format!("grows up to {kv_cache}")),
+        ("adapters", if names.is_empty() { "none".into() } else { listed(names) }),
+    ]
 }
 
 fn resident_memory() -> Option<Size> {

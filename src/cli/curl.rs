@@ -1,4 +1,4 @@
-//! A shell command that sends a model the request that it was warmed with.
+//! A shell command that sends a model a request that it answers.
 
 use serde_json::json;
 
@@ -12,7 +12,8 @@ use crate::{
 /// A larger tensor is not spelled out: the command repeats its first value.
 const MAX_PRINTED_VALUES: usize = 512;
 
-pub fn command(model: &Model, request: &Request, settings: &Settings) -> String {
+/// The command that posts its standard input to one of the model's v2 routes.
+fn post(model: &Model, route: &str, settings: &Settings) -> String {
     let host = match settings.host.as_str() {
         "0.0.0.0" | "::" => "localhost".to_owned(),
         host if host.contains(':') => format!("[{host}]"),
@@ -21,7 +22,7 @@ pub fn command(model: &Model, request: &Request, settings: &Settings) -> String 
     let version =
         model.version.as_ref().map(|version| format!("/versions/{version}")).unwrap_or_default();
     let url = format!(
-        "http://{host}:{}/v2/models/{}{version}/infer",
+        "http://{host}:{}/v2/models/{}{version}/{route}",
         settings.http_port,
         model.name.replace(' ', "%20")
     );
@@ -30,6 +31,14 @@ pub fn command(model: &Model, request: &Request, settings: &Settings) -> String 
     } else {
         ""
     };
+    format!("curl '{}'{key} -d @-", within_quotes(&url))
+}
+
+pub fn text_command(model: &Model, settings: &Settings) -> String {
+    format!(r#"echo '{{"text_input":"Once upon a time"}}' | {}"#, post(model, "generate", settings))
+}
+
+pub fn tensor_command(model: &Model, request: &Request, settings: &Settings) -> String {
     let input = |Input { name, values }: &Input| {
         let tensor = &values.tensor;
         let start = format!(
@@ -41,11 +50,7 @@ pub fn command(model: &Model, request: &Request, settings: &Settings) -> String 
         format!("{}{}]}}", within_quotes(&start), data(tensor))
     };
     let inputs: Vec<String> = request.inputs.iter().map(input).collect();
-    format!(
-        r#"echo '{{"inputs":[{}]}}' | curl '{}'{key} -d @-"#,
-        inputs.join(","),
-        within_quotes(&url)
-    )
+    format!(r#"echo '{{"inputs":[{}]}}' | {}"#, inputs.join(","), post(model, "infer", settings))
 }
 
 fn data(tensor: &HostTensor) -> String {

@@ -13,6 +13,7 @@ pub async fn log_every_minute(registry: Arc<Registry>) {
         tokio::time::sleep(Duration::from_secs(60)).await;
         for model in registry.all() {
             let metrics = &model.metrics;
+            let generation = metrics.generation.as_ref();
             tracing::info!(
                 model = model.name,
                 version = model.version,
@@ -22,6 +23,11 @@ pub async fn log_every_minute(registry: Arc<Registry>) {
                 mean_batch_rows = rounded(metrics.batch_rows.take_mean()),
                 mean_queue_ms = rounded(1e3 * metrics.queue.take_mean()),
                 mean_inference_ms = rounded(1e3 * metrics.inference.take_mean()),
+                mean_first_token_ms =
+                    generation.map(|own| rounded(1e3 * own.first_token.take_mean())),
+                mean_tokens_per_second = generation.map(|own| rounded(own.token_rate.take_mean())),
+                kv_cache_used_tokens = generation.map(|own| own.cache_used.get()),
+                adapters_resident = generation.map(|own| own.adapters_resident.get()),
                 "the last minute"
             );
         }

@@ -3,9 +3,11 @@
 mod array;
 pub mod compression;
 mod csv;
+pub mod generation;
 mod json;
 mod npy;
 mod numbers;
+mod strings;
 #[cfg(test)]
 mod tests;
 pub mod v2;

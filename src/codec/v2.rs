@@ -95,14 +95,8 @@ pub fn decode(
     json_length: Option<usize>,
     note_id: impl FnOnce(String),
 ) -> Result<Decoded> {
-    let json_length = json_length.unwrap_or(body.len());
-    if json_length > body.len() {
-        let length = body.len();
-        return Err(Error::bad_input(format!(
-            "Inference-Header-Content-Length is {json_length}, but the body has {length} bytes"
-        )));
-    }
-    let (json, mut binary) = (text::decode(&body[..json_length])?, body.slice(json_length..));
+    let (json, mut binary) = split(body, json_length)?;
+    let json = text::decode(&json)?;
     let Body { id, parameters, inputs, outputs } = parse(&json)?;
     if let Some(id) = id {
         note_id(id);
@@ -135,13 +129,26 @@ pub fn decode(
         Err(error) => Err(error.at(format_args!("input {}", quoted(&input.name)))),
     };
     let inputs = inputs.into_iter().map(read).collect::<Result<_>>()?;
-    if !binary.is_empty() {
+    check_nothing_follows(&binary)?;
+    Ok(Decoded { request: Request { inputs, form: Form::Shaped }, adapter, wanted })
+}
+
+/// The JSON, and the binary tensors after it.
+pub(super) fn split(body: &Bytes, json_length: Option<usize>) -> Result<(Bytes, Bytes)> {
+    let (json_length, length) = (json_length.unwrap_or(body.len()), body.len());
+    if json_length > length {
         return Err(Error::bad_input(format!(
-            "{} bytes follow the last binary input",
-            binary.len()
+            "Inference-Header-Content-Length is {json_length}, but the body has {length} bytes"
         )));
     }
-    Ok(Decoded { request: Request { inputs, form: Form::Shaped }, adapter, wanted })
+    Ok((body.slice(..json_length), body.slice(json_length..)))
+}
+
+pub(super) fn check_nothing_follows(binary: &Bytes) -> Result<()> {
+    match binary.len() {
+        0 => Ok(()),
+        left => Err(Error::bad_input(format!("{left} bytes follow the last binary input"))),
+    }
 }
 
 fn read_tensor(input: &mut BodyInput<'_>, binary: &mut Bytes) -> Result<HostTensor> {

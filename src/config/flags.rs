@@ -1,6 +1,6 @@
 //! The command line.
 
-use clap::{Arg, ArgMatches};
+use clap::{Arg, ArgAction, ArgMatches};
 
 use super::{
     Layers,
@@ -67,7 +67,7 @@ fn with_hyphens(argument: String) -> String {
 
 fn subcommand(name: &'static str, about: &'static str) -> clap::Command {
     let model = Arg::new("MODEL").help(
-        "A folder, a model file, a .tar.gz or .zip, or s3://bucket/key-or-prefix \
+        "A folder, a model file, a .tar.gz or .zip, s3://bucket/key-or-prefix or hf://org/name \
          [default: /opt/ml/model, else /mnt/models]",
     );
     clap::Command::new(name)
@@ -91,6 +91,9 @@ fn flag(setting: &Setting) -> Arg {
         flag
     };
     match setting.placeholder {
+        Some(placeholder) if setting.adds_up => {
+            flag.value_name(placeholder).action(ArgAction::Append)
+        }
         Some(placeholder) => flag.value_name(placeholder),
         None => flag
             .value_name("BOOL")
@@ -107,7 +110,9 @@ fn collect(matches: &ArgMatches) -> Layers {
         layers.add("model-dir", value("MODEL"), "MODEL");
     }
     for setting in SETTINGS {
-        layers.add(setting.name, value(setting.name), format!("--{}", setting.name));
+        for value in matches.get_many::<String>(setting.name).into_iter().flatten() {
+            layers.add(setting.name, value, format!("--{}", setting.name));
+        }
     }
     for name in KSERVE_FLAGS.into_iter().filter(|name| matches.contains_id(name)) {
         layers

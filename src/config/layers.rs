@@ -1,6 +1,10 @@
 //! The text of each setting from every source, and which one wins.
 
-use super::{Limit, table::SETTINGS, values::Parsed};
+use super::{
+    Limit,
+    table::{Models, SETTINGS},
+    values::Parsed,
+};
 use crate::error::Failure;
 
 const DEFAULT: &str = "default";
@@ -12,17 +16,27 @@ struct Entry {
     origin: String,
 }
 
+impl Entry {
+    fn parse<T>(&self, parse: fn(&str) -> Parsed<T>) -> Result<T, Failure> {
+        let Self { value, origin, .. } = self;
+        parse(value).map_err(|why| Failure::new(format!("{origin} cannot be {value:?}")).line(why))
+    }
+}
+
 /// Sources are added strongest first. Defaults yield to all of them.
 #[derive(Clone)]
 pub struct Layers {
     given: Vec<Entry>,
+    /// How many of them come from flags and from berth's own variables.
+    own: usize,
     defaults: Vec<Entry>,
     pub warnings: Vec<String>,
 }
 
 impl Layers {
     pub(super) fn new() -> Self {
-        let mut layers = Self { given: Vec::new(), defaults: Vec::new(), warnings: Vec::new() };
+        let mut layers =
+            Self { given: Vec::new(), own: 0, defaults: Vec::new(), warnings: Vec::new() };
         for setting in SETTINGS {
             setting.default.into_iter().for_each(|value| layers.set_default(setting.name, value));
         }
@@ -34,6 +48,41 @@ impl Layers {
         if !value.trim().is_empty() {
             self.given.push(Entry { name, value: value.trim().to_owned(), origin: origin.into() });
         }
+    }
+
+    /// Other servers write a duration or a size as a bare number.
+    pub(super) fn add_with_unit(
+        &mut self,
+        name: &'static str,
+        value: &str,
+        unit: &str,
+        origin: &str,
+    ) {
+        let unit = if value.trim().parse::<f64>().is_ok() { unit } else { "" };
+        self.add(name, &format!("{}{unit}", value.trim()), origin);
+    }
+
+    pub(super) fn start_platform(&mut self) {
+        self.own = self.given.len();
+    }
+
+    pub(super) fn add_above_platform(&mut self, other: Self) {
+        let at = self.own;
+        self.own += other.given.len();
+        self.given.splice(at..at, other.given);
+    }
+
+    pub(super) fn forget(&mut self, name: &str) {
+        self.given.retain(|entry| entry.name != name);
+    }
+
+    /// Where each setting that was given, but is for other kinds of model, came from.
+    pub fn without_effect_on(&self, kind: Models) -> impl Iterator<Item = &str> {
+        let others = SETTINGS
+            .iter()
+            .filter(move |setting| ![kind, Models::All].contains(&setting.applies_to));
+        let given = others.filter_map(|setting| self.winner(setting.name));
+        given.map(|entry| entry.origin.as_str()).filter(|origin| *origin != DEFAULT)
     }
 
     pub(super) fn set_default(&mut self, name: &'static str, value: &str) {
@@ -49,11 +98,20 @@ impl Layers {
         name: &str,
         parse: fn(&str) -> Parsed<T>,
     ) -> Result<Option<T>, Failure> {
-        let parse = |Entry { value, origin, .. }: &Entry| {
-            parse(value)
-                .map_err(|why| Failure::new(format!("{origin} cannot be {value:?}")).line(why))
-        };
-        self.winner(name).map(parse).transpose()
+        self.winner(name).map(|entry| entry.parse(parse)).transpose()
+    }
+
+    /// Every value of a setting that adds up.
+    pub(super) fn every<T>(
+        &self,
+        name: &str,
+        parse: fn(&str) -> Parsed<T>,
+    ) -> Result<Vec<T>, Failure> {
+        self.given
+            .iter()
+            .filter(|entry| entry.name == name)
+            .map(|entry| entry.parse(parse))
+            .collect()
     }
 
     pub(super) fn required<T>(
@@ -81,8 +139,19 @@ impl Layers {
     }
 
     /// The name, value and origin of each setting that has a value.
-    pub fn effective(&self) -> impl Iterator<Item = (&'static str, &str, &str)> {
-        SETTINGS.iter().filter_map(|setting| self.winner(setting.name)).map(|entry| {
+    pub fn effective(&self, kind: Models) -> impl Iterator<Item = (&'static str, &str, &str)> {
+        let entries = SETTINGS
+            .iter()
+            .filter(move |setting| [kind, Models::All].contains(&setting.applies_to))
+            .flat_map(|setting| {
+                let all = self
+                    .given
+                    .iter()
+                    .chain(&self.defaults)
+                    .filter(|entry| entry.name == setting.name);
+                all.take(if setting.adds_up { self.given.len() } else { 1 })
+            });
+        entries.map(|entry| {
             let value = if entry.name == "api-key" { "(hidden)" } else { &entry.value };
             (entry.name, value, entry.origin.as_str())
         })

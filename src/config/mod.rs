@@ -1,17 +1,22 @@
 //! Flags, variables and `berth.toml` become typed settings.
 
+mod djl;
 mod flags;
 mod layers;
 mod model_file;
 mod table;
+mod text_models;
 mod values;
 mod variables;
 
 use std::{path::PathBuf, time::Duration};
 
+pub use djl::{PROPERTIES_FILE, Properties};
 pub use flags::{Command, parse_arguments};
 pub use layers::Layers;
 pub use model_file::MODEL_FILE;
+pub use table::Models;
+pub use text_models::{AdapterSettings, InvocationsFormat, StreamFormat, TextSettings};
 pub use values::{Batching, Device, LogFormat, Size};
 pub use variables::{Platform, Variables};
 
@@ -31,6 +36,9 @@ pub struct Settings {
     pub shutdown_timeout: Duration,
     pub require_gpu: bool,
     pub threads: usize,
+    pub memory_limit: Option<Size>,
+    pub enable_management: bool,
+    pub allowed_sources: Vec<String>,
     pub cache_dir: Option<PathBuf>,
     pub cache_size: Size,
     pub api_key: Option<String>,
@@ -54,6 +62,8 @@ pub struct ModelSettings {
     pub sample: Option<String>,
     pub csv_header: Option<Vec<String>>,
     pub device: Option<Device>,
+    pub text: TextSettings,
+    pub adapters: AdapterSettings,
     pub layers: Layers,
 }
 
@@ -102,6 +112,9 @@ impl Settings {
             shutdown_timeout: layers.required("shutdown-timeout", values::duration)?,
             require_gpu: layers.required("require-gpu", values::boolean)?,
             threads: layers.required("threads", values::threads)?,
+            memory_limit: layers.optional("memory-limit", values::size)?,
+            enable_management: layers.required("enable-management", values::boolean)?,
+            allowed_sources: layers.every("allow-source", values::text)?,
             cache_dir: layers.optional("cache-dir", values::text)?.map(PathBuf::from),
             cache_size: layers.required("cache-size", values::size)?,
             api_key: layers.optional("api-key", values::text)?,
@@ -111,11 +124,26 @@ impl Settings {
         })
     }
 
-    /// `files` are the model's `berth.toml` files, strongest first.
-    pub fn for_model(&self, files: &[PathBuf]) -> Result<ModelSettings, Failure> {
+    /// `folders` may hold the model's settings files, and the first is the strongest. The adapter
+    /// flags are left out unless it `takes_adapter_flags`.
+    pub fn for_model(
+        &self,
+        folders: &[PathBuf],
+        kind: Models,
+        takes_adapter_flags: bool,
+    ) -> Result<ModelSettings, Failure> {
         let mut layers = self.layers.clone();
-        for file in files {
-            model_file::read(file, &mut layers)?;
+        let files =
+            |name| folders.iter().map(move |folder| folder.join(name)).filter(|file| file.exists());
+        files(PROPERTIES_FILE).try_for_each(|file| djl::add_file(&file, &mut layers))?;
+        if !takes_adapter_flags {
+            ["adapter", "adapters", "pin-adapters"]
+                .into_iter()
+                .for_each(|name| layers.forget(name));
+        }
+        files(MODEL_FILE).try_for_each(|file| model_file::read(&file, &mut layers))?;
+        if kind == Models::Text && !self.platform.is_batch_job {
+            layers.set_default("request-timeout", "15m");
         }
         ModelSettings::read(layers)
     }
@@ -135,6 +163,8 @@ impl ModelSettings {
             sample: layers.optional("sample", values::text)?,
             csv_header: layers.optional("csv-header", values::names)?,
             device: layers.optional("devices", values::device)?,
+            text: TextSettings::read(&layers)?,
+            adapters: AdapterSettings::read(&layers)?,
             layers,
         })
     }

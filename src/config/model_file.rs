@@ -25,7 +25,11 @@ pub fn read(path: &Path, layers: &mut Layers) -> Result<(), Failure> {
             return Err(Failure::io(path, format_args!("{key} is not a key of {MODEL_FILE}"))
                 .line(advice(&name)));
         };
-        layers.add(setting.name, &as_flag_text(&value), format!("{key} in {}", path.display()));
+        let mut text = as_flag_text(&value);
+        if name == "adapters" && !text.is_empty() && !text.contains("://") {
+            text = path.with_file_name("").join(text).display().to_string();
+        }
+        layers.add(setting.name, &text, format!("{key} in {}", path.display()));
     }
     Ok(())
 }

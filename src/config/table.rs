@@ -1,11 +1,21 @@
 //! Every setting, once. Flags, `BERTH_*` variables, `berth.toml` keys and the help come from here.
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Models {
+    All,
+    Tensors,
+    Text,
+}
+
 pub struct Setting {
     pub name: &'static str,
     /// What stands for the value in the help. A switch has none.
     pub placeholder: Option<&'static str>,
     pub default: Option<&'static str>,
     pub in_model_file: bool,
+    /// Each use adds a value, where otherwise the last one wins.
+    pub adds_up: bool,
+    pub applies_to: Models,
     pub help: &'static str,
 }
 
@@ -17,7 +27,15 @@ const fn server(
 ) -> Setting {
     let placeholder = if placeholder.is_empty() { None } else { Some(placeholder) };
     let default = if default.is_empty() { None } else { Some(default) };
-    Setting { name, placeholder, default, in_model_file: false, help }
+    Setting {
+        name,
+        placeholder,
+        default,
+        in_model_file: false,
+        adds_up: false,
+        applies_to: Models::All,
+        help,
+    }
 }
 
 const fn model(
@@ -27,6 +45,16 @@ const fn model(
     help: &'static str,
 ) -> Setting {
     Setting { in_model_file: true, ..server(name, placeholder, default, help) }
+}
+
+impl Setting {
+    const fn adding_up(self) -> Self {
+        Self { adds_up: true, ..self }
+    }
+
+    const fn of(self, applies_to: Models) -> Self {
+        Self { applies_to, ..self }
+    }
 }
 
 #[rustfmt::skip]
@@ -43,22 +71,38 @@ pub const SETTINGS: &[Setting] = &[
     server("shutdown-timeout", "DURATION", "25s", "The longest time from SIGTERM to exit"),
     server("require-gpu", "", "false", "Fail if there is no GPU"),
     server("threads", "N", "", "Threads for inference [default: from the CPU quota and cpuset]"),
+    server("memory-limit", "SIZE", "", "The memory that models on the CPU may plan for [default: the container's limit, else the machine's]"),
     server("cache-dir", "FOLDER", "", "Where downloads and unpacked archives go [default: the user's cache folder, else the temp folder]"),
     server("cache-size", "SIZE", "100GB", "The most that the cache holds"),
     server("api-key", "KEY", "", "Require this bearer token on everything but health"),
+    server("enable-management", "", "false", "Turn on the routes that load and unload"),
+    server("allow-source", "PREFIX", "", "Another folder or URL prefix that those routes may load from; it adds up").adding_up(),
+    server("adapter", "NAME=SOURCE", "", "A LoRA adapter, checked at start; it adds up").adding_up(),
     server("log-format", "text|json", "", "The form of log lines [default: text on a terminal, else json]"),
     server("log-level", "LEVEL", "info", "error, warn, info, or debug for a line on every request"),
     model("batching", "auto|on|off", "auto", "auto checks that rows are independent first; off never merges or splits"),
     model("max-batch-size", "ROWS", "256", "The most rows in one forward call"),
     model("max-batch-requests", "N", "", "The most requests in one forward call"),
-    model("max-batch-delay", "DURATION", "0ms", "How long a batch with room waits for more"),
+    model("max-batch-delay", "DURATION", "0ms", "How long a batch with room waits for more").of(Models::Tensors),
     model("max-queue", "REQUESTS", "1024", "The most requests that wait for one model"),
-    model("request-timeout", "DURATION", "60s", "The deadline of a request, queue time included"),
+    model("request-timeout", "DURATION", "60s", "The deadline of a request, queue time included; for generation, 15m"),
     model("load-timeout", "DURATION", "30m", "The deadline for fetching, and for loading and warming a model"),
-    model("inputs", "JSON", "", "The signature: a list of {name, datatype, shape}, where -1 is any size"),
-    model("sample", "JSON|FILE", "", "A request to warm up and probe with"),
-    model("csv-header", "NAMES", "", "The header line that CSV bodies may start with"),
+    model("inputs", "JSON", "", "The signature: a list of {name, datatype, shape}, where -1 is any size").of(Models::Tensors),
+    model("sample", "JSON|FILE", "", "A request to warm up and probe with").of(Models::Tensors),
+    model("csv-header", "NAMES", "", "The header line that CSV bodies may start with").of(Models::Tensors),
     model("devices", "DEVICE", "", "cpu or cuda:N [default: the first GPU if there is one, else cpu]"),
+    model("invocations-format", "FORMAT", "auto", "Whose reply shapes /invocations gives: pytorch, huggingface, lmi or tgi"),
+    model("stream-format", "jsonlines|sse", "", "How /invocations streams [default: jsonlines for lmi, else sse]").of(Models::Text),
+    model("dtype", "TYPE", "auto", "fp32, fp16 or bf16; auto is fp32 on a CPU, and the checkpoint's half type on a GPU").of(Models::Text),
+    model("max-model-len", "TOKENS", "", "The longest prompt with its answer [default: the model's own]").of(Models::Text),
+    model("max-batch-tokens", "TOKENS", "", "The most tokens in one forward call [default: 256 on a CPU, 2048 on a GPU]").of(Models::Text),
+    model("kv-cache-size", "SIZE", "", "What the KV cache may grow to [default: most of the spare memory]").of(Models::Text),
+    model("prefix-cache-size", "SIZE|off", "", "How much of it finished prompts may keep [default: half the size of the weights]").of(Models::Text),
+    model("adapters", "SOURCE", "", "A folder or S3 prefix of adapters, each fetched on first use"),
+    model("adapter-refresh", "DURATION", "60s", "How soon a replaced adapter is picked up").of(Models::Text),
+    model("max-adapters", "N", "128", "The most adapters in memory").of(Models::Text),
+    model("adapter-memory", "SIZE", "", "The most memory for adapters [default: a quarter of the spare memory]").of(Models::Text),
+    model("pin-adapters", "NAMES", "", "Adapters that are loaded at start and never evicted").of(Models::Text),
 ];
 
 pub fn find(name: &str) -> Option<&'static Setting> {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use serde::Deserialize;
 
 use super::{
-    Layers,
+    Layers, djl,
     table::{self, SETTINGS},
     values,
 };
@@ -16,7 +16,7 @@ const EMPTY_PLACEHOLDER: &str = "__MAEVE_EMPTY_STRING_PLACEHOLDER__";
 
 /// A platform's variable, the setting that it gives, and the unit of its bare number.
 /// Strongest first.
-const PLATFORM_SETTINGS: [(&str, &str, &str); 12] = [
+const PLATFORM_SETTINGS: [(&str, &str, &str); 18] = [
     ("INFERENCE_SERVICE_NAME", "model-name", ""),
     ("SAGEMAKER_BIND_TO_PORT", "http-port", ""),
     ("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", "default-accept", ""),
@@ -29,18 +29,23 @@ const PLATFORM_SETTINGS: [(&str, &str, &str); 12] = [
     ("SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", "request-timeout", "s"),
     ("SAGEMAKER_MODEL_SERVER_TIMEOUT", "request-timeout", "s"),
     ("SAGEMAKER_STARTUP_TIMEOUT", "load-timeout", "s"),
+    ("HF_TASK", "task", ""),
+    ("HF_MODEL_QUANTIZE", "quantize", ""),
+    ("MAX_BATCH_SIZE", "max-batch-requests", ""),
+    ("MAX_CONCURRENT_REQUESTS", "max-queue", ""),
+    ("MAX_TOTAL_TOKENS", "max-model-len", ""),
+    ("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "platform-manages-adapters", ""),
 ];
 
 const ONE_COPY: &str = "one copy of the model serves every request, on --threads threads";
 
 /// Variables of other servers that change nothing here, and why.
-const WITHOUT_EFFECT: [(&str, &str); 6] = [
+const WITHOUT_EFFECT: [(&str, &str); 5] = [
     ("SAGEMAKER_MODEL_SERVER_WORKERS", ONE_COPY),
     ("SAGEMAKER_TS_MIN_WORKERS", ONE_COPY),
     ("SAGEMAKER_TS_MAX_WORKERS", ONE_COPY),
     ("SAGEMAKER_MODEL_SERVER_VMARGS", "there is no JVM"),
     ("TS_MAX_RESPONSE_SIZE", "replies have no size limit"),
-    ("HF_TASK", "a TorchScript model takes and returns tensors"),
 ];
 
 /// The variables that have a value.
@@ -57,6 +62,11 @@ pub struct Platform {
     pub program: Option<String>,
     option_model_id: Option<String>,
     hf_model_id: Option<String>,
+    option_revision: Option<String>,
+    hf_model_revision: Option<String>,
+    hf_revision: Option<String>,
+    #[serde(skip)]
+    pub is_batch_job: bool,
     #[serde(skip)]
     pub is_sagemaker: bool,
     /// A variable which shows that SageMaker, KServe or Kubernetes started the process.
@@ -66,7 +76,18 @@ pub struct Platform {
 
 impl Platform {
     pub fn default_folders(&self) -> [PathBuf; 2] {
-        [self.base_dir.clone().unwrap_or("/opt/ml".into()).join("model"), "/mnt/models".into()]
+        [self.base_folder().join("model"), "/mnt/models".into()]
+    }
+
+    pub fn base_folder(&self) -> PathBuf {
+        self.base_dir.clone().unwrap_or("/opt/ml".into())
+    }
+
+    /// Of weights that come from the Hub.
+    pub fn revision(&self) -> Option<&str> {
+        [&self.option_revision, &self.hf_model_revision, &self.hf_revision]
+            .into_iter()
+            .find_map(Option::as_deref)
     }
 
     /// Where the weights are, when that is not the model's folder.
@@ -97,13 +118,16 @@ impl Variables {
         for (variable, value) in &self.0 {
             if let Some(name) = variable.strip_prefix("BERTH_") {
                 add_own(layers, variable, &name.to_lowercase().replace('_', "-"), value);
-            } else if variable.starts_with("OPTION_") && variable != "OPTION_MODEL_ID" {
-                layers.warnings.push(format!("{variable} has no effect on a TorchScript model"));
             } else if let Some((_, why)) =
                 WITHOUT_EFFECT.iter().find(|(known, _)| known == variable)
             {
                 layers.warnings.push(format!("{variable} has no effect: {why}"));
             }
+        }
+        layers.start_platform();
+        self.0.iter().for_each(|(variable, value)| djl::add_variable(layers, variable, value));
+        if self.0.contains_key("HF_TASK") {
+            layers.add("usual-format", "huggingface", "HF_TASK");
         }
         for (variable, name, unit) in PLATFORM_SETTINGS {
             match self.0.get(variable).map(|value| value.trim()) {
@@ -112,10 +136,7 @@ impl Variables {
                         "{variable}=0 asks for no limit, but --max-request-size still applies"
                     ));
                 }
-                Some(number) if number.parse::<f64>().is_ok() => {
-                    layers.add(name, &format!("{number}{unit}"), variable)
-                }
-                value => layers.add(name, value.unwrap_or_default(), variable),
+                value => layers.add_with_unit(name, value.unwrap_or_default(), unit, variable),
             }
         }
 
@@ -160,6 +181,7 @@ impl Variables {
             self.0.keys().find(|name| signs.iter().any(|sign| name.starts_with(sign))).cloned();
         platform.is_sagemaker = self.0.keys().any(|name| name.starts_with("SAGEMAKER_"))
             || platform.default_folders()[0].exists();
+        platform.is_batch_job = self.is_true("SAGEMAKER_BATCH");
         Ok(platform)
     }
 }
@@ -173,6 +195,9 @@ fn add_own(layers: &mut Layers, variable: &str, name: &str, value: &str) {
             .any(|part| name.contains(part));
     match table::find(name) {
         _ if is_service_link => {}
+        Some(setting) if setting.adds_up => {
+            value.split(',').for_each(|value| layers.add(setting.name, value, variable));
+        }
         Some(setting) => layers.add(setting.name, value, variable),
         None => {
             let nearest = table::nearest(name, SETTINGS.iter())

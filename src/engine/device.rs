@@ -1,7 +1,7 @@
 //! Finds the GPUs, and says why when one cannot be used.
 
 use std::{
-    ffi::{CStr, c_char, c_int, c_uint},
+    ffi::{CStr, c_char, c_int, c_uint, c_void},
     sync::LazyLock,
 };
 
@@ -55,7 +55,35 @@ pub(super) fn to_tch(device: Device) -> tch::Device {
     device.gpu().map_or(tch::Device::Cpu, |index| tch::Device::Cuda(index.into()))
 }
 
-pub(super) fn run_a_kernel(device: Device) -> Result<(), Fault> {
+/// Finds out whether a fault has left a GPU unable to run anything.
+pub(super) fn diagnose(device: Device, fault: Fault) -> Fault {
+    let is_lost = || run_a_kernel(device).is_err_and(|again| again != Fault::OutOfMemory);
+    if device != Device::Cpu && is_lost() { Fault::DeviceLost(fault.to_string()) } else { fault }
+}
+
+/// The bytes that are free on a GPU which [`choose_device`] has accepted.
+pub fn free_gpu_memory(index: u8) -> Option<u64> {
+    type Get = unsafe extern "C" fn(*mut c_int, c_int) -> c_int;
+    type Retain = unsafe extern "C" fn(*mut *mut c_void, c_int) -> c_int;
+    type Push = unsafe extern "C" fn(*mut c_void) -> c_int;
+    type Pop = unsafe extern "C" fn(*mut *mut c_void) -> c_int;
+    type Measure = unsafe extern "C" fn(*mut usize, *mut usize) -> c_int;
+
+    let driver = open_for_good("libcuda.so.1").ok()?;
+    let (mut handle, mut context, mut free, mut total) = (0, std::ptr::null_mut(), 0, 0);
+    let check = |status: c_int| (status == 0).then_some(());
+    // SAFETY: these are the signatures of the CUDA driver API. The context is libtorch's own.
+    unsafe {
+        check(driver.get::<Get>("cuDeviceGet").ok()?(&mut handle, index.into()))?;
+        check(driver.get::<Retain>("cuDevicePrimaryCtxRetain").ok()?(&mut context, handle))?;
+        check(driver.get::<Push>("cuCtxPushCurrent_v2").ok()?(context))?;
+        let status = driver.get::<Measure>("cuMemGetInfo_v2").ok()?(&mut free, &mut total);
+        driver.get::<Pop>("cuCtxPopCurrent_v2").ok()?(&mut context);
+        check(status).map(|()| free as u64)
+    }
+}
+
+fn run_a_kernel(device: Device) -> Result<(), Fault> {
     let ones = tch::Tensor::f_ones([1], (tch::Kind::Float, to_tch(device)))?;
     ones.f_double_value(&[0])?;
     Ok(())

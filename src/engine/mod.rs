@@ -2,17 +2,28 @@
 
 #![allow(unsafe_code)]
 
+mod decoder;
 mod device;
 mod fault;
 mod lane;
+mod layer;
+mod lora;
 mod script;
 mod shim;
 mod transfer;
 
-pub use device::choose_device;
+pub use decoder::{Decoder, DecoderSetup};
+pub use device::{choose_device, free_gpu_memory};
 pub use fault::Fault;
 pub use lane::{Lane, Step, Task};
 pub use script::{Argument, Container, Parameter, ScriptFacts, ScriptModule, Slot};
+
+/// A file's bytes, read from disk as they are touched.
+pub fn map_file(path: &std::path::Path) -> std::io::Result<bytes::Bytes> {
+    // SAFETY: a checkpoint is mapped only while it loads, and must not be rewritten meanwhile.
+    let map = unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?)? };
+    Ok(bytes::Bytes::from_owner(map))
+}
 
 /// Call this first, while the process has one thread.
 pub fn prepare() {

@@ -123,15 +123,7 @@ impl ScriptModule {
     /// `arguments` are sorted by parameter, and a sequence's items by index.
     pub fn forward(&self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
         self.check_indices(arguments)?;
-        self.call(arguments).map_err(|fault| match self.device {
-            Device::Cuda(_)
-                if device::run_a_kernel(self.device)
-                    .is_err_and(|again| again != Fault::OutOfMemory) =>
-            {
-                Fault::DeviceLost(fault.to_string())
-            }
-            _ => fault,
-        })
+        self.call(arguments).map_err(|fault| device::diagnose(self.device, fault))
     }
 
     /// On a GPU, an index out of range would ruin the device for every caller.

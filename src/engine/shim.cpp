@@ -2,6 +2,7 @@
 // inference mode, hold 16- to 64-bit unsigned tensors, and tell one kind of failure from another.
 // shim.rs declares these functions. Results and errors go back as events; no exception leaves.
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -346,6 +347,13 @@ void berth_use_threads(int32_t count) {
   if (omp_set_num_threads) omp_set_num_threads(count);
   if (MKL_Set_Num_Threads_Local) MKL_Set_Num_Threads_Local(count);
 }
+
+// cuDNN's attention compiles a kernel for each new length, and every step has one.
+void berth_prepare_attention() { at::globalContext().setSDPUseCuDNN(false); }
+
+c10::InferenceMode* berth_inference_mode_enter() { return new c10::InferenceMode(); }
+
+void berth_inference_mode_leave(c10::InferenceMode* guard) { delete guard; }
 
 at::Tensor* berth_tensor_empty(int32_t scalar_type, const int64_t* shape, size_t rank, Sink sink) {
   at::Tensor* tensor = nullptr;

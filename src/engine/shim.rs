@@ -72,6 +72,9 @@ unsafe extern "C" {
     fn berth_script_free(module: *mut c_void);
     fn berth_script_forward(module: *mut c_void, all: *const RawArgument, count: usize, sink: Sink);
     pub safe fn berth_use_threads(count: i32);
+    pub safe fn berth_prepare_attention();
+    safe fn berth_inference_mode_enter() -> *mut c_void;
+    fn berth_inference_mode_leave(guard: *mut c_void);
     fn berth_tensor_empty(kind: i32, shape: *const i64, rank: usize, sink: Sink) -> *mut c_void;
 }
 
@@ -155,4 +158,20 @@ pub fn empty_tensor(scalar_type: i32, shape: &[i64]) -> Result<Tensor, Fault> {
     let (tensor, _) = gather(empty)?;
     // SAFETY: with no error it is a `new at::Tensor`, which is what tch owns and deletes.
     Ok(unsafe { Tensor::from_ptr(tensor.cast()) })
+}
+
+/// While it lives, this thread keeps no records for autograd.
+pub struct InferenceMode(*mut c_void);
+
+impl InferenceMode {
+    pub fn enter() -> Self {
+        Self(berth_inference_mode_enter())
+    }
+}
+
+impl Drop for InferenceMode {
+    fn drop(&mut self) {
+        // SAFETY: the guard came from this thread, as the type is not `Send`, and is freed once.
+        unsafe { berth_inference_mode_leave(self.0) }
+    }
 }

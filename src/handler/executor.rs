@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::{signature::Column, tensor_model::Shared};
 use crate::{
     engine::{Argument, Fault, ScriptModule},
-    error::Failure,
     servable::Response,
     tensor::{HostTensor, TensorSpec},
 };
@@ -86,14 +85,7 @@ impl Executor {
         let outcome = self.module.forward(&arguments);
         match &outcome {
             Ok(response) => self.learn(parts, &arguments, response),
-            Err(fault @ Fault::DeviceLost(_)) => {
-                let failure = Failure::new(format!(
-                    "model {:?} can no longer answer",
-                    self.shared.context.name
-                ));
-                self.shared.context.health.report_broken(failure.line(fault));
-            }
-            Err(_) => {}
+            Err(fault) => self.shared.context.note(fault),
         }
         outcome
     }

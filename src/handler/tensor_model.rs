@@ -15,17 +15,16 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::oneshot;
 
 use super::{
+    Context,
     batcher::Batcher,
     job::Job,
     signature::{Column, Signature},
     synthetic,
 };
 use crate::{
-    config::{Batching, Device, ModelSettings},
-    engine::{Fault, Lane, ScriptModule, Slot},
+    config::Batching,
+    engine::{Fault, ScriptModule, Slot},
     error::{Error, Failure, Kind, Result, listed},
-    health::Health,
-    metrics::ModelMetrics,
     schedule::{Limits, Next, Queue},
     servable::{Description, Form, Input, Request, Response, Servable, Values},
     tensor::{Datatype, TensorSpec},
@@ -33,16 +32,6 @@ use crate::{
 
 /// The most input that is merged into one batch, or taken from a large request at once.
 const MAX_BATCH_BYTES: usize = 64 << 20;
-
-/// What a model needs from the rest of the process.
-pub struct Context {
-    pub name: String,
-    pub settings: ModelSettings,
-    pub device: Device,
-    pub lane: Lane,
-    pub metrics: Arc<ModelMetrics>,
-    pub health: Arc<Health>,
-}
 
 /// What callers and the lane both see.
 pub(super) struct Shared {

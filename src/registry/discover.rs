@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use super::unsupported;
 use crate::{
-    config::MODEL_FILE,
+    checkpoint::{self, adapter},
+    config::{MODEL_FILE, Models, PROPERTIES_FILE, Platform, Properties},
     error::{Failure, listed},
-    store::{Store, archive_stem},
+    store::{Store, archive_stem, is_repository_name},
 };
 
 const WEIGHTS_EXTENSIONS: [&str; 4] = [".pt", ".pth", ".ts", ".torchscript"];
@@ -21,18 +22,27 @@ pub struct Found {
     /// `None` for a sole model.
     pub name: Option<String>,
     pub version: Option<u64>,
+    pub kind: Models,
+    /// A TorchScript file, or a checkpoint's folder.
     pub file: PathBuf,
-    /// Its `berth.toml` files, nearest first.
-    pub settings_files: Vec<PathBuf>,
+    /// The folders whose settings and adapters apply to it, strongest first.
+    pub folders: Vec<PathBuf>,
+    /// The adapter that was given as the model, and so answers when no other is named.
+    pub own_adapter: Option<PathBuf>,
+    /// What its weights were called where they were asked for.
+    pub alias: Option<String>,
+}
+
+impl Found {
+    pub fn script(file: PathBuf) -> Self {
+        let (name, version, folders, own_adapter, alias) = Default::default();
+        Self { name, version, kind: Models::Tensors, file, folders, own_adapter, alias }
+    }
 }
 
 pub struct Search<'a> {
-    /// The handler script that the platform names.
-    program: Option<&'a str>,
-    /// The `berth.toml` of each folder around the one in hand, outermost first.
-    settings_files: Vec<PathBuf>,
-    /// From the folder that the platform mounts, when the weights are elsewhere.
-    overriding_file: Option<PathBuf>,
+    pub platform: &'a Platform,
+    pub store: &'a mut Store,
 }
 
 /// The names in a folder, sorted, without hidden entries and litter.
@@ -46,90 +56,144 @@ pub fn entries(folder: &Path) -> Result<Vec<String>, Failure> {
     Ok(names)
 }
 
-impl<'a> Search<'a> {
-    pub fn new(program: Option<&'a str>) -> Self {
-        Self { program, settings_files: Vec::new(), overriding_file: None }
-    }
-
-    /// Applies the scripts and settings of `source`, and not its weights.
-    pub fn take_surroundings_from(
-        &mut self,
-        source: &str,
-        store: &mut Store,
-    ) -> Result<(), Failure> {
-        let mut folder = store.fetch(source)?;
-        if is_archive(&folder) {
-            folder = store.unpack(&folder)?;
-        }
-        unsupported::refuse_code(&folder, self.program)?;
-        self.overriding_file = Some(folder.join(MODEL_FILE)).filter(|file| file.exists());
-        tracing::info!(
-            "the weights come from OPTION_MODEL_ID or HF_MODEL_ID, and not from {source}"
-        );
-        Ok(())
-    }
-
-    pub fn run(&mut self, path: &Path, store: &mut Store) -> Result<Vec<Found>, Failure> {
-        let found = if path.is_dir() || is_archive(path) {
-            self.search(path, store, 0)?
-        } else {
-            let beside = [MODEL_FILE, "inference.py", "code"];
-            for name in beside.into_iter().filter(|name| path.with_file_name(name).exists()) {
-                tracing::warn!(
-                    "the {name} beside {} applies only when its folder is served",
-                    path.display()
-                );
+impl Search<'_> {
+    /// With no `source`, the platform must say where the weights are.
+    pub fn run(&mut self, source: Option<&str>) -> Result<Vec<Found>, Failure> {
+        let path = source.map(|source| self.store.fetch(source, None)).transpose()?;
+        let found = match (path, self.platform.weights_source()) {
+            (Some(path), weights) if path.is_dir() || is_archive(&path) => {
+                self.search(&path, weights, 0)?
             }
-            vec![self.found(path.to_owned())]
+            (_, Some(weights)) => self.follow(weights, None, Path::new("."), 0)?,
+            (Some(file), None) => {
+                let beside = [MODEL_FILE, "inference.py", "code"];
+                for name in beside.into_iter().filter(|name| file.with_file_name(name).exists()) {
+                    tracing::warn!(
+                        "the {name} beside {} applies only when its folder is served",
+                        file.display()
+                    );
+                }
+                vec![Found::script(file)]
+            }
+            (None, None) => Vec::new(),
         };
-        unsupported::report_missing_program(self.program)?;
+        unsupported::report_missing_program(self.platform.program.as_deref())?;
         Ok(found)
     }
 
-    fn found(&self, file: PathBuf) -> Found {
-        let settings_files =
-            self.overriding_file.iter().chain(self.settings_files.iter().rev()).cloned().collect();
-        Found { name: None, version: None, file, settings_files }
+    /// The models in `weights`, which is a URL, a Hub id, or a path from `folder` or from here.
+    fn follow(
+        &mut self,
+        weights: &str,
+        revision: Option<&str>,
+        folder: &Path,
+        depth: usize,
+    ) -> Result<Vec<Found>, Failure> {
+        let source = match local_weights(weights, folder) {
+            Some(path) => path.display().to_string(),
+            None if is_repository_name(weights) => {
+                format!(
+                    "hf://{weights}@{}",
+                    revision.or(self.platform.revision()).unwrap_or("main")
+                )
+            }
+            None => weights.to_owned(),
+        };
+        tracing::info!("the weights come from {source}");
+        let found = match self.store.fetch(&source, None) {
+            Ok(path) if path.is_dir() || is_archive(&path) => self.search(&path, None, depth + 1),
+            file => file.map(|file| vec![Found::script(file)]),
+        };
+        let mut found = found
+            .map_err(|failure| failure.under(format!("cannot load the weights from {weights}")))?;
+        if found.is_empty() {
+            return Err(Failure::new(format!("there is no model in {weights}")));
+        }
+        found.iter_mut().for_each(|model| model.alias = Some(weights.to_owned()));
+        Ok(found)
     }
 
+    /// `weights` is where the platform says that this folder's weights are.
     fn search(
         &mut self,
         path: &Path,
-        store: &mut Store,
+        weights: Option<&str>,
         depth: usize,
     ) -> Result<Vec<Found>, Failure> {
         if depth > MAX_DEPTH {
             return Ok(Vec::new());
         }
-        let folder = if path.is_dir() { path.to_owned() } else { store.unpack(path)? };
-        let names = entries(&folder)?;
-        unsupported::refuse_code(&folder, self.program)?;
-        let outer_files = self.settings_files.len();
-        self.settings_files
-            .extend(names.iter().any(|name| name == MODEL_FILE).then(|| folder.join(MODEL_FILE)));
+        let folder = if path.is_dir() { path.to_owned() } else { self.store.unpack(path)? };
+        unsupported::refuse_code(&folder, self.platform.program.as_deref())?;
+        let properties = Properties::read(&folder.join(PROPERTIES_FILE))?;
+        let is_here = |weights: &&str| {
+            local_weights(weights, &folder)
+                .is_some_and(|path| path.canonicalize().ok() == folder.canonicalize().ok())
+        };
+        let weights =
+            properties.get("option.model_id").or(weights).filter(|weights| !is_here(weights));
+        let is_adapter = folder.join(adapter::CONFIG_FILE).exists();
+        let is_checkpoint =
+            checkpoint::holds_checkpoint(&folder) && !folder.join("model.pt").exists();
 
+        let is_elsewhere = weights.is_some() || (is_adapter && !is_checkpoint);
+        let mut found = match weights {
+            Some(weights) => {
+                self.follow(weights, properties.get("option.revision"), &folder, depth)?
+            }
+            None if is_checkpoint => {
+                vec![Found { kind: Models::Text, ..Found::script(folder.clone()) }]
+            }
+            None if is_adapter => self.find_base(&folder, depth)?,
+            None => self.search_entries(&folder, depth)?,
+        };
+        for model in &mut found {
+            // A folder that points to weights is stronger than theirs; one that holds them is weaker.
+            model
+                .folders
+                .insert(if is_elsewhere { 0 } else { model.folders.len() }, folder.clone());
+            if is_adapter && model.own_adapter.replace(folder.clone()).is_some() {
+                return Err(Failure::io(&folder, "the base of this adapter is itself an adapter")
+                    .line("merge that one into its own base with PEFT"));
+            }
+        }
+        Ok(found)
+    }
+
+    fn find_base(&mut self, folder: &Path, depth: usize) -> Result<Vec<Found>, Failure> {
+        let found = match adapter::recorded_base(folder)? {
+            Some(base) => self.follow(&base, Some("main"), folder, depth),
+            None => Err(Failure::new("it records no base_model_name_or_path")),
+        };
+        let shown = folder.display();
+        let mut found = found.map_err(|failure| {
+            failure
+                .under(format!("{shown} is an adapter, and its base cannot be found"))
+                .line(format!("name the base yourself: berth serve BASE --adapter NAME={shown}"))
+        })?;
+        // The base's name must not get the adapter's answers.
+        found.iter_mut().for_each(|model| model.alias = None);
+        Ok(found)
+    }
+
+    fn search_entries(&mut self, folder: &Path, depth: usize) -> Result<Vec<Found>, Failure> {
+        let names = entries(folder)?;
         let (subfolders, files): (Vec<&str>, Vec<&str>) = names
             .iter()
             .map(String::as_str)
             .filter(|name| !NOT_MODELS.contains(name))
             .partition(|name| folder.join(name).is_dir());
-        let mut found =
-            Vec::from_iter(choose_weights(&folder, &files)?.map(|file| self.found(file)));
-        if found.is_empty() {
-            unsupported::refuse_other_weights(&folder, &files)?;
-            found = self.search_each(
-                &folder,
-                subfolders.into_iter().map(|name| (name, name)),
-                store,
-                depth,
-            )?;
+        if let Some(file) = choose_weights(folder, &files)? {
+            return Ok(vec![Found::script(file)]);
         }
-        if found.is_empty() {
-            let archives = files.into_iter().filter_map(|name| Some((name, archive_stem(name)?)));
-            found = self.search_each(&folder, archives, store, depth)?;
+        unsupported::refuse_other_weights(folder, &files)?;
+        let found =
+            self.search_each(folder, subfolders.into_iter().map(|name| (name, name)), depth)?;
+        if !found.is_empty() {
+            return Ok(found);
         }
-        self.settings_files.truncate(outer_files);
-        Ok(found)
+        let archives = files.into_iter().filter_map(|name| Some((name, archive_stem(name)?)));
+        self.search_each(folder, archives, depth)
     }
 
     /// `children` are entries of `folder`, each with the name that it gives its model.
@@ -137,12 +201,11 @@ impl<'a> Search<'a> {
         &mut self,
         folder: &Path,
         children: impl Iterator<Item = (&'n str, &'n str)>,
-        store: &mut Store,
         depth: usize,
     ) -> Result<Vec<Found>, Failure> {
         let (mut groups, mut without_model) = (Vec::new(), Vec::new());
         for (entry, name) in children {
-            match self.search(&folder.join(entry), store, depth + 1)? {
+            match self.search(&folder.join(entry), None, depth + 1)? {
                 found if found.is_empty() => without_model.push(entry),
                 found => groups.push((name, found)),
             }
@@ -171,7 +234,14 @@ impl<'a> Search<'a> {
     }
 }
 
-fn is_archive(path: &Path) -> bool {
+fn local_weights(weights: &str, folder: &Path) -> Option<PathBuf> {
+    [folder, Path::new(""), &folder.join("..")]
+        .into_iter()
+        .map(|start| start.join(weights))
+        .find(|path| path.exists())
+}
+
+pub fn is_archive(path: &Path) -> bool {
     !path.is_dir() && archive_stem(&path.to_string_lossy()).is_some()
 }
 

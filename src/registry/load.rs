@@ -2,23 +2,29 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, hash_map},
-    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use super::{Model, Registry, discover::Found, locate::locate};
+use super::{Model, Registry, discover::Found, generators, locate::locate, memory, scripts};
 use crate::{
-    codec::{self, CsvHeader, Format, Hints},
-    config::{Limit, ModelSettings, Settings},
+    checkpoint::Checkpoint,
+    config::{Limit, Models, Settings},
     engine::{self, Lane},
     error::{Failure, listed},
-    handler::{Context, TensorModel},
+    handler::Context,
     health::Health,
     metrics::Metrics,
-    servable::{Request, Servable},
     store::Store,
 };
+
+/// A model whose settings and device are known, and whose weights have not been read.
+pub struct Planned {
+    pub found: Found,
+    pub context: Context,
+    /// `None` for TorchScript.
+    pub checkpoint: Option<Checkpoint>,
+}
 
 pub async fn load_all(
     settings: &Arc<Settings>,
@@ -27,22 +33,29 @@ pub async fn load_all(
 ) -> Result<Registry, Failure> {
     let (mut store, for_thread) =
         (Store::new(settings.cache_dir.clone(), settings.cache_size), settings.clone());
-    let fetching = tokio::task::spawn_blocking(move || {
-        locate(&for_thread, &mut store).map(|found| (found, store))
-    });
-    let fetching =
-        async { fetching.await.map_err(|_| Failure::new("fetching the model ended in a panic"))? };
-    // The store keeps its files from eviction until they are loaded.
-    let (mut found, _store) =
-        within(&settings.load_timeout, "fetching the model", fetching).await?;
+    let fetching = blocking(move || locate(&for_thread, &mut store).map(|found| (found, store)));
+    let (mut found, store) = within(&settings.load_timeout, "fetching the model", fetching).await?;
     found.sort_by_key(|model| model.version);
     let (names, default) = name_models(&found, settings)?;
+    // With no model that could take them, the flags are an error on the first.
+    let generates = |name: &String| {
+        found.iter().zip(&names).any(|(model, own)| own == name && model.kind == Models::Text)
+    };
+    let takers: Vec<String> = match default.as_ref().filter(|name| generates(name)) {
+        Some(name) => vec![name.clone()],
+        None if names.iter().any(generates) => {
+            names.iter().filter(|name| generates(name)).cloned().collect()
+        }
+        None => names.clone(),
+    };
 
-    let mut lanes = HashMap::new();
-    let mut contexts = Vec::new();
-    for (model, name) in found.iter().zip(names) {
-        let model_settings = settings.for_model(&model.settings_files)?;
-        let device = engine::choose_device(model_settings.device, settings.require_gpu)?;
+    let (mut lanes, mut planned) = (HashMap::new(), Vec::new());
+    for (found, name) in found.into_iter().zip(names.clone()) {
+        let own = settings.for_model(&found.folders, found.kind, takers.contains(&name))?;
+        for origin in own.layers.without_effect_on(found.kind) {
+            tracing::warn!(model = name, "{origin} has no effect on this kind of model");
+        }
+        let device = engine::choose_device(own.device, settings.require_gpu)?;
         let lane = match lanes.entry(device) {
             hash_map::Entry::Occupied(lane) => lane.into_mut(),
             hash_map::Entry::Vacant(place) => place.insert(
@@ -50,32 +63,72 @@ pub async fn load_all(
                     .map_err(|error| Failure::new(format!("cannot start a thread: {error}")))?,
             ),
         };
-        let metrics = Arc::new(
-            metrics.for_model(&name, model.version.map(|number| number.to_string()).as_deref()),
-        );
-        contexts.push(Context {
+        let folder = (found.kind == Models::Text).then(|| found.file.clone());
+        let checkpoint =
+            blocking(move || folder.map(|folder| Checkpoint::open(&folder)).transpose()).await;
+        let checkpoint =
+            checkpoint.map_err(|failure| failure.under(cannot_serve(&name, &found, settings)))?;
+        let version = found.version.map(|number| number.to_string());
+        let metrics = Arc::new(metrics.for_model(&name, version.as_deref(), checkpoint.is_some()));
+        let context = Context {
             name,
-            settings: model_settings,
+            settings: own,
             device,
             lane: lane.clone(),
             metrics,
             health: health.clone(),
-        });
+        };
+        planned.push(Planned { found, context, checkpoint });
     }
 
+    let shares = memory::share_out(&planned, settings.memory_limit)?;
     let mut models: BTreeMap<String, Vec<Arc<Model>>> = BTreeMap::new();
-    for (model, context) in found.iter().zip(contexts) {
-        let (name, timeout) = (context.name.clone(), context.settings.load_timeout.clone());
-        let loaded = within(&timeout, "loading", load(model, context)).await;
-        let loaded = loaded.map_err(|failure| {
-            let source =
-                settings.model_dir.as_deref().filter(|source| !model.file.starts_with(source));
-            let source = source.map(|source| format!(", from {source}")).unwrap_or_default();
-            failure.under(format!("cannot serve model {name:?}: {}{source}", model.file.display()))
-        })?;
-        models.entry(name).or_default().push(Arc::new(loaded));
+    for (Planned { found, context, checkpoint }, share) in planned.into_iter().zip(shares) {
+        let (started, device) = (Instant::now(), context.device);
+        let (name, own, metrics) =
+            (context.name.clone(), context.settings.clone(), context.metrics.clone());
+        let loading = async {
+            match checkpoint.zip(share) {
+                Some((checkpoint, share)) => {
+                    generators::load(&found, checkpoint, share, context, &store, &names).await
+                }
+                None => Ok((scripts::load(&found, context).await?, None)),
+            }
+        };
+        let loaded = within(&own.load_timeout, "loading", loading).await;
+        let (servable, adapters) =
+            loaded.map_err(|failure| failure.under(cannot_serve(&name, &found, settings)))?;
+        tracing::info!(model = name, version = found.version, %device, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
+        let (Found { file, alias, kind, .. }, version) =
+            (&found, found.version.map(|number| number.to_string()));
+        let model = Model {
+            name,
+            version,
+            alias: alias.clone(),
+            kind: *kind,
+            file: file.clone(),
+            settings: own,
+            metrics,
+            servable,
+            adapters,
+        };
+        models.entry(model.name.clone()).or_default().push(Arc::new(model));
     }
-    Ok(Registry { models, default })
+    Ok(Registry { models, default, _store: store })
+}
+
+fn cannot_serve(name: &str, model: &Found, settings: &Settings) -> String {
+    let source = settings.model_dir.as_deref().filter(|source| !model.file.starts_with(source));
+    let source = source.map(|source| format!(", from {source}")).unwrap_or_default();
+    format!("cannot serve model {name:?}: {}{source}", model.file.display())
+}
+
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|_| Failure::new("reading its files ended in a panic"))?
 }
 
 async fn within<T>(
@@ -120,56 +173,4 @@ fn name_models(
         ))),
         default => Ok((names, default)),
     }
-}
-
-async fn load(found: &Found, context: Context) -> Result<Model, Failure> {
-    let started = Instant::now();
-    let (name, settings, metrics, device) =
-        (context.name.clone(), context.settings.clone(), context.metrics.clone(), context.device);
-    let mut servable = TensorModel::load(found.file.clone(), context).await?;
-    let sample =
-        settings.sample.as_deref().map(|sample| read_sample(sample, found, &settings, &servable));
-    servable.warm_up(sample.transpose()?).await?;
-    tracing::info!(model = name, version = found.version, %device, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
-    let version = found.version.map(|number| number.to_string());
-    Ok(Model {
-        name,
-        version,
-        file: found.file.clone(),
-        settings,
-        metrics,
-        servable: Box::new(servable),
-    })
-}
-
-/// `sample` is JSON, or the name of a file beside the model, beside its settings, or from here.
-fn read_sample(
-    sample: &str,
-    found: &Found,
-    settings: &ModelSettings,
-    model: &TensorModel,
-) -> Result<Request, Failure> {
-    let (format, body) = if sample.starts_with(['[', '{']) {
-        (Format::Json, sample.as_bytes().to_vec())
-    } else {
-        let mut beside = std::iter::once(&found.file)
-            .chain(&found.settings_files)
-            .map(|file| file.with_file_name("").join(sample));
-        let path =
-            beside.find(|path| path.exists()).unwrap_or_else(|| Path::new(sample).to_owned());
-        let body = std::fs::read(&path)
-            .map_err(|error| Failure::io(&path, error).under("cannot read its sample"))?;
-        let format = path
-            .extension()
-            .and_then(|extension| Format::from_extension(&extension.to_string_lossy()));
-        (format.unwrap_or(Format::Json), body)
-    };
-    let hints = Hints {
-        datatype_of: &|name, position| model.datatype_of(name, position),
-        csv_header: CsvHeader { names: settings.csv_header.as_deref(), is_present: false },
-    };
-    let decoded = codec::decode(format, &body.into(), hints);
-    Ok(decoded
-        .map_err(|error| Failure::new("its sample is not a valid request").line(error))?
-        .request)
 }

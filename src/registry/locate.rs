@@ -6,7 +6,7 @@ use super::discover::{self, Found, Search};
 use crate::{
     config::{Platform, Settings},
     error::{Failure, listed},
-    store::Store,
+    store::{Store, is_repository_name},
 };
 
 const EXAMPLE: &[u8] = include_bytes!("../../examples/iris/model.pt");
@@ -21,29 +21,27 @@ pub fn locate(settings: &Settings, store: &mut Store) -> Result<Vec<Found>, Fail
         };
         default_folders.iter().find(has_entries).map(|folder| folder.display().to_string())
     });
-    let mut search = Search::new(platform.program.as_deref());
-    let source = match (platform.weights_source(), &folder) {
-        (Some(weights), folder) => {
-            if !weights.contains("://") && !Path::new(weights).exists() {
-                return Err(Failure::new(format!(
-                    "HF_MODEL_ID or OPTION_MODEL_ID is {weights:?}, which is not a path here"
-                ))
-                .line("models from the Hugging Face Hub are not supported; give a path or s3://"));
-            }
-            if let Some(folder) = folder {
-                search.take_surroundings_from(folder, store)?;
-            }
-            weights
-        }
-        (None, Some(folder)) => folder,
-        (None, None) => return example_or_failure(settings, platform, store),
+    let Some(source) = folder.as_deref().or(platform.weights_source()) else {
+        return example_or_failure(settings, platform, store);
     };
-    let found = store.fetch(source).and_then(|path| search.run(&path, store));
-    match found.map_err(|failure| failure.under(format!("cannot load a model from {source}")))? {
-        found if found.is_empty() => Err(Failure::new(format!("there is no model in {source}"))
-            .line("a model is a TorchScript file: model.pt, or a folder's only .pt or .pth")),
-        found => Ok(found),
+    let found = Search { platform, store }.run(folder.as_deref()).map_err(|failure| {
+        let failure = failure.under(format!("cannot load a model from {source}"));
+        let may_be_on_hub = folder.is_some() && source.contains('/') && is_repository_name(source);
+        match may_be_on_hub && !Path::new(source).exists() {
+            true => failure.line(format!("if it is on the Hugging Face Hub, write hf://{source}")),
+            false => failure,
+        }
+    });
+    let mut found = found?;
+    if found.is_empty() {
+        return Err(Failure::new(format!("there is no model in {source}")).line(
+            "a model is a Hugging Face checkpoint, or a TorchScript file: model.pt, or a folder's only .pt or .pth",
+        ));
     }
+    if let [sole] = &mut found[..] {
+        sole.alias.get_or_insert_with(|| source.trim_start_matches("hf://").to_owned());
+    }
+    Ok(found)
 }
 
 fn example_or_failure(
@@ -70,15 +68,10 @@ fn example_or_failure(
             None => {
                 tracing::warn!("no model was given, so the embedded example is served");
                 let file = store.keep("model.pt", EXAMPLE)?.join("model.pt");
-                return Ok(vec![Found {
-                    name: Some("example".into()),
-                    version: None,
-                    file,
-                    settings_files: Vec::new(),
-                }]);
+                return Ok(vec![Found { name: Some("example".into()), ..Found::script(file) }]);
             }
         }
     }
     Err(failure
-        .line("run `berth serve MODEL` with a folder, a model file, an archive or s3://bucket/key"))
+        .line("run `berth serve MODEL` with a folder, a model file, an archive, s3://bucket/key or hf://org/name"))
 }

@@ -33,22 +33,9 @@ pub fn refuse_code(folder: &Path, program: Option<&str>) -> Result<(), Failure> 
         )
         .line("serve the TorchScript file from the archive by itself"));
     }
-    let adapters = folder.join("adapters");
-    if entries(&adapters).is_ok_and(|adapters| !adapters.is_empty()) {
-        return Err(Failure::io(&adapters, "adapters cannot be applied to a TorchScript model")
-            .line("merge them before tracing"));
-    }
-    for file in ["serving.properties", "config.properties"]
-        .into_iter()
-        .filter(|file| folder.join(file).exists())
-    {
-        let path = folder.join(file);
-        if let Some(key) =
-            ["option.model_id", "option.entryPoint"].into_iter().find(|key| mentions(file, key))
-        {
-            return Err(Failure::io(&path, format_args!("{key} is not supported")));
-        }
-        tracing::warn!("{} is not read; put its settings in berth.toml", path.display());
+    let properties = folder.join("config.properties");
+    if properties.exists() {
+        tracing::warn!("{} is not read; put its settings in berth.toml", properties.display());
     }
     Ok(())
 }
@@ -70,21 +57,19 @@ pub fn report_missing_program(program: Option<&str>) -> Result<(), Failure> {
     Ok(())
 }
 
-/// For a folder with no TorchScript file.
+/// For a folder with no weights that berth reads.
 pub fn refuse_other_weights(folder: &Path, files: &[&str]) -> Result<(), Failure> {
+    let trace = "save the model with torch.jit.trace or torch.jit.script";
+    let save = "serve the folder that transformers' save_pretrained writes";
     let kinds = [
-        (".safetensors", "a Hugging Face checkpoint"),
-        ("pytorch_model.bin", "a Hugging Face checkpoint"),
-        (".pt2", "an exported program"),
-        (".onnx", "an ONNX model"),
+        (".safetensors", "these weights have no model.safetensors.index.json", save),
+        (".gguf", "this is a GGUF file, which berth does not read", save),
+        (".pt2", "this is an exported program, which berth does not run", trace),
+        (".onnx", "this is an ONNX model, which berth does not run", trace),
     ];
-    for (ending, kind) in kinds {
+    for (ending, problem, fix) in kinds {
         if let Some(file) = files.iter().find(|file| file.ends_with(ending)) {
-            return Err(Failure::io(
-                &folder.join(file),
-                format_args!("this is {kind}, and berth serves TorchScript"),
-            )
-            .line("save the model with torch.jit.trace or torch.jit.script"));
+            return Err(Failure::io(&folder.join(file), problem).line(fix));
         }
     }
     Ok(())

@@ -28,6 +28,7 @@ const DISK_RESERVE: u64 = 1 << 30;
 /// Each file's size and CRC-32, by its path.
 type Manifest = BTreeMap<String, (u64, u32)>;
 
+#[derive(Clone)]
 pub struct Cache {
     folder: Option<PathBuf>,
     limit: Size,
@@ -67,9 +68,7 @@ impl Cache {
     }
 
     fn look_up_in(&self, root: &Path, identity: &str) -> io::Result<Lookup> {
-        let hash = Sha256::digest(identity);
-        let destination =
-            root.join(hash[..16].iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+        let destination = root.join(super::hex(&Sha256::digest(identity)[..16]));
         let existing = exclusively(root, || Ok(Entry::open(&destination).ok()))?;
         if let Some(entry) = existing {
             if entry.is_whole() {

@@ -1,62 +1,134 @@
-//! Folders, files, archives and S3 become local paths. Sources are never written to.
+//! Folders, files, archives, S3 and the Hub become local paths. Sources are never written to.
 //!
 //! Everything here blocks, so it runs on a thread of its own.
 
 mod archive;
 mod cache;
+mod hub;
 mod s3;
 
 use std::{
+    io::ErrorKind::{NotADirectory, NotFound},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 pub use archive::archive_stem;
 use cache::{Cache, Entry};
+pub use hub::is_repository_name;
 
 use crate::{config::Size, error::Failure};
 
 /// What it returns stays in place for as long as it lives.
 pub struct Store {
     cache: Cache,
+    buckets: s3::Buckets,
     in_use: Vec<Entry>,
     runtime: tokio::runtime::Handle,
+}
+
+enum Source<'a> {
+    Local(&'a Path),
+    S3(&'a str),
+    Hub(&'a str),
+}
+
+impl<'a> Source<'a> {
+    fn parse(source: &'a str) -> Result<Self, Failure> {
+        match source.split_once("://") {
+            None => Ok(Self::Local(Path::new(source))),
+            Some(("file", path)) => Ok(Self::Local(Path::new(path))),
+            Some(("s3", location)) => Ok(Self::S3(location)),
+            Some(("hf", location)) => Ok(Self::Hub(location)),
+            Some((scheme, _)) => {
+                Err(Failure::new(format!("{scheme}:// sources are not supported"))
+                    .line("give a local path, s3:// or hf://"))
+            }
+        }
+    }
+}
+
+/// `None` for a source that is elsewhere.
+pub fn local_path(source: &str) -> Option<&Path> {
+    if let Ok(Source::Local(path)) = Source::parse(source) { Some(path) } else { None }
 }
 
 impl Store {
     pub fn new(cache_dir: Option<PathBuf>, cache_size: Size) -> Self {
         Self {
             cache: Cache::new(cache_dir, cache_size),
+            buckets: s3::Buckets::default(),
             in_use: Vec::new(),
             runtime: tokio::runtime::Handle::current(),
         }
     }
 
-    /// The local file or folder that `source` stands for.
-    pub fn fetch(&mut self, source: &str) -> Result<PathBuf, Failure> {
-        let path = match source.split_once("://") {
-            Some(("s3", location)) => {
-                let (entry, path) = self.runtime.block_on(s3::fetch(location, &self.cache))?;
-                self.in_use.push(entry);
-                return Ok(path);
+    /// The same cache and connections, holding nothing in place.
+    pub fn fork(&self) -> Self {
+        let (cache, buckets) = (self.cache.clone(), self.buckets.clone());
+        Self { cache, buckets, in_use: Vec::new(), runtime: self.runtime.clone() }
+    }
+
+    /// The local file or folder that `source` stands for. With `only`, other files of an S3 prefix
+    /// stay where they are.
+    pub fn fetch(&mut self, source: &str, only: Option<&[&str]>) -> Result<PathBuf, Failure> {
+        let (path, entry) = match Source::parse(source)? {
+            Source::Local(path) => {
+                path.metadata().map_err(|error| Failure::io(path, error))?;
+                (path.to_owned(), None)
             }
-            None => Path::new(source),
-            Some(("file", path)) => Path::new(path),
-            Some((scheme, _)) => {
-                return Err(Failure::new(format!("{scheme}:// sources are not supported"))
-                    .line("give a local path or s3://"));
+            Source::S3(location) => {
+                let (entry, path) =
+                    self.runtime.block_on(self.buckets.fetch(location, only, &self.cache))?;
+                (path, Some(entry))
+            }
+            Source::Hub(location) => hub::fetch(location, &self.cache)?,
+        };
+        self.in_use.extend(entry);
+        Ok(path)
+    }
+
+    /// Text that changes whenever the source's archive, or any of these `files` in it, does.
+    /// `None` only when the source is known to hold none of them.
+    pub fn stamp(&self, source: &str, files: &[&str]) -> Result<Option<String>, Failure> {
+        let stamps: Vec<String> = match Source::parse(source)? {
+            Source::Hub(_) => vec![source.to_owned()],
+            Source::S3(location) => self.runtime.block_on(self.buckets.stamps(location, files))?,
+            Source::Local(path) => {
+                let is_archive = archive_stem(source).is_some() && !path.is_dir();
+                let paths = if is_archive {
+                    vec![path.to_owned()]
+                } else {
+                    files.iter().map(|name| path.join(name)).collect()
+                };
+                let stamp = |path: PathBuf| match identity(&path) {
+                    Ok(identity) => Some(Ok(identity)),
+                    Err(error) if matches!(error.kind(), NotFound | NotADirectory) => None,
+                    Err(error) => Some(Err(Failure::io(&path, error))),
+                };
+                paths.into_iter().filter_map(stamp).collect::<Result<_, _>>()?
             }
         };
-        path.metadata().map_err(|error| Failure::io(path, error))?;
-        Ok(path.to_owned())
+        Ok((!stamps.is_empty()).then(|| stamps.concat()))
+    }
+
+    /// The names of the folders in a folder or under a prefix.
+    pub fn subfolders(&self, source: &str) -> Result<Vec<String>, Failure> {
+        match Source::parse(source)? {
+            Source::S3(location) => self.runtime.block_on(self.buckets.subfolders(location)),
+            Source::Hub(_) => Err(Failure::new("the Hub cannot be listed; give a folder or s3://")),
+            Source::Local(path) => {
+                let entries = std::fs::read_dir(path).map_err(|error| Failure::io(path, error))?;
+                let folders = entries.flatten().filter(|entry| entry.path().is_dir());
+                Ok(folders.filter_map(|entry| entry.file_name().into_string().ok()).collect())
+            }
+        }
     }
 
     /// The folder that holds an archive's contents.
     pub fn unpack(&mut self, file: &Path) -> Result<PathBuf, Failure> {
-        let about = file.metadata().map_err(|error| Failure::io(file, error))?;
-        // The change time moves on any write, even one that restores the modification time.
-        let identity = (about.dev(), about.ino(), about.len(), about.ctime(), about.ctime_nsec());
-        self.cached(&format!("archive {} {identity:?}", file.display()), |staging| {
+        let identity = identity(file).map_err(|error| Failure::io(file, error))?;
+        self.cached(&format!("archive {identity}"), |staging| {
             archive::unpack(file, &file.display().to_string(), staging)
         })
     }
@@ -86,6 +158,21 @@ impl Store {
         self.in_use.push(entry);
         Ok(files)
     }
+}
+
+fn identity(file: &Path) -> std::io::Result<String> {
+    let about = file.metadata()?;
+    // The change time moves on any write, even one that restores the modification time.
+    let marks = (about.dev(), about.ino(), about.len(), about.ctime(), about.ctime_nsec());
+    Ok(format!("{} {marks:?}", file.display()))
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// `name` as a path that cannot leave the folder it is joined to.

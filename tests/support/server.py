@@ -92,7 +92,8 @@ def answer(reply):
 def assert_refused(reply, status, *words):
     assert reply.status_code == status, reply.text
     assert reply.headers["Content-Type"] == "application/json"
-    message = reply.json()["error" if "/v2" in reply.url else "message"]
+    body = reply.json()["error"] if "/v1/" in reply.url else reply.json()
+    message = body["error" if "/v2" in reply.url else "message"]
     for word in words:
         assert word in message
     assert "Traceback" not in message and "frame #" not in message
@@ -108,6 +109,9 @@ class Client:
 
     def post(self, path, timeout=120, **options):
         return requests.post(self.url + path, timeout=timeout, **options)
+
+    def delete(self, path):
+        return requests.delete(self.url + path, timeout=60)
 
     def invoke(self, body, content_type="application/json", accept=None, headers=None, **options):
         if not isinstance(body, str | bytes):

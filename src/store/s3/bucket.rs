@@ -16,6 +16,7 @@ pub struct Object {
     pub etag: Option<String>,
 }
 
+#[derive(Clone)]
 pub struct Bucket {
     pub name: String,
     connection: Connection,
@@ -73,26 +74,53 @@ impl Bucket {
         self.connection.endpoint.as_deref().unwrap_or("AWS")
     }
 
-    /// The object at `key`, or else every object under `key/`.
-    pub async fn find(&mut self, key: &str) -> Result<Vec<Object>, Failure> {
-        let mut found = self.head_or_list(key).await;
-        if let Err(Refusal { region: Some(region), .. }) = &found
+    /// Asks again in the bucket's own region, if S3 names another.
+    async fn in_its_region<T>(
+        &mut self,
+        key: &str,
+        ask: impl AsyncFn(&Self) -> Result<T, Refusal>,
+    ) -> Result<T, Failure> {
+        let mut answer = ask(self).await;
+        if let Err(Refusal { region: Some(region), .. }) = &answer
             && self.client().config().region().is_none_or(|current| current.as_ref() != region)
         {
             self.connection = client::connect(Some(region.clone())).await?;
-            found = self.head_or_list(key).await;
+            answer = ask(self).await;
         }
-        match found.map_err(|refusal| self.explain(key, &refusal))? {
-            objects if objects.is_empty() => Err(Failure::new(format!(
-                "{} is not an object, and there are none under it",
+        answer.map_err(|refusal| self.explain(key, &refusal))
+    }
+
+    /// The object at `key`, or else every object under `key/`, which may be none.
+    pub async fn find(&mut self, key: &str) -> Result<Vec<Object>, Failure> {
+        let objects =
+            self.in_its_region(key, async |bucket| bucket.head_or_list(key).await).await?;
+        if objects.len() > MAX_OBJECTS {
+            return Err(Failure::new(format!(
+                "{} has more than {MAX_OBJECTS} objects",
                 self.url(key)
-            ))),
-            objects if objects.len() > MAX_OBJECTS => {
-                Err(Failure::new(format!("{} has more than {MAX_OBJECTS} objects", self.url(key)))
-                    .line("name the model's own prefix"))
-            }
-            objects => Ok(objects),
+            ))
+            .line("name the model's own prefix"));
         }
+        Ok(objects)
+    }
+
+    /// `prefix` is empty, or ends in a slash. A very long listing is cut short.
+    pub async fn subfolders(&mut self, prefix: &str) -> Result<Vec<String>, Failure> {
+        let list = async |bucket: &Self| {
+            let request = bucket.client().list_objects_v2().bucket(&bucket.name).prefix(prefix);
+            let (mut pages, mut names) =
+                (request.delimiter("/").into_paginator().send(), Vec::new());
+            while names.len() < MAX_OBJECTS
+                && let Some(page) = pages.try_next().await?
+            {
+                let folders = page.common_prefixes().iter().filter_map(|folder| folder.prefix());
+                let found =
+                    folders.filter_map(|folder| folder.strip_prefix(prefix)?.strip_suffix('/'));
+                names.extend(found.map(str::to_owned));
+            }
+            Ok(names)
+        };
+        self.in_its_region(prefix, list).await
     }
 
     async fn head_or_list(&self, key: &str) -> Result<Vec<Object>, Refusal> {

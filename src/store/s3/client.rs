@@ -10,18 +10,15 @@ use aws_sdk_s3::{
 };
 use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
 
-use crate::error::Failure;
+use crate::{error::Failure, store::variable};
 
+#[derive(Clone)]
 pub struct Connection {
     pub client: Client,
     /// `None` for AWS itself.
     pub endpoint: Option<String>,
     /// Why requests go unsigned, when nobody asked for that.
     pub without_credentials: Option<String>,
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 fn is_set_to(name: &str, spellings: [&str; 2]) -> bool {

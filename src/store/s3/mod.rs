@@ -4,10 +4,15 @@ mod bucket;
 mod client;
 mod download;
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use bucket::{Bucket, Object};
 use download::Interruption;
+use parking_lot::Mutex;
 
 use super::{
     archive::{self, archive_stem},
@@ -19,32 +24,99 @@ use crate::error::Failure;
 /// How many times to start over when an object is replaced during its download.
 const RESTARTS: usize = 3;
 
-/// `location` is `bucket/key-or-prefix`. Returns the entry, and the file or folder within it.
-pub async fn fetch(location: &str, cache: &Cache) -> Result<(Entry, PathBuf), Failure> {
-    let (bucket, key) = location.split_once('/').unwrap_or((location, ""));
-    let mut bucket = Bucket::open(bucket).await?;
-    let mut restarts = 0;
-    loop {
-        match fetch_once(&mut bucket, key, cache).await {
-            Ok(fetched) => return Ok(fetched),
-            Err(Interruption::Failed(failure)) => return Err(failure),
-            Err(Interruption::Replaced(url)) if restarts == RESTARTS => {
-                return Err(Failure::new(format!("{url} keeps changing during its download")));
-            }
-            Err(Interruption::Replaced(url)) => {
-                tracing::warn!(url, "the object changed during its download, which starts over")
-            }
-        }
-        restarts += 1;
+/// Connections by bucket, so that credentials and regions are looked up once.
+#[derive(Clone, Default)]
+pub struct Buckets(Arc<Mutex<HashMap<String, Bucket>>>);
+
+/// Each `location` is `bucket/key-or-prefix`.
+impl Buckets {
+    async fn with<T>(
+        &self,
+        location: &str,
+        work: impl AsyncFnOnce(&mut Bucket, &str) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let (name, key) = location.split_once('/').unwrap_or((location, ""));
+        let known = self.0.lock().get(name).cloned();
+        let mut bucket = match known {
+            Some(bucket) => bucket,
+            None => Bucket::open(name).await?,
+        };
+        let done = work(&mut bucket, key).await?;
+        self.0.lock().insert(name.to_owned(), bucket);
+        Ok(done)
     }
+
+    /// Returns the entry, and the file or folder within it.
+    pub async fn fetch(
+        &self,
+        location: &str,
+        only: Option<&[&str]>,
+        cache: &Cache,
+    ) -> Result<(Entry, PathBuf), Failure> {
+        let fetch = async |bucket: &mut Bucket, key: &str| {
+            let mut restarts = 0;
+            loop {
+                match fetch_once(bucket, key, only, cache).await {
+                    Ok(fetched) => return Ok(fetched),
+                    Err(Interruption::Failed(failure)) => return Err(failure),
+                    Err(Interruption::Replaced(url)) if restarts == RESTARTS => {
+                        return Err(Failure::new(format!(
+                            "{url} keeps changing during its download"
+                        )));
+                    }
+                    Err(Interruption::Replaced(url)) => {
+                        tracing::warn!(
+                            url,
+                            "the object changed during its download, which starts over"
+                        )
+                    }
+                }
+                restarts += 1;
+            }
+        };
+        self.with(location, fetch).await
+    }
+
+    pub async fn stamps(&self, location: &str, only: &[&str]) -> Result<Vec<String>, Failure> {
+        let stamp = |Object { key, size, etag }| format!("{key} {size} {etag:?}");
+        self.with(location, async |bucket, key| {
+            Ok(find(bucket, key, Some(only)).await?.into_iter().map(stamp).collect())
+        })
+        .await
+    }
+
+    pub async fn subfolders(&self, location: &str) -> Result<Vec<String>, Failure> {
+        let folder = format!("{}/", location.trim_end_matches('/'));
+        self.with(&folder, async |bucket, prefix| bucket.subfolders(prefix).await).await
+    }
+}
+
+async fn find(
+    bucket: &mut Bucket,
+    key: &str,
+    only: Option<&[&str]>,
+) -> Result<Vec<Object>, Failure> {
+    let mut objects = bucket.find(key).await?;
+    objects.retain(|object| {
+        let name = object.key[key.len()..].trim_start_matches('/');
+        name.is_empty() || only.is_none_or(|names| names.contains(&name))
+    });
+    Ok(objects)
 }
 
 async fn fetch_once(
     bucket: &mut Bucket,
     key: &str,
+    only: Option<&[&str]>,
     cache: &Cache,
 ) -> Result<(Entry, PathBuf), Interruption> {
-    let objects = bucket.find(key).await?;
+    let objects = find(bucket, key, only).await?;
+    if objects.is_empty() {
+        let url = bucket.url(key);
+        return Err(
+            Failure::new(format!("{url} is not an object, and there are none under it")).into()
+        );
+    }
     let is_one_object = matches!(&objects[..], [object] if object.key == key);
     let is_archive = is_one_object && archive_stem(key).is_some();
     let prefix_length =

@@ -1,10 +1,16 @@
 //! Prometheus metrics. No label comes from a caller.
 
+mod generation;
+
 use std::{
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Instant,
 };
 
+pub use generation::GenerationMetrics;
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::text::encode,
@@ -30,6 +36,7 @@ pub struct Metrics {
     batch_requests: Family<ModelLabels, Histogram>,
     queue_depth: Family<ModelLabels, Gauge>,
     non_finite: Family<ModelLabels, Counter>,
+    generation: generation::Families,
 }
 
 /// One model's series, looked up once.
@@ -45,6 +52,7 @@ pub struct ModelMetrics {
     pub non_finite: Counter,
     pub answered: AtomicU64,
     pub failed: AtomicU64,
+    pub generation: Option<Arc<GenerationMetrics>>,
 }
 
 /// A histogram, with the sum and count of what it has seen since its mean was last taken.
@@ -84,8 +92,10 @@ impl Measure {
 impl Metrics {
     pub fn new() -> Self {
         let counts = || Histogram::new(exponential_buckets(1.0, 2.0, 13));
+        let mut registry = Registry::with_prefix("berth");
         let mut all = Self {
-            registry: Registry::with_prefix("berth"),
+            generation: generation::Families::register(&mut registry),
+            registry,
             requests: Family::default(),
             errors: Family::default(),
             stages: Family::new_with_constructor(|| {
@@ -127,7 +137,7 @@ impl Metrics {
         all
     }
 
-    pub fn for_model(&self, name: &str, version: Option<&str>) -> ModelMetrics {
+    pub fn for_model(&self, name: &str, version: Option<&str>, generates: bool) -> ModelMetrics {
         let labels = model_labels(name, version.unwrap_or_default());
         let timer = |stage| {
             Measure::new(self.stages.get_or_create_owned(&(labels.clone(), [("stage", stage)])))
@@ -143,20 +153,23 @@ impl Metrics {
             non_finite: self.non_finite.get_or_create_owned(&labels),
             answered: AtomicU64::new(0),
             failed: AtomicU64::new(0),
+            generation: generates.then(|| Arc::new(self.generation.for_model(&labels))),
             labels,
         }
     }
 
     pub fn count_request(&self, model: Option<&ModelMetrics>, protocol: &'static str, status: u16) {
-        let labels = model.map_or_else(|| model_labels("", ""), |model| model.labels.clone());
-        let labels = (labels, ([("protocol", protocol)], [("status", status)]));
-        self.requests.get_or_create(&labels).inc();
-        if status >= 400 {
-            self.errors.get_or_create(&labels).inc();
+        self.requests.get_or_create(&request_labels(model, protocol, status)).inc();
+        match model {
+            _ if status >= 400 => self.count_error(model, protocol, status),
+            Some(model) => _ = model.answered.fetch_add(1, Relaxed),
+            None => {}
         }
-        if let Some(model) = model {
-            if status >= 400 { &model.failed } else { &model.answered }.fetch_add(1, Relaxed);
-        }
+    }
+
+    pub fn count_error(&self, model: Option<&ModelMetrics>, protocol: &'static str, status: u16) {
+        self.errors.get_or_create(&request_labels(model, protocol, status)).inc();
+        model.into_iter().for_each(|model| _ = model.failed.fetch_add(1, Relaxed));
     }
 
     pub fn render(&self) -> String {
@@ -165,6 +178,15 @@ impl Metrics {
         _ = encode(&mut text, &self.registry);
         text
     }
+}
+
+fn request_labels(
+    model: Option<&ModelMetrics>,
+    protocol: &'static str,
+    status: u16,
+) -> RequestLabels {
+    let labels = model.map_or_else(|| model_labels("", ""), |model| model.labels.clone());
+    (labels, ([("protocol", protocol)], [("status", status)]))
 }
 
 fn model_labels(name: &str, version: &str) -> ModelLabels {

@@ -1,0 +1,248 @@
+//! The path that every request for text takes, whatever its dialect: find the adapter, queue the
+//! prompts, and reply whole or as a stream.
+
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
+
+use actix_web::{HttpRequest, HttpResponse, HttpResponseBuilder, web};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::{Shared, State, body, call::Call, errors::ErrorShape, exchange, streaming, with_body};
+use crate::{
+    codec::generation::{Exchange, Heading, Part, Whole},
+    config::StreamFormat,
+    error::{Error, Kind, Result, quoted},
+    generation::{Completion, Event, Generation, Prompt, Request},
+    registry::Model,
+};
+
+/// A byte costs about this many times more to tokenise than to parse.
+const TOKENISING_COST: usize = 32;
+/// How many of one request's records, or adapters, are worked on together.
+const AT_ONCE: usize = 64;
+
+/// One request to one model.
+pub struct Target {
+    pub state: Shared,
+    pub call: Arc<Call>,
+    pub model: Arc<Model>,
+    /// The adapters that were named outside the body.
+    pub adapters: Vec<String>,
+    pub errors: ErrorShape,
+}
+
+/// Reads and decodes a body whose model may not be known yet.
+pub async fn decode<T: Send + 'static>(
+    state: &State,
+    call: &Call,
+    http: &HttpRequest,
+    payload: web::Payload,
+    decode: impl FnOnce(Bytes) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let timeouts = state.registry.all().map(|model| &model.settings.request_timeout);
+    let longest = timeouts.max_by_key(|timeout| timeout.value);
+    let timeout = call.model.get().map(|model| &model.settings.request_timeout).or(longest);
+    let timeout = timeout.ok_or_else(|| Error::new(Kind::NotFound, "there is no model"))?;
+    let work = async {
+        let body = body::read(http, payload, &state.settings.max_request_size, false).await?;
+        let started = Instant::now();
+        let decoded = state.pool.admit(body.size(), move || decode(body.expand()?)).await;
+        call.model.get().into_iter().for_each(|model| model.metrics.decode.record_since(started));
+        decoded
+    };
+    exchange::within(state, call, timeout, work).await
+}
+
+impl Target {
+    /// `adapter` is the one whose name stood for the model's.
+    pub fn new(
+        state: Shared,
+        call: Arc<Call>,
+        http: &HttpRequest,
+        (model, adapter): (&Arc<Model>, Option<String>),
+        errors: ErrorShape,
+    ) -> Result<Self> {
+        call.model.get_or_init(|| model.clone());
+        if model.servable.generation().is_none() {
+            return Err(Error::bad_input(format!(
+                "model {} takes tensors, and does not generate text",
+                model.name
+            )));
+        }
+        let adapters = exchange::adapters_outside_body(http).into_iter().chain(adapter).collect();
+        Ok(Self { state, call, model: model.clone(), adapters, errors })
+    }
+
+    pub async fn within_deadline<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        exchange::within(&self.state, &self.call, &self.model.settings.request_timeout, work).await
+    }
+
+    /// Settles each part's adapter, which all the ways of naming one must agree on.
+    pub fn choose_adapters(
+        &self,
+        exchange: &mut Exchange,
+        by_model_name: Option<String>,
+    ) -> Result<()> {
+        for part in &mut exchange.parts {
+            let mut named = self.adapters.iter().chain(&by_model_name).chain(&part.adapter);
+            let first = named.next().cloned();
+            if let Some((first, other)) =
+                first.as_ref().zip(named.find(|other| Some(*other) != first.as_ref()))
+            {
+                return Err(Error::bad_input(format!(
+                    "the request names two adapters, {} and {}",
+                    quoted(first),
+                    quoted(other)
+                )));
+            }
+            part.adapter = first.or_else(|| self.model.adapters.as_ref()?.own.clone());
+        }
+        Ok(())
+    }
+
+    async fn start(&self, Part { adapter, prompts, options }: Part) -> Result<Generation> {
+        let adapter = match (&adapter, &self.model.adapters) {
+            (Some(name), Some(adapters)) => Some(adapters.get(name).await?),
+            _ => exchange::refuse_adapter(adapter.as_deref()).map(|()| None)?,
+        };
+        let size = |prompt: &Prompt| match prompt {
+            Prompt::Text(text) => text.len() * TOKENISING_COST,
+            Prompt::Tokens(ids) => ids.len() * TOKENISING_COST,
+            Prompt::Chat(_) => usize::MAX,
+        };
+        let size =
+            prompts.iter().map(size).fold(0, usize::saturating_add).saturating_mul(options.n);
+        let (model, deadline) =
+            (self.model.clone(), self.call.started + self.model.settings.request_timeout.value);
+        let generate =
+            move || model.servable.generate(Request { prompts, options, adapter }, deadline);
+        self.state.pool.admit(size, generate).await
+    }
+
+    async fn complete(&self, part: Part) -> Result<Vec<Completion>> {
+        let Generation { mut completions, mut events } = self.start(part).await?;
+        let mut unfinished = completions.len();
+        while unfinished > 0 {
+            let event = received(events.recv().await)?;
+            unfinished -= usize::from(event.finish.is_some());
+            completions[event.completion].absorb(event);
+        }
+        Ok(completions)
+    }
+
+    fn heading(&self, exchange: &Exchange) -> Heading {
+        let adapter = exchange
+            .parts
+            .first()
+            .filter(|_| exchange.parts.len() == 1)
+            .and_then(|part| part.adapter.clone());
+        Heading {
+            id: self.call.body_id.get().unwrap_or(&self.call.id).clone(),
+            model: adapter.unwrap_or_else(|| self.model.name.clone()),
+            version: self.model.version.clone(),
+            created: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),
+        }
+    }
+
+    /// Each part holds only its own adapter, so that a list can name more than fit in memory.
+    async fn whole(&self, exchange: Exchange) -> Result<Whole> {
+        let (heading, Exchange { parts, reply, .. }) = (self.heading(&exchange), exchange);
+        let completions: Vec<_> = stream::iter(parts)
+            .map(|part| self.complete(part))
+            .buffered(self.at_once())
+            .try_concat()
+            .await?;
+        let size = completions
+            .iter()
+            .map(|one| one.text.len() + 1024 * (one.tokens.len() + one.scored_prompt.len()))
+            .sum();
+        let model = self.model.clone();
+        self.state
+            .pool
+            .run(size, move || model.metrics.encode.time(|| reply.whole(&heading, completions)))
+            .await
+    }
+
+    /// A request must not fill the queue by itself.
+    fn at_once(&self) -> usize {
+        AT_ONCE.min(self.model.settings.max_queue.value)
+    }
+
+    pub async fn answer(
+        self,
+        mut exchange: Exchange,
+        format: StreamFormat,
+    ) -> Result<HttpResponse> {
+        let mut response = naming_adapters([&exchange]);
+        if !exchange.is_streamed {
+            let Whole { body, json_length } = self.within_deadline(self.whole(exchange)).await?;
+            return Ok(with_body(response, body, json_length));
+        }
+        let heading = self.heading(&exchange);
+        let (Some(part), None) = (exchange.parts.pop(), exchange.parts.pop()) else {
+            return Err(Error::bad_input("a stream takes one adapter for all of its inputs"));
+        };
+        // Until the first token, a failure can still have its own status.
+        let begin = async {
+            let mut generation = self.start(part).await?;
+            Ok((received(generation.events.recv().await)?, generation))
+        };
+        let (first, generation) = self.within_deadline(begin).await?;
+        Ok(streaming::respond(
+            &mut response,
+            format,
+            streaming::Source { target: self, heading, reply: exchange.reply, generation },
+            first,
+        ))
+    }
+
+    /// One line for each record, in order.
+    pub async fn answer_lines(
+        self,
+        records: Vec<(usize, Exchange)>,
+        media_type: &str,
+    ) -> Result<HttpResponse> {
+        let mut response = naming_adapters(records.iter().map(|(_, exchange)| exchange));
+        let line = async |(number, exchange): (usize, Exchange)| {
+            let whole = match exchange.is_streamed {
+                true => Err(Error::bad_input("a record of JSON Lines cannot be streamed")),
+                false => self.whole(exchange).await,
+            };
+            Ok([whole.map_err(|error| error.at(format_args!("line {number}")))?.body, vec![b'\n']]
+                .concat())
+        };
+        let body: Vec<u8> = self
+            .within_deadline(stream::iter(records).map(line).buffered(self.at_once()).try_concat())
+            .await?;
+        Ok(response.content_type(media_type).body(body))
+    }
+}
+
+pub fn received(event: Option<Result<Event>>) -> Result<Event> {
+    event.unwrap_or_else(|| {
+        Err(Error::new(Kind::Internal, "the model stopped while it held this request"))
+    })
+}
+
+fn naming_adapters<'a>(exchanges: impl IntoIterator<Item = &'a Exchange>) -> HttpResponseBuilder {
+    /// Proxies refuse long headers.
+    const MAX_NAMES: usize = 16;
+    let mut names: Vec<&str> = Vec::new();
+    for name in exchanges
+        .into_iter()
+        .flat_map(|exchange| &exchange.parts)
+        .filter_map(|part| part.adapter.as_deref())
+    {
+        if names.len() < MAX_NAMES && !names.contains(&name) && !name.contains(char::is_control) {
+            names.push(name);
+        }
+    }
+    let mut response = HttpResponse::Ok();
+    if !names.is_empty() {
+        response.insert_header(("berth-adapter", names.join(", ")));
+    }
+    response
+}

@@ -1,0 +1,67 @@
+//! OpenAI's routes.
+
+use std::sync::Arc;
+
+use actix_web::{HttpRequest, HttpResponse, web};
+use serde_json::json;
+
+use super::{
+    Shared,
+    call::Call,
+    errors::ErrorShape,
+    generation::{self, Target},
+    route,
+};
+use crate::{
+    codec::generation::{Exchange, Fields, openai},
+    config::StreamFormat,
+    error::Result,
+};
+
+/// A longer list of adapters is cut short; `/adapters` has pages.
+const MAX_LISTED: usize = 10_000;
+
+pub fn routes(config: &mut web::ServiceConfig) {
+    let both = |end| route([&format!("/v1/{end}"), &format!("/openai/v1/{end}")]);
+    config
+        .service(both("chat/completions").post(async |state, call, http, payload| {
+            generate(state, call, http, payload, openai::chat).await
+        }))
+        .service(both("completions").post(async |state, call, http, payload| {
+            generate(state, call, http, payload, openai::completion).await
+        }))
+        .service(both("models").get(models));
+}
+
+async fn generate(
+    state: Shared,
+    call: web::ReqData<Arc<Call>>,
+    http: HttpRequest,
+    payload: web::Payload,
+    decode: fn(Fields) -> Result<Exchange>,
+) -> Result<HttpResponse> {
+    let decode = move |body: bytes::Bytes| decode(Fields::parse(&body)?);
+    let mut exchange = generation::decode(&state, &call, &http, payload, decode).await?;
+    let found = match exchange.model.as_deref().filter(|name| !name.is_empty()) {
+        Some(name) => state.registry.resolve(name, None).await?,
+        None => (state.registry.default_model()?, None),
+    };
+    let target = Target::new(state.clone(), call.into_inner(), &http, found, ErrorShape::OpenAi)?;
+    target.choose_adapters(&mut exchange, None)?;
+    target.answer(exchange, StreamFormat::Events).await
+}
+
+/// KServe's v1 protocol has the same route, and reads `models`.
+async fn models(state: Shared) -> HttpResponse {
+    let entry = |id: &str, root: Option<&str>, parent: Option<&str>| json!({"id": id, "object": "model", "created": state.started, "owned_by": "berth", "root": root, "parent": parent});
+    let mut data = Vec::new();
+    for model in state.registry.latest() {
+        data.push(entry(&model.name, model.alias.as_deref(), None));
+        let adapters = model.adapters.iter().flat_map(|adapters| adapters.list("", MAX_LISTED));
+        data.extend(
+            adapters.map(|(name, known)| entry(&name, Some(&known.source), Some(&model.name))),
+        );
+    }
+    let names: Vec<_> = state.registry.names().collect();
+    HttpResponse::Ok().json(json!({"object": "list", "data": data, "models": names}))
+}

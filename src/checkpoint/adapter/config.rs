@@ -1,0 +1,121 @@
+//! What `adapter_config.json` says about the arithmetic. Which modules it targets is read from
+//! the tensors.
+
+use std::path::Path;
+
+use onig::{Regex, RegexOptions, Syntax};
+use serde_json::Value;
+
+use crate::{checkpoint::JsonFile, error::Failure};
+
+pub const FILE: &str = "adapter_config.json";
+
+const OTHER_ARITHMETIC: [&str; 8] = [
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "monteclora_config",
+    "target_parameters",
+    "use_bdlora",
+    "use_qalora",
+];
+/// The others move part of the base's weights into the adapter.
+const INITS_THAT_KEEP_THE_BASE: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
+
+pub struct Config {
+    pub file: JsonFile,
+    pub uses_dora: bool,
+    pub ties_weights: bool,
+    saved_modules: Vec<String>,
+    is_rank_stabilised: bool,
+    rank: PerModule,
+    alpha: PerModule,
+}
+
+struct PerModule {
+    default: f64,
+    /// The first that matches wins.
+    patterns: Vec<(Regex, f64)>,
+}
+
+impl PerModule {
+    fn read(file: &JsonFile, key: &str, patterns_key: &str) -> Result<Self, Failure> {
+        let section = file.section(&[patterns_key])?;
+        let compile = |pattern: &String| {
+            let whole = format!(r"^(.*\.)?({pattern})$");
+            let regex =
+                Regex::with_options(&whole, RegexOptions::REGEX_OPTION_NONE, Syntax::python());
+            let invalid = |error| file.refuse(format_args!("{patterns_key}: {pattern}: {error}"));
+            Ok((regex.map_err(invalid)?, section.required(pattern)?))
+        };
+        let patterns = section.fields.keys().map(compile).collect::<Result<_, Failure>>()?;
+        Ok(Self { default: file.or(key, 8.0)?, patterns })
+    }
+
+    fn at(&self, path: &str) -> f64 {
+        // `is_match` panics on a pattern that backtracks too much.
+        let matches = |regex: &Regex| {
+            let (options, limits) = (onig::SearchOptions::SEARCH_OPTION_NONE, Default::default());
+            matches!(regex.match_with_param(path, 0, options, None, limits), Ok(Some(_)))
+        };
+        self.patterns.iter().find(|(regex, _)| matches(regex)).map_or(self.default, |found| found.1)
+    }
+}
+
+impl Config {
+    pub fn read(folder: &Path) -> Result<Self, Failure> {
+        let file = JsonFile::read(&folder.join(FILE))?;
+        let merge = "merge it into its base with PEFT, and serve the result";
+        let kind: String = file.required("peft_type")?;
+        if !kind.eq_ignore_ascii_case("lora") {
+            return Err(file.refuse(format_args!("peft_type is {kind}, not LORA")).line(merge));
+        }
+        if let Some(key) = OTHER_ARITHMETIC.into_iter().find(|key| file.is_set(key)) {
+            return Err(file.refuse(format_args!("{key} is not implemented")).line(merge));
+        }
+        if let Some(Value::String(init)) = file.fields.get("init_lora_weights")
+            && !INITS_THAT_KEEP_THE_BASE.contains(&init.to_lowercase().as_str())
+        {
+            return Err(file
+                .refuse(format_args!("init_lora_weights is {init}, which alters the base"))
+                .line("save it with PEFT's path_initial_model_for_weight_conversion"));
+        }
+        Ok(Self {
+            uses_dora: file.or("use_dora", false)?,
+            ties_weights: file.or("ensure_weight_tying", false)?,
+            saved_modules: file.or("modules_to_save", Vec::new())?,
+            is_rank_stabilised: file.or("use_rslora", false)?,
+            rank: PerModule::read(&file, "r", "rank_pattern")?,
+            alpha: PerModule::read(&file, "lora_alpha", "alpha_pattern")?,
+            file,
+        })
+    }
+
+    /// The base that it records, which may be a quantised twin or a path that has gone.
+    pub fn base(&self) -> Option<&str> {
+        self.file.fields.get("base_model_name_or_path")?.as_str().filter(|name| !name.is_empty())
+    }
+
+    pub fn rank(&self, path: &str) -> usize {
+        (self.rank.at(path) as usize).max(1)
+    }
+
+    pub fn scale(&self, path: &str) -> f64 {
+        let rank = self.rank(path) as f64;
+        self.alpha.at(path) / if self.is_rank_stabilised { rank.sqrt() } else { rank }
+    }
+
+    /// Whether PEFT trained a copy of this module, and not the base's own tensor.
+    pub fn saves_a_copy_of(&self, path: &str) -> bool {
+        self.saved_modules.iter().any(|ending| path.ends_with(ending))
+    }
+
+    pub fn trainable_tokens(&self, path: &str) -> Option<Vec<u32>> {
+        let ids = match self.file.fields.get("trainable_token_indices")? {
+            Value::Object(by_module) => by_module.iter().find(|(key, _)| path.ends_with(*key))?.1,
+            ids => ids,
+        };
+        serde_json::from_value(ids.clone()).ok()
+    }
+}

@@ -1,0 +1,208 @@
+//! Gives each of an adapter's tensors its module and its role, and checks its shape.
+
+use std::collections::BTreeMap;
+
+use super::{Change, Config, LowRank};
+use crate::{
+    checkpoint::{ModuleId, Modules, Shape, modules::check_tensor},
+    error::some_of,
+    tensor::HostTensor,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Role {
+    A,
+    B,
+    BBias,
+    Magnitude,
+    Rows,
+    Weight,
+    Bias,
+    /// The base's own tensor, saved beside the copy that takes its place.
+    Shadowed,
+}
+
+/// What follows a module's path.
+const ENDINGS: [(&str, Role); 17] = [
+    (".lora_A.weight", Role::A),
+    (".lora_B.weight", Role::B),
+    (".lora_B.bias", Role::BBias),
+    (".lora_embedding_A", Role::A),
+    (".lora_embedding_B", Role::B),
+    (".lora_magnitude_vector", Role::Magnitude),
+    (".lora_magnitude_vector.weight", Role::Magnitude),
+    (".token_adapter.trainable_tokens_delta", Role::Rows),
+    (".token_adapter.base_layer.weight", Role::Weight),
+    (".base_layer.weight", Role::Weight),
+    (".base_layer.bias", Role::Bias),
+    (".modules_to_save.weight", Role::Weight),
+    (".modules_to_save.bias", Role::Bias),
+    (".original_module.weight", Role::Shadowed),
+    (".original_module.bias", Role::Shadowed),
+    (".weight", Role::Weight),
+    (".bias", Role::Bias),
+];
+
+/// One module's tensors, with their names.
+#[derive(Default)]
+struct Saved {
+    /// As the adapter spells it, which is what its patterns are matched against.
+    path: String,
+    tensors: BTreeMap<Role, (String, HostTensor)>,
+}
+
+/// The changes, and the size of the vocabulary that they leave.
+pub fn fit(
+    tensors: BTreeMap<String, HostTensor>,
+    config: &Config,
+    modules: &Modules,
+) -> Result<(Vec<(ModuleId, Change)>, usize), String> {
+    let mut saved = sort_by_module(tensors, modules)?;
+    if modules.is_tied {
+        follow_tie(&mut saved, config, modules);
+    }
+    let rows_of = |id| saved.get(&id)?.tensors.get(&Role::Weight)?.1.rows();
+    let usual = modules.all[modules.embedding].shape.sides().0;
+    let [vocabulary, scored] =
+        [modules.embedding, modules.head].map(|id| rows_of(id).unwrap_or(usual));
+    if scored > vocabulary || scored == 0 {
+        return Err(format!("its lm_head has {scored} tokens, and its embedding {vocabulary}"));
+    }
+    let change = |(id, saved): (ModuleId, Saved)| {
+        let module = &modules.all[id];
+        let shape = match module.shape {
+            Shape::Embedding { width, .. } if id == modules.embedding => {
+                Shape::Embedding { rows: vocabulary, width }
+            }
+            Shape::Linear { inputs, is_transposed, .. } if id == modules.head => {
+                Shape::Linear { inputs, outputs: scored, is_transposed }
+            }
+            shape => shape,
+        };
+        let has_rows = id == modules.head || matches!(shape, Shape::Embedding { .. });
+        Ok((id, saved.into_change(shape, has_rows, config)?))
+    };
+    Ok((saved.into_iter().map(change).collect::<Result<_, String>>()?, vocabulary))
+}
+
+fn sort_by_module(
+    tensors: BTreeMap<String, HostTensor>,
+    modules: &Modules,
+) -> Result<BTreeMap<ModuleId, Saved>, String> {
+    let (mut saved, mut leftovers) = (BTreeMap::<_, Saved>::new(), Vec::new());
+    for (name, tensor) in tensors {
+        let name = name.strip_prefix("base_model.model.").unwrap_or(&name);
+        // A trainer's own state dict keeps the adapter's name in each key.
+        let key = name.replace(".default", "");
+        let place = ENDINGS.iter().find_map(|&(ending, role)| {
+            let path = key.strip_suffix(ending)?;
+            Some((modules.find(path)?, path, role))
+        });
+        let is_placed = place.is_some_and(|(id, path, role)| {
+            let module = saved.entry(id).or_default();
+            module.path = path.to_owned();
+            let earlier = module.tensors.insert(role, (name.to_owned(), tensor.clone()));
+            earlier.is_none_or(|(_, earlier)| earlier == tensor)
+        });
+        leftovers.extend((!is_placed).then(|| name.to_owned()));
+    }
+    if !leftovers.is_empty() {
+        return Err(format!("these tensors match no layer of the model: {}", some_of(&leftovers)));
+    }
+    if saved.is_empty() {
+        return Err("it has no tensors, so it would change nothing".into());
+    }
+    Ok(saved)
+}
+
+/// Where the embedding and the head are one tensor, what is written into one is in both.
+fn follow_tie(saved: &mut BTreeMap<ModuleId, Saved>, config: &Config, modules: &Modules) {
+    let (embedding, head) = (modules.embedding, modules.head);
+    let is_copy = |id: ModuleId| config.saves_a_copy_of(&modules.all[id].path);
+    let shares_weight = config.ties_weights || !(is_copy(embedding) || is_copy(head));
+    let shared = [
+        (embedding, Role::Weight, head, Role::Weight, shares_weight),
+        (head, Role::Weight, embedding, Role::Weight, shares_weight),
+        (embedding, Role::Rows, head, Role::Rows, !is_copy(head)),
+        (embedding, Role::A, head, Role::B, config.ties_weights),
+        (embedding, Role::B, head, Role::A, config.ties_weights),
+    ];
+    for (source, source_role, target, role, _) in shared.into_iter().filter(|entry| entry.4) {
+        let Some(Saved { path, tensors }) = saved.get(&source) else { continue };
+        let Some((name, tensor)) = tensors.get(&source_role) else { continue };
+        let tensor = if role == source_role { Some(tensor.clone()) } else { tensor.transposed() };
+        let (path, named) = (path.clone(), tensor.map(|tensor| (name.clone(), tensor)));
+        let target = saved.entry(target).or_insert(Saved { path, ..Saved::default() });
+        if let Some(named) = named {
+            target.tensors.entry(role).or_insert(named);
+        }
+    }
+}
+
+impl Saved {
+    fn take(&mut self, role: Role, shape: &[usize]) -> Result<Option<HostTensor>, String> {
+        let check =
+            |(name, tensor): (String, _)| check_tensor(&name, &tensor, shape).map(|()| tensor);
+        self.tensors.remove(&role).map(check).transpose()
+    }
+
+    fn into_change(
+        mut self,
+        shape: Shape,
+        has_rows: bool,
+        config: &Config,
+    ) -> Result<Change, String> {
+        let mut change =
+            Change { weight: self.take(Role::Weight, &shape.of_weight())?, ..Change::default() };
+        if change.weight.is_some() {
+            self.tensors.remove(&Role::Shadowed);
+        }
+        if !matches!(shape, Shape::Embedding { .. }) {
+            change.bias = self.take(Role::Bias, &[shape.sides().1])?;
+        }
+        if !matches!(shape, Shape::Norm { .. }) {
+            change.low_rank = self.take_low_rank(shape, config)?;
+        }
+        if has_rows && self.tensors.contains_key(&Role::Rows) {
+            change.rows = self.take_rows(&shape.of_weight(), config)?;
+        }
+        match self.tensors.into_values().next() {
+            Some((name, _)) => Err(format!("{name} does not go with its layer and its config")),
+            None => Ok(change),
+        }
+    }
+
+    fn take_low_rank(&mut self, shape: Shape, config: &Config) -> Result<Option<LowRank>, String> {
+        let (path, (inputs, outputs)) = (self.path.clone(), shape.sides());
+        let rank = config.rank(&path);
+        let (a, b) =
+            match (self.take(Role::A, &[rank, inputs])?, self.take(Role::B, &[outputs, rank])?) {
+                (Some(a), Some(b)) => (a, b),
+                (None, None) => return Ok(None),
+                _ => return Err(format!("{path} has only one of lora_A and lora_B")),
+            };
+        let mut pair = LowRank { a, b, scale: config.scale(&path), bias: None, magnitude: None };
+        if config.uses_dora {
+            let magnitude = self.take(Role::Magnitude, &[outputs])?;
+            pair.magnitude = Some(magnitude.ok_or(format!("{path} has no lora_magnitude_vector"))?);
+        } else {
+            pair.bias = self.take(Role::BBias, &[outputs])?;
+        }
+        Ok(Some(pair))
+    }
+
+    fn take_rows(
+        &mut self,
+        table: &[usize],
+        config: &Config,
+    ) -> Result<Option<(Vec<u32>, HostTensor)>, String> {
+        let ids = config.trainable_tokens(&self.path).or(config.trainable_tokens("embed_tokens"));
+        let ids = ids.or(config.trainable_tokens("wte"));
+        let ids =
+            ids.filter(|ids| ids.iter().all(|&id| (id as usize) < table[0])).ok_or(format!(
+                "trainable_token_indices must list rows of {}, which has {}",
+                self.path, table[0]
+            ))?;
+        Ok(self.take(Role::Rows, &[ids.len(), table[1]])?.map(|values| (ids, values)))
+    }
+}

@@ -1,0 +1,87 @@
+//! Matches a PEFT LoRA adapter to a model. Every tensor is applied, or the adapter is refused.
+
+mod config;
+mod fit;
+
+use std::path::{Path, PathBuf};
+
+use config::Config;
+pub use config::FILE as CONFIG_FILE;
+
+use super::{ModuleId, Modules, Tensors, TextKit};
+use crate::{error::Failure, tensor::HostTensor};
+
+/// Every file that is read. A trainer leaves much more in the same folder.
+pub const FILES: [&str; 7] = [
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    CONFIG_FILE,
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+];
+
+pub struct AdapterFiles {
+    pub changes: Vec<(ModuleId, Change)>,
+    /// The rows of its embedding, which it may have resized.
+    pub vocabulary: usize,
+    pub text: TextKit,
+}
+
+/// What an adapter does to one module.
+#[derive(Default)]
+pub struct Change {
+    pub weight: Option<HostTensor>,
+    pub bias: Option<HostTensor>,
+    /// Rows of the weight that are replaced.
+    pub rows: Option<(Vec<u32>, HostTensor)>,
+    pub low_rank: Option<LowRank>,
+}
+
+/// Adds `scale * (x · aᵀ · bᵀ + bias)`.
+pub struct LowRank {
+    pub a: HostTensor,
+    pub b: HostTensor,
+    pub scale: f64,
+    pub bias: Option<HostTensor>,
+    /// DoRA: the length that each output's weights are then given.
+    pub magnitude: Option<HostTensor>,
+}
+
+impl AdapterFiles {
+    pub fn read(folder: &Path, modules: &Modules, text: &TextKit) -> Result<Self, Failure> {
+        let config = Config::read(folder)?;
+        let candidates = || FILES[..2].iter().map(|name| folder.join(name));
+        let path: Option<PathBuf> = candidates().find(|path| path.exists()).or(candidates().next());
+        let Tensors { path, by_name } = Tensors::read(path.unwrap_or_default())?;
+        let (changes, vocabulary) = fit::fit(by_name, &config, modules).map_err(|cause| {
+            let failure = Failure::io(&path, cause);
+            match config.base() {
+                Some(base) => {
+                    failure.line(format!("it was trained on {base}; serve it with that base"))
+                }
+                None => failure.line("serve it with the base that it was trained on"),
+            }
+        })?;
+        Ok(Self { changes, vocabulary, text: text.for_adapter(folder)? })
+    }
+
+    pub fn weight_count(&self) -> usize {
+        self.changes.iter().map(|(_, change)| change.weight_count()).sum()
+    }
+}
+
+impl Change {
+    pub fn weight_count(&self) -> usize {
+        let low_rank = self.low_rank.iter().flat_map(|pair| [&pair.a, &pair.b]);
+        let rows = self.rows.iter().map(|(_, values)| values);
+        let tensors = self.weight.iter().chain(&self.bias).chain(rows).chain(low_rank);
+        tensors.map(|tensor| tensor.elements().len()).sum()
+    }
+}
+
+/// The base that the adapter in this folder records.
+pub fn recorded_base(folder: &Path) -> Result<Option<String>, Failure> {
+    Ok(Config::read(folder)?.base().map(str::to_owned))
+}

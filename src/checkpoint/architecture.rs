@@ -1,0 +1,221 @@
+//! What `config.json` says about a decoder, in terms that every family shares.
+
+use super::{JsonFile, Rope};
+use crate::{
+    error::{Failure, listed},
+    tensor::Datatype,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Family {
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+    Gpt2,
+}
+
+/// Each family's class and `model_type`.
+const FAMILIES: [(Family, &str, &str); 5] = [
+    (Family::Llama, "LlamaForCausalLM", "llama"),
+    (Family::Mistral, "MistralForCausalLM", "mistral"),
+    (Family::Qwen2, "Qwen2ForCausalLM", "qwen2"),
+    (Family::Qwen3, "Qwen3ForCausalLM", "qwen3"),
+    (Family::Gpt2, "GPT2LMHeadModel", "gpt2"),
+];
+
+/// Far above any published model, and small enough that products of sizes cannot overflow.
+const MAX_SIZE: usize = 1 << 24;
+const MAX_LAYERS: usize = 4096;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    Gelu,
+    GeluTanh,
+    Relu,
+}
+
+#[derive(Debug, Clone)]
+pub struct Architecture {
+    pub family: Family,
+    pub class: &'static str,
+    pub vocabulary: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub layers: Vec<LayerAttention>,
+    pub activation: Activation,
+    pub norm_epsilon: f64,
+    /// `None` when positions have a learned table.
+    pub rope: Option<Rope>,
+    pub max_length: usize,
+    pub is_tied: bool,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub mlp_bias: bool,
+    /// The half type that the weights were saved in.
+    pub half: Option<Datatype>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct LayerAttention {
+    pub scale: f64,
+    /// How many positions a token sees, its own included.
+    pub window: Option<usize>,
+}
+
+impl Architecture {
+    pub(super) fn read(config: &JsonFile) -> Result<Self, Failure> {
+        let (family, class) = read_family(config)?;
+        refuse_unimplemented(config)?;
+        let is_gpt2 = family == Family::Gpt2;
+        let size = |usual: &str, gpt2: &str, default: Option<usize>| {
+            let key = if is_gpt2 { gpt2 } else { usual };
+            match default.map_or_else(|| config.required(key), |size| config.or(key, size))? {
+                size @ 1..=MAX_SIZE => Ok(size),
+                size => Err(config.refuse(format_args!("{key} cannot be {size}"))),
+            }
+        };
+        let hidden = size("hidden_size", "n_embd", None)?;
+        let heads = size("num_attention_heads", "n_head", None)?;
+        let kv_heads = size("num_key_value_heads", "n_head", Some(heads))?;
+        let usual_head_size = if family == Family::Qwen3 { 128 } else { hidden / heads };
+        let head_size = size("head_dim", "", Some(usual_head_size))?;
+        let layer_count = size("num_hidden_layers", "n_layer", None)?;
+        if heads % kv_heads != 0 || heads * head_size > MAX_SIZE || layer_count > MAX_LAYERS {
+            return Err(config.refuse(format_args!(
+                "there cannot be {layer_count} layers of {heads} heads, with {kv_heads} for keys"
+            )));
+        }
+        let positions = size("max_position_embeddings", "n_positions", None)?;
+        let rope = (!is_gpt2).then(|| Rope::read(config, head_size, positions)).transpose()?;
+        let has_attention_bias = match family {
+            Family::Llama | Family::Qwen3 => config.or("attention_bias", false)?,
+            _ => is_gpt2,
+        };
+        let dtype = config.get::<String>("dtype")?.or(config.get("torch_dtype")?);
+        Ok(Self {
+            family,
+            class,
+            vocabulary: size("vocab_size", "vocab_size", None)?,
+            hidden,
+            intermediate: size("intermediate_size", "n_inner", is_gpt2.then_some(4 * hidden))?,
+            heads,
+            kv_heads,
+            head_size,
+            layers: read_layers(config, family, layer_count, head_size)?,
+            activation: read_activation(config, is_gpt2)?,
+            norm_epsilon: match is_gpt2 {
+                true => config.or("layer_norm_epsilon", 1e-5)?,
+                false => config.or("rms_norm_eps", 1e-6)?,
+            },
+            max_length: rope.as_ref().map_or(positions, |rope| rope.max_length.min(MAX_SIZE)),
+            rope,
+            is_tied: config.or("tie_word_embeddings", is_gpt2)?,
+            qkv_bias: has_attention_bias || family == Family::Qwen2,
+            output_bias: has_attention_bias,
+            mlp_bias: is_gpt2 || (family == Family::Llama && config.or("mlp_bias", false)?),
+            half: match dtype.as_deref() {
+                Some("bfloat16") => Some(Datatype::Bf16),
+                Some("float16") => Some(Datatype::Fp16),
+                _ => None,
+            },
+        })
+    }
+
+    /// The numbers that the KV cache holds for one token.
+    pub fn cached_values(&self) -> usize {
+        self.layers.len() * 2 * self.kv_heads * self.head_size
+    }
+}
+
+fn read_family(config: &JsonFile) -> Result<(Family, &'static str), Failure> {
+    let class = config.or("architectures", Vec::<String>::new())?.into_iter().next();
+    let name = class.map_or_else(|| config.required::<String>("model_type"), Ok)?;
+    let known = FAMILIES
+        .into_iter()
+        .find(|(_, class, kind)| name.eq_ignore_ascii_case(class) || name == *kind);
+    known.map(|(family, class, _)| (family, class)).ok_or_else(|| {
+        config
+            .refuse(format_args!("the architecture {name} is not implemented"))
+            .line(format!("berth runs {}", listed(FAMILIES.map(|(_, class, _)| class))))
+            .line("for another, serve a TorchScript trace of it")
+    })
+}
+
+fn refuse_unimplemented(config: &JsonFile) -> Result<(), Failure> {
+    if let Some(key) = ["quantization_config", "quantization"].iter().find(|key| config.is_set(key))
+    {
+        let method = config.fields[*key].get("quant_method").and_then(|method| method.as_str());
+        let method = method.unwrap_or("an unnamed method");
+        return Err(config
+            .refuse(format_args!("{key}: these weights are already quantised, with {method}"))
+            .line("serve the checkpoint that they were made from; the same adapters fit it"));
+    }
+    let switches = ["add_cross_attention", "pruned_heads", "use_bidirectional_attention"];
+    let key = switches.into_iter().find(|key| config.is_set(key));
+    match key.or((!config.or("is_causal", true)?).then_some("is_causal")) {
+        Some(key) => Err(config
+            .refuse(format_args!("{key} = {} is not implemented", config.fields[key]))
+            .line("serve a checkpoint without it, or a TorchScript trace")),
+        None => Ok(()),
+    }
+}
+
+fn read_activation(config: &JsonFile, is_gpt2: bool) -> Result<Activation, Failure> {
+    let (key, default) =
+        if is_gpt2 { ("activation_function", "gelu_new") } else { ("hidden_act", "silu") };
+    match config.or(key, default.to_owned())?.as_str() {
+        "silu" | "swish" => Ok(Activation::Silu),
+        "gelu" => Ok(Activation::Gelu),
+        "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
+        "relu" => Ok(Activation::Relu),
+        other => Err(config
+            .refuse(format_args!("{key} = {other} is not implemented"))
+            .line("berth has silu, gelu, gelu_new and relu")),
+    }
+}
+
+fn read_layers(
+    config: &JsonFile,
+    family: Family,
+    count: usize,
+    head_size: usize,
+) -> Result<Vec<LayerAttention>, Failure> {
+    // An absent window is 4096, and a null one is none.
+    let window = match config.fields.contains_key("sliding_window") {
+        true => config.get::<usize>("sliding_window")?.filter(|&window| window > 0),
+        false => Some(4096),
+    };
+    let kinds = config.or("layer_types", Vec::<String>::new())?;
+    let layer = |index: usize| {
+        let is_sliding = match (family, kinds.get(index).map(String::as_str)) {
+            (Family::Llama | Family::Gpt2, _) => false,
+            (Family::Mistral, None | Some("sliding_attention")) => true,
+            (Family::Mistral, Some("full_attention")) if window.is_none() => false,
+            (Family::Qwen2 | Family::Qwen3, Some("full_attention")) => false,
+            (_, Some("sliding_attention")) => config.or("use_sliding_window", false)?,
+            (_, None) => {
+                config.or("use_sliding_window", false)?
+                    && index >= config.or("max_window_layers", 28)?
+            }
+            (_, Some(other)) => {
+                return Err(config.refuse(format_args!(
+                    "layer_types: {other} is not implemented for this architecture"
+                )));
+            }
+        };
+        let mut scale = 1.0;
+        if family != Family::Gpt2 || config.or("scale_attn_weights", true)? {
+            scale /= (head_size as f64).sqrt();
+        }
+        if family == Family::Gpt2 && config.or("scale_attn_by_inverse_layer_idx", false)? {
+            scale /= (index + 1) as f64;
+        }
+        Ok(LayerAttention { scale, window: window.filter(|_| is_sliding) })
+    };
+    (0..count).map(layer).collect()
+}

@@ -1,0 +1,97 @@
+//! Weight files as named host tensors, which are views of the files' own bytes.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use bytes::Bytes;
+use safetensors::{Dtype, SafeTensors};
+
+use super::{JsonFile, pickle};
+use crate::{
+    engine,
+    error::Failure,
+    tensor::{Datatype, HostTensor},
+};
+
+/// In order of preference.
+const CHECKPOINT_FILES: [&str; 4] = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+];
+
+pub fn holds_checkpoint(folder: &Path) -> bool {
+    CHECKPOINT_FILES.iter().any(|name| folder.join(name).exists())
+}
+
+pub struct Tensors {
+    pub path: PathBuf,
+    pub by_name: BTreeMap<String, HostTensor>,
+}
+
+impl Tensors {
+    pub fn map_checkpoint(folder: &Path) -> Result<Self, Failure> {
+        let mut candidates = CHECKPOINT_FILES.into_iter().map(|name| folder.join(name));
+        let path = candidates.find(|path| path.exists());
+        let path = path.unwrap_or_else(|| folder.join(CHECKPOINT_FILES[0]));
+        let mut files = BTreeSet::from([path.clone()]);
+        if path.extension().is_some_and(|extension| extension == "json") {
+            let index = JsonFile::read(&path)?;
+            let shards: BTreeMap<String, String> = index.required("weight_map")?;
+            if let Some(shard) = shards.values().find(|shard| shard.contains('/')) {
+                return Err(index.refuse(format_args!("the shard {shard} is in another folder")));
+            }
+            files = shards.into_values().map(|shard| folder.join(shard)).collect();
+        }
+        let mut by_name = BTreeMap::new();
+        for file in files {
+            let bytes = engine::map_file(&file).map_err(|error| Failure::io(&file, error))?;
+            by_name.extend(Self::parse(file, &bytes)?.by_name);
+        }
+        Ok(Self { path, by_name })
+    }
+
+    /// Copies the file, for one that may be rewritten at any time.
+    pub fn read(path: PathBuf) -> Result<Self, Failure> {
+        let bytes = std::fs::read(&path).map_err(|error| Failure::io(&path, error))?;
+        Self::parse(path, &bytes.into())
+    }
+
+    fn parse(path: PathBuf, bytes: &Bytes) -> Result<Self, Failure> {
+        if bytes.starts_with(b"version https://git-lfs") {
+            return Err(Failure::io(&path, "this is a Git LFS pointer").line("run git lfs pull"));
+        }
+        let is_pickle = path.extension().is_some_and(|extension| extension == "bin");
+        let by_name = if is_pickle { pickle::read_state_dict(bytes) } else { safetensors(bytes) };
+        Ok(Self { by_name: by_name.map_err(|cause| Failure::io(&path, cause))?, path })
+    }
+}
+
+fn safetensors(bytes: &Bytes) -> Result<BTreeMap<String, HostTensor>, String> {
+    let file = SafeTensors::deserialize(bytes)
+        .map_err(|error| format!("it is damaged or cut short ({error}); fetch it again"))?;
+    let mut tensors = BTreeMap::new();
+    for (name, view) in file.iter() {
+        let datatype = match view.dtype() {
+            Dtype::F32 => Datatype::Fp32,
+            Dtype::F16 => Datatype::Fp16,
+            Dtype::BF16 => Datatype::Bf16,
+            Dtype::F64 => Datatype::Fp64,
+            Dtype::BOOL | Dtype::U8 => Datatype::Uint8,
+            Dtype::I8 => Datatype::Int8,
+            Dtype::I32 => Datatype::Int32,
+            Dtype::I64 => Datatype::Int64,
+            other => {
+                return Err(format!(
+                    "{name} is {other:?}; serve the checkpoint that was quantised to make it"
+                ));
+            }
+        };
+        let tensor = HostTensor::new(datatype, view.shape().to_vec(), bytes.slice_ref(view.data()));
+        tensors.insert(name.to_owned(), tensor.map_err(|error| format!("{name}: {error}"))?);
+    }
+    Ok(tensors)
+}

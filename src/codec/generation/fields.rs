@@ -1,0 +1,166 @@
+//! A JSON object whose fields are taken one by one, so that none can go unnoticed.
+
+use std::{collections::BTreeSet, ops::RangeInclusive};
+
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::{
+    codec::json::parse,
+    error::{Error, Result, quoted, shortened},
+    text,
+};
+
+/// Callers choose the names, so the memory of warnings needs a bound.
+const MAX_WARNINGS: usize = 64;
+
+/// They say something about the caller or another server, and nothing about the answer.
+const WITHOUT_MEANING: [&str; 9] = [
+    "metadata",
+    "options",
+    "pad_token_id",
+    "parallel_tool_calls",
+    "prompt_cache_key",
+    "service_tier",
+    "store",
+    "use_cache",
+    "user",
+];
+
+/// For a feature that berth lacks, whether this value leaves it off.
+fn is_off(name: &str, value: &Value) -> Option<bool> {
+    let is_empty = [json!(false), json!(0), json!(""), json!([]), json!({})].contains(value);
+    Some(match name {
+        "tools"
+        | "functions"
+        | "grammar"
+        | "guided_json"
+        | "guided_regex"
+        | "guided_choice"
+        | "guided_grammar"
+        | "structured_outputs"
+        | "suffix"
+        | "audio"
+        | "bad_words"
+        | "bad_words_ids"
+        | "force_words_ids"
+        | "allowed_token_ids"
+        | "suppress_tokens"
+        | "watermark"
+        | "use_beam_search"
+        | "no_repeat_ngram_size"
+        | "min_length"
+        | "penalty_alpha"
+        | "return_tensors"
+        | "continue_final_message"
+        | "chat_template" => is_empty,
+        "tool_choice" | "function_call" => value == "none" || value == "auto",
+        "response_format" => is_empty || value["type"] == "text",
+        "modalities" => *value == json!(["text"]),
+        "num_beams" | "num_beam_groups" | "best_of" | "typical_p" => value.as_f64() == Some(1.0),
+        _ => return None,
+    })
+}
+
+#[derive(Default)]
+pub struct Fields(Map<String, Value>);
+
+impl Fields {
+    pub fn parse(body: &[u8]) -> Result<Self> {
+        if body.trim_ascii().is_empty() {
+            return Err(Error::bad_input("the body is empty"));
+        }
+        Self::of(parse(&text::decode(body)?)?)
+    }
+
+    /// A null counts as missing.
+    pub fn of(value: Value) -> Result<Self> {
+        let Value::Object(mut fields) = value else {
+            return Err(Error::bad_input("a JSON object is expected"));
+        };
+        fields.retain(|_, value| !value.is_null());
+        Ok(Self(fields))
+    }
+
+    pub fn into_value(self) -> Value {
+        self.0.into()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
+        let value = self.0.shift_remove(name).map(T::deserialize).transpose();
+        value.map_err(|error| Error::bad_input(shortened(&error.to_string(), 200)).at(name))
+    }
+
+    pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
+        self.take(name)?.ok_or_else(|| Error::bad_input(format!("{name} is missing")))
+    }
+
+    pub fn flag(&mut self, name: &str) -> Result<bool> {
+        Ok(self.take(name)?.unwrap_or(false))
+    }
+
+    pub fn number(&mut self, name: &str, range: RangeInclusive<f64>) -> Result<Option<f64>> {
+        let (least, most) = (range.start(), range.end());
+        match self.take(name)? {
+            Some(number) if !range.contains(&number) => {
+                Err(Error::bad_input(format!("{name} must be from {least} to {most}")))
+            }
+            number => Ok(number),
+        }
+    }
+
+    /// The first of these names that is given.
+    pub fn count(&mut self, names: &[&str], least: usize, most: usize) -> Result<Option<usize>> {
+        let mut first = None;
+        for name in names {
+            let number = self.number(name, least as f64..=most as f64)?;
+            if number.is_some_and(|number| number.fract() != 0.0) {
+                return Err(Error::bad_input(format!("{name} must be a whole number")));
+            }
+            first = first.or(number.map(|number| number as usize));
+        }
+        Ok(first)
+    }
+
+    /// A list, or one item by itself.
+    pub fn list<T: DeserializeOwned>(&mut self, name: &str) -> Result<Vec<T>> {
+        match self.0.get(name) {
+            Some(Value::Array(_)) => self.required(name),
+            _ => Ok(Vec::from_iter(self.take(name)?)),
+        }
+    }
+
+    /// Brings the fields of an inner object up beside these, over any of the same name.
+    pub fn open(&mut self, name: &str) -> Result<()> {
+        if let Some(inner) = self.take(name)? {
+            self.0.extend(Self::of(inner).map_err(|error| error.at(name))?.0);
+        }
+        Ok(())
+    }
+
+    /// Refuses what is left if it would have changed the answer, and warns of the rest once.
+    pub fn finish(self) -> Result<()> {
+        static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        for (name, value) in &self.0 {
+            match is_off(name, value) {
+                Some(false) => return Err(Error::bad_input(format!("{name} is not supported"))),
+                None if !WITHOUT_MEANING.contains(&name.as_str()) => {
+                    let (mut warned, parameter) = (WARNED.lock(), quoted(name));
+                    if warned.len() < MAX_WARNINGS && warned.insert(parameter.clone()) {
+                        tracing::warn!(
+                            parameter,
+                            "berth does not know this parameter, so it has no effect"
+                        );
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}

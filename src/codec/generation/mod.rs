@@ -1,0 +1,118 @@
+//! Requests to generate text, in each dialect's schema, and their replies.
+
+mod fields;
+pub mod invocations;
+pub mod oip;
+pub mod openai;
+mod options;
+
+use std::sync::Arc;
+
+pub use fields::Fields;
+use serde_json::Value;
+
+use crate::{
+    error::{Error, Result},
+    generation::{Completion, Finish, Options, Prompt},
+};
+
+/// One body, decoded.
+pub struct Exchange {
+    /// The name in the body's `model`.
+    pub model: Option<String>,
+    /// Their completions, in order, make the reply.
+    pub parts: Vec<Part>,
+    pub is_streamed: bool,
+    pub reply: Box<dyn Reply>,
+}
+
+/// Prompts that go to one adapter.
+pub struct Part {
+    pub adapter: Option<String>,
+    pub prompts: Vec<Prompt>,
+    pub options: Arc<Options>,
+}
+
+pub struct Heading {
+    pub id: String,
+    /// The adapter's name where one answered.
+    pub model: String,
+    pub version: Option<String>,
+    pub created: u64,
+}
+
+pub struct Whole {
+    pub body: Vec<u8>,
+    /// Set when binary tensors follow the JSON.
+    pub json_length: Option<usize>,
+}
+
+impl From<Value> for Whole {
+    fn from(value: Value) -> Self {
+        Self { body: value.to_string().into_bytes(), json_length: None }
+    }
+}
+
+pub trait Reply: Send {
+    fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Result<Whole>;
+
+    /// The events for the latest token of one completion, which brought `text`.
+    fn piece(
+        &self,
+        heading: &Heading,
+        index: usize,
+        completion: &Completion,
+        text: String,
+    ) -> Vec<Value>;
+
+    fn last_piece(&self, _: &Heading, _: &[Completion]) -> Option<Value> {
+        None
+    }
+
+    /// Whether server-sent events end with `[DONE]`.
+    fn says_done(&self) -> bool {
+        false
+    }
+}
+
+/// Reads the body's choice of adapter: one name, or one for each prompt. An empty name is the base.
+fn by_adapter(
+    prompts: Vec<Prompt>,
+    options: Arc<Options>,
+    fields: &mut Fields,
+) -> Result<Vec<Part>> {
+    let mut names: Vec<Option<String>> = fields.list("adapters")?;
+    for other in
+        [fields.take::<String>("adapter")?, fields.take("adapter_id")?].into_iter().flatten()
+    {
+        if names.iter().any(|name| name.as_ref() != Some(&other)) {
+            return Err(Error::bad_input("the body names two adapters"));
+        }
+        names = vec![Some(other)];
+    }
+    let part = |name: Option<String>, prompts| Part {
+        adapter: name.filter(|name| !name.is_empty()),
+        prompts,
+        options: options.clone(),
+    };
+    if names.len() > 1 && names.len() != prompts.len() {
+        return Err(Error::bad_input(format!(
+            "adapters has {} names for {} inputs",
+            names.len(),
+            prompts.len()
+        )));
+    }
+    if names.windows(2).all(|pair| pair[0] == pair[1]) {
+        return Ok(vec![part(names.pop().flatten(), prompts)]);
+    }
+    Ok(names.into_iter().zip(prompts).map(|(name, prompt)| part(name, vec![prompt])).collect())
+}
+
+/// As LMI, TGI and KServe name it.
+fn finish_reason(completion: &Completion) -> Option<&'static str> {
+    completion.finish.map(|finish| match finish {
+        Finish::Length => "length",
+        Finish::EndToken => "eos_token",
+        Finish::Stop => "stop_sequence",
+    })
+}

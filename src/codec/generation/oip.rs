@@ -1,0 +1,154 @@
+//! Generation in the Open Inference Protocol: `generate`, `generate_stream`, and `infer` with a
+//! BYTES input.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde_json::{Value, json};
+
+use super::{Exchange, Fields, Heading, Reply, Whole, by_adapter, finish_reason, options};
+use crate::{
+    codec::{strings, v2},
+    error::{Error, Result, quoted},
+    generation::{Completion, Options, Prompt, Token},
+};
+
+pub const INPUT: &str = "text_input";
+pub const OUTPUT: &str = "text_output";
+
+fn read_options(fields: &mut Fields) -> Result<Options> {
+    fields.open("parameters")?;
+    // Triton's clients send it; here the route decides.
+    fields.flag("stream")?;
+    let mut options = options::read(fields)?;
+    options.dialect_defaults.max_tokens = Some(20);
+    options.dialect_defaults.sample = Some(options::shapes_sampling(&options.asked));
+    Ok(options)
+}
+
+/// The caller's id goes to `note_id` as soon as it is known.
+pub fn generate(body: &[u8], is_streamed: bool, note_id: impl FnOnce(String)) -> Result<Exchange> {
+    let mut fields = Fields::parse(body)?;
+    if let Some(id) = fields.take("id")? {
+        note_id(id);
+    }
+    let prompts = vec![Prompt::Text(fields.required(INPUT)?)];
+    let mut options = read_options(&mut fields)?;
+    if options.n > 1 {
+        return Err(Error::bad_input("generate gives one answer; for n of them, use infer"));
+    }
+    let has_details = fields.flag("details")?;
+    options.logprobs = has_details.then_some(0);
+    let parts = by_adapter(prompts, Arc::new(options), &mut fields)?;
+    fields.finish()?;
+    Ok(Exchange { model: None, parts, is_streamed, reply: Box::new(Generated { has_details }) })
+}
+
+struct Generated {
+    has_details: bool,
+}
+
+fn envelope(heading: &Heading) -> Value {
+    let mut reply = json!({"model_name": heading.model, "id": heading.id});
+    heading.version.iter().for_each(|version| reply["model_version"] = version[..].into());
+    reply
+}
+
+fn token(token: &Token) -> Value {
+    json!({"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.is_special})
+}
+
+impl Reply for Generated {
+    fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Result<Whole> {
+        let mut reply = envelope(heading);
+        for completion in completions {
+            if self.has_details {
+                let logprobs: Value = completion.tokens.iter().map(token).collect();
+                reply["details"] =
+                    json!({"finish_reason": finish_reason(&completion), "logprobs": logprobs});
+            }
+            reply[OUTPUT] = completion.text.into();
+        }
+        Ok(reply.into())
+    }
+
+    fn piece(
+        &self,
+        heading: &Heading,
+        _: usize,
+        completion: &Completion,
+        text: String,
+    ) -> Vec<Value> {
+        if text.is_empty() && !self.has_details && completion.finish.is_none() {
+            return Vec::new();
+        }
+        let mut event = envelope(heading);
+        event[OUTPUT] = text.into();
+        if let Some(last) = completion.tokens.last() {
+            event["details"] =
+                json!({"finish_reason": finish_reason(completion), "token": token(last)});
+        }
+        vec![event]
+    }
+}
+
+pub fn infer(
+    body: &Bytes,
+    json_length: Option<usize>,
+    note_id: impl FnOnce(String),
+) -> Result<Exchange> {
+    let (json, mut binary) = v2::split(body, json_length)?;
+    let mut fields = Fields::parse(&json)?;
+    if let Some(id) = fields.take("id")? {
+        note_id(id);
+    }
+    let Ok::<[Value; 1], _>([input]) = fields.required::<Vec<Value>>("inputs")?.try_into() else {
+        return Err(Error::bad_input(format!("this model takes one BYTES input, {INPUT}")));
+    };
+    let (texts, mut shape) = strings::read(input, &mut binary)?;
+    v2::check_nothing_follows(&binary)?;
+    let outputs: Vec<Value> = fields.take("outputs")?.unwrap_or_default();
+    let options = read_options(&mut fields)?;
+    let mut is_binary = fields.flag("binary_data_output")?;
+    for output in outputs {
+        if output["name"] != OUTPUT {
+            let name = quoted(output["name"].as_str().unwrap_or_default());
+            return Err(Error::bad_input(format!(
+                "there is no output {name}; the model has {OUTPUT}"
+            )));
+        }
+        is_binary = output["parameters"]["binary_data"].as_bool().unwrap_or(is_binary);
+    }
+    shape.extend((options.n > 1).then_some(options.n));
+    let parts =
+        by_adapter(texts.into_iter().map(Prompt::Text).collect(), Arc::new(options), &mut fields)?;
+    fields.finish()?;
+    Ok(Exchange {
+        model: None,
+        parts,
+        is_streamed: false,
+        reply: Box::new(Inferred { shape, is_binary }),
+    })
+}
+
+struct Inferred {
+    shape: Vec<usize>,
+    is_binary: bool,
+}
+
+impl Reply for Inferred {
+    fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Result<Whole> {
+        let texts = completions.into_iter().map(|completion| completion.text).collect();
+        let (output, binary) = strings::write(OUTPUT, &self.shape, texts, self.is_binary);
+        let mut reply = envelope(heading);
+        reply["outputs"] = json!([output]);
+        let mut whole = Whole::from(reply);
+        whole.json_length = self.is_binary.then_some(whole.body.len());
+        whole.body.extend(binary);
+        Ok(whole)
+    }
+
+    fn piece(&self, _: &Heading, _: usize, _: &Completion, _: String) -> Vec<Value> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,126 @@
+//! What the dialects' requests have in common. Each takes the others' names for a parameter too.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value};
+
+use super::Fields;
+use crate::{
+    error::{Error, Result, quoted},
+    generation::{Chat, Defaults, Options},
+};
+
+pub const MAX_RIVALS: usize = 20;
+const MAX_N: usize = 128;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_LENGTH: usize = 1024;
+const MAX_COUNT: usize = u32::MAX as usize;
+
+pub fn read(fields: &mut Fields) -> Result<Options> {
+    let mut float =
+        |name, range| Ok::<_, Error>(fields.number(name, range)?.map(|number| number as f32));
+    let mut options = Options {
+        presence_penalty: float("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+        frequency_penalty: float("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+        asked: Defaults {
+            temperature: float("temperature", 0.0..=100.0)?,
+            top_p: float("top_p", 0.0..=1.0)?,
+            min_p: float("min_p", 0.0..=1.0)?,
+            repetition_penalty: float("repetition_penalty", 0.01..=100.0)?,
+            top_k: float("top_k", -1.0..=MAX_COUNT as f64)?.map(|count| count as usize),
+            max_tokens: fields.count(
+                &["max_completion_tokens", "max_new_tokens", "max_tokens"],
+                1,
+                MAX_COUNT,
+            )?,
+            sample: fields.take("do_sample")?,
+        },
+        max_total: fields.count(&["max_length"], 2, MAX_COUNT)?,
+        n: fields.count(&["n", "num_return_sequences"], 1, MAX_N)?.unwrap_or(1),
+        min_tokens: fields.count(&["min_new_tokens", "min_tokens"], 0, MAX_COUNT)?.unwrap_or(0),
+        truncate: fields.count(&["truncate", "truncate_prompt_tokens"], 1, MAX_COUNT)?,
+        // Its ids take the place of the model's own.
+        ignores_end_token: fields.flag("ignore_eos")?
+            | fields.flag("ignore_eos_token")?
+            | fields.has("eos_token_id"),
+        stop_tokens: [fields.list("stop_token_ids")?, fields.list("eos_token_id")?].concat(),
+        stop: [fields.list("stop")?, fields.list("stop_sequences")?, fields.list("stop_strings")?]
+            .concat(),
+        keeps_stop: fields.flag("include_stop_str_in_output")?,
+        keeps_special_tokens: fields.take("skip_special_tokens")? == Some(false),
+        omits_special_tokens_from_prompt: fields.take("add_special_tokens")? == Some(false),
+        ..Options::default()
+    };
+    if let Some(seed) = fields.take::<serde_json::Number>("seed")? {
+        let whole = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
+        options.seed = Some(whole.ok_or_else(|| Error::bad_input("seed must be a whole number"))?);
+    }
+    options.stop.retain(|stop| !stop.is_empty());
+    if options.stop.len().max(options.stop_tokens.len()) > MAX_STOPS
+        || options.stop.iter().any(|stop| stop.len() > MAX_STOP_LENGTH)
+    {
+        return Err(Error::bad_input(format!(
+            "stop takes at most {MAX_STOPS} sequences of {MAX_STOP_LENGTH} bytes"
+        )));
+    }
+    for (id, bias) in fields.take::<BTreeMap<String, f32>>("logit_bias")?.unwrap_or_default() {
+        let entry = id.parse().ok().zip(Some(bias).filter(|bias| bias.abs() <= 100.0));
+        let invalid = || {
+            format!(
+                "logit_bias maps token ids to numbers from -100 to 100, but has {}",
+                quoted(&id)
+            )
+        };
+        options.logit_bias.push(entry.ok_or_else(|| Error::bad_input(invalid()))?);
+    }
+    Ok(options)
+}
+
+/// Whether the request sets something that only sampling uses.
+pub fn shapes_sampling(asked: &Defaults) -> bool {
+    asked.temperature.is_some()
+        || asked.top_p.is_some_and(|share| share < 1.0)
+        || asked.top_k.is_some_and(|count| count > 0)
+        || asked.min_p.is_some_and(|share| share > 0.0)
+}
+
+pub fn read_chat(messages: Vec<Value>, fields: &mut Fields) -> Result<Chat> {
+    if messages.is_empty() {
+        return Err(Error::bad_input("messages is empty"));
+    }
+    let read = |(index, message)| {
+        read_message(message).map_err(|error| error.at(format_args!("messages[{index}]")))
+    };
+    let messages = messages.into_iter().enumerate().map(read).collect::<Result<_>>()?;
+    let mut variables: Map<_, _> = fields.take("chat_template_kwargs")?.unwrap_or_default();
+    if let Some(adds) = fields.take::<bool>("add_generation_prompt")? {
+        variables.insert("add_generation_prompt".into(), adds.into());
+    }
+    Ok(Chat { messages, variables })
+}
+
+/// Gives it the plain role and text that templates are written for.
+fn read_message(mut message: Value) -> Result<Value> {
+    let role = message.get("role").and_then(Value::as_str);
+    if role.ok_or_else(|| Error::bad_input("role is missing"))? == "developer" {
+        message["role"] = "system".into();
+    }
+    message["content"] = match message["content"].take() {
+        Value::Null => "".into(),
+        text @ Value::String(_) => text,
+        Value::Array(parts) => {
+            let texts: Option<Vec<&str>> =
+                parts.iter().map(|part| part["text"].as_str().or(part.as_str())).collect();
+            texts
+                .ok_or_else(|| Error::bad_input("content has a part that is not text"))?
+                .join("\n")
+                .into()
+        }
+        _ => return Err(Error::bad_input("content is a string, or a list of text parts")),
+    };
+    message
+        .as_object_mut()
+        .into_iter()
+        .for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    Ok(message)
+}

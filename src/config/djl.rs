@@ -1,0 +1,110 @@
+//! DJL's settings: `serving.properties`, and the `OPTION_*` and `SERVING_*` variables.
+
+use std::{collections::BTreeMap, path::Path};
+
+use java_properties::PropertiesIter;
+
+use super::{Layers, values};
+use crate::{
+    error::{Failure, listed},
+    text,
+};
+
+pub const PROPERTIES_FILE: &str = "serving.properties";
+
+/// A key in lower case, the setting that it gives, and the unit of its bare number.
+const SETTINGS: [(&str, &str, &str); 12] = [
+    ("job_queue_size", "max-queue", ""),
+    ("option.dtype", "dtype", ""),
+    ("option.enable_lora", "platform-manages-adapters", ""),
+    ("option.entrypoint", "entry-point", ""),
+    ("option.max_cpu_loras", "max-adapters", ""),
+    ("option.max_model_len", "max-model-len", ""),
+    ("option.max_num_batched_tokens", "max-batch-tokens", ""),
+    ("option.max_rolling_batch_size", "max-batch-requests", ""),
+    ("option.model_loading_timeout", "load-timeout", "s"),
+    ("option.predict_timeout", "request-timeout", "s"),
+    ("option.quantize", "quantize", ""),
+    ("option.task", "task", ""),
+];
+
+/// The search for the model reads the first two. The others choose among DJL's own engines.
+const MET_ALREADY: [&str; 5] =
+    ["option.model_id", "option.revision", "engine", "option.rolling_batch", "option.async_mode"];
+
+/// Keys in lower case, each with its own spelling and its value.
+pub struct Properties(BTreeMap<String, (String, String)>);
+
+impl Properties {
+    /// A missing file has no keys.
+    pub fn read(path: &Path) -> Result<Self, Failure> {
+        let mut keys = BTreeMap::new();
+        if path.exists() {
+            let bytes = std::fs::read(path).map_err(|error| Failure::io(path, error))?;
+            // Java's own encoding for these files is Latin-1.
+            let text =
+                text::decode(&bytes).unwrap_or_else(|_| encoding_rs::mem::decode_latin1(&bytes));
+            let read = PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8)
+                .read_into(|key, value| {
+                    keys.insert(key.to_lowercase(), (key, value.trim().to_owned()));
+                });
+            read.map_err(|error| Failure::io(path, error))?;
+        }
+        keys.retain(|_, (_, value)| !value.is_empty());
+        Ok(Self(keys))
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(|(_, value)| value.as_str())
+    }
+}
+
+/// As in DJL, the file beats the platform's variables.
+pub fn add_file(path: &Path, layers: &mut Layers) -> Result<(), Failure> {
+    let (mut from_file, mut unused) = (Layers::new(), Vec::new());
+    from_file.add("usual-format", "lmi", PROPERTIES_FILE);
+    for (key, (spelling, value)) in Properties::read(path)?.0 {
+        if !add(&mut from_file, &key, &value, &format!("{spelling} in {}", path.display())) {
+            unused.push(spelling);
+        }
+    }
+    if !unused.is_empty() {
+        tracing::warn!("these keys of {} have no effect here: {}", path.display(), listed(unused));
+    }
+    layers.add_above_platform(from_file);
+    Ok(())
+}
+
+/// Passes over a variable that is not DJL's.
+pub fn add_variable(layers: &mut Layers, variable: &str, value: &str) {
+    let key = match (variable.strip_prefix("OPTION_"), variable.strip_prefix("SERVING_")) {
+        (Some(name), _) => {
+            layers.add("usual-format", "lmi", variable);
+            format!("option.{name}")
+        }
+        (_, Some(name)) => name.to_owned(),
+        _ if ["TENSOR_PARALLEL_DEGREE", "SM_NUM_GPUS"].contains(&variable) => {
+            "option.tensor_parallel_degree".to_owned()
+        }
+        _ => return,
+    };
+    if !add(layers, &key.to_lowercase(), value.trim(), variable) {
+        layers.warnings.push(format!("{variable} has no effect here"));
+    }
+}
+
+/// False if the key has no effect.
+fn add(layers: &mut Layers, key: &str, value: &str, origin: &str) -> bool {
+    match (key, SETTINGS.iter().find(|(known, ..)| *known == key)) {
+        (_, Some((_, name, unit))) => layers.add_with_unit(name, value, unit, origin),
+        ("option.tgi_compat", _) => {
+            let format = if values::boolean(value) == Ok(true) { "tgi" } else { "lmi" };
+            layers.add("invocations-format", format, origin);
+        }
+        ("option.output_formatter", _) if value == "json" => {}
+        ("option.output_formatter", _) => layers.add("stream-format", value, origin),
+        ("option.tensor_parallel_degree", _) => return value == "1",
+        _ => return MET_ALREADY.contains(&key),
+    }
+    true
+}

@@ -1,0 +1,160 @@
+//! The settings of a model that generates text, and of its adapters.
+
+use std::time::Duration;
+
+use super::{
+    Layers, Limit, Size,
+    values::{self, Parsed},
+};
+use crate::{error::Failure, tensor::Datatype};
+
+/// Whose reply shapes `/invocations` gives.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum InvocationsFormat {
+    Pytorch,
+    HuggingFace,
+    Lmi,
+    Tgi,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum StreamFormat {
+    JsonLines,
+    Events,
+}
+
+#[derive(Clone)]
+pub struct TextSettings {
+    /// Asked for by name.
+    pub format: Option<InvocationsFormat>,
+    /// What the platform's variables and files suggest.
+    usual_format: InvocationsFormat,
+    pub stream_format: Option<StreamFormat>,
+    pub task: Option<String>,
+    pub dtype: Option<Datatype>,
+    pub max_model_len: Option<usize>,
+    pub max_batch_tokens: Option<usize>,
+    pub kv_cache_size: Option<Size>,
+    pub prefix_cache_size: Option<Size>,
+}
+
+#[derive(Clone)]
+pub struct AdapterSettings {
+    /// A folder or prefix whose adapters are fetched on first use.
+    pub source: Option<String>,
+    /// Names and sources.
+    pub named: Vec<(String, String)>,
+    pub pinned: Vec<String>,
+    pub refresh: Duration,
+    pub max_count: Limit<usize>,
+    pub memory: Option<Size>,
+    /// The platform's own switch for the routes that load adapters.
+    pub platform_manages: bool,
+}
+
+impl TextSettings {
+    pub(super) fn read(layers: &Layers) -> Result<Self, Failure> {
+        layers.optional("quantize", no_quantisation)?;
+        layers.optional("entry-point", built_in_handler)?;
+        Ok(Self {
+            format: layers.required("invocations-format", invocations_format)?,
+            usual_format: (layers.optional("usual-format", invocations_format)?.flatten())
+                .unwrap_or(InvocationsFormat::Lmi),
+            stream_format: layers.optional("stream-format", stream_format)?,
+            task: layers.optional("task", values::text)?,
+            dtype: layers.required("dtype", dtype)?,
+            max_model_len: layers.optional("max-model-len", values::count)?,
+            max_batch_tokens: layers.optional("max-batch-tokens", values::count)?,
+            kv_cache_size: layers.optional("kv-cache-size", values::size)?,
+            prefix_cache_size: layers.optional("prefix-cache-size", size_or_off)?,
+        })
+    }
+
+    pub fn generation_format(&self) -> InvocationsFormat {
+        self.format.unwrap_or(self.usual_format)
+    }
+}
+
+impl AdapterSettings {
+    pub(super) fn read(layers: &Layers) -> Result<Self, Failure> {
+        Ok(Self {
+            source: layers.optional("adapters", values::text)?,
+            named: layers.every("adapter", named_source)?,
+            pinned: layers.optional("pin-adapters", values::names)?.unwrap_or_default(),
+            refresh: layers.required("adapter-refresh", values::timeout)?,
+            max_count: layers.limit("max-adapters", values::count)?,
+            memory: layers.optional("adapter-memory", values::size)?,
+            platform_manages: layers.optional("platform-manages-adapters", values::boolean)?
+                == Some(true),
+        })
+    }
+}
+
+impl InvocationsFormat {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pytorch => "pytorch",
+            Self::HuggingFace => "huggingface",
+            Self::Lmi => "lmi",
+            Self::Tgi => "tgi",
+        }
+    }
+}
+
+fn invocations_format(text: &str) -> Parsed<Option<InvocationsFormat>> {
+    use InvocationsFormat::{HuggingFace, Lmi, Pytorch, Tgi};
+    match [Pytorch, HuggingFace, Lmi, Tgi]
+        .into_iter()
+        .find(|known| text.eq_ignore_ascii_case(known.name()))
+    {
+        None if !text.eq_ignore_ascii_case("auto") => {
+            Err("give auto, pytorch, huggingface, lmi or tgi".into())
+        }
+        format => Ok(format),
+    }
+}
+
+fn stream_format(text: &str) -> Parsed<StreamFormat> {
+    match text.to_lowercase().as_str() {
+        "jsonlines" => Ok(StreamFormat::JsonLines),
+        "sse" => Ok(StreamFormat::Events),
+        _ => Err("give jsonlines or sse".into()),
+    }
+}
+
+fn dtype(text: &str) -> Parsed<Option<Datatype>> {
+    match text.to_lowercase().as_str() {
+        "auto" => Ok(None),
+        "fp32" | "float32" | "float" => Ok(Some(Datatype::Fp32)),
+        "fp16" | "float16" | "half" => Ok(Some(Datatype::Fp16)),
+        "bf16" | "bfloat16" => Ok(Some(Datatype::Bf16)),
+        _ => Err("give auto, fp32, fp16 or bf16".into()),
+    }
+}
+
+fn size_or_off(text: &str) -> Parsed<Size> {
+    match values::boolean(text) {
+        Ok(false) => Ok(Size(0)),
+        _ => values::size(text).map_err(|why| format!("{why}, or off")),
+    }
+}
+
+fn named_source(text: &str) -> Parsed<(String, String)> {
+    let parts = text.split_once('=').map(|(name, source)| (name.trim(), source.trim()));
+    match parts.filter(|(name, source)| !name.is_empty() && !source.is_empty()) {
+        Some((name, source)) => Ok((name.to_owned(), source.to_owned())),
+        None => Err("give NAME=SOURCE, such as support=./finetuned".into()),
+    }
+}
+
+fn no_quantisation(text: &str) -> Parsed<()> {
+    let is_none = text.eq_ignore_ascii_case("none");
+    is_none.then_some(()).ok_or("quantisation is not implemented; remove the setting".into())
+}
+
+fn built_in_handler(text: &str) -> Parsed<()> {
+    let is_built_in = text.starts_with("djl_python.");
+    is_built_in
+        .then_some(())
+        .ok_or("this is a handler script, and berth does not run Python".into())
+}

@@ -1,0 +1,194 @@
+//! The paged KV cache, and attention over it.
+
+use tch::Tensor;
+
+use crate::{
+    checkpoint::Architecture,
+    engine::layer::{Place, Result},
+    schedule::{BLOCK_TOKENS, Chunk},
+};
+
+/// The most cached tokens, padding included, that sequences read in one call together.
+const MAX_GATHERED: usize = 1 << 15;
+/// Padding of up to this many tokens costs less than another call.
+const FREE_PADDING: usize = 128;
+
+pub struct KvCache {
+    /// Each is slots by keys-or-values by heads by head size.
+    layers: Vec<Tensor>,
+    slots: usize,
+    max_slots: usize,
+}
+
+impl KvCache {
+    pub fn new(model: &Architecture, max_blocks: usize, place: Place) -> Result<Self> {
+        let shape = [0, 2, model.kv_heads as i64, model.head_size as i64];
+        let layers =
+            model.layers.iter().map(|_| Tensor::f_empty(shape, (place.kind, place.device)));
+        Ok(Self {
+            layers: layers.collect::<Result<_>>()?,
+            slots: 0,
+            max_slots: max_blocks * BLOCK_TOKENS,
+        })
+    }
+
+    /// Grows, a layer at a time, to hold every block of the plan.
+    pub fn make_room(&mut self, plan: &[Chunk]) -> Result<()> {
+        let last = plan.iter().flat_map(|chunk| &chunk.blocks).max();
+        let needed = last.map_or(0, |last| (last + 1) * BLOCK_TOKENS);
+        if needed <= self.slots {
+            return Ok(());
+        }
+        let slots = needed.max(2 * self.slots).min(self.max_slots);
+        for layer in &mut self.layers {
+            let mut shape = layer.size();
+            shape[0] = slots as i64;
+            let larger = Tensor::f_empty(shape, (layer.kind(), layer.device()))?;
+            let kept = |tensor: &Tensor| tensor.f_narrow(0, 0, self.slots as i64);
+            kept(&larger)?.f_copy_(&kept(layer)?)?;
+            *layer = larger;
+        }
+        self.slots = slots;
+        Ok(())
+    }
+
+    pub fn write(
+        &mut self,
+        layer: usize,
+        slots: &Tensor,
+        keys: &Tensor,
+        values: &Tensor,
+    ) -> Result<()> {
+        self.layers[layer].f_index_copy_(0, slots, &Tensor::f_stack(&[keys, values], 1)?).map(drop)
+    }
+
+    /// `queries` are tokens by heads by head size, and the answer has a flat row for each token.
+    pub fn attend(
+        &self,
+        layer: usize,
+        queries: &Tensor,
+        groups: &[Group],
+        scale: f64,
+    ) -> Result<Tensor> {
+        let cache = &self.layers[layer];
+        let ((tokens, heads, size), kv_heads) = (queries.size3()?, cache.size()[2]);
+        let mut output =
+            Tensor::f_empty([tokens, heads * size], (queries.kind(), queries.device()))?;
+        for Group { sequences, rows, slots, mask } in groups {
+            let cached =
+                cache.f_index_select(0, slots)?.f_view([*sequences, -1, 2, kv_heads, size])?;
+            let cached = cached.f_permute([2, 0, 3, 1, 4])?;
+            // The heads that share keys count as more queries, so that no key is copied for them.
+            let own = queries.f_index_select(0, rows)?;
+            let own = own
+                .f_view([*sequences, -1, kv_heads, heads / kv_heads * size])?
+                .f_transpose(1, 2)?;
+            let own = own.f_reshape([*sequences, kv_heads, -1, size])?;
+            let (keys, values) = (cached.f_get(0)?, cached.f_get(1)?);
+            let mixed = Tensor::f_scaled_dot_product_attention(
+                &own,
+                &keys,
+                &values,
+                mask.as_ref(),
+                0.0,
+                false,
+                scale,
+                false,
+            )?;
+            let mixed = mixed.f_reshape([*sequences, kv_heads, -1, heads / kv_heads * size])?;
+            _ = output.f_index_copy_(
+                0,
+                rows,
+                &mixed.f_transpose(1, 2)?.f_reshape([-1, heads * size])?,
+            )?;
+        }
+        Ok(output)
+    }
+}
+
+/// Sequences that attend in one call: a chunk of a prompt, or many that each decode one token.
+pub struct Group {
+    sequences: i64,
+    rows: Tensor,
+    slots: Tensor,
+    mask: Option<Tensor>,
+}
+
+/// What one chunk can see.
+struct View<'a> {
+    chunk: &'a Chunk,
+    first_row: usize,
+    first_key: usize,
+}
+
+impl View<'_> {
+    fn keys(&self) -> usize {
+        self.chunk.end() - self.first_key
+    }
+}
+
+pub fn group(
+    plan: &[Chunk],
+    window: Option<usize>,
+    sharing: usize,
+    place: Place,
+) -> Result<Vec<Group>> {
+    let (mut views, mut first_row) = (Vec::new(), 0);
+    for chunk in plan {
+        let first_key = window.map_or(0, |window| (chunk.start + 1).saturating_sub(window));
+        views.push(View { chunk, first_row, first_key });
+        first_row += chunk.tokens.len();
+    }
+    views.sort_by_key(|view| (view.chunk.tokens.len(), view.keys()));
+    let (mut groups, mut rest) = (Vec::new(), &views[..]);
+    while let Some(shortest) = rest.first() {
+        let fits = |&(count, view): &(usize, &View<'_>)| {
+            view.chunk.tokens.len() == 1
+                && view.keys() <= 2 * shortest.keys() + FREE_PADDING
+                && count * view.keys() <= MAX_GATHERED
+        };
+        let (members, others) = rest.split_at((1..).zip(rest).take_while(fits).count().max(1));
+        groups.push(Group::new(members, window, sharing, place)?);
+        rest = others;
+    }
+    Ok(groups)
+}
+
+impl Group {
+    /// `sharing` is the number of query heads for each head of keys.
+    fn new(
+        views: &[View<'_>],
+        window: Option<usize>,
+        sharing: usize,
+        place: Place,
+    ) -> Result<Self> {
+        let (sequences, longest) =
+            (views.len() as i64, views.iter().map(View::keys).max().unwrap_or(0));
+        let rows =
+            views.iter().flat_map(|view| view.first_row..view.first_row + view.chunk.tokens.len());
+        // Padding repeats a sequence's own last slot: an unwritten one could hold a NaN.
+        let slots = views.iter().flat_map(|View { chunk, first_key, .. }| {
+            (*first_key..first_key + longest)
+                .map(|position| chunk.slot(position.min(chunk.end() - 1)))
+        });
+        let sees_all =
+            views.iter().all(|view| view.chunk.tokens.len() == 1 && view.keys() == longest);
+        let mask = || {
+            let own = views.iter().flat_map(|view| {
+                let keys = view.chunk.start - view.first_key..view.keys();
+                keys.flat_map(|key| std::iter::repeat_n(key, sharing))
+            });
+            let own = place.indices(own)?.f_view([sequences, 1, -1, 1])?;
+            let keys = place.indices(0..longest)?;
+            let mut hidden = keys.f_gt_tensor(&own)?;
+            if let Some(window) = window {
+                hidden =
+                    hidden.f_logical_or(&keys.f_le_tensor(&own.f_sub_scalar(window as i64)?)?)?;
+            }
+            Tensor::f_zeros(hidden.size(), (place.kind, place.device))?
+                .f_masked_fill_(&hidden, f64::NEG_INFINITY)
+        };
+        let mask = (!sees_all).then(mask).transpose()?;
+        Ok(Self { sequences, rows: place.indices(rows)?, slots: place.indices(slots)?, mask })
+    }
+}

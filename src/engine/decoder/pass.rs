@@ -1,0 +1,171 @@
+//! One forward pass of a decoder, for every family.
+
+use std::collections::HashMap;
+
+use tch::{Kind, Tensor};
+
+use super::{
+    Logits, Weights,
+    attention::{self, Group, KvCache},
+};
+use crate::{
+    checkpoint::{Activation, Block, ModuleId, Rope},
+    engine::{
+        layer::{Place, Result},
+        lora::Segment,
+    },
+    schedule::Chunk,
+};
+
+struct Pass<'a> {
+    weights: &'a Weights,
+    segments: Vec<Segment<'a>>,
+    /// Where each token's key and value go.
+    slots: Tensor,
+    rotation: Option<Rotation>,
+    /// By sliding window.
+    groups: HashMap<Option<usize>, Vec<Group>>,
+}
+
+pub fn run(weights: &Weights, cache: &mut KvCache, plan: &[Chunk]) -> Result<Logits> {
+    let Weights { model, modules, layers, place, .. } = weights;
+    cache.make_room(plan)?;
+    let pass = Pass::new(weights, plan)?;
+    let ids: Vec<usize> =
+        plan.iter().flat_map(|chunk| &chunk.tokens).map(|&id| id as usize).collect();
+    let mut x = layers[modules.embedding].embed(&ids, &pass.segments)?;
+    if let Some(table) = modules.positions {
+        let positions: Vec<usize> =
+            plan.iter().flat_map(|chunk| chunk.start..chunk.end()).collect();
+        _ = x.f_add_(&layers[table].embed(&positions, &pass.segments)?)?;
+    }
+    for (index, block) in modules.blocks.iter().enumerate() {
+        _ = x.f_add_(&pass.attention(&x, block, index, cache)?)?;
+        _ = x.f_add_(&pass.mlp(&x, block)?)?;
+    }
+
+    let (mut rows, mut end) = (Vec::new(), 0);
+    for chunk in plan {
+        end += chunk.tokens.len();
+        rows.extend(end - chunk.logits..end);
+    }
+    if rows.is_empty() {
+        return Ok(Logits { values: Vec::new(), width: 1 });
+    }
+    let (x, segments) = (
+        x.f_index_select(0, &place.indices(rows)?)?,
+        weights.segments(plan, |chunk| chunk.logits)?,
+    );
+    let x = layers[modules.final_norm].norm(&x, model.norm_epsilon, &segments)?;
+    let logits = layers[modules.head].linear(&x, &segments)?.f_to_kind(Kind::Float)?;
+    let mut values = vec![0.0; logits.numel()];
+    logits.f_copy_data(&mut values, logits.numel())?;
+    Ok(Logits { values, width: logits.size2()?.1 as usize })
+}
+
+impl<'a> Pass<'a> {
+    fn new(weights: &'a Weights, plan: &[Chunk]) -> Result<Self> {
+        let (model, place) = (&weights.model, weights.place);
+        let mut groups = HashMap::new();
+        for window in model.layers.iter().map(|layer| layer.window) {
+            if let std::collections::hash_map::Entry::Vacant(entry) = groups.entry(window) {
+                entry.insert(attention::group(plan, window, model.heads / model.kv_heads, place)?);
+            }
+        }
+        let slots =
+            plan.iter().flat_map(|chunk| (chunk.start..chunk.end()).map(|at| chunk.slot(at)));
+        Ok(Self {
+            weights,
+            segments: weights.segments(plan, |chunk| chunk.tokens.len())?,
+            slots: place.indices(slots)?,
+            rotation: model
+                .rope
+                .as_ref()
+                .map(|rope| Rotation::new(rope, plan, place))
+                .transpose()?,
+            groups,
+        })
+    }
+
+    fn linear(&self, module: ModuleId, x: &Tensor) -> Result<Tensor> {
+        self.weights.layers[module].linear(x, &self.segments)
+    }
+
+    fn norm(&self, module: ModuleId, x: &Tensor) -> Result<Tensor> {
+        self.weights.layers[module].norm(x, self.weights.model.norm_epsilon, &self.segments)
+    }
+
+    fn attention(
+        &self,
+        x: &Tensor,
+        block: &Block,
+        index: usize,
+        cache: &mut KvCache,
+    ) -> Result<Tensor> {
+        let (model, x) = (&self.weights.model, self.norm(block.attention_norm, x)?);
+        let qkv = match block.qkv[..] {
+            [fused] => self.linear(fused, &x)?.f_chunk(3, 1)?,
+            _ => block.qkv.iter().map(|&module| self.linear(module, &x)).collect::<Result<_>>()?,
+        };
+        let heads = |flat: &Tensor| flat.f_unflatten(1, [-1, model.head_size as i64]);
+        let (mut queries, mut keys, values) = (heads(&qkv[0])?, heads(&qkv[1])?, heads(&qkv[2])?);
+        if let Some([query_norm, key_norm]) = block.qk_norms {
+            (queries, keys) = (self.norm(query_norm, &queries)?, self.norm(key_norm, &keys)?);
+        }
+        if let Some(rotation) = &self.rotation {
+            (queries, keys) = (rotation.apply(&queries)?, rotation.apply(&keys)?);
+        }
+        cache.write(index, &self.slots, &keys, &values)?;
+        let layer = model.layers[index];
+        let mixed = cache.attend(index, &queries, &self.groups[&layer.window], layer.scale)?;
+        self.linear(block.attention_output, &mixed)
+    }
+
+    fn mlp(&self, x: &Tensor, block: &Block) -> Result<Tensor> {
+        let x = self.norm(block.mlp_norm, x)?;
+        let mut inner = self.linear(block.gate.unwrap_or(block.up), &x)?;
+        _ = match self.weights.model.activation {
+            Activation::Silu => inner.f_silu_(),
+            Activation::Gelu => inner.f_gelu_("none"),
+            Activation::GeluTanh => inner.f_gelu_("tanh"),
+            Activation::Relu => inner.f_relu_(),
+        }?;
+        if block.gate.is_some() {
+            _ = inner.f_mul_(&self.linear(block.up, &x)?)?;
+        }
+        self.linear(block.down, &inner)
+    }
+}
+
+/// Turns each pair of a head's two halves by its token's angle.
+struct Rotation {
+    cosines: Tensor,
+    /// Negative in the first half.
+    sines: Tensor,
+    half: i64,
+}
+
+impl Rotation {
+    fn new(rope: &Rope, plan: &[Chunk], place: Place) -> Result<Self> {
+        let (mut angles, mut half) = (Vec::new(), 0);
+        for chunk in plan {
+            for position in chunk.start..chunk.end() {
+                // As if the prompt had run whole, and each later token by itself.
+                let frequencies = rope.frequencies(chunk.prompt_length.max(position + 1));
+                for sign in [-1.0, 1.0] {
+                    angles.extend(frequencies.iter().map(|each| sign * position as f32 * each));
+                }
+                half = frequencies.len() as i64;
+            }
+        }
+        let angles =
+            Tensor::f_from_slice(&angles)?.f_to_device(place.device)?.f_view([-1, 1, 2 * half])?;
+        let finish =
+            |wave: Tensor| wave.f_mul_scalar(f64::from(rope.amplitude))?.f_to_kind(place.kind);
+        Ok(Self { cosines: finish(angles.f_cos()?)?, sines: finish(angles.f_sin()?)?, half })
+    }
+
+    fn apply(&self, heads: &Tensor) -> Result<Tensor> {
+        heads.f_mul(&self.cosines)?.f_addcmul_(&heads.f_roll([self.half], [2])?, &self.sines)
+    }
+}

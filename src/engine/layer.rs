@@ -1,0 +1,158 @@
+//! The three kinds of module that hold weights. Each applies the base to every row, and then each
+//! adapter's change to that adapter's own rows.
+
+use tch::{Kind, TchError, Tensor};
+
+use super::{
+    lora::{Applied, Segment},
+    transfer,
+};
+use crate::{
+    checkpoint::{ModuleId, Parameters, Shape},
+    tensor::HostTensor,
+};
+
+pub type Result<T> = std::result::Result<T, TchError>;
+
+/// Where a model's tensors live, and in what type.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub kind: Kind,
+    pub device: tch::Device,
+}
+
+impl Place {
+    pub fn upload(self, tensor: &HostTensor) -> Result<Tensor> {
+        let copy =
+            transfer::to_torch(&[tensor]).map_err(|fault| TchError::Torch(fault.to_string()))?;
+        copy.f_to_device(self.device)?.f_to_kind(self.kind)
+    }
+
+    /// A linear layer's weight becomes outputs by inputs, however it was stored.
+    pub fn upload_weight(self, tensor: &HostTensor, shape: Shape) -> Result<Tensor> {
+        match shape {
+            Shape::Linear { is_transposed: true, .. } => {
+                self.upload(tensor)?.f_transpose(0, 1)?.f_contiguous()
+            }
+            _ => self.upload(tensor),
+        }
+    }
+
+    pub fn indices(self, values: impl IntoIterator<Item = usize>) -> Result<Tensor> {
+        let values: Vec<i64> = values.into_iter().map(|value| value as i64).collect();
+        Tensor::f_from_slice(&values)?.f_to_device(self.device)
+    }
+
+    pub fn is_cpu_fp32(self) -> bool {
+        self.kind == Kind::Float && self.device == tch::Device::Cpu
+    }
+}
+
+pub struct Layer {
+    id: ModuleId,
+    place: Place,
+    pub shape: Shape,
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+}
+
+impl Layer {
+    pub fn load(id: ModuleId, shape: Shape, parameters: &Parameters, place: Place) -> Result<Self> {
+        let weight = place.upload_weight(&parameters.weight, shape)?;
+        let bias = parameters.bias.as_ref().map(|bias| place.upload(bias)).transpose()?;
+        Ok(Self { id, place, shape, weight, bias })
+    }
+
+    pub fn tied_to(embedding: &Self, id: ModuleId, shape: Shape) -> Self {
+        Self { id, shape, weight: embedding.weight.shallow_clone(), bias: None, ..*embedding }
+    }
+
+    fn changes<'a>(
+        &self,
+        segments: &'a [Segment<'a>],
+    ) -> impl Iterator<Item = (&'a Segment<'a>, &'a Applied)> {
+        let id = self.id;
+        segments.iter().filter_map(move |segment| Some((segment, segment.changes[id].as_ref()?)))
+    }
+
+    /// `x · weightᵀ`: the one matrix product that every family's time goes into.
+    fn product(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+        if !self.place.is_cpu_fp32() {
+            return x.f_linear(weight, None::<&Tensor>);
+        }
+        // MKL is up to twice as fast with the weights on the left, and with two rows than with one.
+        let rows = x.size()[0];
+        let x = if rows == 1 { Tensor::f_cat(&[x, x], 0)? } else { x.shallow_clone() };
+        weight.f_mm(&x.f_transpose(0, 1)?)?.f_transpose(0, 1)?.f_narrow(0, 0, rows)?.f_contiguous()
+    }
+
+    /// Where adapters have resized the outputs, each row is filled up with minus infinity.
+    pub fn linear(&self, x: &Tensor, segments: &[Segment<'_>]) -> Result<Tensor> {
+        let mut y = self.product(x, &self.weight)?;
+        let usual = self.shape.sides().1 as i64;
+        let widest = self.changes(segments).map(|(_, change)| change.outputs).fold(usual, i64::max);
+        if widest > usual {
+            y = y.f_pad([0, widest - usual], "constant", f64::NEG_INFINITY)?;
+        }
+        for (segment, change) in self.changes(segments) {
+            if self.place.is_cpu_fp32() && change.add_to_few_rows(x, &mut y, segment) {
+                continue;
+            }
+            let (x, mut whole) = (segment.rows_of(x)?, segment.rows_of(&y)?);
+            let mut y = whole.f_narrow(1, 0, change.outputs)?;
+            if let Some(weight) = &change.weight {
+                _ = whole.f_fill_(f64::NEG_INFINITY)?;
+                y.f_copy_(&self.product(&x, weight)?)?;
+            }
+            if let Some(rows) = &change.rows {
+                _ = y.f_index_copy_(1, &rows.indices, &self.product(&x, &rows.values)?)?;
+            }
+            change.finish(&mut y, |a| x.f_linear(a, None::<&Tensor>))?;
+        }
+        self.bias.iter().try_for_each(|bias| y.f_add_(bias).map(drop))?;
+        Ok(y)
+    }
+
+    pub fn embed(&self, ids: &[usize], segments: &[Segment<'_>]) -> Result<Tensor> {
+        // Ids past the base's table belong to an adapter with a larger one.
+        let last = self.shape.sides().0 - 1;
+        let in_base = self.place.indices(ids.iter().map(|&id| id.min(last)))?;
+        let y = self.weight.f_index_select(0, &in_base)?;
+        for (segment, change) in self.changes(segments) {
+            let (own, mut y) = (&ids[segment.rows.clone()], segment.rows_of(&y)?);
+            let indices = self.place.indices(own.iter().copied())?;
+            if let Some(table) = &change.weight {
+                y.f_copy_(&table.f_index_select(0, &indices)?)?;
+            }
+            if let Some(rows) = &change.rows {
+                let found = own
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(row, id)| Some((row, *rows.by_id.get(id)?)));
+                let (targets, sources): (Vec<_>, Vec<_>) = found.unzip();
+                let values = rows.values.f_index_select(0, &self.place.indices(sources)?)?;
+                _ = y.f_index_copy_(0, &self.place.indices(targets)?, &values)?;
+            }
+            change.finish(&mut y, |a| a.f_index_select(1, &indices)?.f_transpose(0, 1))?;
+        }
+        Ok(y)
+    }
+
+    /// Over the last axis: a layer norm if it has a bias, else an RMS norm.
+    pub fn norm(&self, x: &Tensor, epsilon: f64, segments: &[Segment<'_>]) -> Result<Tensor> {
+        let width = [self.shape.sides().0 as i64];
+        let apply = |x: &Tensor, weight: &Tensor| match &self.bias {
+            Some(bias) => x.f_layer_norm(width, Some(weight), Some(bias), epsilon, false),
+            None => x.f_rms_norm(width, Some(weight), epsilon),
+        };
+        let y = apply(x, &self.weight)?;
+        for (segment, change) in self.changes(segments) {
+            let mut y = segment.rows_of(&y)?;
+            if let Some(weight) = &change.weight {
+                y.f_copy_(&apply(&segment.rows_of(x)?, weight)?)?;
+            }
+            change.offset.iter().try_for_each(|offset| y.f_add_(offset).map(drop))?;
+        }
+        Ok(y)
+    }
+}

@@ -1,0 +1,324 @@
+//! A decoder as a servable: callers' side of text generation.
+
+mod adapter_loader;
+mod answer;
+mod prompts;
+mod sampler;
+mod stepper;
+mod text_stream;
+
+use std::{
+    sync::{Arc, mpsc::Sender},
+    time::Instant,
+};
+
+pub use adapter_loader::AdapterLoader;
+use answer::{Answer, Caller};
+use futures_util::future::BoxFuture;
+use prompts::Limits;
+use sampler::Sampler;
+use stepper::{Command, Stepper};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+
+use super::Context;
+use crate::{
+    checkpoint::{Architecture, Checkpoint},
+    config::{Batching, Device, Size},
+    engine::{Decoder, DecoderSetup, Lane},
+    error::{Error, Failure, Kind, Result},
+    generation::{Completion, Defaults, Facts, Generation, Options, Prompt, Request},
+    metrics::GenerationMetrics,
+    schedule::{BASE, BLOCK_TOKENS, Blocks, Budget, Scheduler, Sequence},
+    servable::{self, Description, Servable},
+    tensor::Datatype,
+};
+
+/// Prompts times `n`.
+const MAX_ANSWERS: usize = 4096;
+/// The prompt tokens of all the answers to one request.
+const MAX_REQUEST_TOKENS: usize = 1 << 24;
+const LEAST_PREFIX_CACHE: u64 = 64 << 20;
+
+/// What the registry has decided about a decoder's memory.
+pub struct Allowance {
+    pub datatype: Datatype,
+    pub kv_cache: Size,
+}
+
+#[derive(Clone)]
+struct Link {
+    commands: Sender<Command>,
+    lane: Lane,
+}
+
+impl Link {
+    fn send(&self, command: Command) {
+        // If the lane has gone, whoever waits on the command sees it dropped.
+        _ = self.commands.send(command);
+        self.lane.wake();
+    }
+}
+
+pub struct Generator {
+    context: Arc<Context>,
+    model: Architecture,
+    defaults: Defaults,
+    facts: Facts,
+    /// One for each request that can run, and each that can wait.
+    places: Arc<Semaphore>,
+    pub adapter_loader: AdapterLoader,
+}
+
+impl Generator {
+    pub async fn load(
+        checkpoint: Checkpoint,
+        allowance: Allowance,
+        context: Context,
+        metrics: Arc<GenerationMetrics>,
+    ) -> Result<Self, Failure> {
+        let (datatype, context) = (allowance.datatype, Arc::new(context));
+        let weights = Size((checkpoint.weight_count() * datatype.size()) as u64);
+        let Checkpoint { architecture: model, modules, parameters, text, defaults } = checkpoint;
+        let block_bytes = (model.cached_values() * datatype.size() * BLOCK_TOKENS) as u64;
+        let cache_blocks = (allowance.kv_cache.0 / block_bytes) as usize;
+        let max_length = choose_max_length(&model, cache_blocks, block_bytes, &context)?;
+        metrics.cache_capacity.set((cache_blocks * BLOCK_TOKENS) as i64);
+
+        let settings = &context.settings;
+        let is_alone = settings.batching == Batching::Off;
+        let budget = Budget {
+            // A CPU is no faster on more, and every sequence waits for the whole step.
+            tokens: settings.text.max_batch_tokens.unwrap_or(if context.device == Device::Cpu {
+                256
+            } else {
+                2048
+            }),
+            sequences: if is_alone {
+                1
+            } else {
+                settings.max_batch_size.min(settings.max_batch_requests.unwrap_or(usize::MAX))
+            },
+        };
+        let prefix_cache = settings
+            .text
+            .prefix_cache_size
+            .map_or((weights.0 / 2).max(LEAST_PREFIX_CACHE), |size| size.0);
+        let idle_blocks = if is_alone { 0 } else { (prefix_cache / block_bytes) as usize };
+        let places =
+            settings.max_queue.value.saturating_add(budget.sequences).min(Semaphore::MAX_PERMITS);
+
+        let modules = Arc::new(modules);
+        let setup = DecoderSetup {
+            model: model.clone(),
+            modules: modules.clone(),
+            parameters,
+            datatype,
+            cache_blocks,
+        };
+        let ((sender, commands), (report, loaded)) =
+            (std::sync::mpsc::channel(), oneshot::channel());
+        let on_lane = context.clone();
+        context.lane.start(move || {
+            let (decoder, outcome) =
+                match Decoder::load(setup, on_lane.device, on_lane.lane.threads) {
+                    Ok(decoder) => (Some(decoder), Ok(())),
+                    Err(fault) => (None, Err(fault)),
+                };
+            _ = report.send(outcome);
+            let scheduler = Scheduler::new(Blocks::new(cache_blocks, idle_blocks));
+            let (installations, reduced) = Default::default();
+            Some(Box::new(Stepper {
+                decoder: decoder?,
+                scheduler,
+                budget,
+                commands,
+                context: on_lane,
+                metrics,
+                installations,
+                reduced,
+            }) as _)
+        });
+        let loaded = loaded.await.map_err(|_| Failure::new("loading ended in a panic"))?;
+        loaded.map_err(|fault| Failure::new(fault.to_string()))?;
+
+        let link = Link { commands: sender, lane: context.lane.clone() };
+        Ok(Self {
+            facts: Facts {
+                architecture: model.class,
+                datatype,
+                max_length,
+                weights,
+                kv_cache: allowance.kv_cache,
+            },
+            adapter_loader: AdapterLoader { link, modules, text: Arc::new(text), datatype },
+            places: Arc::new(Semaphore::new(places)),
+            context,
+            model,
+            defaults,
+        })
+    }
+
+    /// Runs a prefill and a decode step, under an adapter if one is given.
+    pub async fn probe(&self, adapter: Option<Arc<crate::generation::Adapter>>) -> Result<()> {
+        let dialect_defaults = Defaults { max_tokens: Some(2), ..Defaults::default() };
+        let options =
+            Options { n: 1, dialect_defaults, ignores_end_token: true, ..Options::default() };
+        let prompts = vec![Prompt::Tokens(vec![0; 2.min(self.facts.max_length - 1)])];
+        let deadline = Instant::now() + self.context.settings.load_timeout.value;
+        let mut generation =
+            self.submit(Request { prompts, options: Arc::new(options), adapter }, deadline, true)?;
+        while let Some(event) = generation.events.recv().await {
+            event?;
+        }
+        Ok(())
+    }
+
+    fn submit(&self, request: Request, deadline: Instant, is_probe: bool) -> Result<Generation> {
+        let Request { prompts, options, adapter } = request;
+        self.context.health.live()?;
+        let place = self.places.clone().try_acquire_owned().map_err(|_| {
+            Error::new(
+                Kind::Unavailable,
+                format!("the queue is full at {}", self.context.settings.max_queue),
+            )
+        })?;
+        if prompts.len() * options.n > MAX_ANSWERS {
+            return Err(Error::bad_input(format!(
+                "a request has at most {MAX_ANSWERS} answers: its prompts times n"
+            )));
+        }
+        let (id, vocabulary, text) = match &adapter {
+            Some(adapter) => (adapter.id, adapter.vocabulary, adapter.text.clone()),
+            None => (BASE, self.model.vocabulary, self.adapter_loader.text.clone()),
+        };
+        let limits = Limits { vocabulary, max_length: self.facts.max_length };
+        limits.check_ids("logit_bias", options.logit_bias.iter().map(|(id, _)| *id))?;
+        let mut chosen = options.asked.clone();
+        if options.uses_checkpoint_defaults {
+            chosen = chosen.or(&self.defaults);
+        }
+        let chosen = chosen.or(&options.dialect_defaults);
+
+        let own_ends = text.end_tokens.iter().filter(|_| !options.ignores_end_token);
+        let end_tokens = own_ends.chain(&options.stop_tokens).copied().collect();
+        let (sender, events) = mpsc::unbounded_channel();
+        let (arrived, _holds) = (Instant::now(), (adapter, place));
+        let caller = Arc::new(Caller {
+            options: options.clone(),
+            text,
+            end_tokens,
+            events: sender,
+            arrived,
+            deadline,
+            is_probe,
+            _holds,
+        });
+
+        let (mut sequences, mut completions, mut total) = (Vec::new(), Vec::new(), 0);
+        let is_list = prompts.len() > 1;
+        for (index, prompt) in prompts.into_iter().enumerate() {
+            let locate = |error: Error| {
+                if is_list { error.at(format_args!("prompt {index}")) } else { error }
+            };
+            let is_ids = matches!(prompt, Prompt::Tokens(_));
+            let tokens = limits.tokenise(prompt, &caller.text, &options).map_err(locate)?;
+            let max_tokens =
+                limits.max_tokens(tokens.len(), &options, chosen.max_tokens).map_err(locate)?;
+            total += tokens.len() * options.n;
+            if total > MAX_REQUEST_TOKENS {
+                return Err(Error::bad_input(format!(
+                    "a request's prompts, times n, have at most {MAX_REQUEST_TOKENS} tokens"
+                )));
+            }
+            let is_stretched =
+                self.model.rope.as_ref().is_some_and(|rope| rope.is_stretched(tokens.len()));
+            let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
+            let mut streams = fastrand::Rng::with_seed(seed);
+            for _ in 0..options.n {
+                let sampler = Sampler::new(options.clone(), &chosen, &tokens, streams.fork());
+                completions.push(Completion {
+                    decoded_prompt: if is_ids {
+                        caller.text.decode(&tokens, false)
+                    } else {
+                        String::new()
+                    },
+                    prompt_tokens: tokens.len(),
+                    seed: sampler.is_random().then_some(seed),
+                    ..Completion::default()
+                });
+                let answer =
+                    Answer::new(caller.clone(), sequences.len(), &tokens, max_tokens, sampler);
+                let mut sequence = Sequence::new(
+                    tokens.clone(),
+                    id,
+                    if is_stretched { tokens.len() } else { 0 },
+                    answer,
+                );
+                if options.scores_prompt {
+                    sequence.want_every_logit();
+                }
+                sequences.push(sequence);
+            }
+        }
+        self.adapter_loader.link.send(Command::Generate(sequences));
+        Ok(Generation { completions, events })
+    }
+}
+
+/// One sequence at its longest must fit the cache.
+fn choose_max_length(
+    model: &Architecture,
+    blocks: usize,
+    block_bytes: u64,
+    context: &Context,
+) -> Result<usize, Failure> {
+    let (asked, fitting) = (context.settings.text.max_model_len, blocks * BLOCK_TOKENS);
+    let wanted = asked.unwrap_or(model.max_length);
+    if wanted > model.max_length || wanted < 2 {
+        return Err(Failure::new(format!(
+            "--max-model-len is {wanted}, but this model takes 2 to {} tokens",
+            model.max_length
+        )));
+    }
+    if wanted > fitting {
+        let needed = Size(wanted.div_ceil(BLOCK_TOKENS) as u64 * block_bytes);
+        let problem = format!(
+            "{wanted} tokens need a KV cache of {needed}, and it has {}",
+            Size(blocks as u64 * block_bytes)
+        );
+        if asked.is_some() || fitting == 0 {
+            return Err(Failure::new(problem)
+                .line("lower --max-model-len, or raise --kv-cache-size or --memory-limit"));
+        }
+        tracing::warn!(model = context.name, "{problem}, so a sequence is limited to {fitting}");
+    }
+    Ok(wanted.min(fitting))
+}
+
+impl Servable for Generator {
+    fn describe(&self) -> Description {
+        let is_alone = self.context.settings.batching == Batching::Off;
+        Description {
+            platform: "huggingface_decoder",
+            device: self.context.device.to_string(),
+            unbatched_because: is_alone.then(|| "batching is set to off".to_owned()),
+            ..Description::default()
+        }
+    }
+
+    fn datatype_of(&self, _: &str, _: usize) -> Option<Datatype> {
+        None
+    }
+
+    fn infer(&self, _: servable::Request, _: Instant) -> BoxFuture<'_, Result<servable::Response>> {
+        Box::pin(async { Err(Error::bad_input("this model takes text, not tensors")) })
+    }
+
+    fn generation(&self) -> Option<&Facts> {
+        Some(&self.facts)
+    }
+
+    fn generate(&self, request: Request, deadline: Instant) -> Result<Generation> {
+        self.submit(request, deadline, false)
+    }
+}

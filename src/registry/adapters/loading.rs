@@ -1,0 +1,172 @@
+//! From a source to the lane, and again when the source changes.
+
+use std::{
+    path::PathBuf,
+    pin::pin,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream};
+
+use super::{Adapters, State, residency::Resident};
+use crate::{
+    checkpoint::adapter::{AdapterFiles, CONFIG_FILE, FILES},
+    error::{Error, Failure, Kind, Result, quoted},
+    handler::AdapterLoader,
+    registry::discover::{entries, is_archive},
+    store::Store,
+};
+
+/// How often to start over when the files change while they are read.
+const RESTARTS: usize = 3;
+const CHECKS_AT_ONCE: usize = 4;
+
+fn unavailable(failure: Failure) -> Error {
+    Error::new(Kind::Unavailable, failure.in_one_line())
+}
+
+fn refused(failure: Failure) -> Error {
+    Error::bad_input(failure.in_one_line())
+}
+
+/// The adapter's own folder, which an archive may have wrapped in others.
+fn descend(folder: PathBuf) -> PathBuf {
+    match entries(&folder).as_deref() {
+        Ok([only]) if folder.join(only).symlink_metadata().is_ok_and(|about| about.is_dir()) => {
+            descend(folder.join(only))
+        }
+        _ => folder,
+    }
+}
+
+fn read(mut store: Store, loader: &AdapterLoader, source: &str) -> Result<(AdapterFiles, String)> {
+    let mut before = store.stamp(source, &FILES).map_err(unavailable)?;
+    for _ in 0..RESTARTS {
+        let Some(version) = before else {
+            return Err(Error::new(
+                Kind::NotFound,
+                format!("there is no {CONFIG_FILE} in {source}"),
+            ));
+        };
+        let path = store.fetch(source, Some(&FILES)).map_err(unavailable)?;
+        let folder = if is_archive(&path) { store.unpack(&path) } else { Ok(path) };
+        let files = folder.and_then(|folder| loader.read(&descend(folder)));
+        before = store.stamp(source, &FILES).map_err(unavailable)?;
+        if before.as_ref() == Some(&version) {
+            return Ok((files.map_err(refused)?, version));
+        }
+    }
+    Err(Error::new(Kind::Unavailable, format!("{source} keeps changing")))
+}
+
+impl Adapters {
+    async fn off_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Store) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let store = self.store.fork();
+        let done = tokio::task::spawn_blocking(|| work(store)).await;
+        done.map_err(|_| Error::new(Kind::Internal, "reading it ended in a panic"))?
+    }
+
+    pub(super) async fn stamp_of(&self, source: &str) -> Result<Option<String>> {
+        let source = source.to_owned();
+        self.off_thread(move |store| store.stamp(&source, &FILES).map_err(unavailable)).await
+    }
+
+    /// An adapter that is refused is `BadInput`, and one that is not there is `NotFound`.
+    pub(super) async fn load(&self, name: &str, source: &str) -> Result<Resident> {
+        let loaded = self.try_load(name, source).await;
+        match &loaded {
+            Ok(_) => {
+                tracing::info!(adapter = name, source, "adapter loaded");
+                self.metrics.adapter_loads.inc();
+            }
+            Err(error) if error.kind != Kind::NotFound => _ = self.metrics.adapter_failures.inc(),
+            Err(_) => {}
+        }
+        loaded.map_err(|error| error.at(format_args!("adapter {} cannot be loaded", quoted(name))))
+    }
+
+    async fn try_load(&self, name: &str, source: &str) -> Result<Resident> {
+        // It also bounds the files that wait in memory for room.
+        let _turn = self.loads.acquire().await;
+        let (loader, owned) = (self.loader.clone(), source.to_owned());
+        let (files, stamp) = self.off_thread(move |store| read(store, &loader, &owned)).await?;
+        let (bytes, changed) = (self.loader.size_of(&files), self.state.lock().resident.changed());
+        let room = loop {
+            let mut change = pin!(changed.notified());
+            change.as_mut().enable();
+            let room = self.state.lock().make_room(name, bytes)?;
+            match room {
+                Some(room) => break room,
+                None => change.await,
+            }
+        };
+        let adapter = Arc::new(self.loader.install(files, room).await?);
+        Ok(Resident { adapter, source: source.to_owned(), stamp, bytes })
+    }
+
+    /// Looks twice in each period, which leaves half of it for loading.
+    pub(super) async fn keep_fresh(adapters: Weak<Self>, period: Duration) {
+        loop {
+            tokio::time::sleep(period / 2).await;
+            let Some(adapters) = adapters.upgrade() else { return };
+            let names: Vec<String> =
+                adapters.state.lock().resident.all().map(|(name, _)| name.clone()).collect();
+            let checks = stream::iter(names).map(|name| adapters.clone().refresh(name));
+            let outcomes: Vec<Result<()>> = checks.buffer_unordered(CHECKS_AT_ONCE).collect().await;
+            let mut errors = outcomes.into_iter().filter_map(Result::err);
+            if let Some(error) = errors.next() {
+                let count = 1 + errors.count();
+                tracing::warn!(count, %error, "adapters could not be refreshed, and go on as they were");
+            }
+        }
+    }
+
+    async fn refresh(self: Arc<Self>, name: String) -> Result<()> {
+        let current = |state: &mut State| {
+            state
+                .resident
+                .peek(&name)
+                .map(|old| (old.adapter.id, old.source.clone(), old.stamp.clone()))
+        };
+        let Some(before @ (_, source, stamp)) = &current(&mut self.state.lock()) else {
+            return Ok(());
+        };
+        let latest = self.stamp_of(source).await?;
+        if latest.as_ref() == Some(stamp) {
+            return Ok(());
+        }
+        let loaded = match latest {
+            Some(_) => Some(self.load(&name, source).await),
+            None => None,
+        };
+        // It may have been evicted or replaced meanwhile.
+        let mut state = self.state.lock();
+        if current(&mut state).as_ref() != Some(before) {
+            return Ok(());
+        }
+        match loaded {
+            Some(Ok(resident)) => state.resident.insert(&name, resident),
+            Some(Err(error)) => {
+                // A version that was refused is not read again.
+                if let (Kind::BadInput, Some(old), Some(latest)) =
+                    (error.kind, state.resident.peek(&name), latest)
+                {
+                    old.stamp = latest;
+                }
+                return Err(error);
+            }
+            // A platform may tidy away the files of an adapter that it has registered.
+            None if state.registered.contains_key(&name) => {}
+            None => {
+                self.check_source_is_there()?;
+                state.resident.remove(&name);
+                state.listed.remove(&name);
+            }
+        }
+        Ok(())
+    }
+}

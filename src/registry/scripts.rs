@@ -1,0 +1,79 @@
+//! Loads and warms a TorchScript model.
+
+use std::path::Path;
+
+use super::discover::{Found, entries};
+use crate::{
+    codec::{self, CsvHeader, Format, Hints},
+    config::{InvocationsFormat, ModelSettings},
+    error::Failure,
+    handler::{Context, TensorModel},
+    servable::{Request, Servable},
+};
+
+pub async fn load(found: &Found, context: Context) -> Result<Box<dyn Servable>, Failure> {
+    let settings = context.settings.clone();
+    refuse_text_settings(found, &settings)?;
+    let mut model = TensorModel::load(found.file.clone(), context).await?;
+    let sample =
+        settings.sample.as_deref().map(|sample| read_sample(sample, found, &settings, &model));
+    model.warm_up(sample.transpose()?).await?;
+    Ok(Box::new(model))
+}
+
+fn refuse_text_settings(found: &Found, settings: &ModelSettings) -> Result<(), Failure> {
+    let has_adapters = |folder: &std::path::PathBuf| {
+        entries(&folder.join("adapters")).is_ok_and(|names| !names.is_empty())
+    };
+    let is_given = settings.adapters.source.is_some() || !settings.adapters.named.is_empty();
+    if is_given || found.own_adapter.is_some() || found.folders.iter().any(has_adapters) {
+        return Err(Failure::new("adapters cannot be applied to a TorchScript model")
+            .line("merge them before tracing"));
+    }
+    if let Some(format) =
+        settings.text.format.filter(|&format| format != InvocationsFormat::Pytorch)
+    {
+        return Err(Failure::new(format!(
+            "the {} format is for text, and this model takes tensors",
+            format.name()
+        ))
+        .line("set --invocations-format to auto"));
+    }
+    if settings.text.task.is_some() {
+        tracing::warn!(
+            "HF_TASK or option.task has no effect: a TorchScript model takes and returns tensors"
+        );
+    }
+    Ok(())
+}
+
+/// `sample` is JSON, or the name of a file beside the model, beside its settings, or from here.
+fn read_sample(
+    sample: &str,
+    found: &Found,
+    settings: &ModelSettings,
+    model: &TensorModel,
+) -> Result<Request, Failure> {
+    let (format, body) = if sample.starts_with(['[', '{']) {
+        (Format::Json, sample.as_bytes().to_vec())
+    } else {
+        let own = found.file.with_file_name("");
+        let mut beside = [&own].into_iter().chain(&found.folders).map(|folder| folder.join(sample));
+        let path =
+            beside.find(|path| path.exists()).unwrap_or_else(|| Path::new(sample).to_owned());
+        let body = std::fs::read(&path)
+            .map_err(|error| Failure::io(&path, error).under("cannot read its sample"))?;
+        let format = path
+            .extension()
+            .and_then(|extension| Format::from_extension(&extension.to_string_lossy()));
+        (format.unwrap_or(Format::Json), body)
+    };
+    let hints = Hints {
+        datatype_of: &|name, position| model.datatype_of(name, position),
+        csv_header: CsvHeader { names: settings.csv_header.as_deref(), is_present: false },
+    };
+    let decoded = codec::decode(format, &body.into(), hints);
+    Ok(decoded
+        .map_err(|error| Failure::new("its sample is not a valid request").line(error))?
+        .request)
+}

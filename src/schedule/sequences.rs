@@ -1,0 +1,206 @@
+//! Continuous batching: which tokens of which sequences the next forward pass computes.
+//!
+//! Prefill and decode are one case: a sequence has tokens whose keys are not cached yet. Older
+//! sequences go first, and when the cache is full the youngest gives way and is recomputed later.
+
+use std::collections::VecDeque;
+
+use super::blocks::{BLOCK_TOKENS, BlockId, Blocks, Prefix};
+
+/// The adapter of a sequence that has none.
+pub const BASE: u64 = 0;
+
+pub struct Sequence<T> {
+    pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+    /// How many of its tokens came from the prefix cache when it was last admitted.
+    pub reused: usize,
+    pub state: T,
+    adapter: u64,
+    root: Prefix,
+    /// The first position whose logits have yet to be delivered.
+    wanted_from: usize,
+    computed: usize,
+    blocks: Vec<BlockId>,
+    /// Ends with its last full block.
+    prefix: Prefix,
+}
+
+impl<T> Sequence<T> {
+    /// Sequences share cached blocks only under the same `adapter` and `frequencies`.
+    pub fn new(prompt: Vec<u32>, adapter: u64, frequencies: usize, state: T) -> Self {
+        let root = Prefix::Empty { adapter, frequencies };
+        Self {
+            prompt_length: prompt.len(),
+            wanted_from: prompt.len().saturating_sub(1),
+            tokens: prompt,
+            reused: 0,
+            state,
+            adapter,
+            root,
+            computed: 0,
+            blocks: Vec::new(),
+            prefix: root,
+        }
+    }
+
+    pub fn want_every_logit(&mut self) {
+        self.wanted_from = 0;
+    }
+
+    fn blocks_lacking(&self) -> usize {
+        self.tokens.len().div_ceil(BLOCK_TOKENS) - self.blocks.len()
+    }
+
+    fn full_blocks(&self) -> &[[u32; BLOCK_TOKENS]] {
+        self.tokens.as_chunks().0
+    }
+}
+
+/// One sequence's part of a forward pass.
+#[derive(Debug)]
+pub struct Chunk {
+    pub adapter: u64,
+    /// The position of the first of `tokens`.
+    pub start: usize,
+    pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+    /// They hold every position up to the last of `tokens`.
+    pub blocks: Vec<BlockId>,
+    /// How many of the last tokens need logits.
+    pub logits: usize,
+    sequence: usize,
+}
+
+impl Chunk {
+    pub fn end(&self) -> usize {
+        self.start + self.tokens.len()
+    }
+
+    /// The row of the KV cache that holds a position.
+    pub fn slot(&self, position: usize) -> usize {
+        self.blocks[position / BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Budget {
+    pub tokens: usize,
+    pub sequences: usize,
+}
+
+pub struct Scheduler<T> {
+    pub blocks: Blocks,
+    pub preemptions: u64,
+    /// Oldest first.
+    running: Vec<Sequence<T>>,
+    waiting: VecDeque<Sequence<T>>,
+}
+
+impl<T> Scheduler<T> {
+    pub fn new(blocks: Blocks) -> Self {
+        Self { blocks, preemptions: 0, running: Vec::new(), waiting: VecDeque::new() }
+    }
+
+    /// The sequence must fit the whole cache at its longest.
+    pub fn add(&mut self, sequence: Sequence<T>) {
+        self.waiting.push_back(sequence);
+    }
+
+    pub fn running(&self) -> usize {
+        self.running.len()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub fn retain(&mut self, mut is_wanted: impl FnMut(&mut Sequence<T>) -> bool) {
+        for dropped in self.running.extract_if(.., |sequence| !is_wanted(sequence)) {
+            self.blocks.release(dropped.blocks);
+        }
+        self.waiting.retain_mut(is_wanted);
+    }
+
+    /// The next pass, with each adapter's chunks together. Nothing counts as computed until
+    /// [`Self::advance`], so a pass that fails can be planned again.
+    pub fn plan(&mut self, budget: Budget) -> Vec<Chunk> {
+        let (mut chunks, mut tokens_left) = (Vec::new(), budget.tokens);
+        let preemptions = self.preemptions;
+        while chunks.len() < budget.sequences && tokens_left > 0 {
+            let index = chunks.len();
+            let is_there =
+                index < self.running.len() || (self.preemptions == preemptions && self.admit());
+            if !is_there || !self.give_blocks(index) {
+                break;
+            }
+            let sequence = &self.running[index];
+            let (start, end) = (sequence.computed, sequence.tokens.len());
+            let end = end.min(start + tokens_left);
+            tokens_left -= end - start;
+            chunks.push(Chunk {
+                adapter: sequence.adapter,
+                start,
+                tokens: sequence.tokens[start..end].to_vec(),
+                prompt_length: sequence.prompt_length,
+                blocks: sequence.blocks.clone(),
+                logits: end.saturating_sub(sequence.wanted_from.max(start)),
+                sequence: index,
+            });
+        }
+        chunks.sort_by_key(|chunk| chunk.adapter);
+        chunks
+    }
+
+    /// Starts the oldest waiting sequence on its cached prefix, if all of its tokens have room.
+    fn admit(&mut self) -> bool {
+        let Some(mut sequence) = self.waiting.pop_front() else { return false };
+        let (mut cached, mut prefix) = (Vec::new(), sequence.root);
+        for &tokens in &sequence.full_blocks()[..sequence.wanted_from / BLOCK_TOKENS] {
+            let Some((id, longer)) = self.blocks.find(prefix, tokens) else { break };
+            cached.push(id);
+            prefix = longer;
+        }
+        let already_in_use = cached.iter().filter(|&&id| !self.blocks.is_idle(id)).count();
+        if sequence.blocks_lacking() - already_in_use > self.blocks.available() {
+            self.waiting.push_front(sequence);
+            return false;
+        }
+        cached.iter().for_each(|&id| self.blocks.share(id));
+        sequence.computed = cached.len() * BLOCK_TOKENS;
+        (sequence.reused, sequence.blocks, sequence.prefix) = (sequence.computed, cached, prefix);
+        self.running.push(sequence);
+        true
+    }
+
+    /// False if the sequence itself had to give way.
+    fn give_blocks(&mut self, index: usize) -> bool {
+        while self.running.get(index).is_some_and(|sequence| sequence.blocks_lacking() > 0) {
+            if let Some(id) = self.blocks.allocate() {
+                self.running[index].blocks.push(id);
+            } else if let Some(mut youngest) = self.running.pop() {
+                self.blocks.release(std::mem::take(&mut youngest.blocks));
+                self.waiting.push_front(youngest);
+                self.preemptions += 1;
+            }
+        }
+        index < self.running.len()
+    }
+
+    pub fn sequence_of(&mut self, chunk: &Chunk) -> &mut Sequence<T> {
+        &mut self.running[chunk.sequence]
+    }
+
+    /// Records that a chunk was computed. If it was the sequence's last, the caller must now push
+    /// a token or drop the sequence.
+    pub fn advance(&mut self, chunk: &Chunk) -> &mut Sequence<T> {
+        let sequence = &mut self.running[chunk.sequence];
+        for index in chunk.start / BLOCK_TOKENS..chunk.end() / BLOCK_TOKENS {
+            let (id, tokens) = (sequence.blocks[index], sequence.full_blocks()[index]);
+            sequence.prefix = self.blocks.publish(id, sequence.prefix, tokens);
+        }
+        sequence.computed = chunk.end();
+        sequence.wanted_from = sequence.wanted_from.max(chunk.end());
+        sequence
+    }
+}

@@ -1,0 +1,240 @@
+"""Tiny random checkpoints and adapters, and what transformers and PEFT make of them."""
+
+import copy
+import functools
+import json
+import warnings
+
+import peft
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, pre_tokenizers, processors
+
+from support.server import answer
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+TOLERANCE = 1e-3
+VOCABULARY = 384
+STORY = "How is the weather today? The quick brown fox jumps over the lazy dog, and it rains. "
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}\n"
+    "  {% if message.role not in ['system', 'user', 'assistant'] %}"
+    "{{ raise_exception('unknown role') }}{% endif %}\n"
+    "[{{ message['role'].upper() }}] {{ message.content | trim }}{{ eos_token }}\n"
+    "{% endfor %}{% if add_generation_prompt %}[ASSISTANT]{% endif %}"
+)
+
+SIZES = {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+GPT2_SIZES = {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 512}
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+SHORT = {"original_max_position_embeddings": 24}
+KINDS = {
+    "llama": ("llama", {}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 12}),
+    "all heads": ("llama", {"num_key_value_heads": 6, "hidden_act": "gelu"}),
+    "linear": ("llama", rope("linear", factor=3.0)),
+    "dynamic": ("llama", {"max_position_embeddings": 24, **rope("dynamic", factor=8.0)}),
+    "llama3": (
+        "llama",
+        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT),
+    ),
+    "yarn": ("llama", rope("yarn", factor=4.0, original_max_position_embeddings=128)),
+    "longrope": (
+        "llama",
+        rope("longrope", short_factor=[1, 1.5, 2, 3], long_factor=[2, 4, 8, 9], **SHORT),
+    ),
+    "mistral": ("mistral", {"sliding_window": 11}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2 window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "gpt2": ("gpt2", {}),
+    "gpt2 scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 64}),
+    # Slow enough, and long enough, to be caught while it works.
+    "slow": ("llama", {"num_hidden_layers": 24, "max_position_embeddings": 16384}),
+}
+
+
+@functools.cache
+def tokenizer(like_sentencepiece=False):
+    """Every byte is a token, so a random model's text is full of broken characters."""
+    special = ["<unk>", "<s>", "</s>"]
+    if like_sentencepiece:
+        words = sorted({f"▁{word}" for word in STORY.split()} | set(STORY.replace(" ", "▁")))
+        pieces = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+        model = tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 0, True)
+        raw = tokenizers.Tokenizer(model)
+        raw.pre_tokenizer = pre_tokenizers.Metaspace()
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        raw.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    else:
+        raw = tokenizers.Tokenizer(tokenizers.models.BPE())
+        raw.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        raw.decoder = decoders.ByteLevel()
+        options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "show_progress": False}
+        raw.train_from_iterator(
+            [STORY], tokenizers.trainers.BpeTrainer(special_tokens=special, **options)
+        )
+    raw.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    names = dict(zip(["unk_token", "bos_token", "eos_token"], special, strict=True))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=raw, chat_template=TEMPLATE, **names
+    )
+
+
+def shake(parameters, seed):
+    """Moves every parameter from its start, where zeros and ones would hide a mistake."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in parameters:
+            parameter += 0.15 * torch.randn(parameter.shape, generator=generator)
+
+
+@functools.cache
+def model(kind="llama"):
+    family, extra = KINDS[kind]
+    sizes = GPT2_SIZES if family == "gpt2" else SIZES
+    tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes | tokens | extra))
+    built = transformers.AutoModelForCausalLM.from_config(config).eval()
+    shake(built.parameters(), 0)
+    return built
+
+
+def save(folder, kind="llama", like_sentencepiece=False, **options):
+    model(kind).save_pretrained(folder, **options)
+    tokenizer(like_sentencepiece).save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    """None removes a key."""
+    fields = json.loads(path.read_text()) | changes
+    kept = {key: value for key, value in fields.items() if key not in changes or value is not None}
+    path.write_text(json.dumps(kept))
+
+
+def save_adapter(folder, base="llama", seed=1, resize=None, saving=None, **config):
+    """Returns the model as PEFT loads it again from that folder."""
+    base = model(base) if isinstance(base, str) else base
+
+    def fresh():
+        torch.manual_seed(seed)
+        copied = copy.deepcopy(base)
+        if resize:
+            copied.resize_token_embeddings(resize, mean_resizing=False)
+        return copied
+
+    config = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | config
+    with warnings.catch_warnings(action="ignore"):
+        trained = peft.get_peft_model(fresh(), peft.LoraConfig(task_type="CAUSAL_LM", **config))
+        shake((each for each in trained.parameters() if each.requires_grad), seed)
+        # Left to itself, PEFT asks the Hub whether the vocabulary has changed.
+        saving = {"save_embedding_layers": bool(resize)} | (saving or {})
+        trained.save_pretrained(folder, **saving)
+        return peft.PeftModel.from_pretrained(fresh(), folder).eval()
+
+
+def prompt_ids(length, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(3, VOCABULARY - 10, [length], generator=generator).tolist()
+
+
+@torch.no_grad()
+def logprobs(reference, prompt, generated):
+    """After each token but the last. The prompt runs whole, and later tokens one at a time."""
+    if "dynamic" in str(getattr(reference.config, "rope_parameters", "")):
+        reference = copy.deepcopy(reference)
+    output = reference(input_ids=torch.tensor([prompt]), use_cache=True)
+    rows = [output.logits[0]]
+    for token in generated[:-1]:
+        cache = output.past_key_values
+        output = reference(input_ids=torch.tensor([[token]]), past_key_values=cache)
+        rows.append(output.logits[0])
+    return torch.cat(rows).float().log_softmax(-1)
+
+
+@torch.no_grad()
+def greedy(reference, text, count, words=None, **options):
+    """The text that transformers' own generate adds to a prompt."""
+    words = words or tokenizer()
+    ids = torch.tensor([words.encode(text) if isinstance(text, str) else text])
+    options = {"do_sample": False, "max_new_tokens": count, "pad_token_id": 0} | options
+    output = reference.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+    before, after = (words.decode(each[0], skip_special_tokens=True) for each in (ids, output))
+    return after[len(before) :]
+
+
+def scored(prompt, count=12, **fields):
+    """A greedy completion request that reports on every token."""
+    report = {"echo": True, "logprobs": 20, "return_tokens_as_token_ids": True}
+    greedy = {"temperature": 0, "ignore_eos": True, "repetition_penalty": 1}
+    return {"prompt": prompt, "max_tokens": count} | greedy | report | fields
+
+
+def complete(server, body):
+    return answer(server.post("/v1/completions", json=body))
+
+
+def ids_of(choice):
+    return [int(token.split(":")[1]) for token in choice["logprobs"]["tokens"]]
+
+
+def assert_agrees(choice, reference, prompt, count=12, tolerance=TOLERANCE):
+    """Log-probabilities agree, and each token is the reference's best or within a tie of it."""
+    generated = ids_of(choice)[-count:]
+    wanted = logprobs(reference, prompt, generated)
+    reported = [rivals for rivals in choice["logprobs"]["top_logprobs"] if rivals]
+    assert len(generated) == count and len(reported) in (count, len(wanted))
+    worst = 0
+    for rivals, row in zip(reported, wanted[-len(reported) :], strict=True):
+        for token, logprob in rivals.items():
+            worst = max(worst, abs(logprob - row[int(token.split(":")[1])].item()))
+    assert worst <= tolerance
+    for token, row in zip(generated, wanted[-count:], strict=True):
+        assert row.max() - row[token] <= tolerance
+    return worst
+
+
+def check(server, reference, prompt, count=12, tolerance=TOLERANCE, **fields):
+    [choice] = complete(server, scored(prompt, count, **fields))["choices"]
+    return assert_agrees(choice, reference, prompt, count, tolerance)
+
+
+def generate(server, text="How is the weather", count=8, adapter=None, **parameters):
+    body = {"inputs": text, "parameters": {"max_new_tokens": count, **parameters}}
+    return server.invoke(body | {"adapters": adapter})
+
+
+def text_of(reply):
+    return answer(reply)["generated_text"]
+
+
+def stream_events(reply):
+    """Server-sent events or JSON Lines, whichever the reply says that it is."""
+    assert reply.status_code == 200, reply.text
+    if reply.headers["Content-Type"] == "application/jsonlines":
+        return [json.loads(line) for line in reply.content.decode().split("\n")[:-1]]
+    assert reply.headers["Content-Type"].startswith("text/event-stream")
+    *events, end = reply.content.decode().split("\n\n")
+    assert end == "" and all(event.startswith("data: ") for event in events)
+    return [event[6:] if event == "data: [DONE]" else json.loads(event[6:]) for event in events]
