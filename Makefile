@@ -14,13 +14,16 @@ IMAGE ?= berth
 BASES := $(if $(BUILD_BASE),--build-arg BUILD_BASE=$(BUILD_BASE)) \
          $(if $(RUNTIME_BASE),--build-arg RUNTIME_BASE=$(RUNTIME_BASE))
 
-.PHONY: build run test lint bench image image-packed local-bases libtorch venv
+.PHONY: build run two-voices test lint bench image image-packed local-bases libtorch venv
 
 build: libtorch
 	cargo build --release --locked
 
 run: build
 	$(BERTH_BINARY) serve $(or $(MODEL),examples/iris --model-name example) $(ARGS)
+
+two-voices: build venv
+	$(VENV)/bin/python examples/two_voices/run.py --berth $(BERTH_BINARY) $(ARGS)
 
 test: build venv
 	cargo test --release --locked

@@ -5,11 +5,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from benches import large_tensors, machine, small_requests
+from benches import generation, large_tensors, machine, small_requests
 
 
 def main() -> None:
-    workloads = {"small": small_requests.run, "large": large_tensors.run}
+    workloads = {"small": small_requests.run, "large": large_tensors.run, "text": generation.run}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=workloads)
     parser.add_argument("--rounds", type=int, default=3)

@@ -9,8 +9,8 @@ def spread(samples: list[float]) -> str:
     return f"{middle:,.{digits}f} ({low:,.{digits}f}-{high:,.{digits}f})"
 
 
-def heading(title: str) -> None:
-    print(f"\n{title:<40}{'berth':>26}{'TorchServe':>26}   berth is ahead by", flush=True)
+def heading(title: str, peer: str = "TorchServe") -> None:
+    print(f"\n{title:<40}{'berth':>26}{peer:>26}   berth is ahead by", flush=True)
 
 
 def compare(
@@ -26,8 +26,12 @@ def compare(
     print(f"{name:<40}{spread(ours):>26}{spread(theirs):>26}{ratio:>9.1f}x{note}", flush=True)
 
 
-def alone(name: str, ours: list[float], *, at_most: float | None = None) -> None:
+def alone(
+    name: str, ours: list[float], *, at_most: float | None = None, at_least: float | None = None
+) -> None:
     note = "" if at_most is None else verdict(median(ours) <= at_most, f"at most {at_most:g}")
+    if at_least is not None:
+        note = verdict(median(ours) >= at_least, f"at least {at_least:g}")
     print(f"{name:<40}{spread(ours):>26}{'':>36}{note}", flush=True)
 
 

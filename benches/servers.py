@@ -81,9 +81,15 @@ def running(
 
 def berth(model: Path, body: bytes) -> contextlib.AbstractContextManager[Server]:
     """With default settings."""
+    return berth_from(str(model), model.parent, body)
+
+
+def berth_from(
+    source: str, folder: Path, body: bytes, *flags: str
+) -> contextlib.AbstractContextManager[Server]:
     port = free_port()
-    command = [os.environ["BERTH_BINARY"], "serve", str(model), f"--http-port={port}"]
-    return running(command, model.parent, port, "/invocations", body)
+    command = [os.environ["BERTH_BINARY"], "serve", source, f"--http-port={port}", *flags]
+    return running(command, folder, port, "/invocations", body)
 
 
 def torchserve(model: Path, body: bytes, batch: int) -> contextlib.AbstractContextManager[Server]:

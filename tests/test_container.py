@@ -7,10 +7,11 @@ import re
 import shutil
 import subprocess
 import uuid
+from pathlib import Path
 
 import pytest
 import requests
-from support import models, resnet, s3
+from support import decoders, models, resnet, s3
 from support.models import assert_close, expected
 from support.server import ROOT, Client, answer, wait_until
 
@@ -81,11 +82,11 @@ def when_ready(container, address):
     return client
 
 
-@pytest.mark.skipif(not s3.MINIO, reason="it needs MinIO to run in a container")
-def test_resnet_from_s3_for_32_callers_at_once(image, network, start, tmp_path):
-    import timm
-
-    model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
+@pytest.fixture
+def store(image, network, start):
+    """A client of MinIO in a container, and the options that let berth's container reach it."""
+    if not s3.MINIO:
+        pytest.skip("it needs MinIO to run in a container")
     minio = [
         f"--volume={os.path.realpath(s3.MINIO)}:/minio:ro",
         "--entrypoint=/minio",
@@ -93,16 +94,49 @@ def test_resnet_from_s3_for_32_callers_at_once(image, network, start, tmp_path):
     ]
     host = [f"--network={network}", "--network-alias=s3", *as_flags(s3.MINIO_ENV)]
     _, address = start(*host, *minio, image, "server", "/data", port=9000)
-    store = s3.connect(f"http://{address}")
-    store.create_bucket(Bucket="models")
-    store.upload_file(resnet.pack(model, tmp_path), "models", "resnet/model.tar.gz")
-
+    client = s3.connect(f"http://{address}")
+    client.create_bucket(Bucket="models")
     access = as_flags(s3.CREDENTIALS | {"AWS_ENDPOINT_URL": "http://s3:9000"})
-    source = "s3://models/resnet/model.tar.gz"
-    client = when_ready(*start(f"--network={network}", *access, image, "serve", source))
+    return client, [f"--network={network}", *access]
+
+
+def test_resnet_from_s3_for_32_callers_at_once(image, store, start, tmp_path):
+    import timm
+
+    model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
+    bucket, access = store
+    bucket.upload_file(resnet.pack(model, tmp_path), "models", "resnet/model.tar.gz")
+    client = when_ready(*start(*access, image, "serve", "s3://models/resnet/model.tar.gz"))
     error = resnet.check_concurrent_callers(client, model)
     print(f"largest error {error:.1e}, in {client.forward_calls():.0f} forward calls")
     assert client.forward_calls() < resnet.CALLERS
+
+
+def test_a_base_in_s3_with_an_adapter_on_a_volume(image, store, start, tmp_path):
+    import huggingface_hub
+    import transformers
+
+    name, (bucket, access) = "HuggingFaceTB/SmolLM2-135M-Instruct", store
+    base = huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+    for file in Path(base).iterdir():
+        bucket.upload_file(file, "models", f"base/{file.name}")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    adapted = decoders.save_adapter(tmp_path / "finetuned", model, r=8, lora_alpha=0.25)
+
+    volume = f"--volume={tmp_path}/finetuned:/finetuned:ro"
+    command = ["serve", "s3://models/base", "--adapter", "support=/finetuned"]
+    client = when_ready(*start(*access, volume, "--memory=2g", image, *command))
+    reply = decoders.generate(client, ["How is the weather"], 25, "support")
+    words = transformers.AutoTokenizer.from_pretrained(name)
+    wanted, plain = (
+        decoders.greedy(each, "How is the weather", 25, words) for each in (adapted, model)
+    )
+    assert answer(reply) == [{"generated_text": wanted}] and wanted != plain
+
+    result = docker(
+        "run", "--rm", *NO_METADATA, *access, volume, "--memory=500m", image, *command, check=False
+    )
+    assert result.returncode == 1 and "cpu has 500MB" in result.stderr
 
 
 def test_a_bare_run_serves_the_example_and_stops_cleanly(image, start):

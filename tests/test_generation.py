@@ -212,7 +212,8 @@ def send_and_never_read(server, body):
     link, data = socket.socket(), json.dumps(body).encode()
     link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
     link.connect((host, int(port)))
-    link.sendall(b"POST /invocations HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data))
+    head = f"POST /invocations HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len(data)}\r\n\r\n"
+    link.sendall(head.encode() + data)
     return link
 
 

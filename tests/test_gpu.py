@@ -1,9 +1,11 @@
 """The CUDA path."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
-from support import models, resnet
+from support import decoders, models, resnet
 from support.models import assert_close, expected
 from support.server import DATATYPES, answer, assert_refused, v2_outputs
 
@@ -71,3 +73,30 @@ def test_models_on_the_cpu_and_the_gpu_side_by_side(berth, tmp_path):
     for name in "ab":
         reply = server.infer({"x": models.rows(2, 3)}, name)
         assert_close(v2_outputs(reply)["output_0"], expected("lin", models.rows(2, 3)))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3", "gpt2"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("fp16", 0.1), ("bf16", 0.5)])
+def test_generation_with_adapters_in_one_batch(berth, tmp_path, kind, dtype, tolerance):
+    table = "wte" if kind == "gpt2" else "embed_tokens"
+    variants = {
+        "plain": {},
+        "dora": {"use_dora": True},
+        "ends": {"target_modules": [table, "lm_head"]},
+        "grown": {"resize": 400, "modules_to_save": [table, "lm_head"]},
+    }
+    folder, references = decoders.save(tmp_path / "m", kind), {"": decoders.model(kind)}
+    for name, config in variants.items():
+        references[name] = decoders.save_adapter(folder / "adapters" / name, kind, **config)
+    server = on_gpu(berth.serve(folder, f"--dtype={dtype}", "--max-batch-tokens=33", env=VISIBLE))
+    prompts = [decoders.prompt_ids(9 + 11 * seed, seed) for seed in range(len(references))]
+    reply = decoders.complete(server, decoders.scored(prompts, 20, adapters=list(references)))
+    cases = zip(reply["choices"], references.values(), prompts, strict=True)
+    print(kind, dtype, max(decoders.assert_agrees(*case, 20, tolerance) for case in cases))
+
+
+def test_a_gpu_uses_the_checkpoints_half_type_and_knows_its_memory(berth, tmp_path):
+    copy.deepcopy(decoders.model()).bfloat16().save_pretrained(tmp_path / "m")
+    decoders.tokenizer().save_pretrained(tmp_path / "m")
+    assert "in BF16" in berth.check(tmp_path / "m", env=VISIBLE)
+    assert "cuda:0 has" in berth.fails(tmp_path / "m", "--kv-cache-size=9TB", env=VISIBLE)

@@ -105,7 +105,7 @@ def test_an_adapter_brings_its_own_tokens_and_chat_template(berth, tmp_path):
     adapted = save_adapter(tmp_path / "a", resize=400, modules_to_save=ENDS)
     words = decoders.tokenizer.__wrapped__()
     words.add_tokens([f"<new{number}>" for number in range(400 - len(words))])
-    words.chat_template = "{% for message in messages %}<new70>{{ message.content }}{% endfor %}"
+    words.chat_template = "{% for message in messages %}<new20>{{ message.content }}{% endfor %}"
     words.save_pretrained(tmp_path / "a")
     server = berth.serve(decoders.save(tmp_path / "m"), f"--adapter=a={tmp_path}/a")
 

@@ -93,6 +93,8 @@ def tokenizer(like_sentencepiece=False):
         raw.train_from_iterator(
             [STORY], tokenizers.trainers.BpeTrainer(special_tokens=special, **options)
         )
+    # Readable tokens fill all but the last rows, so that two texts tell two answers apart.
+    raw.add_tokens([f"<{number}>" for number in range(raw.get_vocab_size(), VOCABULARY - 8)])
     raw.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     names = dict(zip(["unk_token", "bos_token", "eos_token"], special, strict=True))
     return transformers.PreTrainedTokenizerFast(
@@ -116,7 +118,7 @@ def model(kind="llama"):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes | tokens | extra))
     built = transformers.AutoModelForCausalLM.from_config(config).eval()
-    shake(built.parameters(), 0)
+    shake(built.parameters(), 100)
     return built
 
 
@@ -151,7 +153,7 @@ def save_adapter(folder, base="llama", seed=1, resize=None, saving=None, **confi
         # Left to itself, PEFT asks the Hub whether the vocabulary has changed.
         saving = {"save_embedding_layers": bool(resize)} | (saving or {})
         trained.save_pretrained(folder, **saving)
-        return peft.PeftModel.from_pretrained(fresh(), folder).eval()
+        return peft.PeftModel.from_pretrained(fresh(), folder, torch_device="cpu").eval()
 
 
 def prompt_ids(length, seed=0):
