@@ -5,7 +5,7 @@ import pytest
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
 pytest.register_assert_rewrite("support")
 
-from support import models, s3  # noqa: E402
+from support import models  # noqa: E402
 from support.server import Process, Server  # noqa: E402
 
 
@@ -92,5 +92,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def s3_endpoint(tmp_path_factory):
+    from support import s3
+
     with s3.run_server(tmp_path_factory.mktemp("s3")) as endpoint:
         yield endpoint

@@ -234,3 +234,15 @@ def test_a_torchscript_model_takes_no_adapter(berth, tmp_path):
     save_adapter(tmp_path / "a")
     message = berth.fails(models.save("lin", tmp_path / "m"), f"--adapter=a={tmp_path}/a")
     assert "TorchScript" in message
+
+
+def test_adapters_that_are_stacked_as_on_a_gpu(berth, tmp_path):
+    folder, references = decoders.save(tmp_path / "m"), {"": decoders.model()}
+    for seed, name in enumerate(["plain", "few", "patterns", "dora", "ends", "grown"], 1):
+        references[name] = save_adapter(folder / "adapters" / name, seed=seed, **LLAMA[name])
+    server, prompt = berth.serve(folder, "--dtype=fp16"), prompt_ids(9)
+    body = scored([prompt] * len(references), 40, adapters=list(references))
+    for choice, model in zip(complete(server, body)["choices"], references.values(), strict=True):
+        # FP16 has three digits, and any two of these adapters differ by whole units.
+        assert_agrees(choice, model, prompt, 40, tolerance=0.1)
+    assert server.metric("batch_adapters_sum") > 3 * server.metric("batch_adapters_count")

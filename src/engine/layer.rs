@@ -3,10 +3,7 @@
 
 use tch::{Kind, TchError, Tensor};
 
-use super::{
-    lora::{Applied, Segment},
-    transfer,
-};
+use super::{segments::Segments, transfer};
 use crate::{
     checkpoint::{ModuleId, Parameters, Shape},
     tensor::HostTensor,
@@ -67,14 +64,6 @@ impl Layer {
         Self { id, shape, weight: embedding.weight.shallow_clone(), bias: None, ..*embedding }
     }
 
-    fn changes<'a>(
-        &self,
-        segments: &'a [Segment<'a>],
-    ) -> impl Iterator<Item = (&'a Segment<'a>, &'a Applied)> {
-        let id = self.id;
-        segments.iter().filter_map(move |segment| Some((segment, segment.changes[id].as_ref()?)))
-    }
-
     /// `x · weightᵀ`: the one matrix product that every family's time goes into.
     fn product(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
         if !self.place.is_cpu_fp32() {
@@ -87,15 +76,17 @@ impl Layer {
     }
 
     /// Where adapters have resized the outputs, each row is filled up with minus infinity.
-    pub fn linear(&self, x: &Tensor, segments: &[Segment<'_>]) -> Result<Tensor> {
+    pub fn linear(&self, x: &Tensor, segments: &Segments<'_>) -> Result<Tensor> {
         let mut y = self.product(x, &self.weight)?;
         let usual = self.shape.sides().1 as i64;
-        let widest = self.changes(segments).map(|(_, change)| change.outputs).fold(usual, i64::max);
+        let widest =
+            segments.changing(self.id).map(|(_, change)| change.outputs).fold(usual, i64::max);
         if widest > usual {
             y = y.f_pad([0, widest - usual], "constant", f64::NEG_INFINITY)?;
         }
-        for (segment, change) in self.changes(segments) {
-            if self.place.is_cpu_fp32() && change.add_to_few_rows(x, &mut y, segment) {
+        let is_added = segments.add_short(self.id, x, &mut y)?;
+        for (segment, change) in segments.changing(self.id) {
+            if is_added(segment) && change.is_low_rank_alone() {
                 continue;
             }
             let (x, mut whole) = (segment.rows_of(x)?, segment.rows_of(&y)?);
@@ -107,18 +98,21 @@ impl Layer {
             if let Some(rows) = &change.rows {
                 _ = y.f_index_copy_(1, &rows.indices, &self.product(&x, &rows.values)?)?;
             }
-            change.finish(&mut y, |a| x.f_linear(a, None::<&Tensor>))?;
+            if !is_added(segment) {
+                change.add_low_rank(&mut y, |a| x.f_linear(a, None::<&Tensor>))?;
+            }
+            change.finish(&mut y)?;
         }
         self.bias.iter().try_for_each(|bias| y.f_add_(bias).map(drop))?;
         Ok(y)
     }
 
-    pub fn embed(&self, ids: &[usize], segments: &[Segment<'_>]) -> Result<Tensor> {
+    pub fn embed(&self, ids: &[usize], segments: &Segments<'_>) -> Result<Tensor> {
         // Ids past the base's table belong to an adapter with a larger one.
         let last = self.shape.sides().0 - 1;
         let in_base = self.place.indices(ids.iter().map(|&id| id.min(last)))?;
         let y = self.weight.f_index_select(0, &in_base)?;
-        for (segment, change) in self.changes(segments) {
+        for (segment, change) in segments.changing(self.id) {
             let (own, mut y) = (&ids[segment.rows.clone()], segment.rows_of(&y)?);
             let indices = self.place.indices(own.iter().copied())?;
             if let Some(table) = &change.weight {
@@ -133,25 +127,26 @@ impl Layer {
                 let values = rows.values.f_index_select(0, &self.place.indices(sources)?)?;
                 _ = y.f_index_copy_(0, &self.place.indices(targets)?, &values)?;
             }
-            change.finish(&mut y, |a| a.f_index_select(1, &indices)?.f_transpose(0, 1))?;
+            change.add_low_rank(&mut y, |a| a.f_index_select(1, &indices)?.f_transpose(0, 1))?;
+            change.finish(&mut y)?;
         }
         Ok(y)
     }
 
     /// Over the last axis: a layer norm if it has a bias, else an RMS norm.
-    pub fn norm(&self, x: &Tensor, epsilon: f64, segments: &[Segment<'_>]) -> Result<Tensor> {
+    pub fn norm(&self, x: &Tensor, epsilon: f64, segments: &Segments<'_>) -> Result<Tensor> {
         let width = [self.shape.sides().0 as i64];
         let apply = |x: &Tensor, weight: &Tensor| match &self.bias {
             Some(bias) => x.f_layer_norm(width, Some(weight), Some(bias), epsilon, false),
             None => x.f_rms_norm(width, Some(weight), epsilon),
         };
         let y = apply(x, &self.weight)?;
-        for (segment, change) in self.changes(segments) {
+        for (segment, change) in segments.changing(self.id) {
             let mut y = segment.rows_of(&y)?;
             if let Some(weight) = &change.weight {
                 y.f_copy_(&apply(&segment.rows_of(x)?, weight)?)?;
             }
-            change.offset.iter().try_for_each(|offset| y.f_add_(offset).map(drop))?;
+            change.finish(&mut y)?;
         }
         Ok(y)
     }

@@ -9,10 +9,11 @@ mod lane;
 mod layer;
 mod lora;
 mod script;
+mod segments;
 mod shim;
 mod transfer;
 
-pub use decoder::{Decoder, DecoderSetup};
+pub use decoder::{Decoder, DecoderSetup, Logits};
 pub use device::{choose_device, free_gpu_memory};
 pub use fault::Fault;
 pub use lane::{Lane, Step, Task};

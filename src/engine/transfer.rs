@@ -1,6 +1,6 @@
 //! Copies between host tensors and libtorch's.
 
-use tch::Tensor;
+use tch::{Kind, TchError, Tensor};
 
 use super::{Fault, shim};
 use crate::tensor::{Datatype, HostTensor};
@@ -70,4 +70,22 @@ pub fn to_host(event: &shim::Event) -> Result<HostTensor, Fault> {
         });
     }
     HostTensor::new(datatype, shape, data).map_err(|error| Fault::Rejected(error.message))
+}
+
+/// Copies a tensor from any device into the start of `buffer`, which grows to hold it.
+pub fn to_floats<'a>(tensor: &Tensor, buffer: &'a mut Vec<f32>) -> Result<&'a [f32], TchError> {
+    let (count, shape) = (tensor.numel(), tensor.size());
+    buffer.resize(buffer.len().max(count), 0.0);
+    // SAFETY: the view covers `count` floats of the buffer, and ends before the buffer is read.
+    let view = unsafe {
+        Tensor::f_from_blob(
+            buffer.as_mut_ptr().cast(),
+            &[count as i64],
+            &[1],
+            Kind::Float,
+            tch::Device::Cpu,
+        )
+    };
+    view?.f_view(&shape[..])?.f_copy_(&tensor.f_to_kind(Kind::Float)?)?;
+    Ok(&buffer[..count])
 }

@@ -44,8 +44,7 @@ proptest! {
                     cache.insert(chunk.slot(at), history(chunk.adapter, &own[..=at]));
                 }
             }
-            for chunk in &plan {
-                let sequence = scheduler.advance(chunk);
+            for (chunk, sequence) in plan.iter().zip(scheduler.advance(&plan)) {
                 for at in 0..chunk.end() {
                     prop_assert_eq!(&cache[&chunk.slot(at)], &history(chunk.adapter, &sequence.tokens[..=at]));
                 }

@@ -191,16 +191,20 @@ impl<T> Scheduler<T> {
         &mut self.running[chunk.sequence]
     }
 
-    /// Records that a chunk was computed. If it was the sequence's last, the caller must now push
-    /// a token or drop the sequence.
-    pub fn advance(&mut self, chunk: &Chunk) -> &mut Sequence<T> {
-        let sequence = &mut self.running[chunk.sequence];
-        for index in chunk.start / BLOCK_TOKENS..chunk.end() / BLOCK_TOKENS {
-            let (id, tokens) = (sequence.blocks[index], sequence.full_blocks()[index]);
-            sequence.prefix = self.blocks.publish(id, sequence.prefix, tokens);
-        }
-        sequence.computed = chunk.end();
-        sequence.wanted_from = sequence.wanted_from.max(chunk.end());
-        sequence
+    /// Records that a plan was computed, and gives each chunk's sequence. Where a chunk was its
+    /// sequence's last, the caller must now push a token or drop the sequence.
+    pub fn advance(&mut self, plan: &[Chunk]) -> Vec<&mut Sequence<T>> {
+        let mut running: Vec<_> = self.running.iter_mut().map(Some).collect();
+        let advance = |chunk: &Chunk| {
+            let sequence = running[chunk.sequence].take()?;
+            for index in chunk.start / BLOCK_TOKENS..chunk.end() / BLOCK_TOKENS {
+                let (id, tokens) = (sequence.blocks[index], sequence.full_blocks()[index]);
+                sequence.prefix = self.blocks.publish(id, sequence.prefix, tokens);
+            }
+            sequence.computed = chunk.end();
+            sequence.wanted_from = sequence.wanted_from.max(chunk.end());
+            Some(sequence)
+        };
+        plan.iter().filter_map(advance).collect()
     }
 }

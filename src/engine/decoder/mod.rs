@@ -11,8 +11,9 @@ use tch::{Kind, TchError};
 use super::{
     Fault, device,
     layer::{self, Layer, Place},
-    lora::{Applied, Segment},
-    shim,
+    lora::Applied,
+    segments::{Segment, Segments},
+    shim, transfer,
 };
 use crate::{
     checkpoint::{Architecture, ModuleId, Modules, Parameters, adapter::Change},
@@ -27,8 +28,8 @@ const INSTALLED_AT_ONCE: usize = 1 << 24;
 const SMALL_PASS: usize = 1 << 23;
 
 /// A row for each position that a plan wanted, in the plan's order.
-pub struct Logits {
-    pub values: Vec<f32>,
+pub struct Logits<'a> {
+    pub values: &'a [f32],
     pub width: usize,
 }
 
@@ -47,6 +48,8 @@ pub struct Decoder {
     device: Device,
     threads: usize,
     weight_count: usize,
+    /// Kept between steps, since fresh memory of this size costs more than the copy into it.
+    logits: Vec<f32>,
 }
 
 pub struct DecoderSetup {
@@ -82,31 +85,47 @@ impl Decoder {
             weights: Weights { model, modules, place, layers, adapters: HashMap::new() },
             device,
             threads,
+            logits: Vec::new(),
         })
     }
 
     /// Every token must be in its adapter's vocabulary, and every position in the model's range.
-    pub fn step(&mut self, plan: &[Chunk]) -> Result<Logits, Fault> {
+    pub fn step(&mut self, plan: &[Chunk]) -> Result<Logits<'_>, Fault> {
         let _mode = shim::InferenceMode::enter();
         let tokens: usize = plan.iter().map(|chunk| chunk.tokens.len()).sum();
         let is_small = tokens * self.weight_count < SMALL_PASS;
         shim::berth_use_threads(if is_small { 1 } else { self.threads as i32 });
-        let logits = pass::run(&self.weights, &mut self.cache, plan);
+        let logits =
+            pass::run(&self.weights, &mut self.cache, plan).and_then(|logits| match logits {
+                Some(logits) => {
+                    let width = logits.size2()?.1 as usize;
+                    Ok(Logits { values: transfer::to_floats(&logits, &mut self.logits)?, width })
+                }
+                None => Ok(Logits { values: &[], width: 1 }),
+            });
         logits.map_err(|error| device::diagnose(self.device, error.into()))
     }
 
     /// Moves some of `changes` to the device, so that a large adapter never holds up a step for long.
     pub fn install(&mut self, id: u64, changes: &mut Vec<(ModuleId, Change)>) -> Result<(), Fault> {
         let _mode = shim::InferenceMode::enter();
-        let Weights { layers, adapters, place, .. } = &mut self.weights;
+        let Weights { layers, adapters, place, modules, .. } = &mut self.weights;
         let applied = adapters.entry(id).or_insert_with(|| layers.iter().map(|_| None).collect());
         let mut work = 0;
         while work < INSTALLED_AT_ONCE
             && let Some((module, change)) = changes.pop()
         {
-            let loaded = Applied::load(&change, &layers[module], *place);
-            applied[module] =
-                Some(loaded.map_err(|error| device::diagnose(self.device, error.into()))?);
+            let loaded = Applied::load(&change, &layers[module], *place)
+                .and_then(|loaded| Ok((loaded.is_finite()?, loaded)));
+            let (is_finite, loaded) =
+                loaded.map_err(|error| device::diagnose(self.device, error.into()))?;
+            if !is_finite {
+                return Err(Fault::BadInput(format!(
+                    "its weights for {} are not finite",
+                    modules.all[module].path
+                )));
+            }
+            applied[module] = Some(loaded);
             let reads_base = change.low_rank.as_ref().is_some_and(|pair| pair.magnitude.is_some());
             work += change.weight_count() + usize::from(reads_base) * layers[module].weight.numel();
         }
@@ -124,7 +143,7 @@ impl Weights {
         &self,
         plan: &[Chunk],
         rows_of: fn(&Chunk) -> usize,
-    ) -> layer::Result<Vec<Segment<'_>>> {
+    ) -> layer::Result<Segments<'_>> {
         let (mut segments, mut start) = (Vec::new(), 0);
         for run in plan.chunk_by(|a, b| a.adapter == b.adapter) {
             let rows = start..start + run.iter().map(rows_of).sum::<usize>();
@@ -136,6 +155,6 @@ impl Weights {
                 segments.push(Segment { rows, changes });
             }
         }
-        Ok(segments)
+        Ok(Segments::new(segments, self.place))
     }
 }

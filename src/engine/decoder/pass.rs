@@ -1,25 +1,25 @@
 //! One forward pass of a decoder, for every family.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, hash_map::Entry};
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use super::{
-    Logits, Weights,
+    Weights,
     attention::{self, Group, KvCache},
 };
 use crate::{
     checkpoint::{Activation, Block, ModuleId, Rope},
     engine::{
         layer::{Place, Result},
-        lora::Segment,
+        segments::Segments,
     },
     schedule::Chunk,
 };
 
 struct Pass<'a> {
     weights: &'a Weights,
-    segments: Vec<Segment<'a>>,
+    segments: Segments<'a>,
     /// Where each token's key and value go.
     slots: Tensor,
     rotation: Option<Rotation>,
@@ -27,7 +27,8 @@ struct Pass<'a> {
     groups: HashMap<Option<usize>, Vec<Group>>,
 }
 
-pub fn run(weights: &Weights, cache: &mut KvCache, plan: &[Chunk]) -> Result<Logits> {
+/// The logits that the plan wants, if it wants any.
+pub fn run(weights: &Weights, cache: &mut KvCache, plan: &[Chunk]) -> Result<Option<Tensor>> {
     let Weights { model, modules, layers, place, .. } = weights;
     cache.make_room(plan)?;
     let pass = Pass::new(weights, plan)?;
@@ -50,17 +51,14 @@ pub fn run(weights: &Weights, cache: &mut KvCache, plan: &[Chunk]) -> Result<Log
         rows.extend(end - chunk.logits..end);
     }
     if rows.is_empty() {
-        return Ok(Logits { values: Vec::new(), width: 1 });
+        return Ok(None);
     }
     let (x, segments) = (
         x.f_index_select(0, &place.indices(rows)?)?,
         weights.segments(plan, |chunk| chunk.logits)?,
     );
     let x = layers[modules.final_norm].norm(&x, model.norm_epsilon, &segments)?;
-    let logits = layers[modules.head].linear(&x, &segments)?.f_to_kind(Kind::Float)?;
-    let mut values = vec![0.0; logits.numel()];
-    logits.f_copy_data(&mut values, logits.numel())?;
-    Ok(Logits { values, width: logits.size2()?.1 as usize })
+    layers[modules.head].linear(&x, &segments).map(Some)
 }
 
 impl<'a> Pass<'a> {
@@ -68,7 +66,7 @@ impl<'a> Pass<'a> {
         let (model, place) = (&weights.model, weights.place);
         let mut groups = HashMap::new();
         for window in model.layers.iter().map(|layer| layer.window) {
-            if let std::collections::hash_map::Entry::Vacant(entry) = groups.entry(window) {
+            if let Entry::Vacant(entry) = groups.entry(window) {
                 entry.insert(attention::group(plan, window, model.heads / model.kv_heads, place)?);
             }
         }

@@ -66,6 +66,7 @@ impl AdapterLoader {
             Ok(Err(Fault::OutOfMemory)) => {
                 Err(Error::new(Kind::OutOfMemory, "the device has no room for it"))
             }
+            Ok(Err(Fault::BadInput(cause))) => Err(Error::bad_input(cause)),
             Ok(Err(fault)) => Err(Error::new(Kind::Internal, fault.to_string())),
             Err(_) => Err(Error::new(Kind::Internal, "the model stopped while it was loading")),
         }

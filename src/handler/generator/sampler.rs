@@ -7,6 +7,10 @@ use crate::generation::{Defaults, Options};
 /// Below this, dividing by the temperature only loses precision.
 const LEAST_TEMPERATURE: f32 = 1e-5;
 
+/// A million tokens whose weights are this far below the best, as logarithms, have one chance in
+/// a million together.
+const NEGLIGIBLE: f32 = 28.0;
+
 pub struct Sampler {
     options: Arc<Options>,
     /// `None` takes the likeliest token.
@@ -53,7 +57,7 @@ impl Sampler {
     /// `None` when the logits are not numbers.
     pub fn choose(&mut self, logits: &[f32], banned: &[u32]) -> Option<u32> {
         let scores = self.adjust(logits, banned);
-        let best = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let best = highest(&scores);
         if !best.is_finite() {
             return None;
         }
@@ -88,7 +92,10 @@ impl Sampler {
     /// In transformers' order: temperature, top-k, top-p, min-p.
     fn draw(&mut self, scores: &[f32], best: f32, temperature: f32) -> Option<u32> {
         let mut kept = match self.top_k {
-            0 => (0..).zip(scores.iter().copied()).collect(),
+            0 => {
+                let floor = best - NEGLIGIBLE * temperature;
+                (0..).zip(scores.iter().copied()).filter(|&(_, score)| score >= floor).collect()
+            }
             count => likeliest(scores, count),
         };
         kept.iter_mut().for_each(|(_, score)| *score = ((*score - best) / temperature).exp());
@@ -99,13 +106,9 @@ impl Sampler {
             // All the tokens below this weight together lie outside the nucleus.
             let floor = (all * (1.0 - share) / kept.len() as f64).min(1.0) as f32;
             kept.retain(|&(_, weight)| weight >= floor);
-            kept.sort_by(|a, b| b.1.total_cmp(&a.1));
-            let mut before = 0.0;
-            kept.retain(|&(_, weight)| {
-                let is_inside = before == 0.0 || before < all * share;
-                before += f64::from(weight);
-                is_inside
-            });
+            let least =
+                least_in_nucleus(kept.iter().map(|&(_, weight)| weight).collect(), all * share);
+            kept.retain(|&(_, weight)| weight >= least);
         }
         kept.retain(|&(_, weight)| weight > 0.0 && weight >= self.min_p);
         // By id, so that rounding that swaps two ranks does not change the draw.
@@ -117,6 +120,35 @@ impl Sampler {
         });
         drawn.or(kept.last()).map(|&(id, _)| id)
     }
+}
+
+/// The weight at which the largest ones together reach `wanted`, found by halving, without a sort.
+fn least_in_nucleus(mut weights: Vec<f32>, mut wanted: f64) -> f32 {
+    let mut rest = &mut weights[..];
+    while rest.len() > 1 {
+        let half = rest.len() / 2;
+        rest.select_nth_unstable_by(half, |a, b| b.total_cmp(a));
+        let (larger, smaller) = rest.split_at_mut(half);
+        let sum: f64 = larger.iter().copied().map(f64::from).sum();
+        if sum >= wanted {
+            rest = larger;
+        } else {
+            (rest, wanted) = (smaller, wanted - sum);
+        }
+    }
+    rest.first().copied().unwrap_or(0.0)
+}
+
+/// It passes over NaNs.
+fn highest(scores: &[f32]) -> f32 {
+    // Separate maxima, which the compiler can keep in vector registers.
+    let ((chunks, rest), mut best) = (scores.as_chunks::<16>(), [f32::NEG_INFINITY; 16]);
+    for chunk in chunks {
+        best.iter_mut()
+            .zip(chunk)
+            .for_each(|(best, &score)| *best = if score > *best { score } else { *best });
+    }
+    best.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
 /// The highest scores with their ids, highest first.
@@ -136,6 +168,6 @@ pub fn likeliest(scores: &[f32], count: usize) -> Vec<(u32, f32)> {
 
 /// What to take from a logit to get its log-probability.
 pub fn log_normaliser(logits: &[f32]) -> f32 {
-    let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let best = highest(logits);
     best + logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32
 }

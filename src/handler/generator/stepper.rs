@@ -10,17 +10,21 @@ use std::{
     time::Instant,
 };
 
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::answer::{self, Answer};
 use crate::{
     checkpoint::{ModuleId, adapter::Change},
-    engine::{Decoder, Fault, Step, Task},
+    config::Device,
+    engine::{Decoder, Fault, Logits, Step, Task},
     error::{Error, Kind},
     handler::Context,
     metrics::GenerationMetrics,
     schedule::{BLOCK_TOKENS, Budget, Chunk, Scheduler, Sequence},
 };
+
+const LOGITS_WORTH_A_THREAD: usize = 1 << 18;
 
 pub enum Command {
     Generate(Vec<Sequence<Answer>>),
@@ -115,39 +119,32 @@ impl Stepper {
         self.metrics.cache_used.set((self.scheduler.blocks.in_use() * BLOCK_TOKENS) as i64);
     }
 
-    fn measure(&mut self, plan: &[Chunk], tokens: usize, started: Instant) {
-        let metrics = &self.context.metrics;
-        for chunk in plan {
-            let answer = &mut self.scheduler.sequence_of(chunk).state;
-            if answer.caller.is_probe {
-                return;
-            }
-            if !std::mem::replace(&mut answer.has_started, true) {
-                metrics.queue.observe((started - answer.caller.arrived).as_secs_f64());
-            }
-        }
-        metrics.inference.record_since(started);
-        metrics.batch_requests.observe(plan.len() as f64);
-        metrics.batch_rows.observe(tokens as f64);
-        self.metrics
-            .batch_adapters
-            .observe(plan.chunk_by(|a, b| a.adapter == b.adapter).count() as f64);
-    }
-
     fn run(&mut self, plan: &[Chunk]) {
         let (tokens, started) = (plan.iter().map(|chunk| chunk.tokens.len()).sum(), Instant::now());
         let logits = match self.decoder.step(plan) {
             Ok(logits) => logits,
             Err(fault) => return self.recover(&fault, plan, tokens),
         };
-        self.measure(plan, tokens, started);
-        let mut rows = logits.values.chunks_exact(logits.width);
-        for chunk in plan {
-            let sequence = self.scheduler.advance(chunk);
-            for (position, row) in (chunk.end() - chunk.logits..chunk.end()).zip(&mut rows) {
-                answer::take_logits(sequence, position, row, &self.metrics);
+        let (mut sequences, metrics) = (self.scheduler.advance(plan), &self.context.metrics);
+        if !sequences[0].state.caller.is_probe {
+            metrics.inference.record_since(started);
+            metrics.batch_requests.observe(plan.len() as f64);
+            metrics.batch_rows.observe(tokens as f64);
+            self.metrics
+                .batch_adapters
+                .observe(plan.chunk_by(|a, b| a.adapter == b.adapter).count() as f64);
+            for Sequence { state: answer, .. } in
+                sequences.iter_mut().map(|sequence| &mut **sequence)
+            {
+                if !std::mem::replace(&mut answer.has_started, true) {
+                    metrics.queue.observe((started - answer.caller.arrived).as_secs_f64());
+                }
             }
         }
+        // On a CPU, libtorch's own threads would still be spinning on the other cores.
+        let threads =
+            if self.context.device == Device::Cpu { 1 } else { self.context.lane.threads };
+        deliver(plan, sequences, &logits, threads, &self.metrics);
         self.reduced = self.reduced.filter(|reduced| reduced.tokens < self.budget.tokens).map(
             |Budget { tokens, sequences }| Budget {
                 tokens: tokens + tokens.div_ceil(8),
@@ -172,4 +169,33 @@ impl Stepper {
         };
         plan.iter().for_each(|chunk| self.scheduler.sequence_of(chunk).state.fail(error.clone()));
     }
+}
+
+/// Gives each sequence its rows. A GPU makes them faster than one thread can sample from them.
+fn deliver(
+    plan: &[Chunk],
+    sequences: Vec<&mut Sequence<Answer>>,
+    logits: &Logits<'_>,
+    threads: usize,
+    metrics: &GenerationMetrics,
+) {
+    let (mut rest, width) = (logits.values, logits.width);
+    let shares = plan.iter().zip(sequences).map(move |(chunk, sequence)| {
+        (chunk, sequence, rest.split_off(..chunk.logits * width).unwrap_or_default())
+    });
+    let shares = Mutex::new(shares);
+    let next = || shares.lock().next();
+    let work = || {
+        for (chunk, sequence, rows) in std::iter::from_fn(next) {
+            for (position, row) in (chunk.end() - chunk.logits..).zip(rows.chunks_exact(width)) {
+                answer::take_logits(sequence, position, row, metrics);
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 1..threads.min(logits.values.len() / LOGITS_WORTH_A_THREAD) {
+            scope.spawn(work);
+        }
+        work();
+    });
 }

@@ -1,0 +1,166 @@
+//! Which rows of a batch belong to which adapter, and the ways to add many adapters' low-rank
+//! products without a call into libtorch for each.
+
+use std::{
+    cell::RefCell,
+    collections::{HashMap, hash_map::Entry},
+    ops::Range,
+};
+
+use tch::{Kind, Tensor};
+
+use super::{
+    layer::{Place, Result},
+    lora::Applied,
+};
+use crate::checkpoint::ModuleId;
+
+/// Up to this many rows, a plain loop on a CPU beats the cost of calling libtorch.
+const FEW_ROWS: usize = 4;
+/// Up to this many rows, a GPU takes longer to start a product than to compute it.
+const STACKED_ROWS: usize = 128;
+
+pub struct Segment<'a> {
+    pub rows: Range<usize>,
+    /// By module.
+    pub changes: &'a [Option<Applied>],
+}
+
+impl Segment<'_> {
+    pub fn rows_of(&self, tensor: &Tensor) -> Result<Tensor> {
+        tensor.f_narrow(0, self.rows.start as i64, self.rows.len() as i64)
+    }
+}
+
+/// Each stacked adapter's rows and rank.
+type Stacking = Vec<(Range<usize>, usize)>;
+
+pub struct Segments<'a> {
+    all: Vec<Segment<'a>>,
+    place: Place,
+    /// Most modules need the same one.
+    masks: RefCell<HashMap<Stacking, Tensor>>,
+}
+
+impl<'a> Segments<'a> {
+    pub fn new(all: Vec<Segment<'a>>, place: Place) -> Self {
+        Self { all, place, masks: RefCell::default() }
+    }
+
+    pub fn changing(
+        &self,
+        module: ModuleId,
+    ) -> impl Iterator<Item = (&Segment<'a>, &'a Applied)> + Clone {
+        self.all
+            .iter()
+            .filter_map(move |segment| Some((segment, segment.changes[module].as_ref()?)))
+    }
+
+    /// Adds the low-rank products of the short segments to `y`, which is a new product of `x`.
+    /// Returns whether it has done so for a segment.
+    pub fn add_short(
+        &self,
+        module: ModuleId,
+        x: &Tensor,
+        y: &mut Tensor,
+    ) -> Result<impl Fn(&Segment<'_>) -> bool + use<>> {
+        let most_rows = if self.place.is_cpu_fp32() { FEW_ROWS } else { STACKED_ROWS };
+        let short = self.changing(module).filter(|(segment, change)| {
+            segment.rows.len() <= most_rows && change.weight.is_none() && change.rows.is_none()
+        });
+        let short: Vec<_> = short
+            .filter_map(|(segment, change)| Some((segment, change.low_rank.as_ref()?)))
+            .collect();
+        let is_done = match short[..] {
+            [] => false,
+            _ if self.place.is_cpu_fp32() => add_in_loops(&short, x, y).is_some(),
+            [_] => false,
+            _ => self.add_stacked(&short, x, y)?,
+        };
+        let starts: Vec<usize> =
+            short.iter().filter(|_| is_done).map(|(segment, _)| segment.rows.start).collect();
+        Ok(move |segment: &Segment<'_>| starts.binary_search(&segment.rows.start).is_ok())
+    }
+
+    /// Every row meets every adapter's `a`, and then keeps only its own adapter's part. No weight
+    /// is infinite, so the zeros that are left add nothing.
+    fn add_stacked(&self, short: &[Short<'_>], x: &Tensor, y: &mut Tensor) -> Result<bool> {
+        let (a, b): (Vec<&Tensor>, Vec<&Tensor>) = short.iter().map(|(_, (a, b))| (a, b)).unzip();
+        if b[0].size2()?.1 != y.size2()?.1 {
+            return Ok(false);
+        }
+        let mut reduced = x.f_linear(&Tensor::f_cat(&a, 0)?, None::<&Tensor>)?;
+        let stacking =
+            short.iter().map(|(segment, (a, _))| (segment.rows.clone(), a.size()[0] as usize));
+        let mut masks = self.masks.borrow_mut();
+        let mask = match masks.entry(stacking.collect()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let mask = self.foreign_ranks(new.key(), x.size2()?.0 as usize)?;
+                new.insert(mask)
+            }
+        };
+        y.f_addmm_(&reduced.f_masked_fill_(mask, 0.0)?, &Tensor::f_cat(&b, 0)?).map(|_| true)
+    }
+
+    /// True where a row meets a rank of an adapter that is not its own.
+    fn foreign_ranks(&self, stacking: &Stacking, rows: usize) -> Result<Tensor> {
+        let by_rank = |pick: fn(&Range<usize>) -> usize| {
+            self.place.indices(
+                stacking.iter().flat_map(|(rows, rank)| std::iter::repeat_n(pick(rows), *rank)),
+            )
+        };
+        let rows = self.place.indices(0..rows)?.f_unsqueeze(1)?;
+        rows.f_lt_tensor(&by_rank(|rows| rows.start)?)?
+            .f_logical_or(&rows.f_ge_tensor(&by_rank(|rows| rows.end)?)?)
+    }
+}
+
+type Short<'a> = (&'a Segment<'a>, &'a (Tensor, Tensor));
+
+/// `None`, with nothing added, unless every tensor is plain memory.
+fn add_in_loops(short: &[Short<'_>], x: &Tensor, y: &mut Tensor) -> Option<()> {
+    let pairs = short
+        .iter()
+        .map(|(segment, (a, b))| Some((segment.rows.clone(), Floats::of(a)?, Floats::of(b)?)));
+    let (pairs, x, y) = (pairs.collect::<Option<Vec<_>>>()?, Floats::of(x)?, Floats::of(y)?);
+    for (rows, a, b) in pairs {
+        // SAFETY: each covers its own live tensor. `y` is a product that was just made, so it
+        // overlaps none of the others, and it is borrowed mutably.
+        let (a_rows, b_rows, xs, ys) = unsafe { (&*a.all, &*b.all, &*x.all, &mut *y.all) };
+        for row in rows {
+            let (x, y) = (&xs[row * x.width..][..x.width], &mut ys[row * y.width..][..y.width]);
+            for (a, b) in a_rows.chunks_exact(a.width).zip(b_rows.chunks_exact(b.width)) {
+                let share = dot(x, a);
+                y.iter_mut().zip(b).for_each(|(y, b)| *y += share * b);
+            }
+        }
+    }
+    Some(())
+}
+
+/// The memory of a contiguous FP32 matrix on the CPU.
+struct Floats {
+    all: *mut [f32],
+    width: usize,
+}
+
+impl Floats {
+    fn of(tensor: &Tensor) -> Option<Self> {
+        let is_plain = tensor.kind() == Kind::Float && tensor.device() == tch::Device::Cpu;
+        let (rows, width) = tensor.size2().ok().filter(|_| is_plain && tensor.is_contiguous())?;
+        let all =
+            std::ptr::slice_from_raw_parts_mut(tensor.data_ptr().cast(), (rows * width) as usize);
+        (!all.is_empty()).then_some(Self { all, width: width as usize })
+    }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    // Separate sums, which the compiler can keep in vector registers.
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
+    let mut sums = [0.0; 16];
+    for (a, b) in a.iter().zip(b) {
+        (0..16).for_each(|lane| sums[lane] += a[lane] * b[lane]);
+    }
+    sums.iter().sum::<f32>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
+}
