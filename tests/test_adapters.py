@@ -299,9 +299,45 @@ def test_management_is_off_and_then_confined(berth, on_disk, tmp_path):
         on_disk.folder / "gone/../../shelf2",
         "/gone",
         "s3://bucket/okay",
+        "s3://bucket/ok@private",
         "s3://bucket/ok/../secret",
         "hf://org/name",
     ):
         reply = server.post("/adapters", json={"name": "x", "src": str(source)})
         assert_refused(reply, 403, "--allow-source")
     assert answer(server.post("/adapters", json={"name": "x", "src": f"{on_disk.folder}/a"}))
+
+
+def test_a_long_request_on_an_old_version_holds_up_no_load(berth, tmp_path):
+    for seed, name in enumerate("abc"):
+        decoders.save_adapter(tmp_path / "shelf" / name, "slow", seed)
+    flags = [f"--adapters={tmp_path}/shelf", "--max-adapters=3", "--enable-management"]
+    server = berth.serve(decoders.save(tmp_path / "m", "slow"), *flags)
+    parameters = {"max_new_tokens": 16000, "ignore_eos": True}
+    body = {"inputs": PROMPT, "parameters": parameters, "adapters": "a", "stream": True}
+    with server.invoke(body, stream=True):
+        answer(server.post("/adapters/a/update"))
+        assert generate(server, adapter="b").ok and generate(server, adapter="c").ok
+        assert server.metric("generated_tokens_total") < 8000
+
+
+def test_a_name_that_is_given_again_never_gets_its_old_weights(berth, in_s3):
+    in_s3.put("old", 0)
+    has_asked, may_answer = threading.Event(), threading.Event()
+
+    def respond(handler):
+        if "adapter_model" in handler.path:
+            has_asked.set()
+            may_answer.wait(60)
+        handler.forward(in_s3.env["AWS_ENDPOINT_URL"])
+
+    with s3.stand_in(respond) as proxy, ThreadPoolExecutor() as pool:
+        flags = ["--enable-management", f"--allow-source={in_s3.stock}"]
+        server = in_s3.serve(berth, *flags, endpoint=proxy.url)
+        early = pool.submit(generate, server, adapter="old")
+        assert has_asked.wait(60)
+        answer(server.post("/adapters/old/update", json={"src": f"{in_s3.stock}/1"}))
+        assert text(generate(server, adapter="old")) == in_s3.texts[1]
+        may_answer.set()
+        assert text(early.result()) == in_s3.texts[0]
+        assert text(generate(server, adapter="old")) == in_s3.texts[1]

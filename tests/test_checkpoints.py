@@ -8,12 +8,14 @@ import subprocess
 
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 import transformers
 from support import decoders
 from support.decoders import assert_agrees, check, complete, generate, greedy, prompt_ids, scored
 from support.decoders import text_of as text
 from support.server import answer, assert_refused
+from tokenizers import normalizers
 
 
 @pytest.mark.parametrize("kind", [kind for kind in decoders.KINDS if kind != "slow"])
@@ -185,7 +187,7 @@ def test_check_prints_a_line_that_works(berth, tmp_path):
 def test_a_real_model_from_the_hub(berth, tmp_path, name):
     words = transformers.AutoTokenizer.from_pretrained(name)
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    adapted = decoders.save_adapter(tmp_path / "a", reference, r=8, lora_alpha=0.25)
+    adapted = decoders.save_adapter(tmp_path / "a", reference, r=8, lora_alpha=2)
     network = {key: value for key, value in os.environ.items() if re.search("SSL|PROXY|^HF_", key)}
     server = berth.serve(f"hf://{name}", f"--adapter=a={tmp_path}/a", env=network)
     prompts = ["How is the weather", "def fibonacci(n):", "日本の首都は", decoders.STORY * 4]
@@ -194,6 +196,7 @@ def test_a_real_model_from_the_hub(berth, tmp_path, name):
     models = [reference] * 4 + [adapted] * 4
     for reply, prompt, model in zip(answer(replies), prompts * 2, models, strict=True):
         assert reply["generated_text"] == greedy(model, prompt, 30, words)
+    assert answer(replies)[:4] != answer(replies)[4:]
     for model, fields in ((reference, {"model": name}), (adapted, {"model": "a"})):
         print("largest error", check(server, model, words.encode(prompts[3]), **fields))
     if words.chat_template:
@@ -202,3 +205,21 @@ def test_a_real_model_from_the_hub(berth, tmp_path, name):
         [choice] = answer(server.invoke({"messages": messages, "temperature": 0}))["choices"]
         assert choice["message"]["content"] == greedy(reference, ids, 200, words)
         assert choice["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize("options", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_a_llama_2_tokenizer_marks_spaces_as_transformers_does(berth, tmp_path, options):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab", "▁a"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    raw = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    raw.normalizer = normalizers.Sequence(steps)
+    raw.add_special_tokens(pieces[:3])
+    decoders.model().save_pretrained(folder := tmp_path / "m")
+    raw.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "LlamaTokenizer", **options}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    words, server = transformers.AutoTokenizer.from_pretrained(folder), berth.serve(folder)
+    for prompt in ("a b</s>a é", " a<s> b"):
+        [choice] = complete(server, scored(prompt, 1))["choices"]
+        assert decoders.ids_of(choice)[:-1] == words.encode(prompt)

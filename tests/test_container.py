@@ -121,7 +121,7 @@ def test_a_base_in_s3_with_an_adapter_on_a_volume(image, store, start, tmp_path)
     for file in Path(base).iterdir():
         bucket.upload_file(file, "models", f"base/{file.name}")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-    adapted = decoders.save_adapter(tmp_path / "finetuned", model, r=8, lora_alpha=0.25)
+    adapted = decoders.save_adapter(tmp_path / "finetuned", model, r=8, lora_alpha=2)
 
     volume = f"--volume={tmp_path}/finetuned:/finetuned:ro"
     command = ["serve", "s3://models/base", "--adapter", "support=/finetuned"]

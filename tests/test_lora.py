@@ -226,6 +226,8 @@ def test_every_way_of_naming_an_adapter(berth, tmp_path):
 
     assert_refused(server.invoke(body | {"adapters": "b"}, headers=header), 400, '"a"', '"b"')
     assert_refused(server.invoke(body | {"adapters": ["a", "b"]}), 400, "2 names for 1")
+    mixed = {"inputs": [PROMPT] * 2, "adapters": ["a", ""]}
+    assert_refused(server.invoke(mixed, headers=header), 400, '"a"')
     for mistyped in ({"adapters": "aa"}, {"model": "aa"}, {"adapters": "../adapters/a"}):
         assert_refused(server.invoke(body | mistyped), 404, json.dumps(*mistyped.values()))
 

@@ -237,6 +237,8 @@ def test_v2_infer_with_tritonclient(llama, binary):
         ({"inputs": "a", "parameters": {"grammar": {"type": "json"}}}, "grammar"),
         ({"inputs": "a", "parameters": {"max_length": 2}}, "max_length"),
         ({"inputs": ["a"] * 100, "parameters": {"n": 100}}, "4096"),
+        ({"inputs": "a" * 2_000_000, "parameters": {"n": 100, "truncate": 1}}, "times n"),
+        ({"messages": MESSAGES, "chat_template_kwargs": {"eos_token": "x"}}, "eos_token"),
         ({"prompt": [5, 384]}, "384"),
         ({"prompt": [-1]}, "prompt"),
         ({"prompt": "a", "logit_bias": {"9999": 1}}, "logit_bias"),

@@ -149,9 +149,15 @@ async fn list(state: Shared, http: HttpRequest) -> Result<HttpResponse> {
     Ok(HttpResponse::Ok().json(reply))
 }
 
-async fn describe(state: Shared, http: HttpRequest) -> Result<HttpResponse> {
+async fn describe(
+    state: Shared,
+    call: web::ReqData<Arc<Call>>,
+    http: HttpRequest,
+) -> Result<HttpResponse> {
     let name = name_in_path(&http);
-    Ok(HttpResponse::Ok().json(entry(&name, &adapters_of(&state, &http)?.1.describe(&name).await?)))
+    let adapters = adapters_of(&state, &http)?.1;
+    let known = exchange::within_longest(&state, &call, adapters.describe(&name)).await?;
+    Ok(HttpResponse::Ok().json(entry(&name, &known)))
 }
 
 async fn register(
@@ -179,7 +185,9 @@ async fn update(
 ) -> Result<HttpResponse> {
     let (mut request, name) =
         (Management::begin(state, call, &http, payload).await?, name_in_path(&http));
-    let old = request.adapters.describe(&name).await?;
+    let old =
+        exchange::within_longest(&request.state, &request.call, request.adapters.describe(&name))
+            .await?;
     let source = if request.fields.has("src") { request.source("src")? } else { old.source };
     let pin = request.switch("pin", old.pin)?;
     let registration =
@@ -195,7 +203,7 @@ async fn unregister(
     payload: web::Payload,
 ) -> Result<HttpResponse> {
     let name = name_in_path(&http);
-    Management::begin(state, call, &http, payload).await?.adapters.unregister(&name).await?;
+    Management::begin(state, call, &http, payload).await?.adapters.unregister(&name)?;
     Ok(status(&http, &name, "unregistered"))
 }
 
@@ -228,6 +236,6 @@ async fn unload(
 ) -> Result<HttpResponse> {
     let mut request = Management::begin(state, call, &http, payload).await?;
     let name = request.text("lora_name")?;
-    request.adapters.unregister(&name).await?;
+    request.adapters.unregister(&name)?;
     Ok(success(&name, "removed"))
 }

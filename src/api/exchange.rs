@@ -88,6 +88,36 @@ pub async fn within<T>(
     }
 }
 
+/// The same, for work that comes before the model is known.
+pub async fn within_longest<T>(
+    state: &State,
+    call: &Call,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let models = call
+        .model
+        .get()
+        .into_iter()
+        .chain(state.registry.all().filter(|_| call.model.get().is_none()));
+    match models.map(|model| &model.settings.request_timeout).max_by_key(|timeout| timeout.value) {
+        Some(timeout) => within(state, call, timeout, work).await,
+        None => work.await,
+    }
+}
+
+/// The model that a name stands for, and the adapter if it is an adapter's, which may take a load.
+pub async fn resolve<'a>(
+    state: &'a State,
+    call: &Call,
+    name: &str,
+    version: Option<&str>,
+) -> Result<(&'a Arc<Model>, Option<String>)> {
+    match state.registry.get(name, version) {
+        Ok(model) => Ok((model, None)),
+        Err(_) => within_longest(state, call, state.registry.resolve(name, version)).await,
+    }
+}
+
 pub fn adapters_outside_body(http: &HttpRequest) -> Vec<String> {
     let in_header = http.headers().get("x-amzn-sagemaker-adapter-identifier");
     let in_header =

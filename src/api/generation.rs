@@ -15,7 +15,7 @@ use crate::{
     codec::generation::{Exchange, Heading, Part, Whole},
     config::StreamFormat,
     error::{Error, Kind, Result, quoted},
-    generation::{Completion, Event, Generation, Prompt, Request},
+    generation::{Completion, Event, Generation, Request},
     registry::Model,
 };
 
@@ -42,10 +42,6 @@ pub async fn decode<T: Send + 'static>(
     payload: web::Payload,
     decode: impl FnOnce(Bytes) -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let timeouts = state.registry.all().map(|model| &model.settings.request_timeout);
-    let longest = timeouts.max_by_key(|timeout| timeout.value);
-    let timeout = call.model.get().map(|model| &model.settings.request_timeout).or(longest);
-    let timeout = timeout.ok_or_else(|| Error::new(Kind::NotFound, "there is no model"))?;
     let work = async {
         let body = body::read(http, payload, &state.settings.max_request_size, false).await?;
         let started = Instant::now();
@@ -53,7 +49,7 @@ pub async fn decode<T: Send + 'static>(
         call.model.get().into_iter().for_each(|model| model.metrics.decode.record_since(started));
         decoded
     };
-    exchange::within(state, call, timeout, work).await
+    exchange::within_longest(state, call, work).await
 }
 
 impl Target {
@@ -86,6 +82,14 @@ impl Target {
         exchange: &mut Exchange,
         by_model_name: Option<String>,
     ) -> Result<()> {
+        if let (Some(name), [_, _, ..]) =
+            (self.adapters.iter().chain(&by_model_name).next(), &exchange.parts[..])
+        {
+            return Err(Error::bad_input(format!(
+                "the request names {}, and other adapters in its list",
+                quoted(name)
+            )));
+        }
         for part in &mut exchange.parts {
             let mut named = self.adapters.iter().chain(&by_model_name).chain(&part.adapter);
             let first = named.next().cloned();
@@ -103,18 +107,12 @@ impl Target {
         Ok(())
     }
 
-    async fn start(&self, Part { adapter, prompts, options }: Part) -> Result<Generation> {
+    async fn start(&self, part: Part) -> Result<Generation> {
+        let (size, Part { adapter, prompts, options }) = (part.size() * TOKENISING_COST, part);
         let adapter = match (&adapter, &self.model.adapters) {
             (Some(name), Some(adapters)) => Some(adapters.get(name).await?),
             _ => exchange::refuse_adapter(adapter.as_deref()).map(|()| None)?,
         };
-        let size = |prompt: &Prompt| match prompt {
-            Prompt::Text(text) => text.len() * TOKENISING_COST,
-            Prompt::Tokens(ids) => ids.len() * TOKENISING_COST,
-            Prompt::Chat(_) => usize::MAX,
-        };
-        let size =
-            prompts.iter().map(size).fold(0, usize::saturating_add).saturating_mul(options.n);
         let (model, deadline) =
             (self.model.clone(), self.call.started + self.model.settings.request_timeout.value);
         let generate =
@@ -150,6 +148,8 @@ impl Target {
     /// Each part holds only its own adapter, so that a list can name more than fit in memory.
     async fn whole(&self, exchange: Exchange) -> Result<Whole> {
         let (heading, Exchange { parts, reply, .. }) = (self.heading(&exchange), exchange);
+        // A reply may repeat its prompts.
+        let repeated: usize = parts.iter().map(Part::size).sum();
         let completions: Vec<_> = stream::iter(parts)
             .map(|part| self.complete(part))
             .buffered(self.at_once())
@@ -158,7 +158,8 @@ impl Target {
         let size = completions
             .iter()
             .map(|one| one.text.len() + 1024 * (one.tokens.len() + one.scored_prompt.len()))
-            .sum();
+            .sum::<usize>()
+            + repeated;
         let model = self.model.clone();
         self.state
             .pool

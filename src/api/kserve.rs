@@ -88,9 +88,16 @@ async fn models(state: Shared) -> Result<HttpResponse> {
 /// The model, and the adapter if the path names one.
 async fn model_in_path<'a>(
     state: &'a State,
+    call: &Call,
     http: &HttpRequest,
 ) -> Result<(&'a Arc<Model>, Option<String>)> {
-    state.registry.resolve(http.match_info().query("name"), http.match_info().get("version")).await
+    exchange::resolve(
+        state,
+        call,
+        http.match_info().query("name"),
+        http.match_info().get("version"),
+    )
+    .await
 }
 
 async fn model_ready(state: Shared, http: HttpRequest) -> Result<HttpResponse> {
@@ -108,8 +115,12 @@ async fn model_ready(state: Shared, http: HttpRequest) -> Result<HttpResponse> {
     ok(json!({"name": name, "ready": true}))
 }
 
-async fn model_metadata(state: Shared, http: HttpRequest) -> Result<HttpResponse> {
-    let (model, adapter) = model_in_path(&state, &http).await?;
+async fn model_metadata(
+    state: Shared,
+    call: web::ReqData<Arc<Call>>,
+    http: HttpRequest,
+) -> Result<HttpResponse> {
+    let (model, adapter) = model_in_path(&state, &call, &http).await?;
     let description = model.servable.describe();
     let tensors = |specs: &[TensorSpec], text: &str| -> Value {
         match model.kind {
@@ -132,7 +143,7 @@ async fn infer(
     http: HttpRequest,
     payload: web::Payload,
 ) -> Result<HttpResponse> {
-    let (found, call) = (model_in_path(&state, &http).await?, call.into_inner());
+    let (found, call) = (model_in_path(&state, &call, &http).await?, call.into_inner());
     let json_length = header(&http, JSON_LENGTH).map(str::parse).transpose();
     let json_length = json_length
         .map_err(|_| Error::bad_input("Inference-Header-Content-Length must be a number of bytes"));
@@ -153,7 +164,7 @@ async fn generate(
     payload: web::Payload,
     is_streamed: bool,
 ) -> Result<HttpResponse> {
-    let (found, call) = (model_in_path(&state, &http).await?, call.into_inner());
+    let (found, call) = (model_in_path(&state, &call, &http).await?, call.into_inner());
     let target = Target::new(state.clone(), call.clone(), &http, found, ErrorShape::V2)?;
     let decode =
         move |body: Bytes| oip::generate(&body, is_streamed, |id| _ = call.body_id.set(id));

@@ -9,6 +9,7 @@ use super::{
     Shared,
     call::Call,
     errors::ErrorShape,
+    exchange,
     generation::{self, Target},
     route,
 };
@@ -43,7 +44,7 @@ async fn generate(
     let decode = move |body: bytes::Bytes| decode(Fields::parse(&body)?);
     let mut exchange = generation::decode(&state, &call, &http, payload, decode).await?;
     let found = match exchange.model.as_deref().filter(|name| !name.is_empty()) {
-        Some(name) => state.registry.resolve(name, None).await?,
+        Some(name) => exchange::resolve(&state, &call, name, None).await?,
         None => (state.registry.default_model()?, None),
     };
     let target = Target::new(state.clone(), call.into_inner(), &http, found, ErrorShape::OpenAi)?;

@@ -54,7 +54,9 @@ async fn invocations(
 ) -> Result<HttpResponse> {
     let named = http.match_info().get("name").or_else(|| header(&http, TARGET_MODEL));
     let found = match named {
-        Some(name) => state.registry.resolve(name, http.match_info().get("version")).await?,
+        Some(name) => {
+            exchange::resolve(&state, &call, name, http.match_info().get("version")).await?
+        }
         None => (state.registry.default_model()?, None),
     };
     let mut response = if found.0.kind == Models::Text {

@@ -1,6 +1,10 @@
 //! Chat templates, rendered as transformers renders them.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    path::Path,
+};
 
 use minijinja::{
     Environment, ErrorKind, Value,
@@ -11,13 +15,15 @@ use serde_json::Value as Json;
 
 use super::{JsonFile, json_file::read_text};
 use crate::{
-    error::{Error, Failure, Result, shortened},
+    config::Size,
+    error::{Error, Failure, Result, quoted, shortened},
     generation::Chat,
 };
 
 const NAME: &str = "chat";
 /// Enough for tens of thousands of messages.
 const MAX_INSTRUCTIONS: u64 = 20_000_000;
+const MAX_TEXT: usize = 64 << 20;
 
 pub struct ChatTemplate(Environment<'static>);
 
@@ -67,14 +73,43 @@ impl ChatTemplate {
             special_tokens.iter().map(|(name, token)| (name.clone(), token[..].into())).collect();
         variables.extend(["tools", "documents"].map(|name| (name.to_owned(), Json::Null)));
         variables.insert("add_generation_prompt".into(), true.into());
+        if let Some(name) =
+            chat.variables.keys().find(|name| name.ends_with("_token") || *name == "tools")
+        {
+            return Err(Error::bad_input(format!(
+                "chat_template_kwargs cannot set {}",
+                quoted(name)
+            )));
+        }
         variables.extend(chat.variables);
         variables.insert("messages".into(), chat.messages.into());
-        let rendered = self.0.get_template(NAME).and_then(|chat| chat.render(Serde(&variables)));
-        rendered.map_err(|error| {
+        let mut text = Bounded(Vec::new());
+        let template = self.0.get_template(NAME);
+        let rendered = template
+            .and_then(|chat| chat.render_captured_to(Serde(&variables), &mut text).map(drop));
+        rendered.map(|()| String::from_utf8_lossy(&text.0).into_owned()).map_err(|error| {
+            if error.kind() == ErrorKind::WriteFailure {
+                return Error::bad_input(format!(
+                    "the chat comes to more than {}",
+                    Size(MAX_TEXT as u64)
+                ));
+            }
             let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
             let cause = format!("{:?}", shortened(&cause, 300));
             Error::bad_input(format!("the chat template refuses these messages: {cause}"))
         })
+    }
+}
+
+struct Bounded(Vec<u8>);
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(&bytes[..bytes.len().min(MAX_TEXT - self.0.len())])
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -8,15 +8,27 @@ use std::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
-use crate::{error::Failure, text};
+use crate::{config::Size, error::Failure, text};
 
 pub struct JsonFile {
     pub path: PathBuf,
     pub fields: Map<String, Value>,
 }
 
+/// Several times the largest published tokenizer.
+const MAX_TEXT: Size = Size(128 << 20);
+
+pub fn read_up_to(path: &Path, limit: Size) -> Result<Vec<u8>, Failure> {
+    match Size(path.metadata().map_err(|error| Failure::io(path, error))?.len()) {
+        size if size > limit => {
+            Err(Failure::io(path, format_args!("it has {size}, and at most {limit} is read")))
+        }
+        _ => std::fs::read(path).map_err(|error| Failure::io(path, error)),
+    }
+}
+
 pub fn read_text(path: &Path) -> Result<String, Failure> {
-    let bytes = std::fs::read(path).map_err(|error| Failure::io(path, error))?;
+    let bytes = read_up_to(path, MAX_TEXT)?;
     Ok(text::decode(&bytes).map_err(|error| Failure::io(path, error))?.into_owned())
 }
 

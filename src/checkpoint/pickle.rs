@@ -39,6 +39,7 @@ pub fn read_state_dict(bytes: &Bytes) -> Result<BTreeMap<String, HostTensor>, St
         marks: Vec::new(),
         memo: HashMap::new(),
         dicts: Vec::new(),
+        bytes_left: bytes.len().saturating_mul(4),
         forbidden: None,
     };
     machine.run().ok_or_else(|| match &machine.forbidden {
@@ -70,6 +71,8 @@ struct Machine<'a> {
     marks: Vec<usize>,
     memo: HashMap<i64, Object>,
     dicts: Vec<Vec<Object>>,
+    /// Tensors may share a storage, but a small file must not describe endless copies of one.
+    bytes_left: usize,
     forbidden: Option<Rc<str>>,
 }
 
@@ -208,6 +211,7 @@ impl<'a> Machine<'a> {
                     .map(|rest| data.slice_ref(rest))?;
                 let tensor =
                     HostTensor::strided(*datatype, sizes(shape)?, &sizes(strides)?, &data)?;
+                self.bytes_left = self.bytes_left.checked_sub(tensor.data().len())?;
                 Some(Object::Tensor(Rc::new(tensor)))
             }
             _ => {

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, path::Path};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokenizers::{AddedToken, Tokenizer};
+use tokenizers::{
+    AddedToken, ModelWrapper, NormalizerWrapper, Tokenizer,
+    pre_tokenizers::metaspace::{Metaspace, PrependScheme},
+};
 
 use super::{JsonFile, architecture::Family, json_file::read_text};
 use crate::error::Failure;
@@ -40,6 +43,11 @@ pub fn read(
         return Err(Failure::io(&path, "it is missing")
             .line("AutoTokenizer.from_pretrained(…).save_pretrained(FOLDER) writes it"));
     };
+    if family == Family::Llama
+        && config.or("tokenizer_class", String::new())?.starts_with("LlamaTokenizer")
+    {
+        mark_spaces_as_llama_2(&mut tokenizer, config)?;
+    }
     // transformers keeps these whole too, where the tokenizer's own file does not say so.
     let added = tokenizer.get_added_vocabulary().get_vocab();
     let unmarked = special_tokens.values().filter(|token| !added.contains_key(*token));
@@ -50,6 +58,23 @@ pub fn read(
         .and_then(|_| tokenizer.with_padding(None).with_truncation(None).map(drop))
         .map_err(|error| Failure::io(&path, error))?;
     Ok(tokenizer)
+}
+
+/// transformers builds this part anew. The older files put a space after each special token.
+fn mark_spaces_as_llama_2(tokenizer: &mut Tokenizer, config: &JsonFile) -> Result<(), Failure> {
+    if !matches!(tokenizer.get_model(), ModelWrapper::BPE(model) if model.byte_fallback) {
+        return Ok(());
+    }
+    let scheme = match (config.or("add_prefix_space", true)?, config.or("legacy", false)?) {
+        (false, _) => PrependScheme::Never,
+        (true, true) => PrependScheme::Always,
+        (true, false) => PrependScheme::First,
+    };
+    tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+    tokenizer
+        .with_normalizer(None::<NormalizerWrapper>)
+        .map(drop)
+        .map_err(|error| config.refuse(error))
 }
 
 fn from_vocabulary(folder: &Path, config: &JsonFile, family: Family) -> Result<Tokenizer, Failure> {

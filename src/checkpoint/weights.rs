@@ -8,8 +8,9 @@ use std::{
 use bytes::Bytes;
 use safetensors::{Dtype, SafeTensors};
 
-use super::{JsonFile, pickle};
+use super::{JsonFile, json_file, pickle};
 use crate::{
+    config::Size,
     engine,
     error::Failure,
     tensor::{Datatype, HostTensor},
@@ -55,8 +56,8 @@ impl Tensors {
     }
 
     /// Copies the file, for one that may be rewritten at any time.
-    pub fn read(path: PathBuf) -> Result<Self, Failure> {
-        let bytes = std::fs::read(&path).map_err(|error| Failure::io(&path, error))?;
+    pub fn read(path: PathBuf, limit: Size) -> Result<Self, Failure> {
+        let bytes = json_file::read_up_to(&path, limit)?;
         Self::parse(path, &bytes.into())
     }
 

@@ -42,7 +42,11 @@ pub fn confine_adapter_source(source: &str, settings: &Settings, model: &Model) 
         None => {
             let is_under = |root: &String| {
                 let rest = source.strip_prefix(root.strip_suffix('/').unwrap_or(root));
-                rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['/', '@']))
+                rest.is_some_and(|rest| {
+                    rest.is_empty()
+                        || rest.starts_with('/')
+                        || (rest.starts_with('@') && root.starts_with("hf://"))
+                })
             };
             (roots.any(is_under) && !source.split('/').any(|step| step == ".."))
                 .then(|| source.to_owned())

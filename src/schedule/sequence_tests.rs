@@ -31,7 +31,7 @@ proptest! {
                     if scores {
                         sequence.want_every_logit();
                     }
-                    scheduler.add(sequence);
+                    scheduler.add(vec![sequence]);
                 }
             }
             let plan = scheduler.plan(Budget { tokens, sequences });
@@ -64,4 +64,22 @@ proptest! {
             prop_assert_eq!(delivered, Vec::from_iter(first..length + new - 1));
         }
     }
+}
+
+#[test]
+fn a_long_list_takes_turns_with_a_later_request() {
+    let mut scheduler = Scheduler::new(Blocks::new(100, 0));
+    let request =
+        |name: char, count| (0..count).map(|_| Sequence::new(vec![1], 0, 0, name)).collect();
+    scheduler.add(request('a', 5));
+    let mut order = String::new();
+    while let [chunk] = &scheduler.plan(Budget { tokens: 1, sequences: 1 })[..] {
+        order.push(scheduler.sequence_of(chunk).state);
+        scheduler.sequence_of(chunk).state = '-';
+        scheduler.retain(|sequence| sequence.state != '-');
+        if order.len() == 1 {
+            scheduler.add(request('b', 2));
+        }
+    }
+    assert_eq!(order, "aababaa");
 }

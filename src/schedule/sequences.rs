@@ -20,6 +20,7 @@ pub struct Sequence<T> {
     root: Prefix,
     /// The first position whose logits have yet to be delivered.
     wanted_from: usize,
+    turn: u64,
     computed: usize,
     blocks: Vec<BlockId>,
     /// Ends with its last full block.
@@ -38,6 +39,7 @@ impl<T> Sequence<T> {
             state,
             adapter,
             root,
+            turn: 0,
             computed: 0,
             blocks: Vec::new(),
             prefix: root,
@@ -94,17 +96,24 @@ pub struct Scheduler<T> {
     pub preemptions: u64,
     /// Oldest first.
     running: Vec<Sequence<T>>,
+    /// By turn.
     waiting: VecDeque<Sequence<T>>,
+    /// The latest that has started.
+    turn: u64,
 }
 
 impl<T> Scheduler<T> {
     pub fn new(blocks: Blocks) -> Self {
-        Self { blocks, preemptions: 0, running: Vec::new(), waiting: VecDeque::new() }
+        Self { blocks, preemptions: 0, running: Vec::new(), waiting: VecDeque::new(), turn: 0 }
     }
 
-    /// The sequence must fit the whole cache at its longest.
-    pub fn add(&mut self, sequence: Sequence<T>) {
-        self.waiting.push_back(sequence);
+    /// One request's sequences, each of which must fit the whole cache at its longest. Requests
+    /// take turns to start theirs, so that a long list holds up no later caller.
+    pub fn add(&mut self, sequences: Vec<Sequence<T>>) {
+        for (turn, sequence) in (self.turn + 1..).zip(sequences) {
+            let place = self.waiting.partition_point(|other| other.turn <= turn);
+            self.waiting.insert(place, Sequence { turn, ..sequence });
+        }
     }
 
     pub fn running(&self) -> usize {
@@ -169,6 +178,7 @@ impl<T> Scheduler<T> {
         cached.iter().for_each(|&id| self.blocks.share(id));
         sequence.computed = cached.len() * BLOCK_TOKENS;
         (sequence.reused, sequence.blocks, sequence.prefix) = (sequence.computed, cached, prefix);
+        self.turn = self.turn.max(sequence.turn);
         self.running.push(sequence);
         true
     }

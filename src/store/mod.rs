@@ -89,7 +89,7 @@ impl Store {
     }
 
     /// Text that changes whenever the source's archive, or any of these `files` in it, does.
-    /// `None` only when the source is known to hold none of them.
+    /// `None` only when the source is known to lack the first of them.
     pub fn stamp(&self, source: &str, files: &[&str]) -> Result<Option<String>, Failure> {
         let stamps: Vec<String> = match Source::parse(source)? {
             Source::Hub(_) => vec![source.to_owned()],
@@ -106,7 +106,11 @@ impl Store {
                     Err(error) if matches!(error.kind(), NotFound | NotADirectory) => None,
                     Err(error) => Some(Err(Failure::io(&path, error))),
                 };
-                paths.into_iter().filter_map(stamp).collect::<Result<_, _>>()?
+                let mut stamps = paths.into_iter().map(stamp).peekable();
+                if stamps.peek().is_some_and(Option::is_none) {
+                    return Ok(None);
+                }
+                stamps.flatten().collect::<Result<_, _>>()?
             }
         };
         Ok((!stamps.is_empty()).then(|| stamps.concat()))

@@ -3,19 +3,21 @@
 mod config;
 mod fit;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use config::Config;
 pub use config::FILE as CONFIG_FILE;
 
 use super::{ModuleId, Modules, Tensors, TextKit};
-use crate::{error::Failure, tensor::HostTensor};
+use crate::{config::Size, error::Failure, tensor::HostTensor};
 
-/// Every file that is read. A trainer leaves much more in the same folder.
+const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+
+/// Every file that is read, with the one that makes it an adapter first. A trainer leaves much more in the same folder.
 pub const FILES: [&str; 7] = [
-    "adapter_model.safetensors",
-    "adapter_model.bin",
     CONFIG_FILE,
+    WEIGHTS[0],
+    WEIGHTS[1],
     "chat_template.jinja",
     "special_tokens_map.json",
     "tokenizer.json",
@@ -50,11 +52,18 @@ pub struct LowRank {
 }
 
 impl AdapterFiles {
-    pub fn read(folder: &Path, modules: &Modules, text: &TextKit) -> Result<Self, Failure> {
+    pub fn read(
+        folder: &Path,
+        modules: &Modules,
+        text: &TextKit,
+        memory: Size,
+    ) -> Result<Self, Failure> {
+        // FP32 weights may be held in half of their size, and a file has a header.
+        let limit = Size(memory.0.saturating_mul(2).saturating_add(16 << 20));
         let config = Config::read(folder)?;
-        let candidates = || FILES[..2].iter().map(|name| folder.join(name));
-        let path: Option<PathBuf> = candidates().find(|path| path.exists()).or(candidates().next());
-        let Tensors { path, by_name } = Tensors::read(path.unwrap_or_default())?;
+        let path = WEIGHTS.into_iter().map(|name| folder.join(name)).find(|path| path.exists());
+        let Tensors { path, by_name } =
+            Tensors::read(path.unwrap_or(folder.join(WEIGHTS[0])), limit)?;
         let (changes, vocabulary) = fit::fit(by_name, &config, modules).map_err(|cause| {
             let failure = Failure::io(&path, cause);
             match config.base() {

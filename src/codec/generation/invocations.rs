@@ -12,10 +12,12 @@ use super::{
 use crate::{
     codec::json::parse,
     config::InvocationsFormat::{self, HuggingFace, Lmi, Tgi},
-    error::{Error, Result},
+    error::{Error, Kind, Result},
     generation::{Completion, Options, Prompt, Token},
     text,
 };
+
+const MAX_RECORDS: usize = 100_000;
 
 /// The exchanges in a body, each with its line's number if the body is JSON Lines.
 pub fn decode(
@@ -37,6 +39,12 @@ pub fn decode(
     }
     if !is_lines && !has_several {
         return Ok(vec![(None, decode_value(parse(&text)?, format)?)]);
+    }
+    if lines.clone().nth(MAX_RECORDS).is_some() {
+        return Err(Error::new(
+            Kind::TooLarge,
+            format!("a body has at most {MAX_RECORDS} lines of prompts"),
+        ));
     }
     let decode_line = |record: Result<(usize, &str)>| {
         let (number, line) = record?;

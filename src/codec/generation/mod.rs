@@ -16,6 +16,10 @@ use crate::{
     generation::{Completion, Finish, Options, Prompt},
 };
 
+/// Prompts times `n`.
+const MAX_ANSWERS: usize = 4096;
+const MAX_SIZE: usize = 128 << 20;
+
 /// One body, decoded.
 pub struct Exchange {
     /// The name in the body's `model`.
@@ -31,6 +35,31 @@ pub struct Part {
     pub adapter: Option<String>,
     pub prompts: Vec<Prompt>,
     pub options: Arc<Options>,
+}
+
+impl Part {
+    /// About the bytes of its prompts, once for each answer.
+    pub fn size(&self) -> usize {
+        fn of_json(value: &Value) -> usize {
+            match value {
+                Value::String(text) => text.len(),
+                Value::Array(items) => items.iter().map(of_json).sum::<usize>() + items.len(),
+                Value::Object(fields) => {
+                    fields.iter().map(|(key, item)| key.len() + of_json(item)).sum()
+                }
+                _ => 8,
+            }
+        }
+        let size = |prompt: &Prompt| match prompt {
+            Prompt::Text(text) => text.len() + 16,
+            Prompt::Tokens(ids) => 4 * ids.len() + 16,
+            Prompt::Chat(chat) => {
+                chat.messages.iter().chain(chat.variables.values()).map(of_json).sum::<usize>()
+                    + 512
+            }
+        };
+        self.prompts.iter().map(size).sum::<usize>() * self.options.n
+    }
 }
 
 pub struct Heading {
@@ -81,20 +110,31 @@ fn by_adapter(
     options: Arc<Options>,
     fields: &mut Fields,
 ) -> Result<Vec<Part>> {
-    let mut names: Vec<Option<String>> = fields.list("adapters")?;
-    for other in
-        [fields.take::<String>("adapter")?, fields.take("adapter_id")?].into_iter().flatten()
+    if prompts.len() * options.n > MAX_ANSWERS {
+        return Err(Error::bad_input(format!(
+            "a request has at most {MAX_ANSWERS} answers: its prompts times n"
+        )));
+    }
+    let whole = Part { adapter: None, prompts, options: options.clone() };
+    if whole.size() > MAX_SIZE {
+        return Err(Error::bad_input(format!(
+            "a request's prompts, times n, have at most {MAX_SIZE} bytes"
+        )));
+    }
+    let (prompts, mut names) = (whole.prompts, fields.list::<Option<String>>("adapters")?);
+    names.iter_mut().for_each(|name| _ = name.take_if(|name| name.is_empty()));
+    for other in [fields.take::<String>("adapter")?, fields.take("adapter_id")?]
+        .into_iter()
+        .flatten()
+        .filter(|name| !name.is_empty())
     {
         if names.iter().any(|name| name.as_ref() != Some(&other)) {
             return Err(Error::bad_input("the body names two adapters"));
         }
         names = vec![Some(other)];
     }
-    let part = |name: Option<String>, prompts| Part {
-        adapter: name.filter(|name| !name.is_empty()),
-        prompts,
-        options: options.clone(),
-    };
+    let part =
+        |name: Option<String>, prompts| Part { adapter: name, prompts, options: options.clone() };
     if names.len() > 1 && names.len() != prompts.len() {
         return Err(Error::bad_input(format!(
             "adapters has {} names for {} inputs",

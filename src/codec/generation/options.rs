@@ -12,6 +12,7 @@ use crate::{
 
 pub const MAX_RIVALS: usize = 20;
 const MAX_N: usize = 128;
+const MAX_BIASES: usize = 4096;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_LENGTH: usize = 1024;
 const MAX_COUNT: usize = u32::MAX as usize;
@@ -72,6 +73,9 @@ pub fn read(fields: &mut Fields) -> Result<Options> {
             )
         };
         options.logit_bias.push(entry.ok_or_else(|| Error::bad_input(invalid()))?);
+    }
+    if options.logit_bias.len() > MAX_BIASES {
+        return Err(Error::bad_input(format!("logit_bias takes at most {MAX_BIASES} tokens")));
     }
     Ok(options)
 }

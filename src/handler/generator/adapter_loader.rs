@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     checkpoint::{Modules, TextKit, adapter::AdapterFiles},
+    config::Size,
     engine::Fault,
     error::{Error, Failure, Kind, Result},
     generation::Adapter,
@@ -40,9 +41,9 @@ impl Drop for Installed {
 }
 
 impl AdapterLoader {
-    /// This blocks.
-    pub fn read(&self, folder: &Path) -> Result<AdapterFiles, Failure> {
-        AdapterFiles::read(folder, &self.modules, &self.text)
+    /// This blocks. `memory` is what all adapters may take.
+    pub fn read(&self, folder: &Path, memory: Size) -> Result<AdapterFiles, Failure> {
+        AdapterFiles::read(folder, &self.modules, &self.text, memory)
     }
 
     /// The bytes that it will take on the device.

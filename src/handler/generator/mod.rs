@@ -33,8 +33,6 @@ use crate::{
     tensor::Datatype,
 };
 
-/// Prompts times `n`.
-const MAX_ANSWERS: usize = 4096;
 /// The prompt tokens of all the answers to one request.
 const MAX_REQUEST_TOKENS: usize = 1 << 24;
 const LEAST_PREFIX_CACHE: u64 = 64 << 20;
@@ -182,11 +180,6 @@ impl Generator {
                 format!("the queue is full at {}", self.context.settings.max_queue),
             )
         })?;
-        if prompts.len() * options.n > MAX_ANSWERS {
-            return Err(Error::bad_input(format!(
-                "a request has at most {MAX_ANSWERS} answers: its prompts times n"
-            )));
-        }
         let (id, vocabulary, text) = match &adapter {
             Some(adapter) => (adapter.id, adapter.vocabulary, adapter.text.clone()),
             None => (BASE, self.model.vocabulary, self.adapter_loader.text.clone()),

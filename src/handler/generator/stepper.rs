@@ -81,9 +81,7 @@ impl Stepper {
     fn take_commands(&mut self) -> bool {
         loop {
             match self.commands.try_recv() {
-                Ok(Command::Generate(all)) => {
-                    all.into_iter().for_each(|one| self.scheduler.add(one))
-                }
+                Ok(Command::Generate(all)) => self.scheduler.add(all),
                 Ok(Command::Install(installation)) => self.installations.push_back(installation),
                 Ok(Command::Uninstall(id)) => {
                     self.installations.retain(|installation| installation.id != id);

@@ -2,16 +2,16 @@
 
 use std::{
     path::PathBuf,
-    pin::pin,
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, future::OptionFuture, stream};
 
-use super::{Adapters, State, residency::Resident};
+use super::{Adapters, residency::Resident};
 use crate::{
     checkpoint::adapter::{AdapterFiles, CONFIG_FILE, FILES},
+    config::Size,
     error::{Error, Failure, Kind, Result, quoted},
     handler::AdapterLoader,
     registry::discover::{entries, is_archive},
@@ -21,6 +21,7 @@ use crate::{
 /// How often to start over when the files change while they are read.
 const RESTARTS: usize = 3;
 const CHECKS_AT_ONCE: usize = 4;
+const ROOM_CHECK_EVERY: Duration = Duration::from_millis(10);
 
 fn unavailable(failure: Failure) -> Error {
     Error::new(Kind::Unavailable, failure.in_one_line())
@@ -40,18 +41,24 @@ fn descend(folder: PathBuf) -> PathBuf {
     }
 }
 
-fn read(mut store: Store, loader: &AdapterLoader, source: &str) -> Result<(AdapterFiles, String)> {
-    let mut before = store.stamp(source, &FILES).map_err(unavailable)?;
+fn missing(source: &str) -> Error {
+    Error::new(Kind::NotFound, format!("there is no {CONFIG_FILE} in {source}"))
+}
+
+/// `stamp` is the latest that is known. Returns the stamp of what was read.
+fn read(
+    mut store: Store,
+    loader: &AdapterLoader,
+    source: &str,
+    stamp: String,
+    memory: Size,
+) -> Result<(AdapterFiles, String)> {
+    let mut before = Some(stamp);
     for _ in 0..RESTARTS {
-        let Some(version) = before else {
-            return Err(Error::new(
-                Kind::NotFound,
-                format!("there is no {CONFIG_FILE} in {source}"),
-            ));
-        };
+        let version = before.ok_or_else(|| missing(source))?;
         let path = store.fetch(source, Some(&FILES)).map_err(unavailable)?;
         let folder = if is_archive(&path) { store.unpack(&path) } else { Ok(path) };
-        let files = folder.and_then(|folder| loader.read(&descend(folder)));
+        let files = folder.and_then(|folder| loader.read(&descend(folder), memory));
         before = store.stamp(source, &FILES).map_err(unavailable)?;
         if before.as_ref() == Some(&version) {
             return Ok((files.map_err(refused)?, version));
@@ -90,28 +97,32 @@ impl Adapters {
     }
 
     async fn try_load(&self, name: &str, source: &str) -> Result<Resident> {
-        // It also bounds the files that wait in memory for room.
-        let _turn = self.loads.acquire().await;
+        let stamp = self.stamp_of(source).await?.ok_or_else(|| missing(source))?;
+        let (is_cold, memory) = {
+            let resident = &mut self.state.lock().resident;
+            (resident.peek(name).is_none(), resident.max_bytes)
+        };
+        // It also bounds the files that wait in memory for room. A replacement never waits.
+        let _turn = OptionFuture::from(is_cold.then(|| self.loads.acquire())).await;
         let (loader, owned) = (self.loader.clone(), source.to_owned());
-        let (files, stamp) = self.off_thread(move |store| read(store, &loader, &owned)).await?;
-        let (bytes, changed) = (self.loader.size_of(&files), self.state.lock().resident.changed());
+        let (files, stamp) =
+            self.off_thread(move |store| read(store, &loader, &owned, stamp, memory)).await?;
+        let bytes = self.loader.size_of(&files);
         let room = loop {
-            let mut change = pin!(changed.notified());
-            change.as_mut().enable();
             let room = self.state.lock().make_room(name, bytes)?;
             match room {
                 Some(room) => break room,
-                None => change.await,
+                None => tokio::time::sleep(ROOM_CHECK_EVERY).await,
             }
         };
         let adapter = Arc::new(self.loader.install(files, room).await?);
-        Ok(Resident { adapter, source: source.to_owned(), stamp, bytes })
+        Ok(Resident { adapter, source: source.to_owned(), stamp, change: (None, 0), bytes })
     }
 
-    /// Looks twice in each period, which leaves half of it for loading.
+    /// Two looks settle a change, which leaves a third of the period for loading it.
     pub(super) async fn keep_fresh(adapters: Weak<Self>, period: Duration) {
         loop {
-            tokio::time::sleep(period / 2).await;
+            tokio::time::sleep(period / 3).await;
             let Some(adapters) = adapters.upgrade() else { return };
             let names: Vec<String> =
                 adapters.state.lock().resident.all().map(|(name, _)| name.clone()).collect();
@@ -126,39 +137,29 @@ impl Adapters {
     }
 
     async fn refresh(self: Arc<Self>, name: String) -> Result<()> {
-        let current = |state: &mut State| {
-            state
-                .resident
-                .peek(&name)
-                .map(|old| (old.adapter.id, old.source.clone(), old.stamp.clone()))
-        };
-        let Some(before @ (_, source, stamp)) = &current(&mut self.state.lock()) else {
-            return Ok(());
-        };
-        let latest = self.stamp_of(source).await?;
-        if latest.as_ref() == Some(stamp) {
+        let known =
+            self.state.lock().resident.peek(&name).map(|old| (old.adapter.id, old.source.clone()));
+        let Some((id, source)) = known else { return Ok(()) };
+        let latest = self.stamp_of(&source).await?;
+        // It may be evicted or replaced at any wait.
+        let is_same = |old: &&mut Resident| old.adapter.id == id;
+        let looks = self.state.lock().resident.peek(&name).filter(is_same).map_or(0, |old| {
+            let earlier = if old.change.0 == latest { old.change.1 } else { 0 };
+            old.change =
+                (latest.clone(), if latest.as_ref() == Some(&old.stamp) { 0 } else { earlier + 1 });
+            old.change.1
+        });
+        // Its files arrive one by one, so a change must first stand still. One that fails is tried
+        // again, less and less often.
+        if looks < 2 || !looks.is_power_of_two() {
             return Ok(());
         }
-        let loaded = match latest {
-            Some(_) => Some(self.load(&name, source).await),
-            None => None,
-        };
-        // It may have been evicted or replaced meanwhile.
+        let loaded =
+            OptionFuture::from(latest.map(|_| self.load(&name, &source))).await.transpose()?;
         let mut state = self.state.lock();
-        if current(&mut state).as_ref() != Some(before) {
-            return Ok(());
-        }
         match loaded {
-            Some(Ok(resident)) => state.resident.insert(&name, resident),
-            Some(Err(error)) => {
-                // A version that was refused is not read again.
-                if let (Kind::BadInput, Some(old), Some(latest)) =
-                    (error.kind, state.resident.peek(&name), latest)
-                {
-                    old.stamp = latest;
-                }
-                return Err(error);
-            }
+            _ if state.resident.peek(&name).filter(is_same).is_none() => {}
+            Some(resident) => state.resident.insert(&name, resident),
             // A platform may tidy away the files of an adapter that it has registered.
             None if state.registered.contains_key(&name) => {}
             None => {

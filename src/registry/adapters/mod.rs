@@ -15,7 +15,7 @@ use futures_util::{
 };
 use parking_lot::Mutex;
 use residency::{Residency, Room};
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, task};
 
 use super::load::blocking;
 use crate::{
@@ -42,16 +42,26 @@ pub struct Registration {
     pub pin: bool,
 }
 
+type Load = Shared<BoxFuture<'static, Result<Arc<Adapter>>>>;
+
 struct State {
     registered: BTreeMap<String, Registration>,
     /// The names seen under the source. It is for listings, and never decides a 404.
     listed: BTreeSet<String>,
     resident: Residency,
-    loading: HashMap<String, Shared<BoxFuture<'static, Result<Arc<Adapter>>>>>,
+    /// Each with its task, so that a load can tell when it has been disowned.
+    loading: HashMap<String, (task::Id, Load)>,
     failed: HashMap<String, (Instant, Error)>,
 }
 
 impl State {
+    /// Whoever asks from now on gets nothing that came from the name's earlier source.
+    fn forget(&mut self, name: &str) {
+        self.loading.remove(name);
+        self.failed.remove(name);
+        self.resident.remove(name);
+    }
+
     fn make_room(&mut self, name: &str, bytes: u64) -> Result<Option<Room>> {
         let is_pinned = |name: &str| self.registered.get(name).is_some_and(|known| known.pin);
         self.resident.make_room(name, bytes, is_pinned)
@@ -68,7 +78,7 @@ pub struct Adapters {
     metrics: Arc<GenerationMetrics>,
     state: Mutex<State>,
     loads: Semaphore,
-    /// One change of registration at a time.
+    /// One registration at a time.
     management: tokio::sync::Mutex<()>,
     /// Loads run here, and so outlive the request that began them.
     runtime: tokio::runtime::Handle,
@@ -207,13 +217,10 @@ impl Adapters {
             }
             let start = || {
                 let task = self.runtime.spawn(self.clone().load_on_demand(name.to_owned(), source));
-                task.map(|done| {
-                    done.unwrap_or(Err(Error::new(Kind::Internal, "loading ended in a panic")))
-                })
-                .boxed()
-                .shared()
+                let panicked = Err(Error::new(Kind::Internal, "loading ended in a panic"));
+                (task.id(), task.map(|done| done.unwrap_or(panicked)).boxed().shared())
             };
-            state.loading.entry(name.to_owned()).or_insert_with(start).clone()
+            state.loading.entry(name.to_owned()).or_insert_with(start).1.clone()
         };
         load.await
     }
@@ -221,13 +228,15 @@ impl Adapters {
     async fn load_on_demand(self: Arc<Self>, name: String, source: String) -> Result<Arc<Adapter>> {
         let loaded = self.load(&name, &source).await;
         let mut state = self.state.lock();
-        state.loading.remove(&name);
+        let is_current = state.loading.get(&name).is_some_and(|(id, _)| *id == task::id());
+        if is_current {
+            state.loading.remove(&name);
+        }
         let is_registered = state.registered.contains_key(&name);
-        let is_current = self.registration(&state, &name).is_some_and(|now| now.source == source);
         let error = match loaded {
             Ok(resident) => {
                 let adapter = resident.adapter.clone();
-                if is_current && state.resident.peek(&name).is_none() {
+                if is_current {
                     state.resident.insert(&name, resident);
                 }
                 if is_current && !is_registered && state.listed.len() < MAX_NAMES {
@@ -293,25 +302,20 @@ impl Adapters {
             _ => error,
         })?;
         let mut state = self.state.lock();
-        state.failed.remove(name);
+        state.forget(name);
         state.registered.insert(name.to_owned(), registration);
-        match resident {
-            Some(resident) => state.resident.insert(name, resident),
-            None => state.resident.remove(name),
-        }
+        resident.into_iter().for_each(|resident| state.resident.insert(name, resident));
         Ok(())
     }
 
     /// Requests that have it finish with it. One under the source comes back on its next use.
-    pub async fn unregister(&self, name: &str) -> Result<()> {
-        let _managing = self.management.lock().await;
+    pub fn unregister(&self, name: &str) -> Result<()> {
         let mut state = self.state.lock();
         let is_own = self.own.as_deref() == Some(name);
         if is_own || (state.registered.remove(name).is_none() && !state.listed.contains(name)) {
             return Err(unknown(name));
         }
-        state.failed.remove(name);
-        state.resident.remove(name);
+        state.forget(name);
         Ok(())
     }
 }

@@ -5,7 +5,6 @@
 use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use crate::{
     config::{Limit, Size},
@@ -17,31 +16,29 @@ use crate::{
 pub struct Resident {
     pub adapter: Arc<Adapter>,
     pub source: String,
-    /// Of the files that it was read from, or of a later version that was refused.
+    /// Of the files that it was read from.
     pub stamp: String,
+    /// What the source has had instead, and for how many looks in a row.
+    pub change: (Option<String>, u32),
     pub bytes: u64,
 }
 
-#[derive(Default)]
-struct Taken {
-    count_and_bytes: Mutex<(usize, u64)>,
-    changed: Arc<Notify>,
-}
+/// The count and the bytes of every adapter that is still alive.
+type Taken = Mutex<(usize, u64)>;
 
 /// One adapter's part of the limits.
 pub struct Room(Arc<Taken>, u64);
 
 impl Drop for Room {
     fn drop(&mut self) {
-        let mut taken = self.0.count_and_bytes.lock();
+        let mut taken = self.0.lock();
         *taken = (taken.0 - 1, taken.1 - self.1);
-        self.0.changed.notify_waiters();
     }
 }
 
 pub struct Residency {
     max_count: Limit<usize>,
-    max_bytes: Size,
+    pub max_bytes: Size,
     /// Each with the time of its last use.
     by_name: HashMap<String, (Resident, u64)>,
     clock: u64,
@@ -59,11 +56,6 @@ impl Residency {
             taken: Arc::default(),
             metrics,
         }
-    }
-
-    /// Notified whenever [`Self::make_room`] is worth calling again.
-    pub fn changed(&self) -> Arc<Notify> {
-        self.taken.changed.clone()
     }
 
     pub fn all(&self) -> impl Iterator<Item = (&String, &Resident)> {
@@ -87,7 +79,6 @@ impl Residency {
         let used = self.by_name.get(name).map_or(self.clock, |(_, used)| *used);
         self.by_name.insert(name.to_owned(), (resident, used));
         self.metrics.adapters_resident.set(self.by_name.len() as i64);
-        self.taken.changed.notify_waiters();
     }
 
     pub fn remove(&mut self, name: &str) {
@@ -126,21 +117,28 @@ impl Residency {
             );
             return Err(Error::new(Kind::OutOfMemory, message));
         }
-        while !self.fits_beside(self.total(|other| other != name), bytes) {
+        let is_replacement = self.by_name.contains_key(name);
+        loop {
+            let fits_later = self.fits_beside(self.total(|other| other != name), bytes);
+            let taken = *self.taken.lock();
+            if fits_later && (is_replacement || self.fits_beside(taken, bytes)) {
+                break;
+            }
             let others =
                 self.by_name.iter().filter(|(other, _)| *other != name && !is_pinned(other));
-            let first = others.min_by_key(|(_, (resident, used))| {
-                (Arc::strong_count(&resident.adapter) > 1, *used)
+            let ranked = others.map(|(name, (resident, used))| {
+                (Arc::strong_count(&resident.adapter) > 1, *used, name)
             });
-            let Some(evicted) = first.map(|(name, _)| name.clone()) else { break };
-            self.remove(&evicted);
+            // A busy one goes only if it must: it gives no room until its requests end.
+            let Some((.., evicted)) =
+                ranked.min().filter(|&(is_busy, ..)| !(is_busy && fits_later))
+            else {
+                return Ok(None);
+            };
+            self.remove(&evicted.clone());
             self.metrics.adapter_evictions.inc();
         }
-        let (own_count, own_bytes) = self.total(|other| other == name);
-        let mut taken = self.taken.count_and_bytes.lock();
-        if !self.fits_beside((taken.0 - own_count, taken.1 - own_bytes), bytes) {
-            return Ok(None);
-        }
+        let mut taken = self.taken.lock();
         *taken = (taken.0 + 1, taken.1 + bytes);
         Ok(Some(Room(self.taken.clone(), bytes)))
     }

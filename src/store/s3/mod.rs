@@ -78,11 +78,14 @@ impl Buckets {
     }
 
     pub async fn stamps(&self, location: &str, only: &[&str]) -> Result<Vec<String>, Failure> {
-        let stamp = |Object { key, size, etag }| format!("{key} {size} {etag:?}");
-        self.with(location, async |bucket, key| {
-            Ok(find(bucket, key, Some(only)).await?.into_iter().map(stamp).collect())
-        })
-        .await
+        let stamps = async |bucket: &mut Bucket, key: &str| {
+            let objects = find(bucket, key, Some(only)).await?;
+            let has_first =
+                objects.iter().any(|object| object.key == key || object.key.ends_with(only[0]));
+            let objects = objects.into_iter().filter(|_| has_first);
+            Ok(objects.map(|Object { key, size, etag }| format!("{key} {size} {etag:?}")).collect())
+        };
+        self.with(location, stamps).await
     }
 
     pub async fn subfolders(&self, location: &str) -> Result<Vec<String>, Failure> {
