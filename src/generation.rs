@@ -1,6 +1,6 @@
 //! What crosses the seam when a model generates text, as plain data.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use serde_json::{Map, Value};
 use tokio::sync::mpsc;
@@ -123,12 +123,19 @@ pub enum Finish {
 #[derive(Debug, Clone)]
 pub struct Token {
     pub id: u32,
-    pub text: String,
+    /// They may be only part of a character.
+    pub bytes: Vec<u8>,
     /// Under the model's own distribution, before penalties and temperature. A prompt's first
     /// token has none.
     pub logprob: Option<f32>,
     pub is_special: bool,
     pub rivals: Vec<Token>,
+}
+
+impl Token {
+    pub fn text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.bytes)
+    }
 }
 
 /// One answer, so far.

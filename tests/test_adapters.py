@@ -3,6 +3,7 @@
 import shutil
 import threading
 import time
+import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -166,6 +167,19 @@ def test_a_cold_load_stalls_nobody_else(berth, in_s3):
         assert not slow.done()
         may_answer.set()
         assert text(slow.result()) == in_s3.texts[0]
+
+
+def test_an_s3_that_hangs_is_down_too(berth, in_s3):
+    is_over = threading.Event()
+
+    def respond(handler):
+        if "/a/" in urllib.parse.unquote(handler.path):
+            is_over.wait(100)
+        handler.forward(in_s3.env["AWS_ENDPOINT_URL"])
+
+    with s3.stand_in(respond) as proxy:
+        assert_refused(generate(in_s3.serve(berth, endpoint=proxy.url), adapter="a"), 503, "10s")
+        is_over.set()
 
 
 def test_a_source_that_cannot_be_listed_is_fatal(berth, on_disk):

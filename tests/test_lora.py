@@ -169,6 +169,7 @@ def test_every_tensor_is_applied_or_the_adapter_is_refused(berth, tmp_path, chan
         {"alora_invocation_tokens": [5]},
         {"target_parameters": ["mlp.up_proj.weight"]},
         {"rank_pattern": {"(": 2}},
+        {"modules_to_save": ["lm_head"]},
     ],
 )
 def test_other_arithmetic_is_refused_by_name(berth, tmp_path, changes):
@@ -199,7 +200,9 @@ def test_an_adapter_as_the_model_is_served_on_its_base(berth, tmp_path):
     edit_json(config, base_model_name_or_path="/gone/path")
     message = berth.fails(tmp_path / "a")
     assert "/gone/path" in message and "--adapter" in message
-    assert text(generate(berth.serve(tmp_path / "a", env={"HF_MODEL_ID": base}))) == wanted
+    server = berth.serve(tmp_path / "a", env={"HF_MODEL_ID": base})
+    assert text(generate(server)) == wanted
+    assert text(generate(server, adapter="")) == greedy(decoders.model(), PROMPT, 8)
 
 
 def test_every_way_of_naming_an_adapter(berth, tmp_path):

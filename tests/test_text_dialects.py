@@ -243,6 +243,8 @@ def test_v2_infer_with_tritonclient(llama, binary):
         ({"prompt": [-1]}, "prompt"),
         ({"prompt": "a", "logit_bias": {"9999": 1}}, "logit_bias"),
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, "content"),
+        ({"messages": MESSAGES, "lora_path": "a"}, "lora_path"),
         ({"messages": ["Hi"]}, "messages[0]"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
     ],
@@ -270,3 +272,23 @@ def test_text_and_tensor_models_side_by_side(berth, tmp_path):
     assert answer(reply)["choices"][0]["text"] == decoders.greedy(adapted, PROMPT, 16)
     reply = server.post("/v1/completions", json={"model": "numbers", "prompt": PROMPT})
     assert_refused(reply, 400, "takes tensors")
+
+
+def test_tokens_that_hold_part_of_a_character(client):
+    ask = {"model": "model", "prompt": "the🦊a", "echo": True, "logprobs": 20, "max_tokens": 1}
+    logprobs = client.completions.create(**ask).choices[0].logprobs
+    assert logprobs.tokens[2:7] == [*(f"bytes:\\x{byte:x}" for byte in "🦊".encode()), "a"]
+    assert logprobs.text_offset[:8] == [0, 0, 3, 4, 4, 4, 4, 5]
+    assert all(len(rivals) >= 19 for rivals in logprobs.top_logprobs[1:])
+
+
+def test_other_servers_ways_of_asking(berth, tmp_path):
+    wanted = decoders.greedy(decoders.save_adapter(tmp_path / "a"), PROMPT, 5)
+    server = berth.serve(decoders.save(tmp_path / "m"), env={"LORA_ADAPTERS": f"x={tmp_path}/a"})
+    body = {"inputs": PROMPT, "parameters": {"adapter_id": "x", "max_new_tokens": 5}}
+    assert text(server.invoke(body, "text/plain;charset=UTF-8")) == wanted
+    body = {"text_input": PROMPT, "sampling_parameters": '{"lora_name": "x", "max_tokens": 5}'}
+    assert answer(server.post("/v2/models/model/generate", json=body))["text_output"] == wanted
+    tensor = {"name": "text", "datatype": "BYTES", "shape": [1], "data": [PROMPT]}
+    reply = server.infer([tensor | {"parameters": {"adapter": "x", "max_tokens": 5}}])
+    assert answer(reply)["outputs"][0]["data"] == [wanted]

@@ -91,6 +91,7 @@ impl Target {
             )));
         }
         for part in &mut exchange.parts {
+            let wants_base = part.adapter.take_if(|name| name.is_empty()).is_some();
             let mut named = self.adapters.iter().chain(&by_model_name).chain(&part.adapter);
             let first = named.next().cloned();
             if let Some((first, other)) =
@@ -102,7 +103,8 @@ impl Target {
                     quoted(other)
                 )));
             }
-            part.adapter = first.or_else(|| self.model.adapters.as_ref()?.own.clone());
+            part.adapter =
+                first.or_else(|| self.model.adapters.as_ref()?.own.clone().filter(|_| !wants_base));
         }
         Ok(())
     }

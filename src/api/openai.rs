@@ -15,8 +15,9 @@ use super::{
 };
 use crate::{
     codec::generation::{Exchange, Fields, openai},
-    config::StreamFormat,
+    config::{InvocationsFormat, StreamFormat},
     error::Result,
+    registry::Model,
 };
 
 /// A longer list of adapters is cut short; `/adapters` has pages.
@@ -43,7 +44,12 @@ async fn generate(
 ) -> Result<HttpResponse> {
     let decode = move |body: bytes::Bytes| decode(Fields::parse(&body)?);
     let mut exchange = generation::decode(&state, &call, &http, payload, decode).await?;
-    let found = match exchange.model.as_deref().filter(|name| !name.is_empty()) {
+    // TGI's own examples give every model this name.
+    let is_tgi = |model: &Arc<Model>| model.settings.text.format == Some(InvocationsFormat::Tgi);
+    let is_placeholder = |name: &str| {
+        name.is_empty() || (name == "tgi" && state.registry.default_model().is_ok_and(is_tgi))
+    };
+    let found = match exchange.model.as_deref().filter(|name| !is_placeholder(name)) {
         Some(name) => exchange::resolve(&state, &call, name, None).await?,
         None => (state.registry.default_model()?, None),
     };

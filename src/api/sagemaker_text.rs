@@ -10,7 +10,7 @@ use super::{
 use crate::{
     codec::{
         Format,
-        generation::{Exchange, invocations},
+        generation::{Exchange, Fields, invocations},
     },
     config::{InvocationsFormat, StreamFormat},
     error::{Error, Kind, Result},
@@ -35,7 +35,12 @@ pub async fn answer(
             return Err(Error::new(Kind::UnsupportedMedia, message));
         }
     };
-    let decode = move |body: Bytes| match is_plain {
+    // Browsers send JSON as text/plain.
+    let has_prompt = |body: &[u8]| {
+        Fields::parse(body)
+            .is_ok_and(|fields| ["inputs", "messages", "prompt"].iter().any(|key| fields.has(key)))
+    };
+    let decode = move |body: Bytes| match is_plain && !has_prompt(&body) {
         true => Ok(vec![(None, invocations::decode_value(text::decode(&body)?.into(), shape)?)]),
         false => invocations::decode(&body, format == Format::JsonLines, shape),
     };

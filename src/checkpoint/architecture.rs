@@ -142,7 +142,7 @@ fn read_family(config: &JsonFile) -> Result<(Family, &'static str), Failure> {
         config
             .refuse(format_args!("the architecture {name} is not implemented"))
             .line(format!("berth runs {}", listed(FAMILIES.map(|(_, class, _)| class))))
-            .line("for another, serve a TorchScript trace of it")
+            .line("another model can be served, for tensors only, as a TorchScript trace")
     })
 }
 

@@ -95,10 +95,15 @@ impl TextKit {
     }
 
     /// One token as it reads after a word, since some decoders drop a leading space.
-    pub fn spell(&self, id: u32) -> String {
+    pub fn spell(&self, id: u32) -> Vec<u8> {
         let anchored = self.tokenizer.token_to_id("a").map(|word| self.decode(&[word, id], true));
         let after_word = anchored.and_then(|text| text.strip_prefix('a').map(str::to_owned));
-        after_word.unwrap_or_else(|| self.decode(&[id], true))
+        let text = after_word.unwrap_or_else(|| self.decode(&[id], true));
+        let piece = text
+            .contains(char::REPLACEMENT_CHARACTER)
+            .then(|| self.tokenizer.id_to_token(id))
+            .flatten();
+        piece.and_then(|piece| tokenizer::raw_bytes(&piece)).unwrap_or(text.into_bytes())
     }
 
     pub fn is_special(&self, id: u32) -> bool {

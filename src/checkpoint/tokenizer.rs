@@ -133,3 +133,15 @@ pub fn adds_tokens(folder: &Path, base: &Tokenizer) -> Result<bool, Failure> {
         serde_json::from_str(&read_text(&path)?).map_err(|error| Failure::io(&path, error))?;
     Ok(file.added_tokens.iter().any(|token| base.token_to_id(&token.content) != Some(token.id)))
 }
+
+/// The bytes behind a piece that is written as `<0xF0>`, or in GPT-2's printable alphabet.
+pub fn raw_bytes(piece: &str) -> Option<Vec<u8>> {
+    if let Some(digits) = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')) {
+        return Some(vec![u8::from_str_radix(digits, 16).ok()?]);
+    }
+    // The bytes that cannot be printed follow one another from U+0100.
+    let hidden = || (0..=0x20).chain(0x7f..=0xa0).chain([0xad]);
+    let byte =
+        |letter: char| u8::try_from(letter).ok().or_else(|| hidden().nth(letter as usize - 0x100));
+    piece.chars().map(byte).collect()
+}

@@ -37,10 +37,13 @@ const PLATFORM_SETTINGS: [(&str, &str, &str); 18] = [
     ("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "platform-manages-adapters", ""),
 ];
 
+const ONE_LENGTH: &str = "--max-model-len limits a prompt with its answer";
 const ONE_COPY: &str = "one copy of the model serves every request, on --threads threads";
 
 /// Variables of other servers that change nothing here, and why.
-const WITHOUT_EFFECT: [(&str, &str); 5] = [
+const WITHOUT_EFFECT: [(&str, &str); 7] = [
+    ("MAX_INPUT_LENGTH", ONE_LENGTH),
+    ("MAX_INPUT_TOKENS", ONE_LENGTH),
     ("SAGEMAKER_MODEL_SERVER_WORKERS", ONE_COPY),
     ("SAGEMAKER_TS_MIN_WORKERS", ONE_COPY),
     ("SAGEMAKER_TS_MAX_WORKERS", ONE_COPY),
@@ -118,6 +121,8 @@ impl Variables {
         for (variable, value) in &self.0 {
             if let Some(name) = variable.strip_prefix("BERTH_") {
                 add_own(layers, variable, &name.to_lowercase().replace('_', "-"), value);
+            } else if variable.starts_with("SM_VLLM_") {
+                layers.warnings.push(format!("{variable} has no effect: it is for vLLM"));
             } else if let Some((_, why)) =
                 WITHOUT_EFFECT.iter().find(|(known, _)| known == variable)
             {
@@ -126,6 +131,17 @@ impl Variables {
         }
         layers.start_platform();
         self.0.iter().for_each(|(variable, value)| djl::add_variable(layers, variable, value));
+        // TGI's list, of NAME=PATH or of Hub ids.
+        for entry in
+            self.0.get("LORA_ADAPTERS").into_iter().flat_map(|all| all.split(',')).map(str::trim)
+        {
+            let from_hub = format!("{}=hf://{entry}", entry.split('@').next().unwrap_or(entry));
+            layers.add(
+                "adapter",
+                if entry.contains('=') || entry.is_empty() { entry } else { &from_hub },
+                "LORA_ADAPTERS",
+            );
+        }
         if self.0.contains_key("HF_TASK") {
             layers.add("usual-format", "huggingface", "HF_TASK");
         }

@@ -152,6 +152,8 @@ impl Search<'_> {
             model
                 .folders
                 .insert(if is_elsewhere { 0 } else { model.folders.len() }, folder.clone());
+            // The base's name must not get the adapter's answers.
+            model.alias.take_if(|_| is_adapter);
             if is_adapter && model.own_adapter.replace(folder.clone()).is_some() {
                 return Err(Failure::io(&folder, "the base of this adapter is itself an adapter")
                     .line("merge that one into its own base with PEFT"));
@@ -166,14 +168,11 @@ impl Search<'_> {
             None => Err(Failure::new("it records no base_model_name_or_path")),
         };
         let shown = folder.display();
-        let mut found = found.map_err(|failure| {
+        found.map_err(|failure| {
             failure
                 .under(format!("{shown} is an adapter, and its base cannot be found"))
                 .line(format!("name the base yourself: berth serve BASE --adapter NAME={shown}"))
-        })?;
-        // The base's name must not get the adapter's answers.
-        found.iter_mut().for_each(|model| model.alias = None);
-        Ok(found)
+        })
     }
 
     fn search_entries(&mut self, folder: &Path, depth: usize) -> Result<Vec<Found>, Failure> {

@@ -1,6 +1,6 @@
 //! Loads and probes a decoder, and the adapters that are checked at start.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use super::{
     Adapters, Registration,
@@ -110,7 +110,13 @@ fn start_up_adapters(
             }
             if path.is_dir() || is_archive(&path) {
                 let name = archive_stem(&entry).filter(|_| !path.is_dir()).unwrap_or(&entry);
-                sources.entry(name.to_owned()).or_insert(path.display().to_string());
+                let source = sources.entry(name.to_owned()).or_insert(path.display().to_string());
+                if Path::new(source) != path {
+                    tracing::warn!(
+                        "adapter {name:?} comes from {source}, and not from {}",
+                        path.display()
+                    );
+                }
             }
         }
     }

@@ -19,7 +19,7 @@ pub fn refuse_code(folder: &Path, program: Option<&str>) -> Result<(), Failure> 
     scripts.extend(mentions("model.py", "def handle(").then(|| folder.join("model.py")));
     if let Some(script) = scripts.iter().find(|script| script.is_file()) {
         return Err(Failure::io(script, "this is a handler script, and berth does not run Python")
-            .line("remove it to serve the model's tensors with the default handler"));
+            .line("remove it to serve the model with the default handler"));
     }
     let code = folder.join("code");
     if entries(&code).is_ok_and(|names| names.iter().any(|name| name.ends_with(".py"))) {

@@ -61,6 +61,12 @@ pub fn fit(
     if modules.is_tied {
         follow_tie(&mut saved, config, modules);
     }
+    let has_weight = |id| saved.get(&id).is_some_and(|own| own.tensors.contains_key(&Role::Weight));
+    let mut copies =
+        modules.all.iter().enumerate().filter(|(_, module)| config.saves_a_copy_of(&module.path));
+    if let Some((_, module)) = copies.find(|&(id, _)| !has_weight(id)) {
+        return Err(format!("modules_to_save names {}, and its weight is missing", module.path));
+    }
     let rows_of = |id| saved.get(&id)?.tensors.get(&Role::Weight)?.1.rows();
     let usual = modules.all[modules.embedding].shape.sides().0;
     let [vocabulary, scored] =

@@ -8,17 +8,18 @@ use std::path::Path;
 use config::Config;
 pub use config::FILE as CONFIG_FILE;
 
-use super::{ModuleId, Modules, Tensors, TextKit};
+use super::{ModuleId, Modules, Tensors, TextKit, json_file};
 use crate::{config::Size, error::Failure, tensor::HostTensor};
 
 const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
 /// Every file that is read, with the one that makes it an adapter first. A trainer leaves much more in the same folder.
-pub const FILES: [&str; 7] = [
+pub const FILES: [&str; 8] = [
     CONFIG_FILE,
     WEIGHTS[0],
     WEIGHTS[1],
     "chat_template.jinja",
+    "model.py",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -61,16 +62,25 @@ impl AdapterFiles {
         // FP32 weights may be held in half of their size, and a file has a header.
         let limit = Size(memory.0.saturating_mul(2).saturating_add(16 << 20));
         let config = Config::read(folder)?;
+        let script = folder.join("model.py");
+        if json_file::read_text(&script).is_ok_and(|code| code.contains("_formatter")) {
+            return Err(Failure::io(
+                &script,
+                "this is a DJL formatter, and berth does not run Python",
+            ));
+        }
         let path = WEIGHTS.into_iter().map(|name| folder.join(name)).find(|path| path.exists());
-        let Tensors { path, by_name } =
-            Tensors::read(path.unwrap_or(folder.join(WEIGHTS[0])), limit)?;
+        let path = path.ok_or_else(|| Failure::new(format!("it has no {}", WEIGHTS[0])))?;
+        let Tensors { path, by_name } = Tensors::read(path, limit)?;
         let (changes, vocabulary) = fit::fit(by_name, &config, modules).map_err(|cause| {
             let failure = Failure::io(&path, cause);
             match config.base() {
                 Some(base) => {
                     failure.line(format!("it was trained on {base}; serve it with that base"))
                 }
-                None => failure.line("serve it with the base that it was trained on"),
+                None => {
+                    failure.line("serve it with the base, and the config, that it was trained with")
+                }
             }
         })?;
         Ok(Self { changes, vocabulary, text: text.for_adapter(folder)? })

@@ -33,6 +33,7 @@ fn is_off(name: &str, value: &Value) -> Option<bool> {
     let is_empty = [json!(false), json!(0), json!(""), json!([]), json!({})].contains(value);
     Some(match name {
         "tools"
+        | "lora_path"
         | "functions"
         | "grammar"
         | "guided_json"
@@ -106,6 +107,9 @@ impl Fields {
 
     pub fn number(&mut self, name: &str, range: RangeInclusive<f64>) -> Result<Option<f64>> {
         let (least, most) = (range.start(), range.end());
+        if self.0.get(name).is_some_and(|value| !value.is_number()) {
+            return Err(Error::bad_input(format!("{name} must be a number")));
+        }
         match self.take(name)? {
             Some(number) if !range.contains(&number) => {
                 Err(Error::bad_input(format!("{name} must be from {least} to {most}")))
@@ -137,9 +141,14 @@ impl Fields {
 
     /// Brings the fields of an inner object up beside these, over any of the same name.
     pub fn open(&mut self, name: &str) -> Result<()> {
-        if let Some(inner) = self.take(name)? {
-            self.0.extend(Self::of(inner).map_err(|error| error.at(name))?.0);
-        }
+        let inner = self.take(name)?.map(|inner| self.add(inner));
+        inner.transpose().map(drop).map_err(|error| error.at(name))
+    }
+
+    /// v2's parameters hold no objects, so Triton's clients send one as text.
+    pub fn add(&mut self, object: Value) -> Result<()> {
+        let object = if let Value::String(text) = object { parse(&text)? } else { object };
+        self.0.extend(Self::of(object)?.0);
         Ok(())
     }
 

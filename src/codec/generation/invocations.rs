@@ -57,7 +57,6 @@ pub fn decode(
 pub fn decode_value(body: Value, format: InvocationsFormat) -> Result<Exchange> {
     let mut fields = Fields::of(if body.is_object() { body } else { json!({"inputs": body}) })?;
     if fields.has("messages") || (fields.has("prompt") && !fields.has("inputs")) {
-        fields.open("parameters")?;
         return if fields.has("messages") {
             openai::chat(fields)
         } else {
@@ -73,8 +72,9 @@ pub fn decode_value(body: Value, format: InvocationsFormat) -> Result<Exchange> 
     apply_defaults(&mut options, format);
     let is_streamed = fields.flag("stream")?;
     options.scores_prompt = fields.flag("decoder_input_details")?;
-    let has_details = fields.flag("details")? || options.scores_prompt;
-    let rivals = fields.count(&["top_n_tokens"], 0, MAX_RIVALS)?;
+    let rivals = fields.count(&["top_n_tokens", "logprobs"], 0, MAX_RIVALS)?;
+    let has_details =
+        fields.flag("details")? || options.scores_prompt || rivals.is_some_and(|count| count > 0);
     options.logprobs = (has_details || is_streamed).then(|| rivals.unwrap_or(0));
     let repeats_prompt = fields.take("return_full_text")?.unwrap_or(format == HuggingFace);
     let reply = Box::new(Answers {
@@ -154,7 +154,7 @@ impl Answers {
     }
 
     fn token(&self, token: &Token) -> Value {
-        let mut entry = json!({"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.is_special});
+        let mut entry = json!({"id": token.id, "text": token.text(), "logprob": token.logprob, "special": token.is_special});
         // LMI's two modes spell it differently.
         if self.format == Lmi {
             entry["log_prob"] = json!(token.logprob);

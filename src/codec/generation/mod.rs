@@ -32,6 +32,7 @@ pub struct Exchange {
 
 /// Prompts that go to one adapter.
 pub struct Part {
+    /// An empty name asks for the base.
     pub adapter: Option<String>,
     pub prompts: Vec<Prompt>,
     pub options: Arc<Options>,
@@ -121,17 +122,17 @@ fn by_adapter(
             "a request's prompts, times n, have at most {MAX_SIZE} bytes"
         )));
     }
-    let (prompts, mut names) = (whole.prompts, fields.list::<Option<String>>("adapters")?);
-    names.iter_mut().for_each(|name| _ = name.take_if(|name| name.is_empty()));
-    for other in [fields.take::<String>("adapter")?, fields.take("adapter_id")?]
-        .into_iter()
-        .flatten()
-        .filter(|name| !name.is_empty())
-    {
-        if names.iter().any(|name| name.as_ref() != Some(&other)) {
+    let (prompts, names) = (whole.prompts, fields.list::<Option<String>>("adapters")?);
+    let mut names: Vec<String> = names.into_iter().map(Option::unwrap_or_default).collect();
+    // KServe's name for it, then TGI's, Triton's and PEFT's.
+    for key in ["adapter", "adapter_id", "lora_name", "adapter_name"] {
+        let Some(other) = fields.take::<String>(key)?.filter(|name| !name.is_empty()) else {
+            continue;
+        };
+        if names.iter().any(|name| *name != other) {
             return Err(Error::bad_input("the body names two adapters"));
         }
-        names = vec![Some(other)];
+        names = vec![other];
     }
     let part =
         |name: Option<String>, prompts| Part { adapter: name, prompts, options: options.clone() };
@@ -143,9 +144,13 @@ fn by_adapter(
         )));
     }
     if names.windows(2).all(|pair| pair[0] == pair[1]) {
-        return Ok(vec![part(names.pop().flatten(), prompts)]);
+        return Ok(vec![part(names.pop(), prompts)]);
     }
-    Ok(names.into_iter().zip(prompts).map(|(name, prompt)| part(name, vec![prompt])).collect())
+    Ok(names
+        .into_iter()
+        .zip(prompts)
+        .map(|(name, prompt)| part(Some(name), vec![prompt]))
+        .collect())
 }
 
 /// As LMI, TGI and KServe name it.

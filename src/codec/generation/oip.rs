@@ -18,6 +18,7 @@ pub const OUTPUT: &str = "text_output";
 
 fn read_options(fields: &mut Fields) -> Result<Options> {
     fields.open("parameters")?;
+    fields.open("sampling_parameters")?;
     // Triton's clients send it; here the route decides.
     fields.flag("stream")?;
     let mut options = options::read(fields)?;
@@ -55,7 +56,7 @@ fn envelope(heading: &Heading) -> Value {
 }
 
 fn token(token: &Token) -> Value {
-    json!({"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.is_special})
+    json!({"id": token.id, "text": token.text(), "logprob": token.logprob, "special": token.is_special})
 }
 
 impl Reply for Generated {
@@ -105,6 +106,10 @@ pub fn infer(
     let Ok::<[Value; 1], _>([input]) = fields.required::<Vec<Value>>("inputs")?.try_into() else {
         return Err(Error::bad_input(format!("this model takes one BYTES input, {INPUT}")));
     };
+    if let Value::Object(mut own) = input["parameters"].clone() {
+        own.remove("binary_data_size");
+        fields.add(own.into())?;
+    }
     let (texts, mut shape) = strings::read(input, &mut binary)?;
     v2::check_nothing_follows(&binary)?;
     let outputs: Vec<Value> = fields.take("outputs")?.unwrap_or_default();

@@ -27,6 +27,7 @@ struct Answers {
 }
 
 pub fn completion(mut fields: Fields) -> Result<Exchange> {
+    fields.open("parameters")?;
     let prompts = read_prompts(fields.required("prompt")?)?;
     let mut options = options::read(&mut fields)?;
     options.dialect_defaults.max_tokens = Some(16);
@@ -37,6 +38,7 @@ pub fn completion(mut fields: Fields) -> Result<Exchange> {
 }
 
 pub fn chat(mut fields: Fields) -> Result<Exchange> {
+    fields.open("parameters")?;
     let chat = options::read_chat(fields.required("messages")?, &mut fields)?;
     let mut options = options::read(&mut fields)?;
     let rivals = fields.count(&["top_logprobs"], 0, MAX_RIVALS)?;
@@ -138,8 +140,7 @@ impl Answers {
                 json!({"content": tokens.skip(first).map(|token| self.chat_token(token, true)).collect::<Value>()})
             }
             (true, false) => {
-                let start =
-                    tokens.clone().take(first).map(|token| token.text.chars().count()).sum();
+                let start = tokens.clone().take(first).map(characters_begun).sum();
                 self.completion_tokens(&tokens.skip(first).collect::<Vec<_>>(), start)
             }
         };
@@ -147,14 +148,16 @@ impl Answers {
     }
 
     fn spelling(&self, token: &Token) -> String {
-        if self.spells_ids { format!("token_id:{}", token.id) } else { token.text.clone() }
+        match str::from_utf8(&token.bytes) {
+            _ if self.spells_ids => format!("token_id:{}", token.id),
+            Ok(text) => text.to_owned(),
+            Err(_) => format!("bytes:{}", token.bytes.escape_ascii()),
+        }
     }
 
     fn chat_token(&self, token: &Token, with_rivals: bool) -> Value {
-        let bytes = Some(token.text.as_bytes())
-            .filter(|_| !token.text.contains(char::REPLACEMENT_CHARACTER));
         let mut entry =
-            json!({"token": self.spelling(token), "logprob": logprob(token), "bytes": bytes});
+            json!({"token": self.spelling(token), "logprob": logprob(token), "bytes": token.bytes});
         if with_rivals {
             entry["top_logprobs"] =
                 token.rivals.iter().map(|rival| self.chat_token(rival, false)).collect();
@@ -171,7 +174,7 @@ impl Answers {
             token.logprob.map(|_| by_text)
         };
         let mut advance = |token: &Token| {
-            let next = offset + token.text.chars().count();
+            let next = offset + characters_begun(token);
             std::mem::replace(&mut offset, next)
         };
         json!({
@@ -181,6 +184,10 @@ impl Answers {
             "text_offset": tokens.iter().map(|token| advance(token)).collect::<Value>(),
         })
     }
+}
+
+fn characters_begun(token: &Token) -> usize {
+    token.bytes.iter().filter(|&&byte| !token.is_special && byte & 0xc0 != 0x80).count()
 }
 
 fn logprob(token: &Token) -> Option<f32> {

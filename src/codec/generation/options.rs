@@ -110,7 +110,8 @@ fn read_message(mut message: Value) -> Result<Value> {
         message["role"] = "system".into();
     }
     message["content"] = match message["content"].take() {
-        Value::Null => "".into(),
+        Value::Null if message["role"] == "assistant" => "".into(),
+        Value::Null => return Err(Error::bad_input("content is missing")),
         text @ Value::String(_) => text,
         Value::Array(parts) => {
             let texts: Option<Vec<&str>> =

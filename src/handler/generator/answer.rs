@@ -122,8 +122,8 @@ pub fn take_logits(
 
 impl Caller {
     fn token(&self, id: u32, logprob: Option<f32>) -> Token {
-        let (text, is_special) = (self.text.spell(id), self.text.is_special(id));
-        Token { id, text, logprob, is_special, rivals: Vec::new() }
+        let (bytes, is_special) = (self.text.spell(id), self.text.is_special(id));
+        Token { id, bytes, logprob, is_special, rivals: Vec::new() }
     }
 
     fn describe(&self, id: u32, logits: &[f32]) -> Token {

@@ -8,6 +8,7 @@ use std::{
     collections::HashMap,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use bucket::{Bucket, Object};
@@ -23,6 +24,8 @@ use crate::error::Failure;
 
 /// How many times to start over when an object is replaced during its download.
 const RESTARTS: usize = 3;
+/// A caller may be waiting to hear that S3 is down.
+const STAMP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Connections by bucket, so that credentials and regions are looked up once.
 #[derive(Clone, Default)]
@@ -79,7 +82,13 @@ impl Buckets {
 
     pub async fn stamps(&self, location: &str, only: &[&str]) -> Result<Vec<String>, Failure> {
         let stamps = async |bucket: &mut Bucket, key: &str| {
-            let objects = find(bucket, key, Some(only)).await?;
+            let silent = Failure::new(format!(
+                "{} gave no answer within {STAMP_TIMEOUT:?}",
+                bucket.endpoint()
+            ));
+            let objects = tokio::time::timeout(STAMP_TIMEOUT, find(bucket, key, Some(only)))
+                .await
+                .map_err(|_| silent)??;
             let has_first =
                 objects.iter().any(|object| object.key == key || object.key.ends_with(only[0]));
             let objects = objects.into_iter().filter(|_| has_first);
