@@ -6,7 +6,8 @@ FLAVOUR ?= $(if $(wildcard /dev/nvidia[0-9]*),cuda,cpu)
 FETCHED := $(CACHE)/libtorch-$(TORCH_VERSION)-$(FLAVOUR)
 export LIBTORCH ?= $(FETCHED)/torch
 
-export BERTH_BINARY := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/berth
+BINARY := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/berth
+test bench: export BERTH_BINARY := $(BINARY)
 VENV := $(CACHE)/venv
 BENCH_VENV := $(CACHE)/venv-bench
 
@@ -20,10 +21,10 @@ build: libtorch
 	cargo build --release --locked
 
 run: build
-	$(BERTH_BINARY) serve $(or $(MODEL),examples/iris --model-name example) $(ARGS)
+	$(BINARY) serve $(or $(MODEL),examples/iris --model-name example) $(ARGS)
 
 two-voices: build venv
-	$(VENV)/bin/python examples/two_voices/run.py --berth $(BERTH_BINARY) $(ARGS)
+	$(VENV)/bin/python examples/two_voices/run.py --berth $(BINARY) $(ARGS)
 
 test: build venv
 	cargo test --release --locked
@@ -51,7 +52,7 @@ image:
 
 image-packed: build
 	@scripts/require.sh docker
-	docker/build-packed.sh $(BERTH_BINARY) $(LIBTORCH) $(IMAGE) $(BASES)
+	docker/build-packed.sh $(BINARY) $(LIBTORCH) $(IMAGE) $(BASES)
 
 local-bases:
 	@scripts/require.sh docker debootstrap

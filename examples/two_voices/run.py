@@ -1,6 +1,6 @@
 """Train two small LoRA adapters on SmolLM2, serve both on one base, and ask each one question.
 
-It takes about three minutes on two cores. The training sentences were written by a model.
+It takes about a minute on two cores. The training sentences were written by a model.
 """
 
 import argparse

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use actix_web::{HttpRequest, HttpResponse, web};
+use actix_web::{FromRequest, HttpRequest, HttpResponse, dev, web};
+use futures_util::future::LocalBoxFuture;
 use serde_json::{Map, Value, json};
 
 use super::{Shared, body, call::Call, exchange, header, query, route};
@@ -49,6 +50,20 @@ struct Management {
     adapters: Arc<Adapters>,
     /// From the body, else from the query.
     fields: Fields,
+}
+
+impl FromRequest for Management {
+    type Error = actix_web::Error;
+    type Future = LocalBoxFuture<'static, actix_web::Result<Self>>;
+
+    fn from_request(http: &HttpRequest, payload: &mut dev::Payload) -> Self::Future {
+        let parts = <(Shared, web::ReqData<Arc<Call>>, web::Payload)>::from_request(http, payload);
+        let http = http.clone();
+        Box::pin(async move {
+            let (state, call, payload) = parts.await?;
+            Ok(Self::begin(state, call, &http, payload).await?)
+        })
+    }
 }
 
 impl Management {
@@ -160,13 +175,7 @@ async fn describe(
     Ok(HttpResponse::Ok().json(entry(&name, &known)))
 }
 
-async fn register(
-    state: Shared,
-    call: web::ReqData<Arc<Call>>,
-    http: HttpRequest,
-    payload: web::Payload,
-) -> Result<HttpResponse> {
-    let mut request = Management::begin(state, call, &http, payload).await?;
+async fn register(mut request: Management, http: HttpRequest) -> Result<HttpResponse> {
     let (name, source) = (request.text("name")?, request.source("src")?);
     let registration = Registration {
         source,
@@ -177,14 +186,8 @@ async fn register(
     Ok(status(&http, &name, "registered"))
 }
 
-async fn update(
-    state: Shared,
-    call: web::ReqData<Arc<Call>>,
-    http: HttpRequest,
-    payload: web::Payload,
-) -> Result<HttpResponse> {
-    let (mut request, name) =
-        (Management::begin(state, call, &http, payload).await?, name_in_path(&http));
+async fn update(mut request: Management, http: HttpRequest) -> Result<HttpResponse> {
+    let name = name_in_path(&http);
     let old =
         exchange::within_longest(&request.state, &request.call, request.adapters.describe(&name))
             .await?;
@@ -196,14 +199,9 @@ async fn update(
     Ok(status(&http, &name, "updated"))
 }
 
-async fn unregister(
-    state: Shared,
-    call: web::ReqData<Arc<Call>>,
-    http: HttpRequest,
-    payload: web::Payload,
-) -> Result<HttpResponse> {
+async fn unregister(request: Management, http: HttpRequest) -> Result<HttpResponse> {
     let name = name_in_path(&http);
-    Management::begin(state, call, &http, payload).await?.adapters.unregister(&name)?;
+    request.adapters.unregister(&name)?;
     Ok(status(&http, &name, "unregistered"))
 }
 
@@ -213,13 +211,7 @@ fn success(name: &str, done: &str) -> HttpResponse {
         .body(format!("Success: LoRA adapter '{name}' {done} successfully."))
 }
 
-async fn load(
-    state: Shared,
-    call: web::ReqData<Arc<Call>>,
-    http: HttpRequest,
-    payload: web::Payload,
-) -> Result<HttpResponse> {
-    let mut request = Management::begin(state, call, &http, payload).await?;
+async fn load(mut request: Management) -> Result<HttpResponse> {
     let (name, source) = (request.text("lora_name")?, request.source("lora_path")?);
     let may_replace = request.switch("load_inplace", false)?;
     let pin =
@@ -228,13 +220,7 @@ async fn load(
     Ok(success(&name, "added"))
 }
 
-async fn unload(
-    state: Shared,
-    call: web::ReqData<Arc<Call>>,
-    http: HttpRequest,
-    payload: web::Payload,
-) -> Result<HttpResponse> {
-    let mut request = Management::begin(state, call, &http, payload).await?;
+async fn unload(mut request: Management) -> Result<HttpResponse> {
     let name = request.text("lora_name")?;
     request.adapters.unregister(&name)?;
     Ok(success(&name, "removed"))
