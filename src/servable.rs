@@ -61,6 +61,8 @@ pub enum Form {
     Arrays,
     /// Axis 0 counts records, and a record may be a flattened row.
     Records,
+    /// The same, and each record must get the answer that it would get alone.
+    SeparateRecords,
 }
 
 #[derive(Debug, Clone)]
@@ -135,6 +137,15 @@ impl Response {
         let mut names = Vec::new();
         collect(&self.layout, None, &mut names);
         names
+    }
+
+    pub fn specs(&self) -> Vec<TensorSpec> {
+        let named = self.names().into_iter().zip(&self.tensors);
+        named
+            .map(|(name, tensor)| {
+                TensorSpec::with_any_rows(&name, tensor.datatype(), tensor.shape())
+            })
+            .collect()
     }
 
     /// The number of rows, if all the tensors have the same.

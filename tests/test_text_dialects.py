@@ -256,7 +256,7 @@ def test_bad_requests_name_their_cause(llama, body, word):
 
 
 def test_media_types_and_unknown_parameters(llama):
-    assert_refused(llama.invoke("a,b", "text/csv"), 415, "application/json")
+    assert_refused(llama.invoke("a", "application/x-npy"), 415, "application/json")
     assert_refused(llama.invoke({"inputs": "a"}, accept="text/csv"), 406, "application/json")
     assert generate(llama, max_new_tokenz=3).ok and generate(llama, max_new_tokenz=3).ok
     assert ["max_new_tokenz" in event["parameter"] for event in llama.warnings("know")] == [True]

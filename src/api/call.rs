@@ -17,7 +17,7 @@ use actix_web::{
 };
 use subtle::ConstantTimeEq;
 
-use super::{Shared, errors::ErrorShape, header as header_of, kserve, sagemaker};
+use super::{Shared, errors::ErrorShape, header as header_of, kserve, kserve_v1, sagemaker};
 use crate::{
     config::Models,
     error::{Error, Kind, shortened},
@@ -60,8 +60,11 @@ pub async fn wrap(
     // The path as the router reads it, so that an encoded one cannot pass for health.
     let path = request.match_info().as_str();
     let shape = ErrorShape::of_path(path);
-    let is_health =
-        if shape == ErrorShape::V2 { kserve::is_health(path) } else { sagemaker::is_health(path) };
+    let is_health = match shape {
+        ErrorShape::V1 => kserve_v1::is_health(path),
+        ErrorShape::V2 => kserve::is_health(path),
+        _ => sagemaker::is_health(path),
+    };
     let protocol = shape.protocol();
 
     let mut response = match &state.settings.api_key {

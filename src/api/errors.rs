@@ -31,6 +31,7 @@ impl ResponseError for Error {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ErrorShape {
     SageMaker,
+    V1,
     V2,
     OpenAi,
     /// For a path that no dialect owns.
@@ -40,8 +41,15 @@ pub enum ErrorShape {
 impl ErrorShape {
     pub fn of_path(path: &str) -> Self {
         match path.split('/').nth(1).unwrap_or_default() {
-            "invocations" | "ping" | "adapters" | "models" | "predictions" => Self::SageMaker,
+            "invocations"
+            | "execution-parameters"
+            | "ping"
+            | "adapters"
+            | "models"
+            | "predictions" => Self::SageMaker,
             "v2" => Self::V2,
+            "" => Self::V1,
+            "v1" if path.starts_with("/v1/models/") => Self::V1,
             "v1" | "openai" => Self::OpenAi,
             _ => Self::Other,
         }
@@ -50,6 +58,7 @@ impl ErrorShape {
     pub fn protocol(self) -> &'static str {
         match self {
             Self::SageMaker => "sagemaker",
+            Self::V1 => "v1",
             Self::V2 => "v2",
             Self::OpenAi => "openai",
             Self::Other => "other",
@@ -61,7 +70,7 @@ impl ErrorShape {
         let (status, message) = (error.status_code(), &error.message);
         let name = status.canonical_reason().unwrap_or_default();
         match self {
-            Self::V2 => json!({"error": message}),
+            Self::V1 | Self::V2 => json!({"error": message}),
             Self::OpenAi => {
                 let kind =
                     if status.is_client_error() { "invalid_request_error" } else { "server_error" };

@@ -148,7 +148,7 @@ impl Target {
     }
 
     /// Each part holds only its own adapter, so that a list can name more than fit in memory.
-    async fn whole(&self, exchange: Exchange) -> Result<Whole> {
+    pub async fn whole(&self, exchange: Exchange) -> Result<Whole> {
         let (heading, Exchange { parts, reply, .. }) = (self.heading(&exchange), exchange);
         // A reply may repeat its prompts.
         let repeated: usize = parts.iter().map(Part::size).sum();
@@ -170,7 +170,7 @@ impl Target {
     }
 
     /// A request must not fill the queue by itself.
-    fn at_once(&self) -> usize {
+    pub fn at_once(&self) -> usize {
         AT_ONCE.min(self.model.settings.max_queue.value)
     }
 

@@ -101,16 +101,8 @@ async fn model_in_path<'a>(
 }
 
 async fn model_ready(state: Shared, http: HttpRequest) -> Result<HttpResponse> {
-    // Health needs no API key, so it must not set off a load.
     let name = http.match_info().query("name");
-    if !state
-        .registry
-        .all()
-        .filter_map(|model| model.adapters.as_ref())
-        .any(|adapters| adapters.knows(name))
-    {
-        state.registry.get(name, http.match_info().get("version"))?;
-    }
+    state.registry.check_known(name, http.match_info().get("version"))?;
     state.health.ready()?;
     ok(json!({"name": name, "ready": true}))
 }

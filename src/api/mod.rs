@@ -7,10 +7,12 @@ mod errors;
 mod exchange;
 mod generation;
 mod kserve;
+mod kserve_v1;
 mod media;
 mod openai;
 mod operations;
 mod pool;
+mod records;
 mod sagemaker;
 mod sagemaker_text;
 mod streaming;
@@ -89,6 +91,7 @@ impl Server {
                 .wrap(from_fn(call::wrap))
                 .configure(sagemaker::routes)
                 .configure(kserve::routes)
+                .configure(kserve_v1::routes)
                 .configure(openai::routes)
                 .configure(adapters::routes)
                 .configure(operations::routes)

@@ -1,4 +1,4 @@
-//! SageMaker's real-time contract: `/ping` and `/invocations`.
+//! SageMaker's contract: `/ping`, `/invocations` and `/execution-parameters`.
 
 use std::sync::Arc;
 
@@ -14,6 +14,7 @@ use super::{
     generation::Target,
     header,
     media::{self, Accept, ContentType},
+    records::{self, Job},
     route, sagemaker_text,
 };
 use crate::{
@@ -34,6 +35,7 @@ pub fn routes(config: &mut web::ServiceConfig) {
             route(["/invocations", "/predictions/{name}", "/predictions/{name}/{version}"])
                 .post(invocations),
         )
+        .service(route(["/execution-parameters"]).get(execution_parameters))
         .service(route(["/ping"]).get(ping).head(ping).post(ping));
 }
 
@@ -44,6 +46,16 @@ pub fn is_health(path: &str) -> bool {
 async fn ping(state: Shared) -> Result<HttpResponse> {
     state.health.ready()?;
     Ok(HttpResponse::Ok().json(json!({"status": "Healthy"})))
+}
+
+/// Sizes that let a batch transform job's requests finish in time.
+async fn execution_parameters(state: Shared) -> HttpResponse {
+    let settings = &state.settings;
+    let is_text = state.registry.all().any(|model| model.kind == Models::Text);
+    let (payload, concurrency) = if is_text { (1, 1) } else { (6, 2 * settings.threads as u64) };
+    let payload = payload.min(settings.max_request_size.value.0 >> 20);
+    let (concurrency, strategy, payload) = settings.platform.job.offer(payload, concurrency);
+    HttpResponse::Ok().json(json!({"MaxConcurrentTransforms": concurrency, "BatchStrategy": strategy, "MaxPayloadInMB": payload}))
 }
 
 async fn invocations(
@@ -59,16 +71,33 @@ async fn invocations(
         }
         None => (state.registry.default_model()?, None),
     };
-    let mut response = if found.0.kind == Models::Text {
-        let target =
-            Target::new(state.clone(), call.into_inner(), &http, found, ErrorShape::SageMaker)?;
-        refuse_session(&http)?;
-        sagemaker_text::answer(target, &http, payload, media_headers(&http)).await?
-    } else {
-        let dialect = Invocation::from_headers(&http, &state);
-        let (body, media_type) =
-            exchange::run(&state, found.0, call.into_inner(), &http, payload, dialect).await?;
-        HttpResponse::Ok().content_type(media_type).body(body)
+    let (model, call, [content_type, accept]) = (found.0, call.into_inner(), media_headers(&http));
+    call.model.get_or_init(|| model.clone());
+    refuse_session(&http)?;
+    let text = (model.kind == Models::Text)
+        .then(|| Target::new(state.clone(), call.clone(), &http, found, ErrorShape::SageMaker));
+    let given = media::content_type(content_type).unwrap_or_default();
+    let mut response = match (records::format_of(&state, model, &given), text.transpose()?) {
+        (Some(format), text) => {
+            let job = Job {
+                state: state.clone(),
+                call,
+                model: model.clone(),
+                text,
+                format,
+                has_header: given.has_header,
+            };
+            job.answer(&http, payload, accept).await?
+        }
+        (None, Some(target)) => {
+            sagemaker_text::answer(target, &http, payload, [content_type, accept]).await?
+        }
+        (None, None) => {
+            let dialect = Invocation::from_headers(&http, &state);
+            let (body, media_type) =
+                exchange::run(&state, model, call, &http, payload, dialect).await?;
+            HttpResponse::Ok().content_type(media_type).body(body)
+        }
     };
     if let Some(attributes) = http.headers().get(CUSTOM_ATTRIBUTES) {
         response
@@ -110,7 +139,6 @@ struct Plan {
 
 impl Invocation {
     fn from_headers(http: &HttpRequest, state: &Shared) -> Result<Self> {
-        refuse_session(http)?;
         let [content_type, accept] = media_headers(http);
         Ok(Self {
             content_type: media::content_type(content_type)?,

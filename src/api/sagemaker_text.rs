@@ -31,7 +31,8 @@ pub async fn answer(
         Ok(None) => Format::Json,
         Ok(Some(format @ (Format::Json | Format::JsonLines))) => format,
         _ => {
-            let message = "this model takes application/json, application/jsonlines or text/plain";
+            let message =
+                "this model takes application/json, application/jsonlines, text/csv or text/plain";
             return Err(Error::new(Kind::UnsupportedMedia, message));
         }
     };
@@ -78,7 +79,10 @@ pub async fn answer(
 
 /// Clients put anything in `model`, so an unknown name matters only where it could be a mistyped
 /// adapter.
-async fn adapter_in_model_field(target: &Target, exchange: &Exchange) -> Result<Option<String>> {
+pub async fn adapter_in_model_field(
+    target: &Target,
+    exchange: &Exchange,
+) -> Result<Option<String>> {
     let Some(name) = exchange.model.as_deref().filter(|name| !name.is_empty()) else {
         return Ok(None);
     };

@@ -20,10 +20,7 @@ pub fn decode(text: &str, hints: Hints<'_>) -> Result<Decoded> {
     );
     let delimiter = match (stated, records.peek()) {
         (Some(Ok((_, line))), _) => line.as_bytes()[4],
-        (_, Some(Ok((_, first)))) => [b';', b'\t', b'|']
-            .into_iter()
-            .find(|&byte| first.contains(char::from(byte)))
-            .unwrap_or(b','),
+        (_, Some(Ok((_, first)))) => delimiter_of(first),
         _ => b',',
     };
     let numbers = Numbers::new((hints.datatype_of)("", 0));
@@ -49,6 +46,14 @@ pub fn decode(text: &str, hints: Hints<'_>) -> Result<Decoded> {
         Decoded::unnamed(table.numbers.finish(vec![table.rows, columns])?, Form::Records);
     decoded.framing.csv_header = table.has_header;
     Ok(decoded)
+}
+
+pub fn delimiter_of(line: &str) -> u8 {
+    let outside_quotes = || line.split('"').step_by(2);
+    [b';', b'\t', b'|']
+        .into_iter()
+        .find(|&byte| outside_quotes().any(|part| part.contains(char::from(byte))))
+        .unwrap_or(b',')
 }
 
 struct Table {
@@ -169,13 +174,18 @@ fn could_group_thousands(cell: &str) -> bool {
 
 /// A line's cells, without their quotes and the spaces around them. The csv crate is not used
 /// because it drops blank lines unseen, and reads a quote after a space as text.
-fn cells(line: &str, delimiter: u8) -> impl Iterator<Item = &str> + Clone {
+pub fn cells(line: &str, delimiter: u8) -> impl Iterator<Item = &str> + Clone {
+    raw_cells(line, delimiter).map(|cell| {
+        cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).map_or(cell, str::trim)
+    })
+}
+
+/// The same, with their quotes.
+pub fn raw_cells(line: &str, delimiter: u8) -> impl Iterator<Item = &str> + Clone {
     let mut in_quotes = false;
     let splits = move |character: char| {
         in_quotes ^= character == '"';
         !in_quotes && character == char::from(delimiter)
     };
-    line.split(splits).map(str::trim).map(|cell| {
-        cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).map_or(cell, str::trim)
-    })
+    line.split(splits).map(str::trim)
 }

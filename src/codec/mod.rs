@@ -7,6 +7,7 @@ pub mod generation;
 mod json;
 mod npy;
 mod numbers;
+pub mod records;
 mod strings;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ mod write;
 use bytes::Bytes;
 
 pub use json::Options;
+pub use write::{column_names_of, predictions};
 
 use crate::{
     error::{Error, Result},

@@ -3,7 +3,7 @@
 use super::Encoded;
 use crate::{
     servable::{Layout, Response},
-    tensor::{Datatype, Element, HostTensor},
+    tensor::{Datatype, Element, HostTensor, TensorSpec},
 };
 
 pub fn json(response: &Response) -> Encoded {
@@ -21,12 +21,34 @@ pub fn json_lines(response: &Response) -> Encoded {
     };
     let mut writer = Writer::for_response(response);
     for row in 0..rows {
-        writer.value(&response.layout, &mut |writer, index| {
-            writer.nested(&response.tensors[index].slice_rows(row..row + 1), 1);
-        });
+        writer.row(response, row);
         writer.text("\n");
     }
     writer.finish()
+}
+
+/// KServe v1: an item for each row, or the whole answer when the outputs have no rows in common.
+pub fn predictions(response: &Response) -> Encoded {
+    let mut writer = Writer::for_response(response);
+    writer.text(r#"{"predictions":"#);
+    match response.rows() {
+        Some(rows) => writer.array(0..rows, |writer, row| writer.row(response, row)),
+        None => writer.value(&response.layout, &mut |writer, index| {
+            writer.nested(&response.tensors[index], 0)
+        }),
+    }
+    writer.text("}");
+    writer.finish()
+}
+
+/// The cells of a row of these outputs.
+pub fn column_names_of(outputs: &[TensorSpec]) -> Vec<String> {
+    let names = outputs.iter().flat_map(|TensorSpec { name, shape, .. }| {
+        let width: u64 = shape.iter().skip(1).map(|size| size.unsigned_abs()).product();
+        (0..width)
+            .map(move |column| if width == 1 { name.clone() } else { format!("{name}_{column}") })
+    });
+    names.collect()
 }
 
 /// One line for each row, with every output flattened into it.
@@ -34,15 +56,7 @@ pub fn csv(response: &Response, with_header: bool) -> Encoded {
     let mut writer = Writer::for_response(response);
     let width = |tensor: &HostTensor| tensor.row_shape().iter().product::<usize>();
     if with_header {
-        let columns =
-            response.names().into_iter().zip(&response.tensors).flat_map(|(name, tensor)| {
-                let width = width(tensor);
-                (0..width).map(
-                    move |column| {
-                        if width == 1 { name.clone() } else { format!("{name}_{column}") }
-                    },
-                )
-            });
+        let columns = column_names_of(&response.specs());
         writer.separated(columns, |writer, column| match column.contains([',', '"', '\r', '\n']) {
             true => writer.text(&format!("\"{}\"", column.replace('"', "\"\""))),
             false => writer.text(&column),
@@ -154,6 +168,12 @@ impl Writer {
             }
         }
         write(self, &tensor.shape()[skipped_axes..], &mut tensor.elements());
+    }
+
+    fn row(&mut self, response: &Response, row: usize) {
+        self.value(&response.layout, &mut |writer, index| {
+            writer.nested(&response.tensors[index].slice_rows(row..row + 1), 1);
+        });
     }
 
     fn value(&mut self, layout: &Layout, tensor: &mut impl FnMut(&mut Self, usize)) {

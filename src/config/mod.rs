@@ -4,6 +4,7 @@ mod djl;
 mod flags;
 mod layers;
 mod model_file;
+mod records;
 mod table;
 mod text_models;
 mod values;
@@ -15,6 +16,7 @@ pub use djl::{PROPERTIES_FILE, Properties};
 pub use flags::{Command, parse_arguments};
 pub use layers::Layers;
 pub use model_file::MODEL_FILE;
+pub use records::RecordSettings;
 pub use table::Models;
 pub use text_models::{AdapterSettings, InvocationsFormat, StreamFormat, TextSettings};
 pub use values::{Batching, Device, LogFormat, Size};
@@ -62,6 +64,7 @@ pub struct ModelSettings {
     pub sample: Option<String>,
     pub csv_header: Option<Vec<String>>,
     pub device: Option<Device>,
+    pub records: RecordSettings,
     pub text: TextSettings,
     pub adapters: AdapterSettings,
     pub layers: Layers,
@@ -163,6 +166,7 @@ impl ModelSettings {
             sample: layers.optional("sample", values::text)?,
             csv_header: layers.optional("csv-header", values::names)?,
             device: layers.optional("devices", values::device)?,
+            records: RecordSettings::read(&layers)?,
             text: TextSettings::read(&layers)?,
             adapters: AdapterSettings::read(&layers)?,
             layers,

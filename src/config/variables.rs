@@ -6,6 +6,7 @@ use serde::Deserialize;
 
 use super::{
     Layers, djl,
+    records::JobSettings,
     table::{self, SETTINGS},
     values,
 };
@@ -70,6 +71,11 @@ pub struct Platform {
     hf_revision: Option<String>,
     #[serde(skip)]
     pub is_batch_job: bool,
+    #[serde(skip)]
+    pub job: JobSettings,
+    /// KServe may link the model's folder only after the process has started.
+    #[serde(skip)]
+    pub model_comes_late: bool,
     #[serde(skip)]
     pub is_sagemaker: bool,
     /// A variable which shows that SageMaker, KServe or Kubernetes started the process.
@@ -165,11 +171,6 @@ impl Variables {
         );
         if self.is_true("SAGEMAKER_BATCH") {
             layers.set_default("request-timeout", "1h");
-            layers.warnings.push(
-                "SAGEMAKER_BATCH is set, but batch transform is not supported: set the job's \
-                 Accept to text/csv or application/jsonlines to get a line for each record"
-                    .into(),
-            );
         }
     }
 
@@ -198,6 +199,14 @@ impl Variables {
         platform.is_sagemaker = self.0.keys().any(|name| name.starts_with("SAGEMAKER_"))
             || platform.default_folders()[0].exists();
         platform.is_batch_job = self.is_true("SAGEMAKER_BATCH");
+        let text = |name| self.0.get(name).map_or("", |value| value.trim());
+        platform.job = JobSettings {
+            payload_mb: text("SAGEMAKER_MAX_PAYLOAD_IN_MB").parse().ok(),
+            concurrency: text("SAGEMAKER_MAX_CONCURRENT_TRANSFORMS").parse().ok(),
+            is_single_record: text("SAGEMAKER_BATCH_STRATEGY").to_lowercase().starts_with("single"),
+            is_local: text("SAGEMAKER_BATCH") == "True",
+        };
+        platform.model_comes_late = text("MODEL_INIT_MODE") == "async";
         Ok(platform)
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    executor::Executor,
+    executor::{AS_INTEGERS, Executor},
     independence::{self, NO_BATCH_AXIS, Verdict},
     job::{Job, RowSignature},
     signature::Column,
@@ -73,6 +73,10 @@ impl Task for Batcher {
                 jobs.retain(|job| job.is_wanted(now));
                 self.run_merged(jobs);
             }
+            // Its sender halves it, down to single records, each of which gets a whole answer.
+            Some(Work::Whole(job)) if job.has_separate_rows => {
+                job.answer(Err(Error::bad_input("the model's answer has no row for each record")));
+            }
             Some(Work::Whole(job)) if job.is_wanted(now) => self.run_whole(job),
             Some(Work::Split { job, rows_at_once, answers, done }) if job.is_wanted(now) => {
                 self.run_slice(job, rows_at_once, answers, done);
@@ -107,8 +111,15 @@ impl Batcher {
         jobs.iter().for_each(|job| self.shared.context.metrics.queue.record_since(job.arrived));
         let rows_at_once = self.shared.limits.rows_at_once(&jobs[0]);
         let is_oversized = jobs[0].rows() > rows_at_once;
-        if (jobs.len() == 1 && !is_oversized) || !self.may_regroup(&jobs) {
-            self.backlog.extend(jobs.into_iter().map(Work::Whole));
+        if (jobs.len() == 1 && !is_oversized && !jobs[0].has_separate_rows)
+            || !self.may_regroup(&jobs)
+        {
+            self.backlog.extend(jobs.into_iter().map(|job| match job.has_separate_rows {
+                true if job.rows.is_some() => {
+                    Work::Split { job, rows_at_once: 1, answers: Vec::new(), done: 0 }
+                }
+                _ => Work::Whole(job),
+            }));
         } else if is_oversized {
             self.backlog.push_back(Work::Split {
                 job: jobs.remove(0),
@@ -117,6 +128,7 @@ impl Batcher {
                 done: 0,
             });
         } else {
+            jobs.iter_mut().for_each(|job| job.has_separate_rows = false);
             self.backlog.push_back(Work::Merged(jobs));
         }
     }
@@ -303,13 +315,9 @@ impl Batcher {
 fn blame(fault: Fault, model_has_answered: bool) -> Error {
     match fault {
         Fault::BadInput(cause) => Error::bad_input(cause),
-        Fault::Rejected(cause)
-            if cause.contains("same dtype") || cause.contains("should be the same") =>
-        {
-            Error::bad_input(format!(
-                "the model takes another datatype: {cause}; send that one, or declare it with --inputs"
-            ))
-        }
+        Fault::Rejected(cause) if is_about_datatypes(&cause) => Error::bad_input(format!(
+            "the model takes another datatype: {cause}; send that one, or declare it with --inputs"
+        )),
         Fault::Rejected(cause) if model_has_answered => {
             Error::bad_input(format!("the model rejected the input: {cause}"))
         }
@@ -322,4 +330,10 @@ fn blame(fault: Fault, model_has_answered: bool) -> Error {
         }
         Fault::DeviceLost(_) => Error::new(Kind::Internal, fault.to_string()),
     }
+}
+
+/// What follows the first cause is about the try with integers, whose datatype was only a guess.
+fn is_about_datatypes(cause: &str) -> bool {
+    let first = cause.split(AS_INTEGERS).next().unwrap_or(cause);
+    first.contains("same dtype") || first.contains("should be the same")
 }

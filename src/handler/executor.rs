@@ -15,6 +15,8 @@ const MAX_INPUTS_TO_MIX: usize = 4;
 /// Callers choose a dict's keys, so what is remembered about them needs a bound.
 const MAX_REMEMBERED_DATATYPES: usize = 256;
 
+pub const AS_INTEGERS: &str = "and read as integers";
+
 pub struct Executor {
     pub module: ScriptModule,
     pub shared: Arc<Shared>,
@@ -48,7 +50,7 @@ impl Executor {
         }
         Err(match other_fault {
             Some(other) if other != first_fault => {
-                Fault::Rejected(format!("{first_fault} (and read as integers: {other})"))
+                Fault::Rejected(format!("{first_fault} ({AS_INTEGERS}: {other})"))
             }
             _ => first_fault,
         })
@@ -100,11 +102,7 @@ impl Executor {
             }
         }
         if !std::mem::replace(&mut self.has_answered, true) {
-            let outputs = response.names().into_iter().zip(&response.tensors);
-            let spec = |(name, tensor): (String, &HostTensor)| {
-                TensorSpec::with_any_rows(&name, tensor.datatype(), tensor.shape())
-            };
-            self.shared.learned.write().outputs = outputs.map(spec).collect();
+            self.shared.learned.write().outputs = response.specs();
         }
         // An axis that has had two sizes has any.
         let fits = |(spec, tensor): (&TensorSpec, &HostTensor)| spec.allows(tensor.shape());

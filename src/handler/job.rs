@@ -14,6 +14,8 @@ pub struct Job {
     pub arrived: Instant,
     pub deadline: Instant,
     pub is_warm_up: bool,
+    /// Its several rows may run together only once the model is known to keep them apart.
+    pub has_separate_rows: bool,
     /// Sending consumes it, and dropping it wakes the caller with an error: there is no way to
     /// answer twice, or to leave a caller waiting.
     pub reply: oneshot::Sender<Result<Response>>,

@@ -225,7 +225,8 @@ impl Signature {
             match (&given[..], example_shape.as_deref()) {
                 (&[length], _) if add_batch_axis => *values = values.reshaped(&[1, length])?,
                 (&[rows, width], Some([_, row @ ..]))
-                    if form == Form::Records && row.iter().product::<usize>() == width =>
+                    if matches!(form, Form::Records | Form::SeparateRecords)
+                        && row.iter().product::<usize>() == width =>
                 {
                     *values = values.reshaped(&[&[rows], row].concat())?;
                 }

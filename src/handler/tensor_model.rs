@@ -208,12 +208,22 @@ impl TensorModel {
         is_warm_up: bool,
     ) -> Result<Response> {
         let Context { settings, metrics, lane, health, .. } = &self.shared.context;
-        let bound = self.signature.bind(request)?;
+        let is_records = request.form == Form::SeparateRecords;
+        let rows = request.inputs.first().and_then(|input| input.values.tensor.rows());
+        let (has_separate_rows, bound) =
+            (is_records && rows > Some(1), self.signature.bind(request)?);
         health.live()?;
         let (reply, answer) = oneshot::channel();
         let arrived = Instant::now();
-        let job =
-            Job { columns: bound.columns, rows: bound.rows, arrived, deadline, is_warm_up, reply };
+        let job = Job {
+            columns: bound.columns,
+            rows: bound.rows,
+            arrived,
+            deadline,
+            is_warm_up,
+            has_separate_rows,
+            reply,
+        };
         {
             let mut queue = self.shared.queue.lock();
             let pushed = queue.push(job, arrived);

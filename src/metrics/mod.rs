@@ -36,6 +36,7 @@ pub struct Metrics {
     batch_requests: Family<ModelLabels, Histogram>,
     queue_depth: Family<ModelLabels, Gauge>,
     non_finite: Family<ModelLabels, Counter>,
+    bad_records: Family<ModelLabels, Counter>,
     generation: generation::Families,
 }
 
@@ -50,6 +51,7 @@ pub struct ModelMetrics {
     pub batch_requests: Histogram,
     pub queue_depth: Gauge,
     pub non_finite: Counter,
+    pub bad_records: Counter,
     pub answered: AtomicU64,
     pub failed: AtomicU64,
     pub generation: Option<Arc<GenerationMetrics>>,
@@ -105,6 +107,7 @@ impl Metrics {
             batch_requests: Family::new_with_constructor(counts),
             queue_depth: Family::default(),
             non_finite: Family::default(),
+            bad_records: Family::default(),
         };
         let registry = &mut all.registry;
         registry.register(
@@ -134,6 +137,7 @@ impl Metrics {
             "Numbers that were sent as null in JSON",
             all.non_finite.clone(),
         );
+        registry.register("bad_records", "Records that got an error line", all.bad_records.clone());
         all
     }
 
@@ -151,6 +155,7 @@ impl Metrics {
             batch_requests: self.batch_requests.get_or_create_owned(&labels),
             queue_depth: self.queue_depth.get_or_create_owned(&labels),
             non_finite: self.non_finite.get_or_create_owned(&labels),
+            bad_records: self.bad_records.get_or_create_owned(&labels),
             answered: AtomicU64::new(0),
             failed: AtomicU64::new(0),
             generation: generates.then(|| Arc::new(self.generation.for_model(&labels))),

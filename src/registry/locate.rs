@@ -1,12 +1,15 @@
 //! Decides which source the start-up models come from.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use super::discover::{self, Found, Search};
 use crate::{
     config::{Platform, Settings},
     error::{Failure, listed},
-    store::{Store, is_repository_name},
+    store::{Store, is_repository_name, local_path},
 };
 
 const EXAMPLE: &[u8] = include_bytes!("../../examples/iris/model.pt");
@@ -15,6 +18,10 @@ const EXAMPLE: &[u8] = include_bytes!("../../examples/iris/model.pt");
 pub fn locate(settings: &Settings, store: &mut Store) -> Result<Vec<Found>, Failure> {
     let platform = &settings.platform;
     let default_folders = platform.default_folders();
+    if platform.model_comes_late {
+        let given = settings.model_dir.as_deref();
+        given.map_or(Some(default_folders[1].as_path()), local_path).into_iter().for_each(wait_for);
+    }
     let folder = settings.model_dir.clone().or_else(|| {
         let has_entries = |folder: &&PathBuf| {
             discover::entries(folder).map_or(folder.exists(), |entries| !entries.is_empty())
@@ -42,6 +49,18 @@ pub fn locate(settings: &Settings, store: &mut Store) -> Result<Vec<Found>, Fail
         sole.alias.get_or_insert_with(|| source.trim_start_matches("hf://").to_owned());
     }
     Ok(found)
+}
+
+/// The load's deadline ends the process if it never comes.
+fn wait_for(path: &Path) {
+    let is_there =
+        || path.is_file() || discover::entries(path).is_ok_and(|entries| !entries.is_empty());
+    if !is_there() {
+        tracing::info!("waiting for {} to appear", path.display());
+    }
+    while !is_there() {
+        std::thread::sleep(Duration::from_millis(100));
+    }
 }
 
 fn example_or_failure(

@@ -89,6 +89,15 @@ impl Registry {
         self.models.values().filter_map(|versions| versions.last())
     }
 
+    /// Whether it names a model or a known adapter. Health needs no API key, so this loads nothing.
+    pub fn check_known(&self, name: &str, version: Option<&str>) -> Result<()> {
+        let is_adapter = self
+            .all()
+            .filter_map(|model| model.adapters.as_ref())
+            .any(|adapters| adapters.knows(name));
+        if is_adapter { Ok(()) } else { self.get(name, version).map(drop) }
+    }
+
     /// The model that `name` stands for, and the adapter if it is an adapter's name.
     pub async fn resolve(
         &self,

@@ -92,8 +92,9 @@ def answer(reply):
 def assert_refused(reply, status, *words):
     assert reply.status_code == status, reply.text
     assert reply.headers["Content-Type"] == "application/json"
-    body = reply.json()["error"] if "/v1/" in reply.url else reply.json()
-    message = body["error" if "/v2" in reply.url else "message"]
+    is_kserve = "/v2" in reply.url or "/v1/models/" in reply.url
+    body = reply.json()["error"] if "/v1/" in reply.url and not is_kserve else reply.json()
+    message = body["error" if is_kserve else "message"]
     for word in words:
         assert word in message
     assert "Traceback" not in message and "frame #" not in message

@@ -10,7 +10,7 @@ use super::{
     options::{self, MAX_RIVALS},
 };
 use crate::{
-    codec::json::parse,
+    codec::{json::parse, records},
     config::InvocationsFormat::{self, HuggingFace, Lmi, Tgi},
     error::{Error, Kind, Result},
     generation::{Completion, Options, Prompt, Token},
@@ -52,6 +52,37 @@ pub fn decode(
         Ok((Some(number), exchange.map_err(|error| error.at(format_args!("line {number}")))?))
     };
     lines.map(decode_line).collect()
+}
+
+/// A line of JSON, or a CSV cell that `is_prompt`. With `wants_cell`, its reply is a CSV cell.
+pub fn decode_record(
+    record: &str,
+    is_prompt: bool,
+    wants_cell: bool,
+    format: InvocationsFormat,
+) -> Result<Exchange> {
+    let mut exchange =
+        decode_value(if is_prompt { record.into() } else { parse(record)? }, format)?;
+    if exchange.is_streamed {
+        return Err(Error::bad_input("a record cannot be streamed"));
+    }
+    if wants_cell {
+        exchange.reply = Box::new(Cell);
+    }
+    Ok(exchange)
+}
+
+struct Cell;
+
+impl Reply for Cell {
+    fn whole(&self, _: &Heading, completions: Vec<Completion>) -> Result<Whole> {
+        match &completions[..] {
+            [only] => Ok(Whole { body: records::cell(&only.text).into_bytes(), json_length: None }),
+            _ => Err(Error::bad_input(
+                "a line of CSV holds one answer; ask for application/jsonlines",
+            )),
+        }
+    }
 }
 
 pub fn decode_value(body: Value, format: InvocationsFormat) -> Result<Exchange> {

@@ -87,13 +87,9 @@ pub trait Reply: Send {
     fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Result<Whole>;
 
     /// The events for the latest token of one completion, which brought `text`.
-    fn piece(
-        &self,
-        heading: &Heading,
-        index: usize,
-        completion: &Completion,
-        text: String,
-    ) -> Vec<Value>;
+    fn piece(&self, _: &Heading, _index: usize, _: &Completion, _text: String) -> Vec<Value> {
+        Vec::new()
+    }
 
     fn last_piece(&self, _: &Heading, _: &[Completion]) -> Option<Value> {
         None

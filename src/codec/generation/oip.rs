@@ -152,8 +152,36 @@ impl Reply for Inferred {
         whole.body.extend(binary);
         Ok(whole)
     }
+}
 
-    fn piece(&self, _: &Heading, _: usize, _: &Completion, _: String) -> Vec<Value> {
-        Vec::new()
+/// KServe v1, whose instances are prompts.
+pub fn predict(body: &[u8]) -> Result<Exchange> {
+    let mut fields = Fields::parse(body)?;
+    let texts: Vec<String> = [fields.list("instances")?, fields.list("inputs")?].concat();
+    if texts.is_empty() {
+        return Err(Error::bad_input("instances is missing or empty"));
+    }
+    let options = read_options(&mut fields)?;
+    let reply = Box::new(Predicted { n: options.n });
+    let parts =
+        by_adapter(texts.into_iter().map(Prompt::Text).collect(), Arc::new(options), &mut fields)?;
+    fields.finish()?;
+    Ok(Exchange { model: None, parts, is_streamed: false, reply })
+}
+
+struct Predicted {
+    n: usize,
+}
+
+impl Reply for Predicted {
+    fn whole(&self, _: &Heading, completions: Vec<Completion>) -> Result<Whole> {
+        let texts: Vec<String> =
+            completions.into_iter().map(|completion| completion.text).collect();
+        let predictions: Value = if self.n == 1 {
+            texts.into()
+        } else {
+            texts.chunks(self.n).map(Value::from).collect()
+        };
+        Ok(json!({"predictions": predictions}).into())
     }
 }

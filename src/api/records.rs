@@ -1,0 +1,284 @@
+//! `/invocations` for a body of records, as a batch transform job sends it: N lines in, N lines
+//! out, whatever the model.
+
+use std::{ops::Range, sync::Arc, time::Duration};
+
+use actix_web::{HttpRequest, HttpResponse, web};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+
+use super::{
+    Shared, State,
+    call::Call,
+    exchange,
+    generation::{self, Target},
+    media::{Accept, ContentType},
+    sagemaker_text,
+};
+use crate::{
+    codec::{
+        self, CsvHeader, Format, Framing, Hints,
+        generation::invocations,
+        records::{Content, Sheet},
+    },
+    config::Models,
+    error::{Error, Kind, Result},
+    registry::Model,
+    servable::{Form, Response},
+    text,
+};
+
+const QUEUE_RETRY: Duration = Duration::from_millis(10);
+
+/// The format of the body, if it is to be read as records.
+pub fn format_of(state: &State, model: &Model, content_type: &ContentType) -> Option<Format> {
+    let (is_job, settings) = (state.settings.platform.is_batch_job, &model.settings.records);
+    content_type.format.filter(|format| match format {
+        Format::Npy => false,
+        Format::Json => is_job,
+        Format::JsonLines => is_job || settings.marks,
+        Format::Csv => {
+            is_job || settings.marks || settings.chooses_columns() || model.kind == Models::Text
+        }
+    })
+}
+
+pub struct Job {
+    pub state: Shared,
+    pub call: Arc<Call>,
+    pub model: Arc<Model>,
+    /// For a model that generates text.
+    pub text: Option<Target>,
+    pub format: Format,
+    pub has_header: bool,
+}
+
+impl Job {
+    pub async fn answer(
+        self,
+        http: &HttpRequest,
+        payload: web::Payload,
+        accept: Option<&str>,
+    ) -> Result<HttpResponse> {
+        let (state, model) = (&self.state, &self.model);
+        self.call.model.get_or_init(|| model.clone());
+        if self.text.is_none() {
+            exchange::refuse_adapter(
+                exchange::adapters_outside_body(http).first().map(String::as_str),
+            )?;
+        }
+        let default = state
+            .settings
+            .default_accept
+            .filter(|&format| format != Format::Npy)
+            .unwrap_or(self.format);
+        let (reply_format, media_type) =
+            Accept::parse(accept)?.choose(default, |format| format != Format::Npy)?;
+
+        let (format, is_present, own) = (self.format, self.has_header, model.clone());
+        let split = move |body: Bytes| {
+            let (text, settings) = (text::decode(&body)?, &own.settings);
+            let header = CsvHeader { names: settings.csv_header.as_deref(), is_present };
+            match format {
+                Format::Csv => {
+                    Sheet::from_csv(&text, header, &settings.records, own.kind == Models::Text)
+                }
+                _ => Ok(Sheet::from_json(&text)),
+            }
+        };
+        let mut sheet = generation::decode(state, &self.call, http, payload, split).await?;
+        let marks = model.settings.records.marks;
+        let work = async {
+            sheet.first_bad().filter(|_| !marks).map_or(Ok(()), Err)?;
+            match &self.text {
+                Some(target) => self.answer_prompts(target, &mut sheet, reply_format).await,
+                None => self.answer_rows(&mut sheet, reply_format).await,
+            }
+        };
+        let columns = exchange::within_longest(state, &self.call, work).await?;
+        if let Some(first) = sheet.first_bad() {
+            model.metrics.bad_records.inc_by(sheet.count_bad() as u64);
+            tracing::warn!(
+                id = self.call.id,
+                count = sheet.count_bad(),
+                first = first.redacted(),
+                "bad records were marked"
+            );
+        }
+        let size = sheet.records.len() * 256;
+        let body =
+            state.pool.run(size, move || Ok(sheet.write(reply_format, &columns, marks))).await?;
+        Ok(HttpResponse::Ok().content_type(media_type).body(body))
+    }
+
+    /// Marks the record, or fails the body, if the fault is the record's own.
+    fn blame(&self, line: usize, error: Error) -> Result<Content> {
+        // An undeclared header would be marked in every file, and shift nothing, but hide a mistake.
+        let is_header = line == 1 && error.message.contains("--csv-header");
+        match error.kind {
+            Kind::BadInput | Kind::NotFound if self.model.settings.records.marks && !is_header => {
+                Ok(Content::Bad(error))
+            }
+            _ => Err(error.at(format_args!("line {line}"))),
+        }
+    }
+
+    /// Records wait for the queue, where a request would be refused.
+    async fn patiently<T>(&self, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+        loop {
+            match attempt().await {
+                Err(error)
+                    if error.kind == Kind::Unavailable && error.message.contains("--max-queue") =>
+                {
+                    tokio::time::sleep(QUEUE_RETRY).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn answer_prompts(
+        &self,
+        target: &Target,
+        sheet: &mut Sheet,
+        reply_format: Format,
+    ) -> Result<Vec<String>> {
+        let (shape, is_csv) =
+            (self.model.settings.text.generation_format(), sheet.delimiter.is_some());
+        let answer = async |input: &str| {
+            let owned = input.to_owned();
+            let decode = move || {
+                invocations::decode_record(&owned, is_csv, reply_format == Format::Csv, shape)
+            };
+            let mut exchange = self.state.pool.run(input.len(), decode).await?;
+            let named = sagemaker_text::adapter_in_model_field(target, &exchange).await?;
+            target.choose_adapters(&mut exchange, named)?;
+            target.whole(exchange).await
+        };
+        // Sequences are never padded, so there is nothing to gain by sorting them.
+        let answers = stream::iter(&mut sheet.records).map(async |record| {
+            if let Content::Input(input) = &record.content {
+                record.content = match self.patiently(async || answer(input).await).await {
+                    Ok(whole) => Content::Answer(whole.body),
+                    Err(error) => self.blame(record.line, error)?,
+                };
+            }
+            Ok(())
+        });
+        let mut answers = answers.buffer_unordered(target.at_once());
+        while let Some(outcome) = answers.next().await {
+            outcome?;
+        }
+        Ok(vec!["generated_text".to_owned()])
+    }
+
+    /// Runs all the rows as one request, and halves any run that fails until one row is left.
+    async fn answer_rows(&self, sheet: &mut Sheet, reply_format: Format) -> Result<Vec<String>> {
+        let is_input = |index: &usize| matches!(sheet.records[*index].content, Content::Input(_));
+        let inputs: Vec<usize> = (0..sheet.records.len()).filter(is_input).collect();
+        let mut runs = Vec::from_iter((!inputs.is_empty()).then_some(0..inputs.len()));
+        let (mut columns, mut doubts) = (None, Vec::new());
+        while let Some(run) = runs.pop() {
+            let Range { start, end } = run;
+            let mut body =
+                sheet.delimiter.map(|delimiter| format!("sep={delimiter}\n")).unwrap_or_default();
+            for &index in &inputs[run.clone()] {
+                if let Content::Input(input) = &sheet.records[index].content {
+                    body.extend([input, "\n"]);
+                }
+            }
+            let body = Bytes::from(body);
+            match self
+                .patiently(async || self.run(body.clone(), run.len(), reply_format).await)
+                .await
+            {
+                Ok((lines, names)) => {
+                    columns.get_or_insert(names);
+                    for (&index, line) in inputs[run].iter().zip(lines) {
+                        sheet.records[index].content = Content::Answer(line);
+                    }
+                    // Now that the model has answered, it can tell whose fault these were.
+                    runs.extend(doubts.drain(..).rev().map(|(run, _)| run));
+                }
+                Err(error)
+                    if !matches!(error.kind, Kind::BadInput | Kind::Internal | Kind::NotFound) =>
+                {
+                    return Err(error);
+                }
+                Err(_) if run.len() > 1 => {
+                    runs.extend([start.midpoint(end)..end, start..start.midpoint(end)])
+                }
+                Err(error) if error.kind == Kind::Internal && columns.is_none() => {
+                    doubts.push((run, error))
+                }
+                Err(error) => {
+                    let record = &mut sheet.records[inputs[start]];
+                    record.content = self.blame(record.line, without_line(error))?;
+                }
+            }
+            // Small runs never wait, and other connections share this thread.
+            tokio::task::yield_now().await;
+        }
+        match doubts.into_iter().next() {
+            Some((run, error)) => {
+                Err(error.at(format_args!("line {}", sheet.records[inputs[run.start]].line)))
+            }
+            None => Ok(columns.unwrap_or_else(|| {
+                codec::column_names_of(&self.model.servable.describe().outputs)
+            })),
+        }
+    }
+
+    /// A line for each of `count` records, and the names of its cells.
+    async fn run(
+        &self,
+        body: Bytes,
+        count: usize,
+        reply_format: Format,
+    ) -> Result<(Vec<Vec<u8>>, Vec<String>)> {
+        let by_line = |format| if format == Format::Csv { format } else { Format::JsonLines };
+        let (model, format, size) = (self.model.clone(), by_line(self.format), body.len());
+        let decode = move || {
+            let datatype_of = &|name: &str, position| model.servable.datatype_of(name, position);
+            codec::decode(format, &body, Hints { datatype_of, csv_header: CsvHeader::default() })
+        };
+        let mut decoded = self.state.pool.run(size, decode).await?;
+        exchange::refuse_adapter(decoded.options.adapter.as_deref())?;
+        decoded.request.form = Form::SeparateRecords;
+        let deadline = self.call.started + self.model.settings.request_timeout.value;
+        let response =
+            with_rows(self.model.servable.infer(decoded.request, deadline).await?, count)?;
+
+        let (model, size) = (self.model.clone(), response.size_in_bytes());
+        let encode = move || {
+            let encoded = model
+                .metrics
+                .encode
+                .time(|| codec::encode(by_line(reply_format), &response, Framing::default()))?;
+            model.metrics.non_finite.inc_by(encoded.non_finite);
+            let lines = encoded.body.split(|&byte| byte == b'\n').take(count).map(<[u8]>::to_vec);
+            Ok((lines.collect(), codec::column_names_of(&response.specs())))
+        };
+        self.state.pool.run(size, encode).await
+    }
+}
+
+/// One record gets the whole answer, whether or not that has a batch axis.
+fn with_rows(mut response: Response, count: usize) -> Result<Response> {
+    if response.rows() == Some(count) {
+        return Ok(response);
+    }
+    if count > 1 || response.tensors.is_empty() {
+        return Err(Error::new(Kind::Internal, "the model's answer has no row for each record"));
+    }
+    for tensor in &mut response.tensors {
+        *tensor = tensor.reshaped([&[1], tensor.shape()].concat())?;
+    }
+    Ok(response)
+}
+
+/// The codec counted the lines of a run, and not of the body.
+fn without_line(error: Error) -> Error {
+    let rest = error.message.strip_prefix("line ").and_then(|rest| rest.split_once(": "));
+    rest.map_or_else(|| error.clone(), |(_, cause)| Error::new(error.kind, cause))
+}

@@ -1,0 +1,70 @@
+//! How a body of records is read, and what a batch transform job is told.
+
+use super::{
+    Layers,
+    values::{self, Parsed},
+};
+use crate::error::Failure;
+
+#[derive(Clone)]
+pub struct RecordSettings {
+    /// Whether a bad record gets an error line, in place of failing its body.
+    pub marks: bool,
+    pub input_columns: Option<Vec<String>>,
+    pub id_columns: Vec<String>,
+}
+
+impl RecordSettings {
+    pub(super) fn read(layers: &Layers) -> Result<Self, Failure> {
+        Ok(Self {
+            marks: layers.required("on-bad-record", marks)?,
+            input_columns: layers.optional("input-columns", columns)?,
+            id_columns: layers.optional("id-columns", columns)?.unwrap_or_default(),
+        })
+    }
+
+    pub fn chooses_columns(&self) -> bool {
+        self.input_columns.is_some() || !self.id_columns.is_empty()
+    }
+}
+
+fn marks(text: &str) -> Parsed<bool> {
+    match text.to_lowercase().as_str() {
+        "fail" => Ok(false),
+        "mark" => Ok(true),
+        _ => Err("give fail or mark".into()),
+    }
+}
+
+/// A list of numbers in `berth.toml` arrives in its brackets.
+fn columns(text: &str) -> Parsed<Vec<String>> {
+    values::names(&text.trim_matches(['[', ']']).replace('"', ""))
+}
+
+/// What a transform job has set for itself.
+#[derive(Debug, Default)]
+pub struct JobSettings {
+    pub payload_mb: Option<u64>,
+    pub concurrency: Option<u64>,
+    pub is_single_record: bool,
+    /// The SDK's local mode, which spells the strategies in another way.
+    pub is_local: bool,
+}
+
+impl JobSettings {
+    /// The concurrency, the strategy and the payload in MB. Their product may not pass 100.
+    pub fn offer(&self, usual_payload_mb: u64, usual_concurrency: u64) -> (u64, &'static str, u64) {
+        const MOST_MB: u64 = 100;
+        let room = |other: u64| (MOST_MB / other.max(1)).max(1);
+        let payload = self
+            .payload_mb
+            .unwrap_or(usual_payload_mb.clamp(1, room(self.concurrency.unwrap_or(1))));
+        let strategy = match (self.is_single_record, self.is_local) {
+            (false, false) => "MULTI_RECORD",
+            (true, false) => "SINGLE_RECORD",
+            (false, true) => "MultiRecord",
+            (true, true) => "SingleRecord",
+        };
+        (self.concurrency.unwrap_or(usual_concurrency.min(room(payload))), strategy, payload)
+    }
+}
