@@ -5,11 +5,16 @@ import os
 import tempfile
 from pathlib import Path
 
-from benches import generation, large_tensors, machine, small_requests
+from benches import generation, large_tensors, machine, small_requests, transform
 
 
 def main() -> None:
-    workloads = {"small": small_requests.run, "large": large_tensors.run, "text": generation.run}
+    workloads = {
+        "small": small_requests.run,
+        "large": large_tensors.run,
+        "text": generation.run,
+        "transform": transform.run,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=workloads)
     parser.add_argument("--rounds", type=int, default=3)

@@ -46,6 +46,10 @@ impl Call {
             Some(id) => id[..id.len().min(MAX_ID_LENGTH)].to_owned(),
             None => format!("{:016x}", fastrand::u64(..)),
         };
+        Self::with_id(id)
+    }
+
+    pub fn with_id(id: String) -> Self {
         Self { started: Instant::now(), id, body_id: OnceLock::new(), model: OnceLock::new() }
     }
 }

@@ -9,6 +9,7 @@ mod generation;
 mod kserve;
 mod kserve_v1;
 mod media;
+mod offline;
 mod openai;
 mod operations;
 mod pool;
@@ -23,6 +24,9 @@ use actix_web::{
     App, HttpRequest, HttpResponse, HttpResponseBuilder, HttpServer, Resource, dev::ServerHandle,
     middleware::from_fn, web,
 };
+
+pub use offline::Offline;
+pub use records::Tally;
 
 use crate::{
     config::{Models, Settings},
@@ -52,6 +56,31 @@ struct State {
     started: u64,
 }
 
+impl State {
+    fn new(
+        settings: Arc<Settings>,
+        registry: Arc<Registry>,
+        metrics: Metrics,
+        health: Arc<Health>,
+    ) -> Self {
+        let waiting = registry
+            .all()
+            .map(|model| {
+                model.settings.max_queue.value.saturating_add(
+                    model.settings.max_batch_size * usize::from(model.kind == Models::Text),
+                )
+            })
+            .fold(0, usize::saturating_add);
+        let pool = pool::Pool::new(cores(), waiting);
+        let started = std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
+        Self { settings, registry, metrics, health, pool, started }
+    }
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 type Shared = web::Data<State>;
 
 pub struct Server {
@@ -66,25 +95,7 @@ impl Server {
         metrics: Metrics,
         health: Arc<Health>,
     ) -> io::Result<Self> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let waiting = registry
-            .all()
-            .map(|model| {
-                model.settings.max_queue.value.saturating_add(
-                    model.settings.max_batch_size * usize::from(model.kind == Models::Text),
-                )
-            })
-            .fold(0, usize::saturating_add);
-        let pool = pool::Pool::new(cores, waiting);
-        let started = std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
-        let state = web::Data::new(State {
-            settings: settings.clone(),
-            registry,
-            metrics,
-            health,
-            pool,
-            started,
-        });
+        let state = Shared::new(State::new(settings.clone(), registry, metrics, health));
         let app = move || {
             App::new()
                 .app_data(state.clone())
@@ -98,7 +109,7 @@ impl Server {
                 .default_service(web::to(no_route))
         };
         let server = HttpServer::new(app)
-            .workers(cores.min(MAX_IO_THREADS))
+            .workers(cores().min(MAX_IO_THREADS))
             .backlog(4096)
             .tcp_nodelay(true)
             .keep_alive(KEEP_ALIVE)

@@ -1,7 +1,11 @@
 //! `/invocations` for a body of records, as a batch transform job sends it: N lines in, N lines
 //! out, whatever the model.
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{
+    ops::{AddAssign, Range},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use actix_web::{HttpRequest, HttpResponse, web};
 use bytes::Bytes;
@@ -43,6 +47,19 @@ pub fn format_of(state: &State, model: &Model, content_type: &ContentType) -> Op
     })
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub answered: usize,
+    pub marked: usize,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.answered += other.answered;
+        self.marked += other.marked;
+    }
+}
+
 pub struct Job {
     pub state: Shared,
     pub call: Arc<Call>,
@@ -77,38 +94,60 @@ impl Job {
 
         let (format, is_present, own) = (self.format, self.has_header, model.clone());
         let split = move |body: Bytes| {
-            let (text, settings) = (text::decode(&body)?, &own.settings);
-            let header = CsvHeader { names: settings.csv_header.as_deref(), is_present };
-            match format {
-                Format::Csv => {
-                    Sheet::from_csv(&text, header, &settings.records, own.kind == Models::Text)
-                }
-                _ => Ok(Sheet::from_json(&text)),
-            }
+            Self::split(&text::decode(&body)?, format, is_present, &own, &OnceLock::new())
         };
-        let mut sheet = generation::decode(state, &self.call, http, payload, split).await?;
-        let marks = model.settings.records.marks;
-        let work = async {
-            sheet.first_bad().filter(|_| !marks).map_or(Ok(()), Err)?;
-            match &self.text {
-                Some(target) => self.answer_prompts(target, &mut sheet, reply_format).await,
-                None => self.answer_rows(&mut sheet, reply_format).await,
+        let sheet = generation::decode(state, &self.call, http, payload, split).await?;
+        let (body, _) =
+            exchange::within_longest(state, &self.call, self.answer_sheet(sheet, reply_format))
+                .await?;
+        Ok(HttpResponse::Ok().content_type(media_type).body(body))
+    }
+
+    pub fn split(
+        text: &str,
+        format: Format,
+        has_header: bool,
+        model: &Model,
+        width: &OnceLock<usize>,
+    ) -> Result<Sheet> {
+        let settings = &model.settings;
+        let header = CsvHeader { names: settings.csv_header.as_deref(), is_present: has_header };
+        match format {
+            Format::Csv => {
+                Sheet::from_csv(text, header, &settings.records, model.kind == Models::Text, width)
             }
+            _ => Ok(Sheet::from_json(text)),
+        }
+    }
+
+    pub async fn answer_sheet(
+        &self,
+        mut sheet: Sheet,
+        reply_format: Format,
+    ) -> Result<(Vec<u8>, Tally)> {
+        let marks = self.model.settings.records.marks;
+        sheet.first_bad().filter(|_| !marks).map_or(Ok(()), Err)?;
+        let columns = match &self.text {
+            Some(target) => self.answer_prompts(target, &mut sheet, reply_format).await?,
+            None => self.answer_rows(&mut sheet, reply_format).await?,
         };
-        let columns = exchange::within_longest(state, &self.call, work).await?;
+        let answered =
+            sheet.records.iter().filter(|record| matches!(record.content, Content::Answer(_)));
+        let tally = Tally { answered: answered.count(), marked: sheet.count_bad() };
         if let Some(first) = sheet.first_bad() {
-            model.metrics.bad_records.inc_by(sheet.count_bad() as u64);
+            self.model.metrics.bad_records.inc_by(tally.marked as u64);
             tracing::warn!(
                 id = self.call.id,
-                count = sheet.count_bad(),
+                count = tally.marked,
                 first = first.redacted(),
                 "bad records were marked"
             );
         }
         let size = sheet.records.len() * 256;
-        let body =
-            state.pool.run(size, move || Ok(sheet.write(reply_format, &columns, marks))).await?;
-        Ok(HttpResponse::Ok().content_type(media_type).body(body))
+        self.state
+            .pool
+            .run(size, move || Ok((sheet.write(reply_format, &columns, marks), tally)))
+            .await
     }
 
     /// Marks the record, or fails the body, if the fault is the record's own.

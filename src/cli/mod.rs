@@ -5,6 +5,7 @@ mod curl;
 mod logging;
 mod serve;
 mod summary;
+mod transform;
 
 use std::{io::IsTerminal, sync::Arc};
 
@@ -18,9 +19,10 @@ pub fn run() -> i32 {
     let arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
     let (command, mut layers) = config::parse_arguments(arguments);
     let variables = Variables::from_environment();
+    let variables = if command == Command::Transform { variables.for_a_job() } else { variables };
     variables.add_to(&mut layers);
 
-    let for_people = command == Command::Check || std::io::stderr().is_terminal();
+    let for_people = command != Command::Serve || std::io::stderr().is_terminal();
     let mut format = if for_people { LogFormat::Text } else { LogFormat::Json };
     let outcome = LogSettings::read(&layers).and_then(|log| {
         format = log.format.unwrap_or(format);
@@ -44,6 +46,7 @@ fn execute(command: Command, layers: Layers, variables: &Variables) -> Result<()
     let runtime = runtime.map_err(|error| Failure::new(format!("cannot start: {error}")))?;
     let outcome = match command {
         Command::Serve => runtime.block_on(serve::run(settings)),
+        Command::Transform => runtime.block_on(transform::run(settings)),
         Command::Check => runtime.block_on(check::run(settings)),
     };
     // Dropping it would wait for a download that nobody needs any more.

@@ -182,10 +182,14 @@ pub fn cells(line: &str, delimiter: u8) -> impl Iterator<Item = &str> + Clone {
 
 /// The same, with their quotes.
 pub fn raw_cells(line: &str, delimiter: u8) -> impl Iterator<Item = &str> + Clone {
-    let mut in_quotes = false;
-    let splits = move |character: char| {
-        in_quotes ^= character == '"';
-        !in_quotes && character == char::from(delimiter)
-    };
-    line.split(splits).map(str::trim)
+    let mut rest = Some(line);
+    std::iter::from_fn(move || {
+        let (text, mut in_quotes) = (rest?, false);
+        let end = text.bytes().position(|byte| {
+            in_quotes ^= byte == b'"';
+            !in_quotes && byte == delimiter
+        });
+        rest = end.and_then(|end| text.get(end + 1..));
+        Some(end.and_then(|end| text.get(..end)).unwrap_or(text).trim())
+    })
 }

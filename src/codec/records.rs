@@ -1,6 +1,6 @@
 //! A body as records, one a line, and a reply with exactly one line for each of them.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::OnceLock};
 
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -62,12 +62,14 @@ impl Sheet {
         Self { records, delimiter: None, id_names: Vec::new() }
     }
 
-    /// `header` is the declared one. For text, a first line of `inputs` declares itself.
+    /// `header` is the declared one. For text, a first line of `inputs` declares itself. The
+    /// pieces of one file share `width`.
     pub fn from_csv(
         text: &str,
         header: CsvHeader<'_>,
         settings: &RecordSettings,
         is_text: bool,
+        width: &OnceLock<usize>,
     ) -> Result<Self> {
         let first = lines(text).find_map(|(_, line)| line.ok()).unwrap_or_default();
         // Prose is full of semicolons.
@@ -85,7 +87,8 @@ impl Sheet {
                 names.join(",")
             )));
         }
-        let width = names.as_ref().map_or_else(|| usual_width(text, delimiter), Vec::len);
+        let width = *width
+            .get_or_init(|| names.as_ref().map_or_else(|| usual_width(text, delimiter), Vec::len));
         let ids = columns(&settings.id_columns, names.as_deref(), width, "--id-columns")?;
         let inputs = match &settings.input_columns {
             Some(chosen) => columns(chosen, names.as_deref(), width, "--input-columns")?,
@@ -100,7 +103,15 @@ impl Sheet {
 
         let (mut buffer, joint) = ([0; 4], char::from(delimiter));
         let joint = &*joint.encode_utf8(&mut buffer);
+        let takes_whole_lines = !is_text && names.is_none() && !settings.chooses_columns();
+        let is_plain = |text: &str| {
+            let cuts = memchr::memchr_iter(delimiter, text.as_bytes()).count();
+            takes_whole_lines && cuts + 1 == width && !text.contains('"')
+        };
         let record = |(line, text): (usize, Result<&str>)| {
+            if let Some(&text) = text.as_ref().ok().filter(|text| is_plain(text)) {
+                return Record { line, ids: Vec::new(), content: Content::Input(text.to_owned()) };
+            }
             let cells: Vec<&str> =
                 text.iter().flat_map(|text| csv::raw_cells(text, delimiter)).collect();
             let content = match text {

@@ -11,7 +11,16 @@ use super::{
 pub enum Command {
     Serve,
     Check,
+    Transform,
 }
+
+/// Each with its placeholder and its help. The first two are required.
+const TRANSFORM_FLAGS: [(&str, &str, &str); 4] = [
+    ("input", "SOURCE", "A file, a folder or s3://; gzip is recognised"),
+    ("output", "FOLDER", "A folder or s3:// prefix, which gets NAME.out for each file"),
+    ("input-format", "csv|jsonl", "[default: by each file's extension]"),
+    ("output-format", "csv|jsonl", "[default: the input's]"),
+];
 
 /// KServe's own servers take these, so existing InferenceServices pass them.
 const KSERVE_FLAGS: [&str; 20] = [
@@ -41,7 +50,10 @@ const KSERVE_FLAGS: [&str; 20] = [
 pub fn parse_arguments(arguments: impl Iterator<Item = String>) -> (Command, Layers) {
     let mut arguments: Vec<String> = arguments.map(with_hyphens).collect();
     let first = arguments.get(1).map(String::as_str);
-    if !matches!(first, Some("serve" | "check" | "help" | "-h" | "--help" | "-V" | "--version")) {
+    if !matches!(
+        first,
+        Some("serve" | "check" | "transform" | "help" | "-h" | "--help" | "-V" | "--version")
+    ) {
         arguments.insert(arguments.len().min(1), "serve".into());
     }
     let matches = clap::Command::new("berth")
@@ -50,9 +62,30 @@ pub fn parse_arguments(arguments: impl Iterator<Item = String>) -> (Command, Lay
         .after_help("`berth help serve` lists the settings.")
         .subcommand(subcommand("serve", "Serve a model (the default command)"))
         .subcommand(subcommand("check", "Load and probe a model, then print what was found"))
+        .subcommand(subcommand("transform", "Answer files of records, without a server").args(
+            TRANSFORM_FLAGS.map(|(name, placeholder, help)| {
+                Arg::new(name)
+                    .long(name)
+                    .value_name(placeholder)
+                    .help(help)
+                    .help_heading("The job")
+                    .required(!name.ends_with("format"))
+            }),
+        ))
         .get_matches_from(arguments);
     match matches.subcommand() {
         Some(("check", matches)) => (Command::Check, collect(matches)),
+        Some(("transform", matches)) => {
+            let mut layers = collect(matches);
+            for (name, ..) in TRANSFORM_FLAGS {
+                layers.add(
+                    name,
+                    matches.get_one::<String>(name).map_or("", String::as_str),
+                    format!("--{name}"),
+                );
+            }
+            (Command::Transform, layers)
+        }
         other => (Command::Serve, other.map_or_else(Layers::new, |(_, matches)| collect(matches))),
     }
 }

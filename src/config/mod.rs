@@ -16,7 +16,7 @@ pub use djl::{PROPERTIES_FILE, Properties};
 pub use flags::{Command, parse_arguments};
 pub use layers::Layers;
 pub use model_file::MODEL_FILE;
-pub use records::RecordSettings;
+pub use records::{RecordSettings, TransformSettings};
 pub use table::Models;
 pub use text_models::{AdapterSettings, InvocationsFormat, StreamFormat, TextSettings};
 pub use values::{Batching, Device, LogFormat, Size};

@@ -4,7 +4,7 @@ use super::{
     Layers,
     values::{self, Parsed},
 };
-use crate::error::Failure;
+use crate::{codec::Format, error::Failure};
 
 #[derive(Clone)]
 pub struct RecordSettings {
@@ -67,4 +67,28 @@ impl JobSettings {
         };
         (self.concurrency.unwrap_or(usual_concurrency.min(room(payload))), strategy, payload)
     }
+}
+
+/// The flags of `berth transform`.
+pub struct TransformSettings {
+    pub input: String,
+    pub output: String,
+    pub input_format: Option<Format>,
+    pub output_format: Option<Format>,
+}
+
+impl TransformSettings {
+    pub fn read(layers: &Layers) -> Result<Self, Failure> {
+        Ok(Self {
+            input: layers.required("input", values::text)?,
+            output: layers.required("output", values::text)?,
+            input_format: layers.optional("input-format", format)?,
+            output_format: layers.optional("output-format", format)?,
+        })
+    }
+}
+
+fn format(text: &str) -> Parsed<Format> {
+    let format = Format::from_extension(&text.to_lowercase()).or(values::format(text).ok());
+    format.filter(|&format| format != Format::Npy).ok_or("give csv or jsonl".into())
 }

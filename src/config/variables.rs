@@ -118,6 +118,12 @@ impl Variables {
         )
     }
 
+    /// `berth transform` runs as SageMaker's own jobs do.
+    pub fn for_a_job(mut self) -> Self {
+        self.0.insert("SAGEMAKER_BATCH".into(), "true".into());
+        self
+    }
+
     fn is_true(&self, name: &str) -> bool {
         self.0.get(name).is_some_and(|value| values::boolean(value.trim()) == Ok(true))
     }

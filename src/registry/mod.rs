@@ -13,7 +13,7 @@ mod unsupported;
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 pub use adapters::{Adapters, Registration};
-pub use load::load_all;
+pub use load::{blocking, load_all};
 
 use crate::{
     config::{ModelSettings, Models},

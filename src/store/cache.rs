@@ -67,6 +67,17 @@ impl Cache {
         self.look_up_in(&root, identity).map_err(|error| unusable(&root, error))
     }
 
+    /// A place that is removed again, even after a crash.
+    pub fn scratch(&self) -> Result<Staging, Failure> {
+        loop {
+            if let Lookup::Miss(staging) =
+                self.look_up(&format!("scratch {}", fastrand::u128(..)))?
+            {
+                return Ok(staging);
+            }
+        }
+    }
+
     fn look_up_in(&self, root: &Path, identity: &str) -> io::Result<Lookup> {
         let destination = root.join(super::hex(&Sha256::digest(identity)[..16]));
         let existing = exclusively(root, || Ok(Entry::open(&destination).ok()))?;

@@ -4,6 +4,7 @@
 
 mod archive;
 mod cache;
+mod files;
 mod hub;
 mod s3;
 
@@ -15,6 +16,7 @@ use std::{
 
 pub use archive::archive_stem;
 use cache::{Cache, Entry};
+pub use files::Listed;
 pub use hub::is_repository_name;
 
 use crate::{config::Size, error::Failure};

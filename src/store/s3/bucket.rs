@@ -135,7 +135,12 @@ impl Bucket {
                 etag: head.e_tag,
             }]),
             // Some tools mark a folder with an empty object. The slash keeps a/1 from matching a/10.
-            Ok(_) | Err(Refusal { status: Some(404), .. }) => self.list(&format!("{key}/")).await,
+            Ok(head) => {
+                let below = self.list(&format!("{key}/")).await?;
+                let own = Object { key: key.to_owned(), size: 0, etag: head.e_tag };
+                Ok(if below.is_empty() { vec![own] } else { below })
+            }
+            Err(Refusal { status: Some(404), .. }) => self.list(&format!("{key}/")).await,
             // A policy may allow the prefix and not the bare key.
             Err(denied @ Refusal { status: Some(403), .. }) => {
                 Some(self.list(&format!("{key}/")).await?)
@@ -179,6 +184,15 @@ impl Bucket {
                     .is_some_and(|next| next.starts_with(&folder))
         });
         Ok(objects)
+    }
+
+    pub fn explain_write(&self, key: &str, refusal: &Refusal) -> Failure {
+        let failure = Failure::new(format!("cannot write {}: {}", self.url(key), refusal.cause));
+        if matches!(refusal.status, Some(401 | 403)) {
+            failure.line("the credentials need s3:PutObject")
+        } else {
+            failure
+        }
     }
 
     pub fn explain(&self, key: &str, refusal: &Refusal) -> Failure {

@@ -5,7 +5,10 @@ use std::time::Duration;
 use aws_config::{BehaviorVersion, Region, retry::RetryConfig, timeout::TimeoutConfig};
 use aws_sdk_s3::{
     Client,
-    config::{ProvideCredentials, ResponseChecksumValidation, SharedHttpClient},
+    config::{
+        ProvideCredentials, RequestChecksumCalculation, ResponseChecksumValidation,
+        SharedHttpClient,
+    },
     error::DisplayErrorContext,
 };
 use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
@@ -92,6 +95,8 @@ pub async fn connect(region: Option<String>) -> Result<Connection, Failure> {
     let mut config = aws_sdk_s3::config::Builder::from(&shared)
         .region(region)
         .accelerate(is_set_to("S3_USE_ACCELERATE", ["true", "1"]))
+        // Not every S3 server reads the newer checksums.
+        .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
         // A range has no checksum of its own.
         .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
     if let Some(endpoint) = &endpoint {

@@ -3,6 +3,7 @@
 mod bucket;
 mod client;
 mod download;
+mod upload;
 
 use std::{
     collections::HashMap,
@@ -16,6 +17,7 @@ use download::Interruption;
 use parking_lot::Mutex;
 
 use super::{
+    Listed,
     archive::{self, archive_stem},
     cache::{Cache, Entry, Lookup},
     confined,
@@ -95,6 +97,31 @@ impl Buckets {
             Ok(objects.map(|Object { key, size, etag }| format!("{key} {size} {etag:?}")).collect())
         };
         self.with(location, stamps).await
+    }
+
+    pub async fn files(&self, location: &str) -> Result<Vec<Listed>, Failure> {
+        let list = async |bucket: &mut Bucket, key: &str| {
+            let objects = bucket.find(key).await?;
+            let listed = |object: Object| {
+                let below = Some(object.key[key.len()..].trim_start_matches('/'))
+                    .filter(|name| !name.is_empty());
+                let name = below.or(key.rsplit('/').next()).unwrap_or_default().to_owned();
+                Listed { source: bucket.url(&object.key), name, size: object.size }
+            };
+            Ok(objects.into_iter().map(listed).collect())
+        };
+        self.with(location, list).await
+    }
+
+    pub async fn has(&self, location: &str) -> Result<bool, Failure> {
+        self.with(location, async |bucket, key| {
+            Ok(bucket.find(key).await?.iter().any(|object| object.key == key))
+        })
+        .await
+    }
+
+    pub async fn upload(&self, path: &Path, location: &str) -> Result<(), Failure> {
+        self.with(location, async |bucket, key| upload::file(bucket, path, key).await).await
     }
 
     pub async fn subfolders(&self, location: &str) -> Result<Vec<String>, Failure> {

@@ -1,0 +1,115 @@
+//! A transform job's inputs, and its outputs, which appear only when they are whole.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use super::{Source, Store, cache::Staging, confined};
+use crate::error::Failure;
+
+pub struct Listed {
+    pub source: String,
+    /// Its path below what was listed.
+    pub name: String,
+    pub size: u64,
+}
+
+pub struct Output {
+    file: File,
+    partial: PathBuf,
+    destination: String,
+    /// Holds the partial file of an output that goes to S3.
+    _staging: Option<Staging>,
+}
+
+impl Output {
+    pub fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
+        self.file.write_all(bytes).map_err(|error| Failure::io(&self.partial, error))
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        // It has been renamed, if all went well.
+        _ = fs::remove_file(&self.partial);
+    }
+}
+
+fn not_on_the_hub() -> Failure {
+    Failure::new("records come from, and go to, a local path or s3://")
+}
+
+impl Store {
+    /// The file, or every file below the folder or prefix that is not hidden, in order of name.
+    pub fn files(&self, source: &str) -> Result<Vec<Listed>, Failure> {
+        let mut files = match Source::parse(source)? {
+            Source::Hub(_) => return Err(not_on_the_hub()),
+            Source::S3(location) => self.runtime.block_on(self.buckets.files(location))?,
+            Source::Local(root) => {
+                let mut files = Vec::new();
+                for entry in walkdir::WalkDir::new(root).follow_links(true) {
+                    let entry = entry.map_err(|error| Failure::new(error.to_string()))?;
+                    let path = entry.path();
+                    let about = path.metadata().map_err(|error| Failure::io(path, error))?;
+                    let below = path.strip_prefix(root).ok().filter(|_| path != root);
+                    let name = below.unwrap_or(Path::new(entry.file_name())).display().to_string();
+                    let listed =
+                        Listed { source: path.display().to_string(), name, size: about.len() };
+                    files.extend((!about.is_dir()).then_some(listed));
+                }
+                files
+            }
+        };
+        // Spark leaves _SUCCESS beside its parts.
+        let is_litter =
+            |step: &str| step.starts_with('.') || ["_SUCCESS", "__MACOSX"].contains(&step);
+        files.retain(|file| {
+            !file.name.split('/').any(is_litter) && confined(Path::new(&file.name)).is_some()
+        });
+        files.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(files)
+    }
+
+    /// `None` if it exists already.
+    pub fn begin_output(&self, destination: &str) -> Result<Option<Output>, Failure> {
+        let (partial, _staging) = match Source::parse(destination)? {
+            Source::Hub(_) => return Err(not_on_the_hub()),
+            Source::S3(location) if self.runtime.block_on(self.buckets.has(location))? => {
+                return Ok(None);
+            }
+            Source::S3(_) => {
+                self.cache.scratch().map(|staging| (staging.scratch_file(), Some(staging)))?
+            }
+            Source::Local(path) if path.exists() => return Ok(None),
+            // Always the same name, so that a rerun writes over what a crash left.
+            Source::Local(path) => {
+                let name = path.file_name().unwrap_or_default().display();
+                (path.with_file_name(format!(".{name}.partial")), None)
+            }
+        };
+        let open = || {
+            fs::create_dir_all(partial.parent().unwrap_or(&partial))?;
+            let file = File::options().create(true).append(true).open(&partial)?;
+            file.try_lock().map_err(|_| std::io::Error::other("another job is writing it"))?;
+            file.set_len(0).map(|()| file)
+        };
+        let file = open().map_err(|error| Failure::io(&partial, error))?;
+        Ok(Some(Output { file, partial, destination: destination.to_owned(), _staging }))
+    }
+
+    pub fn finish_output(&self, output: Output) -> Result<(), Failure> {
+        match Source::parse(&output.destination)? {
+            Source::Hub(_) => Err(not_on_the_hub()),
+            Source::S3(location) => {
+                self.runtime.block_on(self.buckets.upload(&output.partial, location))
+            }
+            Source::Local(path) => {
+                let renamed =
+                    output.file.sync_all().and_then(|()| fs::rename(&output.partial, path));
+                renamed.map_err(|error| Failure::io(path, error))
+            }
+        }
+    }
+}
