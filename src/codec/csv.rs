@@ -94,9 +94,13 @@ impl Table {
             cells().count()
         } else {
             let before = self.numbers.len();
-            for (column, cell) in (1..).zip(cells()) {
-                self.push_cell(cell).map_err(|error| error.at(format_args!("column {column}")))?;
-            }
+            let pushed = match self.is_plain(line) {
+                true => self.push_plain(line),
+                false => cells().try_for_each(|cell| self.push_cell(cell)),
+            };
+            pushed.map_err(|error| {
+                error.at(format_args!("column {}", self.numbers.len() - before + 1))
+            })?;
             self.rows += 1;
             self.numbers.len() - before
         };
@@ -110,6 +114,30 @@ impl Table {
                 Ok(())
             }
         }
+    }
+
+    /// Nearly every line is: it has only commas between its numbers, so no cell needs a closer look.
+    fn is_plain(&self, line: &str) -> bool {
+        let is_odd = |byte: u8| byte <= b'"' || !byte.is_ascii();
+        // A fold has no early exit, so it is vectorised.
+        self.delimiter == b','
+            && self.decimal_mark != Some(',')
+            && !line.bytes().fold(false, |any, byte| any | is_odd(byte))
+    }
+
+    fn push_plain(&mut self, line: &str) -> Result<()> {
+        if line.contains('.') {
+            self.decimal_mark = Some('.');
+        }
+        let mut start = 0;
+        for end in memchr::memchr_iter(b',', line.as_bytes()).chain([line.len()]) {
+            match &line[start..end] {
+                "" => self.push_cell("")?,
+                cell => self.numbers.push(cell)?,
+            }
+            start = end + 1;
+        }
+        Ok(())
     }
 
     fn push_cell(&mut self, cell: &str) -> Result<()> {

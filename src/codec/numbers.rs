@@ -36,7 +36,9 @@ impl Numbers {
     pub fn push(&mut self, token: &str) -> Result<()> {
         let element =
             if self.datatype.is_float() { parse_float(token) } else { parse_whole(token) };
+        let before = self.data.len();
         if !element.is_some_and(|element| self.datatype.write(element, &mut self.data)) {
+            self.data.truncate(before);
             return Err(self.refuse(token));
         }
         if let Some((datatype, data)) = &mut self.fallback {

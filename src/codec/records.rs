@@ -175,24 +175,36 @@ impl Sheet {
     }
 
     fn write_csv(&self, record: &Record, columns: &[String], marks: bool, body: &mut Vec<u8>) {
-        let as_written = |id: &String| {
-            if id.starts_with('"') || !id.contains(',') { id.clone() } else { cell(id) }
-        };
-        let mut cells: Vec<String> = record.ids.iter().map(as_written).collect();
-        let mut error = String::new();
-        match &record.content {
-            Content::Answer(answer) => cells.push(String::from_utf8_lossy(answer).into_owned()),
+        for id in &record.ids {
+            let is_one_cell = id.starts_with('"') || !id.contains(',');
+            body.extend(if is_one_cell { id.clone() } else { cell(id) }.into_bytes());
+            body.push(b',');
+        }
+        let error = match &record.content {
+            Content::Answer(answer) => {
+                body.extend_from_slice(answer);
+                String::new()
+            }
             Content::Bad(cause) => {
-                cells.extend(columns.iter().map(|_| String::new()));
-                error = cell(&format!("line {}: {cause}", record.line));
+                body.extend(std::iter::repeat_n(b',', columns.len().saturating_sub(1)));
+                cell(&format!("line {}: {cause}", record.line))
             }
             Content::Header | Content::Input(_) => {
-                cells.extend(columns.iter().map(|name| cell(name)));
-                error = "error".into();
+                body.extend(
+                    columns
+                        .iter()
+                        .map(|name| cell(name))
+                        .collect::<Vec<_>>()
+                        .join(",")
+                        .into_bytes(),
+                );
+                "error".to_owned()
             }
+        };
+        if marks {
+            body.push(b',');
+            body.extend(error.into_bytes());
         }
-        cells.extend(marks.then_some(error));
-        body.extend(cells.join(",").into_bytes());
     }
 
     fn write_json(&self, record: &Record, columns: &[String], body: &mut Vec<u8>) {
