@@ -1,8 +1,21 @@
-//! Compiles the C++ shim, and records where the binary finds libtorch.
+//! Compiles the C++ shim and the gRPC service, and records where the binary finds libtorch.
 
-use std::{env, path::PathBuf};
+use std::{env, error::Error, fs, path::PathBuf};
 
-fn main() {
+use prost::Message;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    link_libtorch();
+    println!("cargo::rerun-if-changed=src/api/grpc/inference.proto");
+    let descriptors = protox::compile(["inference.proto"], ["src/api/grpc"])?;
+    fs::write(
+        PathBuf::from(env::var("OUT_DIR")?).join("inference.bin"),
+        descriptors.encode_to_vec(),
+    )?;
+    Ok(tonic_prost_build::configure().build_client(false).bytes(".").compile_fds(descriptors)?)
+}
+
+fn link_libtorch() {
     println!("cargo::rerun-if-changed=src/engine/shim.cpp");
     println!("cargo::rerun-if-env-changed=LIBTORCH");
     let Some(libtorch) = env::var_os("LIBTORCH").map(PathBuf::from) else {

@@ -1,4 +1,4 @@
-//! The two ways to fail: one request (`Error`), or the whole start-up (`Failure`).
+//! The two ways to fail: one request (`Error`), or a load (`Failure`).
 
 use std::fmt;
 
@@ -6,6 +6,8 @@ use std::fmt;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     BadInput,
+    /// A CSV header that was not declared, which no setting lets pass as a bad record.
+    StrayHeader,
     Unauthenticated,
     Forbidden,
     NotFound,
@@ -15,6 +17,8 @@ pub enum Kind {
     TooLarge,
     UnsupportedMedia,
     Unavailable,
+    /// Too many requests wait already.
+    Full,
     Deadline,
     OutOfMemory,
     Internal,
@@ -40,6 +44,10 @@ impl Error {
 
     pub fn deadline(limit: impl fmt::Display) -> Self {
         Self::new(Kind::Deadline, format!("there was no answer within {limit}"))
+    }
+
+    pub fn queue_full(limit: impl fmt::Display) -> Self {
+        Self::new(Kind::Full, format!("the queue is full at {limit}"))
     }
 
     /// Says where in the request the fault is.
@@ -72,6 +80,8 @@ impl fmt::Display for Error {
     }
 }
 
+impl std::error::Error for Error {}
+
 /// A caller's text, escaped and cut short, for use in a message.
 pub fn quoted(text: &str) -> String {
     format!("{:?}", shortened(text, 48))
@@ -96,29 +106,33 @@ pub fn some_of<T: fmt::Display>(items: &[T]) -> String {
     }
 }
 
-/// What ends the process: what failed, then the cause and the fix, a line each.
+/// Why something could not be loaded: what failed, then the cause and the fix, a line each. At
+/// start-up it ends the process.
 #[derive(Debug, Clone)]
-pub struct Failure(Vec<String>);
+pub struct Failure {
+    lines: Vec<String>,
+    /// For the request that asked for the load, if one did.
+    kind: Kind,
+}
 
 impl Failure {
     pub fn new(what: impl Into<String>) -> Self {
-        Self(vec![what.into()])
+        Self { lines: vec![what.into()], kind: Kind::BadInput }
+    }
+
+    pub fn of_kind(self, kind: Kind) -> Self {
+        Self { kind, ..self }
     }
 
     pub fn line(mut self, line: impl fmt::Display) -> Self {
-        self.0.push(line.to_string());
+        self.lines.push(line.to_string());
         self
     }
 
     /// Puts a wider statement of what failed above this one.
     pub fn under(mut self, what: impl Into<String>) -> Self {
-        self.0.insert(0, what.into());
+        self.lines.insert(0, what.into());
         self
-    }
-
-    /// For a request's error.
-    pub fn in_one_line(&self) -> String {
-        self.0.join("; ")
     }
 
     pub fn io(path: &std::path::Path, cause: impl fmt::Display) -> Self {
@@ -128,7 +142,19 @@ impl Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0.join("\n  "))
+        formatter.write_str(&self.lines.join("\n  "))
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Self::new(failure.kind, failure.lines.join("; "))
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::new(error.message).of_kind(error.kind)
     }
 }
 

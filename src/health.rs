@@ -1,14 +1,12 @@
 //! Whether the process should get traffic. Load has no say in it.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
 use tokio::sync::SetOnce;
 
 use crate::error::{Error, Failure, Kind, Result};
 
 #[derive(Default)]
 pub struct Health {
-    stopping: AtomicBool,
+    stopping: SetOnce<()>,
     broken: SetOnce<Failure>,
     out_of_time: SetOnce<()>,
 }
@@ -27,11 +25,15 @@ impl Health {
     }
 
     pub fn is_stopping(&self) -> bool {
-        self.stopping.load(Relaxed)
+        self.stopping.initialized()
+    }
+
+    pub async fn stopping(&self) {
+        self.stopping.wait().await;
     }
 
     pub fn begin_stopping(&self) {
-        self.stopping.store(true, Relaxed);
+        _ = self.stopping.set(());
     }
 
     /// Reports a fault that only a new process can mend.

@@ -8,13 +8,18 @@ use crate::error::{Error, Result};
 
 /// Reads UTF-8, or UTF-16 behind its byte order mark, and drops the mark.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    decode_after(0, bytes)
+}
+
+/// The same, for a piece of a file that follows this many of its lines.
+pub fn decode_after(lines: usize, bytes: &[u8]) -> Result<Cow<'_, str>> {
     let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
     let bytes = &bytes[mark..];
     encoding.decode_without_bom_handling_and_without_replacement(bytes).ok_or_else(|| {
         if encoding != UTF_8 {
             return Error::bad_input(format!("the text is not valid {}", encoding.name()));
         }
-        let line = line_at(bytes, Encoding::utf8_valid_up_to(bytes));
+        let line = lines + line_at(bytes, Encoding::utf8_valid_up_to(bytes));
         Error::bad_input(format!("line {line} is not UTF-8 text; save it as UTF-8"))
     })
 }

@@ -5,6 +5,8 @@ import asyncio
 import kserve
 import pytest
 import torch
+from cloudevents.conversion import to_binary, to_structured
+from cloudevents.http import CloudEvent, from_http
 from support import decoders, models
 from support.models import assert_close, expected, rows
 from support.server import answer, assert_refused, wait_until
@@ -59,3 +61,17 @@ def test_a_link_that_appears_late(berth, tmp_path):
     wait_until(lambda: server.events("waiting for"))
     (tmp_path / "link").symlink_to(models.save("lin", tmp_path / "m"))
     assert answer(server.wait_until_ready().get("/v1/models/iris"))["ready"]
+
+
+@pytest.mark.parametrize("encode", [to_binary, to_structured])
+def test_a_cloud_event_gets_one_back(shared, encode):
+    x, attributes = rows(2, 3), {"type": "com.example.order", "source": "shop"}
+    headers, body = encode(CloudEvent(attributes, {"instances": x.tolist()}))
+    reply = shared("lin").post("/v1/models/model:predict", data=body, headers=headers)
+    event = from_http(dict(reply.headers), reply.content)
+    assert ("ce-id" in reply.headers) == (encode is to_binary)
+    assert (event["type"], event["source"]) == (
+        "io.kserve.inference.response",
+        "io.kserve.inference.model",
+    )
+    assert_close(event.data["predictions"], expected("lin", x))

@@ -19,7 +19,26 @@ pub struct Body {
     compression: Option<(Compression, Limit<Size>)>,
 }
 
-pub async fn read(
+/// Where a body comes from.
+pub trait Source {
+    /// One that `is_raw` may start with any bytes at all, so gzip cannot be told from them.
+    async fn read(self, limit: &Limit<Size>, is_raw: bool) -> Result<Body>;
+}
+
+impl Source for (&HttpRequest, web::Payload) {
+    async fn read(self, limit: &Limit<Size>, is_raw: bool) -> Result<Body> {
+        read(self.0, self.1, limit, is_raw).await
+    }
+}
+
+/// One that has been read already.
+impl Source for Bytes {
+    async fn read(self, _: &Limit<Size>, _: bool) -> Result<Body> {
+        Ok(Body { bytes: self, compression: None })
+    }
+}
+
+async fn read(
     http: &HttpRequest,
     mut payload: web::Payload,
     limit: &Limit<Size>,
@@ -70,6 +89,6 @@ impl Body {
     }
 }
 
-fn too_large(what: &str, limit: &Limit<Size>) -> Error {
+pub fn too_large(what: &str, limit: &Limit<Size>) -> Error {
     Error::new(Kind::TooLarge, format!("{what} is larger than the limit of {limit}"))
 }

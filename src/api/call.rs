@@ -6,7 +6,7 @@ use std::{
 };
 
 use actix_web::{
-    HttpMessage, HttpRequest,
+    HttpMessage, ResponseError,
     body::BoxBody,
     dev::{ServiceRequest, ServiceResponse},
     http::{
@@ -15,42 +15,133 @@ use actix_web::{
     },
     middleware::Next,
 };
+use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 
-use super::{Shared, errors::ErrorShape, header as header_of, kserve, kserve_v1, sagemaker};
+use super::{Shared, State, errors::Protocol, kserve, kserve_v1, query, sagemaker};
 use crate::{
     config::Models,
-    error::{Error, Kind, shortened},
+    error::{Error, Kind, Result, shortened},
     registry::Model,
 };
 
 const REQUEST_ID: &str = "x-request-id";
 const MAX_ID_LENGTH: usize = 128;
+/// Proxies refuse long headers.
+const MAX_NAMED_ADAPTERS: usize = 16;
 
 /// One request, as its handler and this module both see it.
 pub struct Call {
+    pub protocol: Protocol,
     pub started: Instant,
     /// From a header, or made up.
     pub id: String,
     /// The id in a v2 body.
     pub body_id: OnceLock<String>,
     pub model: OnceLock<Arc<Model>>,
+    /// The adapters that were named outside the body.
+    pub adapters: Vec<String>,
+    answered_by: Mutex<Vec<String>>,
 }
 
 impl Call {
-    fn new(request: &HttpRequest) -> Self {
-        let given = [sagemaker::INFERENCE_ID, REQUEST_ID]
+    pub fn new<'a>(protocol: Protocol, header: impl Fn(&str) -> Option<&'a [u8]>) -> Self {
+        let text = |name| {
+            header(name)
+                .map(|value| String::from_utf8_lossy(value.trim_ascii()))
+                .filter(|value| !value.is_empty())
+        };
+        let id = match [sagemaker::INFERENCE_ID, REQUEST_ID]
             .into_iter()
-            .find_map(|name| header_of(request, name));
-        let id = match given {
+            .find_map(text)
+            .filter(|id| id.is_ascii())
+        {
             Some(id) => id[..id.len().min(MAX_ID_LENGTH)].to_owned(),
             None => format!("{:016x}", fastrand::u64(..)),
         };
-        Self::with_id(id)
+        let adapters =
+            Vec::from_iter(text("x-amzn-sagemaker-adapter-identifier").map(String::from));
+        let (body_id, model, answered_by) = Default::default();
+        Self { protocol, started: Instant::now(), id, body_id, model, adapters, answered_by }
     }
 
-    pub fn with_id(id: String) -> Self {
-        Self { started: Instant::now(), id, body_id: OnceLock::new(), model: OnceLock::new() }
+    /// The id that its reply carries.
+    pub fn reply_id(&self) -> &str {
+        self.body_id.get().unwrap_or(&self.id)
+    }
+
+    pub fn deadline(&self, model: &Model) -> Instant {
+        self.started + model.settings.request_timeout.value
+    }
+
+    pub fn note_adapter(&self, name: &str) {
+        let mut names = self.answered_by.lock();
+        if names.len() < MAX_NAMED_ADAPTERS
+            && !names.iter().any(|known| known == name)
+            && !name.contains(char::is_control)
+        {
+            names.push(name.to_owned());
+        }
+    }
+
+    pub fn reply_headers(&self, is_answered: bool) -> impl Iterator<Item = (&'static str, String)> {
+        let adapters = Some(self.answered_by.lock().join(", "))
+            .filter(|names| is_answered && !names.is_empty());
+        [(REQUEST_ID, self.id.clone())]
+            .into_iter()
+            .chain(adapters.map(|names| ("berth-adapter", names)))
+    }
+
+    /// Logs and counts it. Health is neither.
+    pub fn record(&self, state: &State, error: Option<&Error>) {
+        let (model, protocol) = (self.model.get(), self.protocol.name());
+        let (id, name) = (self.id.as_str(), model.map(|model| model.name.as_str()));
+        let body_id = || self.body_id.get().map(|id| shortened(id, MAX_ID_LENGTH));
+        let ms = || (self.started.elapsed().as_secs_f64() * 1e6).round() / 1e3;
+        let status = error.map_or(200, |error| error.status_code().as_u16());
+        match error {
+            Some(error) => tracing::warn!(
+                id,
+                body_id = body_id(),
+                protocol,
+                model = name,
+                status,
+                ms = ms(),
+                error = error.redacted(),
+                "request failed"
+            ),
+            None if model.is_some() => tracing::debug!(
+                id,
+                body_id = body_id(),
+                protocol,
+                model = name,
+                ms = ms(),
+                "request answered"
+            ),
+            None => return,
+        }
+        state.metrics.requests(model.map(|model| &*model.metrics)).count(protocol, status);
+    }
+}
+
+pub fn check_key(state: &State, authorization: Option<&[u8]>) -> Result<()> {
+    let Some(key) = &state.settings.api_key else { return Ok(()) };
+    let has_key = authorization
+        .and_then(|value| value.trim_ascii().split_at_checked(7))
+        .is_some_and(|(scheme, token)| {
+            scheme.eq_ignore_ascii_case(b"bearer ")
+                && bool::from(token.trim_ascii().ct_eq(key.as_bytes()))
+        });
+    has_key.then_some(()).ok_or_else(|| {
+        Error::new(Kind::Unauthenticated, "send the API key as Authorization: Bearer KEY")
+    })
+}
+
+pub fn is_health(path: &str) -> bool {
+    match Protocol::of_path(path) {
+        Protocol::V1 => kserve_v1::is_health(path),
+        Protocol::V2 => kserve::is_health(path),
+        _ => sagemaker::is_health(path),
     }
 }
 
@@ -59,75 +150,38 @@ pub async fn wrap(
     request: ServiceRequest,
     next: Next<BoxBody>,
 ) -> actix_web::Result<ServiceResponse> {
-    let call = Arc::new(Call::new(request.request()));
-    request.extensions_mut().insert(call.clone());
     // The path as the router reads it, so that an encoded one cannot pass for health.
     let path = request.match_info().as_str();
-    let shape = ErrorShape::of_path(path);
-    let is_health = match shape {
-        ErrorShape::V1 => kserve_v1::is_health(path),
-        ErrorShape::V2 => kserve::is_health(path),
-        _ => sagemaker::is_health(path),
-    };
-    let protocol = shape.protocol();
+    let header = |name: &str| request.headers().get(name).map(HeaderValue::as_bytes);
+    let (mut call, is_health) = (Call::new(Protocol::of_path(path), header), is_health(path));
+    let in_query = query(request.request())
+        .into_iter()
+        .filter(|(key, name)| key == "adapter" && !name.is_empty());
+    call.adapters.extend(in_query.map(|(_, name)| name));
+    let (call, access) = (Arc::new(call), check_key(&state, header("authorization")));
+    request.extensions_mut().insert(call.clone());
 
-    let mut response = match &state.settings.api_key {
-        Some(key) if !is_health && !has_bearer(request.request(), key) => request.error_response(
-            Error::new(Kind::Unauthenticated, "send the API key as Authorization: Bearer KEY"),
-        ),
+    let mut response = match access {
+        Err(error) if !is_health => request.error_response(error),
         _ => next.call(request).await?,
     };
-
-    let (status, model) = (response.status(), call.model.get());
-    let (id, name) = (call.id.as_str(), model.map(|model| model.name.as_str()));
-    let body_id = || call.body_id.get().map(|id| shortened(id, MAX_ID_LENGTH));
-    let milliseconds = || (call.started.elapsed().as_secs_f64() * 1e6).round() / 1e3;
-    if let Some(error) =
-        response.response().error().and_then(|error| error.as_error::<Error>()).cloned()
-    {
-        if !is_health {
-            let (status, error) = (status.as_u16(), error.redacted());
-            tracing::warn!(
-                id,
-                body_id = body_id(),
-                protocol,
-                model = name,
-                status,
-                ms = milliseconds(),
-                error,
-                "request failed"
-            );
-        }
-        let generates = model.is_some_and(|model| model.kind == Models::Text);
-        response = response.into_response(shape.response(&error, generates));
-    } else if model.is_some() {
-        tracing::debug!(
-            id,
-            body_id = body_id(),
-            protocol,
-            model = name,
-            ms = milliseconds(),
-            "request answered"
-        );
+    let error = response.response().error().and_then(|error| error.as_error::<Error>()).cloned();
+    if !is_health {
+        call.record(&state, error.as_ref());
     }
-    if model.is_some() || !(status.is_success() || is_health) {
-        state.metrics.count_request(model.map(|model| &*model.metrics), protocol, status.as_u16());
+    if let Some(error) = &error {
+        let generates = call.model.get().is_some_and(|model| model.kind == Models::Text);
+        response = response.into_response(call.protocol.response(error, generates));
     }
 
     let head = response.response_mut().head_mut();
-    if let Ok(id) = HeaderValue::from_str(id) {
-        head.headers.insert(HeaderName::from_static(REQUEST_ID), id);
+    for (name, value) in call.reply_headers(error.is_none()) {
+        if let Ok(value) = HeaderValue::try_from(value) {
+            head.headers.insert(HeaderName::from_static(name), value);
+        }
     }
     if state.health.is_stopping() {
         head.set_connection_type(ConnectionType::Close);
     }
     Ok(response)
-}
-
-fn has_bearer(request: &HttpRequest, key: &str) -> bool {
-    let credentials = header_of(request, "authorization").and_then(|value| value.split_once(' '));
-    credentials.is_some_and(|(scheme, token)| {
-        scheme.eq_ignore_ascii_case("bearer")
-            && bool::from(token.trim().as_bytes().ct_eq(key.as_bytes()))
-    })
 }

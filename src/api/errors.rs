@@ -11,7 +11,7 @@ use crate::error::{Error, Kind};
 impl ResponseError for Error {
     fn status_code(&self) -> StatusCode {
         match self.kind {
-            Kind::BadInput => StatusCode::BAD_REQUEST,
+            Kind::BadInput | Kind::StrayHeader => StatusCode::BAD_REQUEST,
             Kind::Unauthenticated => StatusCode::UNAUTHORIZED,
             Kind::Forbidden => StatusCode::FORBIDDEN,
             Kind::NotFound => StatusCode::NOT_FOUND,
@@ -20,7 +20,7 @@ impl ResponseError for Error {
             Kind::Conflict => StatusCode::CONFLICT,
             Kind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Kind::UnsupportedMedia => StatusCode::UNSUPPORTED_MEDIA_TYPE,
-            Kind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Kind::Unavailable | Kind::Full => StatusCode::SERVICE_UNAVAILABLE,
             Kind::Deadline => StatusCode::GATEWAY_TIMEOUT,
             Kind::OutOfMemory => StatusCode::INSUFFICIENT_STORAGE,
             Kind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
@@ -29,16 +29,17 @@ impl ResponseError for Error {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ErrorShape {
+pub enum Protocol {
     SageMaker,
     V1,
     V2,
+    Grpc,
     OpenAi,
     /// For a path that no dialect owns.
     Other,
 }
 
-impl ErrorShape {
+impl Protocol {
     pub fn of_path(path: &str) -> Self {
         match path.split('/').nth(1).unwrap_or_default() {
             "invocations"
@@ -55,11 +56,12 @@ impl ErrorShape {
         }
     }
 
-    pub fn protocol(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::SageMaker => "sagemaker",
             Self::V1 => "v1",
             Self::V2 => "v2",
+            Self::Grpc => "grpc",
             Self::OpenAi => "openai",
             Self::Other => "other",
         }
@@ -70,7 +72,7 @@ impl ErrorShape {
         let (status, message) = (error.status_code(), &error.message);
         let name = status.canonical_reason().unwrap_or_default();
         match self {
-            Self::V1 | Self::V2 => json!({"error": message}),
+            Self::V1 | Self::V2 | Self::Grpc => json!({"error": message}),
             Self::OpenAi => {
                 let kind =
                     if status.is_client_error() { "invalid_request_error" } else { "server_error" };
@@ -83,7 +85,7 @@ impl ErrorShape {
                 if generates {
                     body["error"] = message[..].into();
                     body["error_type"] = match error.kind {
-                        Kind::Unavailable => "overloaded",
+                        Kind::Unavailable | Kind::Full => "overloaded",
                         _ if status.is_client_error() => "validation",
                         _ => "generation",
                     }
@@ -97,7 +99,7 @@ impl ErrorShape {
     pub fn response(self, error: &Error, generates: bool) -> HttpResponse {
         let mut response = HttpResponse::build(error.status_code());
         match error.kind {
-            Kind::Unavailable => response.insert_header((header::RETRY_AFTER, "1")),
+            Kind::Unavailable | Kind::Full => response.insert_header((header::RETRY_AFTER, "1")),
             Kind::Unauthenticated => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
             _ => &mut response,
         };

@@ -1,16 +1,20 @@
 //! The path that every request with tensors takes, whatever its dialect: read, decode, infer, encode.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use actix_web::{HttpRequest, web};
+
 use bytes::Bytes;
 
-use super::{State, body, call::Call, query};
+use super::{State, body::Source, call::Call, query};
 use crate::{
-    codec::Encoded,
+    codec::{Encoded, generation::Fields},
     config::Limit,
     error::{Error, Kind, Result, quoted},
-    registry::Model,
+    registry::{Model, Resolved},
     servable::{Request, Response},
 };
 
@@ -40,18 +44,16 @@ pub async fn run<D: Dialect>(
     state: &State,
     model: &Arc<Model>,
     call: Arc<Call>,
-    http: &HttpRequest,
-    payload: web::Payload,
+    body: impl Source,
     dialect: Result<D>,
 ) -> Result<(Vec<u8>, D::Heading)> {
     call.model.get_or_init(|| model.clone());
     let timeout = &model.settings.request_timeout;
-    let deadline = call.started + timeout.value;
+    let deadline = call.deadline(model);
     let answer = async {
         let dialect = dialect?;
-        refuse_adapter(adapters_outside_body(http).first().map(String::as_str))?;
-        let body =
-            body::read(http, payload, &state.settings.max_request_size, dialect.is_raw()).await?;
+        refuse_adapter(call.adapters.first().map(String::as_str))?;
+        let body = body.read(&state.settings.max_request_size, dialect.is_raw()).await?;
 
         let (for_decoding, size) = ((model.clone(), call.clone()), body.size());
         let decode = move || {
@@ -94,37 +96,65 @@ pub async fn within_longest<T>(
     call: &Call,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let models = call
-        .model
-        .get()
-        .into_iter()
-        .chain(state.registry.all().filter(|_| call.model.get().is_none()));
-    match models.map(|model| &model.settings.request_timeout).max_by_key(|timeout| timeout.value) {
-        Some(timeout) => within(state, call, timeout, work).await,
-        None => work.await,
-    }
+    let timeout = |model: &Arc<Model>| model.settings.request_timeout.clone();
+    let longest = || state.registry.all().iter().map(timeout).max_by_key(|timeout| timeout.value);
+    let timeout = call.model.get().map(timeout).or_else(longest);
+    within(state, call, timeout.as_ref().unwrap_or(&state.settings.usual.request_timeout), work)
+        .await
 }
 
 /// The model that a name stands for, and the adapter if it is an adapter's, which may take a load.
-pub async fn resolve<'a>(
-    state: &'a State,
+pub async fn resolve(
+    state: &State,
     call: &Call,
     name: &str,
     version: Option<&str>,
-) -> Result<(&'a Arc<Model>, Option<String>)> {
+) -> Result<Resolved> {
     match state.registry.get(name, version) {
         Ok(model) => Ok((model, None)),
         Err(_) => within_longest(state, call, state.registry.resolve(name, version)).await,
     }
 }
 
-pub fn adapters_outside_body(http: &HttpRequest) -> Vec<String> {
-    let in_header = http.headers().get("x-amzn-sagemaker-adapter-identifier");
-    let in_header =
-        in_header.map(|name| String::from_utf8_lossy(name.as_bytes()).trim().to_owned());
-    let in_query =
-        query(http).into_iter().filter(|(key, _)| key == "adapter").map(|(_, name)| name);
-    in_header.into_iter().chain(in_query).filter(|name| !name.is_empty()).collect()
+/// Reads a whole body, and decodes it off the I/O threads if it is large.
+pub async fn decode<T: Send + 'static>(
+    state: &State,
+    call: &Call,
+    body: impl Source,
+    decode: impl FnOnce(Bytes) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let work = async {
+        let body = body.read(&state.settings.max_request_size, false).await?;
+        let started = Instant::now();
+        let decoded = state.pool.admit(body.size(), move || decode(body.expand()?)).await;
+        call.model.get().into_iter().for_each(|model| model.metrics.decode.record_since(started));
+        decoded
+    };
+    within_longest(state, call, work).await
+}
+
+/// The fields of a JSON body that may be empty, over those of the query.
+pub async fn fields(
+    state: &State,
+    call: &Call,
+    http: &HttpRequest,
+    payload: web::Payload,
+) -> Result<Fields> {
+    let mut fields = Fields::of(query(http).into_iter().collect())?;
+    let parse = |body: Bytes| match body.trim_ascii() {
+        [] => Ok(Fields::default()),
+        _ => Fields::parse(&body),
+    };
+    fields.add(decode(state, call, (http, payload), parse).await?.into_value())?;
+    Ok(fields)
+}
+
+/// For a load or an unload, which has deadlines of its own.
+pub async fn until_stopped(state: &State, work: impl Future<Output = Result<()>>) -> Result<()> {
+    tokio::select! {
+        done = work => done,
+        error = state.health.given_up() => Err(error),
+    }
 }
 
 /// The base model must never answer in an adapter's place.

@@ -1,22 +1,18 @@
 //! The path that every request for text takes, whatever its dialect: find the adapter, queue the
 //! prompts, and reply whole or as a stream.
 
-use std::{
-    sync::Arc,
-    time::{Instant, SystemTime},
-};
+use std::{sync::Arc, time::SystemTime};
 
-use actix_web::{HttpRequest, HttpResponse, HttpResponseBuilder, web};
-use bytes::Bytes;
+use actix_web::HttpResponse;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{Shared, State, body, call::Call, errors::ErrorShape, exchange, streaming, with_body};
+use super::{Shared, call::Call, exchange, streaming, with_body};
 use crate::{
     codec::generation::{Exchange, Heading, Part, Whole},
     config::StreamFormat,
     error::{Error, Kind, Result, quoted},
     generation::{Completion, Event, Generation, Request},
-    registry::Model,
+    registry::{Model, Resolved},
 };
 
 /// A byte costs about this many times more to tokenise than to parse.
@@ -31,36 +27,10 @@ pub struct Target {
     pub model: Arc<Model>,
     /// The adapters that were named outside the body.
     pub adapters: Vec<String>,
-    pub errors: ErrorShape,
-}
-
-/// Reads and decodes a body whose model may not be known yet.
-pub async fn decode<T: Send + 'static>(
-    state: &State,
-    call: &Call,
-    http: &HttpRequest,
-    payload: web::Payload,
-    decode: impl FnOnce(Bytes) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let work = async {
-        let body = body::read(http, payload, &state.settings.max_request_size, false).await?;
-        let started = Instant::now();
-        let decoded = state.pool.admit(body.size(), move || decode(body.expand()?)).await;
-        call.model.get().into_iter().for_each(|model| model.metrics.decode.record_since(started));
-        decoded
-    };
-    exchange::within_longest(state, call, work).await
 }
 
 impl Target {
-    /// `adapter` is the one whose name stood for the model's.
-    pub fn new(
-        state: Shared,
-        call: Arc<Call>,
-        http: &HttpRequest,
-        (model, adapter): (&Arc<Model>, Option<String>),
-        errors: ErrorShape,
-    ) -> Result<Self> {
+    pub fn new(state: Shared, call: Arc<Call>, (model, adapter): Resolved) -> Result<Self> {
         call.model.get_or_init(|| model.clone());
         if model.servable.generation().is_none() {
             return Err(Error::bad_input(format!(
@@ -68,8 +38,8 @@ impl Target {
                 model.name
             )));
         }
-        let adapters = exchange::adapters_outside_body(http).into_iter().chain(adapter).collect();
-        Ok(Self { state, call, model: model.clone(), adapters, errors })
+        let adapters = call.adapters.iter().cloned().chain(adapter).collect();
+        Ok(Self { state, call, model, adapters })
     }
 
     pub async fn within_deadline<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -105,6 +75,7 @@ impl Target {
             }
             part.adapter =
                 first.or_else(|| self.model.adapters.as_ref()?.own.clone().filter(|_| !wants_base));
+            part.adapter.iter().for_each(|name| self.call.note_adapter(name));
         }
         Ok(())
     }
@@ -115,8 +86,7 @@ impl Target {
             (Some(name), Some(adapters)) => Some(adapters.get(name).await?),
             _ => exchange::refuse_adapter(adapter.as_deref()).map(|()| None)?,
         };
-        let (model, deadline) =
-            (self.model.clone(), self.call.started + self.model.settings.request_timeout.value);
+        let (model, deadline) = (self.model.clone(), self.call.deadline(&self.model));
         let generate =
             move || model.servable.generate(Request { prompts, options, adapter }, deadline);
         self.state.pool.admit(size, generate).await
@@ -140,7 +110,7 @@ impl Target {
             .filter(|_| exchange.parts.len() == 1)
             .and_then(|part| part.adapter.clone());
         Heading {
-            id: self.call.body_id.get().unwrap_or(&self.call.id).clone(),
+            id: self.call.reply_id().to_owned(),
             model: adapter.unwrap_or_else(|| self.model.name.clone()),
             version: self.model.version.clone(),
             created: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),
@@ -179,10 +149,9 @@ impl Target {
         mut exchange: Exchange,
         format: StreamFormat,
     ) -> Result<HttpResponse> {
-        let mut response = naming_adapters([&exchange]);
         if !exchange.is_streamed {
             let Whole { body, json_length } = self.within_deadline(self.whole(exchange)).await?;
-            return Ok(with_body(response, body, json_length));
+            return Ok(with_body(HttpResponse::Ok(), body, json_length));
         }
         let heading = self.heading(&exchange);
         let (Some(part), None) = (exchange.parts.pop(), exchange.parts.pop()) else {
@@ -195,32 +164,10 @@ impl Target {
         };
         let (first, generation) = self.within_deadline(begin).await?;
         Ok(streaming::respond(
-            &mut response,
             format,
             streaming::Source { target: self, heading, reply: exchange.reply, generation },
             first,
         ))
-    }
-
-    /// One line for each record, in order.
-    pub async fn answer_lines(
-        self,
-        records: Vec<(usize, Exchange)>,
-        media_type: &str,
-    ) -> Result<HttpResponse> {
-        let mut response = naming_adapters(records.iter().map(|(_, exchange)| exchange));
-        let line = async |(number, exchange): (usize, Exchange)| {
-            let whole = match exchange.is_streamed {
-                true => Err(Error::bad_input("a record of JSON Lines cannot be streamed")),
-                false => self.whole(exchange).await,
-            };
-            Ok([whole.map_err(|error| error.at(format_args!("line {number}")))?.body, vec![b'\n']]
-                .concat())
-        };
-        let body: Vec<u8> = self
-            .within_deadline(stream::iter(records).map(line).buffered(self.at_once()).try_concat())
-            .await?;
-        Ok(response.content_type(media_type).body(body))
     }
 }
 
@@ -228,24 +175,4 @@ pub fn received(event: Option<Result<Event>>) -> Result<Event> {
     event.unwrap_or_else(|| {
         Err(Error::new(Kind::Internal, "the model stopped while it held this request"))
     })
-}
-
-fn naming_adapters<'a>(exchanges: impl IntoIterator<Item = &'a Exchange>) -> HttpResponseBuilder {
-    /// Proxies refuse long headers.
-    const MAX_NAMES: usize = 16;
-    let mut names: Vec<&str> = Vec::new();
-    for name in exchanges
-        .into_iter()
-        .flat_map(|exchange| &exchange.parts)
-        .filter_map(|part| part.adapter.as_deref())
-    {
-        if names.len() < MAX_NAMES && !names.contains(&name) && !name.contains(char::is_control) {
-            names.push(name);
-        }
-    }
-    let mut response = HttpResponse::Ok();
-    if !names.is_empty() {
-        response.insert_header(("berth-adapter", names.join(", ")));
-    }
-    response
 }

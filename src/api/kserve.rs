@@ -2,52 +2,84 @@
 
 use std::sync::Arc;
 
-use actix_web::{HttpRequest, HttpResponse, web};
+use actix_web::{HttpRequest, HttpResponse, http::Method, web};
 use bytes::Bytes;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{
     JSON_LENGTH, Shared, State,
     call::Call,
-    errors::ErrorShape,
-    exchange::{self, Dialect},
-    generation::{self, Target},
-    header, route, with_body,
+    exchange,
+    generation::Target,
+    header, name_in_path,
+    routes::{Routes, about},
+    v2, with_body,
 };
 use crate::{
-    codec::{
-        Encoded,
-        generation::{Exchange, oip},
-        v2,
-    },
-    config::{Models, StreamFormat},
+    codec::generation::{Whole, oip},
+    config::StreamFormat,
     error::{Error, Result},
-    registry::Model,
-    servable::{Request, Response},
-    tensor::TensorSpec,
+    registry::{Listing, Resolved},
 };
 
-pub fn routes(config: &mut web::ServiceConfig) {
+pub fn routes(routes: &mut Routes) {
     let of_model = |end| {
-        route([
-            &format!("/v2/models/{{name}}{end}"),
-            &format!("/v2/models/{{name}}/versions/{{version}}{end}"),
-        ])
+        [
+            format!("/v2/models/{{name}}{end}"),
+            format!("/v2/models/{{name}}/versions/{{version}}{end}"),
+        ]
     };
-    config
-        .service(of_model("/infer").post(infer))
-        .service(of_model("/generate").post(async |state, call, http, payload| {
-            generate(state, call, http, payload, false).await
-        }))
-        .service(of_model("/generate_stream").post(async |state, call, http, payload| {
-            generate(state, call, http, payload, true).await
-        }))
-        .service(of_model("/ready").get(model_ready))
-        .service(of_model("").get(model_metadata))
-        .service(route(["/v2/health/live"]).get(live))
-        .service(route(["/v2/health/ready"]).get(ready))
-        .service(route(["/v2/models"]).get(models))
-        .service(route(["/v2", "/v2/"]).get(server_metadata));
+    let inference = about("Run a model", "Inference").taking("Inference");
+    routes.at(of_model("/infer")).on(
+        Method::POST,
+        infer,
+        inference.with(&["JsonLength", "Adapter"]),
+    );
+    for (end, is_streamed, about) in [
+        ("/generate", false, about("Generate text", "Generated")),
+        ("/generate_stream", true, about("Generate text, as it comes", "Events")),
+    ] {
+        let handler =
+            move |state, call, http, payload| generate(state, call, http, payload, is_streamed);
+        routes.at(of_model(end)).on(
+            Method::POST,
+            handler,
+            about.taking("Generate").with(&["Adapter"]),
+        );
+    }
+    routes.at(of_model("/ready")).on(
+        Method::GET,
+        model_ready,
+        about("A model's readiness", "Health"),
+    );
+    routes.at(of_model("")).on(
+        Method::GET,
+        model_metadata,
+        about("A model's inputs and outputs", "ModelMetadata"),
+    );
+    routes.at(["/v2/health/live"]).on(Method::GET, live, about("Liveness", "Health"));
+    routes.at(["/v2/health/ready"]).on(Method::GET, ready, about("Readiness", "Health"));
+    routes.at(["/v2/models"]).on(Method::GET, models, about("The models' names", "ModelNames"));
+    routes.at(["/v2", "/v2/"]).on(
+        Method::GET,
+        server_metadata,
+        about("The server's version and extensions", "ServerMetadata"),
+    );
+    routes.at(["/v2/repository/index"]).on(
+        Method::POST,
+        index,
+        about("Every model in the source, with its state", "Index").taking("Index"),
+    );
+    routes.at(["/v2/repository/models/{name}/load"]).on(
+        Method::POST,
+        load,
+        about("Load a model, or reload it", "Changed"),
+    );
+    routes.at(["/v2/repository/models/{name}/unload"]).on(
+        Method::POST,
+        unload,
+        about("Unload a model", "Changed"),
+    );
 }
 
 pub fn is_health(path: &str) -> bool {
@@ -66,9 +98,7 @@ fn ok(body: Value) -> Result<HttpResponse> {
 }
 
 async fn server_metadata() -> Result<HttpResponse> {
-    ok(
-        json!({"name": "berth", "version": env!("CARGO_PKG_VERSION"), "extensions": ["binary_tensor_data", "generate"]}),
-    )
+    ok(json!({"name": v2::SERVER_NAME, "version": v2::VERSION, "extensions": v2::EXTENSIONS}))
 }
 
 async fn live(state: Shared) -> Result<HttpResponse> {
@@ -82,27 +112,16 @@ async fn ready(state: Shared) -> Result<HttpResponse> {
 }
 
 async fn models(state: Shared) -> Result<HttpResponse> {
-    ok(json!({"models": state.registry.names().collect::<Vec<_>>()}))
+    ok(json!({"models": state.registry.names()}))
 }
 
-/// The model, and the adapter if the path names one.
-async fn model_in_path<'a>(
-    state: &'a State,
-    call: &Call,
-    http: &HttpRequest,
-) -> Result<(&'a Arc<Model>, Option<String>)> {
-    exchange::resolve(
-        state,
-        call,
-        http.match_info().query("name"),
-        http.match_info().get("version"),
-    )
-    .await
+async fn model_in_path(state: &State, call: &Call, http: &HttpRequest) -> Result<Resolved> {
+    exchange::resolve(state, call, &name_in_path(http), http.match_info().get("version")).await
 }
 
 async fn model_ready(state: Shared, http: HttpRequest) -> Result<HttpResponse> {
-    let name = http.match_info().query("name");
-    state.registry.check_known(name, http.match_info().get("version"))?;
+    let name = name_in_path(&http);
+    state.registry.check_known(&name, http.match_info().get("version"))?;
     state.health.ready()?;
     ok(json!({"name": name, "ready": true}))
 }
@@ -112,21 +131,7 @@ async fn model_metadata(
     call: web::ReqData<Arc<Call>>,
     http: HttpRequest,
 ) -> Result<HttpResponse> {
-    let (model, adapter) = model_in_path(&state, &call, &http).await?;
-    let description = model.servable.describe();
-    let tensors = |specs: &[TensorSpec], text: &str| -> Value {
-        match model.kind {
-            Models::Text => json!([{"name": text, "datatype": "BYTES", "shape": [-1]}]),
-            _ => specs.iter().map(|spec| json!({"name": spec.name, "datatype": spec.datatype.name(), "shape": spec.shape})).collect(),
-        }
-    };
-    ok(json!({
-        "name": adapter.as_ref().unwrap_or(&model.name),
-        "versions": state.registry.versions(&model.name),
-        "platform": description.platform,
-        "inputs": tensors(&description.inputs, oip::INPUT),
-        "outputs": tensors(&description.outputs, oip::OUTPUT),
-    }))
+    Ok(HttpResponse::Ok().json(v2::metadata(&state, model_in_path(&state, &call, &http).await?)))
 }
 
 async fn infer(
@@ -135,17 +140,12 @@ async fn infer(
     http: HttpRequest,
     payload: web::Payload,
 ) -> Result<HttpResponse> {
-    let (found, call) = (model_in_path(&state, &call, &http).await?, call.into_inner());
+    let found = model_in_path(&state, &call, &http).await?;
     let json_length = header(&http, JSON_LENGTH).map(str::parse).transpose();
     let json_length = json_length
         .map_err(|_| Error::bad_input("Inference-Header-Content-Length must be a number of bytes"));
-    if found.0.kind == Models::Text {
-        let target = Target::new(state.clone(), call.clone(), &http, found, ErrorShape::V2)?;
-        let decode = move |body| oip::infer(&body, json_length?, |id| _ = call.body_id.set(id));
-        return answer_with_text(target, &http, payload, decode).await;
-    }
-    let dialect = json_length.map(|json_length| Inference { json_length });
-    let (body, json_length) = exchange::run(&state, found.0, call, &http, payload, dialect).await?;
+    let Whole { body, json_length } =
+        v2::infer(&state, &call, found, (&http, payload), json_length).await?;
     Ok(with_body(HttpResponse::Ok(), body, json_length))
 }
 
@@ -157,58 +157,47 @@ async fn generate(
     is_streamed: bool,
 ) -> Result<HttpResponse> {
     let (found, call) = (model_in_path(&state, &call, &http).await?, call.into_inner());
-    let target = Target::new(state.clone(), call.clone(), &http, found, ErrorShape::V2)?;
+    let target = Target::new(state.clone(), call.clone(), found)?;
     let decode =
         move |body: Bytes| oip::generate(&body, is_streamed, |id| _ = call.body_id.set(id));
-    answer_with_text(target, &http, payload, decode).await
-}
-
-async fn answer_with_text(
-    target: Target,
-    http: &HttpRequest,
-    payload: web::Payload,
-    decode: impl FnOnce(Bytes) -> Result<Exchange> + Send + 'static,
-) -> Result<HttpResponse> {
-    let mut exchange =
-        generation::decode(&target.state, &target.call, http, payload, decode).await?;
+    let mut exchange = exchange::decode(&state, &target.call, (&http, payload), decode).await?;
     target.choose_adapters(&mut exchange, None)?;
     target.answer(exchange, StreamFormat::Events).await
 }
 
-struct Inference {
-    json_length: Option<usize>,
+async fn index(
+    state: Shared,
+    call: web::ReqData<Arc<Call>>,
+    http: HttpRequest,
+    payload: web::Payload,
+) -> Result<HttpResponse> {
+    let mut fields = exchange::fields(&state, &call, &http, payload).await?;
+    let only_ready = fields.switch("ready", false)?;
+    fields.finish()?;
+    let entry = |Listing { name, version, state, reason }| {
+        let mut entry = json!({"name": name, "state": state, "reason": reason});
+        version.into_iter().for_each(|version| entry["version"] = version.into());
+        entry
+    };
+    ok(state.registry.index(only_ready).await?.into_iter().map(entry).collect())
 }
 
-impl Dialect for Inference {
-    type Plan = v2::Wanted;
-    type Heading = Option<usize>;
+async fn load(
+    state: Shared,
+    call: web::ReqData<Arc<Call>>,
+    http: HttpRequest,
+    payload: web::Payload,
+) -> Result<HttpResponse> {
+    let (mut fields, name) =
+        (exchange::fields(&state, &call, &http, payload).await?, name_in_path(&http));
+    let parameters: Map<_, _> = fields.take("parameters")?.unwrap_or_default();
+    fields.finish()?;
+    v2::load(&state, &name, parameters.keys()).await?;
+    ok(json!({"name": name, "load": true}))
+}
 
-    fn is_raw(&self) -> bool {
-        self.json_length == Some(0)
-    }
-
-    fn decode(self, body: Bytes, model: &Model, call: &Call) -> Result<(Request, v2::Wanted)> {
-        let decoded = if self.is_raw() {
-            let description = model.servable.describe();
-            v2::decode_raw(body, if description.inputs_known { &description.inputs } else { &[] })?
-        } else {
-            v2::decode(&body, self.json_length, |id| _ = call.body_id.set(id))?
-        };
-        exchange::refuse_adapter(decoded.adapter.as_deref())?;
-        Ok((decoded.request, decoded.wanted))
-    }
-
-    fn encode(
-        wanted: v2::Wanted,
-        response: &Response,
-        model: &Model,
-        call: &Call,
-    ) -> Result<(Encoded, Option<usize>)> {
-        let id = call.body_id.get().unwrap_or(&call.id);
-        v2::encode(
-            &v2::Heading { model_name: &model.name, model_version: model.version.as_deref(), id },
-            response,
-            &wanted,
-        )
-    }
+async fn unload(state: Shared, http: HttpRequest) -> Result<HttpResponse> {
+    let name = name_in_path(&http);
+    v2::unload(&state, &name).await?;
+    ok(json!({"name": name, "unload": true}))
 }

@@ -2,32 +2,44 @@
 
 use std::sync::Arc;
 
-use actix_web::{HttpRequest, HttpResponse, web};
+use actix_web::{HttpRequest, HttpResponse, http::Method, web};
 use bytes::Bytes;
 use serde_json::json;
 
 use super::{
     Shared,
     call::Call,
-    errors::ErrorShape,
+    cloud_events::Mode,
     exchange::{self, Dialect},
-    generation::{self, Target},
-    header, route, with_body,
+    generation::Target,
+    name_in_path,
+    routes::{Routes, about},
 };
 use crate::{
-    codec::{self, CsvHeader, Encoded, Format, Hints, generation::oip},
-    config::{Models, StreamFormat},
-    error::{Error, Kind, Result},
+    codec::{self, CsvHeader, Encoded, Format, generation::oip},
+    config::Models,
+    error::{Error, Result},
     registry::Model,
     servable::{Request, Response},
 };
 
-pub fn routes(config: &mut web::ServiceConfig) {
-    config
-        .service(route(["/v1/models/{name}:predict"]).post(predict))
-        .service(route(["/v1/models/{name}:explain"]).post(explain))
-        .service(route(["/v1/models/{name}", "/openai/v1/models/{name}"]).get(ready))
-        .service(route(["/"]).get(live));
+pub fn routes(routes: &mut Routes) {
+    routes.at(["/v1/models/{name}:predict"]).on(
+        Method::POST,
+        predict,
+        about("Run a model", "Predictions").taking("Instances").with(&["Adapter"]),
+    );
+    routes.at(["/v1/models/{name}:explain"]).on(
+        Method::POST,
+        explain,
+        about("Always refused: an explainer answers this", "Predictions"),
+    );
+    routes.at(["/v1/models/{name}", "/openai/v1/models/{name}"]).on(
+        Method::GET,
+        ready,
+        about("A model's readiness", "Health"),
+    );
+    routes.at(["/"]).on(Method::GET, live, about("Liveness", "Status"));
 }
 
 pub fn is_health(path: &str) -> bool {
@@ -41,8 +53,8 @@ async fn live(state: Shared) -> Result<HttpResponse> {
 
 /// OpenAI has the same route, and reads the other fields.
 async fn ready(state: Shared, http: HttpRequest) -> Result<HttpResponse> {
-    let name = http.match_info().query("name");
-    state.registry.check_known(name, None)?;
+    let name = name_in_path(&http);
+    state.registry.check_known(&name, None)?;
     state.health.ready()?;
     Ok(HttpResponse::Ok().json(json!({"name": name, "ready": true, "id": name, "object": "model", "created": state.started, "owned_by": "berth"})))
 }
@@ -57,25 +69,20 @@ async fn predict(
     http: HttpRequest,
     payload: web::Payload,
 ) -> Result<HttpResponse> {
-    let (found, call) = (
-        exchange::resolve(&state, &call, http.match_info().query("name"), None).await?,
-        call.into_inner(),
-    );
-    if header(&http, "content-type").is_some_and(|given| given.contains("cloudevents")) {
-        return Err(Error::new(
-            Kind::UnsupportedMedia,
-            "structured CloudEvents are not supported; send application/json",
-        ));
-    }
-    if found.0.kind == Models::Text {
-        let target = Target::new(state.clone(), call.clone(), &http, found, ErrorShape::V1)?;
+    let (found, call) =
+        (exchange::resolve(&state, &call, &name_in_path(&http), None).await?, call.into_inner());
+    let (model, mode) = (call.model.get_or_init(|| found.0.clone()), Mode::of(&http));
+    let body = mode.data(&state, &call, &http, payload).await?;
+    let predictions = if model.kind == Models::Text {
+        let target = Target::new(state.clone(), call.clone(), found)?;
         let mut exchange =
-            generation::decode(&state, &call, &http, payload, |body| oip::predict(&body)).await?;
+            exchange::decode(&state, &call, body, |body| oip::predict(&body)).await?;
         target.choose_adapters(&mut exchange, None)?;
-        return target.answer(exchange, StreamFormat::Events).await;
-    }
-    let (body, ()) = exchange::run(&state, found.0, call, &http, payload, Ok(Prediction)).await?;
-    Ok(with_body(HttpResponse::Ok(), body, None))
+        target.within_deadline(target.whole(exchange)).await?.body
+    } else {
+        exchange::run(&state, model, call.clone(), body, Ok(Prediction)).await?.0
+    };
+    Ok(mode.reply(predictions, &model.name))
 }
 
 struct Prediction;
@@ -85,12 +92,8 @@ impl Dialect for Prediction {
     type Heading = ();
 
     fn decode(self, body: Bytes, model: &Model, _: &Call) -> Result<(Request, ())> {
-        let datatype_of = &|name: &str, position| model.servable.datatype_of(name, position);
-        let decoded = codec::decode(
-            Format::Json,
-            &body,
-            Hints { datatype_of, csv_header: CsvHeader::default() },
-        )?;
+        let decoded =
+            codec::decode_for(&*model.servable, Format::Json, &body, CsvHeader::default())?;
         exchange::refuse_adapter(decoded.options.adapter.as_deref())?;
         Ok((decoded.request, ()))
     }

@@ -5,15 +5,14 @@ use std::sync::{Arc, OnceLock};
 use super::{
     Shared, State,
     call::Call,
-    errors::ErrorShape,
+    errors::Protocol,
     exchange,
-    generation::Target,
     records::{Job, Tally},
 };
 use crate::{
     codec::{Format, records::Sheet},
     config::{Models, Settings},
-    error::{Error, Result},
+    error::Result,
     health::Health,
     metrics::Metrics,
     registry::{Model, Registry},
@@ -32,7 +31,7 @@ impl Offline {
         metrics: Metrics,
         health: Arc<Health>,
     ) -> Result<Self> {
-        let model = registry.default_model()?.clone();
+        let model = registry.default_model()?;
         Ok(Self { state: Shared::new(State::new(settings, registry, metrics, health)), model })
     }
 
@@ -50,26 +49,13 @@ impl Offline {
         [format, reply_format]: [Format; 2],
         width: &Arc<OnceLock<usize>>,
     ) -> Result<(Vec<u8>, Tally)> {
-        let (state, model, call) = (
-            self.state.clone(),
-            self.model.clone(),
-            Arc::new(Call::with_id(format!("line {}", offset + 1))),
-        );
-        let text = (model.kind == Models::Text).then(|| Target {
-            state: state.clone(),
-            call: call.clone(),
-            model: model.clone(),
-            adapters: Vec::new(),
-            errors: ErrorShape::Other,
-        });
-        let job = Job { state, call, model: model.clone(), text, format, has_header: false };
+        let (mut call, model) = (Call::new(Protocol::Other, |_| None), self.model.clone());
+        call.id = format!("line {}", offset + 1);
+        let call = Arc::new(call);
+        let job = Job::new(self.state.clone(), call.clone(), (model.clone(), None), format)?;
         let (size, width) = (piece.len(), width.clone());
         let split = move || {
-            let text = text::decode(&piece).map_err(|_| {
-                let line =
-                    offset + text::line_at(&piece, encoding_rs::Encoding::utf8_valid_up_to(&piece));
-                Error::bad_input(format!("line {line} is not UTF-8 text; save it as UTF-8"))
-            })?;
+            let text = text::decode_after(offset, &piece)?;
             let mut sheet: Sheet = Job::split(&text, format, false, &model, &width)?;
             sheet.records.iter_mut().for_each(|record| record.line += offset);
             Ok(sheet)
@@ -77,7 +63,6 @@ impl Offline {
         // The first piece is split before any other is begun.
         let sheet = if offset == 0 { split()? } else { self.state.pool.run(size, split).await? };
         let timeout = &self.model.settings.request_timeout;
-        exchange::within(&self.state, &job.call, timeout, job.answer_sheet(sheet, reply_format))
-            .await
+        exchange::within(&self.state, &call, timeout, job.answer_sheet(sheet, reply_format)).await
     }
 }

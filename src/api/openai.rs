@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use actix_web::{HttpRequest, HttpResponse, web};
+use actix_web::{HttpRequest, HttpResponse, http::Method, web};
 use serde_json::json;
 
 use super::{
     Shared,
     call::Call,
-    errors::ErrorShape,
     exchange,
-    generation::{self, Target},
-    route,
+    generation::Target,
+    routes::{Routes, about},
 };
 use crate::{
     codec::generation::{Exchange, Fields, openai},
@@ -23,16 +22,29 @@ use crate::{
 /// A longer list of adapters is cut short; `/adapters` has pages.
 const MAX_LISTED: usize = 10_000;
 
-pub fn routes(config: &mut web::ServiceConfig) {
-    let both = |end| route([&format!("/v1/{end}"), &format!("/openai/v1/{end}")]);
-    config
-        .service(both("chat/completions").post(async |state, call, http, payload| {
-            generate(state, call, http, payload, openai::chat).await
-        }))
-        .service(both("completions").post(async |state, call, http, payload| {
-            generate(state, call, http, payload, openai::completion).await
-        }))
-        .service(both("models").get(models));
+pub fn routes(routes: &mut Routes) {
+    let both = |end| [format!("/v1/{end}"), format!("/openai/v1/{end}")];
+    for (end, decode, about) in [
+        (
+            "chat/completions",
+            openai::chat as fn(_) -> _,
+            about("Continue a chat", "Choices").taking("Chat"),
+        ),
+        (
+            "completions",
+            openai::completion,
+            about("Continue a prompt", "Choices").taking("Completion"),
+        ),
+    ] {
+        let handler =
+            move |state, call, http, payload| generate(state, call, http, payload, decode);
+        routes.at(both(end)).on(Method::POST, handler, about);
+    }
+    routes.at(both("models")).on(
+        Method::GET,
+        models,
+        about("Models and adapters, for OpenAI and KServe", "ModelNames"),
+    );
 }
 
 async fn generate(
@@ -43,9 +55,9 @@ async fn generate(
     decode: fn(Fields) -> Result<Exchange>,
 ) -> Result<HttpResponse> {
     let decode = move |body: bytes::Bytes| decode(Fields::parse(&body)?);
-    let mut exchange = generation::decode(&state, &call, &http, payload, decode).await?;
+    let mut exchange = exchange::decode(&state, &call, (&http, payload), decode).await?;
     // TGI's own examples give every model this name.
-    let is_tgi = |model: &Arc<Model>| model.settings.text.format == Some(InvocationsFormat::Tgi);
+    let is_tgi = |model: Arc<Model>| model.settings.text.format == Some(InvocationsFormat::Tgi);
     let is_placeholder = |name: &str| {
         name.is_empty() || (name == "tgi" && state.registry.default_model().is_ok_and(is_tgi))
     };
@@ -53,7 +65,7 @@ async fn generate(
         Some(name) => exchange::resolve(&state, &call, name, None).await?,
         None => (state.registry.default_model()?, None),
     };
-    let target = Target::new(state.clone(), call.into_inner(), &http, found, ErrorShape::OpenAi)?;
+    let target = Target::new(state.clone(), call.into_inner(), found)?;
     target.choose_adapters(&mut exchange, None)?;
     target.answer(exchange, StreamFormat::Events).await
 }
@@ -69,6 +81,6 @@ async fn models(state: Shared) -> HttpResponse {
             adapters.map(|(name, known)| entry(&name, Some(&known.source), Some(&model.name))),
         );
     }
-    let names: Vec<_> = state.registry.names().collect();
+    let names = state.registry.names();
     HttpResponse::Ok().json(json!({"object": "list", "data": data, "models": names}))
 }

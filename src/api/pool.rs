@@ -28,7 +28,7 @@ impl Pool {
     ) -> Result<T> {
         let full = |_| {
             Error::new(
-                Kind::Unavailable,
+                Kind::Full,
                 "too many large bodies wait to be decoded (--max-queue raises the limit)",
             )
         };

@@ -7,31 +7,34 @@ use std::{
     time::Duration,
 };
 
-use actix_web::{HttpRequest, HttpResponse, web};
+use actix_web::HttpResponse;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
 use super::{
     Shared, State,
+    body::Source,
     call::Call,
     exchange,
-    generation::{self, Target},
+    generation::Target,
     media::{Accept, ContentType},
     sagemaker_text,
 };
 use crate::{
     codec::{
-        self, CsvHeader, Format, Framing, Hints,
+        self, CsvHeader, Format, Framing,
         generation::invocations,
         records::{Content, Sheet},
     },
     config::Models,
     error::{Error, Kind, Result},
-    registry::Model,
+    registry::{Model, Resolved},
     servable::{Form, Response},
     text,
 };
 
+/// Outside a job, where the platform sets the size.
+const MAX_TEXT_RECORDS: usize = 100_000;
 const QUEUE_RETRY: Duration = Duration::from_millis(10);
 
 /// The format of the body, if it is to be read as records.
@@ -61,44 +64,61 @@ impl AddAssign for Tally {
 }
 
 pub struct Job {
-    pub state: Shared,
-    pub call: Arc<Call>,
-    pub model: Arc<Model>,
+    state: Shared,
+    call: Arc<Call>,
+    model: Arc<Model>,
     /// For a model that generates text.
-    pub text: Option<Target>,
-    pub format: Format,
-    pub has_header: bool,
+    text: Option<Target>,
+    format: Format,
 }
 
 impl Job {
+    pub fn new(state: Shared, call: Arc<Call>, found: Resolved, format: Format) -> Result<Self> {
+        if found.0.kind == Models::Text {
+            return Ok(Self::of_text(Target::new(state, call, found)?, format));
+        }
+        exchange::refuse_adapter(call.adapters.first().map(String::as_str))?;
+        Ok(Self { state, call, model: found.0, text: None, format })
+    }
+
+    pub fn of_text(target: Target, format: Format) -> Self {
+        let (state, call, model) =
+            (target.state.clone(), target.call.clone(), target.model.clone());
+        Self { state, call, model, text: Some(target), format }
+    }
+
     pub async fn answer(
         self,
-        http: &HttpRequest,
-        payload: web::Payload,
+        body: impl Source,
+        has_header: bool,
         accept: Option<&str>,
     ) -> Result<HttpResponse> {
-        let (state, model) = (&self.state, &self.model);
-        self.call.model.get_or_init(|| model.clone());
-        if self.text.is_none() {
-            exchange::refuse_adapter(
-                exchange::adapters_outside_body(http).first().map(String::as_str),
-            )?;
-        }
-        let default = state
-            .settings
-            .default_accept
-            .filter(|&format| format != Format::Npy)
-            .unwrap_or(self.format);
-        let (reply_format, media_type) =
-            Accept::parse(accept)?.choose(default, |format| format != Format::Npy)?;
-
-        let (format, is_present, own) = (self.format, self.has_header, model.clone());
+        let default = self.state.settings.default_accept.filter(|&format| format != Format::Npy);
+        let chosen = Accept::parse(accept)?
+            .choose(default.unwrap_or(self.format), |format| format != Format::Npy)?;
+        let (format, model) = (self.format, self.model.clone());
         let split = move |body: Bytes| {
-            Self::split(&text::decode(&body)?, format, is_present, &own, &OnceLock::new())
+            Self::split(&text::decode(&body)?, format, has_header, &model, &OnceLock::new())
         };
-        let sheet = generation::decode(state, &self.call, http, payload, split).await?;
+        self.reply(exchange::decode(&self.state, &self.call, body, split).await?, chosen).await
+    }
+
+    pub async fn reply(
+        &self,
+        sheet: Sheet,
+        (format, media_type): (Format, &str),
+    ) -> Result<HttpResponse> {
+        if self.text.is_some()
+            && sheet.records.len() > MAX_TEXT_RECORDS
+            && !self.state.settings.platform.is_batch_job
+        {
+            return Err(Error::new(
+                Kind::TooLarge,
+                format!("a body has at most {MAX_TEXT_RECORDS} lines of text"),
+            ));
+        }
         let (body, _) =
-            exchange::within_longest(state, &self.call, self.answer_sheet(sheet, reply_format))
+            exchange::within_longest(&self.state, &self.call, self.answer_sheet(sheet, format))
                 .await?;
         Ok(HttpResponse::Ok().content_type(media_type).body(body))
     }
@@ -153,12 +173,11 @@ impl Job {
     /// Marks the record, or fails the body, if the fault is the record's own.
     fn blame(&self, line: usize, error: Error) -> Result<Content> {
         // An undeclared header would be marked in every file, and shift nothing, but hide a mistake.
-        let is_header = line == 1 && error.message.contains("--csv-header");
-        match error.kind {
-            Kind::BadInput | Kind::NotFound if self.model.settings.records.marks && !is_header => {
-                Ok(Content::Bad(error))
-            }
-            _ => Err(error.at(format_args!("line {line}"))),
+        let is_own = matches!(error.kind, Kind::BadInput | Kind::NotFound)
+            || (error.kind == Kind::StrayHeader && line > 1);
+        match is_own && self.model.settings.records.marks {
+            true => Ok(Content::Bad(error)),
+            false => Err(error.at(format_args!("line {line}"))),
         }
     }
 
@@ -166,9 +185,7 @@ impl Job {
     async fn patiently<T>(&self, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
         loop {
             match attempt().await {
-                Err(error)
-                    if error.kind == Kind::Unavailable && error.message.contains("--max-queue") =>
-                {
+                Err(error) if error.kind == Kind::Full => {
                     tokio::time::sleep(QUEUE_RETRY).await;
                 }
                 outcome => return outcome,
@@ -202,7 +219,7 @@ impl Job {
                     Err(error) => self.blame(record.line, error)?,
                 };
             }
-            Ok(())
+            Ok::<_, Error>(())
         });
         let mut answers = answers.buffer_unordered(target.at_once());
         while let Some(outcome) = answers.next().await {
@@ -240,7 +257,10 @@ impl Job {
                     runs.extend(doubts.drain(..).rev().map(|(run, _)| run));
                 }
                 Err(error)
-                    if !matches!(error.kind, Kind::BadInput | Kind::Internal | Kind::NotFound) =>
+                    if !matches!(
+                        error.kind,
+                        Kind::BadInput | Kind::StrayHeader | Kind::Internal | Kind::NotFound
+                    ) =>
                 {
                     return Err(error);
                 }
@@ -277,14 +297,12 @@ impl Job {
     ) -> Result<(Vec<Vec<u8>>, Vec<String>)> {
         let by_line = |format| if format == Format::Csv { format } else { Format::JsonLines };
         let (model, format, size) = (self.model.clone(), by_line(self.format), body.len());
-        let decode = move || {
-            let datatype_of = &|name: &str, position| model.servable.datatype_of(name, position);
-            codec::decode(format, &body, Hints { datatype_of, csv_header: CsvHeader::default() })
-        };
+        let decode =
+            move || codec::decode_for(&*model.servable, format, &body, CsvHeader::default());
         let mut decoded = self.state.pool.run(size, decode).await?;
         exchange::refuse_adapter(decoded.options.adapter.as_deref())?;
         decoded.request.form = Form::SeparateRecords;
-        let deadline = self.call.started + self.model.settings.request_timeout.value;
+        let deadline = self.call.deadline(&self.model);
         let response =
             with_rows(self.model.servable.infer(decoded.request, deadline).await?, count)?;
 

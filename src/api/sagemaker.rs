@@ -2,26 +2,31 @@
 
 use std::sync::Arc;
 
-use actix_web::{HttpRequest, HttpResponse, http::header::HeaderName, web};
+use actix_web::{
+    HttpRequest, HttpResponse,
+    http::{Method, header::HeaderName},
+    web,
+};
 use bytes::Bytes;
 use serde_json::json;
 
 use super::{
     Shared,
     call::Call,
-    errors::ErrorShape,
     exchange::{self, Dialect},
     generation::Target,
-    header,
+    header, in_path,
     media::{self, Accept, ContentType},
+    name_in_path,
     records::{self, Job},
-    route, sagemaker_text,
+    routes::{Routes, about},
+    sagemaker_text,
 };
 use crate::{
-    codec::{self, CsvHeader, Encoded, Format, Framing, Hints},
+    codec::{self, CsvHeader, Encoded, Format, Framing},
     config::Models,
     error::{Error, Result},
-    registry::{Model, Registry},
+    registry::{Model, Registry, Resolved},
     servable::{Form, Request, Response},
 };
 
@@ -29,14 +34,27 @@ pub const INFERENCE_ID: &str = "x-amzn-sagemaker-inference-id";
 const TARGET_MODEL: &str = "x-amzn-sagemaker-target-model";
 const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
 
-pub fn routes(config: &mut web::ServiceConfig) {
-    config
-        .service(
-            route(["/invocations", "/predictions/{name}", "/predictions/{name}/{version}"])
-                .post(invocations),
-        )
-        .service(route(["/execution-parameters"]).get(execution_parameters))
-        .service(route(["/ping"]).get(ping).head(ping).post(ping));
+pub fn routes(routes: &mut Routes) {
+    let invocation = about("Run a model", "Invocation").taking("Invocation").with(&[
+        "TargetModel",
+        "AdapterHeader",
+        "Adapter",
+    ]);
+    routes.at(["/invocations", "/predictions/{name}", "/predictions/{name}/{version}"]).on(
+        Method::POST,
+        invocations,
+        invocation,
+    );
+    routes.at(["/models/{name}/invoke"]).on(Method::POST, invoke, invocation);
+    routes.at(["/execution-parameters"]).on(
+        Method::GET,
+        execution_parameters,
+        about("Sizes for a batch transform job", "ExecutionParameters"),
+    );
+    let place = routes.at(["/ping"]);
+    for method in [Method::GET, Method::HEAD, Method::POST] {
+        place.on(method, ping, about("Readiness", "Status"));
+    }
 }
 
 pub fn is_health(path: &str) -> bool {
@@ -51,7 +69,7 @@ async fn ping(state: Shared) -> Result<HttpResponse> {
 /// Sizes that let a batch transform job's requests finish in time.
 async fn execution_parameters(state: Shared) -> HttpResponse {
     let settings = &state.settings;
-    let is_text = state.registry.all().any(|model| model.kind == Models::Text);
+    let is_text = state.registry.all().iter().any(|model| model.kind == Models::Text);
     let (payload, concurrency) = if is_text { (1, 1) } else { (6, 2 * settings.threads as u64) };
     let payload = payload.min(settings.max_request_size.value.0 >> 20);
     let (concurrency, strategy, payload) = settings.platform.job.offer(payload, concurrency);
@@ -64,38 +82,54 @@ async fn invocations(
     http: HttpRequest,
     payload: web::Payload,
 ) -> Result<HttpResponse> {
-    let named = http.match_info().get("name").or_else(|| header(&http, TARGET_MODEL));
+    let named = in_path(&http, "name").or_else(|| header(&http, TARGET_MODEL).map(str::to_owned));
     let found = match named {
         Some(name) => {
-            exchange::resolve(&state, &call, name, http.match_info().get("version")).await?
+            exchange::resolve(&state, &call, &name, http.match_info().get("version")).await?
         }
         None => (state.registry.default_model()?, None),
     };
-    let (model, call, [content_type, accept]) = (found.0, call.into_inner(), media_headers(&http));
-    call.model.get_or_init(|| model.clone());
+    answer(state, call.into_inner(), found, http, payload).await
+}
+
+/// SageMaker loads the model on a 404, so nothing else may answer to its name.
+async fn invoke(
+    state: Shared,
+    call: web::ReqData<Arc<Call>>,
+    http: HttpRequest,
+    payload: web::Payload,
+) -> Result<HttpResponse> {
+    let found = (state.registry.get(&name_in_path(&http), None)?, None);
+    answer(state, call.into_inner(), found, http, payload).await
+}
+
+async fn answer(
+    state: Shared,
+    call: Arc<Call>,
+    found: Resolved,
+    http: HttpRequest,
+    payload: web::Payload,
+) -> Result<HttpResponse> {
+    let (model, [content_type, accept]) =
+        (call.model.get_or_init(|| found.0.clone()), media_headers(&http));
     refuse_session(&http)?;
-    let text = (model.kind == Models::Text)
-        .then(|| Target::new(state.clone(), call.clone(), &http, found, ErrorShape::SageMaker));
-    let given = media::content_type(content_type).unwrap_or_default();
-    let mut response = match (records::format_of(&state, model, &given), text.transpose()?) {
-        (Some(format), text) => {
-            let job = Job {
-                state: state.clone(),
-                call,
-                model: model.clone(),
-                text,
-                format,
-                has_header: given.has_header,
-            };
-            job.answer(&http, payload, accept).await?
+    let (given, body) = (media::content_type(content_type), (&http, payload));
+    let as_records = given
+        .as_ref()
+        .ok()
+        .and_then(|given| Some((records::format_of(&state, model, given)?, given.has_header)));
+    let mut response = match as_records {
+        Some((format, has_header)) => {
+            Job::new(state, call.clone(), found, format)?.answer(body, has_header, accept).await?
         }
-        (None, Some(target)) => {
-            sagemaker_text::answer(target, &http, payload, [content_type, accept]).await?
+        None if model.kind == Models::Text => {
+            let target = Target::new(state, call.clone(), found)?;
+            sagemaker_text::answer(target, body, [content_type, accept]).await?
         }
-        (None, None) => {
-            let dialect = Invocation::from_headers(&http, &state);
+        None => {
+            let dialect = given.and_then(|given| Invocation::new(given, accept, &state));
             let (body, media_type) =
-                exchange::run(&state, model, call, &http, payload, dialect).await?;
+                exchange::run(&state, model, call.clone(), body, dialect).await?;
             HttpResponse::Ok().content_type(media_type).body(body)
         }
     };
@@ -138,10 +172,9 @@ struct Plan {
 }
 
 impl Invocation {
-    fn from_headers(http: &HttpRequest, state: &Shared) -> Result<Self> {
-        let [content_type, accept] = media_headers(http);
+    fn new(content_type: ContentType, accept: Option<&str>, state: &Shared) -> Result<Self> {
         Ok(Self {
-            content_type: media::content_type(content_type)?,
+            content_type,
             accept: Accept::parse(accept)?,
             default_accept: state.settings.default_accept,
             registry: state.registry.clone(),
@@ -160,15 +193,11 @@ impl Dialect for Invocation {
             names: model.settings.csv_header.as_deref(),
             is_present: self.content_type.has_header,
         };
-        let hints = Hints {
-            datatype_of: &|name, position| model.servable.datatype_of(name, position),
-            csv_header,
-        };
-        let codec::Decoded { request, framing, options } = codec::decode(format, &body, hints)?;
+        let codec::Decoded { request, framing, options } =
+            codec::decode_for(&*model.servable, format, &body, csv_header)?;
         exchange::refuse_adapter(options.adapter.as_deref())?;
-        if let Some(other) = options
-            .model
-            .filter(|name| *name != model.name && self.registry.get(name, None).is_ok())
+        if let Some(other) =
+            options.model.filter(|name| *name != model.name && self.registry.has(name))
         {
             return Err(Error::bad_input(format!(
                 "to reach model {other}, name it in X-Amzn-SageMaker-Target-Model"

@@ -1,26 +1,34 @@
 //! `/invocations` for a model that generates text.
 
-use actix_web::{HttpRequest, HttpResponse, web};
+use actix_web::HttpResponse;
 use bytes::Bytes;
 
 use super::{
-    generation::{self, Target},
+    body::Source,
+    exchange,
+    generation::Target,
     media::{self, Accept},
+    records::Job,
 };
 use crate::{
     codec::{
-        Format,
+        self, Format,
         generation::{Exchange, Fields, invocations},
+        records::{Sheet, has_several_lines},
     },
     config::{InvocationsFormat, StreamFormat},
     error::{Error, Kind, Result},
     text,
 };
 
+enum Decoded {
+    One(Exchange),
+    Lines(Sheet),
+}
+
 pub async fn answer(
     target: Target,
-    http: &HttpRequest,
-    payload: web::Payload,
+    body: impl Source,
     [content_type, accept]: [Option<&str>; 2],
 ) -> Result<HttpResponse> {
     let settings = &target.model.settings.text;
@@ -36,30 +44,39 @@ pub async fn answer(
             return Err(Error::new(Kind::UnsupportedMedia, message));
         }
     };
-    // Browsers send JSON as text/plain.
-    let has_prompt = |body: &[u8]| {
-        Fields::parse(body)
-            .is_ok_and(|fields| ["inputs", "messages", "prompt"].iter().any(|key| fields.has(key)))
+    let decode = move |body: Bytes| {
+        let text = text::decode(&body)?;
+        let value = match is_plain {
+            // Browsers send JSON as text/plain.
+            true => match Fields::parse(&body) {
+                Ok(fields)
+                    if ["inputs", "messages", "prompt"].iter().any(|key| fields.has(key)) =>
+                {
+                    fields.into_value()
+                }
+                _ => text.into(),
+            },
+            false if text.trim().is_empty() => return Err(Error::bad_input("the body is empty")),
+            false if format == Format::JsonLines || has_several_lines(&text) => {
+                return Ok(Decoded::Lines(Sheet::from_json(&text)));
+            }
+            false => codec::parse_json(&text)?,
+        };
+        invocations::decode_value(value, shape).map(Decoded::One)
     };
-    let decode = move |body: Bytes| match is_plain && !has_prompt(&body) {
-        true => Ok(vec![(None, invocations::decode_value(text::decode(&body)?.into(), shape)?)]),
-        false => invocations::decode(&body, format == Format::JsonLines, shape),
-    };
-    let mut exchanges =
-        generation::decode(&target.state, &target.call, http, payload, decode).await?;
-    for (line, exchange) in &mut exchanges {
-        let chosen = adapter_in_model_field(&target, exchange)
-            .await
-            .and_then(|name| target.choose_adapters(exchange, name));
-        chosen.map_err(|error| {
-            line.iter().fold(error, |error, line| error.at(format_args!("line {line}")))
-        })?;
-    }
-
-    let is_streamed = exchanges.iter().any(|(_, exchange)| exchange.is_streamed);
     let media_type =
         accept.choose(format, |format| matches!(format, Format::Json | Format::JsonLines));
-    let media_type = if is_streamed { format.media_type() } else { media_type?.1 };
+    let mut exchange = match exchange::decode(&target.state, &target.call, body, decode).await? {
+        Decoded::One(exchange) => exchange,
+        Decoded::Lines(sheet) => {
+            return Job::of_text(target, Format::JsonLines).reply(sheet, media_type?).await;
+        }
+    };
+    let named = adapter_in_model_field(&target, &exchange).await?;
+    target.choose_adapters(&mut exchange, named)?;
+    if !exchange.is_streamed {
+        media_type?;
+    }
     let stream_format = match settings.stream_format {
         _ if accept.names(&["text/event-stream"]) => StreamFormat::Events,
         _ if accept.names(Format::JsonLines.media_types()) => StreamFormat::JsonLines,
@@ -67,14 +84,7 @@ pub async fn answer(
         None if shape == InvocationsFormat::Lmi => StreamFormat::JsonLines,
         None => StreamFormat::Events,
     };
-    match exchanges.pop_if(|(line, _)| line.is_none()) {
-        Some((_, exchange)) => target.answer(exchange, stream_format).await,
-        None => {
-            let records =
-                exchanges.into_iter().map(|(line, exchange)| (line.unwrap_or(1), exchange));
-            target.answer_lines(records.collect(), media_type).await
-        }
-    }
+    target.answer(exchange, stream_format).await
 }
 
 /// Clients put anything in `model`, so an unknown name matters only where it could be a mistyped

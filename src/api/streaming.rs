@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, fmt::Display, io::Write};
 
-use actix_web::{HttpResponse, HttpResponseBuilder, ResponseError};
+use actix_web::{HttpResponse, ResponseError};
 use bytes::Bytes;
 use futures_util::stream;
 
@@ -33,12 +33,7 @@ struct Stream {
     chunk: Vec<u8>,
 }
 
-pub fn respond(
-    response: &mut HttpResponseBuilder,
-    format: StreamFormat,
-    source: Source,
-    first: Event,
-) -> HttpResponse {
+pub fn respond(format: StreamFormat, source: Source, first: Event) -> HttpResponse {
     let unfinished = source.generation.completions.len();
     let start = Stream { source, format, first: Some(first), unfinished, chunk: Vec::new() };
     let chunks = stream::unfold(start, async |mut stream| {
@@ -48,6 +43,7 @@ pub fn respond(
         StreamFormat::Events => "text/event-stream; charset=utf-8",
         StreamFormat::JsonLines => "application/jsonlines",
     };
+    let mut response = HttpResponse::Ok();
     response.content_type(media_type).insert_header(("cache-control", "no-cache"));
     response.insert_header(("x-accel-buffering", "no")).streaming(chunks)
 }
@@ -94,7 +90,7 @@ impl Stream {
 
     /// The status has gone out as 200, so the error is the last event.
     fn fail(&mut self, error: &Error) {
-        let Target { state, call, model, errors, .. } = &self.source.target;
+        let Target { call, model, .. } = &self.source.target;
         let status = error.status_code().as_u16();
         tracing::warn!(
             id = call.id,
@@ -103,9 +99,9 @@ impl Stream {
             error = error.redacted(),
             "request failed while it streamed"
         );
-        state.metrics.count_error(Some(&model.metrics), errors.protocol(), status);
+        model.metrics.requests.count_error(call.protocol.name(), status);
         self.unfinished = 0;
-        self.write(errors.body(error, true));
+        self.write(call.protocol.body(error, true));
     }
 
     fn write(&mut self, piece: impl Display) {

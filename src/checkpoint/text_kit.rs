@@ -77,7 +77,7 @@ impl TextKit {
             Ok(None) => Err(Error::bad_input(
                 "this model has no chat template; send a prompt, or add a chat_template.jinja",
             )),
-            Err(failure) => Err(Error::bad_input(failure.in_one_line())),
+            Err(failure) => Err(failure.clone().into()),
         }
     }
 

@@ -15,11 +15,14 @@ use crate::{
 pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
     let registry = registry::load_all(&settings, &Metrics::new(), &Arc::default()).await?;
     let mut lines = Vec::new();
+    lines.extend(
+        settings.multi_model.then(|| "a multi-model server starts with no model".to_owned()),
+    );
     for model in registry.all() {
-        lines.extend(report(model, &settings));
+        lines.extend(report(&model, &settings));
     }
     lines.extend(
-        resident_memory()
+        registry::resident_memory()
             .map(|memory| format!("memory: {memory} resident with every model loaded")),
     );
     // A closed pipe is the reader's choice.
@@ -112,11 +115,4 @@ fn generation_facts(model: &Model, facts: &Facts) -> Vec<(&'static str, String)>
         ("KV cache", format!("grows up to {kv_cache}")),
         ("adapters", if names.is_empty() { "none".into() } else { listed(names) }),
     ]
-}
-
-fn resident_memory() -> Option<Size> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kilobytes =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.split_whitespace().next()?;
-    Some(Size(kilobytes.parse::<u64>().ok()? << 10))
 }

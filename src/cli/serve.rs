@@ -25,22 +25,16 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
 
     let (metrics, health) = (Metrics::new(), Arc::new(Health::default()));
     let registry = tokio::select! {
-        registry = registry::load_all(&settings, &metrics, &health) => Arc::new(registry?),
+        registry = registry::load_all(&settings, &metrics, &health) => registry?,
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
     };
 
     // Only now, because KServe's default probe takes an open port for a ready model.
-    let server = Server::start(settings.clone(), registry.clone(), metrics, health.clone())
-        .map_err(|error| {
-            Failure::new(format!(
-                "cannot listen on {}:{}: {error}",
-                settings.host, settings.http_port
-            ))
-            .line("choose another --host or --http-port")
-        })?;
+    let server = Server::start(settings.clone(), registry.clone(), metrics, health.clone())?;
+    let grpc_address = server.grpc_address.map(|address| address.to_string());
     let models = crate::error::listed(registry.names());
-    tracing::info!(address = %server.address, models, threads = settings.threads, "ready");
+    tracing::info!(address = %server.address, grpc_address, models, threads = settings.threads, "ready");
     if settings.platform.is_sagemaker {
         tokio::spawn(summary::log_every_minute(registry.clone()));
     }

@@ -13,12 +13,20 @@ pub async fn log_every_minute(registry: Arc<Registry>) {
         tokio::time::sleep(Duration::from_secs(60)).await;
         for model in registry.all() {
             let metrics = &model.metrics;
-            let generation = metrics.generation.as_ref();
+            let (answered, failed) = (
+                metrics.requests.answered.swap(0, Relaxed),
+                metrics.requests.failed.swap(0, Relaxed),
+            );
+            // A multi-model endpoint may hold thousands.
+            if !registry.has_default() && answered + failed == 0 {
+                continue;
+            }
+            let generation = metrics.generation.get();
             tracing::info!(
                 model = model.name,
                 version = model.version,
-                answered = metrics.answered.swap(0, Relaxed),
-                failed = metrics.failed.swap(0, Relaxed),
+                answered,
+                failed,
                 queue_depth = metrics.queue_depth.get(),
                 mean_batch_rows = rounded(metrics.batch_rows.take_mean()),
                 mean_queue_ms = rounded(1e3 * metrics.queue.take_mean()),
@@ -27,7 +35,7 @@ pub async fn log_every_minute(registry: Arc<Registry>) {
                     generation.map(|own| rounded(1e3 * own.first_token.take_mean())),
                 mean_tokens_per_second = generation.map(|own| rounded(own.token_rate.take_mean())),
                 kv_cache_used_tokens = generation.map(|own| own.cache_used.get()),
-                adapters_resident = generation.map(|own| own.adapters_resident.get()),
+                adapters_resident = metrics.adapters.get().map(|own| own.resident.get()),
                 "the last minute"
             );
         }

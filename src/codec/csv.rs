@@ -7,7 +7,7 @@ use super::{
     numbers::{Numbers, is_number},
 };
 use crate::{
-    error::{Error, Result, quoted},
+    error::{Error, Kind, Result, quoted},
     servable::Form,
     text,
 };
@@ -182,11 +182,12 @@ fn is_header<'a>(
     match header.names {
         None if header.is_present => Ok(true),
         Some(names) if cells.clone().eq(names) => Ok(true),
-        Some(names) if looks_like_one || header.is_present => Err(Error::bad_input(format!(
-            "this is not the header that --csv-header declares, {}",
-            names.join(",")
-        ))),
-        None if looks_like_one => Err(Error::bad_input(
+        Some(names) if looks_like_one || header.is_present => Err(Error::new(
+            Kind::StrayHeader,
+            format!("this is not the header that --csv-header declares, {}", names.join(",")),
+        )),
+        None if looks_like_one => Err(Error::new(
+            Kind::StrayHeader,
             "this looks like a header, not numbers; remove it, or declare it with --csv-header \
              or with Content-Type: text/csv; header=present",
         )),

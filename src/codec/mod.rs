@@ -16,12 +16,12 @@ mod write;
 
 use bytes::Bytes;
 
-pub use json::Options;
+pub use json::{Options, parse as parse_json};
 pub use write::{column_names_of, predictions};
 
 use crate::{
     error::{Error, Result},
-    servable::{Form, Input, Request, Response, Values},
+    servable::{Form, Input, Request, Response, Servable, Values},
     tensor::Datatype,
     text,
 };
@@ -126,6 +126,20 @@ pub fn decode(format: Format, body: &Bytes, hints: Hints<'_>) -> Result<Decoded>
         Format::Csv => csv::decode(&text::decode(body)?, hints),
         Format::Npy => Ok(Decoded::unnamed(Values::typed(npy::decode(body)?), Form::Arrays)),
     }
+}
+
+/// The same, with the datatypes that `model` is known to take.
+pub fn decode_for(
+    model: &dyn Servable,
+    format: Format,
+    body: &Bytes,
+    csv_header: CsvHeader<'_>,
+) -> Result<Decoded> {
+    decode(
+        format,
+        body,
+        Hints { datatype_of: &|name, position| model.datatype_of(name, position), csv_header },
+    )
 }
 
 /// Whether `format` can hold this response.

@@ -46,6 +46,17 @@ fn lines(text: &str) -> impl Iterator<Item = (usize, Result<&str>)> + Clone {
     )
 }
 
+fn is_whole(text: &str) -> bool {
+    parse::<IgnoredAny>(text).is_ok()
+}
+
+/// Whether a body that calls itself JSON is JSON Lines.
+pub fn has_several_lines(text: &str) -> bool {
+    let mut lines = lines(text);
+    let first = lines.next().and_then(|(_, line)| line.ok());
+    lines.next().is_some() && first.is_some_and(is_whole)
+}
+
 impl Sheet {
     pub fn from_json(text: &str) -> Self {
         let record = |(line, text): (usize, Result<&str>)| Record {
@@ -53,7 +64,6 @@ impl Sheet {
             ids: Vec::new(),
             content: text.map_or_else(Content::Bad, |text| Content::Input(text.to_owned())),
         };
-        let is_whole = |text: &str| parse::<IgnoredAny>(text).is_ok();
         let is_one_document = !is_whole(text.lines().next().unwrap_or_default()) && is_whole(text);
         let records = match is_one_document {
             true => vec![record((1, Ok(&text.replace(['\r', '\n'], " "))))],

@@ -102,11 +102,7 @@ pub fn decode(
         note_id(id);
     }
     let outputs = outputs.unwrap_or_default();
-    if inputs.len().max(outputs.len()) > MAX_INPUTS {
-        return Err(Error::bad_input(format!(
-            "a request names at most {MAX_INPUTS} inputs and as many outputs"
-        )));
-    }
+    check_counts(inputs.len(), outputs.len())?;
 
     let mut parameters = parameters.unwrap_or_default();
     let adapter = parameters.take::<String>("adapter")?.filter(|name| !name.is_empty());
@@ -131,6 +127,13 @@ pub fn decode(
     let inputs = inputs.into_iter().map(read).collect::<Result<_>>()?;
     check_nothing_follows(&binary)?;
     Ok(Decoded { request: Request { inputs, form: Form::Shaped }, adapter, wanted })
+}
+
+pub fn check_counts(inputs: usize, outputs: usize) -> Result<()> {
+    let too_many = || {
+        Error::bad_input(format!("a request names at most {MAX_INPUTS} inputs and as many outputs"))
+    };
+    (inputs.max(outputs) <= MAX_INPUTS).then_some(()).ok_or_else(too_many)
 }
 
 /// The JSON, and the binary tensors after it.

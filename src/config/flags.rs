@@ -5,6 +5,7 @@ use clap::{Arg, ArgAction, ArgMatches};
 use super::{
     Layers,
     table::{SETTINGS, Setting},
+    values,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,17 +24,15 @@ const TRANSFORM_FLAGS: [(&str, &str, &str); 4] = [
 ];
 
 /// KServe's own servers take these, so existing InferenceServices pass them.
-const KSERVE_FLAGS: [&str; 20] = [
+const KSERVE_FLAGS: [&str; 18] = [
     "access-log-format",
     "configure-logging",
     "enable-docs-url",
-    "enable-grpc",
     "enable-latency-logging",
     "enable-predictor-health-check",
     "event-loop",
     "grpc-max-receive-message-length",
     "grpc-max-send-message-length",
-    "grpc-port",
     "log-config-file",
     "max-asyncio-workers",
     "max-threads",
@@ -109,6 +108,14 @@ fn subcommand(name: &'static str, about: &'static str) -> clap::Command {
         .args_override_self(true)
         .arg(model)
         .args(SETTINGS.iter().map(flag))
+        .arg(
+            Arg::new("enable-grpc")
+                .long("enable-grpc")
+                .num_args(0..=1)
+                .default_missing_value("true")
+                .value_parser(values::boolean)
+                .hide(true),
+        )
         .args(KSERVE_FLAGS.map(|name| Arg::new(name).long(name).num_args(0..=1).hide(true)))
 }
 
@@ -141,6 +148,11 @@ fn collect(matches: &ArgMatches) -> Layers {
     let value = |name| matches.get_one::<String>(name).map_or("", String::as_str);
     if matches.index_of("MODEL") > matches.index_of("model-dir") {
         layers.add("model-dir", value("MODEL"), "MODEL");
+    }
+    match matches.get_one::<bool>("enable-grpc") {
+        Some(true) => layers.set_default("grpc-port", "8081"),
+        Some(false) => layers.add("grpc-port", "off", "--enable-grpc"),
+        None => {}
     }
     for setting in SETTINGS {
         for value in matches.get_many::<String>(setting.name).into_iter().flatten() {

@@ -30,8 +30,10 @@ pub struct Settings {
     pub model_name: Option<String>,
     pub default_model: Option<String>,
     pub example_if_empty: bool,
+    pub multi_model: bool,
     pub host: String,
     pub http_port: u16,
+    pub grpc_port: Option<u16>,
     pub max_request_size: Limit<Size>,
     pub default_accept: Option<Format>,
     pub shutdown_delay: Duration,
@@ -44,8 +46,8 @@ pub struct Settings {
     pub cache_dir: Option<PathBuf>,
     pub cache_size: Size,
     pub api_key: Option<String>,
-    /// For fetching the source, before any `berth.toml` can be read.
-    pub load_timeout: Limit<Duration>,
+    /// For where no model's own `berth.toml` can be read yet.
+    pub usual: ModelSettings,
     pub platform: Platform,
     pub layers: Layers,
 }
@@ -100,8 +102,6 @@ impl LogSettings {
 
 impl Settings {
     pub fn read(layers: Layers, platform: Platform) -> Result<Self, Failure> {
-        // A mistake in these should not wait for a download.
-        let model = ModelSettings::read(layers.clone())?;
         Ok(Self {
             model_dir: layers.optional("model-dir", values::text)?,
             model_name: layers.optional("model-name", values::model_name)?,
@@ -109,6 +109,8 @@ impl Settings {
             example_if_empty: layers.required("example-if-empty", values::boolean)?,
             host: layers.required("host", values::text)?,
             http_port: layers.required("http-port", values::port)?,
+            grpc_port: layers.required("grpc-port", values::port_or_off)?,
+            multi_model: layers.required("multi-model", values::boolean)?,
             max_request_size: layers.limit("max-request-size", values::size)?,
             default_accept: layers.optional("default-accept", values::format)?,
             shutdown_delay: layers.required("shutdown-delay", values::duration)?,
@@ -121,7 +123,7 @@ impl Settings {
             cache_dir: layers.optional("cache-dir", values::text)?.map(PathBuf::from),
             cache_size: layers.required("cache-size", values::size)?,
             api_key: layers.optional("api-key", values::text)?,
-            load_timeout: model.load_timeout,
+            usual: ModelSettings::read(layers.clone())?,
             platform,
             layers,
         })

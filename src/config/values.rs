@@ -114,6 +114,13 @@ pub fn port(text: &str) -> Parsed<u16> {
     text.parse().map_err(|_| "give a port from 0 to 65535".into())
 }
 
+pub fn port_or_off(text: &str) -> Parsed<Option<u16>> {
+    match port(text) {
+        Err(_) if boolean(text) == Ok(false) => Ok(None),
+        port => port.map(Some).map_err(|why| format!("{why}, or off")),
+    }
+}
+
 pub fn boolean(text: &str) -> Parsed<bool> {
     match text.to_lowercase().as_str() {
         "true" | "1" | "yes" | "on" => Ok(true),

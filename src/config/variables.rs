@@ -17,7 +17,8 @@ const EMPTY_PLACEHOLDER: &str = "__MAEVE_EMPTY_STRING_PLACEHOLDER__";
 
 /// A platform's variable, the setting that it gives, and the unit of its bare number.
 /// Strongest first.
-const PLATFORM_SETTINGS: [(&str, &str, &str); 18] = [
+const PLATFORM_SETTINGS: [(&str, &str, &str); 19] = [
+    ("SAGEMAKER_MULTI_MODEL", "multi-model", ""),
     ("INFERENCE_SERVICE_NAME", "model-name", ""),
     ("SAGEMAKER_BIND_TO_PORT", "http-port", ""),
     ("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", "default-accept", ""),
@@ -181,12 +182,6 @@ impl Variables {
     }
 
     pub fn platform(&self) -> Result<Platform, Failure> {
-        if self.is_true("SAGEMAKER_MULTI_MODEL") {
-            return Err(Failure::new(
-                "SAGEMAKER_MULTI_MODEL is set, but multi-model endpoints are not supported",
-            )
-            .line("put each model in a subfolder of one source instead"));
-        }
         // envy ignores case, so a lower-case twin would look like a repeated field.
         let upper_case =
             self.0.clone().into_iter().filter(|(name, _)| !name.contains(char::is_lowercase));

@@ -61,3 +61,15 @@ impl fmt::Display for Fault {
         }
     }
 }
+
+impl Fault {
+    /// For a load that ended in it.
+    pub fn kind(&self) -> crate::error::Kind {
+        use crate::error::Kind;
+        match self {
+            Self::OutOfMemory => Kind::OutOfMemory,
+            Self::DeviceLost(_) => Kind::Internal,
+            Self::BadInput(_) | Self::Rejected(_) => Kind::BadInput,
+        }
+    }
+}

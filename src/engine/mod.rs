@@ -5,6 +5,7 @@
 mod decoder;
 mod device;
 mod fault;
+mod heap;
 mod lane;
 mod layer;
 mod lora;
@@ -16,6 +17,7 @@ mod transfer;
 pub use decoder::{Decoder, DecoderSetup, Logits};
 pub use device::{choose_device, free_gpu_memory};
 pub use fault::Fault;
+pub use heap::return_memory;
 pub use lane::{Lane, Step, Task};
 pub use script::{Argument, Container, Parameter, ScriptFacts, ScriptModule, Slot};
 
@@ -28,6 +30,7 @@ pub fn map_file(path: &std::path::Path) -> std::io::Result<bytes::Bytes> {
 
 /// Call this first, while the process has one thread.
 pub fn prepare() {
+    heap::prepare();
     // TF32 convolutions are off by 1e-3, and by a different amount at each batch size. libtorch's
     // own switch is not enough, because a trace fixes its value in each convolution.
     const TF32: &str = "NVIDIA_TF32_OVERRIDE";

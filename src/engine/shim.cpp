@@ -3,6 +3,7 @@
 // shim.rs declares these functions. Results and errors go back as events; no exception leaves.
 
 #include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -350,6 +351,14 @@ void berth_use_threads(int32_t count) {
 
 // cuDNN's attention compiles a kernel for each new length, and every step has one.
 void berth_prepare_attention() { at::globalContext().setSDPUseCuDNN(false); }
+
+void berth_empty_gpu_cache() {
+  // It throws when the device is lost, which the next call reports.
+  try {
+    at::accelerator::emptyCache();
+  } catch (...) {
+  }
+}
 
 c10::InferenceMode* berth_inference_mode_enter() { return new c10::InferenceMode(); }
 

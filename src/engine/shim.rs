@@ -73,6 +73,7 @@ unsafe extern "C" {
     fn berth_script_forward(module: *mut c_void, all: *const RawArgument, count: usize, sink: Sink);
     pub safe fn berth_use_threads(count: i32);
     pub safe fn berth_prepare_attention();
+    pub safe fn berth_empty_gpu_cache();
     safe fn berth_inference_mode_enter() -> *mut c_void;
     fn berth_inference_mode_leave(guard: *mut c_void);
     fn berth_tensor_empty(kind: i32, shape: *const i64, rank: usize, sink: Sink) -> *mut c_void;
@@ -108,8 +109,11 @@ fn c_path(path: &Path) -> Result<CString, Fault> {
     CString::new(path.as_os_str().as_bytes()).map_err(|error| Fault::Rejected(error.to_string()))
 }
 
-/// A `torch::jit::Module`. Not `Send`: it stays on the lane that loaded it.
+/// A `torch::jit::Module`.
 pub struct Module(NonNull<c_void>);
+
+// SAFETY: a module keeps nothing in the thread that loaded it. It is not `Sync`.
+unsafe impl Send for Module {}
 
 impl Module {
     pub fn load(path: &Path, gpu: Option<u8>) -> Result<(Self, Vec<Event>), Fault> {

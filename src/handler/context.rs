@@ -17,6 +17,8 @@ pub struct Context {
     pub lane: Lane,
     pub metrics: Arc<ModelMetrics>,
     pub health: Arc<Health>,
+    /// Its part of the memory budget. The lane's task holds it until its tensors are freed.
+    pub _lease: Box<dyn Send + Sync>,
 }
 
 impl Context {

@@ -7,6 +7,7 @@ mod executor;
 mod generator;
 mod independence;
 mod job;
+mod link;
 mod signature;
 mod synthetic;
 mod tensor_model;

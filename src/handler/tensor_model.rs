@@ -98,6 +98,11 @@ impl Shared {
         }
     }
 
+    fn close(&self) {
+        self.closed.store(true, Relaxed);
+        self.context.lane.wake();
+    }
+
     pub fn is_closed(&self) -> bool {
         self.closed.load(Relaxed)
     }
@@ -112,25 +117,14 @@ pub struct TensorModel {
 impl TensorModel {
     pub async fn load(file: PathBuf, context: Context) -> Result<Self, Failure> {
         let shared = Arc::new(Shared::new(context));
-        let (report, loaded) = oneshot::channel();
         let on_lane = shared.clone();
-        shared.context.lane.start(move || {
-            match ScriptModule::load(&file, on_lane.context.device, on_lane.context.lane.threads) {
-                // If nobody waits for the model any more, it is dropped here.
-                Ok(module) => report
-                    .send(Ok(module.facts.clone()))
-                    .ok()
-                    .map(|()| Box::new(Batcher::new(module, on_lane)) as _),
-                Err(fault) => {
-                    _ = report.send(Err(fault));
-                    None
-                }
-            }
-        });
-        let facts = loaded
-            .await
-            .map_err(|_| Failure::new("loading ended in a panic"))?
-            .map_err(|fault| explain(&fault))?;
+        let load = move || {
+            let module =
+                ScriptModule::load(&file, on_lane.context.device, on_lane.context.lane.threads)?;
+            let facts = module.facts.clone();
+            Ok((Box::new(Batcher::new(module, on_lane)) as _, facts))
+        };
+        let facts = shared.context.lane.start(load).await.map_err(|fault| explain(&fault))?;
         if !facts.fixed_in_training.is_empty() {
             tracing::warn!(
                 model = shared.context.name,
@@ -139,7 +133,7 @@ impl TensorModel {
             );
         }
         let signature = Signature::new(&facts, shared.context.settings.inputs.as_deref());
-        let signature = signature.inspect_err(|_| shared.closed.store(true, Relaxed))?;
+        let signature = signature.inspect_err(|_| shared.close())?;
         Ok(Self { shared, signature, warmed_with: None })
     }
 
@@ -228,12 +222,7 @@ impl TensorModel {
             let mut queue = self.shared.queue.lock();
             let pushed = queue.push(job, arrived);
             metrics.queue_depth.set(queue.len() as i64);
-            pushed.map_err(|_| {
-                Error::new(
-                    Kind::Unavailable,
-                    format!("the queue is full at {}", settings.max_queue),
-                )
-            })?;
+            pushed.map_err(|_| Error::queue_full(&settings.max_queue))?;
         }
         lane.wake();
         let mut response = answer.await.map_err(|_| match Instant::now() >= deadline {
@@ -295,8 +284,7 @@ impl Servable for TensorModel {
 
 impl Drop for TensorModel {
     fn drop(&mut self) {
-        self.shared.closed.store(true, Relaxed);
-        self.shared.context.lane.wake();
+        self.shared.close();
     }
 }
 
@@ -304,7 +292,7 @@ fn explain(fault: &Fault) -> Failure {
     let cause = fault.to_string();
     // The rest is libtorch's advice to its own developers.
     let failure = Failure::new(cause.split(". This is an internal").next().unwrap_or(&cause));
-    failure.line(match fault {
+    failure.of_kind(fault.kind()).line(match fault {
         Fault::OutOfMemory => "use a device with more memory",
         _ if cause.contains("constants.pkl") => {
             "it holds a state dict or a pickle, not TorchScript; save the model with torch.jit.trace or torch.jit.script"

@@ -1,48 +1,150 @@
 //! Prometheus metrics. No label comes from a caller.
 
+mod adapters;
 mod generation;
+mod series;
 
 use std::{
+    collections::{BTreeMap, HashMap},
     sync::{
-        Arc,
+        Arc, OnceLock, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Instant,
 };
 
+pub use adapters::AdapterMetrics;
 pub use generation::GenerationMetrics;
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::text::encode,
     metrics::{
         counter::Counter,
-        family::Family,
         gauge::Gauge,
         histogram::{Histogram, exponential_buckets},
     },
-    registry::Registry,
 };
+use series::{Families, Removals};
 
-type ModelLabels = [(&'static str, String); 2];
-type RequestLabels = (ModelLabels, ([(&'static str, &'static str); 1], [(&'static str, u16); 1]));
-type StageLabels = (ModelLabels, [(&'static str, &'static str); 1]);
+type Labels = [(&'static str, String); 2];
+type About = (&'static str, &'static str);
 
+struct Shared {
+    families: Families,
+    /// A reload goes on with the series of the model that it replaces.
+    models: HashMap<Labels, Weak<ModelMetrics>>,
+}
+
+#[derive(Clone)]
 pub struct Metrics {
-    registry: Registry,
-    requests: Family<RequestLabels, Counter>,
-    errors: Family<RequestLabels, Counter>,
-    stages: Family<StageLabels, Histogram>,
-    batch_rows: Family<ModelLabels, Histogram>,
-    batch_requests: Family<ModelLabels, Histogram>,
-    queue_depth: Family<ModelLabels, Gauge>,
-    non_finite: Family<ModelLabels, Counter>,
-    bad_records: Family<ModelLabels, Counter>,
-    generation: generation::Families,
+    shared: Arc<Mutex<Shared>>,
+    /// For requests that reached no model.
+    unrouted: Arc<Requests>,
+}
+
+/// The maker of one model's series, which are removed when it is dropped.
+struct Own {
+    shared: Arc<Mutex<Shared>>,
+    labels: Labels,
+    removals: Mutex<Removals>,
+}
+
+impl Own {
+    fn counter(&self, about: About) -> Counter {
+        self.shared.lock().families.series(
+            about,
+            Counter::default,
+            self.labels.clone(),
+            &mut self.removals.lock(),
+        )
+    }
+
+    fn gauge(&self, about: About) -> Gauge {
+        self.shared.lock().families.series(
+            about,
+            Gauge::default,
+            self.labels.clone(),
+            &mut self.removals.lock(),
+        )
+    }
+
+    fn histogram(&self, about: About, new: fn() -> Histogram) -> Histogram {
+        self.shared.lock().families.series(
+            about,
+            new,
+            self.labels.clone(),
+            &mut self.removals.lock(),
+        )
+    }
+
+    fn stage(&self, stage: &'static str) -> Measure {
+        let about = ("stage_seconds", "Time in decode, queue, inference and encode");
+        let new = || Histogram::new(exponential_buckets(1.0 / 65536.0, 2.0, 23));
+        let labels = (self.labels.clone(), [("stage", stage)]);
+        Measure::new(self.shared.lock().families.series(
+            about,
+            new,
+            labels,
+            &mut self.removals.lock(),
+        ))
+    }
+}
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        let models = &mut self.shared.lock().models;
+        // A model of the same name may have taken the series over.
+        if models.get(&self.labels).is_some_and(|model| model.strong_count() == 0) {
+            models.remove(&self.labels);
+            self.removals.get_mut().run();
+        }
+    }
+}
+
+/// Counts by protocol and status.
+pub struct Requests {
+    own: Own,
+    counters: Mutex<BTreeMap<(u16, &'static str, &'static str), Counter>>,
+    pub answered: AtomicU64,
+    pub failed: AtomicU64,
+}
+
+impl Requests {
+    fn new(shared: &Arc<Mutex<Shared>>, labels: Labels) -> Self {
+        let (removals, counters, answered, failed) = Default::default();
+        Self { own: Own { shared: shared.clone(), labels, removals }, counters, answered, failed }
+    }
+
+    pub fn count(&self, protocol: &'static str, status: u16) {
+        self.add(
+            ("requests", "Inference requests, and any other request that failed"),
+            protocol,
+            status,
+        );
+        match status {
+            400.. => self.count_error(protocol, status),
+            _ => _ = self.answered.fetch_add(1, Relaxed),
+        }
+    }
+
+    pub fn count_error(&self, protocol: &'static str, status: u16) {
+        self.add(("errors", "Requests that failed"), protocol, status);
+        self.failed.fetch_add(1, Relaxed);
+    }
+
+    fn add(&self, about: About, protocol: &'static str, status: u16) {
+        let Own { shared, labels, removals } = &self.own;
+        let new = || {
+            let labels = (labels.clone(), ([("protocol", protocol)], [("status", status)]));
+            shared.lock().families.series(about, Counter::default, labels, &mut removals.lock())
+        };
+        self.counters.lock().entry((status, protocol, about.0)).or_insert_with(new).inc();
+    }
 }
 
 /// One model's series, looked up once.
 pub struct ModelMetrics {
-    labels: ModelLabels,
+    pub requests: Requests,
     pub decode: Measure,
     pub queue: Measure,
     pub inference: Measure,
@@ -52,9 +154,44 @@ pub struct ModelMetrics {
     pub queue_depth: Gauge,
     pub non_finite: Counter,
     pub bad_records: Counter,
-    pub answered: AtomicU64,
-    pub failed: AtomicU64,
-    pub generation: Option<Arc<GenerationMetrics>>,
+    pub generation: OnceLock<Arc<GenerationMetrics>>,
+    pub adapters: OnceLock<Arc<AdapterMetrics>>,
+}
+
+impl ModelMetrics {
+    fn new(requests: Requests) -> Self {
+        let (own, counts) = (&requests.own, || Histogram::new(exponential_buckets(1.0, 2.0, 13)));
+        Self {
+            decode: own.stage("decode"),
+            queue: own.stage("queue"),
+            inference: own.stage("inference"),
+            encode: own.stage("encode"),
+            batch_rows: Measure::new(
+                own.histogram(("batch_rows", "Rows in each forward call"), counts),
+            ),
+            batch_requests: own
+                .histogram(("batch_requests", "Requests in each forward call"), counts),
+            queue_depth: own.gauge(("queue_depth", "Requests that wait for the model")),
+            non_finite: own
+                .counter(("non_finite_values", "Numbers that were sent as null in JSON")),
+            bad_records: own.counter(("bad_records", "Records that got an error line")),
+            generation: OnceLock::new(),
+            adapters: OnceLock::new(),
+            requests,
+        }
+    }
+
+    pub fn with_generation(&self) -> Arc<GenerationMetrics> {
+        self.generation.get_or_init(|| Arc::new(GenerationMetrics::new(&self.requests.own))).clone()
+    }
+
+    pub fn with_adapters(&self) -> Arc<AdapterMetrics> {
+        self.adapters.get_or_init(|| Arc::new(AdapterMetrics::new(&self.requests.own))).clone()
+    }
+}
+
+fn wide_histogram() -> Histogram {
+    Histogram::new(exponential_buckets(1.0 / 256.0, 2.0, 20))
 }
 
 /// A histogram, with the sum and count of what it has seen since its mean was last taken.
@@ -93,108 +230,40 @@ impl Measure {
 
 impl Metrics {
     pub fn new() -> Self {
-        let counts = || Histogram::new(exponential_buckets(1.0, 2.0, 13));
-        let mut registry = Registry::with_prefix("berth");
-        let mut all = Self {
-            generation: generation::Families::register(&mut registry),
-            registry,
-            requests: Family::default(),
-            errors: Family::default(),
-            stages: Family::new_with_constructor(|| {
-                Histogram::new(exponential_buckets(1.0 / 65536.0, 2.0, 23))
-            }),
-            batch_rows: Family::new_with_constructor(counts),
-            batch_requests: Family::new_with_constructor(counts),
-            queue_depth: Family::default(),
-            non_finite: Family::default(),
-            bad_records: Family::default(),
+        let shared =
+            Arc::new(Mutex::new(Shared { families: Families::new(), models: HashMap::new() }));
+        Self { unrouted: Arc::new(Requests::new(&shared, labels("", ""))), shared }
+    }
+
+    /// Call it for one name at a time.
+    pub fn for_model(&self, name: &str, version: Option<&str>) -> Arc<ModelMetrics> {
+        let labels = labels(name, version.unwrap_or_default());
+        let known = {
+            let models = &mut self.shared.lock().models;
+            let known = models.get(&labels).and_then(Weak::upgrade);
+            // Otherwise the last one, while it is dropped, would take the new one's series along.
+            known.ok_or_else(|| models.remove(&labels))
         };
-        let registry = &mut all.registry;
-        registry.register(
-            "requests",
-            "Inference requests, and any other request that failed",
-            all.requests.clone(),
-        );
-        registry.register("errors", "Requests that failed", all.errors.clone());
-        registry.register(
-            "stage_seconds",
-            "Time in decode, queue, inference and encode",
-            all.stages.clone(),
-        );
-        registry.register("batch_rows", "Rows in each forward call", all.batch_rows.clone());
-        registry.register(
-            "batch_requests",
-            "Requests in each forward call",
-            all.batch_requests.clone(),
-        );
-        registry.register(
-            "queue_depth",
-            "Requests that wait for the model",
-            all.queue_depth.clone(),
-        );
-        registry.register(
-            "non_finite_values",
-            "Numbers that were sent as null in JSON",
-            all.non_finite.clone(),
-        );
-        registry.register("bad_records", "Records that got an error line", all.bad_records.clone());
-        all
+        known.unwrap_or_else(|_| {
+            let model = Arc::new(ModelMetrics::new(Requests::new(&self.shared, labels.clone())));
+            self.shared.lock().models.insert(labels, Arc::downgrade(&model));
+            model
+        })
     }
 
-    pub fn for_model(&self, name: &str, version: Option<&str>, generates: bool) -> ModelMetrics {
-        let labels = model_labels(name, version.unwrap_or_default());
-        let timer = |stage| {
-            Measure::new(self.stages.get_or_create_owned(&(labels.clone(), [("stage", stage)])))
-        };
-        ModelMetrics {
-            decode: timer("decode"),
-            queue: timer("queue"),
-            inference: timer("inference"),
-            encode: timer("encode"),
-            batch_rows: Measure::new(self.batch_rows.get_or_create_owned(&labels)),
-            batch_requests: self.batch_requests.get_or_create_owned(&labels),
-            queue_depth: self.queue_depth.get_or_create_owned(&labels),
-            non_finite: self.non_finite.get_or_create_owned(&labels),
-            bad_records: self.bad_records.get_or_create_owned(&labels),
-            answered: AtomicU64::new(0),
-            failed: AtomicU64::new(0),
-            generation: generates.then(|| Arc::new(self.generation.for_model(&labels))),
-            labels,
-        }
-    }
-
-    pub fn count_request(&self, model: Option<&ModelMetrics>, protocol: &'static str, status: u16) {
-        self.requests.get_or_create(&request_labels(model, protocol, status)).inc();
-        match model {
-            _ if status >= 400 => self.count_error(model, protocol, status),
-            Some(model) => _ = model.answered.fetch_add(1, Relaxed),
-            None => {}
-        }
-    }
-
-    pub fn count_error(&self, model: Option<&ModelMetrics>, protocol: &'static str, status: u16) {
-        self.errors.get_or_create(&request_labels(model, protocol, status)).inc();
-        model.into_iter().for_each(|model| _ = model.failed.fetch_add(1, Relaxed));
+    pub fn requests<'a>(&'a self, model: Option<&'a ModelMetrics>) -> &'a Requests {
+        model.map_or(&self.unrouted, |model| &model.requests)
     }
 
     pub fn render(&self) -> String {
         let mut text = String::new();
         // Writing to a string cannot fail.
-        _ = encode(&mut text, &self.registry);
+        _ = encode(&mut text, &self.shared.lock().families.registry);
         text
     }
 }
 
-fn request_labels(
-    model: Option<&ModelMetrics>,
-    protocol: &'static str,
-    status: u16,
-) -> RequestLabels {
-    let labels = model.map_or_else(|| model_labels("", ""), |model| model.labels.clone());
-    (labels, ([("protocol", protocol)], [("status", status)]))
-}
-
-fn model_labels(name: &str, version: &str) -> ModelLabels {
+fn labels(name: &str, version: &str) -> Labels {
     // The encoder writes label values as they are, and a folder's name can hold anything.
     [("model", name.replace(['"', '\\', '\n'], "_")), ("version", version.to_owned())]
 }

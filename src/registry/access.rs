@@ -9,29 +9,49 @@ use crate::{
     store::local_path,
 };
 
+pub fn may_manage_models(settings: &Settings) -> Result<()> {
+    check_switch(settings.enable_management || settings.multi_model, "models")
+}
+
 pub fn may_manage_adapters(settings: &Settings, model: &Model) -> Result<()> {
-    if settings.enable_management || model.settings.adapters.platform_manages {
-        return Ok(());
+    check_switch(settings.enable_management || model.settings.adapters.platform_manages, "adapters")
+}
+
+fn check_switch(is_on: bool, things: &str) -> Result<()> {
+    let message = format!(
+        "the routes that load and unload {things} are off; start berth with --enable-management"
+    );
+    is_on.then_some(()).ok_or(Error::new(Kind::Forbidden, message))
+}
+
+pub fn confine_model_source(source: &str, settings: &Settings) -> Result<String> {
+    confine(source, settings, std::iter::empty())
+}
+
+pub fn confine_adapter_source(source: &str, settings: &Settings, model: &Model) -> Result<String> {
+    let adapters = &model.settings.adapters;
+    // The platform chooses the folder, and an adapter holds no code.
+    if adapters.platform_manages && local_path(source).is_some() {
+        return Ok(source.to_owned());
     }
-    let message =
-        "the routes that load and unload adapters are off; start berth with --enable-management";
-    Err(Error::new(Kind::Forbidden, message))
+    confine(
+        source,
+        settings,
+        adapters.source.iter().chain(adapters.named.iter().map(|(_, source)| source)),
+    )
 }
 
 /// Returns the source with its links resolved, so that they cannot be turned elsewhere later.
-pub fn confine_adapter_source(source: &str, settings: &Settings, model: &Model) -> Result<String> {
-    let adapters = &model.settings.adapters;
+fn confine<'a>(
+    source: &str,
+    settings: &'a Settings,
+    more: impl Iterator<Item = &'a String>,
+) -> Result<String> {
     let platform_folders = [settings.platform.base_folder(), "/mnt/models".into()]
         .map(|folder| folder.display().to_string());
-    let start_up = settings
-        .model_dir
-        .iter()
-        .chain(&adapters.source)
-        .chain(adapters.named.iter().map(|(_, source)| source));
-    let mut roots = start_up.chain(&settings.allowed_sources).chain(&platform_folders);
+    let given: Vec<_> = more.chain(&settings.model_dir).chain(&settings.allowed_sources).collect();
+    let mut roots = given.into_iter().chain(&platform_folders);
     let allowed = match local_path(source) {
-        // The platform chooses the folder, and an adapter holds no code.
-        Some(_) if adapters.platform_manages => Some(source.to_owned()),
         Some(path) => resolved(path)
             .filter(|path| {
                 roots

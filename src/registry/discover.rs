@@ -7,7 +7,7 @@ use crate::{
     checkpoint::{self, adapter},
     config::{MODEL_FILE, Models, PROPERTIES_FILE, Platform, Properties},
     error::{Failure, listed},
-    store::{Store, archive_stem, is_repository_name},
+    store::{Store, archive_names, archive_stem, is_entry_name, is_repository_name},
 };
 
 const WEIGHTS_EXTENSIONS: [&str; 4] = [".pt", ".pth", ".ts", ".torchscript"];
@@ -31,18 +31,24 @@ pub struct Found {
     pub own_adapter: Option<PathBuf>,
     /// What its weights were called where they were asked for.
     pub alias: Option<String>,
+    /// The subfolders and archives on the way to it, without its version's.
+    pub steps: Vec<String>,
 }
 
 impl Found {
     pub fn script(file: PathBuf) -> Self {
-        let (name, version, folders, own_adapter, alias) = Default::default();
-        Self { name, version, kind: Models::Tensors, file, folders, own_adapter, alias }
+        let (name, version, folders, own_adapter, alias, steps) = Default::default();
+        Self { name, version, kind: Models::Tensors, file, folders, own_adapter, alias, steps }
     }
 }
 
 pub struct Search<'a> {
     pub platform: &'a Platform,
     pub store: &'a mut Store,
+    /// Where the platform says that the weights are.
+    pub weights: Option<&'a str>,
+    /// The one subfolder or archive of the source to look in.
+    pub only: Option<&'a str>,
 }
 
 /// The names in a folder, sorted, without hidden entries and litter.
@@ -57,10 +63,16 @@ pub fn entries(folder: &Path) -> Result<Vec<String>, Failure> {
 }
 
 impl Search<'_> {
-    /// With no `source`, the platform must say where the weights are.
+    /// With no `source`, there must be `weights`.
     pub fn run(&mut self, source: Option<&str>) -> Result<Vec<Found>, Failure> {
-        let path = source.map(|source| self.store.fetch(source, None)).transpose()?;
-        let found = match (path, self.platform.weights_source()) {
+        let archives: Vec<String> = self.only.into_iter().flat_map(archive_names).collect();
+        let needed = archives.iter().map(String::as_str).chain(self.only);
+        let needed: Vec<_> =
+            needed.chain([MODEL_FILE, PROPERTIES_FILE, "code", "adapters"]).collect();
+        let path = source
+            .map(|source| self.store.fetch(source, self.only.map(|_| &needed[..])))
+            .transpose()?;
+        let found = match (path, self.weights) {
             (Some(path), weights) if path.is_dir() || is_archive(&path) => {
                 self.search(&path, weights, 0)?
             }
@@ -109,7 +121,11 @@ impl Search<'_> {
         if found.is_empty() {
             return Err(Failure::new(format!("there is no model in {weights}")));
         }
-        found.iter_mut().for_each(|model| model.alias = Some(weights.to_owned()));
+        for model in &mut found {
+            model.alias = Some(weights.to_owned());
+            // A sole model's steps would be taken for those of the folder that points to it.
+            model.steps.retain(|_| model.name.is_some());
+        }
         Ok(found)
     }
 
@@ -176,7 +192,10 @@ impl Search<'_> {
     }
 
     fn search_entries(&mut self, folder: &Path, depth: usize) -> Result<Vec<Found>, Failure> {
-        let names = entries(folder)?;
+        let mut names = entries(folder)?;
+        if let Some(only) = self.only.filter(|_| depth == 0) {
+            names.retain(|name| name == only || archive_stem(name) == Some(only));
+        }
         let (subfolders, files): (Vec<&str>, Vec<&str>) = names
             .iter()
             .map(String::as_str)
@@ -223,8 +242,9 @@ impl Search<'_> {
             for mut found in group {
                 if version.is_some() && found.version.is_none() {
                     found.version = version;
-                } else if are_several {
-                    found.name.get_or_insert_with(|| name.to_owned());
+                } else {
+                    found.steps.insert(0, name.to_owned());
+                    found.name = found.name.or(are_several.then(|| name.to_owned()));
                 }
                 all.push(found);
             }
@@ -238,6 +258,14 @@ fn local_weights(weights: &str, folder: &Path) -> Option<PathBuf> {
         .into_iter()
         .map(|start| start.join(weights))
         .find(|path| path.exists())
+}
+
+/// Whether a subfolder of this name is searched as a model of its own.
+pub fn may_name_a_model(name: &str) -> bool {
+    is_entry_name(name)
+        && !LITTER.contains(&name)
+        && !NOT_MODELS.contains(&name)
+        && name.parse::<u64>().is_err()
 }
 
 pub fn is_archive(path: &Path) -> bool {

@@ -5,22 +5,45 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 use super::{
     Adapters, Registration,
     discover::{Found, entries, is_archive},
-    memory::Share,
+    memory::{Demand, Share, Want},
 };
 use crate::{
     checkpoint::Checkpoint,
-    config::{AdapterSettings, InvocationsFormat},
-    error::{Error, Failure},
-    handler::{Context, Generator},
+    config::{AdapterSettings, Device, InvocationsFormat, ModelSettings},
+    error::Failure,
+    handler::{Allowance, Context, Generator},
     servable::Servable,
     store::{Store, archive_stem},
+    tensor::Datatype,
 };
+
+pub fn demand(
+    name: &str,
+    checkpoint: &Checkpoint,
+    settings: &ModelSettings,
+    device: Device,
+) -> Demand {
+    let datatype = datatype(checkpoint, settings, device);
+    Demand {
+        name: name.to_owned(),
+        device,
+        weights: (checkpoint.weight_count() * datatype.size()) as u64,
+        can_halve: datatype == Datatype::Fp32,
+        kv_cache: settings.text.kv_cache_size.map_or(Want::Spare, Want::Exactly),
+        adapters: settings.adapters.memory.map_or(Want::Spare, Want::Exactly),
+    }
+}
+
+fn datatype(checkpoint: &Checkpoint, settings: &ModelSettings, device: Device) -> Datatype {
+    let saved = checkpoint.architecture.half.filter(|_| device != Device::Cpu);
+    settings.text.dtype.or(saved).unwrap_or(Datatype::Fp32)
+}
 
 /// `model_names` are those that no adapter may take.
 pub async fn load(
     found: &Found,
     checkpoint: Checkpoint,
-    share: Share,
+    share: &Share,
     context: Context,
     store: &Store,
     model_names: &[String],
@@ -48,16 +71,13 @@ pub async fn load(
     let own = found.own_adapter.as_ref().map(|folder| (name.clone(), folder.display().to_string()));
     start_up.extend(own.clone());
 
-    let metrics = context.metrics.generation.clone().ok_or(Failure::new("it has no metrics"))?;
-    let generator = Generator::load(checkpoint, share.allowance, context, metrics.clone()).await?;
-    let failure = |error: Error| {
-        error
-            .message
-            .split("; ")
-            .skip(1)
-            .fold(Failure::new(error.message.split("; ").next().unwrap_or_default()), Failure::line)
+    let metrics = context.metrics.with_adapters();
+    let allowance = Allowance {
+        datatype: datatype(&checkpoint, &settings, context.device),
+        kv_cache: share.kv_cache,
     };
-    generator.probe(None).await.map_err(failure)?;
+    let generator = Generator::load(checkpoint, allowance, context).await?;
+    generator.probe(None).await?;
 
     let loader = generator.adapter_loader.clone();
     let own_name = own.map(|(name, _)| name);
@@ -76,10 +96,13 @@ pub async fn load(
     let mut start_up = Vec::from_iter(start_up);
     start_up.sort_by_key(|(name, _)| pinned.contains(name));
     for (name, source) in start_up {
-        let registration = Registration { source, preload: true, pin: pinned.contains(&name) };
-        adapters.register(&name, registration, true).await.map_err(failure)?;
-        let probe = generator.probe(Some(adapters.get(&name).await.map_err(failure)?)).await;
-        probe.map_err(|error| failure(error).under(format!("adapter {name:?} cannot answer")))?;
+        let registration =
+            Registration { source, preload: true, pin: pinned.contains(&name), is_late: false };
+        adapters.register(&name, registration, true).await?;
+        let probe = generator.probe(Some(adapters.get(&name).await?)).await;
+        probe.map_err(|error| {
+            Failure::from(error).under(format!("adapter {name:?} cannot answer"))
+        })?;
     }
     Ok((Box::new(generator), Some(adapters)))
 }

@@ -1,4 +1,4 @@
-//! Decides which source the start-up models come from.
+//! Decides which source a model comes from.
 
 use std::{
     path::{Path, PathBuf},
@@ -9,29 +9,92 @@ use super::discover::{self, Found, Search};
 use crate::{
     config::{Platform, Settings},
     error::{Failure, listed},
-    store::{Store, is_repository_name, local_path},
+    store::{Store, archive_stem, is_repository_name, local_path},
 };
 
 const EXAMPLE: &[u8] = include_bytes!("../../examples/iris/model.pt");
 
-/// Fetches the source, and finds one or more models in it.
-pub fn locate(settings: &Settings, store: &mut Store) -> Result<Vec<Found>, Failure> {
-    let platform = &settings.platform;
-    let default_folders = platform.default_folders();
-    if platform.model_comes_late {
-        let given = settings.model_dir.as_deref();
-        given.map_or(Some(default_folders[1].as_path()), local_path).into_iter().for_each(wait_for);
+/// Where a model came from, so that it can be found again.
+#[derive(Clone, Default)]
+pub struct Origin {
+    /// Its own source. Without one, it is from the server's.
+    pub url: Option<String>,
+    /// The subfolder or archive of the server's source that holds it.
+    pub entry: Option<String>,
+    /// Other models are in the same place.
+    pub has_siblings: bool,
+    pub takes_adapter_flags: bool,
+}
+
+impl Origin {
+    pub fn at_start(found: &Found, settings: &Settings, takes_adapter_flags: bool) -> Self {
+        let is_packed = settings.model_dir.as_deref().and_then(archive_stem).is_some();
+        let entry = found
+            .steps
+            .first()
+            .filter(|_| !is_packed && settings.platform.weights_source().is_none())
+            .cloned();
+        let has_siblings = found.name.is_some() && found.name != entry && !found.steps.is_empty();
+        Self { url: None, entry, has_siblings, takes_adapter_flags }
     }
-    let folder = settings.model_dir.clone().or_else(|| {
-        let has_entries = |folder: &&PathBuf| {
+}
+
+/// MODEL, else the first default folder that is not empty.
+pub fn server_source(settings: &Settings) -> Option<String> {
+    settings.model_dir.clone().or_else(|| {
+        let has_entries = |folder: &PathBuf| {
             discover::entries(folder).map_or(folder.exists(), |entries| !entries.is_empty())
         };
-        default_folders.iter().find(has_entries).map(|folder| folder.display().to_string())
-    });
+        settings
+            .platform
+            .default_folders()
+            .into_iter()
+            .find(has_entries)
+            .map(|folder| folder.display().to_string())
+    })
+}
+
+pub fn wait_for_late_link(settings: &Settings) {
+    if settings.platform.model_comes_late {
+        let [_, usual] = settings.platform.default_folders();
+        settings
+            .model_dir
+            .as_deref()
+            .map_or(Some(usual.as_path()), local_path)
+            .into_iter()
+            .for_each(wait_for);
+    }
+}
+
+/// Fetches the server's source, or `only` one entry of it, and finds one or more models there.
+pub fn locate(
+    settings: &Settings,
+    store: &mut Store,
+    only: Option<&str>,
+) -> Result<Vec<Found>, Failure> {
+    let (platform, folder) = (&settings.platform, server_source(settings));
     let Some(source) = folder.as_deref().or(platform.weights_source()) else {
         return example_or_failure(settings, platform, store);
     };
-    let found = Search { platform, store }.run(folder.as_deref()).map_err(|failure| {
+    let weights = platform.weights_source().filter(|_| !settings.multi_model);
+    let mut found = search(Search { platform, store, weights, only }, folder.as_deref(), source)?;
+    if let ([sole], None) = (&mut found[..], only) {
+        sole.alias.get_or_insert_with(|| source.trim_start_matches("hf://").to_owned());
+    }
+    Ok(found)
+}
+
+/// The same, for a model with a source of its own.
+pub fn locate_at(url: &str, platform: &Platform, store: &mut Store) -> Result<Vec<Found>, Failure> {
+    search(Search { platform, store, weights: None, only: None }, Some(url), url)
+}
+
+fn search(
+    mut search: Search<'_>,
+    folder: Option<&str>,
+    source: &str,
+) -> Result<Vec<Found>, Failure> {
+    let found = search.run(folder).map_err(|failure| {
         let failure = failure.under(format!("cannot load a model from {source}"));
         let may_be_on_hub = folder.is_some() && source.contains('/') && is_repository_name(source);
         match may_be_on_hub && !Path::new(source).exists() {
@@ -39,14 +102,14 @@ pub fn locate(settings: &Settings, store: &mut Store) -> Result<Vec<Found>, Fail
             false => failure,
         }
     });
-    let mut found = found?;
+    let found = found?;
     if found.is_empty() {
-        return Err(Failure::new(format!("there is no model in {source}")).line(
+        let place = search
+            .only
+            .map_or(source.to_owned(), |entry| format!("{}/{entry}", source.trim_end_matches('/')));
+        return Err(Failure::new(format!("there is no model in {place}")).line(
             "a model is a Hugging Face checkpoint, or a TorchScript file: model.pt, or a folder's only .pt or .pth",
         ));
-    }
-    if let [sole] = &mut found[..] {
-        sole.alias.get_or_insert_with(|| source.trim_start_matches("hf://").to_owned());
     }
     Ok(found)
 }

@@ -1,14 +1,14 @@
-//! Shares each device's memory among its decoders, before any is loaded.
+//! The memory budget of each device. A model takes its part before it is loaded.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
-use super::load::Planned;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
 use crate::{
     config::{Device, Size},
     engine,
-    error::{Failure, listed},
-    handler::Allowance,
-    tensor::Datatype,
+    error::{Failure, Kind, listed},
 };
 
 /// libtorch and the server on a CPU; libraries' workspaces on a GPU.
@@ -16,103 +16,243 @@ const CPU_OVERHEAD: u64 = 160 << 20;
 const GPU_OVERHEAD: u64 = 512 << 20;
 /// The rest of the spare memory is for activations and for requests in flight.
 const PLANNED_PERCENT: u64 = 80;
+const LEAST_LATE_CACHE: u64 = 64 << 20;
 
+/// What one model asks for.
+pub struct Demand {
+    pub name: String,
+    pub device: Device,
+    pub weights: u64,
+    /// Its weights would be half the size in another datatype.
+    pub can_halve: bool,
+    pub kv_cache: Want,
+    pub adapters: Want,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Want {
+    Nothing,
+    Exactly(Size),
+    Spare,
+}
+
+impl Want {
+    fn fixed(self) -> u64 {
+        if let Self::Exactly(size) = self { size.0 } else { 0 }
+    }
+
+    fn or(self, size: u64) -> Self {
+        if self == Self::Spare { Self::Exactly(Size(size)) } else { self }
+    }
+}
+
+/// What one model was given.
+#[derive(Clone)]
 pub struct Share {
-    pub allowance: Allowance,
+    pub device: Device,
+    pub weights: Size,
+    pub kv_cache: Size,
     pub adapters: Size,
+    returned: watch::Receiver<()>,
 }
 
-/// One for each model, and `None` for TorchScript.
-pub fn share_out(
-    models: &[Planned],
-    memory_limit: Option<Size>,
-) -> Result<Vec<Option<Share>>, Failure> {
-    let mut spare_by_device = HashMap::new();
-    let mut shares = Vec::new();
-    for model in models {
-        if model.checkpoint.is_none() {
-            shares.push(None);
-            continue;
+impl Share {
+    fn total(&self) -> u64 {
+        self.weights.0 + self.kv_cache.0 + self.adapters.0
+    }
+
+    /// Ends when its lease has.
+    pub async fn returned(mut self) {
+        _ = self.returned.changed().await;
+    }
+}
+
+/// Drop it after the model's tensors.
+pub struct Lease {
+    accounts: Accounts,
+    pub share: Share,
+    _alive: watch::Sender<()>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        engine::return_memory(self.share.device);
+        let mut accounts = self.accounts.lock();
+        accounts
+            .entry(self.share.device)
+            .and_modify(|account| account.leased -= self.share.total());
+    }
+}
+
+struct Account {
+    capacity: Option<u64>,
+    leased: u64,
+}
+
+type Accounts = Arc<Mutex<HashMap<Device, Account>>>;
+
+pub struct Budget {
+    limit: Option<Size>,
+    accounts: Accounts,
+}
+
+impl Budget {
+    pub fn new(limit: Option<Size>) -> Self {
+        Self { limit, accounts: Accounts::default() }
+    }
+
+    /// A lease for each demand, or none at all. At start-up, `replaced` is `None`, and the models
+    /// divide the spare memory among them. Later it holds the shares that these take over.
+    pub fn lease(
+        &self,
+        mut demands: Vec<Demand>,
+        replaced: Option<&[Share]>,
+    ) -> Result<Vec<Lease>, Failure> {
+        if let Some(replaced) = replaced {
+            demands.iter_mut().for_each(|demand| demand.settle(replaced));
         }
-        let device = model.context.device;
-        let neighbours: Vec<_> =
-            models.iter().filter(|other| other.context.device == device).collect();
-        let spare = match spare_by_device.get(&device) {
-            Some(&spare) => spare,
-            None => spare_memory(&neighbours, device, memory_limit)?,
-        };
-        spare_by_device.insert(device, spare);
-        let decoders = neighbours.iter().filter(|other| other.checkpoint.is_some()).count() as u64;
-        let (own, settings) = (spare / decoders / 100 * PLANNED_PERCENT, &model.context.settings);
-        let kv_cache = settings.text.kv_cache_size;
-        let adapters = settings.adapters.memory.unwrap_or(Size(own / 4));
-        let rest = own - if settings.adapters.memory.is_some() { 0 } else { adapters.0 };
-        let allowance =
-            Allowance { datatype: datatype(model), kv_cache: kv_cache.unwrap_or(Size(rest)) };
-        shares.push(Some(Share { allowance, adapters }));
-    }
-    Ok(shares)
-}
-
-fn datatype(model: &Planned) -> Datatype {
-    let saved = model.checkpoint.as_ref().and_then(|checkpoint| checkpoint.architecture.half);
-    let usual = saved.filter(|_| model.context.device != Device::Cpu).unwrap_or(Datatype::Fp32);
-    model.context.settings.text.dtype.unwrap_or(usual)
-}
-
-/// What is left after the weights, and after the sizes that were set by name.
-fn spare_memory(
-    models: &[&Planned],
-    device: Device,
-    memory_limit: Option<Size>,
-) -> Result<u64, Failure> {
-    let (mut weights, mut promised) = (0, 0_u64);
-    for model in models {
-        let (Some(checkpoint), settings) = (&model.checkpoint, &model.context.settings) else {
-            weights += model.found.file.metadata().map_or(0, |about| about.len());
-            continue;
-        };
-        weights += (checkpoint.weight_count() * datatype(model).size()) as u64;
-        let sizes = [settings.text.kv_cache_size, settings.adapters.memory].into_iter().flatten();
-        promised = sizes.fold(promised, |sum, size| sum.saturating_add(size.0));
-    }
-    let (available, overhead) = match device {
-        Device::Cpu => (memory_limit.map(|limit| limit.0).or_else(host_memory), CPU_OVERHEAD),
-        Device::Cuda(index) => (engine::free_gpu_memory(index), GPU_OVERHEAD),
-    };
-    let unknown = || {
-        Failure::new(format!("cannot tell how much memory {device} has")).line("set --memory-limit")
-    };
-    let available = available.ok_or_else(unknown)?;
-    let needed = promised.saturating_add(weights + overhead);
-    available.checked_sub(needed).ok_or_else(|| {
-        let mut options = vec!["use a device with more memory, or a smaller model"];
-        options.extend(
-            models
+        let (mut accounts, mut spare_each) = (self.accounts.lock(), HashMap::new());
+        for device in demands.iter().map(|demand| demand.device) {
+            if spare_each.contains_key(&device) {
+                continue;
+            }
+            let account = accounts
+                .entry(device)
+                .or_insert_with(|| Account { capacity: self.capacity(device), leased: 0 });
+            let neighbours: Vec<_> =
+                demands.iter().filter(|other| other.device == device).collect();
+            let takers = neighbours
                 .iter()
-                .any(|model| datatype(model) == Datatype::Fp32)
-                .then_some("halve the weights with --dtype bf16"),
-        );
-        options.extend((promised > 0).then_some("lower --kv-cache-size or --adapter-memory"));
-        options.extend(
-            (device == Device::Cpu && memory_limit.is_some()).then_some("raise --memory-limit"),
-        );
-        let names = listed(models.iter().map(|model| format!("{:?}", model.context.name)));
-        Failure::new(format!(
-            "{device} has {}, but serving {names} needs {}",
-            Size(available),
-            Size(needed)
-        ))
-        .line(format!("of that, the weights take {}", Size(weights)))
-        .line(options.join("; or "))
-    })
+                .filter(|other| [other.kv_cache, other.adapters].contains(&Want::Spare))
+                .count();
+            let spare = self.spare(account, &neighbours, replaced)?;
+            spare_each.insert(device, spare / takers.max(1) as u64 / 100 * PLANNED_PERCENT);
+        }
+        let lease = |Demand { device, weights, kv_cache, adapters, .. }| {
+            let own = spare_each[&device];
+            let rest = own - if adapters == Want::Spare { own / 4 } else { 0 };
+            let (kv_cache, adapters) =
+                (Size(kv_cache.or(rest).fixed()), Size(adapters.or(own / 4).fixed()));
+            let (_alive, returned) = watch::channel(());
+            let share = Share { device, weights: Size(weights), kv_cache, adapters, returned };
+            accounts.entry(device).and_modify(|account| account.leased += share.total());
+            Lease { accounts: self.accounts.clone(), share, _alive }
+        };
+        Ok(demands.into_iter().map(lease).collect())
+    }
+
+    fn capacity(&self, device: Device) -> Option<u64> {
+        match device {
+            Device::Cpu => self.limit.map(|limit| limit.0).or_else(host_memory),
+            Device::Cuda(index) => engine::free_gpu_memory(index),
+        }
+    }
+
+    /// What is left after the weights, and after the sizes that are fixed.
+    fn spare(
+        &self,
+        account: &Account,
+        demands: &[&Demand],
+        replaced: Option<&[Share]>,
+    ) -> Result<u64, Failure> {
+        let device = demands[0].device;
+        // Nothing depends on the estimate then, so the load itself decides.
+        if replaced.is_none() && demands.iter().all(|demand| demand.adapters == Want::Nothing) {
+            return Ok(0);
+        }
+        let capacity = account.capacity.ok_or_else(|| {
+            Failure::new(format!("cannot tell how much memory {device} has"))
+                .line("set --memory-limit")
+        })?;
+        let weights: u64 = demands.iter().map(|demand| demand.weights).sum();
+        let fixed = demands.iter().flat_map(|demand| [demand.kv_cache, demand.adapters]);
+        let fixed = fixed.map(Want::fixed).fold(0, u64::saturating_add);
+        let overhead = if device == Device::Cpu { CPU_OVERHEAD } else { GPU_OVERHEAD };
+        let needed = fixed.saturating_add(weights + overhead);
+        let names = || listed(demands.iter().map(|demand| format!("{:?}", demand.name)));
+        let Some(spare) = capacity.checked_sub(needed) else {
+            let mut options = vec!["use a device with more memory, or a smaller model"];
+            options.extend(
+                demands
+                    .iter()
+                    .any(|demand| demand.can_halve)
+                    .then_some("halve the weights with --dtype bf16"),
+            );
+            options.extend((fixed > 0).then_some("lower --kv-cache-size or --adapter-memory"));
+            options.extend(
+                (device == Device::Cpu && self.limit.is_some()).then_some("raise --memory-limit"),
+            );
+            return Err(Failure::new(format!(
+                "{device} has {}, but serving {} needs {}",
+                Size(capacity),
+                names(),
+                Size(needed)
+            ))
+            .line(format!("of that, the weights take {}", Size(weights)))
+            .line(options.join("; or ")));
+        };
+        let Some(replaced) = replaced else { return Ok(spare) };
+
+        let no_room = |needed, free| {
+            Failure::new(format!(
+                "{} needs {}, and {device} has {} left of {}",
+                names(),
+                Size(needed),
+                Size(free),
+                Size(capacity)
+            ))
+            .line("unload a model")
+            .of_kind(Kind::OutOfMemory)
+        };
+        let taken_over: u64 =
+            replaced.iter().filter(|share| share.device == device).map(Share::total).sum();
+        let others = account.leased - taken_over;
+        if others > spare {
+            return Err(no_room(needed - overhead, capacity.saturating_sub(others + overhead)));
+        }
+        // What it replaces is still there, and any model may take more than was estimated.
+        match free_now(device, capacity) {
+            Some(free) if free < weights => Err(no_room(weights, free)),
+            _ => Ok(spare - others),
+        }
+    }
+}
+
+impl Demand {
+    /// A model that comes later gets sizes that depend on neither the order nor the other models.
+    fn settle(&mut self, replaced: &[Share]) {
+        let usual = self.weights.max(LEAST_LATE_CACHE);
+        let old = replaced.last().filter(|old| old.device == self.device);
+        let kept = |size: Option<Size>| size.map(|size| size.0).filter(|&size| size > 0);
+        self.kv_cache = self.kv_cache.or(kept(old.map(|old| old.kv_cache)).unwrap_or(usual));
+        self.adapters = self.adapters.or(kept(old.map(|old| old.adapters)).unwrap_or(usual / 4));
+    }
+}
+
+fn free_now(device: Device, capacity: u64) -> Option<u64> {
+    engine::return_memory(device);
+    match device {
+        Device::Cpu => resident_memory().map(|resident| capacity.saturating_sub(resident.0)),
+        Device::Cuda(index) => engine::free_gpu_memory(index),
+    }
+}
+
+pub fn resident_memory() -> Option<Size> {
+    kilobytes_in("/proc/self/status", "VmRSS:").map(Size)
 }
 
 /// The machine's memory, or the container's limit if that is less.
 fn host_memory() -> Option<u64> {
-    let read = |path| std::fs::read_to_string(path).ok();
-    let machine = read("/proc/meminfo")
-        .and_then(|all| Some(all.split_whitespace().nth(1)?.parse::<u64>().ok()? << 10));
     let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    limits.into_iter().filter_map(|path| read(path)?.trim().parse().ok()).chain(machine).min()
+    let limits = limits
+        .into_iter()
+        .filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok());
+    limits.chain(kilobytes_in("/proc/meminfo", "MemTotal:")).min()
+}
+
+/// In bytes.
+fn kilobytes_in(file: &str, key: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(file).ok()?;
+    let value = text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?;
+    Some(value.parse::<u64>().ok()? << 10)
 }

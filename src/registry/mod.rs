@@ -2,28 +2,35 @@
 
 pub mod access;
 mod adapters;
+mod changes;
 mod discover;
 mod generators;
+mod index;
 mod load;
 mod locate;
 mod memory;
 mod scripts;
+mod start;
 mod unsupported;
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, ops::Bound, path::PathBuf, sync::Arc};
 
 pub use adapters::{Adapters, Registration};
-pub use load::{blocking, load_all};
+pub use index::Listing;
+pub use load::blocking;
+pub use memory::resident_memory;
+use parking_lot::RwLock;
+pub use start::load_all;
 
 use crate::{
     config::{ModelSettings, Models},
-    error::{Error, Kind, Result, listed, quoted},
+    error::{Error, Kind, Result, listed, quoted, some_of},
     metrics::ModelMetrics,
     servable::Servable,
     store::Store,
 };
 
-/// One version of a model, ready to answer.
+/// One version of a model, ready to answer. It is freed when its last request has ended.
 pub struct Model {
     pub name: String,
     pub version: Option<String>,
@@ -36,91 +43,139 @@ pub struct Model {
     pub servable: Box<dyn Servable>,
     /// `None` for a kind of model that cannot have any.
     pub adapters: Option<Arc<Adapters>>,
+    origin: locate::Origin,
+    share: memory::Share,
+    /// Keeps the cached files in place, since an evicted adapter is read from them again.
+    _files: Arc<Store>,
 }
 
+impl Model {
+    pub fn url(&self) -> String {
+        self.origin.url.clone().unwrap_or_else(|| self.file.display().to_string())
+    }
+}
+
+/// A model, and the adapter whose name stood for it.
+pub type Resolved = (Arc<Model>, Option<String>);
+
 pub struct Registry {
-    /// Each model's versions, lowest first.
-    models: BTreeMap<String, Vec<Arc<Model>>>,
+    /// Each model's versions, lowest first, and never none.
+    models: RwLock<BTreeMap<String, Vec<Arc<Model>>>>,
     default: Option<String>,
-    /// Keeps the cached files in place, since an evicted adapter is read from them again.
-    _store: Store,
+    /// The server's source is a folder of models, and not itself one.
+    has_repository: bool,
+    loader: load::Loader,
+    changes: changes::Changes,
 }
 
 impl Registry {
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.models.keys().map(String::as_str)
-    }
-
-    pub fn all(&self) -> impl Iterator<Item = &Arc<Model>> {
-        self.models.values().flatten()
-    }
-
-    pub fn versions(&self, name: &str) -> Vec<&str> {
-        self.models
-            .get(name)
-            .into_iter()
-            .flatten()
-            .filter_map(|model| model.version.as_deref())
-            .collect()
-    }
-
-    /// With no version, the highest.
-    pub fn get(&self, name: &str, version: Option<&str>) -> Result<&Arc<Model>> {
-        let not_found = |message| Error::new(Kind::NotFound, message);
-        let versions = self.models.get(name).ok_or_else(|| {
-            not_found(format!(
-                "there is no model {}; the server has {}",
-                quoted(name),
-                listed(self.names())
-            ))
-        })?;
-        let found =
-            versions.iter().rfind(|model| version.is_none() || model.version.as_deref() == version);
-        found.ok_or_else(|| {
-            let others = Some(listed(self.versions(name))).filter(|others| !others.is_empty());
-            let (version, others) =
-                (quoted(version.unwrap_or_default()), others.unwrap_or("none".into()));
-            not_found(format!("model {name} has no version {version}; it has {others}"))
+    fn new(loader: load::Loader, loaded: Vec<Arc<Model>>, default: Option<String>) -> Arc<Self> {
+        let has_repository = loaded.iter().all(|model| model.origin.entry.is_some());
+        let mut models: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for model in loaded {
+            models.entry(model.name.clone()).or_default().push(model);
+        }
+        Arc::new(Self {
+            models: RwLock::new(models),
+            default,
+            has_repository,
+            loader,
+            changes: changes::Changes::new(),
         })
     }
 
+    pub fn names(&self) -> Vec<String> {
+        self.models.read().keys().cloned().collect()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Model>> {
+        self.models.read().values().flatten().cloned().collect()
+    }
+
     /// Each model's highest version.
-    pub fn latest(&self) -> impl Iterator<Item = &Arc<Model>> {
-        self.models.values().filter_map(|versions| versions.last())
+    pub fn latest(&self) -> Vec<Arc<Model>> {
+        self.page("", usize::MAX)
+    }
+
+    /// The same, in order of name, after `after`.
+    pub fn page(&self, after: &str, limit: usize) -> Vec<Arc<Model>> {
+        let models = self.models.read();
+        let rest = models.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        rest.filter_map(|(_, versions)| versions.last().cloned()).take(limit).collect()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.models.read().contains_key(name)
+    }
+
+    fn versions_of(&self, name: &str) -> Vec<Arc<Model>> {
+        self.models.read().get(name).cloned().unwrap_or_default()
+    }
+
+    pub fn versions(&self, name: &str) -> Vec<String> {
+        self.versions_of(name).iter().filter_map(|model| model.version.clone()).collect()
+    }
+
+    /// With no version, the highest.
+    pub fn get(&self, name: &str, version: Option<&str>) -> Result<Arc<Model>> {
+        let found = self.models.read().get(name).map(|versions| {
+            versions
+                .iter()
+                .rfind(|model| version.is_none() || model.version.as_deref() == version)
+                .cloned()
+        });
+        let or_none = |names: String| if names.is_empty() { "none".to_owned() } else { names };
+        let message = match found {
+            Some(Some(model)) => return Ok(model),
+            Some(None) => {
+                let (version, others) =
+                    (quoted(version.unwrap_or_default()), listed(self.versions(name)));
+                format!("model {name} has no version {version}; it has {}", or_none(others))
+            }
+            None => format!(
+                "there is no model {}; the server has {}",
+                quoted(name),
+                or_none(some_of(&self.names()))
+            ),
+        };
+        Err(Error::new(Kind::NotFound, message))
+    }
+
+    /// Whether a model other than one of that name has an adapter of that name.
+    fn is_adapter(&self, name: &str) -> bool {
+        let others = self.all().into_iter().filter(|model| model.name != name);
+        others.filter_map(|model| model.adapters.clone()).any(|adapters| adapters.knows(name))
     }
 
     /// Whether it names a model or a known adapter. Health needs no API key, so this loads nothing.
     pub fn check_known(&self, name: &str, version: Option<&str>) -> Result<()> {
-        let is_adapter = self
-            .all()
-            .filter_map(|model| model.adapters.as_ref())
-            .any(|adapters| adapters.knows(name));
-        if is_adapter { Ok(()) } else { self.get(name, version).map(drop) }
+        self.get(name, version)
+            .map(drop)
+            .or_else(|error| self.is_adapter(name).then_some(()).ok_or(error))
     }
 
     /// The model that `name` stands for, and the adapter if it is an adapter's name.
-    pub async fn resolve(
-        &self,
-        name: &str,
-        version: Option<&str>,
-    ) -> Result<(&Arc<Model>, Option<String>)> {
-        let aliased = self
-            .latest()
-            .find(|model| model.kind == Models::Text && model.alias.as_deref() == Some(name));
-        let own =
-            aliased.filter(|_| !self.models.contains_key(name)).map_or(name, |model| &model.name);
+    pub async fn resolve(&self, name: &str, version: Option<&str>) -> Result<Resolved> {
+        let has_alias = |model: &Arc<Model>| {
+            model.kind != Models::Tensors && model.alias.as_deref() == Some(name)
+        };
+        let aliased =
+            (!self.has(name)).then(|| self.latest().into_iter().find(has_alias)).flatten();
+        let own = aliased.as_ref().map_or(name, |model| &model.name);
         let unknown = match self.get(own, version) {
-            Err(error) if !self.models.contains_key(own) => error,
+            Err(error) if !self.has(own) => error,
             found => return found.map(|model| (model, None)),
         };
-        let bases = self.names().filter_map(|name| self.get(name, version).ok());
-        let mut bases: Vec<_> =
-            bases.filter_map(|model| Some((model, model.adapters.as_ref()?))).collect();
-        let has_any = bases.iter().any(|(_, adapters)| adapters.may_have_any());
-        bases.sort_by_key(|(model, adapters)| {
+        let with_adapters = |name: String| {
+            let model = self.get(&name, version).ok()?;
+            Some((model.adapters.clone()?, model))
+        };
+        let mut bases: Vec<_> = self.names().into_iter().filter_map(with_adapters).collect();
+        let has_any = bases.iter().any(|(adapters, _)| adapters.may_have_any());
+        bases.sort_by_key(|(adapters, model)| {
             (!adapters.knows(name), Some(&model.name) != self.default.as_ref())
         });
-        for (model, adapters) in bases {
+        for (adapters, model) in bases {
             if adapters.exists(name).await? {
                 return Ok((model, Some(name.to_owned())));
             }
@@ -131,14 +186,19 @@ impl Registry {
         ))
     }
 
+    pub fn has_default(&self) -> bool {
+        self.default.is_some()
+    }
+
     /// The model for a request that names none.
-    pub fn default_model(&self) -> Result<&Arc<Model>> {
-        match &self.default {
-            Some(name) => self.get(name, None),
-            None => Err(Error::bad_input(format!(
-                "there are several models: {}; name one in X-Amzn-SageMaker-Target-Model, or set --default-model",
-                listed(self.names())
-            ))),
-        }
+    pub fn default_model(&self) -> Result<Arc<Model>> {
+        let problem = match &self.default {
+            Some(name) => return self.get(name, None),
+            None if self.loader.settings.multi_model => "this is a multi-model server".to_owned(),
+            None => format!("there are several models: {}", listed(self.names())),
+        };
+        Err(Error::bad_input(format!(
+            "{problem}; name one in X-Amzn-SageMaker-Target-Model, or set --default-model"
+        )))
     }
 }

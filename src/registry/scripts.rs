@@ -2,14 +2,39 @@
 
 use std::path::Path;
 
-use super::discover::{Found, entries};
+use super::{
+    discover::{Found, entries},
+    memory::{Demand, Want},
+};
 use crate::{
-    codec::{self, CsvHeader, Format, Hints},
-    config::{InvocationsFormat, ModelSettings},
+    codec::{self, CsvHeader, Format},
+    config::{Device, InvocationsFormat, ModelSettings},
     error::Failure,
     handler::{Context, TensorModel},
     servable::{Request, Servable},
 };
+
+/// A module's code, and what the server keeps about it.
+const MODULE_OVERHEAD: u64 = 1 << 20;
+
+pub fn demand(name: &str, file: &Path, device: Device) -> Demand {
+    // The file is a zip, which somebody may have compressed.
+    let unpacked = || {
+        let mut archive = zip::ZipArchive::new(std::fs::File::open(file).ok()?).ok()?;
+        let sizes = (0..archive.len())
+            .map(|index| Some(archive.by_index_raw(index).ok()?.size().min(1 << 40)));
+        sizes.sum::<Option<u64>>()
+    };
+    let weights = unpacked().unwrap_or(0) + MODULE_OVERHEAD;
+    Demand {
+        name: name.to_owned(),
+        device,
+        weights,
+        can_halve: false,
+        kv_cache: Want::Nothing,
+        adapters: Want::Nothing,
+    }
+}
 
 pub async fn load(found: &Found, context: Context) -> Result<Box<dyn Servable>, Failure> {
     let settings = context.settings.clone();
@@ -68,11 +93,8 @@ fn read_sample(
             .and_then(|extension| Format::from_extension(&extension.to_string_lossy()));
         (format.unwrap_or(Format::Json), body)
     };
-    let hints = Hints {
-        datatype_of: &|name, position| model.datatype_of(name, position),
-        csv_header: CsvHeader { names: settings.csv_header.as_deref(), is_present: false },
-    };
-    let decoded = codec::decode(format, &body.into(), hints);
+    let header = CsvHeader { names: settings.csv_header.as_deref(), is_present: false };
+    let decoded = codec::decode_for(model, format, &body.into(), header);
     Ok(decoded
         .map_err(|error| Failure::new("its sample is not a valid request").line(error))?
         .request)

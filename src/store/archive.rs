@@ -30,6 +30,11 @@ pub fn archive_stem(name: &str) -> Option<&str> {
     Some(&name[..name.len() - extension.len()])
 }
 
+/// The names that an archive with this stem may have.
+pub fn archive_names(stem: &str) -> impl Iterator<Item = String> {
+    EXTENSIONS.into_iter().map(move |extension| format!("{stem}{extension}"))
+}
+
 /// `name` is what messages call the archive.
 pub fn unpack(file: &Path, name: &str, staging: &mut Staging) -> Result<(), Failure> {
     let mut unpack = || {

@@ -14,12 +14,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub use archive::archive_stem;
+pub use archive::{archive_names, archive_stem};
 use cache::{Cache, Entry};
 pub use files::Listed;
 pub use hub::is_repository_name;
 
 use crate::{config::Size, error::Failure};
+
+pub const MAX_NAME_LENGTH: usize = 255;
 
 /// What it returns stays in place for as long as it lives.
 pub struct Store {
@@ -50,6 +52,12 @@ impl<'a> Source<'a> {
     }
 }
 
+/// A name from a request is one entry's, and never a path.
+pub fn is_entry_name(name: &str) -> bool {
+    let is_odd = |character: char| character.is_control() || "/\\".contains(character);
+    (1..=MAX_NAME_LENGTH).contains(&name.len()) && !name.starts_with('.') && !name.contains(is_odd)
+}
+
 /// `None` for a source that is elsewhere.
 pub fn local_path(source: &str) -> Option<&Path> {
     if let Ok(Source::Local(path)) = Source::parse(source) { Some(path) } else { None }
@@ -71,7 +79,7 @@ impl Store {
         Self { cache, buckets, in_use: Vec::new(), runtime: self.runtime.clone() }
     }
 
-    /// The local file or folder that `source` stands for. With `only`, other files of an S3 prefix
+    /// The local file or folder that `source` stands for. With `only`, other entries of an S3 prefix
     /// stay where they are.
     pub fn fetch(&mut self, source: &str, only: Option<&[&str]>) -> Result<PathBuf, Failure> {
         let (path, entry) = match Source::parse(source)? {
@@ -118,15 +126,20 @@ impl Store {
         Ok((!stamps.is_empty()).then(|| stamps.concat()))
     }
 
-    /// The names of the folders in a folder or under a prefix.
-    pub fn subfolders(&self, source: &str) -> Result<Vec<String>, Failure> {
+    /// The names in a folder or under a prefix. Those of folders end in a slash.
+    pub fn children(&self, source: &str) -> Result<Vec<String>, Failure> {
         match Source::parse(source)? {
-            Source::S3(location) => self.runtime.block_on(self.buckets.subfolders(location)),
+            Source::S3(location) => self.runtime.block_on(self.buckets.children(location)),
             Source::Hub(_) => Err(Failure::new("the Hub cannot be listed; give a folder or s3://")),
             Source::Local(path) => {
                 let entries = std::fs::read_dir(path).map_err(|error| Failure::io(path, error))?;
-                let folders = entries.flatten().filter(|entry| entry.path().is_dir());
-                Ok(folders.filter_map(|entry| entry.file_name().into_string().ok()).collect())
+                let name = |entry: std::fs::DirEntry| {
+                    Some(
+                        entry.file_name().into_string().ok()?
+                            + if entry.path().is_dir() { "/" } else { "" },
+                    )
+                };
+                Ok(entries.flatten().filter_map(name).collect())
             }
         }
     }

@@ -19,7 +19,7 @@ use crate::{
     api::{Offline, Tally},
     codec::{Format, compression::Compression},
     config::{Settings, TransformSettings},
-    error::Failure,
+    error::{Failure, listed},
     health::Health,
     metrics::Metrics,
     registry::{self, blocking},
@@ -47,11 +47,15 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
     let formats = files.iter().map(|file| format_of(file, &job)).collect::<Result<Vec<_>, _>>()?;
 
     let (metrics, health) = (Metrics::new(), Arc::new(Health::default()));
-    let registry = Arc::new(registry::load_all(&settings, &metrics, &health).await?);
-    let server = Offline::new(settings.clone(), registry, metrics, health).map_err(|error| {
-        Failure::new(error.message.split(';').next().unwrap_or_default())
-            .line("choose one with --default-model")
-    })?;
+    let registry = registry::load_all(&settings, &metrics, &health).await?;
+    if !registry.has_default() {
+        return Err(Failure::new(format!(
+            "there are several models: {}",
+            listed(registry.names())
+        ))
+        .line("choose one with --default-model"));
+    }
+    let server = Offline::new(settings.clone(), registry, metrics, health)?;
     let style = ProgressStyle::with_template(
         "{wide_bar} {binary_bytes} of {binary_total_bytes}, {eta} left",
     );
@@ -116,7 +120,7 @@ impl Transform<'_> {
                     .server
                     .answer(piece.text, piece.offset, [format, reply_format], &width)
                     .await;
-                answer.map_err(|error| Failure::new(error.message))
+                answer.map_err(Failure::from)
             });
         let (mut answers, mut tally) =
             (answers.buffered(self.settings.threads + 1), Tally::default());

@@ -105,6 +105,23 @@ impl Fields {
         Ok(self.take(name)?.unwrap_or(false))
     }
 
+    /// A flag that may have come as text, in a query.
+    pub fn switch(&mut self, name: &str, default: bool) -> Result<bool> {
+        match self.take::<Value>(name)? {
+            None => Ok(default),
+            Some(Value::Bool(is_on)) => Ok(is_on),
+            Some(Value::String(text)) if text.eq_ignore_ascii_case("true") => Ok(true),
+            Some(Value::String(text)) if text.eq_ignore_ascii_case("false") => Ok(false),
+            Some(_) => Err(Error::bad_input(format!("{name} is true or false"))),
+        }
+    }
+
+    /// Text that is neither missing nor empty.
+    pub fn text(&mut self, name: &str) -> Result<String> {
+        let text = self.take::<String>(name)?.filter(|text| !text.is_empty());
+        text.ok_or_else(|| Error::bad_input(format!("{name} is missing")))
+    }
+
     pub fn number(&mut self, name: &str, range: RangeInclusive<f64>) -> Result<Option<f64>> {
         let (least, most) = (range.start(), range.end());
         if self.0.get(name).is_some_and(|value| !value.is_number()) {

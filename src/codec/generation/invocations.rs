@@ -12,47 +12,9 @@ use super::{
 use crate::{
     codec::{json::parse, records},
     config::InvocationsFormat::{self, HuggingFace, Lmi, Tgi},
-    error::{Error, Kind, Result},
+    error::{Error, Result},
     generation::{Completion, Options, Prompt, Token},
-    text,
 };
-
-const MAX_RECORDS: usize = 100_000;
-
-/// The exchanges in a body, each with its line's number if the body is JSON Lines.
-pub fn decode(
-    body: &[u8],
-    is_lines: bool,
-    format: InvocationsFormat,
-) -> Result<Vec<(Option<usize>, Exchange)>> {
-    let text = text::decode(body)?;
-    let lines = text::records(&text);
-    // Batch jobs send JSON Lines as `application/json`.
-    let starts_whole = |line: &str| parse::<serde::de::IgnoredAny>(line).is_ok();
-    let has_several = lines.clone().nth(1).is_some()
-        && lines
-            .clone()
-            .next()
-            .is_some_and(|first| first.is_ok_and(|(_, line)| starts_whole(line)));
-    if text.trim().is_empty() {
-        return Err(Error::bad_input("the body is empty"));
-    }
-    if !is_lines && !has_several {
-        return Ok(vec![(None, decode_value(parse(&text)?, format)?)]);
-    }
-    if lines.clone().nth(MAX_RECORDS).is_some() {
-        return Err(Error::new(
-            Kind::TooLarge,
-            format!("a body has at most {MAX_RECORDS} lines of prompts"),
-        ));
-    }
-    let decode_line = |record: Result<(usize, &str)>| {
-        let (number, line) = record?;
-        let exchange = parse(line).and_then(|value| decode_value(value, format));
-        Ok((Some(number), exchange.map_err(|error| error.at(format_args!("line {number}")))?))
-    };
-    lines.map(decode_line).collect()
-}
 
 /// A line of JSON, or a CSV cell that `is_prompt`. With `wants_cell`, its reply is a CSV cell.
 pub fn decode_record(

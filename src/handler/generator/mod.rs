@@ -7,10 +7,7 @@ mod sampler;
 mod stepper;
 mod text_stream;
 
-use std::{
-    sync::{Arc, mpsc::Sender},
-    time::Instant,
-};
+use std::{sync::Arc, time::Instant};
 
 pub use adapter_loader::AdapterLoader;
 use answer::{Answer, Caller};
@@ -18,16 +15,15 @@ use futures_util::future::BoxFuture;
 use prompts::Limits;
 use sampler::Sampler;
 use stepper::{Command, Stepper};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc};
 
 use super::Context;
 use crate::{
     checkpoint::{Architecture, Checkpoint},
     config::{Batching, Device, Size},
-    engine::{Decoder, DecoderSetup, Lane},
-    error::{Error, Failure, Kind, Result},
+    engine::{Decoder, DecoderSetup},
+    error::{Error, Failure, Result},
     generation::{Completion, Defaults, Facts, Generation, Options, Prompt, Request},
-    metrics::GenerationMetrics,
     schedule::{BASE, BLOCK_TOKENS, Blocks, Budget, Scheduler, Sequence},
     servable::{self, Description, Servable},
     tensor::Datatype,
@@ -43,19 +39,7 @@ pub struct Allowance {
     pub kv_cache: Size,
 }
 
-#[derive(Clone)]
-struct Link {
-    commands: Sender<Command>,
-    lane: Lane,
-}
-
-impl Link {
-    fn send(&self, command: Command) {
-        // If the lane has gone, whoever waits on the command sees it dropped.
-        _ = self.commands.send(command);
-        self.lane.wake();
-    }
-}
+type Link = super::link::Link<Command>;
 
 pub struct Generator {
     context: Arc<Context>,
@@ -72,8 +56,8 @@ impl Generator {
         checkpoint: Checkpoint,
         allowance: Allowance,
         context: Context,
-        metrics: Arc<GenerationMetrics>,
     ) -> Result<Self, Failure> {
+        let metrics = context.metrics.with_generation();
         let (datatype, context) = (allowance.datatype, Arc::new(context));
         let weights = Size((checkpoint.weight_count() * datatype.size()) as u64);
         let Checkpoint { architecture: model, modules, parameters, text, defaults } = checkpoint;
@@ -113,33 +97,24 @@ impl Generator {
             datatype,
             cache_blocks,
         };
-        let ((sender, commands), (report, loaded)) =
-            (std::sync::mpsc::channel(), oneshot::channel());
-        let on_lane = context.clone();
-        context.lane.start(move || {
-            let (decoder, outcome) =
-                match Decoder::load(setup, on_lane.device, on_lane.lane.threads) {
-                    Ok(decoder) => (Some(decoder), Ok(())),
-                    Err(fault) => (None, Err(fault)),
-                };
-            _ = report.send(outcome);
-            let scheduler = Scheduler::new(Blocks::new(cache_blocks, idle_blocks));
+        let ((link, commands), on_lane) = (Link::to(&context.lane), context.clone());
+        let load = move || {
             let (installations, reduced) = Default::default();
-            Some(Box::new(Stepper {
-                decoder: decoder?,
-                scheduler,
+            let stepper = Stepper {
+                decoder: Decoder::load(setup, on_lane.device, on_lane.lane.threads)?,
+                scheduler: Scheduler::new(Blocks::new(cache_blocks, idle_blocks)),
                 budget,
                 commands,
                 context: on_lane,
                 metrics,
                 installations,
                 reduced,
-            }) as _)
-        });
-        let loaded = loaded.await.map_err(|_| Failure::new("loading ended in a panic"))?;
-        loaded.map_err(|fault| Failure::new(fault.to_string()))?;
+            };
+            Ok((Box::new(stepper) as _, ()))
+        };
+        let loaded = context.lane.start(load).await;
+        loaded.map_err(|fault| Failure::new(fault.to_string()).of_kind(fault.kind()))?;
 
-        let link = Link { commands: sender, lane: context.lane.clone() };
         Ok(Self {
             facts: Facts {
                 architecture: model.class,
@@ -174,12 +149,8 @@ impl Generator {
     fn submit(&self, request: Request, deadline: Instant, is_probe: bool) -> Result<Generation> {
         let Request { prompts, options, adapter } = request;
         self.context.health.live()?;
-        let place = self.places.clone().try_acquire_owned().map_err(|_| {
-            Error::new(
-                Kind::Unavailable,
-                format!("the queue is full at {}", self.context.settings.max_queue),
-            )
-        })?;
+        let place = self.places.clone().try_acquire_owned();
+        let place = place.map_err(|_| Error::queue_full(&self.context.settings.max_queue))?;
         let (id, vocabulary, text) = match &adapter {
             Some(adapter) => (adapter.id, adapter.vocabulary, adapter.text.clone()),
             None => (BASE, self.model.vocabulary, self.adapter_loader.text.clone()),

@@ -128,8 +128,9 @@ impl Stepper {
             metrics.inference.record_since(started);
             metrics.batch_requests.observe(plan.len() as f64);
             metrics.batch_rows.observe(tokens as f64);
-            self.metrics
-                .batch_adapters
+            metrics
+                .with_adapters()
+                .in_batch
                 .observe(plan.chunk_by(|a, b| a.adapter == b.adapter).count() as f64);
             for Sequence { state: answer, .. } in
                 sequences.iter_mut().map(|sequence| &mut **sequence)

@@ -24,11 +24,7 @@ const CHECKS_AT_ONCE: usize = 4;
 const ROOM_CHECK_EVERY: Duration = Duration::from_millis(10);
 
 fn unavailable(failure: Failure) -> Error {
-    Error::new(Kind::Unavailable, failure.in_one_line())
-}
-
-fn refused(failure: Failure) -> Error {
-    Error::bad_input(failure.in_one_line())
+    failure.of_kind(Kind::Unavailable).into()
 }
 
 /// The adapter's own folder, which an archive may have wrapped in others.
@@ -61,7 +57,7 @@ fn read(
         let files = folder.and_then(|folder| loader.read(&descend(folder), memory));
         before = store.stamp(source, &FILES).map_err(unavailable)?;
         if before.as_ref() == Some(&version) {
-            return Ok((files.map_err(refused)?, version));
+            return Ok((files?, version));
         }
     }
     Err(Error::new(Kind::Unavailable, format!("{source} keeps changing")))
@@ -88,9 +84,9 @@ impl Adapters {
         match &loaded {
             Ok(_) => {
                 tracing::info!(adapter = name, source, "adapter loaded");
-                self.metrics.adapter_loads.inc();
+                self.metrics.loads.inc();
             }
-            Err(error) if error.kind != Kind::NotFound => _ = self.metrics.adapter_failures.inc(),
+            Err(error) if error.kind != Kind::NotFound => _ = self.metrics.failures.inc(),
             Err(_) => {}
         }
         loaded.map_err(|error| error.at(format_args!("adapter {} cannot be loaded", quoted(name))))

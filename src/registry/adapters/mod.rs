@@ -23,8 +23,8 @@ use crate::{
     error::{Error, Failure, Kind, Result, quoted},
     generation::Adapter,
     handler::AdapterLoader,
-    metrics::GenerationMetrics,
-    store::{Store, local_path},
+    metrics::AdapterMetrics,
+    store::{MAX_NAME_LENGTH, Store, is_entry_name, local_path},
 };
 
 /// How long a missing or refused adapter is not looked for again.
@@ -33,13 +33,14 @@ const LOADS_AT_ONCE: usize = 4;
 /// Callers choose the names, so each collection of them needs a bound.
 const MAX_PENDING: usize = 4096;
 const MAX_NAMES: usize = 100_000;
-const MAX_NAME_LENGTH: usize = 255;
 
 #[derive(Debug, Clone)]
 pub struct Registration {
     pub source: String,
     pub preload: bool,
     pub pin: bool,
+    /// It came through a route, so a reload of the model would not find it again.
+    pub is_late: bool,
 }
 
 type Load = Shared<BoxFuture<'static, Result<Arc<Adapter>>>>;
@@ -75,19 +76,13 @@ pub struct Adapters {
     source: Option<String>,
     loader: AdapterLoader,
     store: Store,
-    metrics: Arc<GenerationMetrics>,
+    metrics: Arc<AdapterMetrics>,
     state: Mutex<State>,
     loads: Semaphore,
     /// One registration at a time.
     management: tokio::sync::Mutex<()>,
     /// Loads run here, and so outlive the request that began them.
     runtime: tokio::runtime::Handle,
-}
-
-/// A name under the source is one folder's, and never a path.
-fn is_folder_name(name: &str) -> bool {
-    let is_odd = |character: char| character.is_control() || "/\\".contains(character);
-    (1..=MAX_NAME_LENGTH).contains(&name.len()) && !name.starts_with('.') && !name.contains(is_odd)
 }
 
 fn unknown(name: &str) -> Error {
@@ -101,7 +96,7 @@ impl Adapters {
         settings: AdapterSettings,
         memory: Size,
         own: Option<String>,
-        metrics: Arc<GenerationMetrics>,
+        metrics: Arc<AdapterMetrics>,
     ) -> Result<Arc<Self>, Failure> {
         let mut listed = BTreeSet::new();
         if let Some(source) = settings.source.clone() {
@@ -113,10 +108,11 @@ impl Adapters {
                 ))
                 .line(format!("use --adapter NAME={source}")));
             }
-            let names = blocking(move || store.subfolders(&source))
+            let names = blocking(move || store.children(&source))
                 .await
                 .map_err(|failure| failure.under(what))?;
-            listed.extend(names.into_iter().filter(|name| is_folder_name(name)));
+            let folders = names.iter().filter_map(|name| name.strip_suffix('/'));
+            listed.extend(folders.filter(|name| is_entry_name(name)).map(str::to_owned));
             tracing::info!(source = settings.source, count = listed.len(), "adapters listed");
         }
         let resident = Residency::new(settings.max_count, memory, metrics.clone());
@@ -183,9 +179,9 @@ impl Adapters {
 
     fn registration(&self, state: &State, name: &str) -> Option<Registration> {
         state.registered.get(name).cloned().or_else(|| {
-            let folder = self.source.as_ref().filter(|_| is_folder_name(name))?;
+            let folder = self.source.as_ref().filter(|_| is_entry_name(name))?;
             let source = format!("{}/{name}/", folder.trim_end_matches('/'));
-            Some(Registration { source, preload: false, pin: false })
+            Some(Registration { source, preload: false, pin: false, is_late: false })
         })
     }
 
@@ -305,6 +301,16 @@ impl Adapters {
         state.forget(name);
         state.registered.insert(name.to_owned(), registration);
         resident.into_iter().for_each(|resident| state.resident.insert(name, resident));
+        Ok(())
+    }
+
+    /// Takes over what was registered with the model that this one replaces.
+    pub(super) async fn inherit(&self, old: &Self) -> Result<()> {
+        let _managing = old.management.lock().await;
+        let registered = old.state.lock().registered.clone();
+        for (name, registration) in registered.into_iter().filter(|(_, known)| known.is_late) {
+            self.register(&name, registration, true).await?;
+        }
         Ok(())
     }
 

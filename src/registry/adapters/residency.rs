@@ -10,7 +10,7 @@ use crate::{
     config::{Limit, Size},
     error::{Error, Kind, Result},
     generation::Adapter,
-    metrics::GenerationMetrics,
+    metrics::AdapterMetrics,
 };
 
 pub struct Resident {
@@ -43,11 +43,11 @@ pub struct Residency {
     by_name: HashMap<String, (Resident, u64)>,
     clock: u64,
     taken: Arc<Taken>,
-    metrics: Arc<GenerationMetrics>,
+    metrics: Arc<AdapterMetrics>,
 }
 
 impl Residency {
-    pub fn new(max_count: Limit<usize>, max_bytes: Size, metrics: Arc<GenerationMetrics>) -> Self {
+    pub fn new(max_count: Limit<usize>, max_bytes: Size, metrics: Arc<AdapterMetrics>) -> Self {
         Self {
             max_count,
             max_bytes,
@@ -78,12 +78,12 @@ impl Residency {
         self.clock += 1;
         let used = self.by_name.get(name).map_or(self.clock, |(_, used)| *used);
         self.by_name.insert(name.to_owned(), (resident, used));
-        self.metrics.adapters_resident.set(self.by_name.len() as i64);
+        self.metrics.resident.set(self.by_name.len() as i64);
     }
 
     pub fn remove(&mut self, name: &str) {
         self.by_name.remove(name);
-        self.metrics.adapters_resident.set(self.by_name.len() as i64);
+        self.metrics.resident.set(self.by_name.len() as i64);
     }
 
     fn fits_beside(&self, (count, taken): (usize, u64), bytes: u64) -> bool {
@@ -136,7 +136,7 @@ impl Residency {
                 return Ok(None);
             };
             self.remove(&evicted.clone());
-            self.metrics.adapter_evictions.inc();
+            self.metrics.evictions.inc();
         }
         let mut taken = self.taken.lock();
         *taken = (taken.0 + 1, taken.1 + bytes);

@@ -105,7 +105,7 @@ impl Bucket {
     }
 
     /// `prefix` is empty, or ends in a slash. A very long listing is cut short.
-    pub async fn subfolders(&mut self, prefix: &str) -> Result<Vec<String>, Failure> {
+    pub async fn children(&mut self, prefix: &str) -> Result<Vec<String>, Failure> {
         let list = async |bucket: &Self| {
             let request = bucket.client().list_objects_v2().bucket(&bucket.name).prefix(prefix);
             let (mut pages, mut names) =
@@ -114,8 +114,8 @@ impl Bucket {
                 && let Some(page) = pages.try_next().await?
             {
                 let folders = page.common_prefixes().iter().filter_map(|folder| folder.prefix());
-                let found =
-                    folders.filter_map(|folder| folder.strip_prefix(prefix)?.strip_suffix('/'));
+                let keys = folders.chain(page.contents().iter().filter_map(|object| object.key()));
+                let found = keys.filter_map(|key| key.strip_prefix(prefix));
                 names.extend(found.map(str::to_owned));
             }
             Ok(names)

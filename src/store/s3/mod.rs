@@ -124,9 +124,9 @@ impl Buckets {
         self.with(location, async |bucket, key| upload::file(bucket, path, key).await).await
     }
 
-    pub async fn subfolders(&self, location: &str) -> Result<Vec<String>, Failure> {
+    pub async fn children(&self, location: &str) -> Result<Vec<String>, Failure> {
         let folder = format!("{}/", location.trim_end_matches('/'));
-        self.with(&folder, async |bucket, prefix| bucket.subfolders(prefix).await).await
+        self.with(&folder, async |bucket, prefix| bucket.children(prefix).await).await
     }
 }
 
@@ -138,7 +138,8 @@ async fn find(
     let mut objects = bucket.find(key).await?;
     objects.retain(|object| {
         let name = object.key[key.len()..].trim_start_matches('/');
-        name.is_empty() || only.is_none_or(|names| names.contains(&name))
+        name.is_empty()
+            || only.is_none_or(|names| names.contains(&name.split('/').next().unwrap_or(name)))
     });
     Ok(objects)
 }

@@ -1,0 +1,134 @@
+//! What happens around every gRPC call, before its message is read: its id, access, the log and
+//! the counts.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use futures_util::future::BoxFuture;
+use tonic::{
+    Code, Status,
+    body::Body,
+    codegen::{
+        Service,
+        http::{HeaderValue, Request, Response},
+    },
+    service::Routes,
+};
+
+use crate::{
+    api::{
+        Shared, State, body,
+        call::{self, Call},
+        errors::Protocol,
+    },
+    error::{Error, Kind, quoted, shortened},
+};
+
+/// A status travels in a header, and clients refuse long ones.
+const MAX_MESSAGE: usize = 600;
+
+#[derive(Clone)]
+pub struct Gate {
+    pub state: Shared,
+    pub routes: Routes,
+}
+
+impl Service<Request<Body>> for Gate {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Service::<Request<Body>>::poll_ready(&mut self.routes, context)
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        let header = |name: &str| request.headers().get(name).map(HeaderValue::as_bytes);
+        let (state, uri) = (self.state.clone(), request.uri().clone());
+        let (call, is_health) =
+            (Arc::new(Call::new(Protocol::Grpc, header)), is_health(uri.path()));
+        let access =
+            if is_health { Ok(()) } else { call::check_key(&state, header("authorization")) };
+        request.extensions_mut().insert(call.clone());
+        let answer = access.map(|()| self.routes.call(request));
+        Box::pin(async move {
+            let (mut response, error) = match answer {
+                Ok(answer) => failure_in(answer.await?, uri.path(), &state),
+                Err(error) => (Status::from(error.clone()).into_http(), Some(error)),
+            };
+            if !is_health {
+                call.record(&state, error.as_ref());
+            }
+            for (name, value) in call.reply_headers(error.is_none()) {
+                if let Ok(value) = HeaderValue::try_from(value) {
+                    response.headers_mut().insert(name, value);
+                }
+            }
+            Ok(response)
+        })
+    }
+}
+
+fn is_health(path: &str) -> bool {
+    let own = path.strip_prefix("/inference.GRPCInferenceService/");
+    path.starts_with("/grpc.health.v1.Health/")
+        || matches!(own, Some("ServerLive" | "ServerReady" | "ModelReady"))
+}
+
+/// The error that a response carries. Those of tonic's own making get berth's words.
+fn failure_in(
+    response: Response<Body>,
+    path: &str,
+    state: &State,
+) -> (Response<Body>, Option<Error>) {
+    let status = response
+        .extensions()
+        .get::<Status>()
+        .cloned()
+        .or_else(|| Status::from_header_map(response.headers()));
+    let Some(status) = status.filter(|status| status.code() != Code::Ok) else {
+        return (response, None);
+    };
+    let own = std::error::Error::source(&status).and_then(|source| source.downcast_ref::<Error>());
+    let error = match (own, status.code()) {
+        (Some(error), _) => return (response, Some(error.clone())),
+        (None, Code::OutOfRange | Code::ResourceExhausted) => {
+            body::too_large("the message", &state.settings.max_request_size)
+        }
+        (None, Code::Internal) => {
+            Error::bad_input(format!("the message cannot be read: {}", status.message()))
+        }
+        (None, _) => {
+            return (
+                response,
+                Some(Error::new(Kind::NotFound, format!("{} is not supported", quoted(path)))),
+            );
+        }
+    };
+    (Status::from(error.clone()).into_http(), Some(error))
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match error.kind {
+            Kind::BadInput | Kind::StrayHeader | Kind::NotAcceptable | Kind::UnsupportedMedia => {
+                Code::InvalidArgument
+            }
+            Kind::Unauthenticated => Code::Unauthenticated,
+            Kind::Forbidden => Code::PermissionDenied,
+            Kind::NotFound => Code::NotFound,
+            Kind::WrongMethod => Code::Unimplemented,
+            Kind::Conflict => Code::AlreadyExists,
+            Kind::TooLarge | Kind::OutOfMemory => Code::ResourceExhausted,
+            Kind::Unavailable | Kind::Full => Code::Unavailable,
+            Kind::Deadline => Code::DeadlineExceeded,
+            Kind::Internal => Code::Internal,
+        };
+        let mut status = Self::new(code, shortened(&error.message, MAX_MESSAGE));
+        status.set_source(Arc::new(error));
+        status
+    }
+}
