@@ -1,0 +1,37 @@
+"""Runs a transform job that writes each line of CSV with its answer."""
+
+import argparse
+
+import boto3
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--name", default="berth-transform")
+parser.add_argument("--image", required=True, help="berth's image in your ECR repository")
+parser.add_argument("--role", required=True, help="the ARN of a SageMaker execution role")
+parser.add_argument("--model", required=True, help="the S3 URL of a model.tar.gz")
+parser.add_argument("--input", required=True, help="an S3 prefix of CSV files")
+parser.add_argument("--output", required=True, help="an S3 prefix for the answers")
+options = parser.parse_args()
+
+sagemaker = boto3.client("sagemaker")
+sagemaker.create_model(
+    ModelName=options.name,
+    ExecutionRoleArn=options.role,
+    PrimaryContainer={"Image": options.image, "ModelDataUrl": options.model},
+)
+sagemaker.create_transform_job(
+    TransformJobName=options.name,
+    ModelName=options.name,
+    TransformInput={
+        "DataSource": {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": options.input}},
+        "ContentType": "text/csv",
+        "SplitType": "Line",
+    },
+    TransformOutput={"S3OutputPath": options.output, "Accept": "text/csv", "AssembleWith": "Line"},
+    DataProcessing={"JoinSource": "Input"},
+    TransformResources={"InstanceType": "ml.m5.large", "InstanceCount": 1},
+    # Otherwise one bad record loses its file's output, and fails the job.
+    Environment={"BERTH_ON_BAD_RECORD": "mark"},
+)
+sagemaker.get_waiter("transform_job_completed_or_stopped").wait(TransformJobName=options.name)
+print("The answers are under", options.output)
