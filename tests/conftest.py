@@ -6,6 +6,7 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1"
 pytest.register_assert_rewrite("support")
 
 from support import models  # noqa: E402
+from support.containers import image, network, start, store  # noqa: E402, F401
 from support.server import Process, Server  # noqa: E402
 
 
@@ -75,7 +76,7 @@ def shared(tmp_path_factory):
 
         def get(name):
             if name not in servers:
-                servers[name] = runner.model(name)
+                servers[name] = runner.model(name, "--grpc-port=0")
             return servers[name]
 
         yield get
