@@ -15,7 +15,7 @@ IMAGE ?= berth
 BASES := $(if $(BUILD_BASE),--build-arg BUILD_BASE=$(BUILD_BASE)) \
          $(if $(RUNTIME_BASE),--build-arg RUNTIME_BASE=$(RUNTIME_BASE))
 
-.PHONY: build run two-voices test lint bench image image-packed local-bases libtorch venv
+.PHONY: build run two-voices many-classifiers test lint bench image image-packed local-bases libtorch venv
 
 build: libtorch
 	cargo build --release --locked
@@ -25,6 +25,9 @@ run: build
 
 two-voices: build venv
 	$(VENV)/bin/python examples/two_voices/run.py --berth $(BINARY) $(ARGS)
+
+many-classifiers: build venv
+	$(VENV)/bin/python examples/many_classifiers/classify.py --berth $(BINARY) $(ARGS)
 
 test: build venv
 	cargo test --release --locked
@@ -71,3 +74,5 @@ endif
 
 venv:
 	@scripts/make-venv.sh $(PYTHON) $(VENV) tests/requirements.txt
+	@$(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python --compile-bytecode --no-deps \
+	  --target $(VENV)/container --requirement tests/requirements-container.txt

@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benches import generation, large_tensors, machine, small_requests, transform
+from benches import encoder, generation, images, large_tensors, machine, small_requests, transform
 
 
 def main() -> None:
@@ -13,6 +13,8 @@ def main() -> None:
         "small": small_requests.run,
         "large": large_tensors.run,
         "text": generation.run,
+        "encoder": encoder.run,
+        "images": images.run,
         "transform": transform.run,
     }
     parser = argparse.ArgumentParser(description=__doc__)

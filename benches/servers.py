@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import os
-import shutil
 import socket
 import subprocess
 import time
@@ -54,7 +53,12 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def running(
-    command: list[str], folder: Path, port: int, path: str, body: bytes
+    command: list[str],
+    folder: Path,
+    port: int,
+    path: str,
+    body: bytes,
+    headers: dict[str, str] = JSON,
 ) -> Iterator[Server]:
     environment = os.environ | {"AWS_EC2_METADATA_DISABLED": "true", "CUDA_VISIBLE_DEVICES": ""}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -67,7 +71,7 @@ def running(
             if child.poll() is not None or time.monotonic() - started > START_LIMIT:
                 raise RuntimeError(f"{command[0]} did not start:\n{log.read_text()[-4000:]}")
             with contextlib.suppress(ConnectionError):
-                server.post(body)
+                server.post(body, headers=headers)
                 server.first_answer_seconds = time.monotonic() - started
             time.sleep(0.01)
         yield server
@@ -85,21 +89,30 @@ def berth(model: Path, body: bytes) -> contextlib.AbstractContextManager[Server]
 
 
 def berth_from(
-    source: str, folder: Path, body: bytes, *flags: str
+    source: str, folder: Path, body: bytes, *flags: str, headers: dict[str, str] = JSON
 ) -> contextlib.AbstractContextManager[Server]:
     port = free_port()
     command = [os.environ["BERTH_BINARY"], "serve", source, f"--http-port={port}", *flags]
-    return running(command, folder, port, "/invocations", body)
+    return running(command, folder, port, "/invocations", body, headers)
 
 
-def torchserve(model: Path, body: bytes, batch: int) -> contextlib.AbstractContextManager[Server]:
-    """With its fastest known settings."""
-    folder, port = model.parent / "torchserve", free_port()
-    shutil.rmtree(folder, ignore_errors=True)
-    (folder / "store").mkdir(parents=True)
-    settings = f"minWorkers: 1\nmaxWorkers: 1\nbatchSize: {batch}\nmaxBatchDelay: 2\n"
-    (folder / "model.yaml").write_text(settings + "responseTimeout: 900\n")
-    handler = Path(__file__).with_name("torchserve_handler.py")
+def torchserve(
+    model: Path,
+    body: bytes,
+    batch: int,
+    handler: str = "torchserve_handler.py",
+    workers: int = 1,
+    headers: dict[str, str] = JSON,
+) -> contextlib.AbstractContextManager[Server]:
+    """With its fastest known settings. `handler` is a file beside this one, or a built-in."""
+    port, threads = free_port(), len(os.sched_getaffinity(0)) // workers
+    (folder := model.parent / f"torchserve-{port}").mkdir()
+    (folder / "store").mkdir()
+    settings = {"minWorkers": workers, "maxWorkers": workers}
+    settings |= {"batchSize": batch, "maxBatchDelay": 2, "responseTimeout": 900}
+    (folder / "model.yaml").write_text("".join(f"{k}: {v}\n" for k, v in settings.items()))
+    if handler.endswith(".py"):
+        handler = str(Path(__file__).with_name(handler))
     archive = ["--model-name=model", "--version=1", f"--serialized-file={model}"]
     archive += [f"--handler={handler}", "--config-file=model.yaml", "--export-path=store"]
     subprocess.run(["torch-model-archiver", *archive], cwd=folder, check=True)
@@ -119,7 +132,8 @@ def torchserve(model: Path, body: bytes, batch: int) -> contextlib.AbstractConte
     (folder / "config.properties").write_text("".join(f"{k}={v}\n" for k, v in properties.items()))
     quiet = '<Configuration><Loggers><Root level="error"/></Loggers></Configuration>'
     (folder / "log4j2.xml").write_text(quiet)
-    command = ["env", f"TMPDIR={folder}", "torchserve", "--start", "--foreground", "--ncs"]
+    command = ["env", f"TMPDIR={folder}", f"OMP_NUM_THREADS={threads}"]
+    command += ["torchserve", "--start", "--foreground", "--ncs"]
     command += ["--disable-token-auth", "--model-store=store", "--models=model.mar"]
     command += ["--ts-config=config.properties", "--log-config=log4j2.xml"]
-    return running(command, folder, port, "/predictions/model", body)
+    return running(command, folder, port, "/predictions/model", body, headers)

@@ -50,6 +50,10 @@ impl Error {
         Self::new(Kind::Full, format!("the queue is full at {limit}"))
     }
 
+    pub fn dropped() -> Self {
+        Self::new(Kind::Internal, "the model stopped while it held this request")
+    }
+
     /// Says where in the request the fault is.
     pub fn at(self, place: impl fmt::Display) -> Self {
         Self::new(self.kind, format!("{place}: {}", self.message))

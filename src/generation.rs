@@ -5,22 +5,12 @@ use std::{borrow::Cow, sync::Arc};
 use serde_json::{Map, Value};
 use tokio::sync::mpsc;
 
-use crate::{checkpoint::TextKit, config::Size, error::Result, tensor::Datatype};
+use crate::{adapter::Adapter, config::Size, error::Result, tensor::Datatype};
 
 pub struct Request {
     pub prompts: Vec<Prompt>,
     pub options: Arc<Options>,
     pub adapter: Option<Arc<Adapter>>,
-}
-
-/// An adapter that is ready on its model's lane. It stays there for as long as this lives.
-pub struct Adapter {
-    /// Never used twice, even for the same files, so that nothing cached can outlast a reload.
-    pub id: u64,
-    pub vocabulary: usize,
-    pub text: Arc<TextKit>,
-    /// Dropping it frees the adapter's tensors and its room.
-    pub _holds: Box<dyn Send + Sync>,
 }
 
 #[derive(Clone)]

@@ -1,5 +1,6 @@
 //! berth serves PyTorch models on SageMaker and KServe. docs/architecture.md has the map.
 
+mod adapter;
 mod api;
 mod checkpoint;
 mod cli;
@@ -15,6 +16,7 @@ mod registry;
 mod schedule;
 mod servable;
 mod store;
+mod task;
 mod tensor;
 mod text;
 

@@ -7,6 +7,7 @@ use futures_util::future::BoxFuture;
 use crate::{
     error::{Error, Result},
     generation::{self, Facts, Generation},
+    task::Performer,
     tensor::{Datatype, HostTensor, TensorSpec},
 };
 
@@ -15,10 +16,19 @@ pub trait Servable: Send + Sync {
     fn describe(&self) -> Description;
 
     /// The datatype for untyped numbers sent under this name, at this position, if it is known.
-    fn datatype_of(&self, name: &str, position: usize) -> Option<Datatype>;
+    fn datatype_of(&self, _name: &str, _position: usize) -> Option<Datatype> {
+        None
+    }
 
     /// Dropping the future cancels the work.
-    fn infer(&self, request: Request, deadline: Instant) -> BoxFuture<'_, Result<Response>>;
+    fn infer(&self, _: Request, _deadline: Instant) -> BoxFuture<'_, Result<Response>> {
+        Box::pin(async { Err(Error::bad_input("this model takes text, not tensors")) })
+    }
+
+    /// `None` unless it does a task on text or images.
+    fn performer(&self) -> Option<&dyn Performer> {
+        None
+    }
 
     /// `None` unless it generates text.
     fn generation(&self) -> Option<&Facts> {
@@ -27,7 +37,7 @@ pub trait Servable: Send + Sync {
 
     /// Tokenises on the caller's thread, and then queues the work.
     fn generate(&self, _: generation::Request, _deadline: Instant) -> Result<Generation> {
-        Err(Error::bad_input("this model takes tensors, and does not generate text"))
+        Err(Error::bad_input("this model does not generate text"))
     }
 }
 
@@ -114,6 +124,10 @@ pub enum Layout {
 }
 
 impl Response {
+    pub fn of(tensor: HostTensor) -> Self {
+        Self { layout: Arc::new(Layout::Tensor(0)), tensors: vec![tensor] }
+    }
+
     /// Each tensor's name: a dict's key, else `output_N`; nested ones join with dots.
     pub fn names(&self) -> Vec<String> {
         fn collect(layout: &Layout, path: Option<&str>, names: &mut Vec<String>) {
@@ -152,6 +166,16 @@ impl Response {
     pub fn rows(&self) -> Option<usize> {
         let rows = self.tensors.first()?.rows()?;
         self.tensors.iter().all(|tensor| tensor.rows() == Some(rows)).then_some(rows)
+    }
+
+    /// For the answer to one row, which may have come without its batch axis.
+    pub fn give_one_row(&mut self) -> Result<()> {
+        if self.rows() != Some(1) {
+            for tensor in &mut self.tensors {
+                *tensor = tensor.reshaped([&[1], tensor.shape()].concat())?;
+            }
+        }
+        Ok(())
     }
 
     pub fn slice_rows(&self, rows: std::ops::Range<usize>) -> Self {

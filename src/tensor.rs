@@ -213,6 +213,14 @@ impl HostTensor {
         Ok(Self { datatype, shape, data })
     }
 
+    pub fn from_floats(shape: Vec<usize>, values: &[f32]) -> Result<Self> {
+        Self::new(
+            Datatype::Fp32,
+            shape,
+            values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>(),
+        )
+    }
+
     /// `None` when the datatype cannot hold an element, or their number does not fit the shape.
     pub fn from_elements(
         datatype: Datatype,

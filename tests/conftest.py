@@ -97,3 +97,12 @@ def s3_endpoint(tmp_path_factory):
 
     with s3.run_server(tmp_path_factory.mktemp("s3")) as endpoint:
         yield endpoint
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    """The same for a tiny BERT that classifies text."""
+    from support import encoders
+
+    with Berth(folder := tmp_path_factory.mktemp("classifier")) as runner:
+        yield runner.serve(encoders.save(folder / "model", encoders.model()), "--grpc-port=0")

@@ -286,3 +286,10 @@ def test_the_port(berth, tmp_path):
     assert " 8081 " in berth.check(folder, "--enable_grpc", "True")
     with socket.create_server(("127.0.0.1", port := free_port())):
         assert "--grpc-port" in berth.fails(folder, f"--grpc_port={port}")
+
+
+def test_a_call_that_passes_its_own_deadline_is_counted(berth):
+    server = berth.model("Slow", GRPC)
+    with pytest.raises(InferenceServerException):
+        infer(server, {"x": np.float32([[1]])}, client_timeout=0.2)
+    wait_until(lambda: server.metric("errors_total", protocol="grpc", status=504) == 1)

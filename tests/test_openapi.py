@@ -34,10 +34,8 @@ def test_each_example_gets_the_reply_that_is_described(berth, tmp_path, kind):
             body = body and follow(document, body)["content"]["application/json"]["example"]
             reply = requests.request(method, url, json=body, timeout=60)
             assert (
-                (reply.status_code not in (405, 500)
-                and "no route" not in reply.text)
-                or "{file}" in path
-            )
+                reply.status_code not in (405, 500) and "no route" not in reply.text
+            ) or "{file}" in path
             responses = operation["responses"]
             described = follow(document, responses["200" if reply.ok else "default"])["content"]
             media_type = reply.headers["Content-Type"].split(";")[0]

@@ -162,3 +162,22 @@ def test_prompts_as_records(berth, tmp_path):
 def test_an_ordinary_endpoint_is_unchanged(berth, tmp_path):
     server = berth.serve(models.save("id", tmp_path / "m"))
     assert answer(server.invoke("1,2\n3,4", CSV)) == [[1, 2], [3, 4]]
+
+
+def test_a_cell_may_hold_another_delimiter(berth):
+    server = berth.model("id", MARK, "--id-columns=1", "--input-columns=3-4", env=JOB)
+    body = " 7 ,red; small|x,1,2\n8,red; small,3,4"
+    assert cells(server.invoke(body, CSV)) == [[" 7 ", "1.0", "2.0", ""], ["8", "3.0", "4.0", ""]]
+    bad, *good = cells(server.invoke("5;3\n7,a,1,2\n8,b,3,4", CSV))
+    assert "line 1" in bad[-1] and [row[0] for row in good] == ["7", "8"]
+    assert cells(server.invoke("a\\b,c\tx\t1\t2", CSV)) == [["a\\b,c", "1.0", "2.0", ""]]
+
+
+def test_no_bad_row_fails_the_body_under_mark(berth):
+    server = berth.model("id", MARK, "--csv-header=id,a,b", "--id-columns=id", env=JOB)
+    table = cells(server.invoke(b'1,NA,NA\n\xe9,1,2\n"x,1,2\n4,1,n/a\n5,1,2', CSV))
+    assert {len(row) for row in table} == {4} and table[-1] == ["5", "1.0", "2.0", ""]
+    for row, cause in zip(table, ["not numbers", "UTF-8", "quote", "column 3"], strict=False):
+        assert cause in row[3]
+    for header in ("ID,a,b", "id,b,a"):
+        assert_refused(server.invoke(f"{header}\n5,1,2", CSV), 400, "not the header")

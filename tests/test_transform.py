@@ -115,3 +115,28 @@ def test_prompts(transform, tmp_path):
     wanted = [{"generated_text": decoders.greedy(decoders.model(), each, 30)} for each in prompts]
     lines = (tmp_path / "out/a.jsonl.out").read_bytes().split(b"\n")[:-1]
     assert [json.loads(line) for line in lines] == wanted * 200
+
+
+def test_tabs_and_carriage_returns(transform, tmp_path):
+    (tmp_path / "in/a.tsv").write_text("7\tHow is, the\n")
+    finished(transform(decoders.save(tmp_path / "text"), "--id-columns=1", "--output-format=jsonl"))
+    wanted = {"generated_text": decoders.greedy(decoders.model(), "How is, the", 30)}
+    assert json.loads((tmp_path / "out/a.tsv.out").read_text()) == {
+        "column_1": "7",
+        "output": wanted,
+    }
+    (tmp_path / "in/b.csv").write_bytes(b"1,2\r" * 600_000)
+    assert "600000 answered" in finished(transform("id", "--max-request-size=2MB"))
+
+
+def test_a_large_json_document_is_one_record(transform, tmp_path):
+    (tmp_path / "in/a.json").write_text(json.dumps(table := [[1.5, 2]] * 60_000, indent=2))
+    assert "1 answered" in finished(transform("id"))
+    assert json.loads((tmp_path / "out/a.json.out").read_text()) == table
+
+
+def test_a_file_that_fits_no_setting_gets_no_output(transform, tmp_path):
+    (tmp_path / "in/a.csv").write_text("x7,1,2\n" * 20)
+    assert "all bad" in finished(transform("id", "--on-bad-record=mark"), 1)
+    assert os.listdir(tmp_path / "out") == []
+    assert "No such file" in finished(transform("id", f"--input={tmp_path}/none"), 1)

@@ -13,7 +13,7 @@ use super::{
     routes::{Routes, about},
 };
 use crate::{
-    codec::generation::Fields,
+    codec::Fields,
     error::{Error, Kind, Result, quoted},
     registry::{Adapters, Model, Registration, access},
 };

@@ -170,7 +170,7 @@ pub async fn wrap(
         call.record(&state, error.as_ref());
     }
     if let Some(error) = &error {
-        let generates = call.model.get().is_some_and(|model| model.kind == Models::Text);
+        let generates = call.model.get().is_some_and(|model| model.kind == Models::Decoder);
         response = response.into_response(call.protocol.response(error, generates));
     }
 

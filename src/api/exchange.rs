@@ -11,7 +11,7 @@ use bytes::Bytes;
 
 use super::{State, body::Source, call::Call, query};
 use crate::{
-    codec::{Encoded, generation::Fields},
+    codec::{Encoded, Fields},
     config::Limit,
     error::{Error, Kind, Result, quoted},
     registry::{Model, Resolved},

@@ -9,14 +9,13 @@ use serde_json::{Map, Value, json};
 use super::{
     JSON_LENGTH, Shared, State,
     call::Call,
-    exchange,
-    generation::Target,
-    header, name_in_path,
+    exchange, header, name_in_path,
     routes::{Routes, about},
+    target::Target,
     v2, with_body,
 };
 use crate::{
-    codec::generation::{Whole, oip},
+    codec::{Whole, generation::oip},
     config::StreamFormat,
     error::{Error, Result},
     registry::{Listing, Resolved},
@@ -131,7 +130,8 @@ async fn model_metadata(
     call: web::ReqData<Arc<Call>>,
     http: HttpRequest,
 ) -> Result<HttpResponse> {
-    Ok(HttpResponse::Ok().json(v2::metadata(&state, model_in_path(&state, &call, &http).await?)))
+    let found = model_in_path(&state, &call, &http).await?;
+    Ok(HttpResponse::Ok().json(v2::metadata(&state, &call, found).await?))
 }
 
 async fn infer(
@@ -157,11 +157,11 @@ async fn generate(
     is_streamed: bool,
 ) -> Result<HttpResponse> {
     let (found, call) = (model_in_path(&state, &call, &http).await?, call.into_inner());
-    let target = Target::new(state.clone(), call.clone(), found)?;
+    let target = Target::new(state.clone(), call.clone(), found);
     let decode =
         move |body: Bytes| oip::generate(&body, is_streamed, |id| _ = call.body_id.set(id));
     let mut exchange = exchange::decode(&state, &target.call, (&http, payload), decode).await?;
-    target.choose_adapters(&mut exchange, None)?;
+    target.address(&mut exchange, None)?;
     target.answer(exchange, StreamFormat::Events).await
 }
 

@@ -11,16 +11,21 @@ use super::{
     call::Call,
     cloud_events::Mode,
     exchange::{self, Dialect},
-    generation::Target,
     name_in_path,
     routes::{Routes, about},
+    target::Target,
 };
 use crate::{
-    codec::{self, CsvHeader, Encoded, Format, generation::oip},
+    codec::{
+        self, CsvHeader, Encoded, Format,
+        generation::oip,
+        tasks::{self, images},
+    },
     config::Models,
     error::{Error, Result},
     registry::Model,
     servable::{Request, Response},
+    task::Task,
 };
 
 pub fn routes(routes: &mut Routes) {
@@ -71,16 +76,28 @@ async fn predict(
 ) -> Result<HttpResponse> {
     let (found, call) =
         (exchange::resolve(&state, &call, &name_in_path(&http), None).await?, call.into_inner());
-    let (model, mode) = (call.model.get_or_init(|| found.0.clone()), Mode::of(&http));
-    let body = mode.data(&state, &call, &http, payload).await?;
-    let predictions = if model.kind == Models::Text {
-        let target = Target::new(state.clone(), call.clone(), found)?;
-        let mut exchange =
-            exchange::decode(&state, &call, body, |body| oip::predict(&body)).await?;
-        target.choose_adapters(&mut exchange, None)?;
-        target.within_deadline(target.whole(exchange)).await?.body
-    } else {
-        exchange::run(&state, model, call.clone(), body, Ok(Prediction)).await?.0
+    let (target, mode) = (Target::new(state.clone(), call.clone(), found), Mode::of(&http));
+    let (model, body) = (&target.model, mode.data(&state, &call, &http, payload).await?);
+    let predictions = match target.task().map(Task::takes_images) {
+        Some(takes_images) => {
+            let decode = move |body: Bytes| match takes_images && !images::are_in_json(&body) {
+                true => Ok(Err(body)),
+                false => tasks::kserve::predict(&body, takes_images).map(Ok),
+            };
+            match exchange::decode(&state, &call, body, decode).await? {
+                Ok(exchange) => target.within_deadline(target.perform(exchange, None)).await?.body,
+                Err(tensors) => {
+                    exchange::run(&state, model, call, tensors, Ok(Prediction)).await?.0
+                }
+            }
+        }
+        None if model.kind == Models::Decoder => {
+            let mut exchange =
+                exchange::decode(&state, &call, body, |body| oip::predict(&body)).await?;
+            target.address(&mut exchange, None)?;
+            target.within_deadline(target.whole(exchange)).await?.body
+        }
+        None => exchange::run(&state, model, call, body, Ok(Prediction)).await?.0,
     };
     Ok(mode.reply(predictions, &model.name))
 }

@@ -20,8 +20,11 @@ mod pool;
 mod records;
 mod routes;
 mod sagemaker;
+mod sagemaker_tasks;
 mod sagemaker_text;
 mod streaming;
+mod target;
+mod tasks;
 mod v2;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
@@ -34,7 +37,7 @@ use futures_util::future::{OptionFuture, join};
 use serde_json::{Value, json};
 
 pub use offline::Offline;
-pub use records::Tally;
+pub use records::{Layout, Tally};
 
 use crate::{
     config::{Models, Settings},
@@ -76,7 +79,7 @@ impl State {
             .iter()
             .map(|model| {
                 model.settings.max_queue.value.saturating_add(
-                    model.settings.max_batch_size * usize::from(model.kind == Models::Text),
+                    model.settings.max_batch_size * usize::from(model.kind == Models::Decoder),
                 )
             })
             .fold(0, usize::saturating_add);

@@ -1,22 +1,24 @@
 //! The records path of `/invocations`, with no server around it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
 
 use super::{
     Shared, State,
     call::Call,
     errors::Protocol,
     exchange,
-    records::{Job, Tally},
+    records::{Job, Layout, Tally},
+    target::Target,
 };
 use crate::{
-    codec::{Format, records::Sheet},
+    codec::Format,
     config::{Models, Settings},
-    error::Result,
+    error::{Error, Result},
     health::Health,
     metrics::Metrics,
     registry::{Model, Registry},
-    text,
 };
 
 pub struct Offline {
@@ -37,30 +39,50 @@ impl Offline {
 
     /// About how many bytes of records to give it at once.
     pub fn piece_size(&self) -> usize {
-        if self.model.kind == Models::Text { 8 << 10 } else { 1 << 20 }
+        match self.model.kind {
+            Models::Decoder => 8 << 10,
+            Models::Encoder => 32 << 10,
+            Models::Tensors => 1 << 20,
+        }
     }
 
-    /// `piece` follows `offset` lines of its file. The file's first piece sets `width`, the number
-    /// of cells in each of its lines.
+    /// A whole file, as one record.
+    pub async fn answer_image(
+        &self,
+        file: Vec<u8>,
+        reply_format: Format,
+    ) -> Result<(Vec<u8>, Tally)> {
+        if !self.model.servable.performer().is_some_and(|model| model.task(None).takes_images()) {
+            return Err(Error::bad_input("this is an image, and the model takes none"));
+        }
+        let record = format!(r#"{{"inputs":"{}"}}"#, STANDARD.encode(file));
+        self.answer(
+            record.into_bytes(),
+            0,
+            &Arc::new(Layout::new(Format::JsonLines, false)),
+            reply_format,
+        )
+        .await
+    }
+
+    /// `piece` follows `offset` lines of its file.
     pub async fn answer(
         &self,
         piece: Vec<u8>,
         offset: usize,
-        [format, reply_format]: [Format; 2],
-        width: &Arc<OnceLock<usize>>,
+        layout: &Arc<Layout>,
+        reply_format: Format,
     ) -> Result<(Vec<u8>, Tally)> {
         let (mut call, model) = (Call::new(Protocol::Other, |_| None), self.model.clone());
-        call.id = format!("line {}", offset + 1);
+        call.id = format!("the piece from line {}", offset + 1);
         let call = Arc::new(call);
-        let job = Job::new(self.state.clone(), call.clone(), (model.clone(), None), format)?;
-        let (size, width) = (piece.len(), width.clone());
-        let split = move || {
-            let text = text::decode_after(offset, &piece)?;
-            let mut sheet: Sheet = Job::split(&text, format, false, &model, &width)?;
-            sheet.records.iter_mut().for_each(|record| record.line += offset);
-            Ok(sheet)
-        };
-        // The first piece is split before any other is begun.
+        let job = Job::new(
+            Target::new(self.state.clone(), call.clone(), (model.clone(), None)),
+            layout.format,
+        );
+        let (size, layout) = (piece.len(), layout.clone());
+        let split = move || Job::split(&piece, offset, &model, &layout);
+        // The first piece shows the columns, so it is split before any other is begun.
         let sheet = if offset == 0 { split()? } else { self.state.pool.run(size, split).await? };
         let timeout = &self.model.settings.request_timeout;
         exchange::within(&self.state, &call, timeout, job.answer_sheet(sheet, reply_format)).await

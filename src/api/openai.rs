@@ -9,11 +9,16 @@ use super::{
     Shared,
     call::Call,
     exchange,
-    generation::Target,
     routes::{Routes, about},
+    target::Target,
+    with_body,
 };
 use crate::{
-    codec::generation::{Exchange, Fields, openai},
+    codec::{
+        Fields,
+        generation::{Exchange, openai},
+        tasks,
+    },
     config::{InvocationsFormat, StreamFormat},
     error::Result,
     registry::Model,
@@ -40,6 +45,21 @@ pub fn routes(routes: &mut Routes) {
             move |state, call, http, payload| generate(state, call, http, payload, decode);
         routes.at(both(end)).on(Method::POST, handler, about);
     }
+    for (end, decode, about) in [
+        (
+            "embeddings",
+            tasks::openai::embeddings as fn(_) -> _,
+            about("Embed texts", "Embeddings").taking("Embeddings"),
+        ),
+        (
+            "rerank",
+            tasks::openai::rerank,
+            about("Rank documents for a query", "Ranked").taking("Rerank"),
+        ),
+    ] {
+        let handler = move |state, call, http, payload| perform(state, call, http, payload, decode);
+        routes.at(both(end)).on(Method::POST, handler, about);
+    }
     routes.at(both("models")).on(
         Method::GET,
         models,
@@ -56,18 +76,36 @@ async fn generate(
 ) -> Result<HttpResponse> {
     let decode = move |body: bytes::Bytes| decode(Fields::parse(&body)?);
     let mut exchange = exchange::decode(&state, &call, (&http, payload), decode).await?;
+    let target = target_of(state, call.into_inner(), exchange.model.as_deref()).await?;
+    target.address(&mut exchange, None)?;
+    target.answer(exchange, StreamFormat::Events).await
+}
+
+async fn perform(
+    state: Shared,
+    call: web::ReqData<Arc<Call>>,
+    http: HttpRequest,
+    payload: web::Payload,
+    decode: fn(Fields) -> Result<tasks::Exchange>,
+) -> Result<HttpResponse> {
+    let decode = move |body: bytes::Bytes| decode(Fields::parse(&body)?);
+    let exchange = exchange::decode(&state, &call, (&http, payload), decode).await?;
+    let target = target_of(state, call.into_inner(), exchange.model.as_deref()).await?;
+    let whole = target.within_deadline(target.perform(exchange, None)).await?;
+    Ok(with_body(HttpResponse::Ok(), whole.body, None))
+}
+
+async fn target_of(state: Shared, call: Arc<Call>, name: Option<&str>) -> Result<Target> {
     // TGI's own examples give every model this name.
     let is_tgi = |model: Arc<Model>| model.settings.text.format == Some(InvocationsFormat::Tgi);
     let is_placeholder = |name: &str| {
         name.is_empty() || (name == "tgi" && state.registry.default_model().is_ok_and(is_tgi))
     };
-    let found = match exchange.model.as_deref().filter(|name| !is_placeholder(name)) {
+    let found = match name.filter(|name| !is_placeholder(name)) {
         Some(name) => exchange::resolve(&state, &call, name, None).await?,
         None => (state.registry.default_model()?, None),
     };
-    let target = Target::new(state.clone(), call.into_inner(), found)?;
-    target.choose_adapters(&mut exchange, None)?;
-    target.answer(exchange, StreamFormat::Events).await
+    Ok(Target::new(state, call, found))
 }
 
 /// KServe's v1 protocol has the same route, and reads `models`.

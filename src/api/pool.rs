@@ -6,6 +6,8 @@ use tokio::sync::Semaphore;
 
 use crate::error::{Error, Kind, Result};
 
+/// For work that is slow whatever its size.
+pub const NEVER_INLINE: usize = usize::MAX;
 /// Up to this size, the work takes well under a millisecond.
 const INLINE_BYTES: usize = 32 << 10;
 

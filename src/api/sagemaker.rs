@@ -12,22 +12,24 @@ use serde_json::json;
 
 use super::{
     Shared,
+    body::Source,
     call::Call,
     exchange::{self, Dialect},
-    generation::Target,
     header, in_path,
     media::{self, Accept, ContentType},
-    name_in_path,
+    name_in_path, query,
     records::{self, Job},
     routes::{Routes, about},
-    sagemaker_text,
+    sagemaker_tasks, sagemaker_text,
+    target::Target,
 };
 use crate::{
-    codec::{self, CsvHeader, Encoded, Format, Framing},
+    codec::{self, CsvHeader, Encoded, Format, Framing, tasks::images},
     config::Models,
     error::{Error, Result},
     registry::{Model, Registry, Resolved},
     servable::{Form, Request, Response},
+    task::Task,
 };
 
 pub const INFERENCE_ID: &str = "x-amzn-sagemaker-inference-id";
@@ -69,7 +71,7 @@ async fn ping(state: Shared) -> Result<HttpResponse> {
 /// Sizes that let a batch transform job's requests finish in time.
 async fn execution_parameters(state: Shared) -> HttpResponse {
     let settings = &state.settings;
-    let is_text = state.registry.all().iter().any(|model| model.kind == Models::Text);
+    let is_text = state.registry.all().iter().any(|model| model.kind != Models::Tensors);
     let (payload, concurrency) = if is_text { (1, 1) } else { (6, 2 * settings.threads as u64) };
     let payload = payload.min(settings.max_request_size.value.0 >> 20);
     let (concurrency, strategy, payload) = settings.platform.job.offer(payload, concurrency);
@@ -110,28 +112,25 @@ async fn answer(
     http: HttpRequest,
     payload: web::Payload,
 ) -> Result<HttpResponse> {
-    let (model, [content_type, accept]) =
-        (call.model.get_or_init(|| found.0.clone()), media_headers(&http));
+    let (mut target, headers) = (Target::new(state, call, found), media_headers(&http));
     refuse_session(&http)?;
-    let (given, body) = (media::content_type(content_type), (&http, payload));
-    let as_records = given
-        .as_ref()
-        .ok()
-        .and_then(|given| Some((records::format_of(&state, model, given)?, given.has_header)));
-    let mut response = match as_records {
-        Some((format, has_header)) => {
-            Job::new(state, call.clone(), found, format)?.answer(body, has_header, accept).await?
+    if target.task().is_some() {
+        let parameters = query(&http).into_iter().filter(|(name, _)| name != "adapter");
+        target
+            .parameters
+            .extend(parameters.map(|(name, text)| (name, images::as_parameter(&text))));
+    }
+    let mut response = match target.task() {
+        Some(task) if task.takes_images() => {
+            let content_type = headers[0].map(str::to_owned);
+            let look = move |body: Bytes| {
+                Ok((sagemaker_tasks::holds_images(&body, content_type.as_deref()), body))
+            };
+            let (holds_images, body) =
+                exchange::decode(&target.state, &target.call, (&http, payload), look).await?;
+            by_kind(target, holds_images.then_some(task), body, headers).await?
         }
-        None if model.kind == Models::Text => {
-            let target = Target::new(state, call.clone(), found)?;
-            sagemaker_text::answer(target, body, [content_type, accept]).await?
-        }
-        None => {
-            let dialect = given.and_then(|given| Invocation::new(given, accept, &state));
-            let (body, media_type) =
-                exchange::run(&state, model, call.clone(), body, dialect).await?;
-            HttpResponse::Ok().content_type(media_type).body(body)
-        }
+        task => by_kind(target, task, (&http, payload), headers).await?,
     };
     if let Some(attributes) = http.headers().get(CUSTOM_ATTRIBUTES) {
         response
@@ -139,6 +138,37 @@ async fn answer(
             .insert(HeaderName::from_static(CUSTOM_ATTRIBUTES), attributes.clone());
     }
     Ok(response)
+}
+
+/// `task` is the model's, unless the body holds tensors.
+async fn by_kind(
+    target: Target,
+    task: Option<Task>,
+    body: impl Source,
+    [content_type, accept]: [Option<&str>; 2],
+) -> Result<HttpResponse> {
+    let (Target { state, call, model, .. }, given) = (&target, media::content_type(content_type));
+    let as_records = given
+        .as_ref()
+        .ok()
+        .and_then(|given| Some((records::format_of(state, model, given)?, given.has_header)));
+    match (as_records, task) {
+        (Some((format, has_header)), _) => {
+            Job::new(target, format).answer(body, has_header, accept).await
+        }
+        (None, Some(task)) => {
+            sagemaker_tasks::answer(target, task, body, [content_type, accept]).await
+        }
+        _ if model.kind == Models::Decoder => {
+            sagemaker_text::answer(target, body, [content_type, accept]).await
+        }
+        _ => {
+            let dialect = given.and_then(|given| Invocation::new(given, accept, state));
+            let (body, media_type) =
+                exchange::run(state, model, call.clone(), body, dialect).await?;
+            Ok(HttpResponse::Ok().content_type(media_type).body(body))
+        }
+    }
 }
 
 fn refuse_session(http: &HttpRequest) -> Result<()> {

@@ -6,14 +6,14 @@ use bytes::Bytes;
 use super::{
     body::Source,
     exchange,
-    generation::Target,
     media::{self, Accept},
     records::Job,
+    target::Target,
 };
 use crate::{
     codec::{
-        self, Format,
-        generation::{Exchange, Fields, invocations},
+        self, Fields, Format,
+        generation::{Exchange, invocations},
         records::{Sheet, has_several_lines},
     },
     config::{InvocationsFormat, StreamFormat},
@@ -69,11 +69,11 @@ pub async fn answer(
     let mut exchange = match exchange::decode(&target.state, &target.call, body, decode).await? {
         Decoded::One(exchange) => exchange,
         Decoded::Lines(sheet) => {
-            return Job::of_text(target, Format::JsonLines).reply(sheet, media_type?).await;
+            return Job::new(target, Format::JsonLines).reply(sheet, media_type?).await;
         }
     };
-    let named = adapter_in_model_field(&target, &exchange).await?;
-    target.choose_adapters(&mut exchange, named)?;
+    let named = target.adapter_in_model_field(exchange.model.as_deref()).await?;
+    target.address(&mut exchange, named)?;
     if !exchange.is_streamed {
         media_type?;
     }
@@ -85,27 +85,4 @@ pub async fn answer(
         None => StreamFormat::Events,
     };
     target.answer(exchange, stream_format).await
-}
-
-/// Clients put anything in `model`, so an unknown name matters only where it could be a mistyped
-/// adapter.
-pub async fn adapter_in_model_field(
-    target: &Target,
-    exchange: &Exchange,
-) -> Result<Option<String>> {
-    let Some(name) = exchange.model.as_deref().filter(|name| !name.is_empty()) else {
-        return Ok(None);
-    };
-    let has_adapters =
-        target.model.adapters.as_ref().is_some_and(|adapters| adapters.may_have_any());
-    let resolving = target.state.registry.resolve(name, None);
-    match target.within_deadline(resolving).await {
-        Ok((model, adapter)) if model.name == target.model.name => Ok(adapter),
-        Ok((other, _)) => Err(Error::bad_input(format!(
-            "to reach model {}, name it in X-Amzn-SageMaker-Target-Model",
-            other.name
-        ))),
-        Err(error) if error.kind == Kind::NotFound && !has_adapters => Ok(None),
-        Err(error) => Err(error),
-    }
 }

@@ -6,9 +6,9 @@ use actix_web::{HttpResponse, ResponseError};
 use bytes::Bytes;
 use futures_util::stream;
 
-use super::generation::{Target, received};
+use super::{generation::received, target::Target};
 use crate::{
-    codec::generation::{Heading, Reply},
+    codec::{Heading, generation::Reply},
     config::StreamFormat,
     error::{Error, Result},
     generation::{Event, Generation},

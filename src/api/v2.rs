@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::{FutureExt, future::OptionFuture};
 use serde::Serialize;
 
 use super::{
@@ -10,18 +11,20 @@ use super::{
     body::Source,
     call::Call,
     exchange::{self, Dialect},
-    generation::Target,
+    target::Target,
 };
 use crate::{
     codec::{
         Encoded,
-        generation::{Whole, oip},
+        tasks::kserve as tasks,
         v2,
+        {Whole, generation::oip},
     },
     config::Models,
     error::{Error, Result, quoted},
     registry::{Model, Resolved, access},
     servable::{Request, Response},
+    task::Task,
     tensor::TensorSpec,
 };
 
@@ -47,21 +50,45 @@ pub struct Port {
     pub shape: Vec<i64>,
 }
 
-pub fn metadata(state: &State, (model, adapter): Resolved) -> Metadata {
+/// A model of images is described by the tensors that it takes too.
+pub async fn metadata(
+    state: &Shared,
+    call: &Arc<Call>,
+    (model, name): Resolved,
+) -> Result<Metadata> {
     let description = model.servable.describe();
     let port =
         |TensorSpec { name, datatype, shape }| Port { name, datatype: datatype.name(), shape };
-    let ports = |specs: Vec<TensorSpec>, text: &str| match model.kind {
-        Models::Text => vec![Port { name: text.to_owned(), datatype: "BYTES", shape: vec![-1] }],
-        _ => specs.into_iter().map(port).collect(),
+    let text = |name: &&str| Port { name: name.to_string(), datatype: "BYTES", shape: vec![-1] };
+    let (inputs, outputs) = match (model.kind, model.servable.performer()) {
+        (Models::Decoder, _) => (vec![text(&oip::INPUT)], vec![text(&oip::OUTPUT)]),
+        (Models::Encoder, Some(performer)) => {
+            let adapters = model.adapters.as_ref();
+            let adapter = adapters.zip(name.as_ref().or(adapters.and_then(|all| all.own.as_ref())));
+            let loading = OptionFuture::from(adapter.map(|(adapters, name)| adapters.get(name)))
+                .map(Option::transpose);
+            let task =
+                performer.task(exchange::within_longest(state, call, loading).await?.as_deref());
+            let output = match task {
+                Task::SentenceEmbedding => {
+                    Port { datatype: "FP32", shape: vec![-1, -1], ..text(&tasks::OUTPUT) }
+                }
+                Task::Ranking => Port { datatype: "FP32", ..text(&tasks::OUTPUT) },
+                _ => text(&tasks::OUTPUT),
+            };
+            (tasks::input_names(task).iter().map(text).collect(), vec![output])
+        }
+        _ => [description.inputs, description.outputs]
+            .map(|specs| specs.into_iter().map(port).collect::<Vec<_>>())
+            .into(),
     };
-    Metadata {
-        name: adapter.unwrap_or_else(|| model.name.clone()),
+    Ok(Metadata {
+        name: name.unwrap_or_else(|| model.name.clone()),
         versions: state.registry.versions(&model.name),
         platform: description.platform,
-        inputs: ports(description.inputs, oip::INPUT),
-        outputs: ports(description.outputs, oip::OUTPUT),
-    }
+        inputs,
+        outputs,
+    })
 }
 
 /// `parameters` are the names of those that were sent. Triton's bring a configuration or files.
@@ -93,15 +120,41 @@ pub async fn infer(
     body: impl Source,
     json_length: Result<Option<usize>>,
 ) -> Result<Whole> {
-    if found.0.kind == Models::Text {
-        let (target, own) = (Target::new(state.clone(), call.clone(), found)?, call.clone());
-        let decode = move |body| oip::infer(&body, json_length?, |id| _ = own.body_id.set(id));
-        let mut exchange = exchange::decode(state, call, body, decode).await?;
-        target.choose_adapters(&mut exchange, None)?;
-        return target.within_deadline(target.whole(exchange)).await;
+    let (target, own) = (Target::new(state.clone(), call.clone(), found), call.clone());
+    let note_id = move |id| _ = own.body_id.set(id);
+    match target.task().map(Task::takes_images) {
+        Some(takes_images) if !(takes_images && matches!(json_length, Ok(Some(0)))) => {
+            let json_length = json_length?;
+            let decode =
+                move |body: Bytes| match takes_images && !tasks::has_strings(&body, json_length) {
+                    true => Ok(Err(body)),
+                    false => tasks::infer(&body, json_length, takes_images, note_id).map(Ok),
+                };
+            match exchange::decode(state, call, body, decode).await? {
+                Ok(exchange) => target.within_deadline(target.perform(exchange, None)).await,
+                Err(tensors) => infer_tensors(&target, tensors, Ok(json_length)).await,
+            }
+        }
+        None if target.model.kind == Models::Decoder => {
+            let mut exchange = exchange::decode(state, call, body, move |body| {
+                oip::infer(&body, json_length?, note_id)
+            })
+            .await?;
+            target.address(&mut exchange, None)?;
+            target.within_deadline(target.whole(exchange)).await
+        }
+        _ => infer_tensors(&target, body, json_length).await,
     }
+}
+
+async fn infer_tensors(
+    target: &Target,
+    body: impl Source,
+    json_length: Result<Option<usize>>,
+) -> Result<Whole> {
     let dialect = json_length.map(|json_length| Inference { json_length });
-    let (body, json_length) = exchange::run(state, &found.0, call.clone(), body, dialect).await?;
+    let (body, json_length) =
+        exchange::run(&target.state, &target.model, target.call.clone(), body, dialect).await?;
     Ok(Whole { body, json_length })
 }
 

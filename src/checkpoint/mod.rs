@@ -1,77 +1,82 @@
 //! Reads Hugging Face checkpoints and PEFT adapters into plain data. No file's code is ever run.
 
+mod activation;
 pub mod adapter;
-mod architecture;
-mod chat;
+pub mod decoder;
+pub mod encoder;
 mod json_file;
+mod labels;
 mod modules;
 mod pickle;
-mod rope;
-mod text_kit;
 mod tokenizer;
+pub mod vision;
 mod weights;
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
-pub use architecture::{Activation, Architecture};
-pub use modules::{Block, ModuleId, Modules, Parameters, Shape};
-pub use rope::Rope;
-pub use text_kit::TextKit;
-pub use weights::holds_checkpoint;
-
-use crate::{error::Failure, generation::Defaults};
+pub use activation::Activation;
 use json_file::JsonFile;
+pub use labels::Labels;
+pub use modules::{ModuleId, Modules, Parameters, Shape, Stored};
 use weights::Tensors;
 
-/// A decoder whose files have been checked against one another, and mapped but not yet read.
-pub struct Checkpoint {
-    pub architecture: Architecture,
-    pub modules: Modules,
-    /// By module. A head that is tied to the embedding has none.
-    pub parameters: Vec<Option<Parameters>>,
-    pub text: TextKit,
-    pub defaults: Defaults,
+use crate::{config::Models, error::Failure, tensor::Datatype};
+
+/// Far above any published model, and small enough that products of sizes cannot overflow.
+const MAX_SIZE: usize = 1 << 24;
+const MAX_LAYERS: usize = 4096;
+
+/// Everything between callers' text and a model's tokens. An adapter may bring parts of its own.
+#[derive(Clone)]
+pub enum Kit {
+    Decoder(Arc<decoder::TextKit>),
+    Encoder(Arc<encoder::TaskKit>),
 }
 
-impl Checkpoint {
-    pub fn open(folder: &Path) -> Result<Self, Failure> {
-        let config = JsonFile::read(&folder.join("config.json"))?;
-        let architecture = Architecture::read(&config)?;
-        let generation = JsonFile::read_if_present(&folder.join("generation_config.json"))?;
-        let mut modules = Modules::of(&architecture);
-        let parameters = modules.take_parameters(Tensors::map_checkpoint(folder)?)?;
-        Ok(Self {
-            text: TextKit::of_model(folder, &config, &generation, architecture.family)?,
-            defaults: read_defaults(&generation)?,
-            architecture,
-            modules,
-            parameters,
-        })
+/// The kind of checkpoint in this folder, if it holds one.
+pub fn kind_in(folder: &Path) -> Option<Models> {
+    if encoder::is_in(folder) {
+        return Some(Models::Encoder);
     }
+    // Opening it says what is wrong with any other.
+    weights::holds_checkpoint(folder).then_some(Models::Decoder)
+}
 
-    pub fn weight_count(&self) -> usize {
-        let parameters = self.parameters.iter().flatten();
-        let tensors = parameters.flat_map(|module| module.bias.iter().chain([&module.weight]));
-        tensors.map(|tensor| tensor.elements().len()).sum()
+/// A size in a `config.json`.
+fn read_size(config: &JsonFile, key: &str, default: Option<usize>) -> Result<usize, Failure> {
+    match default.map_or_else(|| config.required(key), |size| config.or(key, size))? {
+        size @ 1..=MAX_SIZE => Ok(size),
+        size => Err(config.refuse(format_args!("{key} cannot be {size}"))),
     }
 }
 
-fn read_defaults(file: &JsonFile) -> Result<Defaults, Failure> {
-    let neutral = [("num_beams", 1.0), ("no_repeat_ngram_size", 0.0), ("typical_p", 1.0)];
-    let numbers = neutral.into_iter().filter(|(key, neutral)| {
-        file.get::<f64>(key).is_ok_and(|value| value.is_some_and(|value| value != *neutral))
-    });
-    let lists = ["bad_words_ids", "suppress_tokens"].into_iter().filter(|key| file.is_set(key));
-    for key in numbers.map(|(key, _)| key).chain(lists) {
-        tracing::warn!("{key} in {} has no effect", file.path.display());
-    }
-    Ok(Defaults {
-        sample: file.get("do_sample")?,
-        temperature: file.get("temperature")?,
-        top_k: file.get::<i64>("top_k")?.map(|count| count.max(0) as usize),
-        top_p: file.get("top_p")?,
-        min_p: file.get("min_p")?,
-        repetition_penalty: file.get("repetition_penalty")?,
-        max_tokens: file.get("max_new_tokens")?,
+/// The half type that the weights were saved in.
+fn read_half(config: &JsonFile) -> Result<Option<Datatype>, Failure> {
+    Ok(match config.get::<String>("dtype")?.or(config.get("torch_dtype")?).as_deref() {
+        Some("bfloat16") => Some(Datatype::Bf16),
+        Some("float16") => Some(Datatype::Fp16),
+        _ => None,
     })
+}
+
+/// `other` is a key that the caller has found to ask for something else.
+fn refuse_unimplemented(config: &JsonFile, other: Option<&str>) -> Result<(), Failure> {
+    if let Some(key) = ["quantization_config", "quantization"].iter().find(|key| config.is_set(key))
+    {
+        let method = config.fields[*key].get("quant_method").and_then(|method| method.as_str());
+        let method = method.unwrap_or("an unnamed method");
+        return Err(config
+            .refuse(format_args!("{key}: these weights are already quantised, with {method}"))
+            .line("serve the checkpoint that they were made from; the same adapters fit it"));
+    }
+    match ["add_cross_attention", "pruned_heads"]
+        .into_iter()
+        .find(|key| config.is_set(key))
+        .or(other)
+    {
+        Some(key) => Err(config
+            .refuse(format_args!("{key} = {} is not implemented", config.fields[key]))
+            .line("serve a checkpoint without it, or a TorchScript trace")),
+        None => Ok(()),
+    }
 }

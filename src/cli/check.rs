@@ -10,6 +10,7 @@ use crate::{
     metrics::Metrics,
     registry::{self, Model},
     servable::Description,
+    task::Performer,
 };
 
 pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
@@ -19,7 +20,7 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
         settings.multi_model.then(|| "a multi-model server starts with no model".to_owned()),
     );
     for model in registry.all() {
-        lines.extend(report(&model, &settings));
+        lines.extend(report(&model, &settings).await);
     }
     lines.extend(
         registry::resident_memory()
@@ -30,7 +31,7 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
     Ok(())
 }
 
-fn report(model: &Model, settings: &Settings) -> Vec<String> {
+async fn report(model: &Model, settings: &Settings) -> Vec<String> {
     let description = model.servable.describe();
     let version =
         model.version.as_ref().map(|version| format!(", version {version}")).unwrap_or_default();
@@ -40,14 +41,17 @@ fn report(model: &Model, settings: &Settings) -> Vec<String> {
     fact("kind", &description.platform);
     match model.servable.generation() {
         Some(facts) => generation_facts(model, facts),
+        None if model.kind == Models::Encoder => vec![("folder", model.file.display().to_string())],
         None => tensor_facts(model, &description),
     }
     .into_iter()
+    .chain(model.servable.performer().into_iter().flat_map(Performer::facts))
+    .chain([("adapters", adapter_names(model))])
     .for_each(|(name, value)| fact(name, &value));
     fact("device", &description.device);
     match &description.unbatched_because {
         Some(reason) => fact("batching", &format_args!("off, because {reason}")),
-        None if model.settings.batching == Batching::On || model.kind == Models::Text => {
+        None if model.settings.batching == Batching::On || model.kind != Models::Tensors => {
             fact("batching", &"on")
         }
         None => fact("batching", &"on, unless callers' rows turn out to depend on one another"),
@@ -61,7 +65,8 @@ fn report(model: &Model, settings: &Settings) -> Vec<String> {
             .map(|(name, value, origin)| format!("    {name:<20} {value:<12} ({origin})")),
     );
     let command = match model.kind {
-        Models::Text => Some(curl::text_command(model, settings)),
+        Models::Decoder => Some(curl::text_command(model, settings)),
+        Models::Encoder => curl::task_command(model, settings).await,
         _ => description.warmed_with.map(|request| curl::tensor_command(model, &request, settings)),
     };
     match command {
@@ -85,13 +90,11 @@ fn tensor_facts(model: &Model, description: &Description) -> Vec<(&'static str, 
     if description.outputs.is_empty() {
         facts.push(("output", "unknown until the model has answered".into()));
     }
-    facts.push(("adapters", "none".into()));
     facts
 }
 
-fn generation_facts(model: &Model, facts: &Facts) -> Vec<(&'static str, String)> {
+fn adapter_names(model: &Model) -> String {
     const MAX_PRINTED: usize = 20;
-    let Facts { architecture, datatype, max_length, weights, kv_cache } = facts;
     let known = model.adapters.iter().flat_map(|adapters| adapters.list("", usize::MAX));
     let mut names: Vec<String> = known.map(|(name, _)| name).collect();
     if names.len() > MAX_PRINTED {
@@ -101,6 +104,11 @@ fn generation_facts(model: &Model, facts: &Facts) -> Vec<(&'static str, String)>
     if model.adapters.as_ref().is_some_and(|adapters| adapters.own.is_some()) {
         names.insert(0, "its own, which answers by default".into());
     }
+    if names.is_empty() { "none".into() } else { listed(names) }
+}
+
+fn generation_facts(model: &Model, facts: &Facts) -> Vec<(&'static str, String)> {
+    let Facts { architecture, datatype, max_length, weights, kv_cache } = facts;
     vec![
         ("folder", model.file.display().to_string()),
         ("weights", format!("{architecture}, {weights} in {datatype}")),
@@ -113,6 +121,5 @@ fn generation_facts(model: &Model, facts: &Facts) -> Vec<(&'static str, String)>
             ),
         ),
         ("KV cache", format!("grows up to {kv_cache}")),
-        ("adapters", if names.is_empty() { "none".into() } else { listed(names) }),
     ]
 }

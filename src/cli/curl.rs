@@ -38,6 +38,23 @@ pub fn text_command(model: &Model, settings: &Settings) -> String {
     format!(r#"echo '{{"text_input":"Once upon a time"}}' | {}"#, post(model, "generate", settings))
 }
 
+/// It names an adapter if there is one, since the base may have no head.
+pub async fn task_command(model: &Model, settings: &Settings) -> Option<String> {
+    let (performer, adapters) = (model.servable.performer()?, model.adapters.as_ref()?);
+    let first = adapters.list("", 1).pop().map(|(name, _)| name);
+    let name = adapters.own.clone().or(first);
+    let adapter = match &name {
+        Some(name) => Some(adapters.get(name).await.ok()?),
+        None => None,
+    };
+    let (texts, mut parameters) = performer.example(adapter.as_deref());
+    name.into_iter().for_each(|name| parameters["adapter"] = name.into());
+    let input =
+        json!({"name": "text", "datatype": "BYTES", "shape": [1, texts.len()], "data": texts});
+    let body = json!({"inputs": [input], "parameters": parameters}).to_string();
+    Some(format!("echo '{}' | {}", within_quotes(&body), post(model, "infer", settings)))
+}
+
 pub fn tensor_command(model: &Model, request: &Request, settings: &Settings) -> String {
     let input = |Input { name, values }: &Input| {
         let tensor = &values.tensor;

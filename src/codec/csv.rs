@@ -48,7 +48,7 @@ pub fn decode(text: &str, hints: Hints<'_>) -> Result<Decoded> {
     Ok(decoded)
 }
 
-pub fn delimiter_of(line: &str) -> u8 {
+fn delimiter_of(line: &str) -> u8 {
     let outside_quotes = || line.split('"').step_by(2);
     [b';', b'\t', b'|']
         .into_iter()
@@ -189,7 +189,7 @@ fn is_header<'a>(
         None if looks_like_one => Err(Error::new(
             Kind::StrayHeader,
             "this looks like a header, not numbers; remove it, or declare it with --csv-header \
-             or with Content-Type: text/csv; header=present",
+             or, in a request, with Content-Type: text/csv; header=present",
         )),
         _ => Ok(false),
     }
@@ -204,12 +204,12 @@ fn could_group_thousands(cell: &str) -> bool {
 /// A line's cells, without their quotes and the spaces around them. The csv crate is not used
 /// because it drops blank lines unseen, and reads a quote after a space as text.
 pub fn cells(line: &str, delimiter: u8) -> impl Iterator<Item = &str> + Clone {
-    raw_cells(line, delimiter).map(|cell| {
+    raw_cells(line, delimiter).map(str::trim).map(|cell| {
         cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).map_or(cell, str::trim)
     })
 }
 
-/// The same, with their quotes.
+/// The same, as they were written.
 pub fn raw_cells(line: &str, delimiter: u8) -> impl Iterator<Item = &str> + Clone {
     let mut rest = Some(line);
     std::iter::from_fn(move || {
@@ -219,6 +219,6 @@ pub fn raw_cells(line: &str, delimiter: u8) -> impl Iterator<Item = &str> + Clon
             !in_quotes && byte == delimiter
         });
         rest = end.and_then(|end| text.get(end + 1..));
-        Some(end.and_then(|end| text.get(..end)).unwrap_or(text).trim())
+        Some(end.and_then(|end| text.get(..end)).unwrap_or(text))
     })
 }

@@ -176,6 +176,8 @@ impl<'a> Object<'a> {
         for (key, value) in self.0 {
             match (key.as_str(), value.as_bytes()[0]) {
                 ("model" | "adapters" | "parameters", b'n') => {}
+                // Clients of TensorFlow Serving send it, and a model here has one signature.
+                ("signature_name", b'"') if parse::<&str>(value)? == "serving_default" => {}
                 ("model", b'"') => options.model = Some(parse(value)?),
                 ("adapters", _) => {
                     let names = parse::<Vec<String>>(value)
@@ -263,6 +265,9 @@ pub fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
 fn invalid(error: serde_json::Error, text: &str) -> Error {
     // serde quotes a misplaced string whole, however long it is.
     let cause = crate::error::shortened(&error.to_string(), 300);
+    // A record's own line is named by whoever reads the records.
+    let cause =
+        if text.contains('\n') { cause } else { cause.replace(" at line 1 column", " at column") };
     let line = text.split('\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
     let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
     let is_non_finite = rest.starts_with("NaN") || rest.starts_with("Infinity");

@@ -1,14 +1,20 @@
 //! Bodies to plain data, and back.
 
+mod adapters;
 mod array;
+pub mod columns;
 pub mod compression;
 mod csv;
+mod fields;
 pub mod generation;
+pub mod image;
 mod json;
 mod npy;
 mod numbers;
 pub mod records;
+mod reply;
 mod strings;
+pub mod tasks;
 #[cfg(test)]
 mod tests;
 pub mod v2;
@@ -16,7 +22,10 @@ mod write;
 
 use bytes::Bytes;
 
+pub use adapters::Group;
+pub use fields::Fields;
 pub use json::{Options, parse as parse_json};
+pub use reply::{Heading, Whole};
 pub use write::{column_names_of, predictions};
 
 use crate::{

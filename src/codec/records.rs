@@ -1,23 +1,24 @@
 //! A body as records, one a line, and a reply with exactly one line for each of them.
 
-use std::{collections::HashMap, sync::OnceLock};
+use std::{borrow::Cow, sync::OnceLock};
 
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::{CsvHeader, Format, csv, json::parse};
-use crate::{
-    config::RecordSettings,
-    error::{Error, Result, quoted},
+use super::{
+    Format,
+    columns::{Columns, Expected},
+    csv,
+    json::parse,
 };
-
-/// What the Hugging Face container calls a text model's column.
-const TEXT_HEADER: &str = "inputs";
+use crate::error::{Error, Result};
 
 pub enum Content {
     Header,
-    /// A JSON line, or the input cells of a CSV line.
+    /// A JSON line, or the input cells of a CSV line of numbers.
     Input(String),
+    /// The input cells of a line of text.
+    Texts(Vec<String>),
     Bad(Error),
     /// Without its ids and its line's end.
     Answer(Vec<u8>),
@@ -32,9 +33,25 @@ pub struct Record {
 
 pub struct Sheet {
     pub records: Vec<Record>,
-    /// `None` for JSON.
-    pub delimiter: Option<char>,
-    id_names: Vec<String>,
+    /// `None` unless it is CSV.
+    pub columns: Option<Columns>,
+}
+
+/// The text, after `offset` lines of its file. With `marks`, a line that is not UTF-8 spoils only
+/// itself, and its number is returned.
+pub fn decode_text(bytes: &[u8], offset: usize, marks: bool) -> Result<(Cow<'_, str>, Vec<usize>)> {
+    match crate::text::decode_after(offset, bytes) {
+        Err(_) if marks && !bytes.contains(&0) => {
+            let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+            let ending = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
+            let lines = (1..).zip(bytes.split(|&byte| byte == ending));
+            let spoiled = lines
+                .filter(|(_, line)| std::str::from_utf8(line).is_err())
+                .map(|(number, _)| number);
+            Ok((String::from_utf8_lossy(bytes), spoiled.collect()))
+        }
+        text => Ok((text?, Vec::new())),
+    }
 }
 
 /// Blank lines at the end are nothing, and any other is a bad record.
@@ -69,54 +86,36 @@ impl Sheet {
             true => vec![record((1, Ok(&text.replace(['\r', '\n'], " "))))],
             false => lines(text).map(record).collect(),
         };
-        Self { records, delimiter: None, id_names: Vec::new() }
+        Self { records, columns: None }
     }
 
-    /// `header` is the declared one. For text, a first line of `inputs` declares itself. The
-    /// pieces of one file share `width`.
-    pub fn from_csv(
-        text: &str,
-        header: CsvHeader<'_>,
-        settings: &RecordSettings,
-        is_text: bool,
-        width: &OnceLock<usize>,
-    ) -> Result<Self> {
-        let first = lines(text).find_map(|(_, line)| line.ok()).unwrap_or_default();
-        // Prose is full of semicolons.
-        let delimiter = if is_text { b',' } else { csv::delimiter_of(first) };
-        let names_itself =
-            header.is_present || (is_text && csv::cells(first, delimiter).eq([TEXT_HEADER]));
-        let own = names_itself.then(|| csv::cells(first, delimiter).map(str::to_owned).collect());
-        let names: Option<Vec<String>> = header.names.map(<[String]>::to_vec).or(own);
-        if let Some(names) = names
-            .as_ref()
-            .filter(|names| header.is_present && !csv::cells(first, delimiter).eq(*names))
-        {
-            return Err(Error::bad_input(format!(
-                "line 1: this is not the header that --csv-header declares, {}",
-                names.join(",")
-            )));
-        }
-        let width = *width
-            .get_or_init(|| names.as_ref().map_or_else(|| usual_width(text, delimiter), Vec::len));
-        let ids = columns(&settings.id_columns, names.as_deref(), width, "--id-columns")?;
-        let inputs = match &settings.input_columns {
-            Some(chosen) => columns(chosen, names.as_deref(), width, "--input-columns")?,
-            None => (0..width).filter(|column| !ids.contains(column)).collect(),
+    /// Each line is one text, whatever it holds.
+    pub fn from_plain(text: &str) -> Self {
+        let record = |(line, text): (usize, Result<&str>)| Record {
+            line,
+            ids: Vec::new(),
+            content: text.map_or_else(Content::Bad, |text| Content::Texts(vec![text.to_owned()])),
         };
-        if inputs.is_empty() || (is_text && inputs.len() > 1) {
-            let count = inputs.len();
-            return Err(Error::bad_input(format!(
-                "the lines have {count} input cells; quote text that has commas, or set --input-columns"
-            )));
-        }
+        Self { records: lines(text).map(record).collect(), columns: None }
+    }
 
-        let (mut buffer, joint) = ([0; 4], char::from(delimiter));
-        let joint = &*joint.encode_utf8(&mut buffer);
-        let takes_whole_lines = !is_text && names.is_none() && !settings.chooses_columns();
+    /// The pieces of one file share `known`, which the first of them sets.
+    pub fn from_csv(text: &str, expected: Expected<'_>, known: &OnceLock<Columns>) -> Result<Self> {
+        let columns = match known.get() {
+            Some(columns) => columns,
+            None => {
+                let found = Columns::find(lines(text).filter_map(|(_, line)| line.ok()), expected)?;
+                known.get_or_init(|| found)
+            }
+        };
+        let Columns { delimiter, width, ref ids, ref inputs, is_text, .. } = *columns;
+        let joint = char::from(delimiter).to_string();
+        let takes_whole_lines =
+            !is_text && columns.names.is_none() && !expected.settings.chooses_columns();
         let is_plain = |text: &str| {
-            let cuts = memchr::memchr_iter(delimiter, text.as_bytes()).count();
-            takes_whole_lines && cuts + 1 == width && !text.contains('"')
+            takes_whole_lines
+                && memchr::memchr_iter(delimiter, text.as_bytes()).count() + 1 == width
+                && !text.contains('"')
         };
         let record = |(line, text): (usize, Result<&str>)| {
             if let Some(&text) = text.as_ref().ok().filter(|text| is_plain(text)) {
@@ -124,39 +123,42 @@ impl Sheet {
             }
             let cells: Vec<&str> =
                 text.iter().flat_map(|text| csv::raw_cells(text, delimiter)).collect();
+            let own = || inputs.iter().map(|&column| cells[column].trim());
             let content = match text {
                 Err(blank) => Content::Bad(blank),
-                Ok(text)
-                    if names
-                        .as_ref()
-                        .is_some_and(|names| csv::cells(text, delimiter).eq(names)) =>
-                {
-                    Content::Header
-                }
+                Ok(text) if columns.is_header(text) => Content::Header,
                 Ok(text) if text.matches('"').count() % 2 == 1 => Content::Bad(Error::bad_input(
                     "a quote is not closed, and a record is one line",
                 )),
-                Ok(_) if cells.len() != width => Content::Bad(Error::bad_input(format!(
-                    "it has {} cells, but the lines have {width}",
-                    cells.len()
-                ))),
-                Ok(_) if is_text => Content::Input(unquoted(cells[inputs[0]])),
-                Ok(_) => Content::Input(
-                    inputs.iter().map(|&column| cells[column]).collect::<Vec<_>>().join(joint),
-                ),
+                Ok(_) if cells.len() != width => {
+                    let advice = if is_text && cells.len() > width {
+                        "; quote text that has commas, or set --input-columns"
+                    } else {
+                        ""
+                    };
+                    Content::Bad(Error::bad_input(format!(
+                        "it has {} cells, but the lines have {width}{advice}",
+                        cells.len()
+                    )))
+                }
+                Ok(_) if is_text => Content::Texts(own().map(unquoted).collect()),
+                Ok(_) => Content::Input(own().collect::<Vec<_>>().join(&joint)),
             };
             let ids =
                 ids.iter().map(|&column| cells.get(column).copied().unwrap_or_default().to_owned());
             Record { line, ids: ids.collect(), content }
         };
-        let name = |&column: &usize| {
-            names.as_ref().map_or(format!("column_{}", column + 1), |names| names[column].clone())
-        };
-        Ok(Self {
-            records: lines(text).map(record).collect(),
-            delimiter: Some(delimiter.into()),
-            id_names: ids.iter().map(name).collect(),
-        })
+        Ok(Self { records: lines(text).map(record).collect(), columns: Some(columns.clone()) })
+    }
+
+    /// `lines` are in order.
+    pub fn spoil(&mut self, lines: &[usize]) {
+        for record in
+            self.records.iter_mut().filter(|record| lines.binary_search(&record.line).is_ok())
+        {
+            record.content =
+                Content::Bad(Error::bad_input("it is not UTF-8 text; save it as UTF-8"));
+        }
     }
 
     pub fn first_bad(&self) -> Option<Error> {
@@ -186,8 +188,10 @@ impl Sheet {
 
     fn write_csv(&self, record: &Record, columns: &[String], marks: bool, body: &mut Vec<u8>) {
         for id in &record.ids {
-            let is_one_cell = id.starts_with('"') || !id.contains(',');
-            body.extend(if is_one_cell { id.clone() } else { cell(id) }.into_bytes());
+            let is_one_cell = !id.contains([',', '"']) || in_quotes(&unquoted(id)) == *id;
+            body.extend(
+                if is_one_cell { id.clone() } else { in_quotes(&unquoted(id)) }.into_bytes(),
+            );
             body.push(b',');
         }
         let error = match &record.content {
@@ -199,7 +203,7 @@ impl Sheet {
                 body.extend(std::iter::repeat_n(b',', columns.len().saturating_sub(1)));
                 cell(&format!("line {}: {cause}", record.line))
             }
-            Content::Header | Content::Input(_) => {
+            Content::Header | Content::Input(_) | Content::Texts(_) => {
                 body.extend(
                     columns
                         .iter()
@@ -218,8 +222,9 @@ impl Sheet {
     }
 
     fn write_json(&self, record: &Record, columns: &[String], body: &mut Vec<u8>) {
-        let ids = self.id_names.iter().zip(&record.ids);
-        let mut object: Value = ids.map(|(name, id)| (name.as_str(), unquoted(id))).collect();
+        let names =
+            self.columns.iter().flat_map(|all| all.ids.iter().map(|&column| all.name_of(column)));
+        let mut object: Value = names.zip(record.ids.iter().map(|id| unquoted(id))).collect();
         match &record.content {
             Content::Answer(answer) if record.ids.is_empty() => return body.extend(answer),
             Content::Answer(answer) => {
@@ -231,55 +236,20 @@ impl Sheet {
             Content::Bad(cause) => {
                 (object["error"], object["line"]) = (cause.message[..].into(), record.line.into())
             }
-            Content::Header | Content::Input(_) => object = json!({"header": columns}),
+            Content::Header | Content::Input(_) | Content::Texts(_) => {
+                object = json!({"header": columns})
+            }
         }
         body.extend(object.to_string().into_bytes());
     }
 }
 
-/// The commonest, so that a bad first line does not condemn the others.
-fn usual_width(text: &str, delimiter: u8) -> usize {
-    let mut counts = HashMap::new();
-    for (number, line) in lines(text) {
-        if let Ok(line) = line {
-            counts
-                .entry(csv::raw_cells(line, delimiter).count())
-                .or_insert((0, std::cmp::Reverse(number)))
-                .0 += 1;
-        }
-    }
-    counts.into_iter().max_by_key(|&(_, rank)| rank).map_or(1, |(width, _)| width)
-}
-
-/// Each choice is a name in the header, a number from 1, or a range such as `2-33`.
-fn columns(
-    chosen: &[String],
-    names: Option<&[String]>,
-    width: usize,
-    setting: &str,
-) -> Result<Vec<usize>> {
-    let mut all = Vec::new();
-    for choice in chosen {
-        let by_name = names.and_then(|names| names.iter().position(|name| name == choice));
-        let (first, last) = choice.split_once('-').unwrap_or((choice, choice));
-        let by_number = first.parse::<usize>().ok().zip(last.parse().ok());
-        match by_name.map(|index| (index + 1, index + 1)).or(by_number) {
-            Some((first @ 1.., last)) if first <= last && last <= width => {
-                all.extend(first - 1..last)
-            }
-            _ => {
-                let choice = quoted(choice);
-                return Err(Error::bad_input(format!(
-                    "{setting} names {choice}, which is not among the {width} columns; a name needs --csv-header"
-                )));
-            }
-        }
-    }
-    Ok(all)
+pub fn in_quotes(text: &str) -> String {
+    format!("\"{}\"", text.replace('"', "\"\""))
 }
 
 fn unquoted(cell: &str) -> String {
-    let inner = cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    let inner = cell.trim().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
     inner.map_or_else(|| cell.to_owned(), |inner| inner.replace("\"\"", "\""))
 }
 
@@ -287,7 +257,7 @@ fn unquoted(cell: &str) -> String {
 pub fn cell(text: &str) -> String {
     let text = text.replace('\\', r"\\").replace('\n', r"\n").replace('\r', r"\r");
     match text.is_empty() || text.contains([',', '"']) || text.trim() != text {
-        true => format!("\"{}\"", text.replace('"', "\"\"")),
+        true => in_quotes(&text),
         false => text,
     }
 }

@@ -88,6 +88,12 @@ pub struct Wanted {
     binary: bool,
 }
 
+impl Wanted {
+    pub(super) fn all(binary: bool) -> Self {
+        Self { outputs: Vec::new(), binary }
+    }
+}
+
 /// `json_length` is the `Inference-Header-Content-Length` header. The caller's id goes to
 /// `note_id` as soon as it is known, so that it can be logged with any later error.
 pub fn decode(
@@ -106,10 +112,7 @@ pub fn decode(
 
     let mut parameters = parameters.unwrap_or_default();
     let adapter = parameters.take::<String>("adapter")?.filter(|name| !name.is_empty());
-    let mut wanted = Wanted {
-        outputs: Vec::new(),
-        binary: parameters.take("binary_data_output")?.unwrap_or(false),
-    };
+    let mut wanted = Wanted::all(parameters.take("binary_data_output")?.unwrap_or(false));
     parameters.finish()?;
     for BodyOutput { name, parameters } in outputs {
         if wanted.outputs.iter().any(|(earlier, _)| *earlier == name) {
@@ -212,7 +215,7 @@ pub fn decode_raw(body: Bytes, inputs: &[TensorSpec]) -> Result<Decoded> {
     let values = Values::typed(HostTensor::new(*datatype, shape, body)?);
     let request =
         Request { inputs: vec![Input { name: name.clone(), values }], form: Form::Shaped };
-    Ok(Decoded { request, adapter: None, wanted: Wanted { outputs: Vec::new(), binary: true } })
+    Ok(Decoded { request, adapter: None, wanted: Wanted::all(true) })
 }
 
 pub struct Heading<'a> {

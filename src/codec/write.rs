@@ -78,6 +78,7 @@ pub fn csv(response: &Response, with_header: bool) -> Encoded {
     writer.finish()
 }
 
+#[derive(Default)]
 pub struct Writer {
     body: Vec<u8>,
     non_finite: u64,
@@ -98,8 +99,12 @@ impl Writer {
     }
 
     pub fn string(&mut self, string: &str) {
-        // Writing a string to a vector cannot fail.
-        _ = serde_json::to_writer(&mut self.body, string);
+        self.json(string);
+    }
+
+    pub fn json(&mut self, value: impl serde::Serialize) {
+        // Writing to a vector cannot fail.
+        _ = serde_json::to_writer(&mut self.body, &value);
     }
 
     pub fn separated<T>(
@@ -170,7 +175,7 @@ impl Writer {
         write(self, &tensor.shape()[skipped_axes..], &mut tensor.elements());
     }
 
-    fn row(&mut self, response: &Response, row: usize) {
+    pub fn row(&mut self, response: &Response, row: usize) {
         self.value(&response.layout, &mut |writer, index| {
             writer.nested(&response.tensors[index].slice_rows(row..row + 1), 1);
         });

@@ -19,7 +19,7 @@ pub enum Command {
 const TRANSFORM_FLAGS: [(&str, &str, &str); 4] = [
     ("input", "SOURCE", "A file, a folder or s3://; gzip is recognised"),
     ("output", "FOLDER", "A folder or s3:// prefix, which gets NAME.out for each file"),
-    ("input-format", "csv|jsonl", "[default: by each file's extension]"),
+    ("input-format", "csv|tsv|jsonl", "[default: by each file's extension]"),
     ("output-format", "csv|jsonl", "[default: the input's]"),
 ];
 

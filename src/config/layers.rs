@@ -78,9 +78,7 @@ impl Layers {
 
     /// Where each setting that was given, but is for other kinds of model, came from.
     pub fn without_effect_on(&self, kind: Models) -> impl Iterator<Item = &str> {
-        let others = SETTINGS
-            .iter()
-            .filter(move |setting| ![kind, Models::All].contains(&setting.applies_to));
+        let others = SETTINGS.iter().filter(move |setting| !setting.applies_to.contains(&kind));
         let given = others.filter_map(|setting| self.winner(setting.name));
         given.map(|entry| entry.origin.as_str()).filter(|origin| *origin != DEFAULT)
     }
@@ -142,7 +140,7 @@ impl Layers {
     pub fn effective(&self, kind: Models) -> impl Iterator<Item = (&'static str, &str, &str)> {
         let entries = SETTINGS
             .iter()
-            .filter(move |setting| [kind, Models::All].contains(&setting.applies_to))
+            .filter(move |setting| setting.applies_to.contains(&kind))
             .flat_map(|setting| {
                 let all = self
                     .given

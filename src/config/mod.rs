@@ -2,6 +2,7 @@
 
 mod djl;
 mod flags;
+mod images;
 mod layers;
 mod model_file;
 mod records;
@@ -14,6 +15,7 @@ use std::{path::PathBuf, time::Duration};
 
 pub use djl::{PROPERTIES_FILE, Properties};
 pub use flags::{Command, parse_arguments};
+pub use images::{Filter, ImageSettings, Resize};
 pub use layers::Layers;
 pub use model_file::MODEL_FILE;
 pub use records::{RecordSettings, TransformSettings};
@@ -68,6 +70,8 @@ pub struct ModelSettings {
     pub device: Option<Device>,
     pub records: RecordSettings,
     pub text: TextSettings,
+    pub images: ImageSettings,
+    pub max_image_pixels: Limit<usize>,
     pub adapters: AdapterSettings,
     pub layers: Layers,
 }
@@ -147,7 +151,7 @@ impl Settings {
                 .for_each(|name| layers.forget(name));
         }
         files(MODEL_FILE).try_for_each(|file| model_file::read(&file, &mut layers))?;
-        if kind == Models::Text && !self.platform.is_batch_job {
+        if kind == Models::Decoder && !self.platform.is_batch_job {
             layers.set_default("request-timeout", "15m");
         }
         ModelSettings::read(layers)
@@ -170,6 +174,8 @@ impl ModelSettings {
             device: layers.optional("devices", values::device)?,
             records: RecordSettings::read(&layers)?,
             text: TextSettings::read(&layers)?,
+            images: ImageSettings::read(&layers)?,
+            max_image_pixels: layers.limit("max-image-pixels", values::count)?,
             adapters: AdapterSettings::read(&layers)?,
             layers,
         })

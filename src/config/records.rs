@@ -74,6 +74,8 @@ pub struct TransformSettings {
     pub input: String,
     pub output: String,
     pub input_format: Option<Format>,
+    /// Whether that is TSV, if it was given.
+    pub has_tabs: Option<bool>,
     pub output_format: Option<Format>,
 }
 
@@ -83,6 +85,8 @@ impl TransformSettings {
             input: layers.required("input", values::text)?,
             output: layers.required("output", values::text)?,
             input_format: layers.optional("input-format", format)?,
+            has_tabs: layers
+                .optional("input-format", |name| Ok(name.eq_ignore_ascii_case("tsv")))?,
             output_format: layers.optional("output-format", format)?,
         })
     }

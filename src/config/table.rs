@@ -2,10 +2,16 @@
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Models {
-    All,
     Tensors,
-    Text,
+    Decoder,
+    Encoder,
 }
+
+const ALL: &[Models] = &[Models::Tensors, Models::Decoder, Models::Encoder];
+const SCRIPTS: &[Models] = &[Models::Tensors];
+const DECODERS: &[Models] = &[Models::Decoder];
+const CHECKPOINTS: &[Models] = &[Models::Decoder, Models::Encoder];
+const ONE_PASS: &[Models] = &[Models::Tensors, Models::Encoder];
 
 pub struct Setting {
     pub name: &'static str,
@@ -15,7 +21,7 @@ pub struct Setting {
     pub in_model_file: bool,
     /// Each use adds a value, where otherwise the last one wins.
     pub adds_up: bool,
-    pub applies_to: Models,
+    pub applies_to: &'static [Models],
     pub help: &'static str,
 }
 
@@ -33,7 +39,7 @@ const fn server(
         default,
         in_model_file: false,
         adds_up: false,
-        applies_to: Models::All,
+        applies_to: ALL,
         help,
     }
 }
@@ -52,7 +58,7 @@ impl Setting {
         Self { adds_up: true, ..self }
     }
 
-    const fn of(self, applies_to: Models) -> Self {
+    const fn of(self, applies_to: &'static [Models]) -> Self {
         Self { applies_to, ..self }
     }
 }
@@ -85,29 +91,37 @@ pub const SETTINGS: &[Setting] = &[
     model("batching", "auto|on|off", "auto", "auto checks that rows are independent first; off never merges or splits"),
     model("max-batch-size", "ROWS", "256", "The most rows in one forward call"),
     model("max-batch-requests", "N", "", "The most requests in one forward call"),
-    model("max-batch-delay", "DURATION", "0ms", "How long a batch with room waits for more").of(Models::Tensors),
+    model("max-batch-delay", "DURATION", "0ms", "How long a batch with room waits for more").of(ONE_PASS),
     model("max-queue", "REQUESTS", "1024", "The most requests that wait for one model"),
     model("request-timeout", "DURATION", "60s", "The deadline of a request, queue time included; for generation, 15m"),
     model("load-timeout", "DURATION", "30m", "The deadline for fetching, and for loading and warming a model"),
-    model("inputs", "JSON", "", "The signature: a list of {name, datatype, shape}, where -1 is any size").of(Models::Tensors),
-    model("sample", "JSON|FILE", "", "A request to warm up and probe with").of(Models::Tensors),
+    model("inputs", "JSON", "", "The signature: a list of {name, datatype, shape}, where -1 is any size").of(SCRIPTS),
+    model("sample", "JSON|FILE", "", "A request to warm up and probe with").of(SCRIPTS),
     model("csv-header", "NAMES", "", "The header line that CSV bodies may start with"),
     model("input-columns", "COLUMNS", "", "The CSV columns that the model gets, by name, number or range [default: all but the ids]"),
     model("id-columns", "COLUMNS", "", "CSV columns that are copied to the start of each answer"),
     model("on-bad-record", "fail|mark", "fail", "mark puts an error line in a bad record's place"),
     model("devices", "DEVICE", "", "cpu or cuda:N [default: the first GPU if there is one, else cpu]"),
+    model("task", "TASK", "", "What the model does, by its name on the Hugging Face Hub [default: from its files]"),
+    model("parameters", "JSON", "", "Defaults for the parameters of a task, such as {\"truncation\": true}").of(ONE_PASS),
+    model("image-resize", "SIDE|HxW|off", "", "The shorter side, or the height and width, that images are scaled to").of(SCRIPTS),
+    model("image-crop", "SIDE|HxW|off", "", "What is then cut from their centre").of(SCRIPTS),
+    model("image-filter", "FILTER", "", "nearest, bilinear, bicubic or lanczos [default: bilinear]").of(SCRIPTS),
+    model("image-mean", "NUMBERS", "", "What is taken from each channel's values, which run from 0 to 1 [default: ImageNet's]").of(SCRIPTS),
+    model("image-std", "NUMBERS", "", "What they are then divided by [default: ImageNet's]").of(SCRIPTS),
+    model("max-image-pixels", "N", "64000000", "The largest image").of(SCRIPTS),
     model("invocations-format", "FORMAT", "auto", "Whose reply shapes /invocations gives: pytorch, huggingface, lmi or tgi"),
-    model("stream-format", "jsonlines|sse", "", "How /invocations streams [default: jsonlines for lmi, else sse]").of(Models::Text),
-    model("dtype", "TYPE", "auto", "fp32, fp16 or bf16; auto is fp32 on a CPU, and the checkpoint's half type on a GPU").of(Models::Text),
-    model("max-model-len", "TOKENS", "", "The longest prompt with its answer [default: the model's own]").of(Models::Text),
-    model("max-batch-tokens", "TOKENS", "", "The most tokens in one forward call [default: 256 on a CPU, 2048 on a GPU]").of(Models::Text),
-    model("kv-cache-size", "SIZE", "", "What the KV cache may grow to [default: most of the spare memory]").of(Models::Text),
-    model("prefix-cache-size", "SIZE|off", "", "How much of it finished prompts may keep [default: half the size of the weights]").of(Models::Text),
+    model("stream-format", "jsonlines|sse", "", "How /invocations streams [default: jsonlines for lmi, else sse]").of(DECODERS),
+    model("dtype", "TYPE", "auto", "fp32, fp16 or bf16; auto is fp32 on a CPU, and the checkpoint's half type on a GPU").of(CHECKPOINTS),
+    model("max-model-len", "TOKENS", "", "The longest text, or prompt with its answer [default: the model's own]").of(CHECKPOINTS),
+    model("max-batch-tokens", "TOKENS", "", "The most tokens in one forward call [default: 256 on a CPU and 2048 on a GPU; for an encoder, 1024 and 16384]").of(CHECKPOINTS),
+    model("kv-cache-size", "SIZE", "", "What the KV cache may grow to [default: most of the spare memory]").of(DECODERS),
+    model("prefix-cache-size", "SIZE|off", "", "How much of it finished prompts may keep [default: half the size of the weights]").of(DECODERS),
     model("adapters", "SOURCE", "", "A folder or S3 prefix of adapters, each fetched on first use"),
-    model("adapter-refresh", "DURATION", "60s", "How soon a replaced adapter is picked up").of(Models::Text),
-    model("max-adapters", "N", "128", "The most adapters in memory").of(Models::Text),
-    model("adapter-memory", "SIZE", "", "The most memory for adapters [default: a quarter of the spare memory]").of(Models::Text),
-    model("pin-adapters", "NAMES", "", "Adapters that are loaded at start and never evicted").of(Models::Text),
+    model("adapter-refresh", "DURATION", "60s", "How soon a replaced adapter is picked up").of(CHECKPOINTS),
+    model("max-adapters", "N", "128", "The most adapters in memory").of(CHECKPOINTS),
+    model("adapter-memory", "SIZE", "", "The most memory for adapters [default: a quarter of the spare memory]").of(CHECKPOINTS),
+    model("pin-adapters", "NAMES", "", "Adapters that are loaded at start and never evicted").of(CHECKPOINTS),
 ];
 
 pub fn find(name: &str) -> Option<&'static Setting> {

@@ -1,12 +1,18 @@
-//! The settings of a model that generates text, and of its adapters.
+//! The settings of a model that takes text, and of its adapters.
 
 use std::time::Duration;
+
+use serde_json::{Map, Value};
 
 use super::{
     Layers, Limit, Size,
     values::{self, Parsed},
 };
-use crate::{error::Failure, tensor::Datatype};
+use crate::{
+    error::{Failure, listed},
+    task::{TASKS, Task},
+    tensor::Datatype,
+};
 
 /// Whose reply shapes `/invocations` gives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,9 +34,11 @@ pub struct TextSettings {
     /// Asked for by name.
     pub format: Option<InvocationsFormat>,
     /// What the platform's variables and files suggest.
-    usual_format: InvocationsFormat,
+    usual_format: Option<InvocationsFormat>,
     pub stream_format: Option<StreamFormat>,
+    /// As it was written, since it may be one that berth lacks.
     pub task: Option<String>,
+    pub parameters: Map<String, Value>,
     pub dtype: Option<Datatype>,
     pub max_model_len: Option<usize>,
     pub max_batch_tokens: Option<usize>,
@@ -50,6 +58,8 @@ pub struct AdapterSettings {
     pub memory: Option<Size>,
     /// The platform's own switch for the routes that load adapters.
     pub platform_manages: bool,
+    /// Those routes are on, by that switch or by berth's own.
+    pub may_be_added: bool,
 }
 
 impl TextSettings {
@@ -58,10 +68,10 @@ impl TextSettings {
         layers.optional("entry-point", built_in_handler)?;
         Ok(Self {
             format: layers.required("invocations-format", invocations_format)?,
-            usual_format: (layers.optional("usual-format", invocations_format)?.flatten())
-                .unwrap_or(InvocationsFormat::Lmi),
+            usual_format: layers.optional("usual-format", invocations_format)?.flatten(),
             stream_format: layers.optional("stream-format", stream_format)?,
             task: layers.optional("task", values::text)?,
+            parameters: layers.optional("parameters", object)?.unwrap_or_default(),
             dtype: layers.required("dtype", dtype)?,
             max_model_len: layers.optional("max-model-len", values::count)?,
             max_batch_tokens: layers.optional("max-batch-tokens", values::count)?,
@@ -71,12 +81,34 @@ impl TextSettings {
     }
 
     pub fn generation_format(&self) -> InvocationsFormat {
-        self.format.unwrap_or(self.usual_format)
+        self.format_for(Task::TextGeneration)
+    }
+
+    pub fn format_for(&self, task: Task) -> InvocationsFormat {
+        self.format.or(self.usual_format).unwrap_or(match task {
+            Task::TextGeneration | Task::SentenceEmbedding => InvocationsFormat::Lmi,
+            _ => InvocationsFormat::HuggingFace,
+        })
+    }
+
+    /// The task that is set, which must be one that `is_possible`.
+    pub fn task_among(&self, is_possible: fn(Task) -> bool) -> Result<Option<Task>, Failure> {
+        let Some(name) = &self.task else { return Ok(None) };
+        Task::named(name).filter(|&task| is_possible(task)).map(Some).ok_or_else(|| {
+            let possible =
+                TASKS.into_iter().map(|(task, _)| task).filter(|&task| is_possible(task));
+            Failure::new(format!(
+                "the task is set to {name}, but this model does {}",
+                listed(possible)
+            ))
+        })
     }
 }
 
 impl AdapterSettings {
     pub(super) fn read(layers: &Layers) -> Result<Self, Failure> {
+        let platform_manages =
+            layers.optional("platform-manages-adapters", values::boolean)? == Some(true);
         Ok(Self {
             source: layers.optional("adapters", values::text)?,
             named: layers.every("adapter", named_source)?,
@@ -84,8 +116,9 @@ impl AdapterSettings {
             refresh: layers.required("adapter-refresh", values::timeout)?,
             max_count: layers.limit("max-adapters", values::count)?,
             memory: layers.optional("adapter-memory", values::size)?,
-            platform_manages: layers.optional("platform-manages-adapters", values::boolean)?
-                == Some(true),
+            platform_manages,
+            may_be_added: platform_manages
+                || layers.required("enable-management", values::boolean)?,
         })
     }
 }
@@ -112,6 +145,10 @@ fn invocations_format(text: &str) -> Parsed<Option<InvocationsFormat>> {
         }
         format => Ok(format),
     }
+}
+
+fn object(text: &str) -> Parsed<Map<String, Value>> {
+    serde_json::from_str(text).map_err(|_| r#"give a JSON object, such as {"top_k": 3}"#.into())
 }
 
 fn stream_format(text: &str) -> Parsed<StreamFormat> {

@@ -73,3 +73,9 @@ impl Fault {
         }
     }
 }
+
+impl From<Fault> for crate::error::Failure {
+    fn from(fault: Fault) -> Self {
+        Self::new(fault.to_string()).of_kind(fault.kind())
+    }
+}

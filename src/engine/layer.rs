@@ -3,9 +3,9 @@
 
 use tch::{Kind, TchError, Tensor};
 
-use super::{segments::Segments, transfer};
+use super::{lora::Applied, segments::Segments, transfer};
 use crate::{
-    checkpoint::{ModuleId, Parameters, Shape},
+    checkpoint::{Activation, ModuleId, Parameters, Shape},
     tensor::HostTensor,
 };
 
@@ -54,14 +54,28 @@ pub struct Layer {
 }
 
 impl Layer {
-    pub fn load(id: ModuleId, shape: Shape, parameters: &Parameters, place: Place) -> Result<Self> {
-        let weight = place.upload_weight(&parameters.weight, shape)?;
+    pub fn load(
+        id: ModuleId,
+        shape: Shape,
+        parameters: &Parameters,
+        embedding: Option<&Self>,
+        place: Place,
+    ) -> Result<Self> {
+        let weight = match (&parameters.weight, embedding) {
+            (Some(weight), _) => place.upload_weight(weight, shape)?,
+            (None, Some(embedding)) => embedding.weight.shallow_clone(),
+            (None, None) => return Err(TchError::Torch("a layer is tied to nothing".into())),
+        };
         let bias = parameters.bias.as_ref().map(|bias| place.upload(bias)).transpose()?;
         Ok(Self { id, place, shape, weight, bias })
     }
 
-    pub fn tied_to(embedding: &Self, id: ModuleId, shape: Shape) -> Self {
-        Self { id, shape, weight: embedding.weight.shallow_clone(), bias: None, ..*embedding }
+    /// The place of a module that only adapters bring. It takes no memory.
+    pub fn absent(id: ModuleId, shape: Shape, place: Place) -> Result<Self> {
+        let zero = Tensor::f_zeros([1], (place.kind, place.device))?;
+        let sizes: Vec<i64> = shape.of_weight().into_iter().map(|size| size as i64).collect();
+        let bias = Some(zero.f_expand([shape.sides().1 as i64], false)?);
+        Ok(Self { id, place, shape, weight: zero.f_expand(sizes, false)?, bias })
     }
 
     /// `x · weightᵀ`: the one matrix product that every family's time goes into.
@@ -95,16 +109,37 @@ impl Layer {
                 _ = whole.f_fill_(f64::NEG_INFINITY)?;
                 y.f_copy_(&self.product(&x, weight)?)?;
             }
-            if let Some(rows) = &change.rows {
-                _ = y.f_index_copy_(1, &rows.indices, &self.product(&x, &rows.values)?)?;
-            }
-            if !is_added(segment) {
-                change.add_low_rank(&mut y, |a| x.f_linear(a, None::<&Tensor>))?;
-            }
-            change.finish(&mut y)?;
+            self.adjust(&x, &mut y, change, is_added(segment))?;
         }
         self.bias.iter().try_for_each(|bias| y.f_add_(bias).map(drop))?;
         Ok(y)
+    }
+
+    /// The same for rows that have one adapter or none, so that it can have its own number of outputs.
+    pub fn linear_alone(&self, x: &Tensor, segments: &Segments<'_>) -> Result<Tensor> {
+        let change = segments.changing(self.id).next().map(|(_, change)| change);
+        let mut y = self
+            .product(x, change.and_then(|change| change.weight.as_ref()).unwrap_or(&self.weight))?;
+        change.iter().try_for_each(|change| self.adjust(x, &mut y, change, false))?;
+        let fits = y.size2()?.1 as usize == self.shape.sides().1;
+        self.bias.iter().filter(|_| fits).try_for_each(|bias| y.f_add_(bias).map(drop))?;
+        Ok(y)
+    }
+
+    fn adjust(
+        &self,
+        x: &Tensor,
+        y: &mut Tensor,
+        change: &Applied,
+        has_low_rank: bool,
+    ) -> Result<()> {
+        if let Some(rows) = &change.rows {
+            _ = y.f_index_copy_(1, &rows.indices, &self.product(x, &rows.values)?)?;
+        }
+        if !has_low_rank {
+            change.add_low_rank(y, |a| x.f_linear(a, None::<&Tensor>))?;
+        }
+        change.finish(y)
     }
 
     pub fn embed(&self, ids: &[usize], segments: &Segments<'_>) -> Result<Tensor> {
@@ -149,5 +184,18 @@ impl Layer {
             change.finish(&mut y)?;
         }
         Ok(y)
+    }
+}
+
+/// In place.
+pub fn activate(mut x: Tensor, activation: Activation) -> Result<Tensor> {
+    match activation {
+        Activation::Identity => Ok(x),
+        Activation::Gelu => x.f_gelu_("none"),
+        Activation::GeluTanh => x.f_gelu_("tanh"),
+        Activation::Relu => x.f_relu_(),
+        Activation::Sigmoid => x.f_sigmoid_(),
+        Activation::Silu => x.f_silu_(),
+        Activation::Tanh => x.f_tanh_(),
     }
 }

@@ -42,7 +42,10 @@ impl Applied {
         let is_table = matches!(layer.shape, Shape::Embedding { .. });
         let matrix = if is_table { matrix.f_transpose(0, 1)? } else { matrix.shallow_clone() };
         let mut offset = change.bias.as_ref().map(|bias| exact.upload(bias)).transpose()?;
-        if let (Some(offset), Some(usual)) = (&mut offset, &layer.bias) {
+        // A resized head gets none of the base's bias.
+        if let (Some(offset), Some(usual)) = (&mut offset, &layer.bias)
+            && offset.size() == usual.size()
+        {
             _ = offset.f_sub_(usual)?;
         }
 

@@ -4,6 +4,7 @@
 
 mod decoder;
 mod device;
+mod encoder;
 mod fault;
 mod heap;
 mod lane;
@@ -13,13 +14,16 @@ mod script;
 mod segments;
 mod shim;
 mod transfer;
+mod weights;
 
-pub use decoder::{Decoder, DecoderSetup, Logits};
+pub use decoder::{Decoder, Logits};
 pub use device::{choose_device, free_gpu_memory};
+pub use encoder::{Encoder, Matrix, Sequence};
 pub use fault::Fault;
 pub use heap::return_memory;
 pub use lane::{Lane, Step, Task};
 pub use script::{Argument, Container, Parameter, ScriptFacts, ScriptModule, Slot};
+pub use weights::Weights;
 
 /// A file's bytes, read from disk as they are touched.
 pub fn map_file(path: &std::path::Path) -> std::io::Result<bytes::Bytes> {

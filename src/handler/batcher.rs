@@ -17,7 +17,7 @@ use crate::{
     config::Batching,
     engine::{Fault, ScriptModule, Step, Task},
     error::{Error, Kind},
-    schedule::{Next, Waiting},
+    schedule::Waiting,
     servable::Response,
 };
 
@@ -60,11 +60,9 @@ impl Task for Batcher {
     fn step(&mut self) -> Step {
         if self.backlog.is_empty() {
             self.inconclusive = None;
-            match self.shared.next_batch() {
-                Next::Batch(jobs) => self.plan(jobs),
-                Next::WaitUntil(due) => return Step::Idle(Some(due)),
-                Next::Empty if self.shared.is_closed() => return Step::Finished,
-                Next::Empty => return Step::Idle(None),
+            match self.shared.inbox.take() {
+                Ok(jobs) => self.plan(jobs),
+                Err(rest) => return rest,
             }
         }
         let now = Instant::now();
@@ -108,8 +106,8 @@ impl Batcher {
         if jobs[0].is_warm_up {
             return jobs.into_iter().for_each(|job| self.warm_up(job));
         }
-        jobs.iter().for_each(|job| self.shared.context.metrics.queue.record_since(job.arrived));
-        let rows_at_once = self.shared.limits.rows_at_once(&jobs[0]);
+        jobs.iter().for_each(|job| self.shared.context().metrics.queue.record_since(job.arrived));
+        let rows_at_once = self.shared.inbox.limits.rows_at_once(&jobs[0]);
         let is_oversized = jobs[0].rows() > rows_at_once;
         if (jobs.len() == 1 && !is_oversized && !jobs[0].has_separate_rows)
             || !self.may_regroup(&jobs)
@@ -142,7 +140,7 @@ impl Batcher {
         match self.trust.get(&signature) {
             Some(Trust::Independent) => return true,
             Some(Trust::Alone | Trust::Unknown(MAX_PROBES..)) => return false,
-            _ if self.shared.context.settings.batching == Batching::On => return true,
+            _ if self.shared.context().settings.batching == Batching::On => return true,
             _ => {}
         }
         match independence::probe(&mut self.executor, jobs) {
@@ -167,7 +165,7 @@ impl Batcher {
         // The only axis of a 1-D input may be its features, which says nothing about other shapes.
         if job.columns.iter().all(|column| column.values.tensor.shape().len() == 1) {
             tracing::warn!(
-                model = self.shared.context.name,
+                model = self.shared.context().name,
                 "1-D inputs are served unbatched, because {reason}"
             );
             self.record(job.row_signature(), Trust::Alone);
@@ -185,7 +183,7 @@ impl Batcher {
         };
         if probes == MAX_PROBES {
             let row_shapes: Vec<_> = signature.iter().map(|(.., shape)| shape).collect();
-            let model = &self.shared.context.name;
+            let model = &self.shared.context().name;
             tracing::warn!(
                 model,
                 ?row_shapes,
@@ -196,7 +194,7 @@ impl Batcher {
     }
 
     fn run_measured(&mut self, parts: &[&[Column]], rows: usize) -> Result<Response, Fault> {
-        let metrics = &self.shared.context.metrics;
+        let metrics = &self.shared.context().metrics;
         metrics.batch_requests.observe(parts.len() as f64);
         metrics.batch_rows.observe(rows as f64);
         metrics.inference.time(|| self.executor.run(parts))
@@ -296,13 +294,13 @@ impl Batcher {
             Err(fault) => return job.answer(Err(Error::new(Kind::Internal, fault.to_string()))),
         };
         if !independence::agree(&first, &second) {
-            let model = &self.shared.context.name;
+            let model = &self.shared.context().name;
             tracing::warn!(model, "the same input gives varying answers, even in eval mode");
-            if self.shared.context.settings.batching == Batching::Auto {
+            if self.shared.context().settings.batching == Batching::Auto {
                 self.shared.stop_batching("its answers vary from call to call");
             }
         } else if job.rows.is_some()
-            && self.shared.context.settings.batching == Batching::Auto
+            && self.shared.context().settings.batching == Batching::Auto
             && let Verdict::Dependent(reason) =
                 independence::probe(&mut self.executor, std::slice::from_ref(&job))
         {

@@ -87,7 +87,7 @@ impl Executor {
         let outcome = self.module.forward(&arguments);
         match &outcome {
             Ok(response) => self.learn(parts, &arguments, response),
-            Err(fault) => self.shared.context.note(fault),
+            Err(fault) => self.shared.context().note(fault),
         }
         outcome
     }

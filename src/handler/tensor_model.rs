@@ -3,20 +3,18 @@
 use std::{
     collections::HashMap,
     path::PathBuf,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
 use futures_util::future::BoxFuture;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 use tokio::sync::oneshot;
 
 use super::{
     Context,
     batcher::Batcher,
+    inbox::Inbox,
     job::Job,
     signature::{Column, Signature},
     synthetic,
@@ -24,8 +22,7 @@ use super::{
 use crate::{
     config::Batching,
     engine::{Fault, ScriptModule, Slot},
-    error::{Error, Failure, Kind, Result, listed},
-    schedule::{Limits, Next, Queue},
+    error::{Failure, Result, listed},
     servable::{Description, Form, Input, Request, Response, Servable, Values},
     tensor::{Datatype, TensorSpec},
 };
@@ -35,12 +32,9 @@ const MAX_BATCH_BYTES: usize = 64 << 20;
 
 /// What callers and the lane both see.
 pub(super) struct Shared {
-    pub context: Context,
-    pub limits: Limits,
+    pub inbox: Inbox<Job>,
     pub learned: RwLock<Learned>,
-    queue: Mutex<Queue<Job>>,
     unbatched_because: OnceLock<String>,
-    closed: AtomicBool,
 }
 
 #[derive(Default)]
@@ -52,34 +46,18 @@ pub(super) struct Learned {
 
 impl Shared {
     fn new(context: Context) -> Self {
-        let settings = &context.settings;
-        let limits = Limits {
-            queue_length: settings.max_queue.value,
-            batch_rows: settings.max_batch_size,
-            batch_bytes: MAX_BATCH_BYTES,
-            batch_requests: settings.max_batch_requests.unwrap_or(usize::MAX),
-            delay: settings.max_batch_delay,
-        };
-        let (learned, unbatched_because, closed) = Default::default();
-        let shared = Self {
-            context,
-            limits,
-            learned,
-            queue: Mutex::new(Queue::new(limits)),
-            unbatched_because,
-            closed,
-        };
-        if shared.context.settings.batching == Batching::Off {
+        let is_alone = context.settings.batching == Batching::Off;
+        let (learned, unbatched_because) = Default::default();
+        let shared =
+            Self { inbox: Inbox::new(context, MAX_BATCH_BYTES), learned, unbatched_because };
+        if is_alone {
             shared.stop_batching("batching is set to off");
         }
         shared
     }
 
-    pub fn next_batch(&self) -> Next<Job> {
-        let mut queue = self.queue.lock();
-        let next = queue.next(Instant::now());
-        self.context.metrics.queue_depth.set(queue.len() as i64);
-        next
+    pub fn context(&self) -> &Context {
+        &self.inbox.context
     }
 
     pub fn is_batching(&self) -> bool {
@@ -87,24 +65,15 @@ impl Shared {
     }
 
     pub fn stop_batching(&self, reason: &str) {
-        self.queue.lock().limits.batch_requests = 1;
+        self.inbox.stop_merging();
         if self.unbatched_because.set(reason.to_owned()).is_ok()
-            && self.context.settings.batching != Batching::Off
+            && self.context().settings.batching != Batching::Off
         {
             tracing::warn!(
-                model = self.context.name,
+                model = self.context().name,
                 "the model is served unbatched, because {reason}"
             );
         }
-    }
-
-    fn close(&self) {
-        self.closed.store(true, Relaxed);
-        self.context.lane.wake();
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.closed.load(Relaxed)
     }
 }
 
@@ -115,25 +84,32 @@ pub struct TensorModel {
 }
 
 impl TensorModel {
+    pub fn context(&self) -> &Context {
+        self.shared.context()
+    }
+
     pub async fn load(file: PathBuf, context: Context) -> Result<Self, Failure> {
         let shared = Arc::new(Shared::new(context));
         let on_lane = shared.clone();
         let load = move || {
-            let module =
-                ScriptModule::load(&file, on_lane.context.device, on_lane.context.lane.threads)?;
+            let module = ScriptModule::load(
+                &file,
+                on_lane.context().device,
+                on_lane.context().lane.threads,
+            )?;
             let facts = module.facts.clone();
             Ok((Box::new(Batcher::new(module, on_lane)) as _, facts))
         };
-        let facts = shared.context.lane.start(load).await.map_err(|fault| explain(&fault))?;
+        let facts = shared.context().lane.start(load).await.map_err(|fault| explain(&fault))?;
         if !facts.fixed_in_training.is_empty() {
             tracing::warn!(
-                model = shared.context.name,
+                model = shared.context().name,
                 "the model was traced in training mode, which eval mode cannot undo for {}; call eval() and trace it again",
                 listed(&facts.fixed_in_training)
             );
         }
-        let signature = Signature::new(&facts, shared.context.settings.inputs.as_deref());
-        let signature = signature.inspect_err(|_| shared.close())?;
+        let signature = Signature::new(&facts, shared.context().settings.inputs.as_deref());
+        let signature = signature.inspect_err(|_| shared.inbox.close())?;
         Ok(Self { shared, signature, warmed_with: None })
     }
 
@@ -158,7 +134,7 @@ impl TensorModel {
     }
 
     async fn find_warm_up(&self, sample: Option<Request>) -> Result<Option<Request>, Failure> {
-        let (model, settings) = (&self.shared.context.name, &self.shared.context.settings);
+        let (model, settings) = (&self.shared.context().name, &self.shared.context().settings);
         let deadline = Instant::now() + settings.load_timeout.value + Duration::from_secs(1);
         if let Some(sample) = sample {
             let answer = self.submit(sample.clone(), deadline, true).await;
@@ -175,7 +151,7 @@ impl TensorModel {
                 Err(error) => refusal = Some(error),
             }
         }
-        self.shared.context.health.live().map_err(|error| Failure::new(error.message))?;
+        self.shared.context().health.live().map_err(|error| Failure::new(error.message))?;
         match refusal {
             Some(error) if self.signature.is_declared => {
                 return Err(Failure::new(
@@ -201,12 +177,10 @@ impl TensorModel {
         deadline: Instant,
         is_warm_up: bool,
     ) -> Result<Response> {
-        let Context { settings, metrics, lane, health, .. } = &self.shared.context;
         let is_records = request.form == Form::SeparateRecords;
         let rows = request.inputs.first().and_then(|input| input.values.tensor.rows());
         let (has_separate_rows, bound) =
             (is_records && rows > Some(1), self.signature.bind(request)?);
-        health.live()?;
         let (reply, answer) = oneshot::channel();
         let arrived = Instant::now();
         let job = Job {
@@ -218,17 +192,8 @@ impl TensorModel {
             has_separate_rows,
             reply,
         };
-        {
-            let mut queue = self.shared.queue.lock();
-            let pushed = queue.push(job, arrived);
-            metrics.queue_depth.set(queue.len() as i64);
-            pushed.map_err(|_| Error::queue_full(&settings.max_queue))?;
-        }
-        lane.wake();
-        let mut response = answer.await.map_err(|_| match Instant::now() >= deadline {
-            true => Error::deadline(&settings.request_timeout),
-            false => Error::new(Kind::Internal, "the model stopped while it held this request"),
-        })??;
+        self.shared.inbox.push(job)?;
+        let mut response = self.shared.inbox.answer(answer, deadline).await?;
         if bound.added_batch_axis {
             for tensor in response.tensors.iter_mut().filter(|tensor| tensor.rows() == Some(1)) {
                 *tensor = tensor.reshaped(tensor.row_shape().to_vec())?;
@@ -252,7 +217,7 @@ impl Servable for TensorModel {
         let sample = self.warmed_with.as_ref().filter(|_| self.signature.known.is_empty());
         Description {
             platform: "pytorch_torchscript",
-            device: self.shared.context.device.to_string(),
+            device: self.shared.context().device.to_string(),
             inputs: sample.map_or_else(
                 || {
                     self.signature
@@ -284,7 +249,7 @@ impl Servable for TensorModel {
 
 impl Drop for TensorModel {
     fn drop(&mut self) {
-        self.shared.close();
+        self.shared.inbox.close();
     }
 }
 

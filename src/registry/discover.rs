@@ -149,17 +149,14 @@ impl Search<'_> {
         let weights =
             properties.get("option.model_id").or(weights).filter(|weights| !is_here(weights));
         let is_adapter = folder.join(adapter::CONFIG_FILE).exists();
-        let is_checkpoint =
-            checkpoint::holds_checkpoint(&folder) && !folder.join("model.pt").exists();
+        let kind = checkpoint::kind_in(&folder).filter(|_| !folder.join("model.pt").exists());
 
-        let is_elsewhere = weights.is_some() || (is_adapter && !is_checkpoint);
+        let is_elsewhere = weights.is_some() || (is_adapter && kind.is_none());
         let mut found = match weights {
             Some(weights) => {
                 self.follow(weights, properties.get("option.revision"), &folder, depth)?
             }
-            None if is_checkpoint => {
-                vec![Found { kind: Models::Text, ..Found::script(folder.clone()) }]
-            }
+            None if let Some(kind) = kind => vec![Found { kind, ..Found::script(folder.clone()) }],
             None if is_adapter => self.find_base(&folder, depth)?,
             None => self.search_entries(&folder, depth)?,
         };

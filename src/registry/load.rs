@@ -10,14 +10,13 @@ use parking_lot::Mutex;
 
 use super::{
     Model,
+    checkpoints::{self, Checkpoint},
     discover::Found,
-    generators,
     locate::Origin,
     memory::{Budget, Demand, Lease, Share},
     scripts,
 };
 use crate::{
-    checkpoint::Checkpoint,
     config::{Device, Limit, ModelSettings, Models, Settings},
     engine::{self, Lane},
     error::{Failure, Kind},
@@ -36,7 +35,7 @@ pub struct Wanted {
 /// What has been read of a model before its weights are.
 enum Opened {
     Script,
-    Decoder(Box<Checkpoint>),
+    Checkpoint(Checkpoint),
 }
 
 struct Planned {
@@ -117,8 +116,8 @@ impl Loader {
         };
         let (servable, adapters) = match opened {
             Opened::Script => (scripts::load(&found, context).await?, None),
-            Opened::Decoder(checkpoint) => {
-                generators::load(&found, *checkpoint, &share, context, files, model_names).await?
+            Opened::Checkpoint(checkpoint) => {
+                checkpoints::load(&found, checkpoint, &share, context, files, model_names).await?
             }
         };
         tracing::info!(model = name, version = found.version, %device, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
@@ -157,15 +156,12 @@ fn plan(wanted: Wanted, server: &Settings) -> Result<(Planned, Demand), Failure>
     }
     let device = engine::choose_device(settings.device, server.require_gpu)?;
     let (demand, opened) = match found.kind {
-        Models::Text => {
-            let checkpoint = Checkpoint::open(&found.file)
+        Models::Tensors => (scripts::demand(name, &found.file, device), Opened::Script),
+        _ => {
+            let checkpoint = Checkpoint::open(found, &settings)
                 .map_err(|failure| failure.under(cannot_serve(&wanted, server)))?;
-            (
-                generators::demand(name, &checkpoint, &settings, device),
-                Opened::Decoder(checkpoint.into()),
-            )
+            (checkpoint.demand(name, &settings, device), Opened::Checkpoint(checkpoint))
         }
-        _ => (scripts::demand(name, &found.file, device), Opened::Script),
     };
     Ok((Planned { wanted, settings, opened }, demand))
 }

@@ -3,8 +3,8 @@
 pub mod access;
 mod adapters;
 mod changes;
+mod checkpoints;
 mod discover;
-mod generators;
 mod index;
 mod load;
 mod locate;

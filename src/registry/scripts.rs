@@ -7,11 +7,13 @@ use super::{
     memory::{Demand, Want},
 };
 use crate::{
+    checkpoint::{Labels, vision},
     codec::{self, CsvHeader, Format},
-    config::{Device, InvocationsFormat, ModelSettings},
+    config::{Device, ImageSettings, InvocationsFormat, ModelSettings},
     error::Failure,
-    handler::{Context, TensorModel},
+    handler::{Context, Preprocessor, TensorModel, VisionModel},
     servable::{Request, Servable},
+    task::{Scoring, Task},
 };
 
 /// A module's code, and what the server keeps about it.
@@ -38,15 +40,46 @@ pub fn demand(name: &str, file: &Path, device: Device) -> Demand {
 
 pub async fn load(found: &Found, context: Context) -> Result<Box<dyn Servable>, Failure> {
     let settings = context.settings.clone();
-    refuse_text_settings(found, &settings)?;
+    let images = read_image_settings(found, &settings)?;
+    refuse_text_settings(found, &settings, images.is_some())?;
     let mut model = TensorModel::load(found.file.clone(), context).await?;
-    let sample =
-        settings.sample.as_deref().map(|sample| read_sample(sample, found, &settings, &model));
-    model.warm_up(sample.transpose()?).await?;
-    Ok(Box::new(model))
+    let sample = settings
+        .sample
+        .as_deref()
+        .map(|sample| read_sample(sample, found, &settings, &model))
+        .transpose()?;
+    let Some((preprocessor, labels)) = images else {
+        model.warm_up(sample).await?;
+        return Ok(Box::new(model));
+    };
+    tracing::info!(model = model.context().name, "images are prepared with: {preprocessor}");
+    Ok(Box::new(VisionModel::new(model, preprocessor, labels, sample).await?))
 }
 
-fn refuse_text_settings(found: &Found, settings: &ModelSettings) -> Result<(), Failure> {
+/// `None` unless a setting or a file says that the model takes images. It has labels if it classifies.
+fn read_image_settings(
+    found: &Found,
+    settings: &ModelSettings,
+) -> Result<Option<(Preprocessor, Option<Labels>)>, Failure> {
+    let task =
+        settings.text.task.as_deref().and_then(Task::named).filter(|task| task.takes_images());
+    let saved = vision::read_preprocessor(&found.folders)?;
+    if task.is_none() && saved.is_none() && settings.images == ImageSettings::default() {
+        return Ok(None);
+    }
+    let labels = match (task, vision::read_labels(&found.folders)?) {
+        (Some(Task::ImageFeatures), _) => None,
+        (Some(_), None) => Some(Labels { names: Vec::new(), scoring: Scoring::Softmax }),
+        (_, labels) => labels,
+    };
+    Ok(Some((Preprocessor::new(settings.images.clone().or(saved.unwrap_or_default()))?, labels)))
+}
+
+fn refuse_text_settings(
+    found: &Found,
+    settings: &ModelSettings,
+    takes_images: bool,
+) -> Result<(), Failure> {
     let has_adapters = |folder: &std::path::PathBuf| {
         entries(&folder.join("adapters")).is_ok_and(|names| !names.is_empty())
     };
@@ -54,6 +87,9 @@ fn refuse_text_settings(found: &Found, settings: &ModelSettings) -> Result<(), F
     if is_given || found.own_adapter.is_some() || found.folders.iter().any(has_adapters) {
         return Err(Failure::new("adapters cannot be applied to a TorchScript model")
             .line("merge them before tracing"));
+    }
+    if takes_images {
+        return settings.text.task_among(Task::takes_images).map(drop);
     }
     if let Some(format) =
         settings.text.format.filter(|&format| format != InvocationsFormat::Pytorch)
@@ -66,7 +102,7 @@ fn refuse_text_settings(found: &Found, settings: &ModelSettings) -> Result<(), F
     }
     if settings.text.task.is_some() {
         tracing::warn!(
-            "HF_TASK or option.task has no effect: a TorchScript model takes and returns tensors"
+            "the task in HF_TASK, option.task or --task has no effect: this TorchScript model takes and returns tensors"
         );
     }
     Ok(())

@@ -10,4 +10,4 @@ mod tests;
 
 pub use blocks::{BLOCK_TOKENS, Blocks};
 pub use queue::{Limits, Next, Queue, Waiting};
-pub use sequences::{BASE, Budget, Chunk, Scheduler, Sequence};
+pub use sequences::{Budget, Chunk, Scheduler, Sequence};

@@ -70,6 +70,11 @@ impl<T: Waiting> Queue<T> {
         Ok(())
     }
 
+    /// For the next piece of a request that is under way, which is never refused.
+    pub fn readmit(&mut self, request: T) {
+        self.waiting.push_back(request);
+    }
+
     /// Drops the requests that nobody wants any more, and takes a batch if one is due.
     pub fn next(&mut self, now: Instant) -> Next<T> {
         self.waiting.retain(|waiting| waiting.is_wanted(now));

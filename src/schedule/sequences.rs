@@ -7,9 +7,6 @@ use std::collections::VecDeque;
 
 use super::blocks::{BLOCK_TOKENS, BlockId, Blocks, Prefix};
 
-/// The adapter of a sequence that has none.
-pub const BASE: u64 = 0;
-
 pub struct Sequence<T> {
     pub tokens: Vec<u32>,
     pub prompt_length: usize,

@@ -50,7 +50,10 @@ impl Store {
             Source::Local(root) => {
                 let mut files = Vec::new();
                 for entry in walkdir::WalkDir::new(root).follow_links(true) {
-                    let entry = entry.map_err(|error| Failure::new(error.to_string()))?;
+                    let entry = entry.map_err(|error| match error.io_error() {
+                        Some(cause) => Failure::io(error.path().unwrap_or(root), cause),
+                        None => Failure::new(error.to_string()),
+                    })?;
                     let path = entry.path();
                     let about = path.metadata().map_err(|error| Failure::io(path, error))?;
                     let below = path.strip_prefix(root).ok().filter(|_| path != root);

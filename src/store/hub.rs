@@ -93,10 +93,23 @@ pub fn fetch(location: &str, cache: &Cache) -> Result<(PathBuf, Option<Entry>), 
         Lookup::Miss(staging) => staging,
     };
     let mut files: Vec<Listed> = hub.ask(&format!("tree/{sha}"))?;
-    if files.iter().any(|file| file.path == "code") {
-        files.extend(hub.ask::<Vec<Listed>>(&format!("tree/{sha}/code"))?);
+    // sentence-transformers keeps its modules in folders such as 1_Pooling.
+    let has_modules = files.iter().any(|file| file.path == "modules.json");
+    let is_module = |name: &str| {
+        has_modules
+            && name
+                .split_once('_')
+                .is_some_and(|(index, kind)| index.parse::<u8>().is_ok() && !kind.contains('.'))
+    };
+    let folders: Vec<String> = files
+        .iter()
+        .map(|file| file.path.clone())
+        .filter(|name| name == "code" || is_module(name))
+        .collect();
+    files = choose(files);
+    for folder in folders {
+        files.extend(choose(hub.ask(&format!("tree/{sha}/{}", encoded(&folder)))?));
     }
-    let files = choose(files);
     staging.reserve(files.iter().map(|file| file.size).fold(0, u64::saturating_add))?;
     hub.download_all(&sha, &files, &staging.files())?;
     let entry = staging.publish()?;
@@ -105,7 +118,8 @@ pub fn fetch(location: &str, cache: &Cache) -> Result<(PathBuf, Option<Entry>), 
 
 fn choose(mut files: Vec<Listed>) -> Vec<Listed> {
     let is_of = |file: &Listed, (start, end): (&str, &str)| {
-        file.path.starts_with(start) && file.path.ends_with(end)
+        file.path.rsplit('/').next().is_some_and(|name| name.starts_with(start))
+            && file.path.ends_with(end)
     };
     let weights = WEIGHTS.into_iter().find(|&kind| files.iter().any(|file| is_of(file, kind)));
     let is_adapter = files.iter().any(|file| is_of(file, ("adapter_model.", "")));

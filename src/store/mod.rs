@@ -16,7 +16,7 @@ use std::{
 
 pub use archive::{archive_names, archive_stem};
 use cache::{Cache, Entry};
-pub use files::Listed;
+pub use files::{Listed, Output};
 pub use hub::is_repository_name;
 
 use crate::{config::Size, error::Failure};
@@ -195,7 +195,7 @@ fn hex(bytes: &[u8]) -> String {
 }
 
 /// `name` as a path that cannot leave the folder it is joined to.
-fn confined(name: &Path) -> Option<PathBuf> {
+pub fn confined(name: &Path) -> Option<PathBuf> {
     use std::path::Component::{CurDir, Normal};
     let steps = name.components().filter(|step| *step != CurDir);
     steps.map(|step| if let Normal(step) = step { Some(step) } else { None }).collect()

@@ -54,12 +54,13 @@ impl Service<Request<Body>> for Gate {
             if is_health { Ok(()) } else { call::check_key(&state, header("authorization")) };
         request.extensions_mut().insert(call.clone());
         let answer = access.map(|()| self.routes.call(request));
+        let mut unanswered = Unanswered((!is_health).then(|| (call.clone(), state.clone())));
         Box::pin(async move {
             let (mut response, error) = match answer {
                 Ok(answer) => failure_in(answer.await?, uri.path(), &state),
                 Err(error) => (Status::from(error.clone()).into_http(), Some(error)),
             };
-            if !is_health {
+            if unanswered.0.take().is_some() {
                 call.record(&state, error.as_ref());
             }
             for (name, value) in call.reply_headers(error.is_none()) {
@@ -69,6 +70,20 @@ impl Service<Request<Body>> for Gate {
             }
             Ok(response)
         })
+    }
+}
+
+/// tonic drops a call whose deadline has passed, or whose caller has left.
+struct Unanswered(Option<(Arc<Call>, Shared)>);
+
+impl Drop for Unanswered {
+    fn drop(&mut self) {
+        if let Some((call, state)) = &self.0 {
+            call.record(
+                state,
+                Some(&Error::new(Kind::Deadline, "the caller's deadline passed, or it left")),
+            );
+        }
     }
 }
 

@@ -76,7 +76,7 @@ impl GrpcInferenceService for Service {
         let (call, ModelMetadataRequest { name, version }) = open(request)?;
         let found = exchange::resolve(&self.0, &call, &name, given(&version)).await?;
         let v2::Metadata { name, versions, platform, inputs, outputs } =
-            v2::metadata(&self.0, found);
+            v2::metadata(&self.0, &call, found).await?;
         let port = |v2::Port { name, datatype, shape }| TensorMetadata {
             name,
             datatype: datatype.into(),

@@ -12,7 +12,7 @@ use super::proto::{
     infer_parameter::ParameterChoice, model_infer_response::InferOutputTensor,
 };
 use crate::{
-    codec::{self, generation::Whole},
+    codec::{self, Whole},
     error::{Error, Kind, Result, quoted},
     tensor::{Datatype, Element},
 };

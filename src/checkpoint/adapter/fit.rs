@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use super::{Change, Config, LowRank};
 use crate::{
-    checkpoint::{ModuleId, Modules, Shape, modules::check_tensor},
+    checkpoint::{
+        ModuleId, Modules, Shape,
+        modules::{check_tensor, usual_spelling},
+    },
     error::some_of,
     tensor::HostTensor,
 };
@@ -62,15 +65,19 @@ pub fn fit(
         follow_tie(&mut saved, config, modules);
     }
     let has_weight = |id| saved.get(&id).is_some_and(|own| own.tensors.contains_key(&Role::Weight));
-    let mut copies =
-        modules.all.iter().enumerate().filter(|(_, module)| config.saves_a_copy_of(&module.path));
+    // Which heads it must bring depends on its task.
+    let mut copies = modules
+        .all
+        .iter()
+        .enumerate()
+        .filter(|(_, module)| !module.is_optional && config.saves_a_copy_of(&module.path));
     if let Some((_, module)) = copies.find(|&(id, _)| !has_weight(id)) {
         return Err(format!("modules_to_save names {}, and its weight is missing", module.path));
     }
-    let rows_of = |id| saved.get(&id)?.tensors.get(&Role::Weight)?.1.rows();
+    let rows_of = |id| saved.get(&id)?.rows();
     let usual = modules.all[modules.embedding].shape.sides().0;
     let [vocabulary, scored] =
-        [modules.embedding, modules.head].map(|id| rows_of(id).unwrap_or(usual));
+        [modules.embedding, modules.scorer].map(|id| rows_of(id).unwrap_or(usual));
     if scored > vocabulary || scored == 0 {
         return Err(format!("its lm_head has {scored} tokens, and its embedding {vocabulary}"));
     }
@@ -80,12 +87,15 @@ pub fn fit(
             Shape::Embedding { width, .. } if id == modules.embedding => {
                 Shape::Embedding { rows: vocabulary, width }
             }
-            Shape::Linear { inputs, is_transposed, .. } if id == modules.head => {
+            Shape::Linear { inputs, is_transposed, .. } if id == modules.scorer => {
                 Shape::Linear { inputs, outputs: scored, is_transposed }
+            }
+            Shape::Linear { inputs, outputs, .. } if module.has_labels => {
+                Shape::linear(inputs, saved.rows().unwrap_or(outputs).max(1))
             }
             shape => shape,
         };
-        let has_rows = id == modules.head || matches!(shape, Shape::Embedding { .. });
+        let has_rows = id == modules.scorer || matches!(shape, Shape::Embedding { .. });
         Ok((id, saved.into_change(shape, has_rows, config)?))
     };
     Ok((saved.into_iter().map(change).collect::<Result<_, String>>()?, vocabulary))
@@ -99,7 +109,7 @@ fn sort_by_module(
     for (name, tensor) in tensors {
         let name = name.strip_prefix("base_model.model.").unwrap_or(&name);
         // A trainer's own state dict keeps the adapter's name in each key.
-        let key = name.replace(".default", "");
+        let key = usual_spelling(&name.replace(".default", ""));
         let place = ENDINGS.iter().find_map(|&(ending, role)| {
             let path = key.strip_suffix(ending)?;
             Some((modules.find(path)?, path, role))
@@ -123,7 +133,7 @@ fn sort_by_module(
 
 /// Where the embedding and the head are one tensor, what is written into one is in both.
 fn follow_tie(saved: &mut BTreeMap<ModuleId, Saved>, config: &Config, modules: &Modules) {
-    let (embedding, head) = (modules.embedding, modules.head);
+    let (embedding, head) = (modules.embedding, modules.scorer);
     let is_copy = |id: ModuleId| config.saves_a_copy_of(&modules.all[id].path);
     let shares_weight = config.ties_weights || !(is_copy(embedding) || is_copy(head));
     let shared = [
@@ -146,6 +156,10 @@ fn follow_tie(saved: &mut BTreeMap<ModuleId, Saved>, config: &Config, modules: &
 }
 
 impl Saved {
+    fn rows(&self) -> Option<usize> {
+        self.tensors.get(&Role::Weight)?.1.rows()
+    }
+
     fn take(&mut self, role: Role, shape: &[usize]) -> Result<Option<HostTensor>, String> {
         let check =
             |(name, tensor): (String, _)| check_tensor(&name, &tensor, shape).map(|()| tensor);
@@ -203,7 +217,8 @@ impl Saved {
         config: &Config,
     ) -> Result<Option<(Vec<u32>, HostTensor)>, String> {
         let ids = config.trainable_tokens(&self.path).or(config.trainable_tokens("embed_tokens"));
-        let ids = ids.or(config.trainable_tokens("wte"));
+        let ids =
+            ids.or(config.trainable_tokens("wte")).or(config.trainable_tokens("word_embeddings"));
         let ids =
             ids.filter(|ids| ids.iter().all(|&id| (id as usize) < table[0])).ok_or(format!(
                 "trainable_token_indices must list rows of {}, which has {}",

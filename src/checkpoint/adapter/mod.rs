@@ -3,22 +3,23 @@
 mod config;
 mod fit;
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use config::Config;
 pub use config::FILE as CONFIG_FILE;
 
-use super::{ModuleId, Modules, Tensors, TextKit, json_file};
+use super::{Kit, ModuleId, Modules, Tensors, json_file};
 use crate::{config::Size, error::Failure, tensor::HostTensor};
 
 const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
 /// Every file that is read, with the one that makes it an adapter first. A trainer leaves much more in the same folder.
-pub const FILES: [&str; 8] = [
+pub const FILES: [&str; 9] = [
     CONFIG_FILE,
     WEIGHTS[0],
     WEIGHTS[1],
     "chat_template.jinja",
+    "config.json",
     "model.py",
     "special_tokens_map.json",
     "tokenizer.json",
@@ -29,7 +30,7 @@ pub struct AdapterFiles {
     pub changes: Vec<(ModuleId, Change)>,
     /// The rows of its embedding, which it may have resized.
     pub vocabulary: usize,
-    pub text: TextKit,
+    pub kit: Kit,
 }
 
 /// What an adapter does to one module.
@@ -56,7 +57,7 @@ impl AdapterFiles {
     pub fn read(
         folder: &Path,
         modules: &Modules,
-        text: &TextKit,
+        kit: &Kit,
         memory: Size,
     ) -> Result<Self, Failure> {
         // FP32 weights may be held in half of their size, and a file has a header.
@@ -83,7 +84,13 @@ impl AdapterFiles {
                 }
             }
         })?;
-        Ok(Self { changes, vocabulary, text: text.for_adapter(folder)? })
+        let kit = match kit {
+            Kit::Decoder(text) => Kit::Decoder(Arc::new(text.for_adapter(folder)?)),
+            Kit::Encoder(kit) => {
+                Kit::Encoder(Arc::new(kit.for_adapter(folder, &config.file, &changes)?))
+            }
+        };
+        Ok(Self { changes, vocabulary, kit })
     }
 
     pub fn weight_count(&self) -> usize {

@@ -16,15 +16,19 @@ use indicatif::{ProgressBar, ProgressStyle};
 use pieces::Pieces;
 
 use crate::{
-    api::{Offline, Tally},
-    codec::{Format, compression::Compression},
+    api::{Layout, Offline, Tally},
+    codec::{Format, compression::Compression, image},
     config::{Settings, TransformSettings},
     error::{Failure, listed},
     health::Health,
     metrics::Metrics,
     registry::{self, blocking},
-    store::{Listed, Store},
+    store::{Listed, Output, Store},
 };
+
+/// With this many bad records and no good one, the fault is in the settings, and an output would
+/// make the corrected run skip the file.
+const HOPELESS: usize = 10;
 
 struct Transform<'a> {
     settings: &'a Settings,
@@ -44,7 +48,7 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
     if files.is_empty() {
         return Err(Failure::new(format!("there are no files in {}", job.input)));
     }
-    let formats = files.iter().map(|file| format_of(file, &job)).collect::<Result<Vec<_>, _>>()?;
+    let layouts = files.iter().map(|file| layout_of(file, &job)).collect::<Result<Vec<_>, _>>()?;
 
     let (metrics, health) = (Metrics::new(), Arc::new(Health::default()));
     let registry = registry::load_all(&settings, &metrics, &health).await?;
@@ -64,8 +68,8 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
     let transform = Transform { settings: &settings, job, server, store, progress };
 
     let (started, mut tally, mut skipped) = (Instant::now(), Tally::default(), 0);
-    for (file, format) in files.iter().zip(formats) {
-        let done = transform.file(file, format).await.inspect_err(|_| transform.progress.abandon());
+    for (file, layout) in files.iter().zip(layouts) {
+        let done = transform.file(file, layout).await.inspect_err(|_| transform.progress.abandon());
         match done.map_err(|failure| failure.under(format!("cannot transform {}", file.source)))? {
             Some(own) => tally += own,
             None => skipped += 1,
@@ -84,20 +88,32 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
     Ok(())
 }
 
-fn format_of(file: &Listed, job: &TransformSettings) -> Result<Format, Failure> {
+/// `None` for an image.
+fn layout_of(file: &Listed, job: &TransformSettings) -> Result<Option<Layout>, Failure> {
     let name = file.name.to_lowercase();
-    let extension =
-        name.strip_suffix(".gz").unwrap_or(&name).rsplit('.').next().unwrap_or_default();
-    let format = job.input_format.or(Format::from_extension(extension));
-    format.filter(|&format| format != Format::Npy).ok_or_else(|| {
-        Failure::new(format!("{} does not end in .csv, .tsv, .json or .jsonl", file.source))
-            .line("set --input-format to csv or jsonl")
-    })
+    let own = name.strip_suffix(".gz").unwrap_or(&name).rsplit('.').next().unwrap_or_default();
+    if image::has_image_extension(own) {
+        return Ok(None);
+    }
+    let format = job
+        .input_format
+        .or(Format::from_extension(own))
+        .filter(|&format| format != Format::Npy)
+        .ok_or_else(|| {
+            Failure::new(format!(
+                "{} does not end in .csv, .tsv, .json, .jsonl, .jpg, .png or .webp",
+                file.source
+            ))
+            .line("set --input-format to csv, tsv or jsonl")
+        })?;
+    let mut layout = Layout::new(format, false);
+    layout.has_tabs = job.has_tabs.unwrap_or(own == "tsv");
+    Ok(Some(layout))
 }
 
 impl Transform<'_> {
     /// `None` if its output is there already.
-    async fn file(&self, file: &Listed, format: Format) -> Result<Option<Tally>, Failure> {
+    async fn file(&self, file: &Listed, layout: Option<Layout>) -> Result<Option<Tally>, Failure> {
         let destination = format!("{}/{}.out", self.job.output.trim_end_matches('/'), file.name);
         let (mut store, source) = (self.store.fork(), file.source.clone());
         let open = move || {
@@ -109,35 +125,83 @@ impl Transform<'_> {
             return Ok(None);
         };
 
-        let reader = self.open(&path).map_err(|error| Failure::io(&path, error))?;
-        let mut pieces =
-            Pieces::new(reader, self.server.piece_size(), &self.settings.max_request_size);
-        let (reply_format, width) = (self.job.output_format.unwrap_or(format), Arc::default());
-        let answers =
-            stream::iter(std::iter::from_fn(|| pieces.read().transpose())).map(async |piece| {
-                let piece = piece.map_err(Failure::new)?;
-                let answer = self
-                    .server
-                    .answer(piece.text, piece.offset, [format, reply_format], &width)
-                    .await;
-                answer.map_err(Failure::from)
-            });
-        let (mut answers, mut tally) =
-            (answers.buffered(self.settings.threads + 1), Tally::default());
-        while let Some(answer) = answers.next().await {
-            let (lines, own) = answer?;
-            output.write(&lines)?;
-            tally += own;
-        }
+        // Counts what has been read, which runs ahead of what has been answered.
+        let read = ProgressBar::hidden().with_position(self.progress.position());
+        let reader = open_file(&path, &read).map_err(|error| Failure::io(&path, error))?;
+        let tally = match layout {
+            Some(layout) => {
+                self.answer_records(reader, &read, Arc::new(layout), &mut output).await?
+            }
+            None => self.answer_image(reader, &mut output).await?,
+        };
+        self.progress.set_position(read.position());
         blocking(move || store.finish_output(output)).await?;
         Ok(Some(tally))
     }
 
-    fn open(&self, path: &Path) -> std::io::Result<Box<dyn Read>> {
-        let mut reader = BufReader::new(self.progress.wrap_read(File::open(path)?));
-        Ok(match Compression::recognise(reader.fill_buf()?) {
-            Some(_) => Box::new(MultiGzDecoder::new(reader)),
-            None => Box::new(reader),
-        })
+    async fn answer_image(
+        &self,
+        reader: Box<dyn Read>,
+        output: &mut Output,
+    ) -> Result<Tally, Failure> {
+        let (mut file, limit) = (Vec::new(), &self.settings.max_request_size);
+        reader
+            .take(limit.value.0 + 1)
+            .read_to_end(&mut file)
+            .map_err(|error| Failure::new(error.to_string()))?;
+        if file.len() as u64 > limit.value.0 {
+            return Err(Failure::new(format!("it is larger than the limit of {limit}")));
+        }
+        let (line, tally) = self
+            .server
+            .answer_image(file, self.job.output_format.unwrap_or(Format::JsonLines))
+            .await?;
+        output.write(&line).map(|()| tally)
     }
+
+    async fn answer_records(
+        &self,
+        reader: Box<dyn Read>,
+        read: &ProgressBar,
+        layout: Arc<Layout>,
+        output: &mut Output,
+    ) -> Result<Tally, Failure> {
+        let mut pieces =
+            Pieces::new(reader, self.server.piece_size(), &self.settings.max_request_size);
+        let reply_format = self.job.output_format.unwrap_or(layout.format);
+        let pieces = std::iter::from_fn(|| Some((pieces.read().transpose()?, read.position())));
+        let answers = stream::iter(pieces).map(async |(piece, position)| {
+            let piece = piece.map_err(Failure::new)?;
+            Ok::<_, Failure>((
+                self.server.answer(piece.text, piece.offset, &layout, reply_format).await?,
+                position,
+            ))
+        });
+        let (mut answers, mut tally) =
+            (answers.buffered(self.settings.threads + 1), Tally::default());
+        while let Some(answer) = answers.next().await {
+            let ((lines, own), position) = answer?;
+            tally += own;
+            if tally.answered == 0 && tally.marked >= HOPELESS {
+                return Err(Failure::new(format!(
+                    "its first {} records are all bad",
+                    tally.marked
+                ))
+                .line(
+                    "the warning above gives the first cause; check the format and the columns",
+                ));
+            }
+            output.write(&lines)?;
+            self.progress.set_position(position);
+        }
+        Ok(tally)
+    }
+}
+
+fn open_file(path: &Path, read: &ProgressBar) -> std::io::Result<Box<dyn Read>> {
+    let mut reader = BufReader::new(read.wrap_read(File::open(path)?));
+    Ok(match Compression::recognise(reader.fill_buf()?) {
+        Some(_) => Box::new(MultiGzDecoder::new(reader)),
+        None => Box::new(reader),
+    })
 }

@@ -16,18 +16,20 @@ pub struct Pieces<'a, R> {
     limit: &'a Limit<Size>,
     unused: Vec<u8>,
     offset: usize,
+    /// What the file is cut at. `None` for one JSON document, which has no place for a cut.
+    ending: Option<u8>,
 }
 
 impl<'a, R: Read> Pieces<'a, R> {
     pub fn new(reader: R, size: usize, limit: &'a Limit<Size>) -> Self {
-        Self { reader, size, limit, unused: Vec::new(), offset: 0 }
+        Self { reader, size, limit, unused: Vec::new(), offset: 0, ending: Some(b'\n') }
     }
 
     /// A piece never ends in blank lines: only the file's own end may drop them.
     fn end_of_last_record(&self) -> Option<usize> {
-        let whole = &self.unused[..=memchr::memrchr(b'\n', &self.unused)?];
+        let whole = &self.unused[..=memchr::memrchr(self.ending?, &self.unused)?];
         let last = whole.iter().rposition(|byte| !byte.is_ascii_whitespace())?;
-        Some(last + memchr::memchr(b'\n', &whole[last..])? + 1)
+        Some(last + memchr::memchr(self.ending?, &whole[last..])? + 1)
     }
 
     pub fn read(&mut self) -> Result<Option<Piece>, String> {
@@ -37,20 +39,37 @@ impl<'a, R: Read> Pieces<'a, R> {
             if read.map_err(|error| error.to_string())? < self.size {
                 break self.unused.len();
             }
-            if self.offset == 0 && matches!(self.unused[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
-                return Err("a file of this size must be UTF-8, and it is UTF-16".into());
+            if self.offset == 0 && self.unused.len() == self.size {
+                self.ending = ending_of(&self.unused)?;
             }
             match self.end_of_last_record() {
                 Some(end) => break end,
                 None if self.unused.len() as u64 > self.limit.value.0 => {
-                    return Err(format!("line {} is longer than {}", self.offset + 1, self.limit));
+                    return Err(format!(
+                        "the record at line {} is longer than {}",
+                        self.offset + 1,
+                        self.limit
+                    ));
                 }
                 None => {}
             }
         };
         let rest = self.unused.split_off(end);
         let (text, offset) = (std::mem::replace(&mut self.unused, rest), self.offset);
-        self.offset += memchr::memchr_iter(b'\n', &text).count();
+        self.offset += memchr::memchr_iter(self.ending.unwrap_or(b'\n'), &text).count();
         Ok((!text.trim_ascii().is_empty()).then_some(Piece { text, offset }))
     }
+}
+
+/// From the start of a file that is larger than one piece.
+fn ending_of(start: &[u8]) -> Result<Option<u8>, String> {
+    if matches!(start, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+        return Err("a file of this size must be UTF-8, and it is UTF-16".into());
+    }
+    let mut lines = start.split(|&byte| byte == b'\n');
+    Ok(match (lines.next().unwrap_or_default().trim_ascii(), lines.next()) {
+        (b"[" | b"{", _) => None,
+        (only, None) if only.contains(&b'\r') => Some(b'\r'),
+        _ => Some(b'\n'),
+    })
 }

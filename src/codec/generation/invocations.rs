@@ -10,21 +10,19 @@ use super::{
     options::{self, MAX_RIVALS},
 };
 use crate::{
-    codec::{json::parse, records},
+    codec::records,
     config::InvocationsFormat::{self, HuggingFace, Lmi, Tgi},
     error::{Error, Result},
     generation::{Completion, Options, Prompt, Token},
 };
 
-/// A line of JSON, or a CSV cell that `is_prompt`. With `wants_cell`, its reply is a CSV cell.
+/// With `wants_cell`, its reply is a CSV cell.
 pub fn decode_record(
-    record: &str,
-    is_prompt: bool,
+    record: Value,
     wants_cell: bool,
     format: InvocationsFormat,
 ) -> Result<Exchange> {
-    let mut exchange =
-        decode_value(if is_prompt { record.into() } else { parse(record)? }, format)?;
+    let mut exchange = decode_value(record, format)?;
     if exchange.is_streamed {
         return Err(Error::bad_input("a record cannot be streamed"));
     }

@@ -1,6 +1,5 @@
 //! Requests to generate text, in each dialect's schema, and their replies.
 
-mod fields;
 pub mod invocations;
 pub mod oip;
 pub mod openai;
@@ -8,9 +7,9 @@ mod options;
 
 use std::sync::Arc;
 
-pub use fields::Fields;
 use serde_json::Value;
 
+use super::{Fields, Group, Heading, Whole, adapters};
 use crate::{
     error::{Error, Result},
     generation::{Completion, Finish, Options, Prompt},
@@ -63,26 +62,6 @@ impl Part {
     }
 }
 
-pub struct Heading {
-    pub id: String,
-    /// The adapter's name where one answered.
-    pub model: String,
-    pub version: Option<String>,
-    pub created: u64,
-}
-
-pub struct Whole {
-    pub body: Vec<u8>,
-    /// Set when binary tensors follow the JSON.
-    pub json_length: Option<usize>,
-}
-
-impl From<Value> for Whole {
-    fn from(value: Value) -> Self {
-        Self { body: value.to_string().into_bytes(), json_length: None }
-    }
-}
-
 pub trait Reply: Send {
     fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Result<Whole>;
 
@@ -101,7 +80,6 @@ pub trait Reply: Send {
     }
 }
 
-/// Reads the body's choice of adapter: one name, or one for each prompt. An empty name is the base.
 fn by_adapter(
     prompts: Vec<Prompt>,
     options: Arc<Options>,
@@ -118,35 +96,9 @@ fn by_adapter(
             "a request's prompts, times n, have at most {MAX_SIZE} bytes"
         )));
     }
-    let (prompts, names) = (whole.prompts, fields.list::<Option<String>>("adapters")?);
-    let mut names: Vec<String> = names.into_iter().map(Option::unwrap_or_default).collect();
-    // KServe's name for it, then TGI's, Triton's and PEFT's.
-    for key in ["adapter", "adapter_id", "lora_name", "adapter_name"] {
-        let Some(other) = fields.take::<String>(key)?.filter(|name| !name.is_empty()) else {
-            continue;
-        };
-        if names.iter().any(|name| *name != other) {
-            return Err(Error::bad_input("the body names two adapters"));
-        }
-        names = vec![other];
-    }
     let part =
-        |name: Option<String>, prompts| Part { adapter: name, prompts, options: options.clone() };
-    if names.len() > 1 && names.len() != prompts.len() {
-        return Err(Error::bad_input(format!(
-            "adapters has {} names for {} inputs",
-            names.len(),
-            prompts.len()
-        )));
-    }
-    if names.windows(2).all(|pair| pair[0] == pair[1]) {
-        return Ok(vec![part(names.pop(), prompts)]);
-    }
-    Ok(names
-        .into_iter()
-        .zip(prompts)
-        .map(|(name, prompt)| part(Some(name), vec![prompt]))
-        .collect())
+        |Group { adapter, items }| Part { adapter, prompts: items, options: options.clone() };
+    Ok(adapters::group(whole.prompts, fields)?.into_iter().map(part).collect())
 }
 
 /// As LMI, TGI and KServe name it.

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::{Exchange, Fields, Heading, Reply, Whole, by_adapter, finish_reason, options};
 use crate::{
-    codec::{strings, v2},
-    error::{Error, Result, quoted},
+    codec::strings,
+    error::{Error, Result},
     generation::{Completion, Options, Prompt, Token},
 };
 
@@ -49,19 +49,13 @@ struct Generated {
     has_details: bool,
 }
 
-fn envelope(heading: &Heading) -> Value {
-    let mut reply = json!({"model_name": heading.model, "id": heading.id});
-    heading.version.iter().for_each(|version| reply["model_version"] = version[..].into());
-    reply
-}
-
 fn token(token: &Token) -> Value {
     json!({"id": token.id, "text": token.text(), "logprob": token.logprob, "special": token.is_special})
 }
 
 impl Reply for Generated {
     fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Result<Whole> {
-        let mut reply = envelope(heading);
+        let mut reply = heading.envelope();
         for completion in completions {
             if self.has_details {
                 let logprobs: Value = completion.tokens.iter().map(token).collect();
@@ -83,7 +77,7 @@ impl Reply for Generated {
         if text.is_empty() && !self.has_details && completion.finish.is_none() {
             return Vec::new();
         }
-        let mut event = envelope(heading);
+        let mut event = heading.envelope();
         event[OUTPUT] = text.into();
         if let Some(last) = completion.tokens.last() {
             event["details"] =
@@ -98,32 +92,13 @@ pub fn infer(
     json_length: Option<usize>,
     note_id: impl FnOnce(String),
 ) -> Result<Exchange> {
-    let (json, mut binary) = v2::split(body, json_length)?;
-    let mut fields = Fields::parse(&json)?;
-    if let Some(id) = fields.take("id")? {
-        note_id(id);
-    }
-    let Ok::<[Value; 1], _>([input]) = fields.required::<Vec<Value>>("inputs")?.try_into() else {
+    let (inputs, mut fields) = strings::read(body, json_length, note_id)?;
+    let Ok::<[_; 1], _>([input]) = inputs.try_into() else {
         return Err(Error::bad_input(format!("this model takes one BYTES input, {INPUT}")));
     };
-    if let Value::Object(mut own) = input["parameters"].clone() {
-        own.remove("binary_data_size");
-        fields.add(own.into())?;
-    }
-    let (texts, mut shape) = strings::read(input, &mut binary)?;
-    v2::check_nothing_follows(&binary)?;
-    let outputs: Vec<Value> = fields.take("outputs")?.unwrap_or_default();
+    let (texts, mut shape) = (input.texts()?, input.shape);
+    let is_binary = strings::wants_binary(&mut fields, OUTPUT)?;
     let options = read_options(&mut fields)?;
-    let mut is_binary = fields.flag("binary_data_output")?;
-    for output in outputs {
-        if output["name"] != OUTPUT {
-            let name = quoted(output["name"].as_str().unwrap_or_default());
-            return Err(Error::bad_input(format!(
-                "there is no output {name}; the model has {OUTPUT}"
-            )));
-        }
-        is_binary = output["parameters"]["binary_data"].as_bool().unwrap_or(is_binary);
-    }
     shape.extend((options.n > 1).then_some(options.n));
     let parts =
         by_adapter(texts.into_iter().map(Prompt::Text).collect(), Arc::new(options), &mut fields)?;
@@ -144,13 +119,7 @@ struct Inferred {
 impl Reply for Inferred {
     fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Result<Whole> {
         let texts = completions.into_iter().map(|completion| completion.text).collect();
-        let (output, binary) = strings::write(OUTPUT, &self.shape, texts, self.is_binary);
-        let mut reply = envelope(heading);
-        reply["outputs"] = json!([output]);
-        let mut whole = Whole::from(reply);
-        whole.json_length = self.is_binary.then_some(whole.body.len());
-        whole.body.extend(binary);
-        Ok(whole)
+        Ok(strings::write(heading, OUTPUT, &self.shape, texts, self.is_binary))
     }
 }
 

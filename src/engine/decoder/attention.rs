@@ -3,7 +3,7 @@
 use tch::Tensor;
 
 use crate::{
-    checkpoint::Architecture,
+    checkpoint::decoder::Architecture,
     engine::layer::{Place, Result},
     schedule::{BLOCK_TOKENS, Chunk},
 };

@@ -4,14 +4,15 @@ use std::collections::{HashMap, hash_map::Entry};
 
 use tch::Tensor;
 
-use super::{
-    Weights,
-    attention::{self, Group, KvCache},
-};
+use super::attention::{self, Group, KvCache};
 use crate::{
-    checkpoint::{Activation, Block, ModuleId, Rope},
+    checkpoint::{
+        ModuleId,
+        decoder::{Architecture, Block, Layout, Rope},
+    },
     engine::{
-        layer::{Place, Result},
+        Weights,
+        layer::{Place, Result, activate},
         segments::Segments,
     },
     schedule::Chunk,
@@ -19,6 +20,7 @@ use crate::{
 
 struct Pass<'a> {
     weights: &'a Weights,
+    model: &'a Architecture,
     segments: Segments<'a>,
     /// Where each token's key and value go.
     slots: Tensor,
@@ -28,19 +30,25 @@ struct Pass<'a> {
 }
 
 /// The logits that the plan wants, if it wants any.
-pub fn run(weights: &Weights, cache: &mut KvCache, plan: &[Chunk]) -> Result<Option<Tensor>> {
-    let Weights { model, modules, layers, place, .. } = weights;
+pub fn run(
+    weights: &Weights,
+    model: &Architecture,
+    layout: &Layout,
+    cache: &mut KvCache,
+    plan: &[Chunk],
+) -> Result<Option<Tensor>> {
+    let Weights { modules, layers, place, .. } = weights;
     cache.make_room(plan)?;
-    let pass = Pass::new(weights, plan)?;
+    let pass = Pass::new(weights, model, plan)?;
     let ids: Vec<usize> =
         plan.iter().flat_map(|chunk| &chunk.tokens).map(|&id| id as usize).collect();
     let mut x = layers[modules.embedding].embed(&ids, &pass.segments)?;
-    if let Some(table) = modules.positions {
+    if let Some(table) = layout.positions {
         let positions: Vec<usize> =
             plan.iter().flat_map(|chunk| chunk.start..chunk.end()).collect();
         _ = x.f_add_(&layers[table].embed(&positions, &pass.segments)?)?;
     }
-    for (index, block) in modules.blocks.iter().enumerate() {
+    for (index, block) in layout.blocks.iter().enumerate() {
         _ = x.f_add_(&pass.attention(&x, block, index, cache)?)?;
         _ = x.f_add_(&pass.mlp(&x, block)?)?;
     }
@@ -55,15 +63,15 @@ pub fn run(weights: &Weights, cache: &mut KvCache, plan: &[Chunk]) -> Result<Opt
     }
     let (x, segments) = (
         x.f_index_select(0, &place.indices(rows)?)?,
-        weights.segments(plan, |chunk| chunk.logits)?,
+        weights.segments(plan.iter().map(|chunk| (chunk.adapter, chunk.logits)))?,
     );
-    let x = layers[modules.final_norm].norm(&x, model.norm_epsilon, &segments)?;
-    layers[modules.head].linear(&x, &segments).map(Some)
+    let x = layers[layout.final_norm].norm(&x, model.norm_epsilon, &segments)?;
+    layers[layout.head].linear(&x, &segments).map(Some)
 }
 
 impl<'a> Pass<'a> {
-    fn new(weights: &'a Weights, plan: &[Chunk]) -> Result<Self> {
-        let (model, place) = (&weights.model, weights.place);
+    fn new(weights: &'a Weights, model: &'a Architecture, plan: &[Chunk]) -> Result<Self> {
+        let place = weights.place;
         let mut groups = HashMap::new();
         for window in model.layers.iter().map(|layer| layer.window) {
             if let Entry::Vacant(entry) = groups.entry(window) {
@@ -74,7 +82,9 @@ impl<'a> Pass<'a> {
             plan.iter().flat_map(|chunk| (chunk.start..chunk.end()).map(|at| chunk.slot(at)));
         Ok(Self {
             weights,
-            segments: weights.segments(plan, |chunk| chunk.tokens.len())?,
+            segments: weights
+                .segments(plan.iter().map(|chunk| (chunk.adapter, chunk.tokens.len())))?,
+            model,
             slots: place.indices(slots)?,
             rotation: model
                 .rope
@@ -90,7 +100,7 @@ impl<'a> Pass<'a> {
     }
 
     fn norm(&self, module: ModuleId, x: &Tensor) -> Result<Tensor> {
-        self.weights.layers[module].norm(x, self.weights.model.norm_epsilon, &self.segments)
+        self.weights.layers[module].norm(x, self.model.norm_epsilon, &self.segments)
     }
 
     fn attention(
@@ -100,7 +110,7 @@ impl<'a> Pass<'a> {
         index: usize,
         cache: &mut KvCache,
     ) -> Result<Tensor> {
-        let (model, x) = (&self.weights.model, self.norm(block.attention_norm, x)?);
+        let (model, x) = (self.model, self.norm(block.attention_norm, x)?);
         let qkv = match block.qkv[..] {
             [fused] => self.linear(fused, &x)?.f_chunk(3, 1)?,
             _ => block.qkv.iter().map(|&module| self.linear(module, &x)).collect::<Result<_>>()?,
@@ -121,13 +131,8 @@ impl<'a> Pass<'a> {
 
     fn mlp(&self, x: &Tensor, block: &Block) -> Result<Tensor> {
         let x = self.norm(block.mlp_norm, x)?;
-        let mut inner = self.linear(block.gate.unwrap_or(block.up), &x)?;
-        _ = match self.weights.model.activation {
-            Activation::Silu => inner.f_silu_(),
-            Activation::Gelu => inner.f_gelu_("none"),
-            Activation::GeluTanh => inner.f_gelu_("tanh"),
-            Activation::Relu => inner.f_relu_(),
-        }?;
+        let mut inner =
+            activate(self.linear(block.gate.unwrap_or(block.up), &x)?, self.model.activation)?;
         if block.gate.is_some() {
             _ = inner.f_mul_(&self.linear(block.up, &x)?)?;
         }

@@ -9,9 +9,10 @@ use super::{
     text_stream::TextStream,
 };
 use crate::{
-    checkpoint::TextKit,
+    adapter::Adapter,
+    checkpoint::decoder::TextKit,
     error::{Error, Kind, Result},
-    generation::{Adapter, Event, Finish, Options, Token},
+    generation::{Event, Finish, Options, Token},
     metrics::GenerationMetrics,
     schedule::Sequence,
 };

@@ -1,6 +1,5 @@
 //! A decoder as a servable: callers' side of text generation.
 
-mod adapter_loader;
 mod answer;
 mod prompts;
 mod sampler;
@@ -9,23 +8,25 @@ mod text_stream;
 
 use std::{sync::Arc, time::Instant};
 
-pub use adapter_loader::AdapterLoader;
 use answer::{Answer, Caller};
-use futures_util::future::BoxFuture;
 use prompts::Limits;
 use sampler::Sampler;
-use stepper::{Command, Stepper};
+use stepper::Stepper;
 use tokio::sync::{Semaphore, mpsc};
 
-use super::Context;
+use super::{AdapterLoader, Context, link::Link};
 use crate::{
-    checkpoint::{Architecture, Checkpoint},
+    adapter::{Adapter, BASE},
+    checkpoint::{
+        Kit,
+        decoder::{Architecture, Checkpoint, TextKit},
+    },
     config::{Batching, Device, Size},
-    engine::{Decoder, DecoderSetup},
+    engine::{Decoder, Weights},
     error::{Error, Failure, Result},
     generation::{Completion, Defaults, Facts, Generation, Options, Prompt, Request},
-    schedule::{BASE, BLOCK_TOKENS, Blocks, Budget, Scheduler, Sequence},
-    servable::{self, Description, Servable},
+    schedule::{BLOCK_TOKENS, Blocks, Budget, Scheduler, Sequence},
+    servable::{Description, Servable},
     tensor::Datatype,
 };
 
@@ -39,11 +40,11 @@ pub struct Allowance {
     pub kv_cache: Size,
 }
 
-type Link = super::link::Link<Command>;
-
 pub struct Generator {
     context: Arc<Context>,
+    link: Link<Vec<Sequence<Answer>>>,
     model: Architecture,
+    text: Arc<TextKit>,
     defaults: Defaults,
     facts: Facts,
     /// One for each request that can run, and each that can wait.
@@ -59,8 +60,8 @@ impl Generator {
     ) -> Result<Self, Failure> {
         let metrics = context.metrics.with_generation();
         let (datatype, context) = (allowance.datatype, Arc::new(context));
-        let weights = Size((checkpoint.weight_count() * datatype.size()) as u64);
-        let Checkpoint { architecture: model, modules, parameters, text, defaults } = checkpoint;
+        let weights = Size((checkpoint.stored.weight_count() * datatype.size()) as u64);
+        let Checkpoint { architecture: model, layout, stored, text, defaults } = checkpoint;
         let block_bytes = (model.cached_values() * datatype.size() * BLOCK_TOKENS) as u64;
         let cache_blocks = (allowance.kv_cache.0 / block_bytes) as usize;
         let max_length = choose_max_length(&model, cache_blocks, block_bytes, &context)?;
@@ -89,31 +90,29 @@ impl Generator {
         let places =
             settings.max_queue.value.saturating_add(budget.sequences).min(Semaphore::MAX_PERMITS);
 
-        let modules = Arc::new(modules);
-        let setup = DecoderSetup {
-            model: model.clone(),
-            modules: modules.clone(),
-            parameters,
+        let (text, (link, arrivals)) = (Arc::new(text), Link::to(&context.lane));
+        let (adapter_loader, installer) = AdapterLoader::new(
+            &context.lane,
+            stored.modules.clone(),
+            Kit::Decoder(text.clone()),
             datatype,
-            cache_blocks,
-        };
-        let ((link, commands), on_lane) = (Link::to(&context.lane), context.clone());
+        );
+        let (architecture, on_lane) = (model.clone(), context.clone());
         let load = move || {
-            let (installations, reduced) = Default::default();
+            let weights = Weights::load(stored, datatype, on_lane.device, on_lane.lane.threads)?;
             let stepper = Stepper {
-                decoder: Decoder::load(setup, on_lane.device, on_lane.lane.threads)?,
+                decoder: Decoder::new(weights, architecture, layout, cache_blocks)?,
                 scheduler: Scheduler::new(Blocks::new(cache_blocks, idle_blocks)),
                 budget,
-                commands,
+                arrivals,
                 context: on_lane,
                 metrics,
-                installations,
-                reduced,
+                installer,
+                reduced: None,
             };
             Ok((Box::new(stepper) as _, ()))
         };
-        let loaded = context.lane.start(load).await;
-        loaded.map_err(|fault| Failure::new(fault.to_string()).of_kind(fault.kind()))?;
+        context.lane.start(load).await?;
 
         Ok(Self {
             facts: Facts {
@@ -123,7 +122,9 @@ impl Generator {
                 weights,
                 kv_cache: allowance.kv_cache,
             },
-            adapter_loader: AdapterLoader { link, modules, text: Arc::new(text), datatype },
+            adapter_loader,
+            link,
+            text,
             places: Arc::new(Semaphore::new(places)),
             context,
             model,
@@ -132,7 +133,7 @@ impl Generator {
     }
 
     /// Runs a prefill and a decode step, under an adapter if one is given.
-    pub async fn probe(&self, adapter: Option<Arc<crate::generation::Adapter>>) -> Result<()> {
+    pub async fn probe(&self, adapter: Option<Arc<Adapter>>) -> Result<()> {
         let dialect_defaults = Defaults { max_tokens: Some(2), ..Defaults::default() };
         let options =
             Options { n: 1, dialect_defaults, ignores_end_token: true, ..Options::default() };
@@ -151,9 +152,11 @@ impl Generator {
         self.context.health.live()?;
         let place = self.places.clone().try_acquire_owned();
         let place = place.map_err(|_| Error::queue_full(&self.context.settings.max_queue))?;
-        let (id, vocabulary, text) = match &adapter {
-            Some(adapter) => (adapter.id, adapter.vocabulary, adapter.text.clone()),
-            None => (BASE, self.model.vocabulary, self.adapter_loader.text.clone()),
+        let (id, vocabulary, text) = match adapter.as_deref() {
+            Some(Adapter { id, vocabulary, kit: Kit::Decoder(text), .. }) => {
+                (*id, *vocabulary, text.clone())
+            }
+            _ => (BASE, self.model.vocabulary, self.text.clone()),
         };
         let limits = Limits { vocabulary, max_length: self.facts.max_length };
         limits.check_ids("logit_bias", options.logit_bias.iter().map(|(id, _)| *id))?;
@@ -224,7 +227,7 @@ impl Generator {
                 sequences.push(sequence);
             }
         }
-        self.adapter_loader.link.send(Command::Generate(sequences));
+        self.link.send(sequences);
         Ok(Generation { completions, events })
     }
 }
@@ -268,14 +271,6 @@ impl Servable for Generator {
             unbatched_because: is_alone.then(|| "batching is set to off".to_owned()),
             ..Description::default()
         }
-    }
-
-    fn datatype_of(&self, _: &str, _: usize) -> Option<Datatype> {
-        None
-    }
-
-    fn infer(&self, _: servable::Request, _: Instant) -> BoxFuture<'_, Result<servable::Response>> {
-        Box::pin(async { Err(Error::bad_input("this model takes text, not tensors")) })
     }
 
     fn generation(&self) -> Option<&Facts> {

@@ -1,7 +1,7 @@
 //! Turns a prompt into tokens, and holds it to the model's limits.
 
 use crate::{
-    checkpoint::TextKit,
+    checkpoint::decoder::TextKit,
     error::{Error, Result},
     generation::{Options, Prompt},
 };

@@ -1,7 +1,6 @@
 //! The lane's side of a generator: one forward pass a step, for every sequence that can take part.
 
 use std::{
-    collections::VecDeque,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc,
@@ -11,64 +10,49 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
 
 use super::answer::{self, Answer};
 use crate::{
-    checkpoint::{ModuleId, adapter::Change},
     config::Device,
     engine::{Decoder, Fault, Logits, Step, Task},
     error::{Error, Kind},
-    handler::Context,
+    handler::{Context, adapters::Installer},
     metrics::GenerationMetrics,
     schedule::{BLOCK_TOKENS, Budget, Chunk, Scheduler, Sequence},
 };
 
 const LOGITS_WORTH_A_THREAD: usize = 1 << 18;
 
-pub enum Command {
-    Generate(Vec<Sequence<Answer>>),
-    Install(Installation),
-    Uninstall(u64),
-}
-
-pub struct Installation {
-    pub id: u64,
-    pub changes: Vec<(ModuleId, Change)>,
-    pub done: oneshot::Sender<Result<(), Fault>>,
-}
-
 pub struct Stepper {
     pub decoder: Decoder,
     pub scheduler: Scheduler<Answer>,
     pub budget: Budget,
-    pub commands: Receiver<Command>,
+    pub arrivals: Receiver<Vec<Sequence<Answer>>>,
     pub context: Arc<Context>,
     pub metrics: Arc<GenerationMetrics>,
-    pub installations: VecDeque<Installation>,
+    pub installer: Installer,
     /// After a failed pass, the budget shrinks until one works, and then grows back.
     pub reduced: Option<Budget>,
 }
 
 impl Task for Stepper {
     fn step(&mut self) -> Step {
-        let is_open = self.take_commands();
-        let has_installed = self.install_some();
+        let is_open = self.take_arrivals();
+        let installing = self.installer.step(&mut self.decoder.weights, &self.context);
         self.drop_unwanted();
         let preemptions = self.scheduler.preemptions;
         let plan = self.scheduler.plan(self.reduced.unwrap_or(self.budget));
         self.metrics.preemptions.inc_by(self.scheduler.preemptions - preemptions);
         self.report_load();
         if plan.is_empty() {
-            return match (has_installed, is_open) {
-                (true, _) => Step::Worked,
-                (false, true) => Step::Idle(None),
-                (false, false) => Step::Finished,
+            return match installing {
+                Step::Finished if is_open => Step::Idle(None),
+                other => other,
             };
         }
         // The lane would try the same plan again for ever.
         if catch_unwind(AssertUnwindSafe(|| self.run(&plan))).is_err() {
-            let error = Error::new(Kind::Internal, "the model stopped while it held this request");
+            let error = Error::dropped();
             plan.iter()
                 .for_each(|chunk| self.scheduler.sequence_of(chunk).state.fail(error.clone()));
         }
@@ -78,27 +62,13 @@ impl Task for Stepper {
 
 impl Stepper {
     /// False once nobody can send any more.
-    fn take_commands(&mut self) -> bool {
+    fn take_arrivals(&mut self) -> bool {
         loop {
-            match self.commands.try_recv() {
-                Ok(Command::Generate(all)) => self.scheduler.add(all),
-                Ok(Command::Install(installation)) => self.installations.push_back(installation),
-                Ok(Command::Uninstall(id)) => {
-                    self.installations.retain(|installation| installation.id != id);
-                    self.decoder.uninstall(id);
-                }
+            match self.arrivals.try_recv() {
+                Ok(sequences) => self.scheduler.add(sequences),
                 Err(error) => return error == TryRecvError::Empty,
             }
         }
-    }
-
-    fn install_some(&mut self) -> bool {
-        let Some(mut next) = self.installations.pop_front() else { return false };
-        match self.decoder.install(next.id, &mut next.changes) {
-            Ok(()) if !next.changes.is_empty() => self.installations.push_back(next),
-            outcome => _ = next.done.send(outcome.inspect_err(|fault| self.context.note(fault))),
-        }
-        true
     }
 
     fn drop_unwanted(&mut self) {

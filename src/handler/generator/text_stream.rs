@@ -1,6 +1,6 @@
 //! Tokens become text that is safe to send: whole characters, and no part of a stop sequence.
 
-use crate::{checkpoint::TextKit, generation::Options};
+use crate::{checkpoint::decoder::TextKit, generation::Options};
 
 /// What a decoder gives for the bytes of a character that has not ended yet.
 const UNFINISHED: char = char::REPLACEMENT_CHARACTER;

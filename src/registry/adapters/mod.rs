@@ -19,9 +19,9 @@ use tokio::{sync::Semaphore, task};
 
 use super::load::blocking;
 use crate::{
+    adapter::Adapter,
     config::{AdapterSettings, Size},
     error::{Error, Failure, Kind, Result, quoted},
-    generation::Adapter,
     handler::AdapterLoader,
     metrics::AdapterMetrics,
     store::{MAX_NAME_LENGTH, Store, is_entry_name, local_path},

@@ -7,9 +7,9 @@ use std::{collections::HashMap, sync::Arc};
 use parking_lot::Mutex;
 
 use crate::{
+    adapter::Adapter,
     config::{Limit, Size},
     error::{Error, Kind, Result},
-    generation::Adapter,
     metrics::AdapterMetrics,
 };
 

@@ -13,8 +13,8 @@ use minijinja::{
 };
 use serde_json::Value as Json;
 
-use super::{JsonFile, json_file::read_text};
 use crate::{
+    checkpoint::{JsonFile, json_file::read_text},
     config::Size,
     error::{Error, Failure, Result, quoted, shortened},
     generation::Chat,

@@ -64,7 +64,7 @@ fn is_off(name: &str, value: &Value) -> Option<bool> {
     })
 }
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Fields(Map<String, Value>);
 
 impl Fields {
@@ -167,6 +167,13 @@ impl Fields {
         let object = if let Value::String(text) = object { parse(&text)? } else { object };
         self.0.extend(Self::of(object)?.0);
         Ok(())
+    }
+
+    /// Adds the fields of `weaker` that these lack.
+    pub fn fall_back_on(&mut self, weaker: &Map<String, Value>) {
+        for (name, value) in weaker {
+            self.0.entry(name).or_insert_with(|| value.clone());
+        }
     }
 
     /// Refuses what is left if it would have changed the answer, and warns of the rest once.

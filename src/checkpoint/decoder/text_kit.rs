@@ -1,26 +1,27 @@
 //! Everything between text and a model's tokens. An adapter may bring parts of its own.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
-use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use super::{JsonFile, architecture::Family, chat::ChatTemplate, tokenizer};
+use super::{architecture::Family, chat::ChatTemplate};
 use crate::{
+    checkpoint::{
+        JsonFile,
+        tokenizer::{self, SpecialTokens, Style, read_config},
+    },
     error::{Error, Failure, Result},
     generation::Chat,
 };
-
-const SPECIAL_TOKENS: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
 
 #[derive(Clone)]
 pub struct TextKit {
     tokenizer: Arc<Tokenizer>,
     /// A template that cannot be read fails chat alone.
     template: Result<Option<Arc<ChatTemplate>>, Failure>,
-    special_tokens: BTreeMap<String, String>,
+    special_tokens: SpecialTokens,
     pub end_tokens: Vec<u32>,
-    family: Family,
+    style: Style,
 }
 
 impl TextKit {
@@ -30,12 +31,15 @@ impl TextKit {
         generation: &JsonFile,
         family: Family,
     ) -> Result<Self, Failure> {
-        let mut special_tokens = BTreeMap::new();
-        if family == Family::Gpt2 {
-            special_tokens.insert("eos_token".to_owned(), "<|endoftext|>".to_owned());
-        }
+        let style = match family {
+            Family::Llama => Style::Llama,
+            Family::Mistral => Style::Plain,
+            Family::Qwen2 | Family::Qwen3 => Style::Qwen,
+            Family::Gpt2 => Style::Gpt2,
+        };
+        let mut special_tokens = style.special_tokens();
         let config = read_config(folder, &mut special_tokens)?;
-        let tokenizer = Arc::new(tokenizer::read(folder, &config, &special_tokens, family)?);
+        let tokenizer = Arc::new(tokenizer::read(folder, &config, &special_tokens, style)?);
         let template = ChatTemplate::read(folder, &config).map(|found| found.map(Arc::new));
         if let Err(failure) = &template {
             tracing::warn!("chat requests will fail: {failure}");
@@ -44,7 +48,7 @@ impl TextKit {
         let end_tokens = source.or("eos_token_id", Vec::new()).or_else(|_| {
             source.required::<i64>("eos_token_id").map(|id| Vec::from_iter(id.try_into()))
         })?;
-        let mut kit = Self { tokenizer, template, special_tokens, end_tokens, family };
+        let mut kit = Self { tokenizer, template, special_tokens, end_tokens, style };
         if kit.end_tokens.is_empty() {
             kit.end_tokens.extend(kit.named_end_token());
         }
@@ -52,11 +56,11 @@ impl TextKit {
     }
 
     /// This kit with what an adapter's folder adds: tokens, a chat template or an end token.
-    pub(super) fn for_adapter(&self, folder: &Path) -> Result<Self, Failure> {
+    pub(in crate::checkpoint) fn for_adapter(&self, folder: &Path) -> Result<Self, Failure> {
         let mut kit = self.clone();
         let config = read_config(folder, &mut kit.special_tokens)?;
         if tokenizer::adds_tokens(folder, &self.tokenizer)? {
-            let own = tokenizer::read(folder, &config, &kit.special_tokens, self.family)?;
+            let own = tokenizer::read(folder, &config, &kit.special_tokens, self.style)?;
             kit.tokenizer = Arc::new(own);
         }
         if let Some(template) = ChatTemplate::read(folder, &config).transpose() {
@@ -110,21 +114,4 @@ impl TextKit {
         let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
         added.get(&id).is_some_and(|token| token.special)
     }
-}
-
-/// Reads `tokenizer_config.json`, and notes the special tokens that the folder names.
-fn read_config(
-    folder: &Path,
-    special_tokens: &mut BTreeMap<String, String>,
-) -> Result<JsonFile, Failure> {
-    let config = JsonFile::read_if_present(&folder.join("tokenizer_config.json"))?;
-    let older = JsonFile::read_if_present(&folder.join("special_tokens_map.json"))?;
-    for name in SPECIAL_TOKENS {
-        let token = [&config, &older].into_iter().find_map(|file| {
-            let value = file.fields.get(name)?;
-            value.get("content").and_then(Value::as_str).or(value.as_str())
-        });
-        special_tokens.extend(token.map(|token| (name.to_owned(), token.to_owned())));
-    }
-    Ok(config)
 }

@@ -1,7 +1,11 @@
 //! What `config.json` says about a decoder, in terms that every family shares.
 
-use super::{JsonFile, Rope};
+use super::Rope;
 use crate::{
+    checkpoint::{
+        Activation, JsonFile, MAX_LAYERS, MAX_SIZE, encoder, read_half, read_size,
+        refuse_unimplemented,
+    },
     error::{Failure, listed},
     tensor::Datatype,
 };
@@ -23,18 +27,6 @@ const FAMILIES: [(Family, &str, &str); 5] = [
     (Family::Qwen3, "Qwen3ForCausalLM", "qwen3"),
     (Family::Gpt2, "GPT2LMHeadModel", "gpt2"),
 ];
-
-/// Far above any published model, and small enough that products of sizes cannot overflow.
-const MAX_SIZE: usize = 1 << 24;
-const MAX_LAYERS: usize = 4096;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Activation {
-    Silu,
-    Gelu,
-    GeluTanh,
-    Relu,
-}
 
 #[derive(Debug, Clone)]
 pub struct Architecture {
@@ -70,14 +62,14 @@ pub struct LayerAttention {
 impl Architecture {
     pub(super) fn read(config: &JsonFile) -> Result<Self, Failure> {
         let (family, class) = read_family(config)?;
-        refuse_unimplemented(config)?;
+        let both_ways = Some("use_bidirectional_attention").filter(|key| config.is_set(key));
+        refuse_unimplemented(
+            config,
+            both_ways.or((!config.or("is_causal", true)?).then_some("is_causal")),
+        )?;
         let is_gpt2 = family == Family::Gpt2;
         let size = |usual: &str, gpt2: &str, default: Option<usize>| {
-            let key = if is_gpt2 { gpt2 } else { usual };
-            match default.map_or_else(|| config.required(key), |size| config.or(key, size))? {
-                size @ 1..=MAX_SIZE => Ok(size),
-                size => Err(config.refuse(format_args!("{key} cannot be {size}"))),
-            }
+            read_size(config, if is_gpt2 { gpt2 } else { usual }, default)
         };
         let hidden = size("hidden_size", "n_embd", None)?;
         let heads = size("num_attention_heads", "n_head", None)?;
@@ -96,7 +88,7 @@ impl Architecture {
             Family::Llama | Family::Qwen3 => config.or("attention_bias", false)?,
             _ => is_gpt2,
         };
-        let dtype = config.get::<String>("dtype")?.or(config.get("torch_dtype")?);
+
         Ok(Self {
             family,
             class,
@@ -107,7 +99,10 @@ impl Architecture {
             kv_heads,
             head_size,
             layers: read_layers(config, family, layer_count, head_size)?,
-            activation: read_activation(config, is_gpt2)?,
+            activation: match is_gpt2 {
+                true => Activation::read(config, "activation_function", Activation::GeluTanh)?,
+                false => Activation::read(config, "hidden_act", Activation::Silu)?,
+            },
             norm_epsilon: match is_gpt2 {
                 true => config.or("layer_norm_epsilon", 1e-5)?,
                 false => config.or("rms_norm_eps", 1e-6)?,
@@ -118,11 +113,7 @@ impl Architecture {
             qkv_bias: has_attention_bias || family == Family::Qwen2,
             output_bias: has_attention_bias,
             mlp_bias: is_gpt2 || (family == Family::Llama && config.or("mlp_bias", false)?),
-            half: match dtype.as_deref() {
-                Some("bfloat16") => Some(Datatype::Bf16),
-                Some("float16") => Some(Datatype::Fp16),
-                _ => None,
-            },
+            half: read_half(config)?,
         })
     }
 
@@ -142,41 +133,9 @@ fn read_family(config: &JsonFile) -> Result<(Family, &'static str), Failure> {
         config
             .refuse(format_args!("the architecture {name} is not implemented"))
             .line(format!("berth runs {}", listed(FAMILIES.map(|(_, class, _)| class))))
+            .line(format!("and encoders of the types {}", listed(encoder::model_types())))
             .line("another model can be served, for tensors only, as a TorchScript trace")
     })
-}
-
-fn refuse_unimplemented(config: &JsonFile) -> Result<(), Failure> {
-    if let Some(key) = ["quantization_config", "quantization"].iter().find(|key| config.is_set(key))
-    {
-        let method = config.fields[*key].get("quant_method").and_then(|method| method.as_str());
-        let method = method.unwrap_or("an unnamed method");
-        return Err(config
-            .refuse(format_args!("{key}: these weights are already quantised, with {method}"))
-            .line("serve the checkpoint that they were made from; the same adapters fit it"));
-    }
-    let switches = ["add_cross_attention", "pruned_heads", "use_bidirectional_attention"];
-    let key = switches.into_iter().find(|key| config.is_set(key));
-    match key.or((!config.or("is_causal", true)?).then_some("is_causal")) {
-        Some(key) => Err(config
-            .refuse(format_args!("{key} = {} is not implemented", config.fields[key]))
-            .line("serve a checkpoint without it, or a TorchScript trace")),
-        None => Ok(()),
-    }
-}
-
-fn read_activation(config: &JsonFile, is_gpt2: bool) -> Result<Activation, Failure> {
-    let (key, default) =
-        if is_gpt2 { ("activation_function", "gelu_new") } else { ("hidden_act", "silu") };
-    match config.or(key, default.to_owned())?.as_str() {
-        "silu" | "swish" => Ok(Activation::Silu),
-        "gelu" => Ok(Activation::Gelu),
-        "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
-        "relu" => Ok(Activation::Relu),
-        other => Err(config
-            .refuse(format_args!("{key} = {other} is not implemented"))
-            .line("berth has silu, gelu, gelu_new and relu")),
-    }
 }
 
 fn read_layers(

@@ -2,8 +2,7 @@
 
 use std::{borrow::Cow, f64::consts::TAU};
 
-use super::JsonFile;
-use crate::error::Failure;
+use crate::{checkpoint::JsonFile, error::Failure};
 
 #[derive(Debug, Clone)]
 pub struct Rope {

@@ -1,0 +1,16 @@
+//! A LoRA adapter, as a request holds it.
+
+use crate::checkpoint::Kit;
+
+/// The id that stands for no adapter.
+pub const BASE: u64 = 0;
+
+/// An adapter that is ready on its model's lane. It stays there for as long as this lives.
+pub struct Adapter {
+    /// Never used twice, even for the same files, so that nothing cached can outlast a reload.
+    pub id: u64,
+    pub vocabulary: usize,
+    pub kit: Kit,
+    /// Dropping it frees the adapter's tensors and its room.
+    pub _holds: Box<dyn Send + Sync>,
+}

@@ -1,0 +1,147 @@
+//! The path that every request for a task takes, whatever its dialect: cut it into parts, tokenise
+//! or decode each off the I/O threads, and put the answers together.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+
+use super::{pool::NEVER_INLINE, target::Target};
+use crate::{
+    codec::{
+        Fields, Group, Whole,
+        tasks::{Answers, Exchange, Purpose, options},
+    },
+    config::Size,
+    error::{Error, Kind, Result},
+    task::{Content, Item, Outputs, Request, Task},
+};
+
+/// A part is one place in the model's queue, and one turn of a thread.
+const PART_ITEMS: usize = 16;
+const PART_BYTES: usize = 8 << 10;
+/// About how much of one request is worked on at once.
+const BYTES_AT_ONCE: usize = 4 << 20;
+const MAX_ANSWERS: Size = Size(256 << 20);
+
+struct Part {
+    adapter: Option<String>,
+    first_index: usize,
+    items: Vec<Item>,
+}
+
+fn cut_into_parts(groups: Vec<Group<Item>>) -> Vec<Part> {
+    let (mut parts, mut index) = (Vec::<Part>::new(), 0);
+    for Group { adapter, items } in groups {
+        let mut room = 0;
+        for item in items {
+            // Each image has its own part, so that they are decoded side by side.
+            let size = if let Item::Image(_) = item {
+                PART_BYTES
+            } else {
+                item.size().max(PART_BYTES / PART_ITEMS)
+            };
+            match parts.last_mut().filter(|_| size <= room) {
+                Some(part) => part.items.push(item),
+                None => {
+                    parts.push(Part {
+                        adapter: adapter.clone(),
+                        first_index: index,
+                        items: vec![item],
+                    });
+                    room = PART_BYTES;
+                }
+            }
+            (room, index) = (room.saturating_sub(size), index + 1);
+        }
+    }
+    parts
+}
+
+impl Target {
+    /// What the model does with no adapter, if it does a task.
+    pub fn task(&self) -> Option<Task> {
+        self.model.servable.performer().map(|model| model.task(None))
+    }
+
+    pub async fn perform(
+        &self,
+        mut exchange: Exchange,
+        by_model_name: Option<String>,
+    ) -> Result<Whole> {
+        self.choose_adapters(
+            exchange.groups.iter_mut().map(|group| &mut group.adapter),
+            by_model_name,
+        )?;
+        let Exchange { groups, is_list, mut parameters, purpose, reply, .. } = exchange;
+        parameters.fall_back_on(&self.parameters);
+        let heading = self.heading(groups.iter().map(|group| &group.adapter));
+        let bytes: usize = groups.iter().flat_map(|group| &group.items).map(Item::size).sum();
+        let parts = cut_into_parts(groups);
+        let at_once = (BYTES_AT_ONCE * parts.len() / bytes.max(1))
+            .max(self.state.settings.threads + 1)
+            .min(self.at_once());
+
+        let mut finished = stream::iter(parts)
+            .map(|part| self.answer_part(part, is_list, &parameters, purpose))
+            .buffered(at_once);
+        let (mut answers, mut size) = (Vec::new(), 0);
+        while let Some(part) = finished.next().await {
+            let (own, own_size) = part?;
+            answers.extend(own);
+            size += own_size;
+            if size as u64 > MAX_ANSWERS.0 {
+                return Err(Error::new(
+                    Kind::TooLarge,
+                    format!("the answers pass {MAX_ANSWERS}; send fewer inputs"),
+                ));
+            }
+        }
+        let model = self.model.clone();
+        let encode = move || {
+            let (whole, non_finite) =
+                model.metrics.encode.time(|| reply.whole(&heading, answers))?;
+            model.metrics.non_finite.inc_by(non_finite);
+            Ok(whole)
+        };
+        self.state.pool.run(size, encode).await
+    }
+
+    /// Also returns about how many bytes the answers hold. Each part holds only its own adapter,
+    /// so that a list can name more than fit in memory.
+    async fn answer_part(
+        &self,
+        part: Part,
+        is_list: bool,
+        parameters: &Fields,
+        purpose: Purpose,
+    ) -> Result<(Answers, usize)> {
+        let (adapter, model) = (self.adapter(part.adapter.as_deref()).await?, self.model.clone());
+        let (parameters, deadline) = (parameters.clone(), self.call.deadline(&model));
+        let begin = move || {
+            let lacks_task =
+                || Error::bad_input(format!("model {} neither embeds nor ranks text", model.name));
+            let performer = model.servable.performer().ok_or_else(lacks_task)?;
+            let task = purpose.task(performer.task(adapter.as_deref()))?;
+            let options = Arc::new(options::read(parameters, task)?);
+            let request = Request {
+                items: part.items,
+                first_index: is_list.then_some(part.first_index),
+                options,
+                adapter,
+            };
+            Ok((task, model.metrics.decode.time(|| performer.begin(request, deadline))?))
+        };
+        let (task, running) = self.state.pool.admit(NEVER_INLINE, begin).await?;
+        let Outputs { size, finish } = running.await?;
+        let finish = move || {
+            let answers: Answers = finish()?.into_iter().map(|answer| (task, answer)).collect();
+            let size = answers.iter().map(|(_, answer)| match &answer.content {
+                Content::Json(value) => 4 * value.to_string().len(),
+                Content::Numbers(numbers) => numbers.size_in_bytes(),
+            });
+            let size = size.sum();
+            Ok((answers, size))
+        };
+        self.state.pool.run(size, finish).await
+    }
+}

@@ -1,0 +1,35 @@
+//! The functions between a model's layers.
+
+use super::JsonFile;
+use crate::error::Failure;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activation {
+    Identity,
+    Gelu,
+    GeluTanh,
+    Relu,
+    Sigmoid,
+    Silu,
+    Tanh,
+}
+
+impl Activation {
+    /// By transformers' name for it, or by the path of its class in PyTorch.
+    pub(super) fn read(config: &JsonFile, key: &str, default: Self) -> Result<Self, Failure> {
+        let Some(name) = config.get::<String>(key)? else { return Ok(default) };
+        let class = name.strip_prefix("torch.nn.").and_then(|path| path.rsplit('.').next());
+        match class.unwrap_or(&name).to_lowercase().as_str() {
+            "identity" | "linear" => Ok(Self::Identity),
+            "gelu" => Ok(Self::Gelu),
+            "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Ok(Self::GeluTanh),
+            "relu" => Ok(Self::Relu),
+            "sigmoid" => Ok(Self::Sigmoid),
+            "silu" | "swish" => Ok(Self::Silu),
+            "tanh" => Ok(Self::Tanh),
+            _ => Err(config
+                .refuse(format_args!("{key} = {name} is not implemented"))
+                .line("berth has silu, gelu, gelu_new, relu, tanh and sigmoid")),
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! What sentence-transformers puts around an encoder.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use serde::Deserialize;
+
+use super::layout::Stage;
+use crate::{
+    checkpoint::{Activation, JsonFile, Modules, Shape, Tensors, json_file::read_text, read_size},
+    error::Failure,
+    store::confined,
+};
+
+pub const FILE: &str = "modules.json";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Pooling {
+    Cls,
+    Max,
+    Mean,
+    #[serde(rename = "mean_sqrt_len_tokens")]
+    RootMean,
+    WeightedMean,
+    LastToken,
+}
+
+/// The older spelling, in the order in which their vectors are joined.
+const SWITCHES: [(&str, Pooling); 6] = [
+    ("pooling_mode_cls_token", Pooling::Cls),
+    ("pooling_mode_max_tokens", Pooling::Max),
+    ("pooling_mode_mean_tokens", Pooling::Mean),
+    ("pooling_mode_mean_sqrt_len_tokens", Pooling::RootMean),
+    ("pooling_mode_weightedmean_tokens", Pooling::WeightedMean),
+    ("pooling_mode_lasttoken", Pooling::LastToken),
+];
+
+/// A plain checkpoint has what sentence-transformers would give it: the mean, and nothing else.
+#[derive(Debug, Clone)]
+pub struct Sentence {
+    /// Whether the folder itself describes a pooling.
+    pub is_defined: bool,
+    /// Whether sentence-transformers saved it, and so would truncate its text.
+    pub truncates: bool,
+    pub pooling: Vec<Pooling>,
+    pub pools_prompt: bool,
+    pub max_length: Option<usize>,
+    pub lowers_case: bool,
+    pub prompts: BTreeMap<String, String>,
+    pub default_prompt: Option<String>,
+    pub dimensions: Option<usize>,
+    /// What a cross-encoder does to its logit.
+    pub ranks_with: Activation,
+}
+
+/// The entries of `modules.json`: the last part of each one's type, and its folder.
+pub struct Chain(Vec<(String, PathBuf)>);
+
+impl Chain {
+    /// A folder without the file has none.
+    pub fn read(folder: &Path) -> Result<Self, Failure> {
+        #[derive(Deserialize)]
+        struct Entry {
+            r#type: String,
+            path: PathBuf,
+        }
+        let path = folder.join(FILE);
+        if !path.exists() {
+            return Ok(Self(Vec::new()));
+        }
+        let entries: Vec<Entry> = serde_json::from_str(&read_text(&path)?)
+            .map_err(|error| Failure::io(&path, format_args!("invalid JSON: {error}")))?;
+        let step = |(index, Entry { r#type, path: own }): (usize, Entry)| {
+            let kind = r#type.rsplit('.').next().unwrap_or_default();
+            let expected: &[&str] = match index {
+                0 => &["Transformer"],
+                1 => &["Pooling"],
+                _ => &["Dense", "Normalize"],
+            };
+            if !expected.contains(&kind) || !r#type.starts_with("sentence_transformers.") {
+                return Err(Failure::io(
+                    &path,
+                    format_args!("module {index}, {type}, is not implemented"),
+                )
+                .line("berth runs a Transformer, a Pooling, and then any Dense and Normalize"));
+            }
+            let outside =
+                || Failure::io(&path, format_args!("module {index} is outside the folder"));
+            let inside = if own.as_os_str().is_empty() {
+                own
+            } else {
+                confined(&own).ok_or_else(outside)?
+            };
+            Ok((kind.to_owned(), folder.join(inside)))
+        };
+        entries.into_iter().enumerate().map(step).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn transformer(&self) -> Option<&Path> {
+        self.0.first().map(|(_, folder)| folder.as_path())
+    }
+
+    /// What follows the pooling, whose vectors have this width. Their weights join `tensors`.
+    pub fn stages(
+        &self,
+        mut width: usize,
+        modules: &mut Modules,
+        tensors: &mut Tensors,
+    ) -> Result<Vec<Stage>, Failure> {
+        let mut stages = Vec::new();
+        for (index, (kind, folder)) in self.0.iter().enumerate().skip(2) {
+            if kind == "Normalize" {
+                stages.push(Stage::UnitLength);
+                continue;
+            }
+            let config = JsonFile::read(&folder.join("config.json"))?;
+            for key in ["module_input_name", "module_output_name"] {
+                if let Some(name) =
+                    config.get::<String>(key)?.filter(|name| name != "sentence_embedding")
+                {
+                    return Err(config.refuse(format_args!("{key} = {name} is not implemented")));
+                }
+            }
+            let own = Tensors::map_checkpoint(folder)?.by_name.into_iter();
+            tensors.by_name.extend(own.map(|(name, tensor)| (format!("{index}.{name}"), tensor)));
+            let outputs = read_size(&config, "out_features", None)?;
+            let mut add = |name, has_bias| {
+                modules.add(format!("{index}.{name}"), Shape::linear(width, outputs), has_bias)
+            };
+            let linear = add("linear", config.or("bias", true)?);
+            let activation = Activation::read(&config, "activation_function", Activation::Tanh)?;
+            stages.push(match config.or("use_residual", false)? {
+                true => Stage::Residual(
+                    linear,
+                    activation,
+                    (width != outputs).then(|| add("residual", false)),
+                ),
+                false => Stage::Linear(linear, activation),
+            });
+            width = outputs;
+        }
+        Ok(stages)
+    }
+}
+
+impl Sentence {
+    /// `model` is the encoder's `config.json`.
+    pub(super) fn read(folder: &Path, chain: &Chain, model: &JsonFile) -> Result<Self, Failure> {
+        let transformer =
+            JsonFile::read_if_present(&model.path.with_file_name("sentence_bert_config.json"))?;
+        let whole = JsonFile::read_if_present(&folder.join("config_sentence_transformers.json"))?;
+        let pooling = match chain.0.get(1) {
+            Some((_, folder)) => JsonFile::read(&folder.join("config.json"))?,
+            None => model.section(&[])?,
+        };
+        let mut modes = pooling
+            .or("pooling_mode", Vec::new())
+            .or_else(|_| pooling.required("pooling_mode").map(|one| vec![one]))?;
+        if modes.is_empty() {
+            modes.extend(
+                SWITCHES.iter().filter(|(key, _)| pooling.is_set(key)).map(|(_, mode)| mode),
+            );
+        }
+        let section = model.section(&["sentence_transformers"])?;
+        let ranking = [
+            (&whole, "activation_fn"),
+            (&section, "activation_fn"),
+            (model, "sbert_ce_default_activation_function"),
+        ];
+        let ranking = ranking.into_iter().find(|(file, key)| file.is_set(key));
+        let ranks_with =
+            ranking.map(|(file, key)| match Activation::read(file, key, Activation::Sigmoid)? {
+                known @ (Activation::Identity | Activation::Sigmoid) => Ok(known),
+                _ => Err(file.refuse(format_args!("{key} must be Identity or Sigmoid"))),
+            });
+        let prompts: BTreeMap<String, Option<String>> = whole.or("prompts", BTreeMap::new())?;
+        let prompts: BTreeMap<_, _> =
+            prompts.into_iter().map(|(name, text)| (name, text.unwrap_or_default())).collect();
+        let default_prompt = whole.get::<String>("default_prompt_name")?.map(|name| {
+            prompts
+                .get(&name)
+                .cloned()
+                .ok_or_else(|| whole.refuse(format_args!("there is no prompt {name}")))
+        });
+        Ok(Self {
+            is_defined: chain.0.len() > 1,
+            truncates: !chain.0.is_empty() || ranking.is_some(),
+            pooling: if modes.is_empty() { vec![Pooling::Mean] } else { modes },
+            pools_prompt: pooling.or("include_prompt", true)?,
+            max_length: transformer.get("max_seq_length")?,
+            lowers_case: transformer.or("do_lower_case", false)?,
+            default_prompt: default_prompt.transpose()?,
+            prompts,
+            dimensions: whole.get("truncate_dim")?,
+            ranks_with: ranks_with.transpose()?.unwrap_or(Activation::Sigmoid),
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! What the files beside a vision model say about its images and its labels.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use serde_json::Value;
+
+use super::{JsonFile, Labels, read_size};
+use crate::{
+    config::{Filter, ImageSettings, Resize},
+    error::Failure,
+    task::Scoring,
+};
+
+const PREPROCESSOR: &str = "preprocessor_config.json";
+const NAMES: &str = "index_to_name.json";
+
+fn find(folders: &[PathBuf], name: &str) -> Option<PathBuf> {
+    folders.iter().map(|folder| folder.join(name)).find(|path| path.exists())
+}
+
+/// What transformers' image processor would do, if one of these folders describes it.
+pub fn read_preprocessor(folders: &[PathBuf]) -> Result<Option<ImageSettings>, Failure> {
+    let file = find(folders, PREPROCESSOR).as_deref().map(JsonFile::read).transpose()?;
+    // Models of sound have a file of the same name.
+    file.filter(|file| ["size", "image_mean"].iter().any(|key| file.is_set(key)))
+        .map(read_steps)
+        .transpose()
+}
+
+fn read_steps(file: JsonFile) -> Result<ImageSettings, Failure> {
+    let other =
+        ["do_pad", "do_flip_channel_order", "do_color_quantize", "rescale_offset", "include_top"];
+    if let Some(key) = other.into_iter().find(|key| file.is_set(key)) {
+        return Err(file
+            .refuse(format_args!("{key} is not implemented"))
+            .line("remove the file, and give image_resize and the like in berth.toml"));
+    }
+    let crops = file.or("do_center_crop", file.is_set("crop_size"))?;
+    let mut crop = crops.then(|| read_box(&file, "crop_size")).transpose()?;
+    let class = file
+        .get::<String>("image_processor_type")?
+        .or(file.get("feature_extractor_type")?)
+        .unwrap_or_default();
+    let shorter = match file.fields.get("size") {
+        Some(Value::Object(size))
+            if size.contains_key("shortest_edge") && !size.contains_key("longest_edge") =>
+        {
+            Some(read_size(&file.section(&["size"])?, "shortest_edge", None)?)
+        }
+        // A bare number is a square, unless a crop follows. BEiT and DeiT crop a square.
+        Some(Value::Number(_))
+            if file.is_set("crop_pct")
+                || (crops && !class.starts_with("Beit") && !class.starts_with("DeiT")) =>
+        {
+            Some(read_size(&file, "size", None)?)
+        }
+        _ => None,
+    };
+    let resize = match (shorter, file.get::<f64>("crop_pct")?) {
+        _ if !file.or("do_resize", true)? => Resize::Off,
+        // ConvNeXt's processor, which ResNets use too, warps large images and crops small ones.
+        (Some(side @ 384..), Some(_)) => Resize::Exact(side, side),
+        (Some(side), Some(share @ 0.1..=1.0)) => {
+            crop = Some((side, side));
+            Resize::Shorter((side as f64 / share) as usize)
+        }
+        (_, Some(share)) => {
+            return Err(file.refuse(format_args!("crop_pct = {share} does not go with its size")));
+        }
+        (Some(side), None) => Resize::Shorter(side),
+        (None, None) => {
+            read_box(&file, "size").map(|(height, width)| Resize::Exact(height, width))?
+        }
+    };
+    // Values are divided by 255 in any case, so another factor goes into these.
+    let factor = if file.or("do_rescale", true)? {
+        255.0 * file.or("rescale_factor", 1.0 / 255.0)?
+    } else {
+        255.0
+    };
+    let channels = |key, neutral: f64| {
+        let given = match file.or("do_normalize", true)? {
+            true => file
+                .required::<Vec<f64>>(key)
+                .or_else(|_| file.required(key).map(|all| vec![all; 3]))?,
+            false => vec![neutral; 3],
+        };
+        Ok::<_, Failure>(Some(given.into_iter().map(|value| (value / factor) as f32).collect()))
+    };
+    Ok(ImageSettings {
+        resize: Some(resize),
+        crop: Some(crop),
+        filter: Some(match file.or("resample", 2)? {
+            0 => Filter::Nearest,
+            1 => Filter::Lanczos,
+            2 => Filter::Bilinear,
+            3 => Filter::Bicubic,
+            other => return Err(file.refuse(format_args!("resample = {other} is not implemented"))),
+        }),
+        mean: channels("image_mean", 0.0)?,
+        deviation: channels("image_std", 1.0)?,
+        rounds_crop_down: true,
+    })
+}
+
+/// A height and a width.
+fn read_box(file: &JsonFile, key: &str) -> Result<(usize, usize), Failure> {
+    if file.fields.get(key).is_some_and(Value::is_object) {
+        let size = file.section(&[key])?;
+        return Ok((read_size(&size, "height", None)?, read_size(&size, "width", None)?));
+    }
+    read_size(file, key, None).map(|side| (side, side))
+}
+
+/// TorchServe's file of names, or else the `id2label` of a `config.json`.
+pub fn read_labels(folders: &[PathBuf]) -> Result<Option<Labels>, Failure> {
+    let Some(path) = find(folders, NAMES) else {
+        let Some(config) =
+            find(folders, "config.json").as_deref().map(JsonFile::read).transpose()?
+        else {
+            return Ok(None);
+        };
+        let count = config.section(&["id2label"])?.fields.len();
+        return (count > 0).then(|| Labels::read(&config, count)).transpose();
+    };
+    let file = JsonFile::read(&path)?;
+    let names: Vec<String> = match file.get("object_type_names")? {
+        Some(names) => names,
+        None => {
+            // ImageNet's entries are an id and then a name.
+            let entry = |(key, value): (&String, &Value)| {
+                let name =
+                    value.as_array().and_then(|names| names.last()).unwrap_or(value).as_str()?;
+                Some((key.parse::<usize>().ok()?, name.to_owned()))
+            };
+            let names: Option<BTreeMap<_, _>> = file.fields.iter().map(entry).collect();
+            let names = names.filter(|names| names.keys().copied().eq(0..names.len()));
+            names
+                .ok_or_else(|| {
+                    file.refuse(r#"it must name each index from 0, as in {"0": "cat", "1": "dog"}"#)
+                })?
+                .into_values()
+                .collect()
+        }
+    };
+    let scoring = if names.len() == 1 { Scoring::Sigmoid } else { Scoring::Softmax };
+    Ok(Some(Labels { names, scoring }))
+}

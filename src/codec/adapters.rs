@@ -1,0 +1,42 @@
+//! A body's choice of adapters.
+
+use super::Fields;
+use crate::error::{Error, Result};
+
+/// Inputs that go to one adapter.
+pub struct Group<T> {
+    /// An empty name asks for the base.
+    pub adapter: Option<String>,
+    pub items: Vec<T>,
+}
+
+/// The body has one name, or one for each item.
+pub fn group<T>(items: Vec<T>, fields: &mut Fields) -> Result<Vec<Group<T>>> {
+    let names = fields.list::<Option<String>>("adapters")?;
+    let mut names: Vec<String> = names.into_iter().map(Option::unwrap_or_default).collect();
+    // KServe's name for it, then TGI's, Triton's and PEFT's.
+    for key in ["adapter", "adapter_id", "lora_name", "adapter_name"] {
+        let Some(other) = fields.take::<String>(key)?.filter(|name| !name.is_empty()) else {
+            continue;
+        };
+        if names.iter().any(|name| *name != other) {
+            return Err(Error::bad_input("the body names two adapters"));
+        }
+        names = vec![other];
+    }
+    if names.len() > 1 && names.len() != items.len() {
+        return Err(Error::bad_input(format!(
+            "adapters has {} names for {} inputs",
+            names.len(),
+            items.len()
+        )));
+    }
+    if names.windows(2).all(|pair| pair[0] == pair[1]) {
+        return Ok(vec![Group { adapter: names.pop(), items }]);
+    }
+    Ok(names
+        .into_iter()
+        .zip(items)
+        .map(|(name, item)| Group { adapter: Some(name), items: vec![item] })
+        .collect())
+}

@@ -1,0 +1,188 @@
+//! The columns of a CSV file of records: what parts them, how many there are, and what each is for.
+
+use std::{cmp::Reverse, collections::HashMap};
+
+use super::{CsvHeader, csv, numbers::is_number, tasks::pipeline::PAIRS};
+use crate::{
+    config::RecordSettings,
+    error::{Error, Result, quoted},
+};
+
+/// What the Hugging Face container calls a text model's column.
+const TEXT_HEADER: &str = "inputs";
+/// How many lines decide the delimiter and the width.
+const SAMPLE: usize = 256;
+
+/// What a model takes from a line.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cells {
+    Numbers,
+    Text,
+    /// Two only if a header or a setting says so, since the second may follow a stray comma.
+    TextOrPair,
+    Pair,
+}
+
+/// What is known of a file before it is read.
+#[derive(Clone, Copy)]
+pub struct Expected<'a> {
+    pub header: CsvHeader<'a>,
+    pub settings: &'a RecordSettings,
+    pub takes: Cells,
+    pub has_tabs: bool,
+}
+
+#[derive(Clone)]
+pub struct Columns {
+    pub delimiter: u8,
+    pub width: usize,
+    pub names: Option<Vec<String>>,
+    pub ids: Vec<usize>,
+    pub inputs: Vec<usize>,
+    pub is_text: bool,
+}
+
+impl Columns {
+    /// From a file's first lines. A cell may hold any other delimiter, so the one that wins is
+    /// the one under which most lines make sense.
+    pub fn find<'a>(lines: impl Iterator<Item = &'a str>, expected: Expected<'_>) -> Result<Self> {
+        let lines: Vec<&str> = lines.take(SAMPLE).collect();
+        let delimiters: &[u8] = match expected.takes {
+            _ if expected.has_tabs => b"\t",
+            Cells::Numbers => b",;\t|",
+            // Prose is full of semicolons.
+            _ if expected.header.names.is_some() => b",\t",
+            _ => b",",
+        };
+        let readings = delimiters.iter().map(|&delimiter| Self::with(delimiter, &lines, expected));
+        // The first wins a tie, even if it is an error.
+        let best = readings.min_by_key(|reading| {
+            Reverse(reading.as_ref().map_or((0, 0), |columns| columns.fit(&lines)))
+        });
+        best.unwrap_or_else(|| Self::with(b',', &lines, expected))
+    }
+
+    /// How many lines have numbers for inputs, and how many have the right width.
+    fn fit(&self, lines: &[&str]) -> (usize, usize) {
+        let rows = lines.iter().map(|line| csv::cells(line, self.delimiter).collect::<Vec<_>>());
+        let rows: Vec<_> = rows.filter(|cells| cells.len() == self.width).collect();
+        let has_numbers = |cells: &&Vec<&str>| {
+            !self.is_text
+                && self.inputs.iter().all(|&column| is_number(&cells[column].replacen(',', ".", 1)))
+        };
+        // With no delimiter in it, every line has the same width.
+        (rows.iter().filter(has_numbers).count(), rows.len() * usize::from(self.width > 1))
+    }
+
+    fn with(delimiter: u8, lines: &[&str], expected: Expected<'_>) -> Result<Self> {
+        let Expected { settings, takes, .. } = expected;
+        let (is_text, takes_pairs) =
+            (takes != Cells::Numbers, matches!(takes, Cells::TextOrPair | Cells::Pair));
+        let names = read_names(lines.first().unwrap_or(&""), delimiter, expected)?;
+        let width = match &names {
+            Some(names) => names.len(),
+            // Text may hold unquoted commas, so its lines cannot show their width.
+            None if is_text && settings.input_columns.is_none() => {
+                let ids =
+                    choose(&settings.id_columns, None, usize::from(u16::MAX), "--id-columns")?;
+                ids.len() + 1 + usize::from(takes == Cells::Pair)
+            }
+            None => usual_width(lines, delimiter),
+        };
+        let ids = choose(&settings.id_columns, names.as_deref(), width, "--id-columns")?;
+        let is_second = |&column: &usize| {
+            takes_pairs
+                && names
+                    .as_ref()
+                    .is_some_and(|names| PAIRS.iter().any(|pair| names[column] == pair[1]))
+        };
+        let inputs = match &settings.input_columns {
+            Some(chosen) => choose(chosen, names.as_deref(), width, "--input-columns")?,
+            None => {
+                let mut others: Vec<usize> =
+                    (0..width).filter(|column| !ids.contains(column)).collect();
+                others.sort_by_key(is_second);
+                others
+            }
+        };
+        let is_pair = takes == Cells::Pair
+            || (takes_pairs && settings.input_columns.is_some())
+            || inputs.iter().any(is_second);
+        if inputs.is_empty() || (is_text && inputs.len() > 1 + usize::from(is_pair)) {
+            let count = inputs.len();
+            return Err(Error::bad_input(format!(
+                "the lines have {count} input cells; choose the model's with --input-columns"
+            )));
+        }
+        Ok(Self { delimiter, width, names, ids, inputs, is_text })
+    }
+
+    pub fn is_header(&self, line: &str) -> bool {
+        self.names.as_ref().is_some_and(|names| csv::cells(line, self.delimiter).eq(names))
+    }
+
+    pub fn name_of(&self, column: usize) -> String {
+        self.names.as_ref().map_or(format!("column_{}", column + 1), |names| names[column].clone())
+    }
+}
+
+/// The declared header. For text, a first line such as `inputs` declares itself.
+fn read_names(
+    first: &str,
+    delimiter: u8,
+    Expected { header, takes, .. }: Expected<'_>,
+) -> Result<Option<Vec<String>>> {
+    let own: Vec<String> = csv::cells(first, delimiter).map(str::to_owned).collect();
+    let Some(names) = header.names else {
+        let is_pair = matches!(takes, Cells::TextOrPair | Cells::Pair)
+            && PAIRS.iter().any(|&[a, b]| own == [a, b] || own == [b, a]);
+        return Ok((header.is_present
+            || is_pair
+            || (takes != Cells::Numbers && own == [TEXT_HEADER]))
+        .then_some(own));
+    };
+    let is_named = |cell: &&String| names.iter().any(|name| name.eq_ignore_ascii_case(cell));
+    if own != names && (header.is_present || 2 * own.iter().filter(is_named).count() > own.len()) {
+        return Err(Error::bad_input(format!(
+            "line 1: this is not the header that --csv-header declares, {}",
+            names.join(",")
+        )));
+    }
+    Ok(Some(names.to_vec()))
+}
+
+/// The commonest, so that a bad first line does not condemn the others.
+fn usual_width(lines: &[&str], delimiter: u8) -> usize {
+    let mut counts = HashMap::new();
+    for (index, line) in lines.iter().enumerate() {
+        counts.entry(csv::raw_cells(line, delimiter).count()).or_insert((0, Reverse(index))).0 += 1;
+    }
+    counts.into_iter().max_by_key(|&(_, rank)| rank).map_or(1, |(width, _)| width)
+}
+
+/// Each choice is a name in the header, a number from 1, or a range such as `2-33`.
+fn choose(
+    chosen: &[String],
+    names: Option<&[String]>,
+    width: usize,
+    setting: &str,
+) -> Result<Vec<usize>> {
+    let mut all = Vec::new();
+    for choice in chosen {
+        let by_name = names.and_then(|names| names.iter().position(|name| name == choice));
+        let (first, last) = choice.split_once('-').unwrap_or((choice, choice));
+        let by_number = first.parse::<usize>().ok().zip(last.parse().ok());
+        match by_name.map(|index| (index + 1, index + 1)).or(by_number) {
+            Some((first @ 1.., last)) if first <= last && last <= width => {
+                all.extend(first - 1..last)
+            }
+            _ => {
+                let choice = quoted(choice);
+                return Err(Error::bad_input(format!(
+                    "{setting} names {choice}, which is not among the {width} columns; a name needs --csv-header"
+                )));
+            }
+        }
+    }
+    Ok(all)
+}

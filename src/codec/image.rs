@@ -1,0 +1,102 @@
+//! JPEG, PNG and WebP files, as they come in a body and as pixels.
+
+use std::io::Cursor;
+
+use base64::{
+    Engine, alphabet,
+    engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
+};
+use bytes::Bytes;
+use image::{
+    DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, metadata::Orientation,
+};
+
+use crate::{
+    config::Limit,
+    error::{Error, Kind, Result, shortened},
+};
+
+const FORMATS: [ImageFormat; 3] = [ImageFormat::Jpeg, ImageFormat::Png, ImageFormat::WebP];
+
+pub fn is_image(bytes: &[u8]) -> bool {
+    image::guess_format(bytes).is_ok_and(|format| FORMATS.contains(&format))
+}
+
+pub fn has_image_extension(extension: &str) -> bool {
+    ImageFormat::from_extension(extension).is_some_and(|format| FORMATS.contains(&format))
+}
+
+/// A file that is written as base64, by itself or in a `data:` URL.
+pub fn from_base64(text: &[u8]) -> Result<Bytes> {
+    const ENGINE: GeneralPurpose = GeneralPurpose::new(
+        &alphabet::STANDARD,
+        GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+    );
+    if ["http://", "https://", "s3://"].iter().any(|scheme| text.starts_with(scheme.as_bytes())) {
+        return Err(Error::bad_input(
+            "berth fetches no URLs; send the image itself, or its base64",
+        ));
+    }
+    let start = text
+        .starts_with(b"data:")
+        .then(|| memchr::memchr(b',', text))
+        .flatten()
+        .map_or(0, |comma| comma + 1);
+    let standard = |&letter: &u8| match letter {
+        b'-' => Some(b'+'),
+        b'_' => Some(b'/'),
+        _ => (!letter.is_ascii_whitespace()).then_some(letter),
+    };
+    let letters: Vec<u8> = text[start..].iter().filter_map(standard).collect();
+    ENGINE
+        .decode(letters)
+        .map(Bytes::from)
+        .map_err(|_| Error::bad_input("an image is expected, and this text is not base64"))
+}
+
+/// Turned upright, as its EXIF data asks.
+pub fn decode(file: &[u8], max_pixels: &Limit<usize>) -> Result<DynamicImage> {
+    let format = match image::guess_format(file) {
+        Ok(format) if FORMATS.contains(&format) => format,
+        Ok(other) => {
+            let name = format!("{other:?}").to_uppercase();
+            return Err(Error::bad_input(format!("this image is {name}; send JPEG, PNG or WebP")));
+        }
+        Err(_) => return Err(Error::bad_input("this is not a JPEG, PNG or WebP image")),
+    };
+    let damaged = |error: ImageError| {
+        Error::bad_input(format!(
+            "the image cannot be decoded: {}",
+            shortened(&error.to_string(), 200)
+        ))
+    };
+    let mut decoder =
+        ImageReader::with_format(Cursor::new(file), format).into_decoder().map_err(damaged)?;
+    let (width, height) = decoder.dimensions();
+    if u64::from(width) * u64::from(height) > max_pixels.value as u64 {
+        return Err(Error::new(
+            Kind::TooLarge,
+            format!("the image has {width}×{height} pixels, and the limit is {max_pixels}"),
+        ));
+    }
+    // The decoder would paint the rest grey.
+    if width == 0 || height == 0 || (format == ImageFormat::Jpeg && !is_whole_jpeg(file)) {
+        return Err(Error::bad_input("the image is cut short"));
+    }
+    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+    let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+    image.apply_orientation(orientation);
+    Ok(image)
+}
+
+/// Whether an end marker follows the first scan. A thumbnail in the segments before it has its own.
+fn is_whole_jpeg(file: &[u8]) -> bool {
+    const SCAN: u8 = 0xDA;
+    let mut rest = file.get(2..).unwrap_or_default();
+    while let &[0xFF, marker @ ..=0xFE, high, low, ..] = rest
+        && marker != SCAN
+    {
+        rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    }
+    memchr::memmem::find(rest, &[0xFF, 0xD9]).is_some()
+}

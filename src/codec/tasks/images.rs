@@ -1,0 +1,100 @@
+//! Where a body holds its images.
+
+use std::{collections::BTreeMap, convert::Infallible};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, stream};
+use serde_json::{Map, Value, value::RawValue};
+
+use crate::{
+    codec::{Fields, image},
+    error::{Error, Result, quoted},
+    task::Item,
+};
+
+/// What TorchServe's and KServe's clients wrap an image in.
+pub const KEYS: [&str; 6] = ["b64", "image", "images", "image_bytes", "data", "body"];
+
+pub fn from_json(input: Value) -> Result<Item> {
+    match input {
+        Value::String(text) => image::from_base64(text.as_bytes()).map(Item::Image),
+        Value::Object(own) if own.len() == 1 => {
+            from_json(own.into_values().next().unwrap_or_default())
+        }
+        _ => Err(Error::bad_input(
+            "an image is a string of base64, or an object that holds only that",
+        )),
+    }
+}
+
+/// The file itself, or its base64.
+pub fn from_bytes(bytes: Bytes) -> Result<Item> {
+    if bytes.is_ascii() { image::from_base64(&bytes) } else { Ok(bytes) }.map(Item::Image)
+}
+
+/// Whether JSON, or its first line, has strings where a tensor would have numbers.
+pub fn are_in_json(body: &[u8]) -> bool {
+    const DEEPEST: usize = 4;
+    let mut rest = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    for _ in 0..DEEPEST {
+        rest = &rest
+            [rest.iter().take_while(|&&byte| byte == b'[' || byte.is_ascii_whitespace()).count()..];
+        if rest.first() != Some(&b'{') {
+            break;
+        }
+        let object = serde_json::Deserializer::from_slice(rest)
+            .into_iter::<BTreeMap<String, &RawValue>>()
+            .next();
+        let object = object.and_then(Result::ok).unwrap_or_default();
+        let inner = ["inputs", "instances"].iter().chain(&KEYS).find_map(|key| object.get(*key));
+        rest = inner
+            .or(object.values().next().filter(|_| object.len() == 1))
+            .map_or(&[], |inner| inner.get().as_bytes());
+    }
+    rest.first() == Some(&b'"')
+}
+
+/// Whether a line of CSV is one long cell that is no number.
+pub fn is_in_cell(line: &str) -> bool {
+    line.len() >= 32 && !line.contains([',', ';', '\t']) && line.trim().parse::<f64>().is_err()
+}
+
+/// The files of a `multipart/form-data` body, and its other fields as parameters.
+pub fn from_form(body: Bytes, content_type: &str) -> Result<(Vec<Item>, Fields)> {
+    let invalid = |error: multer::Error| {
+        Error::bad_input(format!(
+            "the multipart body cannot be read: {}",
+            quoted(&error.to_string())
+        ))
+    };
+    let mut form = multer::Multipart::new(
+        stream::iter([Ok::<_, Infallible>(body)]),
+        multer::parse_boundary(content_type).map_err(invalid)?,
+    );
+    let (mut items, mut others) = (Vec::new(), Map::new());
+    let read = async {
+        while let Some(field) = form.next_field().await? {
+            let (name, is_file) =
+                (field.name().unwrap_or_default().to_owned(), field.file_name().is_some());
+            let bytes = field.bytes().await?;
+            match std::str::from_utf8(&bytes) {
+                Ok(text) if !is_file && !KEYS.contains(&name.as_str()) => {
+                    _ = others.insert(name, as_parameter(text))
+                }
+                _ => items.push(bytes),
+            }
+        }
+        Ok(())
+    };
+    // The whole body is at hand, so nothing waits.
+    read.now_or_never().unwrap_or(Err(multer::Error::IncompleteStream)).map_err(invalid)?;
+    Ok((
+        items.into_iter().map(from_bytes).collect::<Result<_>>()?,
+        super::pipeline::open(others.into())?,
+    ))
+}
+
+/// A parameter that came as text, in a form or a query.
+pub fn as_parameter(text: &str) -> Value {
+    serde_json::from_str(text).unwrap_or_else(|_| text.into())
+}

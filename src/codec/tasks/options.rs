@@ -1,0 +1,189 @@
+//! Each task's parameters, under the names that transformers and its servers give them.
+
+use serde_json::Value;
+
+use crate::{
+    codec::Fields,
+    error::{Error, Result, listed},
+    task::{
+        Aggregation, Answering, Cut, Embedding, Options, Scoring, Tagging, Task, Top, Truncation,
+        Work,
+    },
+};
+
+/// Each costs a pass of the model, or an entry in the answer.
+const MAX_CHOICES: usize = 1024;
+const MAX_TOKENS: usize = 1 << 24;
+/// Stands for a `top_k` of null, since a null otherwise counts as missing.
+pub const EVERY_LABEL: &str = "all";
+
+pub fn read(mut fields: Fields, task: Task) -> Result<Options> {
+    fields.open("tokenize_kwargs")?;
+    fields.open("tokenizer_kwargs")?;
+    let is_padded = fields.take::<Value>("padding")?.is_some_and(|padding| padding == "max_length");
+    let refused = [
+        ("padding to max_length", is_padded && task == Task::FeatureExtraction),
+        ("add_special_tokens = false", !fields.switch("add_special_tokens", true)?),
+        ("is_split_into_words", fields.flag("is_split_into_words")?),
+        ("offset_mapping", fields.has("offset_mapping")),
+        ("stream", fields.flag("stream")?),
+    ];
+    if let Some((feature, _)) = refused.into_iter().find(|(_, is_asked)| *is_asked) {
+        return Err(Error::bad_input(format!("{feature} is not supported for {task}")));
+    }
+    fields.take::<Value>("batch_size")?;
+    let options = Options { cut: read_cut(&mut fields)?, work: read_work(&mut fields, task)? };
+    fields.finish().map(|()| options)
+}
+
+fn choice<T: Copy>(fields: &mut Fields, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+    let Some(given) = fields.take::<Value>(name)? else { return Ok(None) };
+    let given = given.as_str().map_or_else(|| given.to_string(), str::to_lowercase);
+    let found = choices.iter().find(|(known, _)| *known == given).map(|(_, value)| Some(*value));
+    found.ok_or_else(|| {
+        Error::bad_input(format!(
+            "{name} is one of {}",
+            listed(choices.iter().map(|(known, _)| known))
+        ))
+    })
+}
+
+fn read_cut(fields: &mut Fields) -> Result<Cut> {
+    let truncations = [
+        ("true", Truncation::Usual),
+        ("false", Truncation::Never),
+        ("longest_first", Truncation::Longest),
+        ("only_first", Truncation::First),
+        ("only_second", Truncation::Second),
+        ("do_not_truncate", Truncation::Never),
+    ];
+    Ok(Cut {
+        truncation: choice(fields, "truncate", &truncations)?.or(choice(
+            fields,
+            "truncation",
+            &truncations,
+        )?),
+        max_length: fields.count(&["max_length", "truncate_prompt_tokens"], 1, MAX_TOKENS)?,
+        from_start: choice(fields, "truncation_direction", &[("left", true), ("right", false)])?,
+    })
+}
+
+fn read_work(fields: &mut Fields, task: Task) -> Result<Work> {
+    Ok(match task {
+        Task::TextClassification => read_classifying(fields, Top::One)?,
+        Task::ImageClassification => read_classifying(fields, Top::Best(5))?,
+        Task::TokenClassification => Work::Tag(read_tagging(fields)?),
+        Task::QuestionAnswering => {
+            // The pipeline reads it only with a slow tokenizer.
+            fields.take::<usize>("max_question_len")?;
+            Work::Answer(Answering {
+                top_k: fields.count(&["top_k", "topk"], 1, MAX_CHOICES)?.unwrap_or(1),
+                max_answer: fields.count(&["max_answer_len"], 1, MAX_TOKENS)?.unwrap_or(15),
+                window: fields.count(&["max_seq_len"], 1, MAX_TOKENS)?,
+                stride: fields.count(&["doc_stride"], 0, MAX_TOKENS)?,
+                may_be_impossible: fields.flag("handle_impossible_answer")?,
+                aligns_to_words: fields.switch("align_to_words", true)?,
+            })
+        }
+        Task::FillMask => Work::Fill {
+            top_k: fields.count(&["top_k"], 1, MAX_CHOICES)?.unwrap_or(5),
+            targets: few(fields.list("targets")?, "targets")?,
+        },
+        Task::ZeroShot => read_zero_shot(fields)?,
+        Task::SentenceEmbedding => Work::Embed(Embedding {
+            prompt: fields.take("prompt")?,
+            prompt_name: fields.take("prompt_name")?,
+            dimensions: fields.count(&["dimensions"], 1, MAX_TOKENS)?,
+            normalises: fields.flag("normalize")? | fields.flag("normalize_embeddings")?,
+        }),
+        Task::Ranking => Work::Rank { is_raw: fields.flag("raw_scores")? },
+        Task::FeatureExtraction | Task::ImageFeatures | Task::TextGeneration => Work::Features,
+    })
+}
+
+fn few(choices: Vec<String>, name: &str) -> Result<Vec<String>> {
+    match choices.len() <= MAX_CHOICES && choices.iter().all(|choice| choice.len() <= MAX_CHOICES) {
+        true => Ok(choices),
+        false => Err(Error::bad_input(format!(
+            "{name} has at most {MAX_CHOICES} entries, of at most as many bytes"
+        ))),
+    }
+}
+
+fn read_classifying(fields: &mut Fields, usual: Top) -> Result<Work> {
+    let wants_all = fields.flag("return_all_scores")?;
+    let top = match fields.take::<Value>("top_k")? {
+        None => {
+            if wants_all {
+                Top::All
+            } else {
+                usual
+            }
+        }
+        Some(count) if count == EVERY_LABEL => Top::Best(usize::MAX),
+        Some(count) => {
+            let count = count.as_u64().filter(|&count| count > 0);
+            Top::Best(count.ok_or_else(|| {
+                Error::bad_input("top_k is a whole number above zero, or null for every label")
+            })? as usize)
+        }
+    };
+    let scorings =
+        [("softmax", Scoring::Softmax), ("sigmoid", Scoring::Sigmoid), ("none", Scoring::Raw)];
+    Ok(Work::Classify { top, scoring: choice(fields, "function_to_apply", &scorings)? })
+}
+
+fn read_tagging(fields: &mut Fields) -> Result<Tagging> {
+    let strategies = [
+        ("none", Aggregation::None),
+        ("simple", Aggregation::Simple),
+        ("first", Aggregation::First),
+        ("average", Aggregation::Average),
+        ("max", Aggregation::Max),
+    ];
+    let older = match (fields.flag("grouped_entities")?, fields.flag("ignore_subwords")?) {
+        (true, true) => Aggregation::First,
+        (true, false) => Aggregation::Simple,
+        (false, _) => Aggregation::None,
+    };
+    Ok(Tagging {
+        aggregation: choice(fields, "aggregation_strategy", &strategies)?.unwrap_or(older),
+        ignored: if fields.has("ignore_labels") {
+            few(fields.list("ignore_labels")?, "ignore_labels")?
+        } else {
+            vec!["O".to_owned()]
+        },
+        stride: fields.count(&["stride"], 0, MAX_TOKENS)?,
+    })
+}
+
+fn read_zero_shot(fields: &mut Fields) -> Result<Work> {
+    let wanted = || {
+        Error::bad_input(
+            "the parameter candidate_labels needs a list of labels, or text with commas",
+        )
+    };
+    let labels: Vec<String> = match fields.take("candidate_labels")?.ok_or_else(wanted)? {
+        Value::String(all) => all
+            .split(',')
+            .map(str::trim)
+            .filter(|label| !label.is_empty())
+            .map(str::to_owned)
+            .collect(),
+        list => serde_json::from_value(list).map_err(|_| wanted())?,
+    };
+    let template: String =
+        fields.take("hypothesis_template")?.unwrap_or("This example is {}.".into());
+    if !template.contains("{}") || template.len() > MAX_CHOICES {
+        return Err(Error::bad_input(format!(
+            "hypothesis_template needs {{}} where the label goes, and has at most {MAX_CHOICES} bytes"
+        )));
+    }
+    Ok(Work::ZeroShot {
+        labels: Some(few(labels, "candidate_labels")?)
+            .filter(|labels| !labels.is_empty())
+            .ok_or_else(wanted)?,
+        template,
+        is_multi_label: fields.flag("multi_label")? | fields.flag("multi_class")?,
+    })
+}

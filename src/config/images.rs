@@ -1,0 +1,110 @@
+//! How an image becomes a model's input.
+
+use super::{
+    Layers,
+    values::{self, Parsed},
+};
+use crate::error::Failure;
+
+/// Far above any model's input, and it bounds a tensor.
+const MAX_SIDE: usize = 8192;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Resize {
+    Off,
+    Shorter(usize),
+    /// A height and a width.
+    Exact(usize, usize),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Filter {
+    Nearest,
+    Bilinear,
+    Bicubic,
+    Lanczos,
+}
+
+/// `None` is for what was not given.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct ImageSettings {
+    pub resize: Option<Resize>,
+    /// A height and a width, unless it is off.
+    pub crop: Option<Option<(usize, usize)>>,
+    pub filter: Option<Filter>,
+    /// One for each channel: three, or one for a model of grey images.
+    pub mean: Option<Vec<f32>>,
+    pub deviation: Option<Vec<f32>>,
+    /// transformers halves an odd margin downwards, and torchvision to the even number.
+    pub rounds_crop_down: bool,
+}
+
+impl ImageSettings {
+    pub(super) fn read(layers: &Layers) -> Result<Self, Failure> {
+        Ok(Self {
+            resize: layers.optional("image-resize", resize)?,
+            crop: layers.optional("image-crop", crop)?,
+            filter: layers.optional("image-filter", filter)?,
+            mean: layers.optional("image-mean", channels)?,
+            deviation: layers.optional("image-std", channels)?,
+            rounds_crop_down: false,
+        })
+    }
+
+    pub fn or(self, weaker: Self) -> Self {
+        Self {
+            resize: self.resize.or(weaker.resize),
+            crop: self.crop.or(weaker.crop),
+            filter: self.filter.or(weaker.filter),
+            mean: self.mean.or(weaker.mean),
+            deviation: self.deviation.or(weaker.deviation),
+            rounds_crop_down: weaker.rounds_crop_down,
+        }
+    }
+}
+
+/// A list in `berth.toml` arrives in its brackets.
+fn numbers<T: std::str::FromStr>(text: &str) -> Option<Vec<T>> {
+    text.trim_matches(['[', ']'])
+        .split([',', 'x', 'X', '×'])
+        .map(|number| number.trim().parse().ok())
+        .collect()
+}
+
+fn resize(text: &str) -> Parsed<Resize> {
+    match numbers(text).as_deref() {
+        Some(&[side @ 1..=MAX_SIDE]) => Ok(Resize::Shorter(side)),
+        Some(&[height @ 1..=MAX_SIDE, width @ 1..=MAX_SIDE]) => Ok(Resize::Exact(height, width)),
+        _ if values::boolean(text) == Ok(false) => Ok(Resize::Off),
+        _ => Err(format!(
+            "give a side such as 256, a height and a width such as 224x224, or off; the most is {MAX_SIDE}"
+        )),
+    }
+}
+
+fn crop(text: &str) -> Parsed<Option<(usize, usize)>> {
+    Ok(match resize(text)? {
+        Resize::Off => None,
+        Resize::Shorter(side) => Some((side, side)),
+        Resize::Exact(height, width) => Some((height, width)),
+    })
+}
+
+fn filter(text: &str) -> Parsed<Filter> {
+    match text.to_lowercase().as_str() {
+        "nearest" => Ok(Filter::Nearest),
+        "bilinear" => Ok(Filter::Bilinear),
+        "bicubic" => Ok(Filter::Bicubic),
+        "lanczos" => Ok(Filter::Lanczos),
+        _ => Err("give nearest, bilinear, bicubic or lanczos".into()),
+    }
+}
+
+fn channels(text: &str) -> Parsed<Vec<f32>> {
+    let values = numbers::<f32>(text).filter(|values| {
+        [1, 3].contains(&values.len()) && values.iter().all(|value| value.is_finite())
+    });
+    values.ok_or(
+        "give three numbers, for red, green and blue, or one for a model of grey images".into(),
+    )
+}

@@ -1,0 +1,217 @@
+//! Loads and probes a Hugging Face checkpoint, and the adapters that are checked at start.
+
+use std::{collections::BTreeMap, path::Path, sync::Arc};
+
+use super::{
+    Adapters, Registration,
+    discover::{Found, entries, is_archive},
+    memory::{Demand, Share, Want},
+};
+use crate::{
+    adapter::Adapter,
+    checkpoint::{Stored, decoder, encoder},
+    config::{AdapterSettings, Device, InvocationsFormat, ModelSettings, Models},
+    error::{Failure, Result},
+    handler::{Allowance, Context, EncoderModel, Generator},
+    servable::Servable,
+    store::{Store, archive_stem},
+    task::Task,
+    tensor::Datatype,
+};
+
+pub enum Checkpoint {
+    Decoder(Box<decoder::Checkpoint>),
+    Encoder(Box<encoder::Checkpoint>),
+}
+
+enum Loaded {
+    Decoder(Box<Generator>),
+    Encoder(Box<EncoderModel>),
+}
+
+impl Checkpoint {
+    pub fn open(found: &Found, settings: &ModelSettings) -> Result<Self, Failure> {
+        if found.kind == Models::Encoder {
+            let task = settings
+                .text
+                .task_among(|task| task != Task::TextGeneration && !task.takes_images())?;
+            return Ok(Self::Encoder(encoder::Checkpoint::open(&found.file, task)?.into()));
+        }
+        let checkpoint = decoder::Checkpoint::open(&found.file)?;
+        settings.text.task_among(|task| task == Task::TextGeneration)?;
+        Ok(Self::Decoder(checkpoint.into()))
+    }
+
+    fn stored(&self) -> &Stored {
+        match self {
+            Self::Decoder(checkpoint) => &checkpoint.stored,
+            Self::Encoder(checkpoint) => &checkpoint.stored,
+        }
+    }
+
+    fn datatype(&self, settings: &ModelSettings, device: Device) -> Datatype {
+        settings
+            .text
+            .dtype
+            .or(self.stored().half.filter(|_| device != Device::Cpu))
+            .unwrap_or(Datatype::Fp32)
+    }
+
+    pub fn demand(&self, name: &str, settings: &ModelSettings, device: Device) -> Demand {
+        let datatype = self.datatype(settings, device);
+        Demand {
+            name: name.to_owned(),
+            device,
+            weights: (self.stored().weight_count() * datatype.size()) as u64,
+            can_halve: datatype == Datatype::Fp32,
+            kv_cache: match self {
+                Self::Decoder(_) => settings.text.kv_cache_size.map_or(Want::Spare, Want::Exactly),
+                Self::Encoder(_) => Want::Nothing,
+            },
+            adapters: settings.adapters.memory.map_or(Want::Spare, Want::Exactly),
+        }
+    }
+
+    /// `has_adapters` says whether any could bring a head that the checkpoint lacks.
+    async fn load(
+        self,
+        share: &Share,
+        context: Context,
+        has_adapters: bool,
+    ) -> Result<Loaded, Failure> {
+        let (settings, datatype) =
+            (&context.settings.text, self.datatype(&context.settings, context.device));
+        let task = match &self {
+            Self::Decoder(_) => Task::TextGeneration,
+            Self::Encoder(checkpoint) => checkpoint.kit.task,
+        };
+        let format = settings.format_for(task);
+        if format == InvocationsFormat::Pytorch {
+            return Err(Failure::new(format!(
+                "the pytorch format is for tensors, and this model does {task}"
+            ))
+            .line("set --invocations-format to lmi, huggingface or tgi"));
+        }
+        tracing::info!(model = context.name, %task, "/invocations answers in the {} format", format.name());
+        Ok(match self {
+            Self::Decoder(checkpoint) => {
+                let allowance = Allowance { datatype, kv_cache: share.kv_cache };
+                Loaded::Decoder(Generator::load(*checkpoint, allowance, context).await?.into())
+            }
+            Self::Encoder(checkpoint) => {
+                if let Some(part) = checkpoint.kit.lacks.as_ref().filter(|_| !has_adapters) {
+                    return Err(Failure::new(format!("{task} needs {part}, which this checkpoint lacks"))
+                        .line("serve a checkpoint that was fine-tuned for it, add adapters that bring a head, or set another --task"));
+                }
+                Loaded::Encoder(EncoderModel::load(*checkpoint, datatype, context).await?.into())
+            }
+        })
+    }
+}
+
+impl Loaded {
+    async fn probe(&self, adapter: Option<Arc<Adapter>>) -> Result<()> {
+        match self {
+            Self::Decoder(model) => model.probe(adapter).await,
+            Self::Encoder(model) => model.probe(adapter).await,
+        }
+    }
+}
+
+/// `model_names` are those that no adapter may take.
+pub async fn load(
+    found: &Found,
+    checkpoint: Checkpoint,
+    share: &Share,
+    context: Context,
+    store: &Store,
+    model_names: &[String],
+) -> Result<(Box<dyn Servable>, Option<Arc<Adapters>>), Failure> {
+    let (name, settings) = (context.name.clone(), context.settings.clone());
+    let mut start_up = start_up_adapters(found, &settings.adapters)?;
+    if let Some(taken) = model_names.iter().find(|name| start_up.contains_key(*name)) {
+        return Err(Failure::new(format!("an adapter and a model are both named {taken:?}")));
+    }
+    let own = found.own_adapter.as_ref().map(|folder| (name.clone(), folder.display().to_string()));
+    start_up.extend(own.clone());
+
+    let metrics = context.metrics.with_adapters();
+    let has_adapters = !start_up.is_empty()
+        || settings.adapters.source.is_some()
+        || settings.adapters.may_be_added;
+    let model = checkpoint.load(share, context, has_adapters).await?;
+    model.probe(None).await?;
+
+    let loader = match &model {
+        Loaded::Decoder(model) => model.adapter_loader.clone(),
+        Loaded::Encoder(model) => model.adapter_loader.clone(),
+    };
+    let own_name = own.map(|(name, _)| name);
+    let pinned: Vec<_> = settings.adapters.pinned.iter().chain(&own_name).cloned().collect();
+    let adapters =
+        Adapters::open(loader, store.fork(), settings.adapters, share.adapters, own_name, metrics)
+            .await?;
+    for name in &pinned {
+        let unknown =
+            || Failure::new(format!("--pin-adapters names {name:?}, and there is no such adapter"));
+        if !start_up.contains_key(name) {
+            start_up.insert(name.clone(), adapters.source_of(name).ok_or_else(unknown)?);
+        }
+    }
+    // Pinned ones last, so that they cannot keep the others from being checked.
+    let mut start_up = Vec::from_iter(start_up);
+    start_up.sort_by_key(|(name, _)| pinned.contains(name));
+    for (name, source) in start_up {
+        let registration =
+            Registration { source, preload: true, pin: pinned.contains(&name), is_late: false };
+        adapters.register(&name, registration, true).await?;
+        let probe = model.probe(Some(adapters.get(&name).await?)).await;
+        probe.map_err(|error| {
+            Failure::from(error).under(format!("adapter {name:?} cannot answer"))
+        })?;
+    }
+    let servable: Box<dyn Servable> = match model {
+        Loaded::Decoder(model) => model,
+        Loaded::Encoder(model) => model,
+    };
+    Ok((servable, Some(adapters)))
+}
+
+/// Sources by name. `--adapter` beats the `adapters/` folders.
+fn start_up_adapters(
+    found: &Found,
+    settings: &AdapterSettings,
+) -> Result<BTreeMap<String, String>, Failure> {
+    let mut sources = BTreeMap::new();
+    for (name, source) in &settings.named {
+        if sources.insert(name.clone(), source.clone()).is_some_and(|earlier| earlier != *source) {
+            return Err(Failure::new(format!("--adapter gives two sources for {name:?}")));
+        }
+    }
+    let on_demand = settings.source.as_ref().and_then(|source| std::fs::canonicalize(source).ok());
+    let folders = found.folders.iter().map(|folder| folder.join("adapters"));
+    for folder in
+        folders.filter(|folder| folder.is_dir() && folder.canonicalize().ok() != on_demand)
+    {
+        for entry in entries(&folder)? {
+            let path = folder.join(&entry);
+            if entry.starts_with("adapter_") && path.is_file() {
+                return Err(Failure::io(
+                    &path,
+                    "each adapter needs its own folder: adapters/NAME/",
+                ));
+            }
+            if path.is_dir() || is_archive(&path) {
+                let name = archive_stem(&entry).filter(|_| !path.is_dir()).unwrap_or(&entry);
+                let source = sources.entry(name.to_owned()).or_insert(path.display().to_string());
+                if Path::new(source) != path {
+                    tracing::warn!(
+                        "adapter {name:?} comes from {source}, and not from {}",
+                        path.display()
+                    );
+                }
+            }
+        }
+    }
+    Ok(sources)
+}

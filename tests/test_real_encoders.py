@@ -1,0 +1,66 @@
+"""Published checkpoints, fetched from the Hub as a user would, beside the libraries that made them."""
+
+import os
+
+import pytest
+import transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from support import encoders
+from support.encoders import TEXTS, ask, assert_same
+from support.server import answer, assert_refused
+
+pytestmark = pytest.mark.timeout(600)
+
+HUB = {name: value for name, value in os.environ.items() if name.startswith(("HF_", "SSL_"))}
+ESSAY = "The weather was mild, and nothing else happened that day. " * 60 + TEXTS[0]
+
+
+@pytest.fixture
+def serve(berth):
+    return lambda name, **env: berth.serve(env=HUB | {"HF_MODEL_ID": name} | env)
+
+
+def test_sentiment(serve):
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    server = serve(name, HF_TASK="text-classification")
+    classify = transformers.pipeline("text-classification", name)
+    assert_same(answer(ask(server, TEXTS, top_k=None)), classify(TEXTS, top_k=None))
+    assert_same(answer(ask(server, ESSAY, truncation=True)), classify(ESSAY, truncation=True))
+    assert_refused(
+        ask(server, ESSAY), 400, f"{len(classify.tokenizer.encode(ESSAY))} tokens", "512"
+    )
+    assert not server.warnings()
+
+
+def test_named_entities(serve):
+    server, tag = serve(name := "dslim/bert-base-NER"), transformers.pipeline("ner", name)
+    for strategy in ("none", "simple", "first", "average", "max"):
+        wanted = tag(TEXTS, aggregation_strategy=strategy)
+        assert_same(answer(ask(server, TEXTS, aggregation_strategy=strategy)), wanted)
+    assert all(wanted[:3]) and not server.warnings()
+
+
+def test_questions(serve):
+    server = serve(name := "distilbert/distilbert-base-cased-distilled-squad")
+    requests = [
+        ({"question": "Where does Ada live?", "context": ESSAY}, {}),
+        ({"question": "Where is the café?", "context": " ".join(TEXTS[::-1])}, {"top_k": 3}),
+    ]
+    wanted = encoders.container_answers(name, requests)
+    assert_same([answer(ask(server, inputs, **options)) for inputs, options in requests], wanted)
+    assert wanted[0]["answer"] == "London"
+
+
+def test_embeddings(serve):
+    server, texts = serve(name := "sentence-transformers/all-MiniLM-L6-v2"), [*TEXTS, ESSAY]
+    assert_same(answer(ask(server, texts)), SentenceTransformer(name).encode(texts))
+    assert not server.warnings()
+
+
+def test_ranking(serve):
+    server, texts = serve(name := "cross-encoder/ms-marco-MiniLM-L6-v2"), [*TEXTS, ESSAY]
+    ranked = CrossEncoder(name).rank("Where does Ada live?", texts)
+    reply = server.post("/v1/rerank", json={"query": "Where does Ada live?", "texts": texts})
+    assert_same(
+        answer(reply), [{"index": each["corpus_id"], "score": each["score"]} for each in ranked]
+    )
