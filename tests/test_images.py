@@ -10,11 +10,11 @@ import pytest
 import timm
 import torch
 import transformers
-import tritonclient.grpc
 from support import models, pictures
 from support.encoders import assert_same
 from support.pictures import as_file, as_text, opened, photos
 from support.server import Process, answer, assert_refused, from_npy, together
+from support.triton_grpc import triton
 from torchvision import transforms
 
 NPY, IMAGENET = "application/x-npy", ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
@@ -111,9 +111,8 @@ def test_resnet_gives_the_same_labels(berth, tmp_path):
     for (name, file), reply in zip(files.items(), replies, strict=True):
         with torch.no_grad():
             scores = model(USUAL(opened(file))[None])[0].softmax(0)
-        assert len(best := answer(reply)) == 5 and best[0]["label"] == f"class {scores.argmax()}", (
-            name
-        )
+        best = answer(reply)
+        assert best[0]["label"] == f"class {scores.argmax()}", name
         assert_same([each["score"] for each in best], scores.topk(5).values.tolist(), 0.02)
     assert server.metric("batch_rows_sum") == len(files) > server.forward_calls()
 
@@ -168,10 +167,10 @@ def test_every_way_to_send_an_image(berth, colours):
     )
     reply = server.infer([{"name": "x", "datatype": "BYTES", "shape": [2], "data": texts}])
     same([json.loads(each) for each in answer(reply)["outputs"][0]["data"]], wanted)
-    given = tritonclient.grpc.InferInput("x", [2], "BYTES").set_data_from_numpy(
+    given = triton.InferInput("x", [2], "BYTES").set_data_from_numpy(
         np.array(files, object)
     )
-    with tritonclient.grpc.InferenceServerClient(
+    with triton.InferenceServerClient(
         server.events("ready")[0]["grpc_address"]
     ) as client:
         same(

@@ -1,4 +1,4 @@
-"""Published checkpoints, fetched from the Hub as a user would, beside the libraries that made them."""
+"""Published checkpoints, fetched from the Hub, beside the libraries that made them."""
 
 import os
 

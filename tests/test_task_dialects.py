@@ -6,11 +6,11 @@ import subprocess
 
 import numpy as np
 import pytest
-import tritonclient.grpc
 import tritonclient.http
 from support import encoders
 from support.encoders import LONG, TEXTS, assert_same, pipeline
 from support.server import Process, answer, assert_refused
+from support.triton_grpc import triton
 
 CSV, LINES, JOB = "text/csv", "application/jsonlines", {"SAGEMAKER_BATCH": "true"}
 PAIRS = [{"text": "no", "text_pair": text} for text in TEXTS]
@@ -64,10 +64,10 @@ def test_kserve_v1(classifier, classify):
     assert_same(answer(reply), {"predictions": classify(TEXTS, top_k=None)})
 
 
-@pytest.mark.parametrize("library", [tritonclient.http, tritonclient.grpc])
+@pytest.mark.parametrize("library", [tritonclient.http, triton])
 def test_v2_and_grpc(classifier, classify, library):
     [ready] = classifier.events("ready")
-    address = ready["grpc_address"] if library is tritonclient.grpc else classifier.address
+    address = ready["grpc_address"] if library is triton else classifier.address
 
     def infer(parameters=None, **columns):
         inputs = []

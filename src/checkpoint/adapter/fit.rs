@@ -26,7 +26,7 @@ enum Role {
 }
 
 /// What follows a module's path.
-const ENDINGS: [(&str, Role); 17] = [
+const ENDINGS: [(&str, Role); 13] = [
     (".lora_A.weight", Role::A),
     (".lora_B.weight", Role::B),
     (".lora_B.bias", Role::BBias),
@@ -38,10 +38,6 @@ const ENDINGS: [(&str, Role); 17] = [
     (".token_adapter.base_layer.weight", Role::Weight),
     (".base_layer.weight", Role::Weight),
     (".base_layer.bias", Role::Bias),
-    (".modules_to_save.weight", Role::Weight),
-    (".modules_to_save.bias", Role::Bias),
-    (".original_module.weight", Role::Shadowed),
-    (".original_module.bias", Role::Shadowed),
     (".weight", Role::Weight),
     (".bias", Role::Bias),
 ];
@@ -109,16 +105,21 @@ fn sort_by_module(
     for (name, tensor) in tensors {
         let name = name.strip_prefix("base_model.model.").unwrap_or(&name);
         // A trainer's own state dict keeps the adapter's name in each key.
-        let key = usual_spelling(&name.replace(".default", ""));
+        let key = name.replace(".default", "");
+        // PEFT wraps a whole module that it trains, which may hold several layers.
+        let is_shadowed = key.contains(".original_module.");
+        let key = usual_spelling(
+            &key.replace(".original_module.", ".").replace(".modules_to_save.", "."),
+        );
         let place = ENDINGS.iter().find_map(|&(ending, role)| {
             let path = key.strip_suffix(ending)?;
-            Some((modules.find(path)?, path, role))
+            Some((modules.find(path)?, path, if is_shadowed { Role::Shadowed } else { role }))
         });
         let is_placed = place.is_some_and(|(id, path, role)| {
             let module = saved.entry(id).or_default();
             module.path = path.to_owned();
             let earlier = module.tensors.insert(role, (name.to_owned(), tensor.clone()));
-            earlier.is_none_or(|(_, earlier)| earlier == tensor)
+            is_shadowed || earlier.is_none_or(|(_, earlier)| earlier == tensor)
         });
         leftovers.extend((!is_placed).then(|| name.to_owned()));
     }

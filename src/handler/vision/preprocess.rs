@@ -167,19 +167,32 @@ impl Preprocessor {
             Filter::Bicubic => ResizeAlg::Convolution(FilterType::CatmullRom),
             Filter::Lanczos => ResizeAlg::Convolution(FilterType::Lanczos3),
         };
-        let failed = |error: &dyn fmt::Display| {
-            Error::bad_input(format!("the image cannot be resized: {error}"))
-        };
-        let source = ImageRef::new(width, height, &pixels, kind).map_err(|error| failed(&error))?;
-        let mut target = Image::new(across.length as u32, down.length as u32, kind);
-        let options = ResizeOptions::new().resize_alg(algorithm).crop(
-            across.from,
-            down.from,
-            across.extent,
-            down.extent,
-        );
-        Resizer::new().resize(&source, &mut target, &options).map_err(|error| failed(&error))?;
-        Ok(target.into_vec())
+        let resize =
+            |pixels: &[u8], (height, width): (u32, u32), down: &Stretch, across: &Stretch| {
+                let failed = |error: &dyn fmt::Display| {
+                    Error::bad_input(format!("the image cannot be resized: {error}"))
+                };
+                let source =
+                    ImageRef::new(width, height, pixels, kind).map_err(|error| failed(&error))?;
+                let mut target = Image::new(across.length as u32, down.length as u32, kind);
+                let options = ResizeOptions::new().resize_alg(algorithm).crop(
+                    across.from,
+                    down.from,
+                    across.extent,
+                    down.extent,
+                );
+                Resizer::new()
+                    .resize(&source, &mut target, &options)
+                    .map_err(|error| failed(&error))?;
+                Ok(target.into_vec())
+            };
+        if height as usize * across.length > MAX_INPUT_PIXELS {
+            return resize(&pixels, (height, width), down, across);
+        }
+        // Pillow rounds after scaling the rows. The other order moves a ResNet's scores by up to 0.02.
+        let unchanged = |size: usize| self.stretch(size, size, size);
+        let narrow = resize(&pixels, (height, width), &unchanged(height as usize), across)?;
+        resize(&narrow, (height, across.length as u32), down, &unchanged(across.length))
     }
 }
 
