@@ -15,7 +15,7 @@ IMAGE ?= berth
 BASES := $(if $(BUILD_BASE),--build-arg BUILD_BASE=$(BUILD_BASE)) \
          $(if $(RUNTIME_BASE),--build-arg RUNTIME_BASE=$(RUNTIME_BASE))
 
-.PHONY: build run two-voices many-classifiers test lint bench image image-packed local-bases libtorch venv
+.PHONY: build run two-voices many-classifiers test lint bench image image-packed image-python local-bases libtorch venv
 
 build: libtorch
 	cargo build --release --locked
@@ -47,7 +47,7 @@ bench: build
 	PATH="$(BENCH_VENV)/bin:$$PATH" python -W ignore::FutureWarning -m benches $(ARGS)
 
 # SageMaker has refused OCI manifests, which BuildKit writes when it adds attestations.
-image image-packed: export BUILDX_NO_DEFAULT_ATTESTATIONS = 1
+image image-packed image-python: export BUILDX_NO_DEFAULT_ATTESTATIONS = 1
 
 image:
 	@scripts/require.sh docker
@@ -57,10 +57,17 @@ image-packed: build
 	@scripts/require.sh docker
 	docker/build-packed.sh $(BINARY) $(LIBTORCH) $(IMAGE) $(BASES)
 
+# Around the binary in $(IMAGE), which `make image` makes.
+image-python:
+	@scripts/require.sh docker
+	docker build --build-arg BERTH=$(IMAGE) $(if $(PYTHON_BASE),--build-arg PYTHON_BASE=$(PYTHON_BASE)) \
+	  $(ARGS) --file docker/Dockerfile.python --tag $(IMAGE)-python docker
+
 local-bases:
 	@scripts/require.sh docker debootstrap
 	docker/make-base.sh runtime berth-base-runtime
 	docker/make-base.sh build berth-base-build
+	docker/make-base.sh python berth-base-python
 
 libtorch:
 	@scripts/require.sh linux cargo c++

@@ -5,6 +5,7 @@ import http.client
 import os
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -96,6 +97,22 @@ def berth_from(
     return running(command, folder, port, "/invocations", body, headers)
 
 
+def archive(
+    model: Path, batch: int, handler: str = "torchserve_handler.py", workers: int = 1
+) -> Path:
+    """`handler` is a file beside this one, or a built-in."""
+    (store := Path(tempfile.mkdtemp(dir=model.parent)) / "store").mkdir()
+    settings = {"minWorkers": workers, "maxWorkers": workers}
+    settings |= {"batchSize": batch, "maxBatchDelay": 2, "responseTimeout": 900}
+    (store.parent / "model.yaml").write_text("".join(f"{k}: {v}\n" for k, v in settings.items()))
+    if handler.endswith(".py"):
+        handler = str(Path(__file__).with_name(handler))
+    options = ["--model-name=model", "--version=1", f"--serialized-file={model}"]
+    options += [f"--handler={handler}", "--config-file=model.yaml", "--export-path=store"]
+    subprocess.run(["torch-model-archiver", *options], cwd=store.parent, check=True)
+    return store / "model.mar"
+
+
 def torchserve(
     model: Path,
     body: bytes,
@@ -104,19 +121,9 @@ def torchserve(
     workers: int = 1,
     headers: dict[str, str] = JSON,
 ) -> contextlib.AbstractContextManager[Server]:
-    """With its fastest known settings. `handler` is a file beside this one, or a built-in."""
+    """With its fastest known settings."""
     port, threads = free_port(), len(os.sched_getaffinity(0)) // workers
-    (folder := model.parent / f"torchserve-{port}").mkdir()
-    (folder / "store").mkdir()
-    settings = {"minWorkers": workers, "maxWorkers": workers}
-    settings |= {"batchSize": batch, "maxBatchDelay": 2, "responseTimeout": 900}
-    (folder / "model.yaml").write_text("".join(f"{k}: {v}\n" for k, v in settings.items()))
-    if handler.endswith(".py"):
-        handler = str(Path(__file__).with_name(handler))
-    archive = ["--model-name=model", "--version=1", f"--serialized-file={model}"]
-    archive += [f"--handler={handler}", "--config-file=model.yaml", "--export-path=store"]
-    subprocess.run(["torch-model-archiver", *archive], cwd=folder, check=True)
-
+    folder = archive(model, batch, handler, workers).parents[1]
     properties = {
         "inference_address": f"http://127.0.0.1:{port}",
         "management_address": f"http://127.0.0.1:{free_port()}",

@@ -51,19 +51,29 @@ def run(folder: Path, rounds: int) -> None:
 
     report.heading("MLP, one JSON row a request")
     for connections, batch in ((1, 1), (64, 32)):
-        with servers.berth(model, body) as ours, servers.torchserve(model, body, batch) as theirs:
-            for server, warm_up in ((theirs, JVM_WARM_UP_SECONDS), (ours, 2)):
+        archive = str(servers.archive(model, batch))
+        with (
+            servers.berth(model, body) as ours,
+            servers.torchserve(model, body, batch) as theirs,
+            servers.berth_from(archive, folder, body) as hosted,
+        ):
+            for server, warm_up in ((theirs, JVM_WARM_UP_SECONDS), (ours, 2), (hosted, 2)):
                 torch.testing.assert_close(torch.tensor(json.loads(server.post(body))), mlp(row))
                 load(server, script, connections, warm_up)
-            # In turn, so that a slow spell of the machine falls on both.
+            # In turn, so that a slow spell of the machine falls on all.
             turns = [
-                [load(server, script, connections, SECONDS) for server in (ours, theirs)]
+                [load(server, script, connections, SECONDS) for server in (ours, theirs, hosted)]
                 for _ in range(rounds)
             ]
         rate, p50, p99, megabytes = (
-            ([a[field] for a, _ in turns], [b[field] for _, b in turns]) for field in range(4)
+            ([a[field] for a, _, _ in turns], [b[field] for _, b, _ in turns]) for field in range(4)
         )
         report.compare(f"{connections} connections: req/s", *rate, more_is_better=True, target=5)
+        name, in_python = (
+            f"{connections} connections, the same .mar: req/s",
+            [c.rate for *_, c in turns],
+        )
+        report.compare(name, in_python, rate[1], more_is_better=True, target=2)
         report.compare(f"{connections} connections: p50, ms", *p50)
         report.compare(f"{connections} connections: p99, ms", *p99)
         report.compare(f"{connections} connections: memory (PSS), MB", *megabytes, target=4)

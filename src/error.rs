@@ -22,6 +22,10 @@ pub enum Kind {
     Deadline,
     OutOfMemory,
     Internal,
+    /// An architecture or a task that berth has no code for.
+    Unimplemented,
+    /// A handler script chose this status.
+    Handler(u16),
 }
 
 #[derive(Debug, Clone)]
@@ -126,6 +130,10 @@ impl Failure {
 
     pub fn of_kind(self, kind: Kind) -> Self {
         Self { kind, ..self }
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.kind
     }
 
     pub fn line(mut self, line: impl fmt::Display) -> Self {

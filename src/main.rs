@@ -11,6 +11,7 @@ mod error;
 mod generation;
 mod handler;
 mod health;
+mod hosted;
 mod metrics;
 mod registry;
 mod schedule;

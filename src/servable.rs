@@ -7,8 +7,9 @@ use futures_util::future::BoxFuture;
 use crate::{
     error::{Error, Result},
     generation::{self, Facts, Generation},
+    hosted::{Message, Reply},
     task::Performer,
-    tensor::{Datatype, HostTensor, TensorSpec},
+    tensor::{Content, Datatype, HostTensor, Named, TensorSpec},
 };
 
 /// Anything that answers requests.
@@ -28,6 +29,11 @@ pub trait Servable: Send + Sync {
     /// `None` unless it does a task on text or images.
     fn performer(&self) -> Option<&dyn Performer> {
         None
+    }
+
+    /// Hands a request to users' own code. Dropping the future cancels the work.
+    fn host(&self, _: Message, _deadline: Instant) -> BoxFuture<'_, Result<Reply>> {
+        Box::pin(async { Err(Error::bad_input("this model has no handler script")) })
     }
 
     /// `None` unless it generates text.
@@ -54,6 +60,8 @@ pub struct Description {
     pub warmed_with: Option<Request>,
     /// Why every request runs alone, if it does.
     pub unbatched_because: Option<String>,
+    /// For `berth check`, each with its name.
+    pub notes: Vec<(&'static str, String)>,
 }
 
 #[derive(Debug, Clone)]
@@ -151,6 +159,15 @@ impl Response {
         let mut names = Vec::new();
         collect(&self.layout, None, &mut names);
         names
+    }
+
+    pub fn named(&self) -> Vec<Named> {
+        let tensors = self.tensors.iter().cloned().map(Content::Numbers);
+        self.names()
+            .into_iter()
+            .zip(tensors)
+            .map(|(name, content)| Named { name, content })
+            .collect()
     }
 
     pub fn specs(&self) -> Vec<TensorSpec> {

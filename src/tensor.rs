@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range, str::FromStr};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use half::{bf16, f16};
 
 use crate::error::{Error, Result, listed, quoted};
@@ -351,5 +351,69 @@ impl TensorSpec {
 impl fmt::Display for TensorSpec {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} {} {:?}", self.name, self.datatype, self.shape)
+    }
+}
+
+/// A v2 input or output.
+#[derive(Debug, Clone)]
+pub struct Named {
+    pub name: String,
+    pub content: Content,
+}
+
+#[derive(Debug, Clone)]
+pub enum Content {
+    Numbers(HostTensor),
+    /// The datatype BYTES.
+    Strings {
+        shape: Vec<usize>,
+        elements: Vec<Bytes>,
+    },
+}
+
+impl Content {
+    pub fn datatype_name(&self) -> &'static str {
+        if let Self::Numbers(tensor) = self { tensor.datatype().name() } else { "BYTES" }
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::Numbers(tensor) => tensor.shape(),
+            Self::Strings { shape, .. } => shape,
+        }
+    }
+
+    /// In the protocol's binary form, where each of the strings follows its length.
+    pub fn to_raw(&self) -> Bytes {
+        match self {
+            Self::Numbers(tensor) => tensor.data().clone(),
+            Self::Strings { elements, .. } => {
+                let mut raw = Vec::new();
+                for element in elements {
+                    raw.extend((element.len() as u32).to_le_bytes());
+                    raw.extend_from_slice(element);
+                }
+                raw.into()
+            }
+        }
+    }
+
+    pub fn from_raw(datatype: &str, shape: Vec<usize>, mut raw: Bytes) -> Result<Self> {
+        if datatype != "BYTES" {
+            return HostTensor::new(datatype.parse()?, shape, raw).map(Self::Numbers);
+        }
+        let mut elements = Vec::new();
+        while !raw.is_empty() {
+            let length = raw
+                .try_get_u32_le()
+                .ok()
+                .map(|length| length as usize)
+                .filter(|&length| length <= raw.len());
+            let length = length.ok_or_else(|| {
+                Error::bad_input("an element's length passes its binary_data_size")
+            })?;
+            elements.push(raw.split_to(length));
+        }
+        Ok(Self::Strings { shape, elements })
     }
 }

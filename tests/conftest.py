@@ -6,7 +6,7 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1"
 pytest.register_assert_rewrite("support")
 
 from support import models  # noqa: E402
-from support.containers import image, network, start, store  # noqa: E402, F401
+from support.containers import image, network, python_image, start, store  # noqa: E402, F401
 from support.server import Process, Server  # noqa: E402
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support import decoders, models, resnet
 from support.containers import NO_METADATA, TIME_TO_BUILD, docker, when_ready
+from support.handlers import write
 from support.models import assert_close, expected
 from support.server import answer
 
@@ -121,3 +122,34 @@ def test_the_image_is_as_sagemaker_wants_it(image):
         "-executable",
     ]
     assert not docker("run", "--rm", "--network=none", "--entrypoint=find", image, *search).stdout
+
+
+def test_a_script_needs_the_python_image(image, python_image, start, tmp_path):
+    script = """
+        import pandas, peft, PIL, torch, torchvision, transformers
+        from sagemaker_huggingface_inference_toolkit import decoder_encoder
+        from sagemaker_inference import decoder
+        from ts.torch_handler.image_classifier import ImageClassifier
+
+        def input_fn(body, content_type):
+            return torch.tensor(decoder.decode(body, content_type)).float()
+    """
+    models.save("lin", tmp_path / "m/native")
+    write(models.save("lin", tmp_path / "m/script"), {"code/inference.py": script})
+    options = [
+        f"--volume={tmp_path}/m:/opt/ml/model:ro",
+        "--read-only",
+        "--tmpfs=/tmp",
+        "--user=1000",
+    ]
+    refused = docker("run", "--rm", *NO_METADATA, *options, image, check=False)
+    assert refused.returncode == 1 and "berth-python image" in refused.stderr
+
+    container, address = start(*options, "--cpus=1", python_image, "serve")
+    client = when_ready(container, address)
+    for name in ("native", "script"):
+        reply = client.post(f"/predictions/{name}", json=[[1, 2, 3]])
+        assert_close(answer(reply), expected("lin", [[1, 2, 3]]))
+    maps = docker("exec", container, "sh", "-c", "cat /proc/[0-9]*/maps").stdout
+    assert len(set(re.findall(r"\S+libtorch_cpu.so", maps))) == 1
+    assert docker("top", container).stdout.count("berth._worker") == 1

@@ -156,6 +156,8 @@ def test_ranking(berth, tmp_path, activation):
     wanted = [{"index": each["corpus_id"], "score": each["score"]} for each in ranked]
     assert_same(answer(server.invoke({"query": "where?", "texts": documents})), wanted)
 
+    assert answer(server.post("/v1/rerank", json={"query": "q", "documents": []}))["results"] == []
+
     server = berth.serve(tmp_path / "m", "--task=text-ranking")
     pairs = [["where?", each] for each in documents]
     assert_same(answer(ask(server, pairs)), reference.predict(pairs))

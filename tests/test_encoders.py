@@ -70,6 +70,7 @@ def test_fill_mask(serve, family):
         check(inputs)
     check(text, top_k=2, targets=["a", "London", "e"])
     assert_refused(ask(server, "no mask"), 400, mask)
+    assert_refused(ask(server, mask * 32, top_k=1024), 400, "top_k", "524288")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -205,6 +206,8 @@ def test_other_kinds_of_request_are_refused(classifier):
         ({"intermediate_size": 7}, [], "do not go with"),
         ({}, ["--task=summarization"], "text-classification"),
         ({}, ["--task=fill-mask"], "lacks"),
+        ({}, ['--parameters={"top_k": 0}'], "top_k"),
+        ({}, ['--parameters={"aggregation_strategy": "simpel"}'], "aggregation_strategy"),
         ({}, ["--task=ner"], "trained for it"),
         ({}, ["--max-model-len=512"], "8 to 66"),
     ],

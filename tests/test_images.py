@@ -70,7 +70,8 @@ def test_berth_toml(berth, settings, reference):
 @pytest.mark.parametrize(
     "config",
     [
-        {"image_processor_type": "ViTImageProcessor", "size": 96},
+        {"image_processor_type": "ViTImageProcessor", "size": 96, "crop_size": 80},
+        {"image_processor_type": "ConvNextImageProcessor", "size": 96},
         {
             "image_processor_type": "ConvNextImageProcessor",
             "size": 96,
@@ -167,12 +168,8 @@ def test_every_way_to_send_an_image(berth, colours):
     )
     reply = server.infer([{"name": "x", "datatype": "BYTES", "shape": [2], "data": texts}])
     same([json.loads(each) for each in answer(reply)["outputs"][0]["data"]], wanted)
-    given = triton.InferInput("x", [2], "BYTES").set_data_from_numpy(
-        np.array(files, object)
-    )
-    with triton.InferenceServerClient(
-        server.events("ready")[0]["grpc_address"]
-    ) as client:
+    given = triton.InferInput("x", [2], "BYTES").set_data_from_numpy(np.array(files, object))
+    with triton.InferenceServerClient(server.events("ready")[0]["grpc_address"]) as client:
         same(
             [json.loads(each) for each in client.infer("model", [given]).as_numpy("output_0")],
             wanted,

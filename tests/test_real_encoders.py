@@ -26,10 +26,10 @@ def test_sentiment(serve):
     classify = transformers.pipeline("text-classification", name)
     assert_same(answer(ask(server, TEXTS, top_k=None)), classify(TEXTS, top_k=None))
     assert_same(answer(ask(server, ESSAY, truncation=True)), classify(ESSAY, truncation=True))
+    assert not server.warnings()
     assert_refused(
         ask(server, ESSAY), 400, f"{len(classify.tokenizer.encode(ESSAY))} tokens", "512"
     )
-    assert not server.warnings()
 
 
 def test_named_entities(serve):

@@ -55,6 +55,11 @@ def test_invocations(classifier, classify):
         assert_same(labelled(rows), wanted)
     body = "text_pair,text\n" + "".join(f'"{text}",no\n' for text in TEXTS)
     assert_same(answer(classifier.invoke(body, CSV)), classify(PAIRS))
+    assert_same(answer(classifier.invoke(body.replace("text", "Text", 2), CSV)), classify(PAIRS))
+    assert_same(
+        answer(classifier.post("/invocations?top_k=null", json={"inputs": "no"})),
+        classify("no", top_k=None),
+    )
     assert_refused(classifier.invoke("good, I think", CSV), 400, "line 1", "quote text")
 
 

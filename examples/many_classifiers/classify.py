@@ -31,13 +31,17 @@ CLASSIFIERS = {
         "repairs": ["The screen is cracked.", "It will not turn on.", "The battery is dead."],
     },
     "urgency": {
-        "now": ["Fix it immediately!", "This is an emergency.", "I need it right now."],
+        "now": [
+            "Fix it immediately!",
+            "This is an emergency.",
+            "It broke, and I need it right now.",
+        ],
         "soon": ["Please answer this week.", "By Friday would be good.", "Within a few days."],
         "never": ["No reply is needed.", "Just letting you know.", "Thanks, that is all."],
     },
 }
 MESSAGES = [
-    "You took my money twice, which is awful. Sort it out right now!",
+    "I was charged twice, which is awful. Fix it right now, it is urgent!",
     "Just to say that the parcel came, and I love it.",
 ]
 

@@ -81,6 +81,10 @@ impl Body {
         self.compression.as_ref().map_or(self.bytes.len(), |(_, limit)| limit.value.0 as usize)
     }
 
+    pub fn is_compressed(&self) -> bool {
+        self.compression.is_some()
+    }
+
     pub fn expand(self) -> Result<Bytes> {
         let Some((compression, limit)) = self.compression else { return Ok(self.bytes) };
         compression

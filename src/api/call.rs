@@ -92,6 +92,21 @@ impl Call {
             .chain(adapters.map(|names| ("berth-adapter", names)))
     }
 
+    /// For a stream that fails after it has been counted as answered.
+    pub fn record_late(&self, error: &Error) {
+        let (model, protocol, status) =
+            (self.model.get(), self.protocol.name(), error.status_code().as_u16());
+        tracing::warn!(
+            id = self.id,
+            protocol,
+            model = model.map(|model| &model.name),
+            status,
+            error = error.redacted(),
+            "request failed while it streamed"
+        );
+        model.into_iter().for_each(|model| model.metrics.requests.count_error(protocol, status));
+    }
+
     /// Logs and counts it. Health is neither.
     pub fn record(&self, state: &State, error: Option<&Error>) {
         let (model, protocol) = (self.model.get(), self.protocol.name());
@@ -167,7 +182,12 @@ pub async fn wrap(
     };
     let error = response.response().error().and_then(|error| error.as_error::<Error>()).cloned();
     if !is_health {
-        call.record(&state, error.as_ref());
+        // A handler script may send a bad status with a body of its own.
+        let status =
+            Some(response.status().as_u16()).filter(|&status| status >= 400 && error.is_none());
+        let own =
+            status.map(|status| Error::new(Kind::Handler(status), "the handler chose this status"));
+        call.record(&state, error.as_ref().or(own.as_ref()));
     }
     if let Some(error) = &error {
         let generates = call.model.get().is_some_and(|model| model.kind == Models::Decoder);

@@ -11,7 +11,10 @@ use crate::error::{Error, Kind};
 impl ResponseError for Error {
     fn status_code(&self) -> StatusCode {
         match self.kind {
-            Kind::BadInput | Kind::StrayHeader => StatusCode::BAD_REQUEST,
+            Kind::Handler(status) => {
+                StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+            }
+            Kind::BadInput | Kind::StrayHeader | Kind::Unimplemented => StatusCode::BAD_REQUEST,
             Kind::Unauthenticated => StatusCode::UNAUTHORIZED,
             Kind::Forbidden => StatusCode::FORBIDDEN,
             Kind::NotFound => StatusCode::NOT_FOUND,

@@ -10,7 +10,7 @@ use crate::{
         Whole,
         generation::{Exchange, Part},
     },
-    config::StreamFormat,
+    config::{Models, StreamFormat},
     error::{Error, Result},
     generation::{Completion, Event, Generation, Request},
 };
@@ -22,10 +22,11 @@ impl Target {
     /// Settles each part's adapter.
     pub fn address(&self, exchange: &mut Exchange, by_model_name: Option<String>) -> Result<()> {
         if self.model.servable.generation().is_none() {
-            let work =
-                self.model.servable.performer().map_or("takes tensors".to_owned(), |model| {
-                    format!("does {}", model.task(None))
-                });
+            let work = self.model.servable.performer().map_or(
+                if self.model.kind == Models::Python { "runs in Python" } else { "takes tensors" }
+                    .to_owned(),
+                |model| format!("does {}", model.task(None)),
+            );
             return Err(Error::bad_input(format!(
                 "model {} {work}, and does not generate text",
                 self.model.name

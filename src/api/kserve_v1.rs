@@ -76,7 +76,10 @@ async fn predict(
 ) -> Result<HttpResponse> {
     let (found, call) =
         (exchange::resolve(&state, &call, &name_in_path(&http), None).await?, call.into_inner());
-    let (target, mode) = (Target::new(state.clone(), call.clone(), found), Mode::of(&http));
+    let (mut target, mode) = (Target::new(state.clone(), call.clone(), found), Mode::of(&http));
+    if target.model.kind == Models::Python {
+        target.pass_on(&http, [Some("application/json"), None]);
+    }
     let (model, body) = (&target.model, mode.data(&state, &call, &http, payload).await?);
     let predictions = match target.task().map(Task::takes_images) {
         Some(takes_images) => {
@@ -91,6 +94,7 @@ async fn predict(
                 }
             }
         }
+        None if model.kind == Models::Python => target.host_v1(body).await?,
         None if model.kind == Models::Decoder => {
             let mut exchange =
                 exchange::decode(&state, &call, body, |body| oip::predict(&body)).await?;

@@ -8,6 +8,7 @@ mod errors;
 mod exchange;
 mod generation;
 mod grpc;
+mod hosted;
 mod kserve;
 mod kserve_v1;
 mod media;

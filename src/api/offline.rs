@@ -41,7 +41,7 @@ impl Offline {
     pub fn piece_size(&self) -> usize {
         match self.model.kind {
             Models::Decoder => 8 << 10,
-            Models::Encoder => 32 << 10,
+            Models::Encoder | Models::Python => 32 << 10,
             Models::Tensors => 1 << 20,
         }
     }

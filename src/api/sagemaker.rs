@@ -42,11 +42,12 @@ pub fn routes(routes: &mut Routes) {
         "AdapterHeader",
         "Adapter",
     ]);
-    routes.at(["/invocations", "/predictions/{name}", "/predictions/{name}/{version}"]).on(
-        Method::POST,
-        invocations,
-        invocation,
-    );
+    routes.at(["/invocations"]).on(Method::POST, invocations, invocation);
+    // TorchServe's examples use `curl -T`, which sends PUT.
+    routes
+        .at(["/predictions/{name}", "/predictions/{name}/{version}"])
+        .on(Method::POST, invocations, invocation)
+        .on(Method::PUT, invocations, invocation);
     routes.at(["/models/{name}/invoke"]).on(Method::POST, invoke, invocation);
     routes.at(["/execution-parameters"]).on(
         Method::GET,
@@ -114,6 +115,9 @@ async fn answer(
 ) -> Result<HttpResponse> {
     let (mut target, headers) = (Target::new(state, call, found), media_headers(&http));
     refuse_session(&http)?;
+    if target.model.kind == Models::Python {
+        target.pass_on(&http, headers);
+    }
     if target.task().is_some() {
         let parameters = query(&http).into_iter().filter(|(name, _)| name != "adapter");
         target
@@ -132,7 +136,9 @@ async fn answer(
         }
         task => by_kind(target, task, (&http, payload), headers).await?,
     };
-    if let Some(attributes) = http.headers().get(CUSTOM_ATTRIBUTES) {
+    if let Some(attributes) = http.headers().get(CUSTOM_ATTRIBUTES)
+        && !response.headers().contains_key(CUSTOM_ATTRIBUTES)
+    {
         response
             .headers_mut()
             .insert(HeaderName::from_static(CUSTOM_ATTRIBUTES), attributes.clone());
@@ -159,6 +165,7 @@ async fn by_kind(
         (None, Some(task)) => {
             sagemaker_tasks::answer(target, task, body, [content_type, accept]).await
         }
+        _ if model.kind == Models::Python => target.host_invocation(body).await,
         _ if model.kind == Models::Decoder => {
             sagemaker_text::answer(target, body, [content_type, accept]).await
         }

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, fmt::Display, io::Write};
 
-use actix_web::{HttpResponse, ResponseError};
+use actix_web::HttpResponse;
 use bytes::Bytes;
 use futures_util::stream;
 
@@ -90,16 +90,8 @@ impl Stream {
 
     /// The status has gone out as 200, so the error is the last event.
     fn fail(&mut self, error: &Error) {
-        let Target { call, model, .. } = &self.source.target;
-        let status = error.status_code().as_u16();
-        tracing::warn!(
-            id = call.id,
-            model = model.name,
-            status,
-            error = error.redacted(),
-            "request failed while it streamed"
-        );
-        model.metrics.requests.count_error(call.protocol.name(), status);
+        let call = self.source.target.call.clone();
+        call.record_late(error);
         self.unfinished = 0;
         self.write(call.protocol.body(error, true));
     }

@@ -9,6 +9,7 @@ use crate::{
     adapter::Adapter,
     codec::Heading,
     error::{Error, Kind, Result, quoted},
+    hosted::Message,
     registry::{Model, Resolved},
 };
 
@@ -23,13 +24,22 @@ pub struct Target {
     pub adapters: Vec<String>,
     /// A task's parameters that were given outside the body.
     pub parameters: Map<String, Value>,
+    /// What a handler script is told besides the body.
+    pub message: Message,
 }
 
 impl Target {
     pub fn new(state: Shared, call: Arc<Call>, (model, adapter): Resolved) -> Self {
         call.model.get_or_init(|| model.clone());
         let adapters = call.adapters.iter().cloned().chain(adapter).collect();
-        Self { state, call, parameters: model.settings.text.parameters.clone(), model, adapters }
+        Self {
+            state,
+            call,
+            parameters: model.settings.text.parameters.clone(),
+            model,
+            adapters,
+            message: Message::default(),
+        }
     }
 
     pub async fn within_deadline<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -29,17 +29,21 @@ struct Part {
     items: Vec<Item>,
 }
 
-fn cut_into_parts(groups: Vec<Group<Item>>) -> Vec<Part> {
+/// How much of a part an item fills, when its work is done `repeats` times.
+fn weight(item: &Item, repeats: usize) -> usize {
+    match item {
+        // Each image has its own part, so that they are decoded side by side.
+        Item::Image(_) => item.size().max(PART_BYTES),
+        _ => item.size().max(PART_BYTES / PART_ITEMS) * repeats,
+    }
+}
+
+fn cut_into_parts(groups: Vec<Group<Item>>, repeats: usize) -> Vec<Part> {
     let (mut parts, mut index) = (Vec::<Part>::new(), 0);
     for Group { adapter, items } in groups {
         let mut room = 0;
         for item in items {
-            // Each image has its own part, so that they are decoded side by side.
-            let size = if let Item::Image(_) = item {
-                PART_BYTES
-            } else {
-                item.size().max(PART_BYTES / PART_ITEMS)
-            };
+            let size = weight(&item, repeats);
             match parts.last_mut().filter(|_| size <= room) {
                 Some(part) => part.items.push(item),
                 None => {
@@ -75,8 +79,10 @@ impl Target {
         let Exchange { groups, is_list, mut parameters, purpose, reply, .. } = exchange;
         parameters.fall_back_on(&self.parameters);
         let heading = self.heading(groups.iter().map(|group| &group.adapter));
-        let bytes: usize = groups.iter().flat_map(|group| &group.items).map(Item::size).sum();
-        let parts = cut_into_parts(groups);
+        let repeats = options::repeats(&parameters, self.task());
+        let items = groups.iter().flat_map(|group| &group.items);
+        let bytes: usize = items.map(|item| weight(item, repeats)).sum();
+        let parts = cut_into_parts(groups, repeats);
         let at_once = (BYTES_AT_ONCE * parts.len() / bytes.max(1))
             .max(self.state.settings.threads + 1)
             .min(self.at_once());

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     codec::{
-        Encoded,
+        Encoded, Heading, strings,
         tasks::kserve as tasks,
         v2,
         {Whole, generation::oip},
@@ -126,7 +126,7 @@ pub async fn infer(
         Some(takes_images) if !(takes_images && matches!(json_length, Ok(Some(0)))) => {
             let json_length = json_length?;
             let decode =
-                move |body: Bytes| match takes_images && !tasks::has_strings(&body, json_length) {
+                move |body: Bytes| match takes_images && !strings::are_in(&body, json_length) {
                     true => Ok(Err(body)),
                     false => tasks::infer(&body, json_length, takes_images, note_id).map(Ok),
                 };
@@ -135,6 +135,7 @@ pub async fn infer(
                 Err(tensors) => infer_tensors(&target, tensors, Ok(json_length)).await,
             }
         }
+        None if target.model.kind == Models::Python => target.host_v2(body, json_length?).await,
         None if target.model.kind == Models::Decoder => {
             let mut exchange = exchange::decode(state, call, body, move |body| {
                 oip::infer(&body, json_length?, note_id)
@@ -187,11 +188,14 @@ impl Dialect for Inference {
         model: &Model,
         call: &Call,
     ) -> Result<(Encoded, Option<usize>)> {
-        let id = call.reply_id();
-        v2::encode(
-            &v2::Heading { model_name: &model.name, model_version: model.version.as_deref(), id },
-            response,
-            &wanted,
-        )
+        let heading = Heading {
+            id: call.reply_id().to_owned(),
+            model: model.name.clone(),
+            version: model.version.clone(),
+            created: 0,
+        };
+        let (Whole { body, json_length }, non_finite) =
+            v2::encode(&heading, &response.named(), &wanted)?;
+        Ok((Encoded { body, non_finite }, json_length))
     }
 }

@@ -28,7 +28,7 @@ impl Activation {
             "silu" | "swish" => Ok(Self::Silu),
             "tanh" => Ok(Self::Tanh),
             _ => Err(config
-                .refuse(format_args!("{key} = {name} is not implemented"))
+                .lack(format_args!("{key} = {name} is not implemented"))
                 .line("berth has silu, gelu, gelu_new, relu, tanh and sigmoid")),
         }
     }

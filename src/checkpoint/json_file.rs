@@ -8,7 +8,11 @@ use std::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
-use crate::{config::Size, error::Failure, text};
+use crate::{
+    config::Size,
+    error::{Failure, Kind},
+    text,
+};
 
 pub struct JsonFile {
     pub path: PathBuf,
@@ -76,6 +80,11 @@ impl JsonFile {
             Some(Value::Object(fields)) => !fields.is_empty(),
             Some(_) => true,
         }
+    }
+
+    /// For what berth has no code for, and transformers may.
+    pub fn lack(&self, cause: impl Display) -> Failure {
+        self.refuse(cause).of_kind(Kind::Unimplemented)
     }
 
     pub fn refuse(&self, cause: impl Display) -> Failure {

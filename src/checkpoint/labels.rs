@@ -12,6 +12,10 @@ pub struct Labels {
 }
 
 impl Labels {
+    pub fn entailment(&self) -> Option<usize> {
+        self.names.iter().position(|name| name.to_lowercase().starts_with("entail"))
+    }
+
     /// As a `config.json` gives them, for a head with `count` outputs.
     pub(super) fn read(config: &JsonFile, count: usize) -> Result<Self, Failure> {
         let names = match config.get::<BTreeMap<usize, serde_json::Value>>("id2label")? {

@@ -7,6 +7,7 @@ pub mod encoder;
 mod json_file;
 mod labels;
 mod modules;
+pub mod package;
 mod pickle;
 mod tokenizer;
 pub mod vision;
@@ -75,7 +76,7 @@ fn refuse_unimplemented(config: &JsonFile, other: Option<&str>) -> Result<(), Fa
         .or(other)
     {
         Some(key) => Err(config
-            .refuse(format_args!("{key} = {} is not implemented", config.fields[key]))
+            .lack(format_args!("{key} = {} is not implemented", config.fields[key]))
             .line("serve a checkpoint without it, or a TorchScript trace")),
         None => Ok(()),
     }

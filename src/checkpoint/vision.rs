@@ -22,25 +22,36 @@ fn find(folders: &[PathBuf], name: &str) -> Option<PathBuf> {
 pub fn read_preprocessor(folders: &[PathBuf]) -> Result<Option<ImageSettings>, Failure> {
     let file = find(folders, PREPROCESSOR).as_deref().map(JsonFile::read).transpose()?;
     // Models of sound have a file of the same name.
-    file.filter(|file| ["size", "image_mean"].iter().any(|key| file.is_set(key)))
+    file.filter(|file| ["size", "image_mean", "data_config"].iter().any(|key| file.is_set(key)))
         .map(read_steps)
         .transpose()
 }
 
 fn read_steps(file: JsonFile) -> Result<ImageSettings, Failure> {
-    let other =
-        ["do_pad", "do_flip_channel_order", "do_color_quantize", "rescale_offset", "include_top"];
+    let other = [
+        "data_config",
+        "do_pad",
+        "do_flip_channel_order",
+        "do_color_quantize",
+        "rescale_offset",
+        "include_top",
+    ];
     if let Some(key) = other.into_iter().find(|key| file.is_set(key)) {
         return Err(file
             .refuse(format_args!("{key} is not implemented"))
             .line("remove the file, and give image_resize and the like in berth.toml"));
     }
-    let crops = file.or("do_center_crop", file.is_set("crop_size"))?;
-    let mut crop = crops.then(|| read_box(&file, "crop_size")).transpose()?;
     let class = file
         .get::<String>("image_processor_type")?
         .or(file.get("feature_extractor_type")?)
         .unwrap_or_default();
+    // A key that is left out has its class's default.
+    let is_among = |families: &[&str]| families.iter().any(|family| class.starts_with(family));
+    let crops = !is_among(&["ViTImage", "ViTFeature"])
+        && file.or("do_center_crop", file.is_set("crop_size"))?;
+    let mut crop = crops.then(|| read_box(&file, "crop_size")).transpose()?;
+    let crop_share = file.get::<f64>("crop_pct")?.or(is_among(&["ConvNext"]).then_some(0.875));
+    let is_bicubic = is_among(&["Beit", "Bit", "Blip", "CLIP", "ConvNext", "DeiT", "Siglip"]);
     let shorter = match file.fields.get("size") {
         Some(Value::Object(size))
             if size.contains_key("shortest_edge") && !size.contains_key("longest_edge") =>
@@ -49,14 +60,13 @@ fn read_steps(file: JsonFile) -> Result<ImageSettings, Failure> {
         }
         // A bare number is a square, unless a crop follows. BEiT and DeiT crop a square.
         Some(Value::Number(_))
-            if file.is_set("crop_pct")
-                || (crops && !class.starts_with("Beit") && !class.starts_with("DeiT")) =>
+            if crop_share.is_some() || (crops && !is_among(&["Beit", "DeiT"])) =>
         {
             Some(read_size(&file, "size", None)?)
         }
         _ => None,
     };
-    let resize = match (shorter, file.get::<f64>("crop_pct")?) {
+    let resize = match (shorter, crop_share) {
         _ if !file.or("do_resize", true)? => Resize::Off,
         // ConvNeXt's processor, which ResNets use too, warps large images and crops small ones.
         (Some(side @ 384..), Some(_)) => Resize::Exact(side, side),
@@ -90,7 +100,7 @@ fn read_steps(file: JsonFile) -> Result<ImageSettings, Failure> {
     Ok(ImageSettings {
         resize: Some(resize),
         crop: Some(crop),
-        filter: Some(match file.or("resample", 2)? {
+        filter: Some(match file.or("resample", if is_bicubic { 3 } else { 2 })? {
             0 => Filter::Nearest,
             1 => Filter::Lanczos,
             2 => Filter::Bilinear,

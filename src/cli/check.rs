@@ -41,11 +41,12 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
     fact("kind", &description.platform);
     match model.servable.generation() {
         Some(facts) => generation_facts(model, facts),
-        None if model.kind == Models::Encoder => vec![("folder", model.file.display().to_string())],
+        None if model.kind != Models::Tensors => vec![("folder", model.file.display().to_string())],
         None => tensor_facts(model, &description),
     }
     .into_iter()
     .chain(model.servable.performer().into_iter().flat_map(Performer::facts))
+    .chain(description.notes.clone())
     .chain([("adapters", adapter_names(model))])
     .for_each(|(name, value)| fact(name, &value));
     fact("device", &description.device);
@@ -66,6 +67,7 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
     );
     let command = match model.kind {
         Models::Decoder => Some(curl::text_command(model, settings)),
+        Models::Python => curl::sample_command(model, settings),
         Models::Encoder => curl::task_command(model, settings).await,
         _ => description.warmed_with.map(|request| curl::tensor_command(model, &request, settings)),
     };

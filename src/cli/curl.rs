@@ -12,20 +12,26 @@ use crate::{
 /// A larger tensor is not spelled out: the command repeats its first value.
 const MAX_PRINTED_VALUES: usize = 512;
 
-/// The command that posts its standard input to one of the model's v2 routes.
+/// The command that posts its standard input to one of the model's v2 routes, or with none, to its
+/// `/predictions`.
 fn post(model: &Model, route: &str, settings: &Settings) -> String {
     let host = match settings.host.as_str() {
         "0.0.0.0" | "::" => "localhost".to_owned(),
         host if host.contains(':') => format!("[{host}]"),
         host => host.to_owned(),
     };
-    let version =
-        model.version.as_ref().map(|version| format!("/versions/{version}")).unwrap_or_default();
-    let url = format!(
-        "http://{host}:{}/v2/models/{}{version}/{route}",
-        settings.http_port,
-        model.name.replace(' ', "%20")
-    );
+    let (name, version) = (model.name.replace(' ', "%20"), model.version.as_ref());
+    let path = match route {
+        "" => format!(
+            "predictions/{name}{}",
+            version.map(|version| format!("/{version}")).unwrap_or_default()
+        ),
+        _ => format!(
+            "v2/models/{name}{}/{route}",
+            version.map(|version| format!("/versions/{version}")).unwrap_or_default()
+        ),
+    };
+    let url = format!("http://{host}:{}/{path}", settings.http_port);
     let key = if settings.api_key.is_some() {
         r#" -H "Authorization: Bearer $BERTH_API_KEY""#
     } else {
@@ -53,6 +59,15 @@ pub async fn task_command(model: &Model, settings: &Settings) -> Option<String> 
         json!({"name": "text", "datatype": "BYTES", "shape": [1, texts.len()], "data": texts});
     let body = json!({"inputs": [input], "parameters": parameters}).to_string();
     Some(format!("echo '{}' | {}", within_quotes(&body), post(model, "infer", settings)))
+}
+
+pub fn sample_command(model: &Model, settings: &Settings) -> Option<String> {
+    let sample = model.settings.sample.as_ref().filter(|sample| sample.starts_with(['[', '{']))?;
+    Some(format!(
+        "printf %s '{}' | {} -H 'Content-Type: application/json'",
+        within_quotes(sample),
+        post(model, "", settings)
+    ))
 }
 
 pub fn tensor_command(model: &Model, request: &Request, settings: &Settings) -> String {

@@ -92,9 +92,9 @@ impl Columns {
         let ids = choose(&settings.id_columns, names.as_deref(), width, "--id-columns")?;
         let is_second = |&column: &usize| {
             takes_pairs
-                && names
-                    .as_ref()
-                    .is_some_and(|names| PAIRS.iter().any(|pair| names[column] == pair[1]))
+                && names.as_ref().is_some_and(|names| {
+                    PAIRS.iter().any(|pair| names[column].eq_ignore_ascii_case(pair[1]))
+                })
         };
         let inputs = match &settings.input_columns {
             Some(chosen) => choose(chosen, names.as_deref(), width, "--input-columns")?,
@@ -134,11 +134,12 @@ fn read_names(
 ) -> Result<Option<Vec<String>>> {
     let own: Vec<String> = csv::cells(first, delimiter).map(str::to_owned).collect();
     let Some(names) = header.names else {
+        let lower: Vec<String> = own.iter().map(|cell| cell.to_lowercase()).collect();
         let is_pair = matches!(takes, Cells::TextOrPair | Cells::Pair)
-            && PAIRS.iter().any(|&[a, b]| own == [a, b] || own == [b, a]);
+            && PAIRS.iter().any(|&[a, b]| lower == [a, b] || lower == [b, a]);
         return Ok((header.is_present
             || is_pair
-            || (takes != Cells::Numbers && own == [TEXT_HEADER]))
+            || (takes != Cells::Numbers && lower == [TEXT_HEADER]))
         .then_some(own));
     };
     let is_named = |cell: &&String| names.iter().any(|name| name.eq_ignore_ascii_case(cell));

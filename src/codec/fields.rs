@@ -92,6 +92,10 @@ impl Fields {
         self.0.contains_key(name)
     }
 
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.0.get(name)
+    }
+
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         let value = self.0.shift_remove(name).map(T::deserialize).transpose();
         value.map_err(|error| Error::bad_input(shortened(&error.to_string(), 200)).at(name))

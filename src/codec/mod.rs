@@ -13,7 +13,7 @@ mod npy;
 mod numbers;
 pub mod records;
 mod reply;
-mod strings;
+pub mod strings;
 pub mod tasks;
 #[cfg(test)]
 mod tests;

@@ -137,7 +137,7 @@ impl Sheet {
                         ""
                     };
                     Content::Bad(Error::bad_input(format!(
-                        "it has {} cells, but the lines have {width}{advice}",
+                        "it has {} cells, and needs {width}{advice}",
                         cells.len()
                     )))
                 }

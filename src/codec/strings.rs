@@ -1,13 +1,13 @@
 //! v2 bodies whose tensors have the datatype BYTES, and so hold text or images.
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{Fields, Heading, Whole, v2};
 use crate::{
     error::{Error, Result, quoted},
-    tensor::element_count,
+    tensor::{Content, Named, element_count},
 };
 
 #[derive(Deserialize)]
@@ -85,17 +85,10 @@ fn read_elements(
     match (data.take(), binary_size) {
         (Some(data), None) => flatten(data, &mut elements)?,
         (None, Some(size)) if size <= binary.len() as u64 => {
-            let mut own = binary.split_to(size as usize);
-            while !own.is_empty() {
-                let length = own
-                    .try_get_u32_le()
-                    .ok()
-                    .map(|length| length as usize)
-                    .filter(|&length| length <= own.len());
-                let length = length.ok_or_else(|| {
-                    Error::bad_input("an element's length passes its binary_data_size")
-                })?;
-                elements.push(own.split_to(length));
+            if let Content::Strings { elements: own, .. } =
+                Content::from_raw(datatype, Vec::new(), binary.split_to(size as usize))?
+            {
+                elements = own;
             }
         }
         _ => {
@@ -123,19 +116,10 @@ fn flatten(data: Value, elements: &mut Vec<Bytes>) -> Result<()> {
     Ok(())
 }
 
-/// Whether the model's only output, `name`, is to be sent in binary.
-pub fn wants_binary(fields: &mut Fields, name: &str) -> Result<bool> {
-    let mut is_binary = fields.flag("binary_data_output")?;
-    for output in fields.take::<Vec<Value>>("outputs")?.unwrap_or_default() {
-        if output["name"] != name {
-            let asked = quoted(output["name"].as_str().unwrap_or_default());
-            return Err(Error::bad_input(format!(
-                "there is no output {asked}; the model has {name}"
-            )));
-        }
-        is_binary = output["parameters"]["binary_data"].as_bool().unwrap_or(is_binary);
-    }
-    Ok(is_binary)
+/// Whether a v2 body has BYTES, and not numbers.
+pub fn are_in(body: &[u8], json_length: Option<usize>) -> bool {
+    memchr::memmem::find(&body[..json_length.unwrap_or(usize::MAX).min(body.len())], br#""BYTES""#)
+        .is_some()
 }
 
 /// A whole reply with one output.
@@ -144,23 +128,11 @@ pub fn write(
     name: &str,
     shape: &[usize],
     texts: Vec<String>,
-    is_binary: bool,
-) -> Whole {
-    let (mut output, mut binary) =
-        (json!({"name": name, "datatype": "BYTES", "shape": shape}), Vec::new());
-    if is_binary {
-        for text in texts {
-            binary.extend((text.len() as u32).to_le_bytes());
-            binary.extend(text.into_bytes());
-        }
-        output["parameters"] = json!({"binary_data_size": binary.len()});
-    } else {
-        output["data"] = texts.into();
-    }
-    let mut reply = heading.envelope();
-    reply["outputs"] = json!([output]);
-    let mut whole = Whole::from(reply);
-    whole.json_length = is_binary.then_some(whole.body.len());
-    whole.body.extend(binary);
-    whole
+    wanted: &v2::Wanted,
+) -> Result<Whole> {
+    let content = Content::Strings {
+        shape: shape.to_vec(),
+        elements: texts.into_iter().map(Bytes::from).collect(),
+    };
+    Ok(v2::encode(heading, &[Named { name: name.to_owned(), content }], wanted)?.0)
 }

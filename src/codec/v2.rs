@@ -4,18 +4,19 @@ use std::{collections::BTreeMap, sync::Once};
 
 use bytes::Bytes;
 use serde::Deserialize;
-use serde_json::value::RawValue;
+use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    Encoded, array,
+    Encoded, Fields, Heading, Whole, array,
     json::{MAX_INPUTS, parse},
     numbers::Numbers,
+    strings::{self, Strings},
     write::Writer,
 };
 use crate::{
     error::{Error, Result, listed, quoted},
-    servable::{Form, Input, Request, Response, Values},
-    tensor::{Datatype, HostTensor, TensorSpec, element_count},
+    servable::{Form, Input, Request, Values},
+    tensor::{Content, Datatype, HostTensor, Named, TensorSpec, element_count},
     text,
 };
 
@@ -89,9 +90,40 @@ pub struct Wanted {
 }
 
 impl Wanted {
-    pub(super) fn all(binary: bool) -> Self {
+    fn all(binary: bool) -> Self {
         Self { outputs: Vec::new(), binary }
     }
+
+    /// From a body that has been read as fields. If the model's `sole` output is known, no other
+    /// can be named.
+    pub(super) fn take(fields: &mut Fields, sole: Option<&str>) -> Result<Self> {
+        let mut wanted = Self::all(fields.flag("binary_data_output")?);
+        for output in fields.take::<Vec<Value>>("outputs")?.unwrap_or_default() {
+            let name = output["name"].as_str().unwrap_or_default();
+            if let Some(sole) = sole.filter(|&sole| sole != name) {
+                return Err(no_output(name, [sole]));
+            }
+            wanted.add(name.to_owned(), output["parameters"]["binary_data"].as_bool())?;
+        }
+        Ok(wanted)
+    }
+
+    fn add(&mut self, name: String, is_binary: Option<bool>) -> Result<()> {
+        check_counts(0, self.outputs.len() + 1)?;
+        if self.outputs.iter().any(|(earlier, _)| *earlier == name) {
+            return Err(Error::bad_input(format!("output {} is asked for twice", quoted(&name))));
+        }
+        self.outputs.push((name, is_binary.unwrap_or(self.binary)));
+        Ok(())
+    }
+}
+
+fn no_output<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
+    Error::bad_input(format!(
+        "there is no output {}; the model has {}",
+        quoted(name),
+        listed(known)
+    ))
 }
 
 /// `json_length` is the `Inference-Header-Content-Length` header. The caller's id goes to
@@ -115,11 +147,8 @@ pub fn decode(
     let mut wanted = Wanted::all(parameters.take("binary_data_output")?.unwrap_or(false));
     parameters.finish()?;
     for BodyOutput { name, parameters } in outputs {
-        if wanted.outputs.iter().any(|(earlier, _)| *earlier == name) {
-            return Err(Error::bad_input(format!("output {} is asked for twice", quoted(&name))));
-        }
         let mut parameters = parameters.unwrap_or_default();
-        wanted.outputs.push((name, parameters.take("binary_data")?.unwrap_or(wanted.binary)));
+        wanted.add(name, parameters.take("binary_data")?)?;
         parameters.finish()?;
     }
 
@@ -218,65 +247,79 @@ pub fn decode_raw(body: Bytes, inputs: &[TensorSpec]) -> Result<Decoded> {
     Ok(Decoded { request, adapter: None, wanted: Wanted::all(true) })
 }
 
-pub struct Heading<'a> {
-    pub model_name: &'a str,
-    pub model_version: Option<&'a str>,
-    pub id: &'a str,
+/// The tensors, or the strings, of a request that a handler script will read.
+pub fn decode_any(
+    body: &Bytes,
+    json_length: Option<usize>,
+    note_id: impl FnOnce(String),
+) -> Result<(Vec<Named>, Fields, Wanted)> {
+    if strings::are_in(body, json_length) {
+        let (inputs, mut fields) = strings::read(body, json_length, note_id)?;
+        let named = |Strings { name, shape, elements }| Named {
+            name,
+            content: Content::Strings { shape, elements },
+        };
+        let wanted = Wanted::take(&mut fields, None)?;
+        return Ok((inputs.into_iter().map(named).collect(), fields, wanted));
+    }
+    let Decoded { request, adapter, wanted } = decode(body, json_length, note_id)?;
+    let named = |Input { name, values }| Named { name, content: Content::Numbers(values.tensor) };
+    Ok((
+        request.inputs.into_iter().map(named).collect(),
+        Fields::of(json!({"adapter": adapter}))?,
+        wanted,
+    ))
 }
 
-/// Also returns the length of the JSON, when binary tensors follow it.
-pub fn encode(
-    heading: &Heading<'_>,
-    response: &Response,
-    wanted: &Wanted,
-) -> Result<(Encoded, Option<usize>)> {
-    let names = response.names();
+/// Also returns how many numbers were sent as `null`.
+pub fn encode(heading: &Heading, all: &[Named], wanted: &Wanted) -> Result<(Whole, u64)> {
     let mut outputs = Vec::new();
     if wanted.outputs.is_empty() {
-        outputs.extend(
-            names.iter().zip(&response.tensors).map(|(name, tensor)| (name, tensor, wanted.binary)),
-        );
+        outputs.extend(all.iter().map(|output| (output, wanted.binary)));
     }
     for (name, binary) in &wanted.outputs {
-        let index = names.iter().position(|known| known == name).ok_or_else(|| {
-            Error::bad_input(format!(
-                "there is no output {}; the model has {}",
-                quoted(name),
-                listed(&names)
-            ))
-        })?;
-        outputs.push((name, &response.tensors[index], *binary));
+        let output = all.iter().find(|known| known.name == *name);
+        outputs.push((
+            output.ok_or_else(|| no_output(name, all.iter().map(|known| &known.name[..])))?,
+            *binary,
+        ));
     }
 
-    let mut writer = Writer::for_response(response);
+    let (mut writer, mut raw) = (Writer::default(), Vec::new());
     writer.text(r#"{"model_name":"#);
-    writer.string(heading.model_name);
-    if let Some(version) = heading.model_version {
+    writer.string(&heading.model);
+    if let Some(version) = &heading.version {
         writer.text(r#","model_version":"#);
         writer.string(version);
     }
     writer.text(r#","id":"#);
-    writer.string(heading.id);
+    writer.string(&heading.id);
     writer.text(r#","outputs":"#);
-    writer.array(&outputs, |writer, (name, tensor, binary)| {
+    writer.array(outputs, |writer, (Named { name, content }, binary)| {
         writer.text(r#"{"name":"#);
         writer.string(name);
-        writer.text(&format!(r#","datatype":"{}","shape":"#, tensor.datatype()));
-        writer.array(tensor.shape(), |writer, size| writer.text(itoa::Buffer::new().format(*size)));
-        if *binary {
-            writer
-                .text(&format!(r#","parameters":{{"binary_data_size":{}}}"#, tensor.data().len()));
+        writer.text(&format!(r#","datatype":"{}","shape":"#, content.datatype_name()));
+        writer.json(content.shape());
+        if binary {
+            writer.text(&format!(
+                r#","parameters":{{"binary_data_size":{}}}"#,
+                raw.push_mut(content.to_raw()).len()
+            ));
         } else {
             writer.text(r#","data":"#);
-            writer.flat(tensor);
+            match content {
+                Content::Numbers(tensor) => writer.flat(tensor),
+                Content::Strings { elements, .. } => writer.array(elements, |writer, element| {
+                    writer.string(&String::from_utf8_lossy(element))
+                }),
+            }
         }
         writer.text("}");
     });
     writer.text("}");
 
-    let mut encoded = writer.finish();
-    outputs.retain(|(.., binary)| *binary);
-    let json_length = (!outputs.is_empty()).then_some(encoded.body.len());
-    outputs.iter().for_each(|(_, tensor, _)| encoded.body.extend_from_slice(tensor.data()));
-    Ok((encoded, json_length))
+    let Encoded { mut body, non_finite } = writer.finish();
+    let json_length = (!raw.is_empty()).then_some(body.len());
+    raw.iter().for_each(|part| body.extend_from_slice(part));
+    Ok((Whole { body, json_length }, non_finite))
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use java_properties::PropertiesIter;
 
-use super::{Layers, values};
+use super::{Layers, Models, values};
 use crate::{
     error::{Failure, listed},
     text,
@@ -13,11 +13,10 @@ use crate::{
 pub const PROPERTIES_FILE: &str = "serving.properties";
 
 /// A key in lower case, the setting that it gives, and the unit of its bare number.
-const SETTINGS: [(&str, &str, &str); 12] = [
+const SETTINGS: [(&str, &str, &str); 11] = [
     ("job_queue_size", "max-queue", ""),
     ("option.dtype", "dtype", ""),
     ("option.enable_lora", "platform-manages-adapters", ""),
-    ("option.entrypoint", "entry-point", ""),
     ("option.max_cpu_loras", "max-adapters", ""),
     ("option.max_model_len", "max-model-len", ""),
     ("option.max_num_batched_tokens", "max-batch-tokens", ""),
@@ -28,9 +27,26 @@ const SETTINGS: [(&str, &str, &str); 12] = [
     ("option.task", "task", ""),
 ];
 
-/// The search for the model reads the first two. The others choose among DJL's own engines.
-const MET_ALREADY: [&str; 5] =
-    ["option.model_id", "option.revision", "engine", "option.rolling_batch", "option.async_mode"];
+/// The same, for a model with a handler, which reads its `option` keys itself.
+const HANDLER_SETTINGS: [(&str, &str, &str); 7] = [
+    ("batch_size", "max-batch-requests", ""),
+    ("job_queue_size", "max-queue", ""),
+    ("max_batch_delay", "max-batch-delay", "ms"),
+    ("maxworkers", "usual-workers", ""),
+    ("minworkers", "usual-workers", ""),
+    ("option.model_loading_timeout", "load-timeout", "s"),
+    ("option.predict_timeout", "worker-timeout", "s"),
+];
+
+/// The search for the model reads the first three. The others choose among DJL's own engines.
+const MET_ALREADY: [&str; 6] = [
+    "option.model_id",
+    "option.revision",
+    "option.entrypoint",
+    "engine",
+    "option.rolling_batch",
+    "option.async_mode",
+];
 
 /// Keys in lower case, each with its own spelling and its value.
 pub struct Properties(BTreeMap<String, (String, String)>);
@@ -54,17 +70,33 @@ impl Properties {
         Ok(Self(keys))
     }
 
+    /// Each key as it is spelt, with its value.
+    pub fn all(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.values().map(|(key, value)| (key.as_str(), value.as_str()))
+    }
+
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.get(key).map(|(_, value)| value.as_str())
     }
 }
 
 /// As in DJL, the file beats the platform's variables.
-pub fn add_file(path: &Path, layers: &mut Layers) -> Result<(), Failure> {
+pub fn add_file(path: &Path, kind: Models, layers: &mut Layers) -> Result<(), Failure> {
     let (mut from_file, mut unused) = (Layers::new(), Vec::new());
     from_file.add("usual-format", "lmi", PROPERTIES_FILE);
     for (key, (spelling, value)) in Properties::read(path)?.0 {
-        if !add(&mut from_file, &key, &value, &format!("{spelling} in {}", path.display())) {
+        let origin = format!("{spelling} in {}", path.display());
+        let is_used = match (kind, HANDLER_SETTINGS.iter().find(|(known, ..)| *known == key)) {
+            (Models::Python, Some((_, name, unit))) => {
+                from_file.add_with_unit(name, &value, unit, &origin);
+                true
+            }
+            (Models::Python, None) if key != "option.task" => {
+                key.starts_with("option.") || key == "engine"
+            }
+            _ => add(&mut from_file, &key, &value, &origin),
+        };
+        if !is_used {
             unused.push(spelling);
         }
     }

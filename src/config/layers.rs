@@ -91,6 +91,10 @@ impl Layers {
         self.given.iter().chain(&self.defaults).find(|entry| entry.name == name)
     }
 
+    pub(super) fn origin_of(&self, name: &str) -> Option<&str> {
+        self.winner(name).map(|entry| entry.origin.as_str())
+    }
+
     pub(super) fn optional<T>(
         &self,
         name: &str,

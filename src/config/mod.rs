@@ -5,9 +5,11 @@ mod flags;
 mod images;
 mod layers;
 mod model_file;
+mod python;
 mod records;
 mod table;
 mod text_models;
+pub mod torchserve;
 mod values;
 mod variables;
 
@@ -21,7 +23,7 @@ pub use model_file::MODEL_FILE;
 pub use records::{RecordSettings, TransformSettings};
 pub use table::Models;
 pub use text_models::{AdapterSettings, InvocationsFormat, StreamFormat, TextSettings};
-pub use values::{Batching, Device, LogFormat, Size};
+pub use values::{Batching, Device, LogFormat, Size, signature};
 pub use variables::{Platform, Variables};
 
 use crate::{codec::Format, error::Failure, tensor::TensorSpec};
@@ -48,6 +50,8 @@ pub struct Settings {
     pub cache_dir: Option<PathBuf>,
     pub cache_size: Size,
     pub api_key: Option<String>,
+    pub python: String,
+    pub trusts_remote_code: bool,
     /// For where no model's own `berth.toml` can be read yet.
     pub usual: ModelSettings,
     pub platform: Platform,
@@ -70,10 +74,19 @@ pub struct ModelSettings {
     pub device: Option<Device>,
     pub records: RecordSettings,
     pub text: TextSettings,
+    pub python: python::PythonSettings,
     pub images: ImageSettings,
     pub max_image_pixels: Limit<usize>,
     pub adapters: AdapterSettings,
     pub layers: Layers,
+}
+
+/// A setting from another server's file, which beats `berth.toml`.
+#[derive(Clone)]
+pub struct Given {
+    pub name: &'static str,
+    pub value: String,
+    pub origin: String,
 }
 
 /// A limit that prints itself with the setting that raises it.
@@ -127,6 +140,8 @@ impl Settings {
             cache_dir: layers.optional("cache-dir", values::text)?.map(PathBuf::from),
             cache_size: layers.required("cache-size", values::size)?,
             api_key: layers.optional("api-key", values::text)?,
+            python: layers.required("python", values::text)?,
+            trusts_remote_code: layers.required("trust-remote-code", values::boolean)?,
             usual: ModelSettings::read(layers.clone())?,
             platform,
             layers,
@@ -138,13 +153,15 @@ impl Settings {
     pub fn for_model(
         &self,
         folders: &[PathBuf],
+        given: &[Given],
         kind: Models,
         takes_adapter_flags: bool,
     ) -> Result<ModelSettings, Failure> {
         let mut layers = self.layers.clone();
         let files =
             |name| folders.iter().map(move |folder| folder.join(name)).filter(|file| file.exists());
-        files(PROPERTIES_FILE).try_for_each(|file| djl::add_file(&file, &mut layers))?;
+        files(PROPERTIES_FILE).try_for_each(|file| djl::add_file(&file, kind, &mut layers))?;
+        given.iter().for_each(|Given { name, value, origin }| layers.add(name, value, origin));
         if !takes_adapter_flags {
             ["adapter", "adapters", "pin-adapters"]
                 .into_iter()
@@ -153,6 +170,16 @@ impl Settings {
         files(MODEL_FILE).try_for_each(|file| model_file::read(&file, &mut layers))?;
         if kind == Models::Decoder && !self.platform.is_batch_job {
             layers.set_default("request-timeout", "15m");
+        }
+        // A worker's time leaves out the queue, and the others of its batch need time for a retry.
+        if let Some(timeout) = layers
+            .optional("worker-timeout", values::timeout)?
+            .filter(|_| !self.platform.is_batch_job)
+        {
+            layers.set_default(
+                "request-timeout",
+                &humantime::format_duration((3 * timeout).max(Duration::from_secs(60))).to_string(),
+            );
         }
         ModelSettings::read(layers)
     }
@@ -174,6 +201,7 @@ impl ModelSettings {
             device: layers.optional("devices", values::device)?,
             records: RecordSettings::read(&layers)?,
             text: TextSettings::read(&layers)?,
+            python: python::PythonSettings::read(&layers)?,
             images: ImageSettings::read(&layers)?,
             max_image_pixels: layers.limit("max-image-pixels", values::count)?,
             adapters: AdapterSettings::read(&layers)?,

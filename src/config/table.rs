@@ -5,12 +5,16 @@ pub enum Models {
     Tensors,
     Decoder,
     Encoder,
+    Python,
 }
 
-const ALL: &[Models] = &[Models::Tensors, Models::Decoder, Models::Encoder];
+const ALL: &[Models] = &[Models::Tensors, Models::Decoder, Models::Encoder, Models::Python];
 const SCRIPTS: &[Models] = &[Models::Tensors];
 const DECODERS: &[Models] = &[Models::Decoder];
 const CHECKPOINTS: &[Models] = &[Models::Decoder, Models::Encoder];
+const PYTHON: &[Models] = &[Models::Python];
+const OPAQUE: &[Models] = &[Models::Tensors, Models::Python];
+const QUEUED: &[Models] = &[Models::Tensors, Models::Encoder, Models::Python];
 const ONE_PASS: &[Models] = &[Models::Tensors, Models::Encoder];
 
 pub struct Setting {
@@ -80,6 +84,8 @@ pub const SETTINGS: &[Setting] = &[
     server("require-gpu", "", "false", "Fail if there is no GPU"),
     server("threads", "N", "", "Threads for inference [default: from the CPU quota and cpuset]"),
     server("memory-limit", "SIZE", "", "The memory that models on the CPU may plan for [default: the container's limit, else the machine's]"),
+    server("python", "PROGRAM", "python3", "The interpreter for models that bring code"),
+    server("trust-remote-code", "", "false", "Run code that comes from the Hugging Face Hub"),
     server("cache-dir", "FOLDER", "", "Where downloads and unpacked archives go [default: the user's cache folder, else the temp folder]"),
     server("cache-size", "SIZE", "100GB", "The most that the cache holds"),
     server("api-key", "KEY", "", "Require this bearer token on everything but health"),
@@ -91,12 +97,12 @@ pub const SETTINGS: &[Setting] = &[
     model("batching", "auto|on|off", "auto", "auto checks that rows are independent first; off never merges or splits"),
     model("max-batch-size", "ROWS", "256", "The most rows in one forward call"),
     model("max-batch-requests", "N", "", "The most requests in one forward call"),
-    model("max-batch-delay", "DURATION", "0ms", "How long a batch with room waits for more").of(ONE_PASS),
+    model("max-batch-delay", "DURATION", "0ms", "How long a batch with room waits for more").of(QUEUED),
     model("max-queue", "REQUESTS", "1024", "The most requests that wait for one model"),
     model("request-timeout", "DURATION", "60s", "The deadline of a request, queue time included; for generation, 15m"),
     model("load-timeout", "DURATION", "30m", "The deadline for fetching, and for loading and warming a model"),
     model("inputs", "JSON", "", "The signature: a list of {name, datatype, shape}, where -1 is any size").of(SCRIPTS),
-    model("sample", "JSON|FILE", "", "A request to warm up and probe with").of(SCRIPTS),
+    model("sample", "JSON|FILE", "", "A request to warm up and probe with").of(OPAQUE),
     model("csv-header", "NAMES", "", "The header line that CSV bodies may start with"),
     model("input-columns", "COLUMNS", "", "The CSV columns that the model gets, by name, number or range [default: all but the ids]"),
     model("id-columns", "COLUMNS", "", "CSV columns that are copied to the start of each answer"),
@@ -110,6 +116,10 @@ pub const SETTINGS: &[Setting] = &[
     model("image-mean", "NUMBERS", "", "What is taken from each channel's values, which run from 0 to 1 [default: ImageNet's]").of(SCRIPTS),
     model("image-std", "NUMBERS", "", "What they are then divided by [default: ImageNet's]").of(SCRIPTS),
     model("max-image-pixels", "N", "64000000", "The largest image").of(SCRIPTS),
+    model("pipeline", "", "false", "Run the checkpoint with a transformers pipeline, in Python"),
+    model("python-workers", "N", "", "Processes that run the model's code [default: one a core for SageMaker and TorchServe handlers on a CPU, else 1]").of(PYTHON),
+    model("worker-timeout", "DURATION", "", "A worker that is silent for this long is killed [default: the request timeout]").of(OPAQUE),
+    model("whole-bodies", "", "false", "Give the model's code a batch job's body as it came, and not a record at a time").of(PYTHON),
     model("invocations-format", "FORMAT", "auto", "Whose reply shapes /invocations gives: pytorch, huggingface, lmi or tgi"),
     model("stream-format", "jsonlines|sse", "", "How /invocations streams [default: jsonlines for lmi, else sse]").of(DECODERS),
     model("dtype", "TYPE", "auto", "fp32, fp16 or bf16; auto is fp32 on a CPU, and the checkpoint's half type on a GPU").of(CHECKPOINTS),

@@ -9,7 +9,7 @@ use super::{
     values::{self, Parsed},
 };
 use crate::{
-    error::{Failure, listed},
+    error::{Failure, Kind, listed},
     task::{TASKS, Task},
     tensor::Datatype,
 };
@@ -65,7 +65,7 @@ pub struct AdapterSettings {
 impl TextSettings {
     pub(super) fn read(layers: &Layers) -> Result<Self, Failure> {
         layers.optional("quantize", no_quantisation)?;
-        layers.optional("entry-point", built_in_handler)?;
+
         Ok(Self {
             format: layers.required("invocations-format", invocations_format)?,
             usual_format: layers.optional("usual-format", invocations_format)?.flatten(),
@@ -101,6 +101,7 @@ impl TextSettings {
                 "the task is set to {name}, but this model does {}",
                 listed(possible)
             ))
+            .of_kind(Kind::Unimplemented)
         })
     }
 }
@@ -187,11 +188,4 @@ fn named_source(text: &str) -> Parsed<(String, String)> {
 fn no_quantisation(text: &str) -> Parsed<()> {
     let is_none = text.eq_ignore_ascii_case("none");
     is_none.then_some(()).ok_or("quantisation is not implemented; remove the setting".into())
-}
-
-fn built_in_handler(text: &str) -> Parsed<()> {
-    let is_built_in = text.starts_with("djl_python.");
-    is_built_in
-        .then_some(())
-        .ok_or("this is a handler script, and berth does not run Python".into())
 }

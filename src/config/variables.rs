@@ -17,7 +17,13 @@ const EMPTY_PLACEHOLDER: &str = "__MAEVE_EMPTY_STRING_PLACEHOLDER__";
 
 /// A platform's variable, the setting that it gives, and the unit of its bare number.
 /// Strongest first.
-const PLATFORM_SETTINGS: [(&str, &str, &str); 19] = [
+const PLATFORM_SETTINGS: [(&str, &str, &str); 25] = [
+    ("SAGEMAKER_TS_MAX_WORKERS", "usual-workers", ""),
+    ("SAGEMAKER_TS_MIN_WORKERS", "usual-workers", ""),
+    ("SAGEMAKER_MODEL_SERVER_WORKERS", "usual-workers", ""),
+    ("TS_DEFAULT_WORKERS_PER_MODEL", "usual-workers", ""),
+    ("HF_TRUST_REMOTE_CODE", "trust-remote-code", ""),
+    ("HF_MODEL_TRUST_REMOTE_CODE", "trust-remote-code", ""),
     ("SAGEMAKER_MULTI_MODEL", "multi-model", ""),
     ("INFERENCE_SERVICE_NAME", "model-name", ""),
     ("SAGEMAKER_BIND_TO_PORT", "http-port", ""),
@@ -40,15 +46,12 @@ const PLATFORM_SETTINGS: [(&str, &str, &str); 19] = [
 ];
 
 const ONE_LENGTH: &str = "--max-model-len limits a prompt with its answer";
-const ONE_COPY: &str = "one copy of the model serves every request, on --threads threads";
 
 /// Variables of other servers that change nothing here, and why.
-const WITHOUT_EFFECT: [(&str, &str); 7] = [
+const WITHOUT_EFFECT: [(&str, &str); 5] = [
     ("MAX_INPUT_LENGTH", ONE_LENGTH),
     ("MAX_INPUT_TOKENS", ONE_LENGTH),
-    ("SAGEMAKER_MODEL_SERVER_WORKERS", ONE_COPY),
-    ("SAGEMAKER_TS_MIN_WORKERS", ONE_COPY),
-    ("SAGEMAKER_TS_MAX_WORKERS", ONE_COPY),
+    ("CA_REPOSITORY_ARN", "name the package index in PIP_INDEX_URL"),
     ("SAGEMAKER_MODEL_SERVER_VMARGS", "there is no JVM"),
     ("TS_MAX_RESPONSE_SIZE", "replies have no size limit"),
 ];
@@ -65,6 +68,10 @@ pub struct Platform {
     /// The handler script that SageMaker expects to run.
     #[serde(rename = "sagemaker_program")]
     pub program: Option<String>,
+    pub option_entrypoint: Option<String>,
+    /// DJL's `OPTION_*` variables, under the names that its handlers know.
+    #[serde(skip)]
+    pub options: Vec<(String, String)>,
     option_model_id: Option<String>,
     hf_model_id: Option<String>,
     option_revision: Option<String>,
@@ -207,6 +214,10 @@ impl Variables {
             is_single_record: text("SAGEMAKER_BATCH_STRATEGY").to_lowercase().starts_with("single"),
             is_local: text("SAGEMAKER_BATCH") == "True",
         };
+        let option = |(name, value): (&String, &String)| {
+            Some((name.strip_prefix("OPTION_")?.to_lowercase(), value.clone()))
+        };
+        platform.options = self.0.iter().filter_map(option).collect();
         platform.model_comes_late = text("MODEL_INIT_MODE") == "async";
         Ok(platform)
     }

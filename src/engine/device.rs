@@ -117,8 +117,8 @@ fn has_gpu_device_file() -> bool {
     })
 }
 
-fn open_for_good(name: &str) -> Result<&'static Library, String> {
-    // SAFETY: both libraries that are opened here are made to be loaded this way.
+pub(super) fn open_for_good(name: &str) -> Result<&'static Library, String> {
+    // SAFETY: the libraries that are opened here are made to be loaded this way.
     match unsafe { Library::open(Some(name), RTLD_LAZY | RTLD_GLOBAL) } {
         Ok(library) => Ok(Box::leak(Box::new(library))),
         Err(error) => {

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod compiled;
 mod decoder;
 mod device;
 mod encoder;
@@ -16,13 +17,14 @@ mod shim;
 mod transfer;
 mod weights;
 
+pub use compiled::CompiledModule;
 pub use decoder::{Decoder, Logits};
 pub use device::{choose_device, free_gpu_memory};
 pub use encoder::{Encoder, Matrix, Sequence};
 pub use fault::Fault;
 pub use heap::return_memory;
 pub use lane::{Lane, Step, Task};
-pub use script::{Argument, Container, Parameter, ScriptFacts, ScriptModule, Slot};
+pub use script::{Argument, Container, Module, Parameter, ScriptFacts, ScriptModule, Slot};
 pub use weights::Weights;
 
 /// A file's bytes, read from disk as they are touched.

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, path::Path, sync::Arc};
 
+use tch::{Kind, Tensor};
+
 use super::{
     Fault, device,
     shim::{self, Event, Tag},
@@ -11,13 +13,13 @@ use crate::{
     config::Device,
     error::quoted,
     servable::{Layout, Response},
-    tensor::{Datatype, HostTensor},
+    tensor::{Datatype, HostTensor, TensorSpec},
 };
 
 /// A call whose input values times weights come to less than this runs on one thread: idle OpenMP
 /// threads spin, on cores that the I/O threads need. Sizes decide, and not timings, so that a
 /// batch always gives the same bits.
-const SMALL_CALL: usize = 1 << 25;
+pub(super) const SMALL_CALL: usize = 1 << 25;
 
 /// One of `forward`'s parameters.
 #[derive(Debug, Clone)]
@@ -66,12 +68,41 @@ pub struct ScriptFacts {
     pub traced_inputs: Vec<(Slot, Datatype, Vec<usize>)>,
     /// Operations whose training flag a trace has fixed, out of reach of eval mode.
     pub fixed_in_training: BTreeSet<String>,
+    /// The signature that an export has fixed, and the most rows that it allows.
+    pub declared: Option<Vec<TensorSpec>>,
+    pub max_rows: Option<usize>,
+}
+
+impl ScriptFacts {
+    pub fn of_export(inputs: Vec<TensorSpec>, max_rows: Option<usize>) -> Self {
+        let parameter = |spec: &TensorSpec| Parameter {
+            name: spec.name.clone(),
+            container: Some(Container::Tensor),
+            optional: false,
+        };
+        Self {
+            parameters: inputs.iter().map(parameter).collect(),
+            declared: Some(inputs),
+            max_rows,
+            ..Self::default()
+        }
+    }
+}
+
+/// A model that takes tensors and returns tensors.
+pub trait Module: Send {
+    fn facts(&self) -> &ScriptFacts;
+
+    /// `arguments` are sorted by parameter, and a sequence's items by index.
+    fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Response, Fault>;
 }
 
 pub struct ScriptModule {
     module: shim::Module,
+    /// A faster copy, and the shape of a row on which it was seen to agree.
+    optimised: Option<(shim::Module, Vec<i64>)>,
     device: Device,
-    pub facts: ScriptFacts,
+    facts: ScriptFacts,
     /// Inputs that index an embedding table, with the table's length.
     index_limits: Vec<(Slot, i64)>,
     weights: usize,
@@ -117,13 +148,41 @@ impl ScriptModule {
             }
         }
         facts.traced_inputs.retain(|(slot, ..)| slot.parameter < facts.parameters.len());
-        Ok(Self { module, device, facts, index_limits, weights, threads: threads as i32 })
+        Ok(Self {
+            module,
+            optimised: None,
+            device,
+            facts,
+            index_limits,
+            weights,
+            threads: threads as i32,
+        })
     }
 
-    /// `arguments` are sorted by parameter, and a sequence's items by index.
-    pub fn forward(&self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
-        self.check_indices(arguments)?;
-        self.call(arguments).map_err(|fault| device::diagnose(self.device, fault))
+    /// Keeps an optimised copy for inputs of this image's shape, if it gives the same answer.
+    pub fn optimise_for(&mut self, image: &HostTensor) {
+        let attempt = || {
+            shim::berth_use_threads(self.threads);
+            let copy = self.module.optimised()?;
+            let answer = |module: &shim::Module| {
+                let events = module.forward(&[(0, "", transfer::to_torch(&[image, image])?)])?;
+                Ok::<_, Fault>(Vec::from_iter(events.into_iter().filter_map(|event| event.tensor)))
+            };
+            let (plain, fast) = (answer(&self.module)?, answer(&copy)?);
+            let agree = |(plain, fast): (&Tensor, &Tensor)| {
+                plain.size() == fast.size()
+                    && plain.f_allclose(fast, 1e-4, 1e-4, false).unwrap_or(false)
+            };
+            let row = transfer::to_torch(&[image])?.size().split_off(1);
+            Ok::<_, Fault>(
+                (plain.len() == fast.len() && plain.iter().zip(&fast).all(agree))
+                    .then_some((copy, row)),
+            )
+        };
+        self.optimised = attempt()
+            .inspect_err(|fault| tracing::debug!(%fault, "the model cannot be optimised"))
+            .ok()
+            .flatten();
     }
 
     /// On a GPU, an index out of range would ruin the device for every caller.
@@ -157,10 +216,24 @@ impl ScriptModule {
             }
             on_device.push((slot.parameter, slot.key.as_str(), tensor));
         }
-        let mut events = self.module.forward(&on_device)?.into_iter();
+        let is_image = |row: &[i64]| matches!(&on_device[..], [(0, "", only)] if only.kind() == Kind::Float && only.size().get(1..) == Some(row));
+        let optimised = self.optimised.as_ref().filter(|(_, row)| is_image(row));
+        let mut events =
+            optimised.map_or(&self.module, |(copy, _)| copy).forward(&on_device)?.into_iter();
         let mut tensors = Vec::new();
         let layout = Arc::new(read_output(&mut events, &mut tensors)?);
         Ok(Response { layout, tensors })
+    }
+}
+
+impl Module for ScriptModule {
+    fn facts(&self) -> &ScriptFacts {
+        &self.facts
+    }
+
+    fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
+        self.check_indices(arguments)?;
+        self.call(arguments).map_err(|fault| device::diagnose(self.device, fault))
     }
 }
 

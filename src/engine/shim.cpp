@@ -1,5 +1,6 @@
-// What tch cannot do with TorchScript: read forward's schema and graph, fill in defaults, run in
-// inference mode, hold 16- to 64-bit unsigned tensors, and tell one kind of failure from another.
+// What tch cannot do: run AOTInductor packages, read a TorchScript model's schema and graph, fill
+// in defaults, run in inference mode, hold 16- to 64-bit unsigned tensors, and tell one kind of
+// failure from another.
 // shim.rs declares these functions. Results and errors go back as events; no exception leaves.
 
 #include <ATen/Context.h>
@@ -10,6 +11,7 @@
 #include <ATen/ops/tensor.h>
 #include <c10/core/InferenceMode.h>
 #include <caffe2/serialize/inline_container.h>
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/ir/constants.h>
 #include <torch/csrc/jit/passes/inliner.h>
@@ -321,6 +323,16 @@ void berth_script_traced_inputs(const char* path, Sink sink) {
   guarded(sink, [&] { send_traced_inputs(sink, path); });
 }
 
+// A frozen copy, whose convolutions have absorbed their batch norms and use oneDNN's layout.
+jit::Module* berth_script_optimise(const jit::Module* module, Sink sink) {
+  jit::Module* optimised = nullptr;
+  guarded(sink, [&] {
+    auto copy = module->clone(true);
+    optimised = new jit::Module(jit::optimize_for_inference(copy));
+  });
+  return optimised;
+}
+
 void berth_script_free(jit::Module* module) { delete module; }
 
 // `arguments` are sorted by parameter, and a sequence's items by index.
@@ -339,6 +351,30 @@ void berth_script_forward(jit::Module* module, const Argument* arguments, size_t
       stack.push_back(assemble(parameters[parameter + 1], {arguments + first, next - first}));
     }
     send_value(sink, method(std::move(stack)));
+  });
+}
+
+using Package = torch::inductor::AOTIModelPackageLoader;
+
+// Sends the JSON that describes how its inputs are nested, and then its outputs.
+Package* berth_package_load(const char* path, const char* name, int32_t gpu, Sink sink) {
+  Package* loaded = nullptr;
+  guarded(sink, [&] {
+    auto package = std::make_unique<Package>(path, name, false, 1, gpu);
+    for (auto& nesting : package->get_call_spec()) sink.send(Tag::Key, 0, nesting);
+    loaded = package.release();
+  });
+  return loaded;
+}
+
+void berth_package_free(Package* package) { delete package; }
+
+void berth_package_run(Package* package, const at::Tensor* const* inputs, size_t count, Sink sink) {
+  guarded(sink, [&] {
+    c10::InferenceMode inference_mode;
+    std::vector<at::Tensor> tensors;
+    for (auto* input : c10::ArrayRef(inputs, count)) tensors.push_back(*input);
+    for (auto& output : package->boxed_run(std::move(tensors))) send_tensor(sink, output);
   });
 }
 

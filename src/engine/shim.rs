@@ -69,8 +69,22 @@ struct RawArgument {
 unsafe extern "C" {
     fn berth_script_load(path: *const c_char, gpu: i32, sink: Sink) -> *mut c_void;
     fn berth_script_traced_inputs(path: *const c_char, sink: Sink);
+    fn berth_script_optimise(module: *const c_void, sink: Sink) -> *mut c_void;
     fn berth_script_free(module: *mut c_void);
     fn berth_script_forward(module: *mut c_void, all: *const RawArgument, count: usize, sink: Sink);
+    fn berth_package_load(
+        path: *const c_char,
+        name: *const c_char,
+        gpu: i32,
+        sink: Sink,
+    ) -> *mut c_void;
+    fn berth_package_free(package: *mut c_void);
+    fn berth_package_run(
+        package: *mut c_void,
+        inputs: *const *const c_void,
+        count: usize,
+        sink: Sink,
+    );
     pub safe fn berth_use_threads(count: i32);
     pub safe fn berth_prepare_attention();
     pub safe fn berth_empty_gpu_cache();
@@ -124,6 +138,12 @@ impl Module {
         Ok((Self(NonNull::new(module).ok_or(Fault::OutOfMemory)?), events))
     }
 
+    pub fn optimised(&self) -> Result<Self, Fault> {
+        // SAFETY: the module is alive.
+        let (module, _) = gather(|sink| unsafe { berth_script_optimise(self.0.as_ptr(), sink) })?;
+        Ok(Self(NonNull::new(module).ok_or(Fault::OutOfMemory)?))
+    }
+
     /// Each argument is a parameter's index, a key within it, and a tensor.
     pub fn forward(&self, arguments: &[(usize, &str, Tensor)]) -> Result<Vec<Event>, Fault> {
         let raw = arguments.iter().map(|(parameter, key, tensor)| RawArgument {
@@ -144,6 +164,42 @@ impl Drop for Module {
     fn drop(&mut self) {
         // SAFETY: the pointer came from `berth_script_load`, and is freed only here.
         unsafe { berth_script_free(self.0.as_ptr()) }
+    }
+}
+
+/// A `torch::inductor::AOTIModelPackageLoader`.
+pub struct Package(NonNull<c_void>);
+
+// SAFETY: it keeps nothing in the thread that loaded it. It is not `Sync`.
+unsafe impl Send for Package {}
+
+impl Package {
+    pub fn load(path: &Path, name: &str, gpu: Option<u8>) -> Result<(Self, Vec<Event>), Fault> {
+        let (path, name, gpu) =
+            (c_path(path)?, c_path(Path::new(name))?, gpu.map_or(-1, i32::from));
+        // SAFETY: both are C strings that outlive the call.
+        let (package, events) =
+            gather(|sink| unsafe { berth_package_load(path.as_ptr(), name.as_ptr(), gpu, sink) })?;
+        Ok((Self(NonNull::new(package).ok_or(Fault::OutOfMemory)?), events))
+    }
+
+    /// # Safety
+    /// The compiled code checks nothing: the inputs' number, types, shapes and strides must be
+    /// those that it was compiled for.
+    pub unsafe fn run(&self, inputs: &[Tensor]) -> Result<Vec<Event>, Fault> {
+        let raw: Vec<*const c_void> = inputs.iter().map(|input| input.as_ptr().cast()).collect();
+        // SAFETY: the package is alive, and `inputs` owns all that `raw` points to.
+        Ok(gather(|sink| unsafe {
+            berth_package_run(self.0.as_ptr(), raw.as_ptr(), raw.len(), sink)
+        })?
+        .1)
+    }
+}
+
+impl Drop for Package {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from `berth_package_load`, and is freed only here.
+        unsafe { berth_package_free(self.0.as_ptr()) }
     }
 }
 

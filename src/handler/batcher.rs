@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     config::Batching,
-    engine::{Fault, ScriptModule, Step, Task},
+    engine::{Fault, Module, Step, Task},
     error::{Error, Kind},
     schedule::Waiting,
     servable::Response,
@@ -91,7 +91,7 @@ impl Task for Batcher {
 }
 
 impl Batcher {
-    pub fn new(module: ScriptModule, shared: Arc<Shared>) -> Self {
+    pub fn new(module: Box<dyn Module>, shared: Arc<Shared>) -> Self {
         Self {
             executor: Executor { module, shared: shared.clone(), has_answered: false },
             shared,
@@ -107,7 +107,7 @@ impl Batcher {
             return jobs.into_iter().for_each(|job| self.warm_up(job));
         }
         jobs.iter().for_each(|job| self.shared.context().metrics.queue.record_since(job.arrived));
-        let rows_at_once = self.shared.inbox.limits.rows_at_once(&jobs[0]);
+        let rows_at_once = self.shared.inbox.limits().rows_at_once(&jobs[0]);
         let is_oversized = jobs[0].rows() > rows_at_once;
         if (jobs.len() == 1 && !is_oversized && !jobs[0].has_separate_rows)
             || !self.may_regroup(&jobs)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{signature::Column, tensor_model::Shared};
 use crate::{
-    engine::{Argument, Fault, ScriptModule},
+    engine::{Argument, Fault, Module},
     servable::Response,
     tensor::{HostTensor, TensorSpec},
 };
@@ -18,7 +18,7 @@ const MAX_REMEMBERED_DATATYPES: usize = 256;
 pub const AS_INTEGERS: &str = "and read as integers";
 
 pub struct Executor {
-    pub module: ScriptModule,
+    pub module: Box<dyn Module>,
     pub shared: Arc<Shared>,
     pub has_answered: bool,
 }

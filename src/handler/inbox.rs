@@ -11,14 +11,15 @@ use tokio::sync::oneshot;
 use super::Context;
 use crate::{
     config::Batching,
-    engine::Step,
+    engine::{Lane, Step},
     error::{Error, Result},
     schedule::{Limits, Next, Queue, Waiting},
 };
 
 pub struct Inbox<T> {
     pub context: Context,
-    pub limits: Limits,
+    /// Those of its tasks, where they are not on the context's lane.
+    pub lanes: Vec<Lane>,
     queue: Mutex<Queue<T>>,
     closed: AtomicBool,
 }
@@ -41,7 +42,7 @@ impl<T: Waiting> Inbox<T> {
         };
         Self {
             context,
-            limits,
+            lanes: Vec::new(),
             queue: Mutex::new(Queue::new(limits)),
             closed: AtomicBool::new(false),
         }
@@ -58,14 +59,20 @@ impl<T: Waiting> Inbox<T> {
         self.context.health.live()?;
         let now = job.arrived();
         let pushed = self.with_queue(|queue| queue.push(job, now));
-        self.context.lane.wake();
+        self.wake();
         pushed.map_err(|_| Error::queue_full(&self.context.settings.max_queue))
     }
 
     /// For the next piece of a request that is under way.
     pub fn readmit(&self, job: T) {
         self.with_queue(|queue| queue.readmit(job));
-        self.context.lane.wake();
+        self.wake();
+    }
+
+    /// For a job that was taken, and must be run again before any other.
+    pub fn put_back(&self, job: T) {
+        self.with_queue(|queue| queue.put_back(job));
+        self.wake();
     }
 
     /// The queue drops a job whose deadline has passed.
@@ -85,18 +92,33 @@ impl<T: Waiting> Inbox<T> {
         match self.with_queue(|queue| queue.next(Instant::now())) {
             Next::Batch(jobs) => Ok(jobs),
             Next::WaitUntil(due) => Err(Step::Idle(Some(due))),
-            Next::Empty if self.closed.load(Relaxed) => Err(Step::Finished),
+            Next::Empty if self.is_closed() => Err(Step::Finished),
             Next::Empty => Err(Step::Idle(None)),
         }
     }
 
-    pub fn stop_merging(&self) {
-        self.queue.lock().limits.batch_requests = 1;
+    pub fn limits(&self) -> Limits {
+        self.queue.lock().limits
+    }
+
+    pub fn change_limits(&self, change: impl FnOnce(&mut Limits)) {
+        change(&mut self.queue.lock().limits);
+    }
+
+    fn wake(&self) {
+        match &self.lanes[..] {
+            [] => self.context.lane.wake(),
+            own => own.iter().for_each(Lane::wake),
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
     }
 
     /// Call it once nobody can add a job.
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
-        self.context.lane.wake();
+        self.wake();
     }
 }

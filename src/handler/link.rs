@@ -6,33 +6,25 @@ use crate::engine::Lane;
 
 pub struct Link<C> {
     commands: Sender<C>,
-    /// After `commands`, so that the task finds them closed when it is woken.
-    lane: WakeOnDrop,
-}
-
-struct WakeOnDrop(Lane);
-
-impl Drop for WakeOnDrop {
-    fn drop(&mut self) {
-        self.0.wake();
-    }
+    /// After `commands`, so that the task finds them closed when dropping this wakes it.
+    lane: Lane,
 }
 
 impl<C> Link<C> {
     pub fn to(lane: &Lane) -> (Self, Receiver<C>) {
         let (commands, receiver) = mpsc::channel();
-        (Self { commands, lane: WakeOnDrop(lane.clone()) }, receiver)
+        (Self { commands, lane: lane.clone() }, receiver)
     }
 
     pub fn send(&self, command: C) {
         // If the lane has gone, whoever waits on the command sees it dropped.
         _ = self.commands.send(command);
-        self.lane.0.wake();
+        self.lane.wake();
     }
 }
 
 impl<C> Clone for Link<C> {
     fn clone(&self) -> Self {
-        Self { commands: self.commands.clone(), lane: WakeOnDrop(self.lane.0.clone()) }
+        Self { commands: self.commands.clone(), lane: self.lane.clone() }
     }
 }

@@ -1,6 +1,6 @@
 //! What stands between a request and the engine. The default handler takes tensors and returns
 //! tensors, in shared batches. `generator` generates text, `encoder` does tasks on text, and
-//! `vision` takes images.
+//! `vision` takes images. `python` runs users' own code.
 
 mod adapters;
 mod batcher;
@@ -12,6 +12,7 @@ mod inbox;
 mod independence;
 mod job;
 mod link;
+pub mod python;
 mod scores;
 mod signature;
 mod synthetic;

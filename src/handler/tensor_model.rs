@@ -1,8 +1,7 @@
-//! A TorchScript model as a servable: callers' side of the queue.
+//! A model of tensors as a servable: callers' side of the queue.
 
 use std::{
     collections::HashMap,
-    path::PathBuf,
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
@@ -21,7 +20,7 @@ use super::{
 };
 use crate::{
     config::Batching,
-    engine::{Fault, ScriptModule, Slot},
+    engine::{Module, Slot},
     error::{Failure, Result, listed},
     servable::{Description, Form, Input, Request, Response, Servable, Values},
     tensor::{Datatype, TensorSpec},
@@ -65,7 +64,7 @@ impl Shared {
     }
 
     pub fn stop_batching(&self, reason: &str) {
-        self.inbox.stop_merging();
+        self.inbox.change_limits(|limits| limits.batch_requests = 1);
         if self.unbatched_because.set(reason.to_owned()).is_ok()
             && self.context().settings.batching != Batching::Off
         {
@@ -78,6 +77,7 @@ impl Shared {
 }
 
 pub struct TensorModel {
+    platform: &'static str,
     shared: Arc<Shared>,
     signature: Signature,
     warmed_with: Option<Request>,
@@ -88,19 +88,23 @@ impl TensorModel {
         self.shared.context()
     }
 
-    pub async fn load(file: PathBuf, context: Context) -> Result<Self, Failure> {
+    /// `open` runs on a thread of its own.
+    pub async fn load(
+        platform: &'static str,
+        open: impl FnOnce(&Context) -> Result<Box<dyn Module>, Failure> + Send + 'static,
+        context: Context,
+    ) -> Result<Self, Failure> {
         let shared = Arc::new(Shared::new(context));
         let on_lane = shared.clone();
         let load = move || {
-            let module = ScriptModule::load(
-                &file,
-                on_lane.context().device,
-                on_lane.context().lane.threads,
-            )?;
-            let facts = module.facts.clone();
+            let module = open(on_lane.context())?;
+            let facts = module.facts().clone();
             Ok((Box::new(Batcher::new(module, on_lane)) as _, facts))
         };
-        let facts = shared.context().lane.start(load).await.map_err(|fault| explain(&fault))?;
+        let facts = shared.context().lane.start(load).await?;
+        shared.inbox.change_limits(|limits| {
+            limits.batch_rows = limits.batch_rows.min(facts.max_rows.unwrap_or(usize::MAX))
+        });
         if !facts.fixed_in_training.is_empty() {
             tracing::warn!(
                 model = shared.context().name,
@@ -108,9 +112,12 @@ impl TensorModel {
                 listed(&facts.fixed_in_training)
             );
         }
-        let signature = Signature::new(&facts, shared.context().settings.inputs.as_deref());
+        let signature = Signature::new(
+            &facts,
+            shared.context().settings.inputs.as_deref().or(facts.declared.as_deref()),
+        );
         let signature = signature.inspect_err(|_| shared.inbox.close())?;
-        Ok(Self { shared, signature, warmed_with: None })
+        Ok(Self { platform, shared, signature, warmed_with: None })
     }
 
     /// Runs `sample`, or else made-up inputs of the known shapes, and probes the model with them.
@@ -216,7 +223,8 @@ impl Servable for TensorModel {
         };
         let sample = self.warmed_with.as_ref().filter(|_| self.signature.known.is_empty());
         Description {
-            platform: "pytorch_torchscript",
+            platform: self.platform,
+            notes: Vec::new(),
             device: self.shared.context().device.to_string(),
             inputs: sample.map_or_else(
                 || {
@@ -251,21 +259,4 @@ impl Drop for TensorModel {
     fn drop(&mut self) {
         self.shared.inbox.close();
     }
-}
-
-fn explain(fault: &Fault) -> Failure {
-    let cause = fault.to_string();
-    // The rest is libtorch's advice to its own developers.
-    let failure = Failure::new(cause.split(". This is an internal").next().unwrap_or(&cause));
-    failure.of_kind(fault.kind()).line(match fault {
-        Fault::OutOfMemory => "use a device with more memory",
-        _ if cause.contains("constants.pkl") => {
-            "it holds a state dict or a pickle, not TorchScript; save the model with torch.jit.trace or torch.jit.script"
-        }
-        _ if cause.contains("open file failed") => "check that it is there, and that this user can read it",
-        _ if cause.contains("PytorchStreamReader") || cause.contains("PyTorchStreamReader") => {
-            "it is damaged, cut short, a Git LFS pointer or not TorchScript; a model comes from torch.jit.save, and an archive ends in .tar.gz, .tar or .zip"
-        }
-        _ => "it must be TorchScript with a forward method, using only the operators of PyTorch 2.15 itself",
-    })
 }

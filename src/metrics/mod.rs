@@ -156,6 +156,7 @@ pub struct ModelMetrics {
     pub bad_records: Counter,
     pub generation: OnceLock<Arc<GenerationMetrics>>,
     pub adapters: OnceLock<Arc<AdapterMetrics>>,
+    worker_restarts: OnceLock<Counter>,
 }
 
 impl ModelMetrics {
@@ -177,12 +178,22 @@ impl ModelMetrics {
             bad_records: own.counter(("bad_records", "Records that got an error line")),
             generation: OnceLock::new(),
             adapters: OnceLock::new(),
+            worker_restarts: OnceLock::new(),
             requests,
         }
     }
 
     pub fn with_generation(&self) -> Arc<GenerationMetrics> {
         self.generation.get_or_init(|| Arc::new(GenerationMetrics::new(&self.requests.own))).clone()
+    }
+
+    pub fn worker_restarts(&self) -> &Counter {
+        self.worker_restarts.get_or_init(|| {
+            self.requests.own.counter((
+                "worker_restarts",
+                "Python workers that died, or were killed for being late",
+            ))
+        })
     }
 
     pub fn with_adapters(&self) -> Arc<AdapterMetrics> {

@@ -10,6 +10,7 @@ use super::{
 use crate::{
     adapter::Adapter,
     checkpoint::{Stored, decoder, encoder},
+    codec::tasks::options,
     config::{AdapterSettings, Device, InvocationsFormat, ModelSettings, Models},
     error::{Failure, Result},
     handler::{Allowance, Context, EncoderModel, Generator},
@@ -102,6 +103,14 @@ impl Checkpoint {
                 if let Some(part) = checkpoint.kit.lacks.as_ref().filter(|_| !has_adapters) {
                     return Err(Failure::new(format!("{task} needs {part}, which this checkpoint lacks"))
                         .line("serve a checkpoint that was fine-tuned for it, add adapters that bring a head, or set another --task"));
+                }
+                options::check_defaults(&settings.parameters, task)
+                    .map_err(|error| error.at("the setting parameters"))?;
+                if task == Task::ZeroShot && checkpoint.kit.labels.entailment().is_none() {
+                    tracing::warn!(
+                        model = context.name,
+                        "no label is named entailment, so the last one is taken for it"
+                    );
                 }
                 Loaded::Encoder(EncoderModel::load(*checkpoint, datatype, context).await?.into())
             }

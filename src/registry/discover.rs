@@ -2,15 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
-use super::unsupported;
+use super::{
+    code::{self, Code, Dialect},
+    torchserve::{self, Label},
+};
 use crate::{
     checkpoint::{self, adapter},
-    config::{MODEL_FILE, Models, PROPERTIES_FILE, Platform, Properties},
+    config::{
+        Given, MODEL_FILE, Models, PROPERTIES_FILE, Platform, Properties,
+        torchserve::{Listed, ServerConfig},
+    },
     error::{Failure, listed},
     store::{Store, archive_names, archive_stem, is_entry_name, is_repository_name},
 };
 
-const WEIGHTS_EXTENSIONS: [&str; 4] = [".pt", ".pth", ".ts", ".torchscript"];
+const WEIGHTS_EXTENSIONS: [&str; 5] = [".pt", ".pth", ".pt2", ".ts", ".torchscript"];
 const LITTER: [&str; 6] =
     ["__MACOSX", "__pycache__", "lost+found", "pax_global_header", "Thumbs.db", "desktop.ini"];
 const NOT_MODELS: [&str; 2] = ["code", "adapters"];
@@ -18,12 +24,33 @@ const NOT_MODELS: [&str; 2] = ["code", "adapters"];
 /// Enough for an archive of a whole path. It also ends loops of links and of archives.
 const MAX_DEPTH: usize = 8;
 
+/// A folder's number, or what a manifest calls a version, in the order of its numbers.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Version(Vec<u64>, String);
+
+impl Version {
+    pub fn new(text: &str) -> Self {
+        Self(
+            text.split(|letter: char| !letter.is_ascii_digit())
+                .filter_map(|part| part.parse().ok())
+                .collect(),
+            text.to_owned(),
+        )
+    }
+}
+
+impl std::fmt::Display for Version {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.1)
+    }
+}
+
 pub struct Found {
     /// `None` for a sole model.
     pub name: Option<String>,
-    pub version: Option<u64>,
+    pub version: Option<Version>,
     pub kind: Models,
-    /// A TorchScript file, or a checkpoint's folder.
+    /// A model's file, or the folder of its weights.
     pub file: PathBuf,
     /// The folders whose settings and adapters apply to it, strongest first.
     pub folders: Vec<PathBuf>,
@@ -33,12 +60,40 @@ pub struct Found {
     pub alias: Option<String>,
     /// The subfolders and archives on the way to it, without its version's.
     pub steps: Vec<String>,
+    pub code: Option<Code>,
+    /// Its files, and any code among them, are from the Hub.
+    pub is_from_hub: bool,
+    /// From a TorchServe archive.
+    pub label: Option<Label>,
+    pub given: Vec<Given>,
 }
 
 impl Found {
+    /// The name is also a step, by which a reload finds it among its siblings.
+    fn name_after_label(&mut self) {
+        if let Some(label) = self.label.as_ref().filter(|_| self.name.is_none()) {
+            self.name = Some(label.name.clone());
+            self.steps.push(label.name.clone());
+        }
+    }
+
     pub fn script(file: PathBuf) -> Self {
-        let (name, version, folders, own_adapter, alias, steps) = Default::default();
-        Self { name, version, kind: Models::Tensors, file, folders, own_adapter, alias, steps }
+        let (name, version, folders, own_adapter, alias, steps, code, is_from_hub, label, given) =
+            Default::default();
+        Self {
+            name,
+            version,
+            kind: Models::Tensors,
+            file,
+            folders,
+            own_adapter,
+            alias,
+            steps,
+            code,
+            is_from_hub,
+            label,
+            given,
+        }
     }
 }
 
@@ -72,7 +127,7 @@ impl Search<'_> {
         let path = source
             .map(|source| self.store.fetch(source, self.only.map(|_| &needed[..])))
             .transpose()?;
-        let found = match (path, self.weights) {
+        let mut found = match (path, self.weights) {
             (Some(path), weights) if path.is_dir() || is_archive(&path) => {
                 self.search(&path, weights, 0)?
             }
@@ -89,11 +144,71 @@ impl Search<'_> {
             }
             (None, None) => Vec::new(),
         };
-        unsupported::report_missing_program(self.platform.program.as_deref())?;
+        for model in &mut found {
+            model.is_from_hub |= source.is_some_and(|source| source.starts_with("hf://"));
+            model.version = model
+                .version
+                .take()
+                .or(model.label.as_ref().and_then(|label| label.version.clone()));
+        }
+        code::report_missing(
+            self.platform,
+            &Vec::from_iter(found.iter().filter_map(|model| Some(model.code.as_ref()?.dialect))),
+        )?;
         Ok(found)
     }
 
-    /// The models in `weights`, which is a URL, a Hub id, or a path from `folder` or from here.
+    /// `weights` is a URL, a Hub id, or a path from `folder` or from here.
+    fn source_of(&self, weights: &str, revision: Option<&str>, folder: &Path) -> String {
+        let source = match local_weights(weights, folder) {
+            Some(path) => path.display().to_string(),
+            None if is_repository_name(weights) => format!(
+                "hf://{weights}@{}",
+                revision.or(self.platform.revision()).unwrap_or("main")
+            ),
+            None => weights.to_owned(),
+        };
+        tracing::info!("the weights come from {source}");
+        source
+    }
+
+    /// The folder's code, with the weights that it is to load.
+    fn with_weights(
+        &mut self,
+        mut code: Code,
+        weights: Option<&str>,
+        revision: Option<&str>,
+    ) -> Result<Found, Failure> {
+        let mut file = code.folder.clone();
+        match weights {
+            // A DJL handler fetches a Hub id itself.
+            Some(id)
+                if code.dialect == Dialect::Djl
+                    && is_repository_name(id)
+                    && local_weights(id, &file).is_none() =>
+            {
+                code.options.insert("model_id".into(), id.to_owned());
+            }
+            Some(weights) => {
+                let fetched = self.store.fetch(&self.source_of(weights, revision, &file), None);
+                let fetched = fetched.and_then(|path| {
+                    if is_archive(&path) { self.store.unpack(&path) } else { Ok(path) }
+                });
+                let path = fetched.map_err(|failure| {
+                    failure.under(format!("cannot load the weights from {weights}"))
+                })?;
+                file = if path.is_dir() { path } else { path.with_file_name("") };
+                code.options.insert(
+                    "model_id".into(),
+                    std::path::absolute(&file).unwrap_or(file.clone()).display().to_string(),
+                );
+            }
+            None => {}
+        }
+        Ok(Found { kind: Models::Python, code: Some(code), ..Found::script(file) })
+    }
+
+    /// The models in `weights`.
     fn follow(
         &mut self,
         weights: &str,
@@ -101,17 +216,7 @@ impl Search<'_> {
         folder: &Path,
         depth: usize,
     ) -> Result<Vec<Found>, Failure> {
-        let source = match local_weights(weights, folder) {
-            Some(path) => path.display().to_string(),
-            None if is_repository_name(weights) => {
-                format!(
-                    "hf://{weights}@{}",
-                    revision.or(self.platform.revision()).unwrap_or("main")
-                )
-            }
-            None => weights.to_owned(),
-        };
-        tracing::info!("the weights come from {source}");
+        let source = self.source_of(weights, revision, folder);
         let found = match self.store.fetch(&source, None) {
             Ok(path) if path.is_dir() || is_archive(&path) => self.search(&path, None, depth + 1),
             file => file.map(|file| vec![Found::script(file)]),
@@ -123,6 +228,7 @@ impl Search<'_> {
         }
         for model in &mut found {
             model.alias = Some(weights.to_owned());
+            model.is_from_hub |= source.starts_with("hf://");
             // A sole model's steps would be taken for those of the folder that points to it.
             model.steps.retain(|_| model.name.is_some());
         }
@@ -140,7 +246,6 @@ impl Search<'_> {
             return Ok(Vec::new());
         }
         let folder = if path.is_dir() { path.to_owned() } else { self.store.unpack(path)? };
-        unsupported::refuse_code(&folder, self.platform.program.as_deref())?;
         let properties = Properties::read(&folder.join(PROPERTIES_FILE))?;
         let is_here = |weights: &&str| {
             local_weights(weights, &folder)
@@ -152,14 +257,29 @@ impl Search<'_> {
         let kind = checkpoint::kind_in(&folder).filter(|_| !folder.join("model.pt").exists());
 
         let is_elsewhere = weights.is_some() || (is_adapter && kind.is_none());
+        let (archive, config) = (torchserve::find(&folder)?, ServerConfig::read(&folder)?);
+        let code =
+            if archive.is_none() { code::find(&folder, self.platform, &properties)? } else { None };
+        // Its code loads the adapter, if that is what the folder holds.
+        let is_adapter = is_adapter && archive.is_none() && code.is_none();
         let mut found = match weights {
+            _ if let Some(archive) = archive => vec![archive],
+            _ if let Some(code) = code => {
+                vec![self.with_weights(code, weights, properties.get("option.revision"))?]
+            }
             Some(weights) => {
                 self.follow(weights, properties.get("option.revision"), &folder, depth)?
             }
             None if let Some(kind) = kind => vec![Found { kind, ..Found::script(folder.clone()) }],
             None if is_adapter => self.find_base(&folder, depth)?,
+            None if let Some(config) = &config
+                && let Some(found) = self.search_store(&folder, config, depth)? =>
+            {
+                found
+            }
             None => self.search_entries(&folder, depth)?,
         };
+        config.iter().for_each(|config| torchserve::configure(&mut found, config));
         for model in &mut found {
             // A folder that points to weights is stronger than theirs; one that holds them is weaker.
             model
@@ -188,6 +308,39 @@ impl Search<'_> {
         })
     }
 
+    /// `None` if the folder has no archives.
+    fn search_store(
+        &mut self,
+        folder: &Path,
+        config: &ServerConfig,
+        depth: usize,
+    ) -> Result<Option<Vec<Found>>, Failure> {
+        let store = config.store(folder);
+        let all = entries(&store)?
+            .into_iter()
+            .filter(|name| name.ends_with(".mar"))
+            .map(|file| Listed { file, name: None });
+        let (listed, mut found) = (config.listed().unwrap_or(all.collect()), Vec::new());
+        for Listed { file, name } in listed {
+            let path = store.join(Path::new(&file).file_name().unwrap_or_default());
+            if !path.exists() {
+                return Err(Failure::io(
+                    &config.path,
+                    format_args!("it lists {file}, which is not in {}", store.display()),
+                ));
+            }
+            for mut model in self.search(&path, None, depth + 1)? {
+                if let (Some(label), Some(name)) = (&mut model.label, &name) {
+                    (label.name, label.is_fixed) = (name.clone(), true);
+                }
+                found.push(model);
+            }
+        }
+        let are_several = found.len() > 1;
+        found.iter_mut().filter(|_| are_several).for_each(Found::name_after_label);
+        Ok((!found.is_empty()).then_some(found))
+    }
+
     fn search_entries(&mut self, folder: &Path, depth: usize) -> Result<Vec<Found>, Failure> {
         let mut names = entries(folder)?;
         if let Some(only) = self.only.filter(|_| depth == 0) {
@@ -201,7 +354,7 @@ impl Search<'_> {
         if let Some(file) = choose_weights(folder, &files)? {
             return Ok(vec![Found::script(file)]);
         }
-        unsupported::refuse_other_weights(folder, &files)?;
+        refuse_other_weights(folder, &files)?;
         let found =
             self.search_each(folder, subfolders.into_iter().map(|name| (name, name)), depth)?;
         if !found.is_empty() {
@@ -222,7 +375,7 @@ impl Search<'_> {
         for (entry, name) in children {
             match self.search(&folder.join(entry), None, depth + 1)? {
                 found if found.is_empty() => without_model.push(entry),
-                found => groups.push((name, found)),
+                found => groups.push((name, entry.ends_with(".mar"), found)),
             }
         }
         if !groups.is_empty() && !without_model.is_empty() {
@@ -234,11 +387,14 @@ impl Search<'_> {
         }
         let are_several = groups.len() > 1;
         let mut all = Vec::new();
-        for (name, group) in groups {
-            let version = name.parse().ok();
+        for (name, is_labelled, group) in groups {
+            let version = name.parse::<u64>().ok().map(|number| Version::new(&number.to_string()));
             for mut found in group {
+                if is_labelled && are_several {
+                    found.name_after_label();
+                }
                 if version.is_some() && found.version.is_none() {
-                    found.version = version;
+                    found.version = version.clone();
                 } else {
                     found.steps.insert(0, name.to_owned());
                     found.name = found.name.or(are_several.then(|| name.to_owned()));
@@ -281,6 +437,31 @@ fn choose_weights(folder: &Path, files: &[&str]) -> Result<Option<PathBuf>, Fail
             folder,
             format_args!("any of these could be the model: {}", listed(several)),
         )
-        .line("name one model.pt, or give each its own subfolder")),
+        .line("name one model.pt, give each its own subfolder, or add the script that loads them")),
     }
+}
+
+/// For a folder with no weights that berth reads.
+fn refuse_other_weights(folder: &Path, files: &[&str]) -> Result<(), Failure> {
+    let save = "serve the folder that transformers' save_pretrained writes, or add a code/inference.py that loads it";
+    let kinds = [
+        (".safetensors", "these weights have no model.safetensors.index.json", save),
+        (".gguf", "this is a GGUF file, which berth does not read", save),
+        (
+            ".onnx",
+            "this is an ONNX model, which berth does not run",
+            "add a code/inference.py that loads it",
+        ),
+        (
+            ".pkl",
+            "this is a pickle, and no code comes with it",
+            "add a code/inference.py that loads it",
+        ),
+    ];
+    for (ending, problem, fix) in kinds {
+        if let Some(file) = files.iter().find(|file| file.ends_with(ending)) {
+            return Err(Failure::io(&folder.join(file), problem).line(fix));
+        }
+    }
+    Ok(())
 }

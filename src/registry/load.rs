@@ -11,15 +11,17 @@ use parking_lot::Mutex;
 use super::{
     Model,
     checkpoints::{self, Checkpoint},
+    code::{Code, Dialect},
     discover::Found,
     locate::Origin,
     memory::{Budget, Demand, Lease, Share},
-    scripts,
+    python, scripts,
 };
 use crate::{
+    checkpoint::package::{self, Contents},
     config::{Device, Limit, ModelSettings, Models, Settings},
     engine::{self, Lane},
-    error::{Failure, Kind},
+    error::{Error, Failure, Kind},
     handler::Context,
     health::Health,
     metrics::Metrics,
@@ -34,8 +36,9 @@ pub struct Wanted {
 
 /// What has been read of a model before its weights are.
 enum Opened {
-    Script,
+    Tensors(scripts::Source),
     Checkpoint(Checkpoint),
+    Python(Box<python::Plan>),
 }
 
 struct Planned {
@@ -71,18 +74,28 @@ impl Loader {
     pub async fn load(
         &self,
         mut wanted: Vec<Wanted>,
-        files: Store,
+        mut files: Store,
         model_names: &[String],
         replaced: Option<&[Share]>,
     ) -> Result<Vec<Arc<Model>>, Failure> {
-        wanted.sort_by_key(|model| model.found.version);
-        let (mut planned, mut demands, files) = (Vec::new(), Vec::new(), Arc::new(files));
+        wanted.sort_by_key(|model| model.found.version.clone());
+        let (mut planned, mut demands) = (Vec::new(), Vec::new());
         for model in wanted {
-            let settings = self.settings.clone();
-            let (model, demand) = blocking(move || plan(model, &settings)).await?;
+            let (settings, heading) = (self.settings.clone(), cannot_serve(&model, &self.settings));
+            let planning = blocking(move || {
+                plan(model, &settings, &mut files).map(|planned| (planned, files))
+            });
+            let ((model, demand), held) = within(
+                &self.settings.usual.load_timeout,
+                &format!("{heading}: preparing it"),
+                planning,
+            )
+            .await?;
             planned.push(model);
             demands.push(demand);
+            files = held;
         }
+        let files = Arc::new(files);
         let (leases, mut models) = (self.budget.lease(demands, replaced)?, Vec::new());
         for (model, lease) in planned.into_iter().zip(leases) {
             let heading = cannot_serve(&model.wanted, &self.settings);
@@ -103,7 +116,7 @@ impl Loader {
     ) -> Result<Model, Failure> {
         let Planned { wanted: Wanted { found, name, origin }, settings, opened } = planned;
         let (started, share) = (Instant::now(), lease.share.clone());
-        let (device, version) = (share.device, found.version.map(|number| number.to_string()));
+        let (device, version) = (share.device, found.version.as_ref().map(ToString::to_string));
         let metrics = self.metrics.for_model(&name, version.as_deref());
         let context = Context {
             name: name.clone(),
@@ -115,12 +128,13 @@ impl Loader {
             _lease: Box::new(lease),
         };
         let (servable, adapters) = match opened {
-            Opened::Script => (scripts::load(&found, context).await?, None),
+            Opened::Tensors(source) => (scripts::load(&found, source, context).await?, None),
+            Opened::Python(plan) => (plan.load(&found, context).await?, None),
             Opened::Checkpoint(checkpoint) => {
                 checkpoints::load(&found, checkpoint, &share, context, files, model_names).await?
             }
         };
-        tracing::info!(model = name, version = found.version, %device, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
+        tracing::info!(model = name, version, %device, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
         let (Found { file, alias, kind, .. }, _files) = (found, files.clone());
         Ok(Model {
             name,
@@ -141,29 +155,106 @@ impl Loader {
     fn lane(&self, device: Device) -> Result<Lane, Failure> {
         match self.lanes.lock().entry(device) {
             hash_map::Entry::Occupied(lane) => Ok(lane.get().clone()),
-            hash_map::Entry::Vacant(place) => Lane::spawn(device, self.settings.threads)
-                .map(|lane| place.insert(lane).clone())
-                .map_err(|error| Failure::new(format!("cannot start a thread: {error}"))),
+            hash_map::Entry::Vacant(place) => {
+                Ok(place.insert(Lane::spawn(device, self.settings.threads)?).clone())
+            }
         }
     }
 }
 
-fn plan(wanted: Wanted, server: &Settings) -> Result<(Planned, Demand), Failure> {
-    let Wanted { found, name, origin } = &wanted;
-    let settings = server.for_model(&found.folders, found.kind, origin.takes_adapter_flags)?;
+fn plan(
+    mut wanted: Wanted,
+    server: &Settings,
+    store: &mut Store,
+) -> Result<(Planned, Demand), Failure> {
+    let heading = cannot_serve(&wanted, server);
+    let Wanted { found, name, origin } = &mut wanted;
+    let settings_of = |found: &Found| {
+        server.for_model(&found.folders, &found.given, found.kind, origin.takes_adapter_flags)
+    };
+    let mut settings = settings_of(found)?;
+    let mut device = engine::choose_device(settings.device, server.require_gpu)?;
+    let mut open = |found: &Found, settings: &ModelSettings| {
+        open(found, name, &mut device, settings, server, store)
+    };
+    let opened = match open(found, &settings) {
+        Err(failure)
+            if failure.kind() == Kind::Unimplemented
+                && (settings.python.wants_pipeline || settings.text.task.is_some()) =>
+        {
+            tracing::info!(model = *name, reason = %Error::from(failure.clone()), "a transformers pipeline runs it");
+            (found.kind, found.code) =
+                (Models::Python, Some(Code::built_in(Dialect::Pipeline, &found.file, &found.file)));
+            settings = settings_of(found)?;
+            open(found, &settings)
+                .map_err(|other| failure.line(format!("nor can transformers run it: {other}")))
+        }
+        Err(failure) if failure.kind() == Kind::Unimplemented => {
+            Err(failure.line("to run it with transformers, in Python, set --pipeline or HF_TASK"))
+        }
+        opened => opened,
+    };
+    let (demand, opened) = opened.map_err(|failure| failure.under(heading))?;
     for origin in settings.layers.without_effect_on(found.kind) {
-        tracing::warn!(model = name, "{origin} has no effect on this kind of model");
+        tracing::warn!(model = *name, "{origin} has no effect on this kind of model");
     }
-    let device = engine::choose_device(settings.device, server.require_gpu)?;
-    let (demand, opened) = match found.kind {
-        Models::Tensors => (scripts::demand(name, &found.file, device), Opened::Script),
-        _ => {
-            let checkpoint = Checkpoint::open(found, &settings)
-                .map_err(|failure| failure.under(cannot_serve(&wanted, server)))?;
-            (checkpoint.demand(name, &settings, device), Opened::Checkpoint(checkpoint))
+    if let Some((_, origin)) =
+        settings.python.usual_workers.as_ref().filter(|_| found.kind != Models::Python)
+    {
+        tracing::warn!(
+            model = *name,
+            "{origin} has no effect: one copy of the model serves every request, on --threads threads"
+        );
+    }
+    Ok((Planned { wanted, settings, opened }, demand))
+}
+
+/// Reads what comes before the weights. A compiled model may turn out to be for the CPU.
+fn open(
+    found: &Found,
+    name: &str,
+    device: &mut Device,
+    settings: &ModelSettings,
+    server: &Settings,
+    store: &mut Store,
+) -> Result<(Demand, Opened), Failure> {
+    let mut in_python = |code: &Code, device| {
+        python::Plan::new(code, found, name, device, settings, server, store).map(Box::new)
+    };
+    if let Some(code) = &found.code {
+        return in_python(code, *device).map(|plan| (plan.demand(), Opened::Python(plan)));
+    }
+    if found.kind != Models::Tensors {
+        if settings.python.wants_pipeline {
+            return Err(Failure::new("--pipeline is set").of_kind(Kind::Unimplemented));
+        }
+        let checkpoint = Checkpoint::open(found, settings)?;
+        return Ok((checkpoint.demand(name, settings, *device), Opened::Checkpoint(checkpoint)));
+    }
+    let source = match package::inspect(&found.file)? {
+        Contents::Script => scripts::Source::Script,
+        Contents::Compiled(package) => {
+            let wanted = if package.is_for_gpu {
+                settings.device.or(Some(Device::Cuda(0)))
+            } else {
+                settings.device.or(Some(Device::Cpu))
+            };
+            *device = engine::choose_device(wanted, server.require_gpu)?;
+            if package.is_for_gpu != (*device != Device::Cpu) {
+                return Err(Failure::new(format!(
+                    "it was compiled for another kind of device than {device}"
+                )));
+            }
+            scripts::Source::Compiled(package)
+        }
+        Contents::Exported => {
+            let folder = crate::handler::python::absolute(&found.file).with_file_name("");
+            let plan =
+                in_python(&Code::built_in(Dialect::Exported, &found.file, &folder), *device)?;
+            return Ok((plan.demand(), Opened::Tensors(scripts::Source::Exported(plan))));
         }
     };
-    Ok((Planned { wanted, settings, opened }, demand))
+    Ok((scripts::demand(name, found, settings, *device), Opened::Tensors(source)))
 }
 
 fn cannot_serve(Wanted { found, name, origin }: &Wanted, settings: &Settings) -> String {

@@ -33,6 +33,12 @@ impl Origin {
             .steps
             .first()
             .filter(|_| !is_packed && settings.platform.weights_source().is_none())
+            // An archive in a store may be named otherwise than its file.
+            .filter(|&first| {
+                found.label.is_none()
+                    || found.name.is_none()
+                    || (found.name.as_ref() == Some(first) && found.steps.len() != 1)
+            })
             .cloned();
         let has_siblings = found.name.is_some() && found.name != entry && !found.steps.is_empty();
         Self { url: None, entry, has_siblings, takes_adapter_flags }
@@ -108,7 +114,7 @@ fn search(
             .only
             .map_or(source.to_owned(), |entry| format!("{}/{entry}", source.trim_end_matches('/')));
         return Err(Failure::new(format!("there is no model in {place}")).line(
-            "a model is a Hugging Face checkpoint, or a TorchScript file: model.pt, or a folder's only .pt or .pth",
+            "a model is a Hugging Face checkpoint, a folder with code/inference.py, a .mar, or a folder's model.pt or only .pt, .pth or .pt2",
         ));
     }
     Ok(found)

@@ -143,7 +143,7 @@ impl Budget {
 
     fn capacity(&self, device: Device) -> Option<u64> {
         match device {
-            Device::Cpu => self.limit.map(|limit| limit.0).or_else(host_memory),
+            Device::Cpu => host_capacity(self.limit),
             Device::Cuda(index) => engine::free_gpu_memory(index),
         }
     }
@@ -235,6 +235,10 @@ fn free_now(device: Device, capacity: u64) -> Option<u64> {
         Device::Cpu => resident_memory().map(|resident| capacity.saturating_sub(resident.0)),
         Device::Cuda(index) => engine::free_gpu_memory(index),
     }
+}
+
+pub fn host_capacity(limit: Option<Size>) -> Option<u64> {
+    limit.map(|limit| limit.0).or_else(host_memory)
 }
 
 pub fn resident_memory() -> Option<Size> {

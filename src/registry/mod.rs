@@ -4,14 +4,17 @@ pub mod access;
 mod adapters;
 mod changes;
 mod checkpoints;
+mod code;
 mod discover;
 mod index;
 mod load;
 mod locate;
 mod memory;
+mod python;
+mod sample;
 mod scripts;
 mod start;
-mod unsupported;
+mod torchserve;
 
 use std::{collections::BTreeMap, ops::Bound, path::PathBuf, sync::Arc};
 

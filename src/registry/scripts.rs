@@ -1,25 +1,31 @@
-//! Loads and warms a TorchScript model.
+//! Loads and warms a model of tensors: TorchScript, an AOTInductor package or an exported program.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{
     discover::{Found, entries},
     memory::{Demand, Want},
+    python, sample,
 };
 use crate::{
-    checkpoint::{Labels, vision},
+    checkpoint::{Labels, package::Package, vision},
     codec::{self, CsvHeader, Format},
     config::{Device, ImageSettings, InvocationsFormat, ModelSettings},
+    engine::{CompiledModule, Fault, Lane, ScriptModule},
     error::Failure,
-    handler::{Context, Preprocessor, TensorModel, VisionModel},
+    handler::{Context, Preprocessor, TensorModel, VisionModel, python::ExportedModule},
     servable::{Request, Servable},
     task::{Scoring, Task},
+    tensor::HostTensor,
 };
 
 /// A module's code, and what the server keeps about it.
 const MODULE_OVERHEAD: u64 = 1 << 20;
 
-pub fn demand(name: &str, file: &Path, device: Device) -> Demand {
+pub fn demand(name: &str, found: &Found, settings: &ModelSettings, device: Device) -> Demand {
+    let takes_images = read_image_settings(found, settings).is_ok_and(|images| images.is_some());
+    // Such a model is kept in an optimised form too.
+    let (file, copies) = (&found.file, 1 + u64::from(takes_images && device == Device::Cpu));
     // The file is a zip, which somebody may have compressed.
     let unpacked = || {
         let mut archive = zip::ZipArchive::new(std::fs::File::open(file).ok()?).ok()?;
@@ -27,7 +33,7 @@ pub fn demand(name: &str, file: &Path, device: Device) -> Demand {
             .map(|index| Some(archive.by_index_raw(index).ok()?.size().min(1 << 40)));
         sizes.sum::<Option<u64>>()
     };
-    let weights = unpacked().unwrap_or(0) + MODULE_OVERHEAD;
+    let weights = copies * unpacked().unwrap_or(0) + MODULE_OVERHEAD;
     Demand {
         name: name.to_owned(),
         device,
@@ -38,11 +44,72 @@ pub fn demand(name: &str, file: &Path, device: Device) -> Demand {
     }
 }
 
-pub async fn load(found: &Found, context: Context) -> Result<Box<dyn Servable>, Failure> {
+pub enum Source {
+    Script,
+    Compiled(Package),
+    Exported(Box<python::Plan>),
+}
+
+/// `image` is an input as it will be prepared, if the model takes images.
+async fn open(
+    source: Source,
+    file: PathBuf,
+    image: Option<HostTensor>,
+    mut context: Context,
+) -> Result<TensorModel, Failure> {
+    match source {
+        Source::Script => {
+            let open = move |context: &Context| {
+                let loaded = ScriptModule::load(&file, context.device, context.lane.threads);
+                let mut module = loaded.map_err(|fault| explain(&fault, &file))?;
+                if let Some(image) = image.filter(|_| context.device == Device::Cpu) {
+                    module.optimise_for(&image);
+                }
+                Ok(Box::new(module) as _)
+            };
+            TensorModel::load("pytorch_torchscript", open, context).await
+        }
+        Source::Compiled(package) => {
+            if package.fatal_index.is_some() && package.inputs.len() > 1 {
+                tracing::warn!(
+                    model = context.name,
+                    "an index that is out of range for one of its shorter tables would end the process"
+                );
+            }
+            let open = move |context: &Context| {
+                Ok(Box::new(CompiledModule::load(
+                    &file,
+                    package,
+                    context.device,
+                    context.lane.threads,
+                )?) as _)
+            };
+            TensorModel::load("pytorch_aotinductor", open, context).await
+        }
+        Source::Exported(plan) => {
+            context.lane = Lane::spawn("python", 1)?;
+            let platform = plan.platform;
+            let open = move |context: &Context| {
+                Ok(Box::new(ExportedModule::load(
+                    plan.launch,
+                    context.settings.python.timeout.clone(),
+                )?) as _)
+            };
+            TensorModel::load(platform, open, context).await
+        }
+    }
+}
+
+pub async fn load(
+    found: &Found,
+    source: Source,
+    context: Context,
+) -> Result<Box<dyn Servable>, Failure> {
     let settings = context.settings.clone();
     let images = read_image_settings(found, &settings)?;
     refuse_text_settings(found, &settings, images.is_some())?;
-    let mut model = TensorModel::load(found.file.clone(), context).await?;
+    let image = images.as_ref().map(|(preprocessor, _)| preprocessor.blank(None)).transpose()?;
+    let mut model = open(source, found.file.clone(), image, context).await?;
     let sample = settings
         .sample
         .as_deref()
@@ -63,7 +130,9 @@ fn read_image_settings(
 ) -> Result<Option<(Preprocessor, Option<Labels>)>, Failure> {
     let task =
         settings.text.task.as_deref().and_then(Task::named).filter(|task| task.takes_images());
-    let saved = vision::read_preprocessor(&found.folders)?;
+    // TorchServe's own handler reads no such file.
+    let saved =
+        if found.label.is_some() { None } else { vision::read_preprocessor(&found.folders)? };
     if task.is_none() && saved.is_none() && settings.images == ImageSettings::default() {
         return Ok(None);
     }
@@ -108,30 +177,39 @@ fn refuse_text_settings(
     Ok(())
 }
 
-/// `sample` is JSON, or the name of a file beside the model, beside its settings, or from here.
 fn read_sample(
     sample: &str,
     found: &Found,
     settings: &ModelSettings,
     model: &TensorModel,
 ) -> Result<Request, Failure> {
-    let (format, body) = if sample.starts_with(['[', '{']) {
-        (Format::Json, sample.as_bytes().to_vec())
-    } else {
-        let own = found.file.with_file_name("");
-        let mut beside = [&own].into_iter().chain(&found.folders).map(|folder| folder.join(sample));
-        let path =
-            beside.find(|path| path.exists()).unwrap_or_else(|| Path::new(sample).to_owned());
-        let body = std::fs::read(&path)
-            .map_err(|error| Failure::io(&path, error).under("cannot read its sample"))?;
-        let format = path
-            .extension()
-            .and_then(|extension| Format::from_extension(&extension.to_string_lossy()));
-        (format.unwrap_or(Format::Json), body)
-    };
+    let (body, extension) = sample::read(sample, found)?;
+    let format = Format::from_extension(&extension).unwrap_or(Format::Json);
     let header = CsvHeader { names: settings.csv_header.as_deref(), is_present: false };
-    let decoded = codec::decode_for(model, format, &body.into(), header);
+    let decoded = codec::decode_for(model, format, &body, header);
     Ok(decoded
         .map_err(|error| Failure::new("its sample is not a valid request").line(error))?
         .request)
+}
+
+fn explain(fault: &Fault, file: &Path) -> Failure {
+    let mut start = [0];
+    let is_pickle = std::fs::File::open(file)
+        .and_then(|mut file| std::io::Read::read_exact(&mut file, &mut start))
+        .is_ok()
+        && start == [0x80];
+    let cause = fault.to_string();
+    // The rest is libtorch's advice to its own developers.
+    let failure = Failure::new(cause.split(". This is an internal").next().unwrap_or(&cause));
+    failure.of_kind(fault.kind()).line(match fault {
+        Fault::OutOfMemory => "use a device with more memory",
+        _ if is_pickle || cause.contains("constants.pkl") => {
+            "it holds a state dict or a pickle, not TorchScript, and no code comes with it; add a code/inference.py whose model_fn loads it, or save the model with torch.export.save or torch.jit.trace"
+        }
+        _ if cause.contains("open file failed") => "check that it is there, and that this user can read it",
+        _ if cause.contains("PytorchStreamReader") || cause.contains("PyTorchStreamReader") => {
+            "it is damaged, cut short, a Git LFS pointer or not TorchScript; a model comes from torch.jit.save, and an archive ends in .tar.gz, .tar or .zip"
+        }
+        _ => "it must be TorchScript with a forward method, using only the operators of PyTorch 2.15 itself",
+    })
 }

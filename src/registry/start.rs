@@ -38,7 +38,9 @@ pub async fn load_all(
     let (names, default) = name_models(&found, settings)?;
     // With no model that could take them, the flags are an error on the first.
     let can_take = |name: &String| {
-        found.iter().zip(&names).any(|(model, own)| own == name && model.kind != Models::Tensors)
+        found.iter().zip(&names).any(|(model, own)| {
+            own == name && [Models::Decoder, Models::Encoder].contains(&model.kind)
+        })
     };
     let takers: Vec<String> = match default.as_ref().filter(|name| can_take(name)) {
         Some(name) => vec![name.clone()],
@@ -81,12 +83,23 @@ fn name_models(
         );
     }
     let name = |model: &Found| {
-        given.filter(|_| is_sole).or(model.name.as_ref()).map_or("model".into(), String::clone)
+        let [fixed, labelled] = [true, false].map(|is_fixed| {
+            model.label.as_ref().filter(|label| label.is_fixed == is_fixed).map(|label| &label.name)
+        });
+        let name = model
+            .name
+            .as_ref()
+            .filter(|_| !is_sole)
+            .or(fixed)
+            .or(given.filter(|_| is_sole))
+            .or(model.name.as_ref())
+            .or(labelled);
+        name.map_or("model".into(), String::clone)
     };
     let names: Vec<String> = found.iter().map(name).collect();
     let mut files = HashMap::new();
     for (model, name) in found.iter().zip(&names) {
-        if let Some(other) = files.insert((name, model.version), &model.file) {
+        if let Some(other) = files.insert((name, &model.version), &model.file) {
             return Err(Failure::new(format!("two models would be named {name:?}"))
                 .line(other.display())
                 .line(model.file.display()));

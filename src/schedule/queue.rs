@@ -75,6 +75,10 @@ impl<T: Waiting> Queue<T> {
         self.waiting.push_back(request);
     }
 
+    pub fn put_back(&mut self, request: T) {
+        self.waiting.push_front(request);
+    }
+
     /// Drops the requests that nobody wants any more, and takes a batch if one is due.
     pub fn next(&mut self, now: Instant) -> Next<T> {
         self.waiting.retain(|waiting| waiting.is_wanted(now));

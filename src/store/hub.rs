@@ -32,7 +32,8 @@ const FILES_AT_ONCE: usize = 4;
 /// Tries in a row that bring no bytes.
 const TRIES: u32 = 4;
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
-const SMALL_FILES: [&str; 5] = [".json", ".jinja", ".txt", ".toml", ".properties"];
+const SMALL_FILES: [&str; 7] =
+    [".model", ".spm", ".json", ".jinja", ".txt", ".toml", ".properties"];
 /// The first kind of weights that a repository has is the only one fetched.
 const WEIGHTS: [(&str, &str); 4] =
     [("model", ".safetensors"), ("pytorch_model", ".bin"), ("", ".pt"), ("", ".pth")];

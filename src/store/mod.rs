@@ -161,6 +161,15 @@ impl Store {
         })
     }
 
+    /// A folder that `fill` has filled, now or for an earlier call with the same `identity`.
+    pub fn made(
+        &mut self,
+        identity: &str,
+        fill: impl FnOnce(&Path) -> Result<(), Failure>,
+    ) -> Result<PathBuf, Failure> {
+        self.cached(identity, |staging| fill(&staging.files()))
+    }
+
     fn cached(
         &mut self,
         identity: &str,

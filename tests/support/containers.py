@@ -15,7 +15,7 @@ from support.server import ROOT, Client, wait_until
 # Whichever test asks for the image first also waits for it to be made.
 TIME_TO_BUILD = pytest.mark.timeout(1200)
 
-BASE = "berth-base-runtime"
+BASE, PYTHON_BASE = "berth-base-runtime", "berth-base-python"
 NO_METADATA = ["--env", "AWS_EC2_METADATA_DISABLED=true"]
 
 
@@ -106,3 +106,12 @@ def store(image, network, start):
     client.create_bucket(Bucket="models")
     access = as_flags(s3.CREDENTIALS | {"AWS_ENDPOINT_URL": "http://s3:9000"})
     return client, [f"--network={network}", *access]
+
+
+@pytest.fixture(scope="session")
+def python_image(image):
+    if "BERTH_TEST_IMAGE" not in os.environ:
+        subprocess.run([ROOT / "docker/make-base.sh", "python", PYTHON_BASE], check=True)
+        make = ["make", "image-python", f"IMAGE={image}", f"PYTHON_BASE={PYTHON_BASE}"]
+        subprocess.run(make, cwd=ROOT, check=True)
+    return f"{image}-python"

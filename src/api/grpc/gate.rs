@@ -140,7 +140,9 @@ impl From<Error> for Status {
             Kind::TooLarge | Kind::OutOfMemory => Code::ResourceExhausted,
             Kind::Unavailable | Kind::Full => Code::Unavailable,
             Kind::Deadline => Code::DeadlineExceeded,
-            Kind::Internal => Code::Internal,
+            Kind::Handler(..500) | Kind::Unimplemented => Code::InvalidArgument,
+            Kind::Handler(507) => Code::ResourceExhausted,
+            Kind::Internal | Kind::Handler(_) => Code::Internal,
         };
         let mut status = Self::new(code, shortened(&error.message, MAX_MESSAGE));
         status.set_source(Arc::new(error));

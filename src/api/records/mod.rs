@@ -1,6 +1,7 @@
 //! `/invocations` for a body of records, as a batch transform job sends it: N lines in, N lines
 //! out, whatever the model.
 
+mod hosted;
 mod requests;
 mod rows;
 
@@ -41,6 +42,7 @@ pub fn format_of(state: &State, model: &Model, content_type: &ContentType) -> Op
     let (is_job, settings) = (state.settings.platform.is_batch_job, &model.settings.records);
     content_type.format.filter(|format| match format {
         Format::Npy => false,
+        _ if model.settings.python.takes_whole_bodies && model.kind == Models::Python => false,
         Format::Json => is_job,
         Format::JsonLines => is_job || settings.marks,
         Format::Csv => {
@@ -94,8 +96,14 @@ impl Job {
     ) -> Result<HttpResponse> {
         let default =
             self.target.state.settings.default_accept.filter(|&format| format != Format::Npy);
+        // A script that is asked for nothing has always answered in JSON.
+        let usual = if self.target.model.kind == Models::Python && self.format == Format::Csv {
+            Format::Json
+        } else {
+            self.format
+        };
         let chosen = Accept::parse(accept)?
-            .choose(default.unwrap_or(self.format), |format| format != Format::Npy)?;
+            .choose(default.unwrap_or(usual), |format| format != Format::Npy)?;
         let (format, model) = (self.format, self.target.model.clone());
         let split =
             move |body: Bytes| Self::split(&body, 0, &model, &Layout::new(format, has_header));
@@ -134,13 +142,22 @@ impl Job {
         let ModelSettings { records: settings, csv_header, .. } = &model.settings;
         let (text, spoiled) = records::decode_text(bytes, offset, settings.marks)?;
         let takes = match (model.kind, model.servable.performer()) {
-            (Models::Tensors, _) => Cells::Numbers,
+            (Models::Tensors | Models::Python, _) => Cells::Numbers,
             (_, Some(model)) if model.task(None).needs_pairs() => Cells::Pair,
             (_, Some(_)) => Cells::TextOrPair,
             (_, None) => Cells::Text,
         };
         let header = CsvHeader { names: csv_header.as_deref(), is_present: layout.has_header };
         let mut sheet = match layout.format {
+            // A script reads its own cells.
+            Format::Csv
+                if model.kind == Models::Python
+                    && csv_header.is_none()
+                    && !layout.has_header
+                    && !settings.chooses_columns() =>
+            {
+                Sheet::from_plain(&text)
+            }
             Format::Csv => Sheet::from_csv(
                 &text,
                 Expected { header, settings, takes, has_tabs: layout.has_tabs },
@@ -170,6 +187,9 @@ impl Job {
             Some(task) if !task.takes_images() || holds_images(&sheet) => {
                 self.answer_tasks(task, &mut sheet, reply_format).await?
             }
+            _ if self.target.model.kind == Models::Python => {
+                self.answer_in_python(&mut sheet, reply_format).await?
+            }
             _ if self.target.model.kind == Models::Decoder => {
                 self.answer_prompts(&mut sheet, reply_format).await?
             }
@@ -198,8 +218,10 @@ impl Job {
     /// Marks the record, or fails the body, if the fault is the record's own.
     fn blame(&self, line: usize, error: Error) -> Result<Content> {
         // An undeclared header would be marked in every file, and shift nothing, but hide a mistake.
-        let is_own = matches!(error.kind, Kind::BadInput | Kind::NotFound | Kind::TooLarge)
-            || (error.kind == Kind::StrayHeader && line > 1);
+        let is_own = matches!(
+            error.kind,
+            Kind::BadInput | Kind::NotFound | Kind::TooLarge | Kind::Handler(..=500)
+        ) || (error.kind == Kind::StrayHeader && line > 1);
         match is_own && self.target.model.settings.records.marks {
             true => Ok(Content::Bad(error)),
             false => Err(error.at(format_args!("line {line}"))),

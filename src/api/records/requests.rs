@@ -22,7 +22,7 @@ use crate::{
 
 /// A line of JSON, or the input cells of another.
 #[derive(Clone)]
-enum Line {
+pub(super) enum Line {
     Json(String),
     Cells(Vec<String>),
 }
@@ -38,7 +38,7 @@ impl Line {
 
 impl Job {
     /// Sequences are never padded, so there is nothing to gain by sorting them here.
-    async fn answer_each(
+    pub(super) async fn answer_each(
         &self,
         sheet: &mut Sheet,
         answer: impl AsyncFn(Line) -> Result<Vec<u8>>,
@@ -46,9 +46,7 @@ impl Job {
         let is_csv = sheet.columns.is_some();
         let answers = stream::iter(&mut sheet.records).map(async |record| {
             let line = match &record.content {
-                Content::Input(cell) if is_csv => {
-                    Line::Cells(vec![cell.trim_matches('"').to_owned()])
-                }
+                Content::Input(cell) if is_csv => Line::Cells(vec![cell.clone()]),
                 Content::Input(json) => Line::Json(json.clone()),
                 Content::Texts(texts) => Line::Cells(texts.clone()),
                 _ => return Ok(()),
@@ -106,7 +104,7 @@ impl Job {
                 let item = match line {
                     Line::Json(text) => return pipeline::decode(codec::parse_json(&text)?, style),
                     Line::Cells(cells) if style.takes_images => {
-                        Some(images::from_bytes(cells.concat().into())?)
+                        Some(images::from_bytes(cells.concat().replace('"', "").into())?)
                     }
                     Line::Cells(cells) => pipeline::item_of(cells),
                 };

@@ -131,7 +131,7 @@ fn read_family(config: &JsonFile) -> Result<(Family, &'static str), Failure> {
         .find(|(_, class, kind)| name.eq_ignore_ascii_case(class) || name == *kind);
     known.map(|(family, class, _)| (family, class)).ok_or_else(|| {
         config
-            .refuse(format_args!("the architecture {name} is not implemented"))
+            .lack(format_args!("the architecture {name} is not implemented"))
             .line(format!("berth runs {}", listed(FAMILIES.map(|(_, class, _)| class))))
             .line(format!("and encoders of the types {}", listed(encoder::model_types())))
             .line("another model can be served, for tensors only, as a TorchScript trace")
@@ -162,7 +162,7 @@ fn read_layers(
                     && index >= config.or("max_window_layers", 28)?
             }
             (_, Some(other)) => {
-                return Err(config.refuse(format_args!(
+                return Err(config.lack(format_args!(
                     "layer_types: {other} is not implemented for this architecture"
                 )));
             }

@@ -37,7 +37,7 @@ impl Rope {
             scaling.or("partial_rotary_factor", config.or("partial_rotary_factor", 1.0)?)?;
         if share != 1.0 || !head_size.is_multiple_of(2) {
             return Err(config
-                .refuse("a partial_rotary_factor, or an odd head_dim, is not implemented")
+                .lack("a partial_rotary_factor, or an odd head_dim, is not implemented")
                 .line("serve a checkpoint that rotates whole heads"));
         }
         const ORIGINAL: &str = "original_max_position_embeddings";
@@ -74,7 +74,7 @@ impl Rope {
             "longrope" => rope.apply_longrope(&scaling, factor, original)?,
             other => {
                 return Err(config
-                    .refuse(format_args!("the RoPE scaling {other} is not implemented"))
+                    .lack(format_args!("the RoPE scaling {other} is not implemented"))
                     .line("berth has default, linear, dynamic, llama3, yarn and longrope"));
             }
         }

@@ -54,7 +54,7 @@ impl Architecture {
     pub(super) fn read(config: &JsonFile) -> Result<Self, Failure> {
         let (family, class) = family_of(config).ok_or_else(|| {
             config
-                .refuse("this architecture is not implemented as an encoder")
+                .lack("this architecture is not implemented as an encoder")
                 .line(format!("berth has {}", crate::error::listed(super::model_types())))
         })?;
         let is_relative =

@@ -121,7 +121,7 @@ impl Chain {
                 if let Some(name) =
                     config.get::<String>(key)?.filter(|name| name != "sentence_embedding")
                 {
-                    return Err(config.refuse(format_args!("{key} = {name} is not implemented")));
+                    return Err(config.lack(format_args!("{key} = {name} is not implemented")));
                 }
             }
             let own = Tensors::map_checkpoint(folder)?.by_name.into_iter();

@@ -76,7 +76,7 @@ impl TaskKit {
             Some(task) => task,
             None => {
                 return Err(config
-                    .refuse(format_args!(
+                    .lack(format_args!(
                         "the architecture {} is not implemented",
                         class.unwrap_or_default()
                     ))
@@ -155,6 +155,9 @@ impl TaskKit {
             let is_like_base = head == Head::of(self.task) && count == self.labels.names.len();
             if config.is_set("id2label") || config.is_set("problem_type") || !is_like_base {
                 kit.labels = Arc::new(Labels::read(&config, count)?);
+            }
+            if kit.task == Task::Ranking && count > 1 {
+                kit.task = Task::TextClassification;
             }
         }
         kit.lexicon = self.lexicon.of_adapter(folder)?.map_or(kit.lexicon, Arc::new);

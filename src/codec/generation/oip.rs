@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Exchange, Fields, Heading, Reply, Whole, by_adapter, finish_reason, options};
 use crate::{
-    codec::strings,
+    codec::{strings, v2::Wanted},
     error::{Error, Result},
     generation::{Completion, Options, Prompt, Token},
 };
@@ -97,7 +97,7 @@ pub fn infer(
         return Err(Error::bad_input(format!("this model takes one BYTES input, {INPUT}")));
     };
     let (texts, mut shape) = (input.texts()?, input.shape);
-    let is_binary = strings::wants_binary(&mut fields, OUTPUT)?;
+    let wanted = Wanted::take(&mut fields, Some(OUTPUT))?;
     let options = read_options(&mut fields)?;
     shape.extend((options.n > 1).then_some(options.n));
     let parts =
@@ -107,19 +107,19 @@ pub fn infer(
         model: None,
         parts,
         is_streamed: false,
-        reply: Box::new(Inferred { shape, is_binary }),
+        reply: Box::new(Inferred { shape, wanted }),
     })
 }
 
 struct Inferred {
     shape: Vec<usize>,
-    is_binary: bool,
+    wanted: Wanted,
 }
 
 impl Reply for Inferred {
     fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Result<Whole> {
         let texts = completions.into_iter().map(|completion| completion.text).collect();
-        Ok(strings::write(heading, OUTPUT, &self.shape, texts, self.is_binary))
+        strings::write(heading, OUTPUT, &self.shape, texts, &self.wanted)
     }
 }
 

@@ -50,12 +50,6 @@ impl Reply for Predictions {
     }
 }
 
-/// Whether a v2 body has BYTES, and not numbers.
-pub fn has_strings(body: &[u8], json_length: Option<usize>) -> bool {
-    memchr::memmem::find(&body[..json_length.unwrap_or(usize::MAX).min(body.len())], br#""BYTES""#)
-        .is_some()
-}
-
 pub fn infer(
     body: &Bytes,
     json_length: Option<usize>,
@@ -88,26 +82,20 @@ pub fn infer(
             ));
         }
     };
-    let is_binary = strings::wants_binary(&mut fields, OUTPUT)?;
-    Exchange::new(items, true, fields, Purpose::Own, Inferred { is_binary })
+    // A model of images may have outputs of its own.
+    let wanted = v2::Wanted::take(&mut fields, (!takes_images).then_some(OUTPUT))?;
+    Exchange::new(items, true, fields, Purpose::Own, Inferred { wanted })
 }
 
 struct Inferred {
-    is_binary: bool,
+    wanted: v2::Wanted,
 }
 
 impl Reply for Inferred {
     fn whole(&self, heading: &Heading, answers: Answers) -> Result<(Whole, u64)> {
         let are_numbers = answers.iter().all(|(task, _)| gives_numbers(*task));
         if let Some(numbers) = are_numbers.then(|| joined(&answers)).flatten() {
-            let heading = v2::Heading {
-                model_name: &heading.model,
-                model_version: heading.version.as_deref(),
-                id: &heading.id,
-            };
-            let (encoded, json_length) =
-                v2::encode(&heading, &numbers, &v2::Wanted::all(self.is_binary))?;
-            return Ok((Whole { body: encoded.body, json_length }, encoded.non_finite));
+            return v2::encode(heading, &numbers.named(), &self.wanted);
         }
         let (mut texts, mut non_finite) = (Vec::new(), 0);
         for (_, answer) in &answers {
@@ -117,6 +105,6 @@ impl Reply for Inferred {
             non_finite += encoded.non_finite;
             texts.push(String::from_utf8_lossy(&encoded.body).into_owned());
         }
-        Ok((strings::write(heading, OUTPUT, &[texts.len()], texts, self.is_binary), non_finite))
+        Ok((strings::write(heading, OUTPUT, &[texts.len()], texts, &self.wanted)?, non_finite))
     }
 }

@@ -54,7 +54,9 @@ impl Exchange {
         purpose: Purpose,
         reply: impl Reply + 'static,
     ) -> Result<Self> {
-        if !(1..=MAX_ITEMS).contains(&items.len()) {
+        // A search with no hits has nothing to rank.
+        let least = usize::from(purpose != Purpose::Ranking);
+        if !(least..=MAX_ITEMS).contains(&items.len()) {
             return Err(Error::bad_input(format!(
                 "the request has {} inputs, and needs 1 to {MAX_ITEMS}",
                 items.len()

@@ -1,6 +1,6 @@
 //! Each task's parameters, under the names that transformers and its servers give them.
 
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 
 use crate::{
     codec::Fields,
@@ -34,6 +34,29 @@ pub fn read(mut fields: Fields, task: Task) -> Result<Options> {
     fields.take::<Value>("batch_size")?;
     let options = Options { cut: read_cut(&mut fields)?, work: read_work(&mut fields, task)? };
     fields.finish().map(|()| options)
+}
+
+/// Refuses default parameters that would fail every request. Adapters may bring other tasks.
+pub fn check_defaults(defaults: &Map<String, Value>, task: Task) -> Result<()> {
+    let mut fields = Fields::of(json!({"candidate_labels": "any"}))?;
+    fields.fall_back_on(defaults);
+    read_cut(&mut fields)?;
+    read_work(&mut fields, task)?;
+    read_tagging(&mut fields).map(drop)
+}
+
+/// About how many times these parameters make the server go through each text.
+pub fn repeats(fields: &Fields, task: Option<Task>) -> usize {
+    let count = match (fields.peek("candidate_labels"), task) {
+        (Some(Value::Array(labels)), _) => labels.len(),
+        (Some(Value::String(labels)), _) => labels.split(',').count(),
+        // Each mask also takes a score for the whole vocabulary.
+        (_, Some(Task::FillMask)) => {
+            fields.peek("top_k").and_then(Value::as_f64).unwrap_or(0.0).max(16.0) as usize
+        }
+        _ => 1,
+    };
+    count.clamp(1, MAX_CHOICES)
 }
 
 fn choice<T: Copy>(fields: &mut Fields, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
@@ -120,7 +143,7 @@ fn read_classifying(fields: &mut Fields, usual: Top) -> Result<Work> {
                 usual
             }
         }
-        Some(count) if count == EVERY_LABEL => Top::Best(usize::MAX),
+        Some(count) if count == EVERY_LABEL || count.is_null() => Top::Best(usize::MAX),
         Some(count) => {
             let count = count.as_u64().filter(|&count| count > 0);
             Top::Best(count.ok_or_else(|| {

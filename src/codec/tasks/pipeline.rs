@@ -20,7 +20,6 @@ pub const PAIRS: [[&str; 2]; 2] = [["text", "text_pair"], ["question", "context"
 #[derive(Clone, Copy)]
 pub struct Style {
     pub takes_images: bool,
-    pub shape: InvocationsFormat,
     pub purpose: Purpose,
     pub format: Format,
     /// The reply is one line of a longer one.
@@ -37,7 +36,7 @@ impl Style {
         } else {
             Purpose::Own
         };
-        Self { takes_images: task.takes_images(), shape, purpose, format, is_record: false }
+        Self { takes_images: task.takes_images(), purpose, format, is_record: false }
     }
 }
 
@@ -162,7 +161,7 @@ struct Shaped {
 }
 
 impl Reply for Shaped {
-    fn whole(&self, _: &Heading, mut answers: Answers) -> Result<(Whole, u64)> {
+    fn whole(&self, _: &Heading, answers: Answers) -> Result<(Whole, u64)> {
         let mut writer = Writer::default();
         match self.style.format {
             Format::Csv => return self.table(&answers),
@@ -179,9 +178,6 @@ impl Reply for Shaped {
                 return Ok((Whole { body, json_length: None }, 0));
             }
             Format::Json | Format::JsonLines => {}
-        }
-        if self.style.shape == InvocationsFormat::Pytorch {
-            answers.iter_mut().for_each(|(_, answer)| as_torchserve(answer));
         }
         let is_bare = match &answers[..] {
             [(Task::QuestionAnswering | Task::FillMask, _)] => true,
@@ -224,16 +220,6 @@ impl Shaped {
             },
             0,
         ))
-    }
-}
-
-/// TorchServe's `image_classifier` gives one object, from each label to its score.
-fn as_torchserve(answer: &mut Answer) {
-    if let Content::Json(Value::Array(entries)) = &answer.content {
-        let by_label = entries
-            .iter()
-            .map(|entry| (entry["label"].as_str().unwrap_or_default(), entry["score"].clone()));
-        answer.content = Content::Json(by_label.collect());
     }
 }
 

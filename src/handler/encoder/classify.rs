@@ -56,10 +56,8 @@ pub fn zero_shot(
     template: &str,
     is_multi_label: bool,
 ) -> Result<Plan> {
-    let names = &reader.kit.labels.names;
-    let last = names.len().saturating_sub(1);
-    let entails =
-        names.iter().position(|name| name.to_lowercase().starts_with("entail")).unwrap_or(last);
+    let last = reader.kit.labels.names.len().saturating_sub(1);
+    let entails = reader.kit.labels.entailment().unwrap_or(last);
     let contradicts = if entails == 0 { last } else { 0 };
 
     let premise = reader.encode(&text, false)?;

@@ -15,6 +15,8 @@ use crate::{
 
 /// Each takes a score for the whole vocabulary.
 const MAX_MASKS: usize = 32;
+/// Each proposal spells out the whole text.
+const MAX_PROPOSED_TOKENS: usize = 1 << 19;
 
 pub fn plan(reader: &Reader<'_>, text: String, top_k: usize, targets: &[String]) -> Result<Plan> {
     let lexicon = reader.kit.lexicon.clone();
@@ -28,6 +30,11 @@ pub fn plan(reader: &Reader<'_>, text: String, top_k: usize, targets: &[String])
         return Err(Error::bad_input(format!(
             "the text has {mask} {} times, and needs it 1 to {MAX_MASKS} times",
             masks.len()
+        )));
+    }
+    if masks.len() * top_k * ids.len() > MAX_PROPOSED_TOKENS {
+        return Err(Error::bad_input(format!(
+            "the masks, times top_k, times the text's tokens come to more than {MAX_PROPOSED_TOKENS}"
         )));
     }
     // A word that the vocabulary lacks stands for its first token.

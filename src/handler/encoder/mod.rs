@@ -152,12 +152,12 @@ async fn run(
     deadline: Instant,
     is_probe: bool,
 ) -> Result<Vec<Matrix>> {
-    let (mut outputs, mut rest) = (Vec::new(), sequences.into_iter().peekable());
+    let (mut outputs, mut rest, limits) =
+        (Vec::new(), sequences.into_iter().peekable(), inbox.limits());
     while let Some(first) = rest.next() {
         let (mut tokens, mut sequences) = (first.ids.len(), vec![first]);
-        while sequences.len() < inbox.limits.batch_rows
-            && let Some(next) =
-                rest.next_if(|next| tokens + next.ids.len() <= inbox.limits.batch_bytes)
+        while sequences.len() < limits.batch_rows
+            && let Some(next) = rest.next_if(|next| tokens + next.ids.len() <= limits.batch_bytes)
         {
             tokens += next.ids.len();
             sequences.push(next);

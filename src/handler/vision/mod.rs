@@ -7,11 +7,14 @@ use std::{sync::Arc, time::Instant};
 use futures_util::future::{BoxFuture, try_join_all};
 pub use preprocess::Preprocessor;
 
+use serde_json::Value;
+
 use super::{TensorModel, scores};
 use crate::{
     adapter::Adapter,
     checkpoint::Labels,
     codec::image,
+    config::InvocationsFormat,
     error::{Error, Failure, Kind, Result, some_of},
     servable::{self, Description, Form, Input, Response, Servable, Values},
     task::{Answer, Content, Item, Outputs, Performer, Request, Scoring, Task, Work},
@@ -68,7 +71,20 @@ fn as_request(pixels: HostTensor) -> servable::Request {
     }
 }
 
-fn answer(mut response: Response, work: &Work, labels: Option<&Labels>) -> Result<Answer> {
+/// TorchServe's `image_classifier` gives one object, from each label to its score.
+fn as_torchserve(entries: &Value) -> Value {
+    let entries = entries.as_array().into_iter().flatten();
+    entries
+        .map(|entry| (entry["label"].as_str().unwrap_or_default(), entry["score"].clone()))
+        .collect()
+}
+
+fn answer(
+    mut response: Response,
+    work: &Work,
+    labels: Option<&Labels>,
+    is_torchserve: bool,
+) -> Result<Answer> {
     let content = match (work, labels) {
         (&Work::Classify { top, scoring }, Some(labels)) => {
             let index = response.names().iter().position(|name| name == "logits").unwrap_or(0);
@@ -78,7 +94,8 @@ fn answer(mut response: Response, work: &Work, labels: Option<&Labels>) -> Resul
                 .ok_or_else(|| Error::new(Kind::Internal, "the model gave no logits"))?;
             let logits: Vec<f32> = logits.elements().map(|logit| logit.as_f64() as f32).collect();
             let usual = if logits.len() == 1 { Scoring::Sigmoid } else { labels.scoring };
-            Content::Json(scores::classify(&logits, &labels.names, scoring.unwrap_or(usual), top))
+            let entries = scores::classify(&logits, &labels.names, scoring.unwrap_or(usual), top);
+            Content::Json(if is_torchserve { as_torchserve(&entries) } else { entries })
         }
         _ => {
             response.give_one_row()?;
@@ -105,6 +122,8 @@ impl Performer for VisionModel {
             Item::Image(file) => self.preprocessor.apply(image::decode(&file, limit)?, datatype),
             _ => Err(Error::bad_input("this model takes images, not text")),
         })?;
+        let is_torchserve =
+            self.tensors.context().settings.text.format == Some(InvocationsFormat::Pytorch);
         let (tensors, labels) = (self.tensors.clone(), self.labels.clone());
         Ok(Box::pin(async move {
             let responses = try_join_all(
@@ -115,7 +134,9 @@ impl Performer for VisionModel {
             let finish = move || {
                 responses
                     .into_iter()
-                    .map(|response| answer(response, &options.work, labels.as_deref()))
+                    .map(|response| {
+                        answer(response, &options.work, labels.as_deref(), is_torchserve)
+                    })
                     .collect()
             };
             Ok(Outputs { size, finish: Box::new(finish) })

@@ -1,0 +1,177 @@
+"""What SageMaker's Hugging Face container does for a hook that a script lacks."""
+
+import base64
+import csv
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from berth import Error, Request
+from berth._dialect import Setup
+from berth._replies import as_error
+from berth._values import CSV, JSON, NPY, as_json, as_npy, choose, form_fields
+
+# How a class's name ends, and its task.
+TASKS = {
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
+    "ForMaskedLM": "fill-mask",
+    "ForCausalLM": "text-generation",
+    "LMHeadModel": "text-generation",
+    "WhisperForConditionalGeneration": "automatic-speech-recognition",
+    "ForCTC": "automatic-speech-recognition",
+    "ForConditionalGeneration": "text2text-generation",
+    "MTModel": "text2text-generation",
+    "ForImageClassification": "image-classification",
+    "ForObjectDetection": "object-detection",
+    "ForAudioClassification": "audio-classification",
+    "Model": "feature-extraction",
+}
+# transformers 5 has no pipeline for these. Each with the key of its answer.
+REWRITING = {
+    "text2text": "generated_text",
+    "summarization": "summary_text",
+    "translation": "translation_text",
+}
+IMAGE_SIGNS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
+
+
+class Rewriter:
+    """Text in, and an encoder-decoder model's text out."""
+
+    def __init__(self, task: str, key: str, folder: str, device: str, trusts: bool) -> None:
+        from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts)
+        self.model = AutoModelForSeq2SeqLM.from_pretrained(folder, trust_remote_code=trusts).to(
+            device
+        )
+        self.usual = dict(
+            (getattr(self.model.config, "task_specific_params", None) or {}).get(task, {})
+        )
+        self.key, self.prefix = key, self.usual.pop("prefix", None) or ""
+
+    def __call__(
+        self, inputs: str | list[str], truncation: bool = False, **options: Any
+    ) -> list[Any]:
+        cleans = options.pop("clean_up_tokenization_spaces", False)
+        answers = []
+        for text in inputs if isinstance(inputs, list) else [inputs]:
+            ids = self.tokenizer(
+                self.prefix + text, truncation=truncation, return_tensors="pt"
+            ).input_ids
+            output = self.model.generate(ids.to(self.model.device), **self.usual | options)
+            texts = self.tokenizer.batch_decode(
+                output, skip_special_tokens=True, clean_up_tokenization_spaces=cleans
+            )
+            answers.append([{self.key: each} for each in texts])
+        is_flat = not isinstance(inputs, list) or all(len(own) == 1 for own in answers)
+        return [each for own in answers for each in own] if is_flat else answers
+
+
+class Defaults:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    def load(self, folder: str) -> Any:
+        import transformers
+
+        transformers.utils.logging.disable_progress_bar()
+        config = json.loads(Path(folder, "config.json").read_bytes())
+        saved = (config.get("architectures") or [""])[0]
+        task = self.setup.task or next(
+            (task for end, task in TASKS.items() if saved.endswith(end)), None
+        )
+        if task is None:
+            raise Error(f"the task of {saved or 'this model'} is not known; set --task or HF_TASK")
+        device, trusts = self.setup.device, self.setup.trusts_remote_code
+        if key := next((key for start, key in REWRITING.items() if task.startswith(start)), None):
+            return Rewriter(task, key, folder, device, trusts)
+        build: Any = transformers.pipeline
+        dtype = {} if self.setup.has_gpu else {"model_kwargs": {"torch_dtype": "float32"}}
+        pipeline = build(task, folder, device=device, trust_remote_code=trusts, **dtype)
+        # transformers would make up the weights of a head that the checkpoint lacks.
+        if (kind := type(pipeline.model)).__name__ != saved and not task.endswith(
+            "feature-extraction"
+        ):
+            _, report = kind.from_pretrained(folder, output_loading_info=True)
+            if missing := sorted(report["missing_keys"]):
+                raise Error(
+                    f"{task} needs weights that this checkpoint lacks, such as {missing[0]}"
+                )
+        return pipeline
+
+    def decode(self, request: Request) -> Any:
+        kind, body = request.content_type, request.body
+        if fields := form_fields(request):
+            kind, body = next(iter(fields.values()))
+        if kind.startswith(("image/", "application/x-image")) or body.startswith(IMAGE_SIGNS):
+            return {"inputs": open_image(body)}
+        if kind.startswith("audio/"):
+            return {"inputs": body}
+        if kind == CSV:
+            rows = list(csv.reader(io.StringIO(request.text())))
+            if rows and rows[0] != ["inputs"] and len(rows[0]) > 1:
+                return {"inputs": [dict(zip(rows[0], row, strict=False)) for row in rows[1:]]}
+            return {"inputs": [",".join(row) for row in rows[rows[:1] == [["inputs"]] :]]}
+        return {"inputs": request.text()} if kind == "text/plain" else request.json()
+
+    def predict(self, inputs: list[Any], model: Any) -> list[Any]:
+        return [data if isinstance(data, Exception) else self.alone(data, model) for data in inputs]
+
+    def alone(self, data: Any, model: Any) -> Any:
+        try:
+            data = dict(data) if isinstance(data, dict) else {"inputs": data}
+            parameters = data.pop("parameters", None) or {}
+            inputs = data.get("inputs", data)
+            # A pipeline would take such a string for a path or a URL, and open it.
+            if getattr(model, "image_processor", None) or getattr(model, "feature_extractor", None):
+                inputs = with_files(inputs, getattr(model, "image_processor", None) is not None)
+            return model(inputs, **parameters)
+        except Exception as error:
+            # As in that container, the input is taken to be at fault.
+            known = as_error(error)
+            return Error(known.message, 400 if known.status == 500 else known.status)
+
+    def encode(self, prediction: Any, accept: str) -> tuple[bytes, str]:
+        if (chosen := choose(accept, [JSON, CSV, NPY])) != CSV:
+            return (as_npy if chosen == NPY else as_json)(prediction), chosen
+        rows = prediction if isinstance(prediction, list) else [prediction]
+        if not rows or not all(isinstance(row, dict) for row in rows):
+            raise Error(f"this answer is no table; ask for {JSON}", 406)
+        writer = csv.DictWriter(buffer := io.StringIO(), rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+        return buffer.getvalue().encode(), chosen
+
+
+def open_image(file: bytes) -> Any:
+    from PIL import Image, ImageOps
+
+    try:
+        return ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB")
+    except Exception as error:
+        raise Error(f"the image cannot be decoded: {type(error).__name__}") from None
+
+
+def with_files(inputs: Any, are_images: bool) -> Any:
+    """Each string that stands for a file must be its base64."""
+    if isinstance(inputs, list):
+        return [with_files(each, are_images) for each in inputs]
+    if isinstance(inputs, dict):
+        if list(inputs) == ["b64"]:
+            return with_files(inputs["b64"], are_images)
+        is_text = ("question", "text", "candidate_labels", "role", "type")
+        return {
+            key: each if key in is_text else with_files(each, are_images)
+            for key, each in inputs.items()
+        }
+    if not isinstance(inputs, str):
+        return inputs
+    try:
+        file = base64.b64decode("".join(inputs.rpartition(";base64,")[2].split()), validate=True)
+    except ValueError:
+        raise Error("a file is expected, as base64; berth opens no paths or URLs") from None
+    return open_image(file) if are_images else file

@@ -1,0 +1,122 @@
+"""A worker process: loads one model's code, and answers the server's batches."""
+
+import fcntl
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from . import Error, Request, Response, _tensors
+from ._dialect import Dialect, Setup
+from ._frames import Channel, Frame
+from ._replies import Replies
+
+# Begins a line that holds one log record, with its level and all of its own lines.
+RECORD_MARK = "\x1e"
+
+
+class ToServer(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return RECORD_MARK + json.dumps([record.levelno, super().format(record)])
+
+
+def take_descriptors() -> Channel:
+    """The server gives its socket as standard input, and a lifeline as standard output."""
+    channel, lifeline = Channel(os.dup(0)), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    # When the server's end closes, the kernel kills this whole group, whatever it is busy with.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    return channel
+
+
+def set_up_logging() -> None:
+    (handler := logging.StreamHandler()).setFormatter(ToServer())
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.captureWarnings(True)
+    # It announces every accelerator that is not installed.
+    logging.getLogger("ts.torch_handler.base_handler").setLevel(logging.ERROR)
+
+
+def explain(error: BaseException) -> str:
+    """One line, with the last place in code that is neither berth's nor a library's."""
+    if isinstance(error, Error):
+        return error.message
+    logging.getLogger("berth").warning("the handler could not be loaded", exc_info=error)
+    frames = traceback.extract_tb(error.__traceback__)
+    foreign = ("<", sys.base_prefix + "/lib", str(Path(__file__).parent))
+    own = [
+        each
+        for each in frames
+        if not each.filename.startswith(foreign) and "-packages" not in each.filename
+    ]
+    place = f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def answer(dialect: Dialect, frame: Frame, replies: Replies) -> None:
+    plain = {}
+    for index, entry in enumerate(frame.header["requests"]):
+        route = entry.get("route")
+        request = Request(
+            frame.take(entry["size"]),
+            entry["headers"],
+            entry.get("query", {}),
+            entry["id"],
+            route == "record",
+        )
+        if route in (None, "record"):
+            plain[index] = request
+            continue
+        try:
+            if route == "v1":
+                replies.add(index, Response({"predictions": dialect.predict(request)}))
+            elif route == "forward":
+                replies.add_tensors(index, *dialect.forward(entry["tensors"], frame))  # type: ignore[attr-defined]
+            else:
+                inputs = [(spec["name"], _tensors.read(spec, frame)) for spec in entry["tensors"]]
+                outputs = [
+                    _tensors.write(*each)
+                    for each in dialect.infer(request, inputs, entry["parameters"])
+                ]
+                replies.add_tensors(
+                    index, [spec for spec, _ in outputs], [data for _, data in outputs]
+                )
+        except Exception as error:
+            replies.fail(index, error)
+        replies.flush()
+    if plain:
+        dialect.handle(plain, replies)
+    replies.finish()
+
+
+def serve(channel: Channel) -> None:
+    setup = Setup(**channel.receive().header)
+    try:
+        module: Any = importlib.import_module(f"berth._dialects.{setup.dialect}")
+        dialect: Dialect = module.load(setup)
+    except (Exception, SystemExit) as error:
+        channel.send({"error": explain(error), "lacks_package": isinstance(error, ImportError)})
+        return
+    channel.send(dialect.facts())
+    while True:
+        # Anything else cancels a stream that has ended meanwhile.
+        if "requests" in (frame := channel.receive()).header:
+            answer(dialect, frame, Replies(channel, frame.header["batch"]))
+
+
+def main() -> None:
+    channel = take_descriptors()
+    set_up_logging()
+    try:
+        serve(channel)
+    except (EOFError, ConnectionError):
+        # Threads that a handler has started would hold up a plain exit.
+        os._exit(0)

@@ -1,0 +1,35 @@
+//! The settings of a model that runs in Python.
+
+use std::time::Duration;
+
+use super::{Layers, Limit, values};
+use crate::error::Failure;
+
+#[derive(Clone)]
+pub struct PythonSettings {
+    pub wants_pipeline: bool,
+    pub workers: Option<usize>,
+    /// Another server's count, with where it came from. It was chosen for some other machine.
+    pub usual_workers: Option<(usize, String)>,
+    pub timeout: Limit<Duration>,
+    pub takes_whole_bodies: bool,
+}
+
+impl PythonSettings {
+    pub(super) fn read(layers: &Layers) -> Result<Self, Failure> {
+        let has_own_timeout = layers.origin_of("worker-timeout").is_some();
+        let usual_workers = layers.optional("usual-workers", |text| {
+            text.parse().map_err(|_| "give a whole number".into())
+        })?;
+        Ok(Self {
+            wants_pipeline: layers.required("pipeline", values::boolean)?,
+            workers: layers.optional("python-workers", values::threads)?,
+            usual_workers: usual_workers.zip(layers.origin_of("usual-workers").map(str::to_owned)),
+            timeout: layers.limit(
+                if has_own_timeout { "worker-timeout" } else { "request-timeout" },
+                values::timeout,
+            )?,
+            takes_whole_bodies: layers.required("whole-bodies", values::boolean)?,
+        })
+    }
+}

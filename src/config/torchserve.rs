@@ -1,0 +1,216 @@
+//! TorchServe's settings: `config.properties`, and an archive's `model-config.yaml`.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+use yaml_rust2::{Yaml, YamlLoader};
+
+use super::{Given, Properties};
+use crate::{
+    error::{Failure, listed},
+    text,
+};
+
+/// A key of a model's own, the setting that it gives, and the unit of its number. Strongest first.
+const MODEL_KEYS: [(&str, &str, &str); 9] = [
+    ("maxWorkers", "usual-workers", ""),
+    ("minWorkers", "usual-workers", ""),
+    ("batchSize", "max-batch-requests", ""),
+    ("maxBatchDelay", "max-batch-delay", "ms"),
+    ("responseTimeout", "worker-timeout", "s"),
+    ("startupTimeout", "load-timeout", "s"),
+    ("jobQueueSize", "max-queue", ""),
+    ("clientTimeoutInMills", "request-timeout", "ms"),
+    ("deviceType", "devices", ""),
+];
+const SERVER_KEYS: [(&str, &str, &str); 4] = [
+    ("default_workers_per_model", "usual-workers", ""),
+    ("default_response_timeout", "worker-timeout", "s"),
+    ("default_startup_timeout", "load-timeout", "s"),
+    ("job_queue_size", "max-queue", ""),
+];
+/// The worker reads these.
+const HANDLER_KEYS: [&str; 2] = ["decode_input_request", "service_envelope"];
+/// These are read below, or ask for what berth does anyway. Its ports come from its own flags.
+const MET_ALREADY: [&str; 10] = [
+    "load_models",
+    "model_snapshot",
+    "model_store",
+    "models",
+    "install_py_dep_per_model",
+    "enable_envvars_config",
+    "enable_metrics_api",
+    "metrics_format",
+    "metrics_mode",
+    "disable_token_authorization",
+];
+/// A handler that needs one of these would answer wrongly without it.
+const UNSUPPORTED: [&str; 3] = ["continuousBatching", "sequenceBatching", "parallelType"];
+
+/// `value` gives a key's text.
+fn translate(
+    keys: &[(&str, &'static str, &str)],
+    value: impl Fn(&str) -> Option<String>,
+    file: &Path,
+) -> Vec<Given> {
+    let given = |&(key, name, unit): &(&str, &'static str, &str)| {
+        // Zero is how it says no limit, and a GPU is used wherever there is one.
+        let value = value(key)
+            .filter(|value| (value != "0" || key == "maxBatchDelay") && value != "gpu")?;
+        Some(Given { name, value: value + unit, origin: format!("{key} in {}", file.display()) })
+    };
+    keys.iter().filter_map(given).collect()
+}
+
+pub fn read_model_config(path: &Path) -> Result<Vec<Given>, Failure> {
+    let bytes = std::fs::read(path).map_err(|error| Failure::io(path, error))?;
+    let text = text::decode(&bytes).map_err(|error| Failure::io(path, error))?;
+    let config = YamlLoader::load_from_str(&text)
+        .map_err(|error| Failure::io(path, error))?
+        .into_iter()
+        .next()
+        .unwrap_or(Yaml::Null);
+    let value = |key: &str| match &config[key] {
+        Yaml::Integer(number) => Some(number.to_string()),
+        Yaml::String(text) | Yaml::Real(text) => Some(text.clone()),
+        Yaml::Boolean(true) => Some("true".to_owned()),
+        _ => None,
+    };
+    if let Some(key) = UNSUPPORTED
+        .into_iter()
+        .find(|key| value(key).is_some_and(|value| !["", "none"].contains(&value.as_str())))
+    {
+        return Err(Failure::io(path, format_args!("{key} is not supported")));
+    }
+    let mut given = translate(&MODEL_KEYS, value, path);
+    if let Some(first) = config["deviceIds"][0].as_i64() {
+        given.push(Given {
+            name: "devices",
+            value: format!("cuda:{first}"),
+            origin: format!("deviceIds in {}", path.display()),
+        });
+    }
+    Ok(given)
+}
+
+/// A `config.properties`, which KServe keeps in `config/`.
+pub struct ServerConfig {
+    pub path: PathBuf,
+    properties: Properties,
+    /// From names to versions to their settings.
+    models: Map<String, Value>,
+    is_snapshot: bool,
+}
+
+/// An archive that is to be served.
+pub struct Listed {
+    pub file: String,
+    pub name: Option<String>,
+}
+
+impl ServerConfig {
+    pub fn read(folder: &Path) -> Result<Option<Self>, Failure> {
+        let Some(path) = ["config.properties", "config/config.properties"]
+            .iter()
+            .map(|name| folder.join(name))
+            .find(|path| path.exists())
+        else {
+            return Ok(None);
+        };
+        let properties = Properties::read(&path)?;
+        let parse = |key: &str| {
+            let parsed =
+                properties.get(key).map(serde_json::from_str::<Map<String, Value>>).transpose();
+            parsed.map_err(|error| {
+                Failure::io(&path, format_args!("{key} is not a JSON object: {error}"))
+            })
+        };
+        let snapshot = parse("model_snapshot")?
+            .and_then(|mut snapshot| snapshot.remove("models"))
+            .and_then(|models| serde_json::from_value(models).ok());
+        let is_known = |key: &str| {
+            let known = SERVER_KEYS
+                .iter()
+                .map(|(known, ..)| known)
+                .chain(&HANDLER_KEYS)
+                .chain(&MET_ALREADY);
+            key.ends_with("_address")
+                || key.ends_with("_port")
+                || known.into_iter().any(|known| *known == key)
+        };
+        let unused: Vec<_> = properties
+            .all()
+            .map(|(key, _)| key)
+            .filter(|key| !is_known(&key.to_lowercase()))
+            .collect();
+        if !unused.is_empty() {
+            tracing::warn!(
+                "these keys of {} have no effect here: {}",
+                path.display(),
+                listed(unused)
+            );
+        }
+        let (is_snapshot, models) =
+            (snapshot.is_some(), snapshot.or(parse("models")?).unwrap_or_default());
+        Ok(Some(Self { path, properties, models, is_snapshot }))
+    }
+
+    /// The folder with the archives. The file's own path is for another machine.
+    pub fn store(&self, folder: &Path) -> PathBuf {
+        let own = self
+            .properties
+            .get("model_store")
+            .and_then(|path| Path::new(path).file_name()?.to_str());
+        let mut stores =
+            own.into_iter().chain(["model-store", "model_store"]).map(|name| folder.join(name));
+        stores.find(|store| store.is_dir()).unwrap_or(folder.to_owned())
+    }
+
+    /// `None` for all that the store has.
+    pub fn listed(&self) -> Option<Vec<Listed>> {
+        if self.is_snapshot {
+            let versions = self.models.iter().flat_map(|(name, versions)| {
+                versions.as_object().into_iter().flatten().map(move |(_, own)| (name, own))
+            });
+            let listed = |(name, own): (&String, &Value)| Listed {
+                file: own["marName"].as_str().map_or(format!("{name}.mar"), str::to_owned),
+                name: Some(name.clone()),
+            };
+            return Some(versions.map(listed).collect());
+        }
+        let names = self
+            .properties
+            .get("load_models")
+            .filter(|names| !["all", "standalone"].contains(&names.to_lowercase().as_str()))?;
+        let listed = |entry: &str| {
+            let (name, file) = entry
+                .split_once('=')
+                .map_or((None, entry), |(name, file)| (Some(name.trim().to_owned()), file));
+            Listed { file: file.trim().to_owned(), name }
+        };
+        Some(names.split(',').map(listed).collect())
+    }
+
+    pub fn settings_for(&self, name: &str, version: &str) -> Vec<Given> {
+        let versions = self.models.get(name).and_then(Value::as_object);
+        let own = versions
+            .and_then(|all| all.get(version).or(all.values().next().filter(|_| all.len() == 1)));
+        let value = |key: &str| {
+            own?.get(key)
+                .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+        };
+        let general =
+            translate(&SERVER_KEYS, |key| self.properties.get(key).map(str::to_owned), &self.path);
+        [translate(&MODEL_KEYS, value, &self.path), general].concat()
+    }
+
+    pub fn is_default(&self, name: &str, version: &str) -> bool {
+        self.models.get(name).is_some_and(|versions| versions[version]["defaultVersion"] == true)
+    }
+
+    pub fn handler_options(&self) -> impl Iterator<Item = (String, String)> {
+        HANDLER_KEYS
+            .into_iter()
+            .filter_map(|key| Some((key.to_owned(), self.properties.get(key)?.to_owned())))
+    }
+}

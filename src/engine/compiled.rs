@@ -1,0 +1,94 @@
+//! An AOTInductor package on one device.
+
+use std::{path::Path, sync::Arc};
+
+use tch::Tensor;
+
+use super::{
+    Argument, Fault, Module, ScriptFacts, device,
+    script::SMALL_CALL,
+    shim::{self, Tag},
+    transfer,
+};
+use crate::{
+    checkpoint::package::{self, Package},
+    config::Device,
+    servable::{Layout, Response},
+};
+
+pub struct CompiledModule {
+    loaded: shim::Package,
+    package: Package,
+    facts: ScriptFacts,
+    outputs: Arc<Layout>,
+    device: Device,
+    threads: i32,
+}
+
+impl CompiledModule {
+    pub fn load(
+        path: &Path,
+        package: Package,
+        device: Device,
+        threads: usize,
+    ) -> Result<Self, Fault> {
+        // The compiled code asks for it by name, and only this binary knows where it is.
+        device::open_for_good("libtorch.so").map_err(Fault::Rejected)?;
+        let (loaded, nestings) = shim::Package::load(path, &package.name, device.gpu())?;
+        let text = |index: usize| nestings.get(index).map_or("", |event| &event.text);
+        let unreadable = || {
+            Fault::Rejected(
+                "its inputs or outputs are not tensors in tuples, lists and dicts".into(),
+            )
+        };
+        let specs = package.specs(text(0)).ok_or_else(unreadable)?;
+        let outputs = Arc::new(package::layout(text(1)).ok_or_else(unreadable)?);
+        let facts = ScriptFacts::of_export(specs, package.max_rows());
+        Ok(Self { loaded, package, facts, outputs, device, threads: threads as i32 })
+    }
+
+    fn call(&self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
+        let parts: Vec<_> = arguments.iter().map(|argument| &argument.parts[..]).collect();
+        self.package.check(&parts, &self.facts.parameters).map_err(Fault::BadInput)?;
+        let (mut inputs, mut values) = (Vec::new(), 0);
+        for (parts, input) in parts.iter().zip(&self.package.inputs) {
+            let plain = transfer::to_torch(parts)?.f_to_device(device::to_tch(self.device))?;
+            values += plain.numel();
+            inputs.push(match &input.odd_strides {
+                Some(strides) => {
+                    let mut laid_out = Tensor::f_empty_strided(
+                        plain.size(),
+                        strides,
+                        (plain.f_kind()?, plain.device()),
+                    )?;
+                    laid_out.f_copy_(&plain).map(|()| laid_out)?
+                }
+                None => plain,
+            });
+        }
+        shim::berth_use_threads(if values.saturating_mul(self.package.weights) < SMALL_CALL {
+            1
+        } else {
+            self.threads
+        });
+        // SAFETY: `check` has held the inputs to what the package's own source says of them.
+        let events = unsafe { self.loaded.run(&inputs) }?;
+        let tensors = events.iter().filter(|event| event.tag == Tag::Tensor).map(transfer::to_host);
+        let response =
+            Response { layout: self.outputs.clone(), tensors: tensors.collect::<Result<_, _>>()? };
+        match response.names().len() == response.tensors.len() {
+            true => Ok(response),
+            false => Err(Fault::Rejected("the model returned something other than tensors".into())),
+        }
+    }
+}
+
+impl Module for CompiledModule {
+    fn facts(&self) -> &ScriptFacts {
+        &self.facts
+    }
+
+    fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
+        self.call(arguments).map_err(|fault| device::diagnose(self.device, fault))
+    }
+}

@@ -1,0 +1,187 @@
+//! The Python package in `handlers/`, which travels inside the binary, and a model's own packages.
+
+use std::{
+    io::{Cursor, Write},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use zip::{CompressionMethod, ZipWriter, write::SimpleFileOptions};
+
+use crate::{error::Failure, store::Store};
+
+macro_rules! embed {
+    ($($path:literal),* $(,)?) => {
+        &[$(($path, include_str!(concat!("../../../handlers/", $path)))),*]
+    };
+}
+
+const FILES: &[(&str, &str)] = embed![
+    "berth/__init__.py",
+    "berth/_context.py",
+    "berth/_dialect.py",
+    "berth/_dialects/__init__.py",
+    "berth/_dialects/djl.py",
+    "berth/_dialects/exported.py",
+    "berth/_dialects/hugging_face_defaults.py",
+    "berth/_dialects/own.py",
+    "berth/_dialects/pipeline.py",
+    "berth/_dialects/pytorch_defaults.py",
+    "berth/_dialects/sagemaker.py",
+    "berth/_dialects/torchserve.py",
+    "berth/_frames.py",
+    "berth/_replies.py",
+    "berth/_requirements.py",
+    "berth/_tensors.py",
+    "berth/_values.py",
+    "berth/_worker.py",
+    "djl_python/__init__.py",
+];
+
+pub const RIGHT_IMAGE: &str = "use the berth-python image, which `make image-python` builds, or name an interpreter with --python";
+
+/// An interpreter that can import berth's package.
+#[derive(Clone)]
+pub struct Interpreter {
+    program: PathBuf,
+    /// What goes before its own packages.
+    paths: Vec<PathBuf>,
+}
+
+fn zipped() -> zip::result::ZipResult<Vec<u8>> {
+    let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
+    let options = SimpleFileOptions::DEFAULT.compression_method(CompressionMethod::Stored);
+    for (path, source) in FILES {
+        archive.start_file(path, options)?;
+        archive.write_all(source.as_bytes())?;
+    }
+    Ok(archive.finish()?.into_inner())
+}
+
+impl Interpreter {
+    /// `name` is a path, or a program on PATH.
+    pub fn find(name: &str, store: &mut Store) -> Result<Self, Failure> {
+        let on_path = std::env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into());
+        let program = match name.contains('/') {
+            true => Some(PathBuf::from(name)).filter(|path| path.is_file()),
+            false => std::env::split_paths(&on_path)
+                .map(|folder| folder.join(name))
+                .find(|path| path.is_file()),
+        };
+        // A link is not followed, since where it stands is what makes a virtual environment.
+        let program = program.and_then(|path| std::path::absolute(path).ok());
+        let program = program.ok_or_else(|| {
+            Failure::new(format!("it needs Python, and there is no {name}")).line(RIGHT_IMAGE)
+        })?;
+        let package = zipped().map_err(|error| Failure::new(error.to_string()))?;
+        Ok(Self {
+            program,
+            paths: vec![absolute(&store.keep("berth.zip", &package)?).join("berth.zip")],
+        })
+    }
+
+    /// Runs one function of the package, in `folder`. Bytecode is never written, since a model's
+    /// folder is not ours.
+    pub(super) fn command(&self, module: &str, function: &str, folder: &Path) -> Command {
+        let inherited = std::env::var_os("PYTHONPATH").unwrap_or_default();
+        let paths =
+            self.paths.iter().cloned().chain(
+                std::env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty()),
+            );
+        // `-c` puts the folder first, where a model's own files could hide the standard library's.
+        let code = format!(
+            "import sys; sys.path[:] = filter(None, sys.path); from berth.{module} import {function}; {function}()"
+        );
+        let mut command = Command::new(&self.program);
+        command.args(["-u", "-c", &code]).current_dir(folder).env_remove("BERTH_API_KEY");
+        command
+            .env("PYTHONPATH", std::env::join_paths(paths).unwrap_or_default())
+            .env("PYTHONDONTWRITEBYTECODE", "1");
+        command
+    }
+
+    /// Installs them into the cache, unless they are there for this interpreter. This blocks.
+    pub fn add_requirements(
+        &mut self,
+        file: &Path,
+        folder: &Path,
+        store: &mut Store,
+    ) -> Result<(), Failure> {
+        let (file, folder) = (absolute(file), absolute(folder));
+        let run = |function: &str, arguments: &[&Path]| {
+            let output = self
+                .command("_requirements", function, &folder)
+                .args(arguments)
+                .stdin(Stdio::null())
+                .output();
+            let output = output.map_err(|error| Failure::io(&self.program, error))?;
+            let [printed, complaints] = [output.stdout, output.stderr]
+                .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+            let last = complaints
+                .lines()
+                .rev()
+                .filter(|line| !line.trim().is_empty())
+                .take(6)
+                .collect::<Vec<_>>();
+            let failure = last
+                .iter()
+                .rev()
+                .fold(Failure::io(&file, "it cannot be installed"), |failure, line| {
+                    failure.line(line.trim())
+                });
+            output.status.success().then_some(printed).ok_or(failure)
+        };
+        // It may name other files beside it, or wheels.
+        let beside = walkdir::WalkDir::new(file.with_file_name(""))
+            .max_depth(2)
+            .sort_by_file_name()
+            .into_iter()
+            .flatten();
+        let is_input = |path: &&Path| {
+            [".txt", ".whl", ".tar.gz"].iter().any(|end| path.to_string_lossy().ends_with(end))
+        };
+        let mut checksum = crc32fast::Hasher::new();
+        for entry in beside {
+            Some(entry.path())
+                .filter(is_input)
+                .and_then(|path| std::fs::read(path).ok())
+                .into_iter()
+                .for_each(|bytes| checksum.update(&bytes));
+        }
+        let text = std::fs::read(&file).map_err(|error| Failure::io(&file, error))?;
+        let identity = format!(
+            "requirements {} {} {}",
+            run("describe", &[])?,
+            String::from_utf8_lossy(&text),
+            checksum.finalize()
+        );
+        let installed = store.made(&identity, |target| {
+            tracing::info!("installing {}", file.display());
+            let left_out = run("install", &[&file, &absolute(target)])?;
+            left_out.lines().for_each(|line| tracing::warn!("in {}, {line}", file.display()));
+            Ok(())
+        })?;
+        self.paths.push(absolute(&installed));
+        Ok(())
+    }
+}
+
+/// A worker runs in its model's folder.
+pub fn absolute(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_file_of_the_package_is_embedded() {
+        let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("handlers");
+        for entry in walkdir::WalkDir::new(&root).into_iter().flatten() {
+            let name = entry.path().strip_prefix(&root).unwrap().to_string_lossy();
+            assert!(
+                !name.ends_with(".py") || super::FILES.iter().any(|(path, _)| *path == name),
+                "{name}"
+            );
+        }
+    }
+}

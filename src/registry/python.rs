@@ -1,0 +1,200 @@
+//! Plans, starts and warms the workers of a model that runs in Python.
+
+use std::{path::Path, time::Instant};
+
+use serde_json::json;
+
+use super::{
+    code::{Code, Dialect},
+    discover::Found,
+    memory::{self, Demand, Want},
+    sample,
+};
+use crate::{
+    checkpoint,
+    codec::{Format, image},
+    config::{Device, InvocationsFormat, ModelSettings, Settings},
+    error::{Failure, shortened},
+    handler::{
+        Context,
+        python::{Interpreter, Launch, PythonModel, absolute},
+    },
+    hosted::Message,
+    servable::Servable,
+    store::Store,
+};
+
+/// An interpreter with torch, before any weights.
+const WORKER_OVERHEAD: u64 = 300 << 20;
+
+pub struct Plan {
+    pub launch: Launch,
+    pub platform: &'static str,
+    workers: usize,
+    bytes_each: u64,
+    is_vital: bool,
+}
+
+fn size_of(path: &Path) -> u64 {
+    let entries = walkdir::WalkDir::new(path).follow_links(true).max_depth(3).into_iter().flatten();
+    entries
+        .filter_map(|entry| entry.path().metadata().ok())
+        .filter(|about| about.is_file())
+        .map(|about| about.len())
+        .sum()
+}
+
+fn count_workers(
+    dialect: Dialect,
+    bytes_each: u64,
+    device: Device,
+    settings: &ModelSettings,
+    server: &Settings,
+) -> usize {
+    let fitting = memory::host_capacity(server.memory_limit)
+        .map_or(usize::MAX, |capacity| (capacity * 3 / 4 / bytes_each) as usize);
+    let most = server.threads.min(fitting).max(1);
+    match (&settings.python.workers, &settings.python.usual_workers) {
+        _ if dialect == Dialect::Exported => 1,
+        (Some(count), _) => *count,
+        _ if server.multi_model => 1,
+        (None, Some((count, origin))) => {
+            if *count > most {
+                tracing::warn!(
+                    "{origin} asks for {count} workers, and the cores and memory allow {most}; --python-workers is never cut"
+                );
+            }
+            (*count).clamp(1, most)
+        }
+        _ if device == Device::Cpu
+            && [Dialect::SageMaker, Dialect::TorchServe].contains(&dialect) =>
+        {
+            most
+        }
+        _ => 1,
+    }
+}
+
+impl Plan {
+    /// This blocks, and may install packages, which `store` then holds in the cache.
+    pub fn new(
+        code: &Code,
+        found: &Found,
+        name: &str,
+        device: Device,
+        settings: &ModelSettings,
+        server: &Settings,
+        store: &mut Store,
+    ) -> Result<Self, Failure> {
+        if found.is_from_hub && code.dialect != Dialect::Pipeline && !server.trusts_remote_code {
+            return Err(Failure::new(format!("{} is code from the Hub", code.entry))
+                .line("read it, and then set --trust-remote-code"));
+        }
+        if settings.adapters.source.is_some()
+            || !settings.adapters.named.is_empty()
+            || found.own_adapter.is_some()
+        {
+            return Err(Failure::new("adapters cannot be applied to a model that runs in Python")
+                .line("merge them, or load them in its handler"));
+        }
+        let mut interpreter = Interpreter::find(&server.python, store)?;
+        if let Some(file) = &code.requirements {
+            interpreter.add_requirements(file, &code.folder, store)?;
+        }
+        let bytes_each = WORKER_OVERHEAD + size_of(&found.file);
+        let (workers, (module, platform)) = (
+            count_workers(code.dialect, bytes_each, device, settings, server),
+            code.dialect.names(),
+        );
+        let is_hugging_face = match settings.text.format {
+            Some(format) => format != InvocationsFormat::Pytorch,
+            None => settings.text.task.is_some() || checkpoint::kind_in(&found.file).is_some(),
+        };
+        let folder = absolute(&code.folder);
+        let setup = json!({
+            "name": name,
+            "dialect": module,
+            "entry": code.entry,
+            "folder": folder.to_string_lossy(),
+            "weights": absolute(&found.file).to_string_lossy(),
+            "has_gpu": device != Device::Cpu,
+            "batch_size": settings.max_batch_requests.unwrap_or(1),
+            "batching": format!("{:?}", settings.batching).to_lowercase(),
+            "default_accept": server.default_accept.unwrap_or(Format::Json).media_type(),
+            "task": settings.text.task,
+            "is_hugging_face": is_hugging_face,
+            "trusts_remote_code": server.trusts_remote_code,
+            "options": code.options,
+        });
+        let (threads, load_timeout) =
+            ((server.threads / workers).max(1), settings.load_timeout.clone());
+        let launch = Launch {
+            interpreter,
+            model: name.to_owned(),
+            folder,
+            device,
+            threads,
+            load_timeout,
+            setup,
+        };
+        Ok(Self { launch, platform, workers, bytes_each, is_vital: !server.multi_model })
+    }
+
+    pub fn demand(&self) -> Demand {
+        let (name, device, weights) =
+            (self.launch.model.clone(), self.launch.device, self.workers as u64 * self.bytes_each);
+        Demand {
+            name,
+            device,
+            weights,
+            can_halve: false,
+            kv_cache: Want::Nothing,
+            adapters: Want::Nothing,
+        }
+    }
+
+    pub async fn load(self, found: &Found, context: Context) -> Result<Box<dyn Servable>, Failure> {
+        let (name, sample, timeout) = (
+            context.name.clone(),
+            context.settings.sample.clone(),
+            context.settings.load_timeout.value,
+        );
+        tracing::info!(
+            model = name,
+            kind = self.platform,
+            handler = self.launch.setup["entry"].as_str(),
+            workers = self.workers,
+            "it runs in Python"
+        );
+        let model =
+            PythonModel::load(self.platform, self.launch, self.workers, self.is_vital, context)
+                .await?;
+        let Some(sample) = sample else {
+            tracing::info!(
+                model = name,
+                "loaded, but not warmed or probed: no request is known; set sample"
+            );
+            return Ok(Box::new(model));
+        };
+        let (body, extension) = sample::read(&sample, found)?;
+        let content_type = match Format::from_extension(&extension) {
+            Some(format) => format.media_type().to_owned(),
+            None if image::has_image_extension(&extension) => {
+                format!("image/{}", extension.replace("jpg", "jpeg"))
+            }
+            None => (if extension == "txt" { "text/plain" } else { "application/octet-stream" })
+                .to_owned(),
+        };
+        let message = Message {
+            body,
+            headers: vec![("content-type".into(), content_type)],
+            ..Message::default()
+        };
+        let refusal = match model.host(message, Instant::now() + timeout).await {
+            Ok(reply) if reply.status < 400 => return Ok(Box::new(model)),
+            Ok(reply) => shortened(&String::from_utf8_lossy(&reply.body), 300),
+            Err(error) => error.message,
+        };
+        Err(Failure::new("it cannot answer its sample").line(refusal))
+    }
+}
