@@ -7,15 +7,16 @@ FETCHED := $(CACHE)/libtorch-$(TORCH_VERSION)-$(FLAVOUR)
 export LIBTORCH ?= $(FETCHED)/torch
 
 BINARY := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/berth
-test bench: export BERTH_BINARY := $(BINARY)
+test test-gpu bench: export BERTH_BINARY := $(BINARY)
 VENV := $(CACHE)/venv
 BENCH_VENV := $(CACHE)/venv-bench
 
 IMAGE ?= berth
-BASES := $(if $(BUILD_BASE),--build-arg BUILD_BASE=$(BUILD_BASE)) \
-         $(if $(RUNTIME_BASE),--build-arg RUNTIME_BASE=$(RUNTIME_BASE))
+BASES := $(foreach base,BUILD_BASE RUNTIME_BASE PYTHON_BASE COMPAT_BASE, \
+           $(if $($(base)),--build-arg $(base)=$($(base))))
 
-.PHONY: build run two-voices many-classifiers test lint bench image image-packed image-python local-bases libtorch venv
+.PHONY: build run two-voices many-classifiers test test-gpu lint bench \
+        image image-packed image-python image-cuda local-bases libtorch venv
 
 build: libtorch
 	cargo build --release --locked
@@ -32,7 +33,12 @@ many-classifiers: build venv
 test: build venv
 	cargo test --release --locked
 	scripts/fetch-minio.sh $(CACHE)/minio
-	PATH="$(CACHE)/minio/bin:$$PATH" $(VENV)/bin/pytest $(ARGS)
+	PATH="$(CACHE)/minio/bin:$$PATH" $(VENV)/bin/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+
+test-gpu:
+	@ls /dev/nvidia[0-9]* >/dev/null 2>&1 || { echo "error: there is no NVIDIA GPU here" >&2; exit 1; }
+	$(MAKE) build venv FLAVOUR=cuda
+	$(VENV)/bin/pytest -m gpu --require-gpu $(ARGS)
 
 lint: libtorch venv
 	cargo fmt --check
@@ -47,7 +53,7 @@ bench: build
 	PATH="$(BENCH_VENV)/bin:$$PATH" python -W ignore::FutureWarning -m benches $(ARGS)
 
 # SageMaker has refused OCI manifests, which BuildKit writes when it adds attestations.
-image image-packed image-python: export BUILDX_NO_DEFAULT_ATTESTATIONS = 1
+image image-packed image-python image-cuda: export BUILDX_NO_DEFAULT_ATTESTATIONS = 1
 
 image:
 	@scripts/require.sh docker
@@ -58,10 +64,10 @@ image-packed: build
 	docker/build-packed.sh $(BINARY) $(LIBTORCH) $(IMAGE) $(BASES)
 
 # Around the binary in $(IMAGE), which `make image` makes.
-image-python:
+image-python image-cuda: image-%:
 	@scripts/require.sh docker
-	docker build --build-arg BERTH=$(IMAGE) $(if $(PYTHON_BASE),--build-arg PYTHON_BASE=$(PYTHON_BASE)) \
-	  $(ARGS) --file docker/Dockerfile.python --tag $(IMAGE)-python docker
+	docker build --build-arg BERTH=$(IMAGE) $(BASES) $(ARGS) --file docker/Dockerfile.python \
+	  --target $* --tag $(IMAGE)-$* docker
 
 local-bases:
 	@scripts/require.sh docker debootstrap

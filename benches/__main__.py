@@ -5,7 +5,16 @@ import os
 import tempfile
 from pathlib import Path
 
-from benches import encoder, generation, images, large_tensors, machine, small_requests, transform
+from benches import (
+    encoder,
+    ensemble,
+    generation,
+    images,
+    large_tensors,
+    machine,
+    small_requests,
+    transform,
+)
 
 
 def main() -> None:
@@ -15,6 +24,7 @@ def main() -> None:
         "text": generation.run,
         "encoder": encoder.run,
         "images": images.run,
+        "ensemble": ensemble.run,
         "transform": transform.run,
     }
     parser = argparse.ArgumentParser(description=__doc__)

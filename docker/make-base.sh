@@ -1,12 +1,21 @@
 #!/bin/sh
-# Usage: make-base.sh runtime|build|python TAG
+# Usage: make-base.sh runtime|build|python|compat TAG
 # Makes a base image with debootstrap, for a Debian host that cannot pull one. Needs root.
+# `compat` holds only NVIDIA's cuda-compat, from conda-forge, and needs micromamba instead.
 set -eu
 kind=$1 tag=$2
 docker image inspect "$tag" >/dev/null 2>&1 && exit
 root=$(mktemp -d)
 trap 'rm -rf --one-file-system "$root"' EXIT
 chmod 755 "$root"
+
+if [ "$kind" = compat ]; then
+    micromamba create --yes --quiet --no-deps --prefix "$root/conda" --channel conda-forge 'cuda-compat-impl>=580' >/dev/null
+    mkdir -p "$root/image/usr/local/cuda"
+    cp -a "$(dirname "$(find "$root/conda" -name libcuda.so.1)")" "$root/image/usr/local/cuda/compat"
+    tar -C "$root/image" -c . | docker import - "$tag"
+    exit
+fi
 
 # The host's own release, so that a binary built here runs there.
 . /etc/os-release

@@ -20,6 +20,7 @@ mod store;
 mod task;
 mod tensor;
 mod text;
+mod workflow;
 
 /// A request is made on one thread and freed on another, which glibc's allocator is slow at.
 #[global_allocator]

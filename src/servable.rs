@@ -10,6 +10,7 @@ use crate::{
     hosted::{Message, Reply},
     task::Performer,
     tensor::{Content, Datatype, HostTensor, Named, TensorSpec},
+    workflow::Graph,
 };
 
 /// Anything that answers requests.
@@ -36,6 +37,11 @@ pub trait Servable: Send + Sync {
         Box::pin(async { Err(Error::bad_input("this model has no handler script")) })
     }
 
+    /// `None` unless other models do its work.
+    fn graph(&self) -> Option<&Arc<Graph>> {
+        None
+    }
+
     /// `None` unless it generates text.
     fn generation(&self) -> Option<&Facts> {
         None
@@ -50,7 +56,6 @@ pub trait Servable: Send + Sync {
 #[derive(Debug, Clone, Default)]
 pub struct Description {
     pub platform: &'static str,
-    pub device: String,
     pub inputs: Vec<TensorSpec>,
     /// False when only the names of the inputs are known.
     pub inputs_known: bool,

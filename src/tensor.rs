@@ -93,6 +93,11 @@ impl Datatype {
         }
     }
 
+    /// The type of a mean of such numbers.
+    pub fn of_mean(self) -> Self {
+        if self.is_float() { self } else { Self::Fp32 }
+    }
+
     pub fn is_float(self) -> bool {
         matches!(self, Self::Fp16 | Self::Bf16 | Self::Fp32 | Self::Fp64)
     }
@@ -304,6 +309,22 @@ impl HostTensor {
             shape: [&[rows.len()], self.row_shape()].concat(),
             data: self.data.slice(rows.start * row_bytes..rows.end * row_bytes),
         }
+    }
+
+    /// Some places along one axis, which must exist. No other bytes are touched.
+    pub fn pick(&self, axis: usize, ranges: &[Range<usize>]) -> Self {
+        if let (0, [rows]) = (axis, ranges) {
+            return self.slice_rows(rows.clone());
+        }
+        let step = self.shape[axis + 1..].iter().product::<usize>() * self.datatype.size();
+        let (mut shape, mut data) = (self.shape.clone(), Vec::new());
+        for outer in self.data.chunks_exact((self.shape[axis] * step).max(1)) {
+            ranges
+                .iter()
+                .for_each(|own| data.extend_from_slice(&outer[own.start * step..own.end * step]));
+        }
+        shape[axis] = ranges.iter().map(Range::len).sum();
+        Self { datatype: self.datatype, shape, data: data.into() }
     }
 
     /// The shape of `parts` joined along axis 0, if their rows are alike. One part keeps its own.

@@ -6,18 +6,28 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1"
 pytest.register_assert_rewrite("support")
 
 from support import models  # noqa: E402
-from support.containers import image, network, python_image, start, store  # noqa: E402, F401
+from support.containers import cuda_image, image, network, python_image, start, store  # noqa: E402, F401
 from support.server import Process, Server  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="a skip fails, unless it is for a GPU")
+    parser.addoption("--require-gpu", action="store_true", help="a skip for a GPU fails")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process makes the images, and each file's tests share their fixtures."""
+    for item in items:
+        group = "image" if "image" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--no-skips") and "gpu" not in item.keywords:
+    option = "--require-gpu" if item.get_closest_marker("gpu") else "--no-skips"
+    if report.skipped and item.config.getoption(option):
         report.outcome, report.longrepr = "failed", str(report.longrepr)
     return report
 

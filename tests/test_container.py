@@ -153,3 +153,25 @@ def test_a_script_needs_the_python_image(image, python_image, start, tmp_path):
     maps = docker("exec", container, "sh", "-c", "cat /proc/[0-9]*/maps").stdout
     assert len(set(re.findall(r"\S+libtorch_cpu.so", maps))) == 1
     assert docker("top", container).stdout.count("berth._worker") == 1
+
+
+def test_the_cuda_image_without_a_gpu(cuda_image, start, tmp_path):
+    refused = docker("run", "--rm", *NO_METADATA, cuda_image, check=False)
+    assert refused.returncode == 1 and "there is none" in refused.stderr
+    linked = docker(
+        "run", "--rm", "--entrypoint=ldd", cuda_image, "/usr/local/lib/berth/libtorch_cuda.so"
+    )
+    assert "libcublas" in linked.stdout and "not found" not in linked.stdout
+
+    for driver, is_old in [("535.183.01", True), ("580.65.06", False)]:
+        (tmp_path / driver).write_text(
+            f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Sun May 12\nGCC version: 7.3.1"
+        )
+        options = [
+            f"--volume={tmp_path / driver}:/version:ro",
+            "--env=NVIDIA_VERSION_FILE=/version",
+        ]
+        container, address = start(*options, "--env=BERTH_REQUIRE_GPU=false", cuda_image)
+        assert when_ready(container, address).invoke("5.1,3.5,1.4,0.2", "text/csv").ok
+        maps = docker("exec", container, "cat", "/proc/1/maps").stdout
+        assert ("/cuda/compat/libcuda.so" in maps) == is_old

@@ -5,7 +5,9 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import decoders, models, resnet
+from support import decoders, encoders, models, resnet, shards
+from support.encoders import TEXTS, ask, assert_same
+from support.handlers import PYTHON, write
 from support.models import assert_close, expected
 from support.server import DATATYPES, answer, assert_refused, v2_outputs
 
@@ -14,8 +16,13 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 VISIBLE = {"CUDA_VISIBLE_DEVICES": None}
 
 
+def gpus(count):
+    """A host with fewer lists them again."""
+    return [f"cuda:{index % torch.cuda.device_count()}" for index in range(count)]
+
+
 def on_gpu(server):
-    assert server.events("loaded in")[0]["device"] == "cuda:0"
+    assert server.events("loaded in")[0]["device"].startswith("cuda:0")
     return server
 
 
@@ -24,7 +31,7 @@ def test_resnet_on_the_gpu_matches_pytorch_on_the_cpu(berth, tmp_path):
 
     torch.manual_seed(0)
     model = torchvision.models.resnet18().eval()
-    flags = ["--max-batch-requests=8", "--max-batch-delay=20s"]
+    flags = ["--devices=cuda:0", "--max-batch-requests=8", "--max-batch-delay=20s"]
     server = on_gpu(berth.serve(resnet.pack(model, tmp_path), *flags, env=VISIBLE))
     print("largest error", resnet.check_concurrent_callers(server, model))
     assert server.forward_calls() == resnet.CALLERS / 8
@@ -69,7 +76,7 @@ def test_models_on_the_cpu_and_the_gpu_side_by_side(berth, tmp_path):
     models.save("lin", tmp_path / "m/a", 'devices = ["cpu"]\nsample = [[1.0, 2.0, 3.0]]')
     models.save("lin", tmp_path / "m/b", 'devices = ["cuda:0"]')
     server = berth.serve(tmp_path / "m", env=VISIBLE)
-    assert [event["device"] for event in server.events("loaded in")] == ["cpu", "cuda:0"]
+    assert {event["device"] for event in server.events("loaded in")} == {"cpu", "cuda:0"}
     for name in "ab":
         reply = server.infer({"x": models.rows(2, 3)}, name)
         assert_close(v2_outputs(reply)["output_0"], expected("lin", models.rows(2, 3)))
@@ -100,3 +107,34 @@ def test_a_gpu_uses_the_checkpoints_half_type_and_knows_its_memory(berth, tmp_pa
     decoders.tokenizer().save_pretrained(tmp_path / "m")
     assert "in BF16" in berth.check(tmp_path / "m", env=VISIBLE)
     assert "cuda:0 has" in berth.fails(tmp_path / "m", "--kv-cache-size=9TB", env=VISIBLE)
+
+
+@pytest.mark.parametrize("kind", shards.KINDS)
+def test_shards_give_the_same_answers(berth, tmp_path, kind):
+    shards.assert_shards_agree(berth, tmp_path / "m", kind, [gpus(1), gpus(2), gpus(4)], VISIBLE)
+
+
+@pytest.mark.parametrize("family", encoders.FAMILIES)
+def test_replicas_of_an_encoder_with_an_adapter(berth, tmp_path, family):
+    base = encoders.model(family)
+    folder = encoders.save(tmp_path / "m", base)
+    merged = encoders.save_adapter(folder / "adapters/a", base, "text-classification")
+    server = on_gpu(berth.serve(folder, f"--devices={','.join(gpus(2))}", env=VISIBLE))
+    for adapter, reference in [(None, base), ("a", merged)]:
+        wanted = encoders.pipeline("text-classification", reference)(TEXTS)
+        assert_same(answer(ask(server, TEXTS, adapter)), wanted)
+
+
+def test_a_worker_sees_only_its_own_gpu(berth, tmp_path):
+    code = """
+        import torch
+
+        def load(folder, device):
+            return [torch.cuda.device_count(), str(torch.cuda.get_device_properties(device).uuid)]
+
+        def handle(model, requests):
+            return [model] * len(requests)
+    """
+    last, folder = torch.cuda.device_count() - 1, write(tmp_path / "m", {"berth_handler.py": code})
+    server = berth.serve(folder, f"--devices=cuda:{last}", env=VISIBLE | PYTHON)
+    assert answer(server.invoke([])) == [1, str(torch.cuda.get_device_properties(last).uuid)]

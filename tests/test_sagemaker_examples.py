@@ -155,3 +155,25 @@ def test_adapter_components(run, berth, tmp_path, tmp_path_factory):
     wanted = decoders.greedy(adapted, "How is the weather", 25)
     assert wanted != decoders.greedy(decoders.model(), "How is the weather", 25)
     assert replay(made, server, tmp_path) == {"generated_text": wanted}
+
+
+def test_the_gpu_hosts_have_the_driver_that_cuda_needs(run):
+    run("endpoint.py", MODEL, "--gpu")
+    made, service = (
+        run("transform_job.py", MODEL, *FILES, "--gpu"),
+        boto3.client("sagemaker").meta.service_model,
+    )
+    for shape, key, given in [
+        (
+            "ProductionVariant",
+            "InferenceAmiVersion",
+            made["CreateEndpointConfig"]["ProductionVariants"][0],
+        ),
+        (
+            "TransformResources",
+            "TransformAmiVersion",
+            made["CreateTransformJob"]["TransformResources"],
+        ),
+    ]:
+        about = service.shape_for(shape).members[key].documentation
+        assert re.search(rf"<dt>{given[key]}</dt>.*?driver version: (\d+)", about)[1] == "580"

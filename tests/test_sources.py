@@ -154,7 +154,7 @@ def test_a_state_dict_is_refused_with_the_fix(berth, lin):
 def test_a_handler_script_is_never_skipped(berth, lin, file):
     (lin / file).parent.mkdir(exist_ok=True)
     (lin / file).write_text("def handle(inputs): ...")
-    assert file.removeprefix("../") in berth.fails(lin.parent)
+    assert file.removeprefix("../") in berth.fails(lin.parent, "--python=/bin/false")
 
 
 def test_a_named_script_that_is_missing(berth, lin):
@@ -168,7 +168,7 @@ def test_weights_elsewhere_keep_the_folders_settings_and_scripts(berth, lin, tmp
     assert_serves_lin(berth.serve(env=env))
     assert f"max_batch_size in {folder}" in berth.check(folder, env=env)
     (folder / "code/inference.py").touch()
-    assert "inference.py" in berth.fails(folder, env=env)
+    assert "inference.py" in berth.fails(folder, "--python=/bin/false", env=env)
 
 
 def test_no_model_says_where_it_looked(berth, tmp_path):

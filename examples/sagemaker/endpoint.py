@@ -1,6 +1,7 @@
 """Deploys a real-time endpoint, and sends it one row."""
 
 import argparse
+from typing import Any
 
 import boto3
 
@@ -10,7 +11,16 @@ parser.add_argument("--image", required=True, help="berth's image in your ECR re
 parser.add_argument("--role", required=True, help="the ARN of a SageMaker execution role")
 parser.add_argument("--model", required=True, help="the S3 URL of a model.tar.gz")
 parser.add_argument("--row", default="5.1,3.5,1.4,0.2", help="a line of CSV to send")
+parser.add_argument("--gpu", action="store_true", help="the image is berth-cuda")
 options = parser.parse_args()
+
+host: Any = {"InstanceType": "ml.c6i.large"}
+if options.gpu:
+    # This host image has driver 580, which CUDA 13 needs.
+    host = {
+        "InstanceType": "ml.g5.xlarge",
+        "InferenceAmiVersion": "al2023-ami-sagemaker-inference-gpu-4-1",
+    }
 
 sagemaker = boto3.client("sagemaker")
 sagemaker.create_model(
@@ -21,12 +31,7 @@ sagemaker.create_model(
 sagemaker.create_endpoint_config(
     EndpointConfigName=options.name,
     ProductionVariants=[
-        {
-            "VariantName": "main",
-            "ModelName": options.name,
-            "InstanceType": "ml.c6i.large",
-            "InitialInstanceCount": 1,
-        }
+        host | {"VariantName": "main", "ModelName": options.name, "InitialInstanceCount": 1}
     ],
 )
 sagemaker.create_endpoint(EndpointName=options.name, EndpointConfigName=options.name)

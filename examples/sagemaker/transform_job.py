@@ -1,6 +1,7 @@
 """Runs a transform job that writes each line of CSV with its answer."""
 
 import argparse
+from typing import Any
 
 import boto3
 
@@ -11,7 +12,16 @@ parser.add_argument("--role", required=True, help="the ARN of a SageMaker execut
 parser.add_argument("--model", required=True, help="the S3 URL of a model.tar.gz")
 parser.add_argument("--input", required=True, help="an S3 prefix of CSV files")
 parser.add_argument("--output", required=True, help="an S3 prefix for the answers")
+parser.add_argument("--gpu", action="store_true", help="the image is berth-cuda")
 options = parser.parse_args()
+
+host: Any = {"InstanceType": "ml.m5.large"}
+if options.gpu:
+    # This host image has driver 580, which CUDA 13 needs.
+    host = {
+        "InstanceType": "ml.g5.xlarge",
+        "TransformAmiVersion": "al2-ami-sagemaker-batch-gpu-580",
+    }
 
 sagemaker = boto3.client("sagemaker")
 sagemaker.create_model(
@@ -29,7 +39,7 @@ sagemaker.create_transform_job(
     },
     TransformOutput={"S3OutputPath": options.output, "Accept": "text/csv", "AssembleWith": "Line"},
     DataProcessing={"JoinSource": "Input"},
-    TransformResources={"InstanceType": "ml.m5.large", "InstanceCount": 1},
+    TransformResources=host | {"InstanceCount": 1},
     # Otherwise one bad record loses its file's output, and fails the job.
     Environment={"BERTH_ON_BAD_RECORD": "mark"},
 )

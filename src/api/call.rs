@@ -65,6 +65,11 @@ impl Call {
         Self { protocol, started: Instant::now(), id, body_id, model, adapters, answered_by }
     }
 
+    /// One step of a workflow, whose own time starts now.
+    pub fn for_step(&self) -> Self {
+        Self::new(self.protocol, |name| (name == REQUEST_ID).then_some(self.id.as_bytes()))
+    }
+
     /// The id that its reply carries.
     pub fn reply_id(&self) -> &str {
         self.body_id.get().unwrap_or(&self.id)

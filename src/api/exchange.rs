@@ -9,7 +9,7 @@ use actix_web::{HttpRequest, web};
 
 use bytes::Bytes;
 
-use super::{State, body::Source, call::Call, query};
+use super::{Shared, State, body::Source, call::Call, query, target::Target};
 use crate::{
     codec::{Encoded, Fields},
     config::Limit,
@@ -41,7 +41,7 @@ pub trait Dialect: Send + 'static {
 }
 
 pub async fn run<D: Dialect>(
-    state: &State,
+    state: &Shared,
     model: &Arc<Model>,
     call: Arc<Call>,
     body: impl Source,
@@ -49,7 +49,6 @@ pub async fn run<D: Dialect>(
 ) -> Result<(Vec<u8>, D::Heading)> {
     call.model.get_or_init(|| model.clone());
     let timeout = &model.settings.request_timeout;
-    let deadline = call.deadline(model);
     let answer = async {
         let dialect = dialect?;
         refuse_adapter(call.adapters.first().map(String::as_str))?;
@@ -61,7 +60,7 @@ pub async fn run<D: Dialect>(
             model.metrics.decode.time(|| dialect.decode(body.expand()?, &model, &call))
         };
         let (request, plan) = state.pool.admit(size, decode).await?;
-        let response = model.servable.infer(request, deadline).await?;
+        let response = infer(state, model, &call, request).await?;
 
         let (model, call, size) = (model.clone(), call.clone(), response.size_in_bytes());
         let encode = move || {
@@ -73,6 +72,22 @@ pub async fn run<D: Dialect>(
         state.pool.run(size, encode).await
     };
     within(state, &call, timeout, answer).await
+}
+
+pub async fn infer(
+    state: &Shared,
+    model: &Arc<Model>,
+    call: &Arc<Call>,
+    request: Request,
+) -> Result<Response> {
+    match model.servable.graph() {
+        Some(graph) => {
+            Target::new(state.clone(), call.clone(), (model.clone(), None))
+                .infer_by_steps(graph, request)
+                .await
+        }
+        None => model.servable.infer(request, call.deadline(model)).await,
+    }
 }
 
 /// Gives up on `work` when the request's time, or the server's, is over.

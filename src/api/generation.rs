@@ -23,8 +23,12 @@ impl Target {
     pub fn address(&self, exchange: &mut Exchange, by_model_name: Option<String>) -> Result<()> {
         if self.model.servable.generation().is_none() {
             let work = self.model.servable.performer().map_or(
-                if self.model.kind == Models::Python { "runs in Python" } else { "takes tensors" }
-                    .to_owned(),
+                match self.model.kind {
+                    Models::Python => "runs in Python",
+                    Models::Workflow => "is a workflow",
+                    _ => "takes tensors",
+                }
+                .to_owned(),
                 |model| format!("does {}", model.task(None)),
             );
             return Err(Error::bad_input(format!(

@@ -51,6 +51,9 @@ impl Target {
 
     pub async fn host(&self, message: Message) -> Result<Reply> {
         exchange::refuse_adapter(self.adapters.first().map(String::as_str))?;
+        if let Some(graph) = self.model.servable.graph() {
+            return self.host_by_steps(graph, message).await;
+        }
         self.model
             .servable
             .host(Message { id: self.call.id.clone(), ..message }, self.call.deadline(&self.model))

@@ -77,7 +77,7 @@ async fn predict(
     let (found, call) =
         (exchange::resolve(&state, &call, &name_in_path(&http), None).await?, call.into_inner());
     let (mut target, mode) = (Target::new(state.clone(), call.clone(), found), Mode::of(&http));
-    if target.model.kind == Models::Python {
+    if target.model.kind.reads_bodies() {
         target.pass_on(&http, [Some("application/json"), None]);
     }
     let (model, body) = (&target.model, mode.data(&state, &call, &http, payload).await?);
@@ -94,7 +94,7 @@ async fn predict(
                 }
             }
         }
-        None if model.kind == Models::Python => target.host_v1(body).await?,
+        None if model.kind.reads_bodies() => target.host_v1(body).await?,
         None if model.kind == Models::Decoder => {
             let mut exchange =
                 exchange::decode(&state, &call, body, |body| oip::predict(&body)).await?;

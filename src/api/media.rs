@@ -25,13 +25,12 @@ pub struct ContentType {
 
 pub fn content_type(header: Option<&str>) -> Result<ContentType> {
     let Some(header) = header else { return Ok(ContentType::default()) };
-    let unsupported = || unsupported(&format!("Content-Type {} is not supported", quoted(header)));
     if header.starts_with("image/") || header.starts_with("application/x-image") {
-        return Err(Error::new(
-            Kind::UnsupportedMedia,
-            "this model takes tensors; for images, give it image_resize in its berth.toml, or a preprocessor_config.json",
+        return Err(unsupported(
+            "for images, this model needs image_resize in its berth.toml, or a preprocessor_config.json",
         ));
     }
+    let unsupported = || unsupported(&format!("Content-Type {} is not supported", quoted(header)));
     let media: Mime = header.parse().map_err(|_| unsupported())?;
     let format = Format::from_media_type(media.essence_str());
     if format.is_none() && !UNSPECIFIC.contains(&media.essence_str()) {

@@ -27,6 +27,7 @@ mod streaming;
 mod target;
 mod tasks;
 mod v2;
+mod workflows;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -37,7 +38,7 @@ use actix_web::{
 use futures_util::future::{OptionFuture, join};
 use serde_json::{Value, json};
 
-pub use offline::Offline;
+pub use offline::{Offline, probe_workflows};
 pub use records::{Layout, Tally};
 
 use crate::{

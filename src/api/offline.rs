@@ -1,4 +1,4 @@
-//! The records path of `/invocations`, with no server around it.
+//! Requests with no server around them: the records of a job, and the samples of workflows.
 
 use std::sync::Arc;
 
@@ -15,11 +15,36 @@ use super::{
 use crate::{
     codec::Format,
     config::{Models, Settings},
-    error::{Error, Result},
+    error::{Error, Failure, Result},
     health::Health,
     metrics::Metrics,
-    registry::{Model, Registry},
+    registry::{Model, Registry, sample},
 };
+
+/// Each model has been probed by itself, but only a request can show that the steps fit together.
+pub async fn probe_workflows(
+    settings: &Arc<Settings>,
+    registry: &Arc<Registry>,
+    health: &Arc<Health>,
+) -> Result<(), Failure> {
+    let state =
+        Shared::new(State::new(settings.clone(), registry.clone(), Metrics::new(), health.clone()));
+    for model in registry.all().into_iter().filter(|model| model.servable.graph().is_some()) {
+        let Some(sample) = &model.settings.sample else { continue };
+        let message = sample::as_message(sample, &model.folders)?;
+        let heading = format!("model {:?} cannot answer its sample", model.name);
+        let target = Target::new(
+            state.clone(),
+            Arc::new(Call::new(Protocol::Other, |_| None)),
+            (model, None),
+        );
+        target
+            .within_deadline(target.host_whole(message))
+            .await
+            .map_err(|error| Failure::new(heading).line(error))?;
+    }
+    Ok(())
+}
 
 pub struct Offline {
     state: Shared,
@@ -41,7 +66,7 @@ impl Offline {
     pub fn piece_size(&self) -> usize {
         match self.model.kind {
             Models::Decoder => 8 << 10,
-            Models::Encoder | Models::Python => 32 << 10,
+            Models::Encoder | Models::Python | Models::Workflow => 32 << 10,
             Models::Tensors => 1 << 20,
         }
     }

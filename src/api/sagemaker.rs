@@ -115,7 +115,7 @@ async fn answer(
 ) -> Result<HttpResponse> {
     let (mut target, headers) = (Target::new(state, call, found), media_headers(&http));
     refuse_session(&http)?;
-    if target.model.kind == Models::Python {
+    if target.model.kind.reads_bodies() {
         target.pass_on(&http, headers);
     }
     if target.task().is_some() {
@@ -165,7 +165,7 @@ async fn by_kind(
         (None, Some(task)) => {
             sagemaker_tasks::answer(target, task, body, [content_type, accept]).await
         }
-        _ if model.kind == Models::Python => target.host_invocation(body).await,
+        _ if model.kind.reads_bodies() => target.host_invocation(body).await,
         _ if model.kind == Models::Decoder => {
             sagemaker_text::answer(target, body, [content_type, accept]).await
         }

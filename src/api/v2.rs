@@ -26,6 +26,7 @@ use crate::{
     servable::{Request, Response},
     task::Task,
     tensor::TensorSpec,
+    workflow,
 };
 
 pub const SERVER_NAME: &str = "berth";
@@ -62,6 +63,7 @@ pub async fn metadata(
     let text = |name: &&str| Port { name: name.to_string(), datatype: "BYTES", shape: vec![-1] };
     let (inputs, outputs) = match (model.kind, model.servable.performer()) {
         (Models::Decoder, _) => (vec![text(&oip::INPUT)], vec![text(&oip::OUTPUT)]),
+        (Models::Workflow, _) => (vec![text(&workflow::INPUT)], vec![text(&tasks::OUTPUT)]),
         (Models::Encoder, Some(performer)) => {
             let adapters = model.adapters.as_ref();
             let adapter = adapters.zip(name.as_ref().or(adapters.and_then(|all| all.own.as_ref())));
@@ -135,7 +137,7 @@ pub async fn infer(
                 Err(tensors) => infer_tensors(&target, tensors, Ok(json_length)).await,
             }
         }
-        None if target.model.kind == Models::Python => target.host_v2(body, json_length?).await,
+        None if target.model.kind.reads_bodies() => target.host_v2(body, json_length?).await,
         None if target.model.kind == Models::Decoder => {
             let mut exchange = exchange::decode(state, call, body, move |body| {
                 oip::infer(&body, json_length?, note_id)

@@ -9,6 +9,7 @@ mod labels;
 mod modules;
 pub mod package;
 mod pickle;
+mod slice;
 mod tokenizer;
 pub mod vision;
 mod weights;
@@ -19,6 +20,7 @@ pub use activation::Activation;
 use json_file::JsonFile;
 pub use labels::Labels;
 pub use modules::{ModuleId, Modules, Parameters, Shape, Stored};
+pub use slice::Slice;
 use weights::Tensors;
 
 use crate::{config::Models, error::Failure, tensor::Datatype};

@@ -37,6 +37,7 @@ pub enum Contents {
 }
 
 /// From AOTInductor.
+#[derive(Clone)]
 pub struct Package {
     pub name: String,
     pub is_for_gpu: bool,
@@ -47,6 +48,7 @@ pub struct Package {
     pub fatal_index: Option<i128>,
 }
 
+#[derive(Clone)]
 pub struct Input {
     datatype: Datatype,
     sizes: Vec<RangeInclusive<usize>>,

@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
-    let registry = registry::load_all(&settings, &Metrics::new(), &Arc::default()).await?;
+    let registry = super::load_models(&settings, &Metrics::new(), &Arc::default()).await?;
     let mut lines = Vec::new();
     lines.extend(
         settings.multi_model.then(|| "a multi-model server starts with no model".to_owned()),
@@ -49,8 +49,29 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
     .chain(description.notes.clone())
     .chain([("adapters", adapter_names(model))])
     .for_each(|(name, value)| fact(name, &value));
-    fact("device", &description.device);
+    let graph = model.servable.graph();
+    match graph {
+        Some(graph) => graph
+            .drawing()
+            .iter()
+            .zip(["graph"].into_iter().chain(std::iter::repeat("")))
+            .for_each(|(line, name)| fact(name, line)),
+        None => fact("device", &model.placement),
+    }
+    for (site, share) in model.placement.sites.iter().cycle().zip(&model.shares) {
+        let parts = [
+            (share.weights, "weights"),
+            (share.kv_cache, "KV cache"),
+            (share.adapters, "adapters"),
+        ];
+        let parts = parts
+            .iter()
+            .filter(|(size, _)| size.0 > 0)
+            .map(|(size, what)| format!("{size} for {what}"));
+        fact("memory", &format_args!("on {site}, {}", listed(parts)));
+    }
     match &description.unbatched_because {
+        _ if graph.is_some() => fact("batching", &"as each of its models has it"),
         Some(reason) => fact("batching", &format_args!("off, because {reason}")),
         None if model.settings.batching == Batching::On || model.kind != Models::Tensors => {
             fact("batching", &"on")
@@ -62,14 +83,17 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
         model
             .settings
             .layers
-            .effective(model.kind)
+            .effective(if graph.is_some() { Models::Workflow } else { model.kind })
             .map(|(name, value, origin)| format!("    {name:<20} {value:<12} ({origin})")),
     );
     let command = match model.kind {
         Models::Decoder => Some(curl::text_command(model, settings)),
-        Models::Python => curl::sample_command(model, settings),
+        Models::Python | Models::Workflow => curl::sample_command(model, settings),
         Models::Encoder => curl::task_command(model, settings).await,
-        _ => description.warmed_with.map(|request| curl::tensor_command(model, &request, settings)),
+        Models::Tensors => description
+            .warmed_with
+            .map(|request| curl::tensor_command(model, &request, settings))
+            .or_else(|| curl::sample_command(model, settings)),
     };
     match command {
         Some(command) => lines.extend(["  try it".into(), format!("    {command}")]),
@@ -83,7 +107,10 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
 
 fn tensor_facts(model: &Model, description: &Description) -> Vec<(&'static str, String)> {
     let size = Size(model.file.metadata().map_or(0, |about| about.len()));
-    let mut facts = vec![("file", format!("{} ({size})", model.file.display()))];
+    let mut facts = match model.servable.graph() {
+        Some(_) => vec![("folder", model.file.display().to_string())],
+        None => vec![("file", format!("{} ({size})", model.file.display()))],
+    };
     facts.extend(description.inputs.iter().map(|input| match description.inputs_known {
         true => ("input", input.to_string()),
         false => ("input", format!("{} (shape unknown: set inputs or sample)", input.name)),

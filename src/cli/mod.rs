@@ -10,8 +10,12 @@ mod transform;
 use std::{io::IsTerminal, sync::Arc};
 
 use crate::{
+    api,
     config::{self, Command, Layers, LogFormat, LogSettings, Settings, Variables},
     error::Failure,
+    health::Health,
+    metrics::Metrics,
+    registry::{self, Registry},
 };
 
 /// Returns the exit status.
@@ -52,4 +56,14 @@ fn execute(command: Command, layers: Layers, variables: &Variables) -> Result<()
     // Dropping it would wait for a download that nobody needs any more.
     std::mem::forget(runtime);
     outcome
+}
+
+/// Ends once every start-up model can answer.
+async fn load_models(
+    settings: &Arc<Settings>,
+    metrics: &Metrics,
+    health: &Arc<Health>,
+) -> Result<Arc<Registry>, Failure> {
+    let registry = registry::load_all(settings, metrics, health).await?;
+    api::probe_workflows(settings, &registry, health).await.map(|()| registry)
 }

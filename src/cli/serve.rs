@@ -8,9 +8,7 @@ use tokio::{
 };
 
 use super::summary;
-use crate::{
-    api::Server, config::Settings, error::Failure, health::Health, metrics::Metrics, registry,
-};
+use crate::{api::Server, config::Settings, error::Failure, health::Health, metrics::Metrics};
 
 /// For the last refusals to reach their callers.
 const FLUSH_TIME: Duration = Duration::from_millis(500);
@@ -25,7 +23,7 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
 
     let (metrics, health) = (Metrics::new(), Arc::new(Health::default()));
     let registry = tokio::select! {
-        registry = registry::load_all(&settings, &metrics, &health) => registry?,
+        registry = super::load_models(&settings, &metrics, &health) => registry?,
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
     };

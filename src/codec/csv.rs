@@ -12,6 +12,22 @@ use crate::{
     text,
 };
 
+/// A line of one cell. Line breaks are escaped, as in a generator's answers.
+pub fn as_line(text: &str) -> String {
+    super::records::cell(text) + "\n"
+}
+
+/// The text of a body that is one cell.
+pub fn sole_cell(text: &str) -> Result<String> {
+    let line = text.trim_end_matches(['\r', '\n']);
+    match raw_cells(line, b',').collect::<Vec<_>>()[..] {
+        [cell] if !line.contains('\n') => Ok(super::records::unquoted(cell)),
+        _ => Err(Error::bad_input(
+            "a text in CSV is one cell on one line; quote it if it has commas",
+        )),
+    }
+}
+
 pub fn decode(text: &str, hints: Hints<'_>) -> Result<Decoded> {
     let mut records = text::records(text).peekable();
     // Excel's way to state the delimiter.

@@ -4,7 +4,7 @@ mod adapters;
 mod array;
 pub mod columns;
 pub mod compression;
-mod csv;
+pub mod csv;
 mod fields;
 pub mod generation;
 pub mod image;

@@ -13,7 +13,7 @@ use crate::{
 pub const PROPERTIES_FILE: &str = "serving.properties";
 
 /// A key in lower case, the setting that it gives, and the unit of its bare number.
-const SETTINGS: [(&str, &str, &str); 11] = [
+const SETTINGS: [(&str, &str, &str); 12] = [
     ("job_queue_size", "max-queue", ""),
     ("option.dtype", "dtype", ""),
     ("option.enable_lora", "platform-manages-adapters", ""),
@@ -25,6 +25,7 @@ const SETTINGS: [(&str, &str, &str); 11] = [
     ("option.predict_timeout", "request-timeout", "s"),
     ("option.quantize", "quantize", ""),
     ("option.task", "task", ""),
+    ("option.tensor_parallel_degree", "tensor-parallel", ""),
 ];
 
 /// The same, for a model with a handler, which reads its `option` keys itself.
@@ -135,7 +136,6 @@ fn add(layers: &mut Layers, key: &str, value: &str, origin: &str) -> bool {
         }
         ("option.output_formatter", _) if value == "json" => {}
         ("option.output_formatter", _) => layers.add("stream-format", value, origin),
-        ("option.tensor_parallel_degree", _) => return value == "1",
         _ => return MET_ALREADY.contains(&key),
     }
     true

@@ -1,5 +1,6 @@
 //! Flags, variables and `berth.toml` become typed settings.
 
+mod devices;
 mod djl;
 mod flags;
 mod images;
@@ -15,15 +16,16 @@ mod variables;
 
 use std::{path::PathBuf, time::Duration};
 
+pub use devices::{Degree, Device, Site};
 pub use djl::{PROPERTIES_FILE, Properties};
 pub use flags::{Command, parse_arguments};
 pub use images::{Filter, ImageSettings, Resize};
 pub use layers::Layers;
-pub use model_file::MODEL_FILE;
+pub use model_file::{MODEL_FILE, read_graph, read_weights};
 pub use records::{RecordSettings, TransformSettings};
 pub use table::Models;
 pub use text_models::{AdapterSettings, InvocationsFormat, StreamFormat, TextSettings};
-pub use values::{Batching, Device, LogFormat, Size, signature};
+pub use values::{Batching, LogFormat, Size, signature};
 pub use variables::{Platform, Variables};
 
 use crate::{codec::Format, error::Failure, tensor::TensorSpec};
@@ -44,6 +46,7 @@ pub struct Settings {
     pub shutdown_timeout: Duration,
     pub require_gpu: bool,
     pub threads: usize,
+    pub cpu_lanes: Option<usize>,
     pub memory_limit: Option<Size>,
     pub enable_management: bool,
     pub allowed_sources: Vec<String>,
@@ -71,7 +74,9 @@ pub struct ModelSettings {
     pub inputs: Option<Vec<TensorSpec>>,
     pub sample: Option<String>,
     pub csv_header: Option<Vec<String>>,
-    pub device: Option<Device>,
+    /// Empty for the usual ones.
+    pub devices: Vec<Site>,
+    pub tensor_parallel: Degree,
     pub records: RecordSettings,
     pub text: TextSettings,
     pub python: python::PythonSettings,
@@ -134,6 +139,7 @@ impl Settings {
             shutdown_timeout: layers.required("shutdown-timeout", values::duration)?,
             require_gpu: layers.required("require-gpu", values::boolean)?,
             threads: layers.required("threads", values::threads)?,
+            cpu_lanes: layers.optional("cpu-lanes", values::threads)?,
             memory_limit: layers.optional("memory-limit", values::size)?,
             enable_management: layers.required("enable-management", values::boolean)?,
             allowed_sources: layers.every("allow-source", values::text)?,
@@ -167,7 +173,7 @@ impl Settings {
                 .into_iter()
                 .for_each(|name| layers.forget(name));
         }
-        files(MODEL_FILE).try_for_each(|file| model_file::read(&file, &mut layers))?;
+        files(MODEL_FILE).try_for_each(|file| model_file::read(&file, kind, &mut layers))?;
         if kind == Models::Decoder && !self.platform.is_batch_job {
             layers.set_default("request-timeout", "15m");
         }
@@ -198,7 +204,8 @@ impl ModelSettings {
             inputs: layers.optional("inputs", values::signature)?,
             sample: layers.optional("sample", values::text)?,
             csv_header: layers.optional("csv-header", values::names)?,
-            device: layers.optional("devices", values::device)?,
+            devices: layers.optional("devices", devices::sites)?.unwrap_or_default(),
+            tensor_parallel: layers.required("tensor-parallel", devices::degree)?,
             records: RecordSettings::read(&layers)?,
             text: TextSettings::read(&layers)?,
             python: python::PythonSettings::read(&layers)?,

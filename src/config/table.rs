@@ -6,9 +6,20 @@ pub enum Models {
     Decoder,
     Encoder,
     Python,
+    Workflow,
 }
 
-const ALL: &[Models] = &[Models::Tensors, Models::Decoder, Models::Encoder, Models::Python];
+impl Models {
+    /// Whether it gets a body as it came, since only its own code or steps know how to read it.
+    pub fn reads_bodies(self) -> bool {
+        matches!(self, Self::Python | Self::Workflow)
+    }
+}
+
+const ALL: &[Models] =
+    &[Models::Tensors, Models::Decoder, Models::Encoder, Models::Python, Models::Workflow];
+const PLACED: &[Models] = &[Models::Tensors, Models::Decoder, Models::Encoder, Models::Python];
+const SAMPLED: &[Models] = &[Models::Tensors, Models::Python, Models::Workflow];
 const SCRIPTS: &[Models] = &[Models::Tensors];
 const DECODERS: &[Models] = &[Models::Decoder];
 const CHECKPOINTS: &[Models] = &[Models::Decoder, Models::Encoder];
@@ -83,6 +94,7 @@ pub const SETTINGS: &[Setting] = &[
     server("shutdown-timeout", "DURATION", "25s", "The longest time from SIGTERM to exit"),
     server("require-gpu", "", "false", "Fail if there is no GPU"),
     server("threads", "N", "", "Threads for inference [default: from the CPU quota and cpuset]"),
+    server("cpu-lanes", "N", "", "Into how many lanes, from cpu:0, the cores are divided [default: as many as the first models name]"),
     server("memory-limit", "SIZE", "", "The memory that models on the CPU may plan for [default: the container's limit, else the machine's]"),
     server("python", "PROGRAM", "python3", "The interpreter for models that bring code"),
     server("trust-remote-code", "", "false", "Run code that comes from the Hugging Face Hub"),
@@ -94,21 +106,22 @@ pub const SETTINGS: &[Setting] = &[
     server("adapter", "NAME=SOURCE", "", "A LoRA adapter, checked at start; it adds up").adding_up(),
     server("log-format", "text|json", "", "The form of log lines [default: text on a terminal, else json]"),
     server("log-level", "LEVEL", "info", "error, warn, info, or debug for a line on every request"),
-    model("batching", "auto|on|off", "auto", "auto checks that rows are independent first; off never merges or splits"),
-    model("max-batch-size", "ROWS", "256", "The most rows in one forward call"),
-    model("max-batch-requests", "N", "", "The most requests in one forward call"),
+    model("batching", "auto|on|off", "auto", "auto checks that rows are independent first; off never merges or splits").of(PLACED),
+    model("max-batch-size", "ROWS", "256", "The most rows in one forward call").of(PLACED),
+    model("max-batch-requests", "N", "", "The most requests in one forward call").of(PLACED),
     model("max-batch-delay", "DURATION", "0ms", "How long a batch with room waits for more").of(QUEUED),
     model("max-queue", "REQUESTS", "1024", "The most requests that wait for one model"),
     model("request-timeout", "DURATION", "60s", "The deadline of a request, queue time included; for generation, 15m"),
     model("load-timeout", "DURATION", "30m", "The deadline for fetching, and for loading and warming a model"),
     model("inputs", "JSON", "", "The signature: a list of {name, datatype, shape}, where -1 is any size").of(SCRIPTS),
-    model("sample", "JSON|FILE", "", "A request to warm up and probe with").of(OPAQUE),
+    model("sample", "JSON|FILE", "", "A request to warm up and probe with").of(SAMPLED),
     model("csv-header", "NAMES", "", "The header line that CSV bodies may start with"),
     model("input-columns", "COLUMNS", "", "The CSV columns that the model gets, by name, number or range [default: all but the ids]"),
     model("id-columns", "COLUMNS", "", "CSV columns that are copied to the start of each answer"),
     model("on-bad-record", "fail|mark", "fail", "mark puts an error line in a bad record's place"),
-    model("devices", "DEVICE", "", "cpu or cuda:N [default: the first GPU if there is one, else cpu]"),
-    model("task", "TASK", "", "What the model does, by its name on the Hugging Face Hub [default: from its files]"),
+    model("devices", "DEVICES", "", "cpu, cpu:N or cuda:N; several are replicas or shards [default: every GPU, else cpu]").of(PLACED),
+    model("tensor-parallel", "N|max", "1", "How many devices share one copy of a generator").of(DECODERS),
+    model("task", "TASK", "", "What the model does, by its name on the Hugging Face Hub [default: from its files]").of(PLACED),
     model("parameters", "JSON", "", "Defaults for the parameters of a task, such as {\"truncation\": true}").of(ONE_PASS),
     model("image-resize", "SIDE|HxW|off", "", "The shorter side, or the height and width, that images are scaled to").of(SCRIPTS),
     model("image-crop", "SIDE|HxW|off", "", "What is then cut from their centre").of(SCRIPTS),
@@ -116,11 +129,11 @@ pub const SETTINGS: &[Setting] = &[
     model("image-mean", "NUMBERS", "", "What is taken from each channel's values, which run from 0 to 1 [default: ImageNet's]").of(SCRIPTS),
     model("image-std", "NUMBERS", "", "What they are then divided by [default: ImageNet's]").of(SCRIPTS),
     model("max-image-pixels", "N", "64000000", "The largest image").of(SCRIPTS),
-    model("pipeline", "", "false", "Run the checkpoint with a transformers pipeline, in Python"),
+    model("pipeline", "", "false", "Run the checkpoint with a transformers pipeline, in Python").of(PLACED),
     model("python-workers", "N", "", "Processes that run the model's code [default: one a core for SageMaker and TorchServe handlers on a CPU, else 1]").of(PYTHON),
     model("worker-timeout", "DURATION", "", "A worker that is silent for this long is killed [default: the request timeout]").of(OPAQUE),
     model("whole-bodies", "", "false", "Give the model's code a batch job's body as it came, and not a record at a time").of(PYTHON),
-    model("invocations-format", "FORMAT", "auto", "Whose reply shapes /invocations gives: pytorch, huggingface, lmi or tgi"),
+    model("invocations-format", "FORMAT", "auto", "Whose reply shapes /invocations gives: pytorch, huggingface, lmi or tgi").of(PLACED),
     model("stream-format", "jsonlines|sse", "", "How /invocations streams [default: jsonlines for lmi, else sse]").of(DECODERS),
     model("dtype", "TYPE", "auto", "fp32, fp16 or bf16; auto is fp32 on a CPU, and the checkpoint's half type on a GPU").of(CHECKPOINTS),
     model("max-model-len", "TOKENS", "", "The longest text, or prompt with its answer [default: the model's own]").of(CHECKPOINTS),

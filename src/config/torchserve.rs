@@ -83,13 +83,13 @@ pub fn read_model_config(path: &Path) -> Result<Vec<Given>, Failure> {
         return Err(Failure::io(path, format_args!("{key} is not supported")));
     }
     let mut given = translate(&MODEL_KEYS, value, path);
-    if let Some(first) = config["deviceIds"][0].as_i64() {
-        given.push(Given {
-            name: "devices",
-            value: format!("cuda:{first}"),
-            origin: format!("deviceIds in {}", path.display()),
-        });
-    }
+    let ids = config["deviceIds"].as_vec().into_iter().flatten().filter_map(Yaml::as_i64);
+    let value = Vec::from_iter(ids.map(|id| format!("cuda:{id}"))).join(",");
+    given.push(Given {
+        name: "devices",
+        value,
+        origin: format!("deviceIds in {}", path.display()),
+    });
     Ok(given)
 }
 

@@ -25,27 +25,6 @@ pub enum LogFormat {
     Json,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Device {
-    Cpu,
-    Cuda(u8),
-}
-
-impl Device {
-    pub fn gpu(self) -> Option<u8> {
-        if let Self::Cuda(index) = self { Some(index) } else { None }
-    }
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu => formatter.write_str("cpu"),
-            Self::Cuda(index) => write!(formatter, "cuda:{index}"),
-        }
-    }
-}
-
 /// A number of bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Size(pub u64);
@@ -154,20 +133,6 @@ pub fn format(text: &str) -> Parsed<Format> {
     let essence = text.split(';').next().unwrap_or(text).trim().to_lowercase();
     Format::from_media_type(&essence)
         .ok_or(format!("give one of {}", listed(Format::ALL.map(Format::media_type))))
-}
-
-pub fn device(text: &str) -> Parsed<Device> {
-    match text.to_lowercase().as_str() {
-        "cpu" => Ok(Device::Cpu),
-        "cuda" => Ok(Device::Cuda(0)),
-        several if several.contains(',') => {
-            Err("a model runs on one device; give cpu or cuda:N".into())
-        }
-        other => {
-            let index = other.strip_prefix("cuda:").and_then(|index| index.parse().ok());
-            index.map(Device::Cuda).ok_or("give cpu or cuda:N".into())
-        }
-    }
 }
 
 pub fn signature(text: &str) -> Parsed<Vec<TensorSpec>> {

@@ -20,20 +20,21 @@ static GPUS: LazyLock<Gpus> = LazyLock::new(find_gpus);
 
 const USE_THE_CPU: &str = "to serve on the CPU, set --devices cpu";
 
+/// Empty if there is none, and an error if they cannot be used.
+pub fn every_gpu() -> Result<Vec<Device>, Failure> {
+    let count = match &*GPUS {
+        Gpus::Absent(_) => 0,
+        Gpus::Unusable(_) => 1,
+        Gpus::Usable { count, .. } => u8::try_from(*count).unwrap_or(u8::MAX),
+    };
+    (0..count).map(|index| check_gpu(index).map(|()| Device::Cuda(index))).collect()
+}
+
 /// Call this for every model before any is loaded: libtorch looks for CUDA only once.
-pub fn choose_device(asked: Option<Device>, require_gpu: bool) -> Result<Device, Failure> {
-    if asked == Some(Device::Cpu) {
-        return match require_gpu {
-            true => Err(Failure::new("--require-gpu is set, but the device is cpu")
-                .line("drop one of them")),
-            false => Ok(Device::Cpu),
-        };
-    }
-    let index = asked.and_then(Device::gpu).unwrap_or(0);
+pub fn check_gpu(index: u8) -> Result<(), Failure> {
     let device = Device::Cuda(index);
     let unusable = || Failure::new(format!("a GPU is present, but {device} cannot be used"));
     match &*GPUS {
-        Gpus::Absent(_) if asked.is_none() && !require_gpu => Ok(Device::Cpu),
         Gpus::Absent(why) => Err(Failure::new("a GPU was asked for, but there is none")
             .line(why)
             .line("give the process a GPU (docker run --gpus all), or drop --require-gpu and --devices")),
@@ -41,7 +42,7 @@ pub fn choose_device(asked: Option<Device>, require_gpu: bool) -> Result<Device,
         Gpus::Usable { count, .. } if c_int::from(index) >= *count => {
             Err(Failure::new(format!("{device} was asked for, but the last GPU is cuda:{}", count - 1)))
         }
-        Gpus::Usable { driver_cuda, .. } => run_a_kernel(device).map(|()| device).map_err(|fault| {
+        Gpus::Usable { driver_cuda, .. } => run_a_kernel(device).map_err(|fault| {
             let driver = format!("{}.{}", driver_cuda / 1000, driver_cuda % 1000 / 10);
             unusable()
                 .line(fault)
@@ -61,7 +62,7 @@ pub(super) fn diagnose(device: Device, fault: Fault) -> Fault {
     if device != Device::Cpu && is_lost() { Fault::DeviceLost(fault.to_string()) } else { fault }
 }
 
-/// The bytes that are free on a GPU which [`choose_device`] has accepted.
+/// The bytes that are free on a GPU which [`check_gpu`] has accepted.
 pub fn free_gpu_memory(index: u8) -> Option<u64> {
     type Get = unsafe extern "C" fn(*mut c_int, c_int) -> c_int;
     type Retain = unsafe extern "C" fn(*mut *mut c_void, c_int) -> c_int;

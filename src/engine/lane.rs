@@ -1,16 +1,15 @@
-//! The thread that owns a device's tensors. Its tasks take turns, one bounded step each.
+//! The thread that owns a device's tensors. Its tasks take turns, in bounded steps.
 
 use std::{
-    fmt::Display,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::mpsc::{self, TryRecvError},
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use tokio::sync::oneshot;
 
-use super::{Fault, heap};
+use super::{Fault, Seat, heap, shim};
 use crate::error::Failure;
 
 pub trait Task: Send {
@@ -33,8 +32,7 @@ pub struct Lane {
     arrivals: mpsc::Sender<Box<dyn Task>>,
     /// After `arrivals`, so that the thread finds them closed when it is woken.
     thread: WakeOnDrop,
-    /// How many threads one operation may use.
-    pub threads: usize,
+    pub seat: Seat,
 }
 
 #[derive(Clone)]
@@ -47,37 +45,23 @@ impl Drop for WakeOnDrop {
 }
 
 impl Lane {
-    pub fn spawn(name: impl Display, threads: usize) -> Result<Self, Fault> {
+    pub fn spawn(seat: Seat) -> Result<Self, Fault> {
         let (arrivals, pending) = mpsc::channel();
-        let builder = thread::Builder::new().name(format!("lane-{name}")).stack_size(STACK_SIZE);
-        let handle = builder.spawn(move || {
-            // libtorch keeps this count for each thread.
-            tch::set_num_threads(threads.try_into().unwrap_or(i32::MAX));
-            run(&pending);
-        });
-        Ok(Self {
-            arrivals,
-            thread: WakeOnDrop(handle.map_err(no_thread)?.thread().clone()),
-            threads,
-        })
+        let thread = WakeOnDrop(spawn_on(&seat, "lane", move || run(&pending))?);
+        Ok(Self { arrivals, thread, seat })
     }
 
-    /// Makes a task on a thread of its own, so that the lane's models answer meanwhile, and then
-    /// hands it over. A task must finish once nobody can give it work.
-    pub async fn start<T: Send + 'static>(
+    /// Makes a task on a thread of its own, so that the lane's models answer meanwhile.
+    pub async fn prepare<T: Send + 'static>(
         &self,
-        load: impl FnOnce() -> Result<(Box<dyn Task>, T), Failure> + Send + 'static,
+        load: impl FnOnce() -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
         let (report, loaded) = oneshot::channel();
-        let builder = thread::Builder::new().name("load".into()).stack_size(STACK_SIZE);
-        let spawned = builder.spawn(move || _ = report.send(load()));
-        spawned.map_err(no_thread)?;
-        let (task, facts) =
-            loaded.await.map_err(|_| Fault::Rejected("loading ended in a panic".into()))??;
-        self.add(task);
-        Ok(facts)
+        spawn_on(&self.seat, "load", move || _ = report.send(load()))?;
+        loaded.await.map_err(|_| Fault::Rejected("loading ended in a panic".into()))?
     }
 
+    /// A task must finish once nobody can give it work.
     pub fn add(&self, task: Box<dyn Task>) {
         _ = self.arrivals.send(task);
         self.wake();
@@ -88,12 +72,42 @@ impl Lane {
     }
 }
 
-fn no_thread(error: std::io::Error) -> Fault {
-    Fault::Rejected(format!("cannot start a thread: {error}"))
+pub(super) fn spawn_on(
+    seat: &Seat,
+    role: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<thread::Thread, Fault> {
+    let (builder, seat) =
+        (thread::Builder::new().name(format!("{role}-{}", seat.site)), seat.clone());
+    let spawned = builder.stack_size(STACK_SIZE).spawn(move || {
+        seat.confine(0);
+        shim::berth_use_threads(seat.threads as i32);
+        work();
+    });
+    let handle =
+        spawned.map_err(|error| Fault::Rejected(format!("cannot start a thread: {error}")))?;
+    Ok(handle.thread().clone())
+}
+
+/// Steps it for as long as `allowed`, and at least once. Also returns its longest step.
+fn take_turn(task: &mut dyn Task, allowed: Duration) -> (Step, Duration) {
+    let (started, mut longest) = (Instant::now(), Duration::ZERO);
+    loop {
+        let before = started.elapsed();
+        // A panic drops the requests of that step, which answers them with an error.
+        let step = catch_unwind(AssertUnwindSafe(|| task.step())).unwrap_or(Step::Worked);
+        let spent = started.elapsed();
+        longest = longest.max(spent - before);
+        if !matches!(step, Step::Worked) || spent + longest >= allowed {
+            return (step, longest);
+        }
+    }
 }
 
 fn run(pending: &mpsc::Receiver<Box<dyn Task>>) {
     let mut tasks: Vec<Box<dyn Task>> = Vec::new();
+    // A turn is as long as the slowest model's step, so that a fast model gets as much time.
+    let mut turn = Duration::ZERO;
     loop {
         let mut worked = false;
         match pending.try_recv() {
@@ -104,10 +118,11 @@ fn run(pending: &mpsc::Receiver<Box<dyn Task>>) {
             Err(TryRecvError::Disconnected) if tasks.is_empty() => return,
             Err(_) => {}
         }
-        let mut alarm: Option<Instant> = None;
+        let (mut alarm, allowed) = (None::<Instant>, std::mem::take(&mut turn));
         let finished = tasks.extract_if(.., |task| {
-            // A panic drops the requests of that step, which answers them with an error.
-            match catch_unwind(AssertUnwindSafe(|| task.step())).unwrap_or(Step::Worked) {
+            let (step, longest) = take_turn(task.as_mut(), allowed);
+            turn = turn.max(longest);
+            match step {
                 Step::Worked => worked = true,
                 Step::Idle(until) => alarm = alarm.into_iter().chain(until).min(),
                 Step::Finished => return true,

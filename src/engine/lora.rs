@@ -5,7 +5,10 @@ use std::collections::HashMap;
 
 use tch::{Kind, Tensor};
 
-use super::layer::{Layer, Place, Result};
+use super::{
+    layer::{Layer, Place, Result},
+    peers::Peers,
+};
 use crate::checkpoint::{
     Shape,
     adapter::{Change, LowRank},
@@ -33,7 +36,8 @@ pub struct Rows {
 }
 
 impl Applied {
-    pub fn load(change: &Change, layer: &Layer, place: Place) -> Result<Self> {
+    /// `peers` have the rest of each output's weights, if the layer is split by its inputs.
+    pub fn load(change: &Change, layer: &Layer, place: Place, peers: &Peers) -> Result<Self> {
         let exact = Place { kind: Kind::Float, ..place };
         let weight = change.weight.as_ref().map(|weight| place.upload_weight(weight, layer.shape));
         let weight = weight.transpose()?;
@@ -57,7 +61,9 @@ impl Applied {
                 offset = Some(offset.iter().try_fold(scaled, |sum, offset| sum.f_add(offset))?);
             }
             if let Some(magnitude) = magnitude {
-                gain = Some(exact.upload(magnitude)?.f_div(&merged_lengths(&matrix, &a, &b)?)?);
+                let squares =
+                    peers.sum(Some(merged_lengths(&matrix, &a, &b)?.f_square()?), place.device)?;
+                gain = Some(exact.upload(magnitude)?.f_div(&squares.f_sqrt()?)?);
             }
             let b = b.f_transpose(0, 1)?.f_contiguous()?;
             low_rank = Some((a.f_to_kind(place.kind)?, b.f_to_kind(place.kind)?));

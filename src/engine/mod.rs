@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod compiled;
+mod cores;
 mod decoder;
 mod device;
 mod encoder;
@@ -11,6 +12,7 @@ mod heap;
 mod lane;
 mod layer;
 mod lora;
+mod peers;
 mod script;
 mod segments;
 mod shim;
@@ -18,14 +20,15 @@ mod transfer;
 mod weights;
 
 pub use compiled::CompiledModule;
+pub use cores::{Seat, allowed_cores};
 pub use decoder::{Decoder, Logits};
-pub use device::{choose_device, free_gpu_memory};
+pub use device::{check_gpu, every_gpu, free_gpu_memory};
 pub use encoder::{Encoder, Matrix, Sequence};
 pub use fault::Fault;
 pub use heap::return_memory;
 pub use lane::{Lane, Step, Task};
 pub use script::{Argument, Container, Module, Parameter, ScriptFacts, ScriptModule, Slot};
-pub use weights::Weights;
+pub use weights::{Adaptable, Changes, Weights};
 
 /// A file's bytes, read from disk as they are touched.
 pub fn map_file(path: &std::path::Path) -> std::io::Result<bytes::Bytes> {
@@ -44,6 +47,11 @@ pub fn prepare() {
         // SAFETY: no other thread can be reading the environment yet.
         unsafe { std::env::set_var(TF32, "0") }
     }
+}
+
+/// For the pools that libtorch shares among all threads.
+pub fn limit_threads(count: usize) {
+    tch::set_num_threads(count as i32);
 }
 
 /// Ends the process without libtorch's destructors, which crash while a lane is still running.

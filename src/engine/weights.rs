@@ -5,23 +5,32 @@ use std::{collections::HashMap, sync::Arc};
 use tch::{Kind, TchError};
 
 use super::{
-    Fault, device,
+    Fault, Seat, device,
     layer::{self, Layer, Place},
     lora::Applied,
+    peers::Peers,
     segments::{Segment, Segments},
     shim,
 };
 use crate::{
     adapter::BASE,
-    checkpoint::{ModuleId, Modules, Stored, adapter::Change},
+    checkpoint::{ModuleId, Modules, Slice, Stored, adapter::Change},
     config::Device,
     tensor::Datatype,
 };
 
-/// How many weights one step of an adapter's installation may go through.
-const INSTALLED_AT_ONCE: usize = 1 << 24;
 /// A pass whose tokens times weights come to less than this runs on one thread.
 const SMALL_PASS: usize = 1 << 23;
+
+/// Some of what one adapter does, by module.
+pub type Changes = Arc<[(ModuleId, Change)]>;
+
+/// A model that takes adapters.
+pub trait Adaptable {
+    fn install(&mut self, id: u64, changes: &Changes) -> Result<(), Fault>;
+
+    fn uninstall(&mut self, id: u64);
+}
 
 pub struct Weights {
     pub(super) modules: Arc<Modules>,
@@ -29,6 +38,7 @@ pub struct Weights {
     /// By module, as each adapter's changes are.
     pub(super) layers: Vec<Layer>,
     adapters: HashMap<u64, Vec<Option<Applied>>>,
+    slice: Slice,
     device: Device,
     threads: usize,
     count: usize,
@@ -36,11 +46,12 @@ pub struct Weights {
 
 impl Weights {
     pub fn load(
-        stored: Stored,
+        stored: &Stored,
+        slice: Slice,
         datatype: Datatype,
-        device: Device,
-        threads: usize,
+        seat: &Seat,
     ) -> Result<Self, Fault> {
+        let (device, threads) = (seat.device(), seat.threads);
         let _mode = shim::InferenceMode::enter();
         shim::berth_prepare_attention();
         shim::berth_use_threads(threads as i32);
@@ -49,22 +60,18 @@ impl Weights {
             Datatype::Bf16 => Kind::BFloat16,
             _ => Kind::Float,
         };
-        let (place, count) =
-            (Place { kind, device: device::to_tch(device) }, stored.weight_count());
-        let (Stored { modules, parameters, .. }, mut layers) = (stored, Vec::new());
-        for (id, (module, parameters)) in modules.all.iter().zip(parameters).enumerate() {
-            layers.push(match parameters {
-                Some(parameters) => Layer::load(
-                    id,
-                    module.shape,
-                    &parameters,
-                    layers.get(modules.embedding),
-                    place,
-                )?,
-                None => Layer::absent(id, module.shape, place)?,
+        let place = Place { kind, device: device::to_tch(device) };
+        let (modules, mut layers) = (stored.modules.clone(), Vec::new());
+        for (id, (module, parameters)) in modules.all.iter().zip(&stored.parameters).enumerate() {
+            let own = parameters.as_ref().and_then(|all| slice.parameters(id, module.shape, all));
+            let shape = slice.shape(id, module.shape);
+            layers.push(match own {
+                Some(own) => Layer::load(id, shape, &own, layers.get(modules.embedding), place)?,
+                None => Layer::absent(id, shape, place)?,
             });
         }
-        Ok(Self { modules, place, layers, adapters: HashMap::new(), device, threads, count })
+        let count = slice.weight_count(stored);
+        Ok(Self { modules, place, layers, adapters: HashMap::new(), slice, device, threads, count })
     }
 
     /// Runs a pass over this many tokens.
@@ -101,16 +108,22 @@ impl Weights {
         Ok(Segments::new(segments, self.place))
     }
 
-    /// Moves some of `changes` to the device, so that a large adapter never holds up a step for long.
-    pub fn install(&mut self, id: u64, changes: &mut Vec<(ModuleId, Change)>) -> Result<(), Fault> {
-        let _mode = shim::InferenceMode::enter();
-        let Self { layers, adapters, place, modules, .. } = self;
+    /// Every shard is given the same changes, and keeps its own part of them.
+    pub(super) fn install_with(
+        &mut self,
+        id: u64,
+        changes: &Changes,
+        peers: &Peers,
+    ) -> Result<(), Fault> {
+        let (_mode, alone) = (shim::InferenceMode::enter(), Peers::default());
+        let Self { layers, adapters, place, modules, slice, .. } = self;
         let applied = adapters.entry(id).or_insert_with(|| layers.iter().map(|_| None).collect());
-        let mut work = 0;
-        while work < INSTALLED_AT_ONCE
-            && let Some((module, change)) = changes.pop()
-        {
-            let loaded = Applied::load(&change, &layers[module], *place)
+        for &(module, ref change) in changes.iter() {
+            let Some(own) = slice.change(module, modules.all[module].shape, change) else {
+                continue;
+            };
+            let peers = if slice.splits_inputs(module) { peers } else { &alone };
+            let loaded = Applied::load(&own, &layers[module], *place, peers)
                 .and_then(|loaded| Ok((loaded.is_finite()?, loaded)));
             let (is_finite, loaded) =
                 loaded.map_err(|error| device::diagnose(self.device, error.into()))?;
@@ -121,13 +134,17 @@ impl Weights {
                 )));
             }
             applied[module] = Some(loaded);
-            let reads_base = change.low_rank.as_ref().is_some_and(|pair| pair.magnitude.is_some());
-            work += change.weight_count() + usize::from(reads_base) * layers[module].weight.numel();
         }
         Ok(())
     }
+}
 
-    pub fn uninstall(&mut self, id: u64) {
+impl Adaptable for Weights {
+    fn install(&mut self, id: u64, changes: &Changes) -> Result<(), Fault> {
+        self.install_with(id, changes, &Peers::default())
+    }
+
+    fn uninstall(&mut self, id: u64) {
         self.adapters.remove(&id);
     }
 }

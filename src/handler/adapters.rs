@@ -10,6 +10,7 @@ use std::{
     },
 };
 
+use futures_util::future::try_join_all;
 use tokio::sync::oneshot;
 
 use super::{Context, link::Link};
@@ -20,10 +21,13 @@ use crate::{
         adapter::{AdapterFiles, Change},
     },
     config::Size,
-    engine::{Fault, Lane, Step, Weights},
+    engine::{Adaptable, Changes, Fault, Step},
     error::{Error, Failure, Kind, Result},
     tensor::Datatype,
 };
+
+/// How many weights one step of an adapter's installation may go through.
+const INSTALLED_AT_ONCE: usize = 1 << 24;
 
 enum Command {
     Install(Installation),
@@ -32,14 +36,15 @@ enum Command {
 
 struct Installation {
     id: u64,
-    changes: Vec<(ModuleId, Change)>,
+    portions: Vec<Changes>,
     done: oneshot::Sender<Result<(), Fault>>,
 }
 
 /// Callers' end.
 #[derive(Clone)]
 pub struct AdapterLoader {
-    link: Link<Command>,
+    /// One for each replica.
+    links: Vec<Link<Command>>,
     modules: Arc<Modules>,
     kit: Kit,
     datatype: Datatype,
@@ -51,23 +56,43 @@ pub struct Installer {
     pending: VecDeque<Installation>,
 }
 
-struct Installed(u64, Link<Command>);
+struct Installed(u64, Vec<Link<Command>>);
 
 impl Drop for Installed {
     fn drop(&mut self) {
-        self.1.send(Command::Uninstall(self.0));
+        self.1.iter().for_each(|link| link.send(Command::Uninstall(self.0)));
     }
 }
 
 impl AdapterLoader {
     pub(super) fn new(
-        lane: &Lane,
+        context: &Context,
         modules: Arc<Modules>,
         kit: Kit,
         datatype: Datatype,
-    ) -> (Self, Installer) {
-        let (link, commands) = Link::to(lane);
-        (Self { link, modules, kit, datatype }, Installer { commands, pending: VecDeque::new() })
+    ) -> (Self, Vec<Installer>) {
+        let ends = context.replicas.iter().map(|replica| Link::to(&replica.lane));
+        let (links, installers) = ends
+            .map(|(link, commands)| (link, Installer { commands, pending: VecDeque::new() }))
+            .unzip();
+        (Self { links, modules, kit, datatype }, installers)
+    }
+
+    /// So that a large adapter never holds up a step for long.
+    fn portions(&self, changes: Vec<(ModuleId, Change)>) -> Vec<Changes> {
+        let (mut portions, mut last, mut work) = (Vec::new(), Vec::new(), 0);
+        for (id, change) in changes {
+            if work >= INSTALLED_AT_ONCE {
+                portions.push(std::mem::take(&mut last).into());
+                work = 0;
+            }
+            let reads_base = change.low_rank.as_ref().is_some_and(|pair| pair.magnitude.is_some());
+            let (inputs, outputs) = self.modules.all[id].shape.sides();
+            work += change.weight_count() + usize::from(reads_base) * inputs * outputs;
+            last.push((id, change));
+        }
+        portions.push(last.into());
+        portions
     }
 
     /// This blocks. `memory` is what all adapters may take.
@@ -87,11 +112,16 @@ impl AdapterLoader {
         room: impl Send + Sync + 'static,
     ) -> Result<Adapter> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(BASE + 1);
-        let (id, (done, outcome)) = (NEXT_ID.fetch_add(1, Relaxed), oneshot::channel());
-        let AdapterFiles { changes, vocabulary, kit } = files;
-        let holds = Box::new((Installed(id, self.link.clone()), room));
-        self.link.send(Command::Install(Installation { id, changes, done }));
-        match outcome.await {
+        let (id, AdapterFiles { changes, vocabulary, kit }) =
+            (NEXT_ID.fetch_add(1, Relaxed), files);
+        let (holds, portions) =
+            (Box::new((Installed(id, self.links.clone()), room)), self.portions(changes));
+        let outcomes = self.links.iter().map(|link| {
+            let (done, outcome) = oneshot::channel();
+            link.send(Command::Install(Installation { id, portions: portions.clone(), done }));
+            outcome
+        });
+        match try_join_all(Vec::from_iter(outcomes)).await.map(|all| all.into_iter().collect()) {
             Ok(Ok(())) => Ok(Adapter { id, vocabulary, kit, _holds: holds }),
             Ok(Err(Fault::OutOfMemory)) => {
                 Err(Error::new(Kind::OutOfMemory, "the device has no room for it"))
@@ -105,7 +135,7 @@ impl AdapterLoader {
 
 impl Installer {
     /// Installs a part of one adapter. It has finished once no loader and no adapter is left.
-    pub fn step(&mut self, weights: &mut Weights, context: &Context) -> Step {
+    pub fn step(&mut self, weights: &mut impl Adaptable, context: &Context) -> Step {
         let at_rest = loop {
             match self.commands.try_recv() {
                 Ok(Command::Install(installation)) => self.pending.push_back(installation),
@@ -118,8 +148,8 @@ impl Installer {
             }
         };
         let Some(mut next) = self.pending.pop_front() else { return at_rest };
-        match weights.install(next.id, &mut next.changes) {
-            Ok(()) if !next.changes.is_empty() => self.pending.push_back(next),
+        match weights.install(next.id, &next.portions.pop().unwrap_or_default()) {
+            Ok(()) if !next.portions.is_empty() => self.pending.push_back(next),
             outcome => _ = next.done.send(outcome.inspect_err(|fault| context.note(fault))),
         }
         Step::Worked

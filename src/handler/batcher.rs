@@ -46,6 +46,7 @@ enum Trust {
 }
 
 pub struct Batcher {
+    replica: usize,
     executor: Executor,
     shared: Arc<Shared>,
     backlog: VecDeque<Work>,
@@ -60,7 +61,7 @@ impl Task for Batcher {
     fn step(&mut self) -> Step {
         if self.backlog.is_empty() {
             self.inconclusive = None;
-            match self.shared.inbox.take() {
+            match self.shared.inbox.take(self.replica) {
                 Ok(jobs) => self.plan(jobs),
                 Err(rest) => return rest,
             }
@@ -91,8 +92,9 @@ impl Task for Batcher {
 }
 
 impl Batcher {
-    pub fn new(module: Box<dyn Module>, shared: Arc<Shared>) -> Self {
+    pub fn new(module: Box<dyn Module>, shared: Arc<Shared>, replica: usize) -> Self {
         Self {
+            replica,
             executor: Executor { module, shared: shared.clone(), has_answered: false },
             shared,
             backlog: VecDeque::new(),

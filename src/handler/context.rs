@@ -2,26 +2,74 @@
 
 use std::sync::Arc;
 
+use futures_util::future::try_join_all;
+
 use crate::{
     config::{Device, ModelSettings},
-    engine::{Fault, Lane},
+    engine::{Fault, Lane, Seat, Task},
     error::Failure,
     health::Health,
     metrics::ModelMetrics,
 };
 
+/// One copy of a model.
+#[derive(Clone)]
+pub struct Replica {
+    /// It is on the first of the seats.
+    pub lane: Lane,
+    /// One for each shard.
+    pub seats: Vec<Seat>,
+}
+
 pub struct Context {
     pub name: String,
     pub settings: ModelSettings,
-    pub device: Device,
-    pub lane: Lane,
+    /// Never empty, and all on one kind of device.
+    pub replicas: Vec<Replica>,
     pub metrics: Arc<ModelMetrics>,
     pub health: Arc<Health>,
-    /// Its part of the memory budget. The lane's task holds it until its tensors are freed.
+    /// Its part of the memory budget. The lanes' tasks hold it until their tensors are freed.
     pub _lease: Box<dyn Send + Sync>,
 }
 
 impl Context {
+    pub fn is_on_cpu(&self) -> bool {
+        self.replicas[0].lane.seat.device() == Device::Cpu
+    }
+
+    /// Makes a task for each replica at once, and hands all of them to their lanes, or none.
+    /// Returns what `load` has said about the first.
+    pub(super) async fn start<P: Send + 'static, T: Send + 'static>(
+        &self,
+        parts: impl IntoIterator<Item = P>,
+        load: impl Fn(P, &[Seat]) -> Result<(Box<dyn Task>, T), Failure> + Send + Sync + 'static,
+    ) -> Result<T, Failure> {
+        let load = Arc::new(load);
+        let loading = self.replicas.iter().zip(parts).map(|(Replica { lane, seats }, part)| {
+            let (load, seats) = (load.clone(), seats.clone());
+            lane.prepare(move || load(part, &seats))
+        });
+        let (tasks, mut facts): (Vec<_>, Vec<_>) =
+            try_join_all(Vec::from_iter(loading)).await?.into_iter().unzip();
+        self.replicas.iter().zip(tasks).for_each(|(replica, task)| replica.lane.add(task));
+        Ok(facts.swap_remove(0))
+    }
+
+    pub(super) fn wake(&self) {
+        self.replicas.iter().for_each(|replica| replica.lane.wake());
+    }
+
+    /// For tasks that block, each of which needs a thread of its own.
+    pub fn move_to_own_lanes(
+        &mut self,
+        seats: impl IntoIterator<Item = Seat>,
+    ) -> Result<(), Fault> {
+        let replica =
+            |seat: Seat| Ok(Replica { lane: Lane::spawn(seat.clone())?, seats: vec![seat] });
+        self.replicas = seats.into_iter().map(replica).collect::<Result<_, Fault>>()?;
+        Ok(())
+    }
+
     /// Fails health if this fault has ruined the device.
     pub(super) fn note(&self, fault: &Fault) {
         if let Fault::DeviceLost(_) = fault {

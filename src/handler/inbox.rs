@@ -1,4 +1,4 @@
-//! A model's queue, which callers fill and the model's task empties.
+//! A model's queue, which callers fill and its replicas empty.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -11,15 +11,15 @@ use tokio::sync::oneshot;
 use super::Context;
 use crate::{
     config::Batching,
-    engine::{Lane, Step},
+    engine::Step,
     error::{Error, Result},
     schedule::{Limits, Next, Queue, Waiting},
 };
 
 pub struct Inbox<T> {
     pub context: Context,
-    /// Those of its tasks, where they are not on the context's lane.
-    pub lanes: Vec<Lane>,
+    /// Each with the replica that it is for.
+    probes: Mutex<Vec<(usize, T)>>,
     queue: Mutex<Queue<T>>,
     closed: AtomicBool,
 }
@@ -42,7 +42,7 @@ impl<T: Waiting> Inbox<T> {
         };
         Self {
             context,
-            lanes: Vec::new(),
+            probes: Mutex::default(),
             queue: Mutex::new(Queue::new(limits)),
             closed: AtomicBool::new(false),
         }
@@ -59,20 +59,26 @@ impl<T: Waiting> Inbox<T> {
         self.context.health.live()?;
         let now = job.arrived();
         let pushed = self.with_queue(|queue| queue.push(job, now));
-        self.wake();
+        self.context.wake();
         pushed.map_err(|_| Error::queue_full(&self.context.settings.max_queue))
+    }
+
+    /// Every replica must be probed, so this passes the queue.
+    pub fn push_probe(&self, replica: usize, job: T) {
+        self.probes.lock().push((replica, job));
+        self.context.wake();
     }
 
     /// For the next piece of a request that is under way.
     pub fn readmit(&self, job: T) {
         self.with_queue(|queue| queue.readmit(job));
-        self.wake();
+        self.context.wake();
     }
 
     /// For a job that was taken, and must be run again before any other.
     pub fn put_back(&self, job: T) {
         self.with_queue(|queue| queue.put_back(job));
-        self.wake();
+        self.context.wake();
     }
 
     /// The queue drops a job whose deadline has passed.
@@ -88,7 +94,12 @@ impl<T: Waiting> Inbox<T> {
     }
 
     /// The next batch, or else what its task is to do.
-    pub fn take(&self) -> Result<Vec<T>, Step> {
+    pub fn take(&self, replica: usize) -> Result<Vec<T>, Step> {
+        if let Some((_, probe)) =
+            self.probes.lock().extract_if(.., |(own, _)| *own == replica).next()
+        {
+            return Ok(vec![probe]);
+        }
         match self.with_queue(|queue| queue.next(Instant::now())) {
             Next::Batch(jobs) => Ok(jobs),
             Next::WaitUntil(due) => Err(Step::Idle(Some(due))),
@@ -105,13 +116,6 @@ impl<T: Waiting> Inbox<T> {
         change(&mut self.queue.lock().limits);
     }
 
-    fn wake(&self) {
-        match &self.lanes[..] {
-            [] => self.context.lane.wake(),
-            own => own.iter().for_each(Lane::wake),
-        }
-    }
-
     pub fn is_closed(&self) -> bool {
         self.closed.load(Relaxed)
     }
@@ -119,6 +123,6 @@ impl<T: Waiting> Inbox<T> {
     /// Call it once nobody can add a job.
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
-        self.wake();
+        self.context.wake();
     }
 }

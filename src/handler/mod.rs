@@ -20,7 +20,7 @@ mod tensor_model;
 mod vision;
 
 pub use adapters::AdapterLoader;
-pub use context::Context;
+pub use context::{Context, Replica};
 pub use encoder::EncoderModel;
 pub use generator::{Allowance, Generator};
 pub use tensor_model::TensorModel;

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, try_join_all};
 use parking_lot::RwLock;
 use tokio::sync::oneshot;
 
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     config::Batching,
-    engine::{Module, Slot},
+    engine::{Module, Seat, Slot},
     error::{Failure, Result, listed},
     servable::{Description, Form, Input, Request, Response, Servable, Values},
     tensor::{Datatype, TensorSpec},
@@ -88,20 +88,20 @@ impl TensorModel {
         self.shared.context()
     }
 
-    /// `open` runs on a thread of its own.
+    /// `open` runs on a thread of its own, for each replica.
     pub async fn load(
         platform: &'static str,
-        open: impl FnOnce(&Context) -> Result<Box<dyn Module>, Failure> + Send + 'static,
+        open: impl Fn(&Seat) -> Result<Box<dyn Module>, Failure> + Send + Sync + 'static,
         context: Context,
     ) -> Result<Self, Failure> {
         let shared = Arc::new(Shared::new(context));
         let on_lane = shared.clone();
-        let load = move || {
-            let module = open(on_lane.context())?;
+        let load = move |replica, seats: &[Seat]| {
+            let module = open(&seats[0])?;
             let facts = module.facts().clone();
-            Ok((Box::new(Batcher::new(module, on_lane)) as _, facts))
+            Ok((Box::new(Batcher::new(module, on_lane.clone(), replica)) as _, facts))
         };
-        let facts = shared.context().lane.start(load).await?;
+        let facts = shared.context().start(0.., load).await?;
         shared.inbox.change_limits(|limits| {
             limits.batch_rows = limits.batch_rows.min(facts.max_rows.unwrap_or(usize::MAX))
         });
@@ -144,7 +144,7 @@ impl TensorModel {
         let (model, settings) = (&self.shared.context().name, &self.shared.context().settings);
         let deadline = Instant::now() + settings.load_timeout.value + Duration::from_secs(1);
         if let Some(sample) = sample {
-            let answer = self.submit(sample.clone(), deadline, true).await;
+            let answer = self.probe(&sample, deadline).await;
             return answer
                 .map(|_| Some(sample))
                 .map_err(|error| Failure::new("it cannot answer its sample").line(error));
@@ -153,7 +153,7 @@ impl TensorModel {
         for request in
             [0, 1].into_iter().filter_map(|whole| synthetic::request(&self.signature.known, whole))
         {
-            match self.submit(request.clone(), deadline, true).await {
+            match self.probe(&request, deadline).await {
                 Ok(_) => return Ok(Some(request)),
                 Err(error) => refusal = Some(error),
             }
@@ -178,11 +178,19 @@ impl TensorModel {
         Ok(None)
     }
 
+    async fn probe(&self, request: &Request, deadline: Instant) -> Result<()> {
+        let replicas = 0..self.context().replicas.len();
+        try_join_all(replicas.map(|replica| self.submit(request.clone(), deadline, Some(replica))))
+            .await
+            .map(drop)
+    }
+
+    /// A probe names the replica that it is for.
     async fn submit(
         &self,
         request: Request,
         deadline: Instant,
-        is_warm_up: bool,
+        probed: Option<usize>,
     ) -> Result<Response> {
         let is_records = request.form == Form::SeparateRecords;
         let rows = request.inputs.first().and_then(|input| input.values.tensor.rows());
@@ -195,11 +203,14 @@ impl TensorModel {
             rows: bound.rows,
             arrived,
             deadline,
-            is_warm_up,
+            is_warm_up: probed.is_some(),
             has_separate_rows,
             reply,
         };
-        self.shared.inbox.push(job)?;
+        match probed {
+            Some(replica) => self.shared.inbox.push_probe(replica, job),
+            None => self.shared.inbox.push(job)?,
+        }
         let mut response = self.shared.inbox.answer(answer, deadline).await?;
         if bound.added_batch_axis {
             for tensor in response.tensors.iter_mut().filter(|tensor| tensor.rows() == Some(1)) {
@@ -225,7 +236,7 @@ impl Servable for TensorModel {
         Description {
             platform: self.platform,
             notes: Vec::new(),
-            device: self.shared.context().device.to_string(),
+
             inputs: sample.map_or_else(
                 || {
                     self.signature
@@ -251,7 +262,7 @@ impl Servable for TensorModel {
     }
 
     fn infer(&self, request: Request, deadline: Instant) -> BoxFuture<'_, Result<Response>> {
-        Box::pin(self.submit(request, deadline, false))
+        Box::pin(self.submit(request, deadline, None))
     }
 }
 

@@ -11,6 +11,7 @@ use super::{
     discover::Found,
     load::{Wanted, blocking, within},
     locate::{self, Origin},
+    memory::Share,
 };
 use crate::{
     error::{Error, Failure, Kind, Result, listed, quoted},
@@ -212,9 +213,9 @@ impl Registry {
             name: name.to_owned(),
             origin: origin.clone(),
         });
-        let shares: Vec<_> = old.iter().map(|model| model.share.clone()).collect();
-        let names = [self.names(), vec![name.to_owned()]].concat();
-        self.loader.load(wanted.collect(), store, &names, Some(&shares)).await
+        let shares: Vec<_> = old.iter().flat_map(|model| model.shares.clone()).collect();
+        let others = self.all().into_iter().filter(|model| model.name != name).collect();
+        self.loader.load(wanted.collect(), store, others, Some(&shares)).await
     }
 }
 
@@ -238,7 +239,8 @@ fn check_is_one_model(found: &[Found], name: &str) -> Result<(), Failure> {
 async fn drain(models: Vec<Arc<Model>>) {
     let Some(last) = models.last() else { return };
     let (name, longest) = (last.name.clone(), last.settings.request_timeout.value * 2);
-    let returns: Vec<_> = models.into_iter().map(|model| model.share.clone().returned()).collect();
+    let returns: Vec<_> =
+        models.into_iter().flat_map(|model| model.shares.clone()).map(Share::returned).collect();
     if tokio::time::timeout(longest, join_all(returns)).await.is_err() {
         tracing::warn!(
             model = name,

@@ -6,12 +6,13 @@ use super::{
     Adapters, Registration,
     discover::{Found, entries, is_archive},
     memory::{Demand, Share, Want},
+    placement::Placement,
 };
 use crate::{
     adapter::Adapter,
-    checkpoint::{Stored, decoder, encoder},
+    checkpoint::{Slice, Stored, decoder, encoder},
     codec::tasks::options,
-    config::{AdapterSettings, Device, InvocationsFormat, ModelSettings, Models},
+    config::{AdapterSettings, InvocationsFormat, ModelSettings, Models, Site, Size},
     error::{Failure, Result},
     handler::{Allowance, Context, EncoderModel, Generator},
     servable::Servable,
@@ -50,38 +51,55 @@ impl Checkpoint {
         }
     }
 
-    fn datatype(&self, settings: &ModelSettings, device: Device) -> Datatype {
-        settings
-            .text
-            .dtype
-            .or(self.stored().half.filter(|_| device != Device::Cpu))
-            .unwrap_or(Datatype::Fp32)
+    fn datatype(&self, settings: &ModelSettings, is_on_cpu: bool) -> Datatype {
+        settings.text.dtype.or(self.stored().half.filter(|_| !is_on_cpu)).unwrap_or(Datatype::Fp32)
     }
 
-    pub fn demand(&self, name: &str, settings: &ModelSettings, device: Device) -> Demand {
-        let datatype = self.datatype(settings, device);
-        Demand {
-            name: name.to_owned(),
-            device,
-            weights: (self.stored().weight_count() * datatype.size()) as u64,
-            can_halve: datatype == Datatype::Fp32,
-            kv_cache: match self {
-                Self::Decoder(_) => settings.text.kv_cache_size.map_or(Want::Spare, Want::Exactly),
-                Self::Encoder(_) => Want::Nothing,
-            },
-            adapters: settings.adapters.memory.map_or(Want::Spare, Want::Exactly),
+    pub fn demands(
+        &self,
+        name: &str,
+        settings: &ModelSettings,
+        placement: &Placement,
+    ) -> Result<Vec<Demand>, Failure> {
+        let (datatype, degree, stored) =
+            (self.datatype(settings, placement.is_on_cpu()), placement.degree, self.stored());
+        if let Self::Decoder(checkpoint) = self {
+            checkpoint.architecture.check_degree(degree)?;
         }
+        let demand = |(index, site): (usize, &Site)| {
+            let (slice, kv_cache) = match self {
+                Self::Decoder(checkpoint) => (
+                    Slice::of_decoder(&stored.modules, &checkpoint.layout, index % degree, degree),
+                    settings
+                        .text
+                        .kv_cache_size
+                        .map_or(Want::Spare, |size| Want::Exactly(Size(size.0 / degree as u64))),
+                ),
+                Self::Encoder(_) => (Slice::whole(&stored.modules), Want::Nothing),
+            };
+            Demand {
+                can_halve: datatype == Datatype::Fp32,
+                kv_cache,
+                adapters: settings.adapters.memory.map_or(Want::Spare, Want::Exactly),
+                ..Demand::of_weights(
+                    name,
+                    site.device(),
+                    (slice.weight_count(stored) * datatype.size()) as u64,
+                )
+            }
+        };
+        Ok(placement.sites.iter().enumerate().map(demand).collect())
     }
 
     /// `has_adapters` says whether any could bring a head that the checkpoint lacks.
     async fn load(
         self,
-        share: &Share,
+        shares: &[Share],
         context: Context,
         has_adapters: bool,
     ) -> Result<Loaded, Failure> {
         let (settings, datatype) =
-            (&context.settings.text, self.datatype(&context.settings, context.device));
+            (&context.settings.text, self.datatype(&context.settings, context.is_on_cpu()));
         let task = match &self {
             Self::Decoder(_) => Task::TextGeneration,
             Self::Encoder(checkpoint) => checkpoint.kit.task,
@@ -96,7 +114,12 @@ impl Checkpoint {
         tracing::info!(model = context.name, %task, "/invocations answers in the {} format", format.name());
         Ok(match self {
             Self::Decoder(checkpoint) => {
-                let allowance = Allowance { datatype, kv_cache: share.kv_cache };
+                // Each shard caches its own heads of every token.
+                let shards = context.replicas[0].seats.len() as u64;
+                let allowance = Allowance {
+                    datatype,
+                    kv_cache: Size(least(shares, |share| share.kv_cache).0 * shards),
+                };
                 Loaded::Decoder(Generator::load(*checkpoint, allowance, context).await?.into())
             }
             Self::Encoder(checkpoint) => {
@@ -118,6 +141,11 @@ impl Checkpoint {
     }
 }
 
+/// What the device with the least room allows.
+fn least(shares: &[Share], part: fn(&Share) -> Size) -> Size {
+    shares.iter().map(part).min().unwrap_or(Size(0))
+}
+
 impl Loaded {
     async fn probe(&self, adapter: Option<Arc<Adapter>>) -> Result<()> {
         match self {
@@ -131,7 +159,7 @@ impl Loaded {
 pub async fn load(
     found: &Found,
     checkpoint: Checkpoint,
-    share: &Share,
+    shares: &[Share],
     context: Context,
     store: &Store,
     model_names: &[String],
@@ -148,7 +176,7 @@ pub async fn load(
     let has_adapters = !start_up.is_empty()
         || settings.adapters.source.is_some()
         || settings.adapters.may_be_added;
-    let model = checkpoint.load(share, context, has_adapters).await?;
+    let model = checkpoint.load(shares, context, has_adapters).await?;
     model.probe(None).await?;
 
     let loader = match &model {
@@ -157,9 +185,15 @@ pub async fn load(
     };
     let own_name = own.map(|(name, _)| name);
     let pinned: Vec<_> = settings.adapters.pinned.iter().chain(&own_name).cloned().collect();
-    let adapters =
-        Adapters::open(loader, store.fork(), settings.adapters, share.adapters, own_name, metrics)
-            .await?;
+    let adapters = Adapters::open(
+        loader,
+        store.fork(),
+        settings.adapters,
+        least(shares, |share| share.adapters),
+        own_name,
+        metrics,
+    )
+    .await?;
     for name in &pinned {
         let unknown =
             || Failure::new(format!("--pin-adapters names {name:?}, and there is no such adapter"));

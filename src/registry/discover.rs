@@ -1,6 +1,9 @@
 //! Finds the models, and their versions, in a folder.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use super::{
     code::{self, Code, Dialect},
@@ -9,11 +12,12 @@ use super::{
 use crate::{
     checkpoint::{self, adapter},
     config::{
-        Given, MODEL_FILE, Models, PROPERTIES_FILE, Platform, Properties,
+        Given, MODEL_FILE, Models, PROPERTIES_FILE, Platform, Properties, read_graph, read_weights,
         torchserve::{Listed, ServerConfig},
     },
     error::{Failure, listed},
     store::{Store, archive_names, archive_stem, is_entry_name, is_repository_name},
+    workflow::Graph,
 };
 
 const WEIGHTS_EXTENSIONS: [&str; 5] = [".pt", ".pth", ".pt2", ".ts", ".torchscript"];
@@ -66,6 +70,7 @@ pub struct Found {
     /// From a TorchServe archive.
     pub label: Option<Label>,
     pub given: Vec<Given>,
+    pub graph: Option<Arc<Graph>>,
 }
 
 impl Found {
@@ -75,6 +80,12 @@ impl Found {
             self.name = Some(label.name.clone());
             self.steps.push(label.name.clone());
         }
+    }
+
+    /// Where its sample may be: beside its file, or beside its settings.
+    pub fn sample_folders(&self) -> Vec<PathBuf> {
+        let own = self.file.is_file().then(|| self.file.with_file_name(""));
+        own.into_iter().chain(self.folders.clone()).collect()
     }
 
     pub fn script(file: PathBuf) -> Self {
@@ -93,6 +104,7 @@ impl Found {
             is_from_hub,
             label,
             given,
+            graph: None,
         }
     }
 }
@@ -251,8 +263,12 @@ impl Search<'_> {
             local_weights(weights, &folder)
                 .is_some_and(|path| path.canonicalize().ok() == folder.canonicalize().ok())
         };
-        let weights =
-            properties.get("option.model_id").or(weights).filter(|weights| !is_here(weights));
+        let own = read_weights(&folder)?;
+        let weights = properties
+            .get("option.model_id")
+            .or(weights)
+            .or(own.as_deref())
+            .filter(|weights| !is_here(weights));
         let is_adapter = folder.join(adapter::CONFIG_FILE).exists();
         let kind = checkpoint::kind_in(&folder).filter(|_| !folder.join("model.pt").exists());
 
@@ -353,6 +369,14 @@ impl Search<'_> {
             .partition(|name| folder.join(name).is_dir());
         if let Some(file) = choose_weights(folder, &files)? {
             return Ok(vec![Found::script(file)]);
+        }
+        if let Some(graph) = read_graph(folder)? {
+            let graph = Some(Arc::new(graph));
+            return Ok(vec![Found {
+                kind: Models::Workflow,
+                graph,
+                ..Found::script(folder.to_owned())
+            }]);
         }
         refuse_other_weights(folder, &files)?;
         let found =

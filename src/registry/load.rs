@@ -1,12 +1,11 @@
 //! From models that have been found to models that can answer.
 
 use std::{
-    collections::{HashMap, hash_map},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
+use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
     Model,
@@ -15,18 +14,23 @@ use super::{
     discover::Found,
     locate::Origin,
     memory::{Budget, Demand, Lease, Share},
+    placement::{Lanes, Placement},
     python, scripts,
+    workflows::{self, Workflow},
 };
 use crate::{
     checkpoint::package::{self, Contents},
-    config::{Device, Limit, ModelSettings, Models, Settings},
-    engine::{self, Lane},
-    error::{Error, Failure, Kind},
+    config::{Degree, Device, Limit, MODEL_FILE, ModelSettings, Models, Settings, Site},
+    error::{Error, Failure, Kind, listed},
     handler::Context,
     health::Health,
     metrics::Metrics,
+    servable::Servable,
     store::Store,
+    workflow::Graph,
 };
+
+const LOADED_AT_ONCE: usize = 8;
 
 pub struct Wanted {
     pub found: Found,
@@ -39,11 +43,13 @@ enum Opened {
     Tensors(scripts::Source),
     Checkpoint(Checkpoint),
     Python(Box<python::Plan>),
+    Graph(Arc<Graph>),
 }
 
 struct Planned {
     wanted: Wanted,
     settings: ModelSettings,
+    placement: Placement,
     opened: Opened,
 }
 
@@ -53,7 +59,7 @@ pub struct Loader {
     metrics: Metrics,
     health: Arc<Health>,
     budget: Budget,
-    lanes: Mutex<HashMap<Device, Lane>>,
+    lanes: Lanes,
 }
 
 impl Loader {
@@ -64,101 +70,158 @@ impl Loader {
             metrics,
             health,
             budget: Budget::new(settings.memory_limit),
-            lanes: Mutex::default(),
+            lanes: Lanes::new(&settings),
             settings,
         }
     }
 
-    /// All of them, or none. `files` holds their sources in the cache, and no adapter may take one
-    /// of `model_names`. [`Budget::lease`] explains `replaced`.
+    /// All of them, or none. `files` holds their sources in the cache, and `others` are the models
+    /// that stay beside them. [`Budget::lease`] explains `replaced`.
     pub async fn load(
         &self,
         mut wanted: Vec<Wanted>,
         mut files: Store,
-        model_names: &[String],
+        others: Vec<Arc<Model>>,
         replaced: Option<&[Share]>,
     ) -> Result<Vec<Arc<Model>>, Failure> {
         wanted.sort_by_key(|model| model.found.version.clone());
+        let names =
+            others.iter().map(|model| &model.name).chain(wanted.iter().map(|model| &model.name));
+        let names = Vec::from_iter(names.cloned());
+        self.check_graphs(&wanted, &others, &names)?;
         let (mut planned, mut demands) = (Vec::new(), Vec::new());
         for model in wanted {
             let (settings, heading) = (self.settings.clone(), cannot_serve(&model, &self.settings));
             let planning = blocking(move || {
                 plan(model, &settings, &mut files).map(|planned| (planned, files))
             });
-            let ((model, demand), held) = within(
+            let ((model, own), held) = within(
                 &self.settings.usual.load_timeout,
                 &format!("{heading}: preparing it"),
                 planning,
             )
             .await?;
-            planned.push(model);
-            demands.push(demand);
+            planned.push((model, own.len()));
+            demands.extend(own);
             files = held;
         }
-        let files = Arc::new(files);
-        let (leases, mut models) = (self.budget.lease(demands, replaced)?, Vec::new());
-        for (model, lease) in planned.into_iter().zip(leases) {
-            let heading = cannot_serve(&model.wanted, &self.settings);
-            let timeout = model.settings.load_timeout.clone();
-            let loading =
-                within(&timeout, "loading", self.load_one(model, lease, &files, model_names));
-            models.push(Arc::new(loading.await.map_err(|failure| failure.under(heading))?));
+        self.lanes
+            .divide_cores(planned.iter().flat_map(|(model, _)| model.placement.sites.clone()))?;
+        let (files, mut leases) =
+            (&Arc::new(files), self.budget.lease(demands, replaced)?.into_iter());
+        let with_leases = |(model, count)| (model, Vec::from_iter(leases.by_ref().take(count)));
+        let (mut left, mut models) = (Vec::from_iter(planned.into_iter().map(with_leases)), others);
+        let first_new = models.len();
+        // A workflow waits for its models.
+        while !left.is_empty() {
+            let pending = Vec::from_iter(left.iter().map(|(model, _)| model.wanted.name.clone()));
+            let waits = |model: &Planned| {
+                model
+                    .wanted
+                    .found
+                    .graph
+                    .iter()
+                    .flat_map(|graph| &graph.steps)
+                    .any(|step| pending.contains(&step.model))
+            };
+            let waiting = Vec::from_iter(
+                left.iter()
+                    .filter(|(model, _)| waits(model))
+                    .map(|(model, _)| model.wanted.name.clone()),
+            );
+            let (names, known) = (&names, &models);
+            let ready = left.extract_if(.., |(model, _)| !waiting.contains(&model.wanted.name));
+            let loading = Vec::from_iter(ready.map(|(model, leases)| async move {
+                let heading = cannot_serve(&model.wanted, &self.settings);
+                let timeout = model.settings.load_timeout.clone();
+                let loading =
+                    within(&timeout, "loading", self.load_one(model, leases, files, names, known));
+                loading.await.map(Arc::new).map_err(|failure| failure.under(heading))
+            }));
+            if loading.is_empty() {
+                return Err(Failure::new(format!("these form a cycle: {}", listed(waiting))));
+            }
+            let loaded: Vec<_> =
+                stream::iter(loading).buffered(LOADED_AT_ONCE).try_collect().await?;
+            models.extend(loaded);
         }
-        Ok(models)
+        Ok(models.split_off(first_new))
     }
 
+    fn check_graphs(
+        &self,
+        wanted: &[Wanted],
+        others: &[Arc<Model>],
+        names: &[String],
+    ) -> Result<(), Failure> {
+        let new = wanted.iter().map(|model| (&model.name, model.found.graph.as_ref()));
+        let all = Vec::from_iter(
+            others.iter().map(|model| (&model.name, model.servable.graph())).chain(new),
+        );
+        let graph_of = |name: &str| Some(&**all.iter().rfind(|(own, _)| *own == name)?.1?);
+        for (model, graph) in
+            wanted.iter().filter_map(|model| Some((model, model.found.graph.as_ref()?)))
+        {
+            workflows::check_names(&model.name, graph, names, &graph_of)
+                .map_err(|failure| failure.under(cannot_serve(model, &self.settings)))?;
+        }
+        Ok(())
+    }
+
+    /// No adapter may take one of `model_names`.
     async fn load_one(
         &self,
         planned: Planned,
-        lease: Lease,
+        leases: Vec<Lease>,
         files: &Arc<Store>,
         model_names: &[String],
+        loaded: &[Arc<Model>],
     ) -> Result<Model, Failure> {
-        let Planned { wanted: Wanted { found, name, origin }, settings, opened } = planned;
-        let (started, share) = (Instant::now(), lease.share.clone());
-        let (device, version) = (share.device, found.version.as_ref().map(ToString::to_string));
+        let Planned { wanted: Wanted { found, name, origin }, settings, placement, opened } =
+            planned;
+        let (started, shares) =
+            (Instant::now(), Vec::from_iter(leases.iter().map(|lease| lease.share.clone())));
+        let version = found.version.as_ref().map(ToString::to_string);
         let metrics = self.metrics.for_model(&name, version.as_deref());
         let context = Context {
             name: name.clone(),
             settings: settings.clone(),
-            device,
-            lane: self.lane(device)?,
+            replicas: self.lanes.replicas(&placement)?,
             metrics: metrics.clone(),
             health: self.health.clone(),
-            _lease: Box::new(lease),
+            _lease: Box::new(leases),
         };
+        let mut kind = found.kind;
         let (servable, adapters) = match opened {
+            Opened::Graph(graph) => {
+                let workflow = Workflow::new(graph, loaded).await?;
+                kind = workflow.kind;
+                (Box::new(workflow) as Box<dyn Servable>, None)
+            }
             Opened::Tensors(source) => (scripts::load(&found, source, context).await?, None),
             Opened::Python(plan) => (plan.load(&found, context).await?, None),
             Opened::Checkpoint(checkpoint) => {
-                checkpoints::load(&found, checkpoint, &share, context, files, model_names).await?
+                checkpoints::load(&found, checkpoint, &shares, context, files, model_names).await?
             }
         };
-        tracing::info!(model = name, version, %device, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
-        let (Found { file, alias, kind, .. }, _files) = (found, files.clone());
+        tracing::info!(model = name, version, device = %placement, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
+        let (Found { file, alias, folders, .. }, _files) = (found, files.clone());
         Ok(Model {
             name,
             version,
             alias,
             kind,
             file,
+            folders,
             settings,
             metrics,
             servable,
             adapters,
             origin,
-            share,
+            placement,
+            shares,
             _files,
         })
-    }
-
-    fn lane(&self, device: Device) -> Result<Lane, Failure> {
-        match self.lanes.lock().entry(device) {
-            hash_map::Entry::Occupied(lane) => Ok(lane.get().clone()),
-            hash_map::Entry::Vacant(place) => {
-                Ok(place.insert(Lane::spawn(device, self.settings.threads)?).clone())
-            }
-        }
     }
 }
 
@@ -166,17 +229,15 @@ fn plan(
     mut wanted: Wanted,
     server: &Settings,
     store: &mut Store,
-) -> Result<(Planned, Demand), Failure> {
+) -> Result<(Planned, Vec<Demand>), Failure> {
     let heading = cannot_serve(&wanted, server);
     let Wanted { found, name, origin } = &mut wanted;
     let settings_of = |found: &Found| {
         server.for_model(&found.folders, &found.given, found.kind, origin.takes_adapter_flags)
     };
     let mut settings = settings_of(found)?;
-    let mut device = engine::choose_device(settings.device, server.require_gpu)?;
-    let mut open = |found: &Found, settings: &ModelSettings| {
-        open(found, name, &mut device, settings, server, store)
-    };
+    let mut open =
+        |found: &Found, settings: &ModelSettings| open(found, name, settings, server, store);
     let opened = match open(found, &settings) {
         Err(failure)
             if failure.kind() == Kind::Unimplemented
@@ -186,75 +247,85 @@ fn plan(
             (found.kind, found.code) =
                 (Models::Python, Some(Code::built_in(Dialect::Pipeline, &found.file, &found.file)));
             settings = settings_of(found)?;
-            open(found, &settings)
-                .map_err(|other| failure.line(format!("nor can transformers run it: {other}")))
+            let mut opened = open(found, &settings);
+            if let Ok((.., Opened::Python(plan))) = &mut opened {
+                plan.instead_of = Some(failure.clone());
+            }
+            opened.map_err(|other| python::nor_transformers(failure, &other))
         }
         Err(failure) if failure.kind() == Kind::Unimplemented => {
             Err(failure.line("to run it with transformers, in Python, set --pipeline or HF_TASK"))
         }
         opened => opened,
     };
-    let (demand, opened) = opened.map_err(|failure| failure.under(heading))?;
-    for origin in settings.layers.without_effect_on(found.kind) {
+    let (placement, demands, opened) = opened.map_err(|failure| failure.under(heading))?;
+    // A workflow's models share its flags, so only its own file can be in vain.
+    let own_file = found.file.join(MODEL_FILE).display().to_string();
+    let unused = settings.layers.without_effect_on(found.kind);
+    for origin in unused.filter(|origin| found.graph.is_none() || origin.ends_with(&own_file)) {
         tracing::warn!(model = *name, "{origin} has no effect on this kind of model");
     }
     if let Some((_, origin)) =
-        settings.python.usual_workers.as_ref().filter(|_| found.kind != Models::Python)
+        settings.python.usual_workers.as_ref().filter(|_| !found.kind.reads_bodies())
     {
         tracing::warn!(
             model = *name,
             "{origin} has no effect: one copy of the model serves every request, on --threads threads"
         );
     }
-    Ok((Planned { wanted, settings, opened }, demand))
+    Ok((Planned { wanted, settings, placement, opened }, demands))
 }
 
-/// Reads what comes before the weights. A compiled model may turn out to be for the CPU.
+/// Reads what comes before the weights, and decides where they go.
 fn open(
     found: &Found,
     name: &str,
-    device: &mut Device,
     settings: &ModelSettings,
     server: &Settings,
     store: &mut Store,
-) -> Result<(Demand, Opened), Failure> {
-    let mut in_python = |code: &Code, device| {
-        python::Plan::new(code, found, name, device, settings, server, store).map(Box::new)
+) -> Result<(Placement, Vec<Demand>, Opened), Failure> {
+    if let Some(graph) = &found.graph {
+        return Ok((Placement::default(), Vec::new(), Opened::Graph(graph.clone())));
+    }
+    let degree =
+        if found.kind == Models::Decoder { settings.tensor_parallel } else { Degree::Exactly(1) };
+    let mut placement = Placement::new(&settings.devices, degree, server)?;
+    let mut in_python = |code: &Code, opened: fn(Box<python::Plan>) -> Opened| {
+        let plan = python::Plan::new(code, found, name, &placement, settings, server, store)?;
+        Ok((placement.clone(), plan.demands(), opened(plan.into())))
     };
     if let Some(code) = &found.code {
-        return in_python(code, *device).map(|plan| (plan.demand(), Opened::Python(plan)));
+        return in_python(code, Opened::Python);
     }
     if found.kind != Models::Tensors {
         if settings.python.wants_pipeline {
             return Err(Failure::new("--pipeline is set").of_kind(Kind::Unimplemented));
         }
         let checkpoint = Checkpoint::open(found, settings)?;
-        return Ok((checkpoint.demand(name, settings, *device), Opened::Checkpoint(checkpoint)));
+        let demands = checkpoint.demands(name, settings, &placement)?;
+        return Ok((placement, demands, Opened::Checkpoint(checkpoint)));
     }
     let source = match package::inspect(&found.file)? {
         Contents::Script => scripts::Source::Script,
         Contents::Compiled(package) => {
-            let wanted = if package.is_for_gpu {
-                settings.device.or(Some(Device::Cuda(0)))
-            } else {
-                settings.device.or(Some(Device::Cpu))
-            };
-            *device = engine::choose_device(wanted, server.require_gpu)?;
-            if package.is_for_gpu != (*device != Device::Cpu) {
+            if settings.devices.is_empty() && !package.is_for_gpu {
+                placement = Placement::new(&[Site::Whole(Device::Cpu)], degree, server)?;
+            }
+            if package.is_for_gpu == placement.is_on_cpu() {
                 return Err(Failure::new(format!(
-                    "it was compiled for another kind of device than {device}"
+                    "it was compiled for another kind of device than {placement}"
                 )));
             }
             scripts::Source::Compiled(package)
         }
         Contents::Exported => {
             let folder = crate::handler::python::absolute(&found.file).with_file_name("");
-            let plan =
-                in_python(&Code::built_in(Dialect::Exported, &found.file, &folder), *device)?;
-            return Ok((plan.demand(), Opened::Tensors(scripts::Source::Exported(plan))));
+            let code = Code::built_in(Dialect::Exported, &found.file, &folder);
+            return in_python(&code, |plan| Opened::Tensors(scripts::Source::Exported(plan)));
         }
     };
-    Ok((scripts::demand(name, found, settings, *device), Opened::Tensors(source)))
+    let demands = scripts::demands(name, found, settings, &placement);
+    Ok((placement, demands, Opened::Tensors(source)))
 }
 
 fn cannot_serve(Wanted { found, name, origin }: &Wanted, settings: &Settings) -> String {

@@ -1,6 +1,9 @@
 //! The memory budget of each device. A model takes its part before it is loaded.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -18,13 +21,15 @@ const GPU_OVERHEAD: u64 = 512 << 20;
 const PLANNED_PERCENT: u64 = 80;
 const LEAST_LATE_CACHE: u64 = 64 << 20;
 
-/// What one model asks for.
+/// What one replica or shard asks for.
 pub struct Demand {
     pub name: String,
     pub device: Device,
     pub weights: u64,
     /// Its weights would be half the size in another datatype.
     pub can_halve: bool,
+    /// Users' code may load less than its folder holds, so this alone never stops a start-up.
+    pub is_guess: bool,
     pub kv_cache: Want,
     pub adapters: Want,
 }
@@ -46,7 +51,7 @@ impl Want {
     }
 }
 
-/// What one model was given.
+/// What it was given.
 #[derive(Clone)]
 pub struct Share {
     pub device: Device,
@@ -156,8 +161,11 @@ impl Budget {
         replaced: Option<&[Share]>,
     ) -> Result<u64, Failure> {
         let device = demands[0].device;
-        // Nothing depends on the estimate then, so the load itself decides.
-        if replaced.is_none() && demands.iter().all(|demand| demand.adapters == Want::Nothing) {
+        let is_only_a_check =
+            replaced.is_none() && demands.iter().all(|demand| demand.adapters == Want::Nothing);
+        let demands =
+            Vec::from_iter(demands.iter().filter(|demand| !(is_only_a_check && demand.is_guess)));
+        if is_only_a_check && (demands.is_empty() || account.capacity.is_none()) {
             return Ok(0);
         }
         let capacity = account.capacity.ok_or_else(|| {
@@ -169,7 +177,9 @@ impl Budget {
         let fixed = fixed.map(Want::fixed).fold(0, u64::saturating_add);
         let overhead = if device == Device::Cpu { CPU_OVERHEAD } else { GPU_OVERHEAD };
         let needed = fixed.saturating_add(weights + overhead);
-        let names = || listed(demands.iter().map(|demand| format!("{:?}", demand.name)));
+        let names = || {
+            listed(BTreeSet::from_iter(demands.iter().map(|demand| format!("{:?}", demand.name))))
+        };
         let Some(spare) = capacity.checked_sub(needed) else {
             let mut options = vec!["use a device with more memory, or a smaller model"];
             options.extend(
@@ -219,10 +229,23 @@ impl Budget {
 }
 
 impl Demand {
+    pub fn of_weights(name: &str, device: Device, weights: u64) -> Self {
+        let (kv_cache, adapters) = (Want::Nothing, Want::Nothing);
+        Self {
+            name: name.to_owned(),
+            device,
+            weights,
+            can_halve: false,
+            is_guess: false,
+            kv_cache,
+            adapters,
+        }
+    }
+
     /// A model that comes later gets sizes that depend on neither the order nor the other models.
     fn settle(&mut self, replaced: &[Share]) {
         let usual = self.weights.max(LEAST_LATE_CACHE);
-        let old = replaced.last().filter(|old| old.device == self.device);
+        let old = replaced.iter().rfind(|old| old.device == self.device);
         let kept = |size: Option<Size>| size.map(|size| size.0).filter(|&size| size > 0);
         self.kv_cache = self.kv_cache.or(kept(old.map(|old| old.kv_cache)).unwrap_or(usual));
         self.adapters = self.adapters.or(kept(old.map(|old| old.adapters)).unwrap_or(usual / 4));

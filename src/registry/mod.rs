@@ -10,11 +10,13 @@ mod index;
 mod load;
 mod locate;
 mod memory;
+mod placement;
 mod python;
-mod sample;
+pub mod sample;
 mod scripts;
 mod start;
 mod torchserve;
+mod workflows;
 
 use std::{collections::BTreeMap, ops::Bound, path::PathBuf, sync::Arc};
 
@@ -41,13 +43,17 @@ pub struct Model {
     pub alias: Option<String>,
     pub kind: Models,
     pub file: PathBuf,
+    /// Those whose settings and files apply to it, strongest first.
+    pub folders: Vec<PathBuf>,
     pub settings: ModelSettings,
     pub metrics: Arc<ModelMetrics>,
     pub servable: Box<dyn Servable>,
     /// `None` for a kind of model that cannot have any.
     pub adapters: Option<Arc<Adapters>>,
     origin: locate::Origin,
-    share: memory::Share,
+    pub placement: placement::Placement,
+    /// One for each of its shards and replicas.
+    pub shares: Vec<memory::Share>,
     /// Keeps the cached files in place, since an evicted adapter is read from them again.
     _files: Arc<Store>,
 }

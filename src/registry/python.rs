@@ -7,19 +7,20 @@ use serde_json::json;
 use super::{
     code::{Code, Dialect},
     discover::Found,
-    memory::{self, Demand, Want},
+    memory::{self, Demand},
+    placement::Placement,
     sample,
 };
 use crate::{
     checkpoint,
-    codec::{Format, image},
-    config::{Device, InvocationsFormat, ModelSettings, Settings},
+    codec::Format,
+    config::{Device, InvocationsFormat, ModelSettings, Settings, Site},
+    engine::Seat,
     error::{Failure, shortened},
     handler::{
         Context,
         python::{Interpreter, Launch, PythonModel, absolute},
     },
-    hosted::Message,
     servable::Servable,
     store::Store,
 };
@@ -28,11 +29,19 @@ use crate::{
 const WORKER_OVERHEAD: u64 = 300 << 20;
 
 pub struct Plan {
-    pub launch: Launch,
+    /// For any seat.
+    launch: Launch,
     pub platform: &'static str,
-    workers: usize,
+    /// Where each worker runs.
+    workers: Vec<Site>,
     bytes_each: u64,
     is_vital: bool,
+    /// Why berth does not run the model itself, for a pipeline.
+    pub instead_of: Option<Failure>,
+}
+
+pub fn nor_transformers(first: Failure, second: &Failure) -> Failure {
+    first.line(format!("nor can transformers run it: {second}"))
 }
 
 fn size_of(path: &Path) -> u64 {
@@ -47,7 +56,7 @@ fn size_of(path: &Path) -> u64 {
 fn count_workers(
     dialect: Dialect,
     bytes_each: u64,
-    device: Device,
+    placement: &Placement,
     settings: &ModelSettings,
     server: &Settings,
 ) -> usize {
@@ -66,7 +75,7 @@ fn count_workers(
             }
             (*count).clamp(1, most)
         }
-        _ if device == Device::Cpu
+        _ if placement.sites == [Site::Whole(Device::Cpu)]
             && [Dialect::SageMaker, Dialect::TorchServe].contains(&dialect) =>
         {
             most
@@ -81,7 +90,7 @@ impl Plan {
         code: &Code,
         found: &Found,
         name: &str,
-        device: Device,
+        placement: &Placement,
         settings: &ModelSettings,
         server: &Settings,
         store: &mut Store,
@@ -102,10 +111,16 @@ impl Plan {
             interpreter.add_requirements(file, &code.folder, store)?;
         }
         let bytes_each = WORKER_OVERHEAD + size_of(&found.file);
-        let (workers, (module, platform)) = (
-            count_workers(code.dialect, bytes_each, device, settings, server),
-            code.dialect.names(),
-        );
+        let count = count_workers(code.dialect, bytes_each, placement, settings, server);
+        // Every device has one, and the rest go round.
+        let workers = placement
+            .sites
+            .iter()
+            .copied()
+            .cycle()
+            .take(count.max(placement.sites.len()))
+            .collect();
+        let (module, platform) = code.dialect.names();
         let is_hugging_face = match settings.text.format {
             Some(format) => format != InvocationsFormat::Pytorch,
             None => settings.text.task.is_some() || checkpoint::kind_in(&found.file).is_some(),
@@ -117,7 +132,7 @@ impl Plan {
             "entry": code.entry,
             "folder": folder.to_string_lossy(),
             "weights": absolute(&found.file).to_string_lossy(),
-            "has_gpu": device != Device::Cpu,
+            "has_gpu": !placement.is_on_cpu(),
             "batch_size": settings.max_batch_requests.unwrap_or(1),
             "batching": format!("{:?}", settings.batching).to_lowercase(),
             "default_accept": server.default_accept.unwrap_or(Format::Json).media_type(),
@@ -126,31 +141,41 @@ impl Plan {
             "trusts_remote_code": server.trusts_remote_code,
             "options": code.options,
         });
-        let (threads, load_timeout) =
-            ((server.threads / workers).max(1), settings.load_timeout.clone());
-        let launch = Launch {
-            interpreter,
-            model: name.to_owned(),
-            folder,
-            device,
-            threads,
-            load_timeout,
-            setup,
-        };
-        Ok(Self { launch, platform, workers, bytes_each, is_vital: !server.multi_model })
+        let (seat, load_timeout) = (Seat::whole(Device::Cpu, 1), settings.load_timeout.clone());
+        let launch =
+            Launch { interpreter, model: name.to_owned(), folder, seat, load_timeout, setup };
+        Ok(Self {
+            launch,
+            platform,
+            workers,
+            bytes_each,
+            is_vital: !server.multi_model,
+            instead_of: None,
+        })
     }
 
-    pub fn demand(&self) -> Demand {
-        let (name, device, weights) =
-            (self.launch.model.clone(), self.launch.device, self.workers as u64 * self.bytes_each);
-        Demand {
-            name,
-            device,
-            weights,
-            can_halve: false,
-            kv_cache: Want::Nothing,
-            adapters: Want::Nothing,
-        }
+    pub fn demands(&self) -> Vec<Demand> {
+        let demand =
+            |site: &Site| Demand::of_weights(&self.launch.model, site.device(), self.bytes_each);
+        self.workers.iter().map(|site| Demand { is_guess: true, ..demand(site) }).collect()
+    }
+
+    pub fn launch_on(&self, seat: Seat) -> Launch {
+        Launch { seat, ..self.launch.clone() }
+    }
+
+    /// The workers that may run on the same cores divide the threads.
+    fn launches(&self, context: &Context) -> Vec<Launch> {
+        let seats = context.replicas.iter().map(|replica| &replica.lane.seat).cycle();
+        let launch = |seat: &Seat| {
+            let sharing =
+                self.workers.iter().filter(|site| seat.cores.is_empty() || **site == seat.site);
+            self.launch_on(Seat {
+                threads: (seat.threads / sharing.count()).max(1),
+                ..seat.clone()
+            })
+        };
+        seats.take(self.workers.len()).map(launch).collect()
     }
 
     pub async fn load(self, found: &Found, context: Context) -> Result<Box<dyn Servable>, Failure> {
@@ -163,12 +188,18 @@ impl Plan {
             model = name,
             kind = self.platform,
             handler = self.launch.setup["entry"].as_str(),
-            workers = self.workers,
+            workers = self.workers.len(),
             "it runs in Python"
         );
         let model =
-            PythonModel::load(self.platform, self.launch, self.workers, self.is_vital, context)
-                .await?;
+            PythonModel::load(self.platform, self.launches(&context), self.is_vital, context).await;
+        let model = model.map_err(|failure| match self.instead_of {
+            Some(first) => nor_transformers(first, &failure),
+            None => failure.under(format!(
+                "its handler {} cannot be loaded",
+                self.launch.setup["entry"].as_str().unwrap_or_default()
+            )),
+        })?;
         let Some(sample) = sample else {
             tracing::info!(
                 model = name,
@@ -176,20 +207,7 @@ impl Plan {
             );
             return Ok(Box::new(model));
         };
-        let (body, extension) = sample::read(&sample, found)?;
-        let content_type = match Format::from_extension(&extension) {
-            Some(format) => format.media_type().to_owned(),
-            None if image::has_image_extension(&extension) => {
-                format!("image/{}", extension.replace("jpg", "jpeg"))
-            }
-            None => (if extension == "txt" { "text/plain" } else { "application/octet-stream" })
-                .to_owned(),
-        };
-        let message = Message {
-            body,
-            headers: vec![("content-type".into(), content_type)],
-            ..Message::default()
-        };
+        let message = sample::as_message(&sample, &found.sample_folders())?;
         let refusal = match model.host(message, Instant::now() + timeout).await {
             Ok(reply) if reply.status < 400 => return Ok(Box::new(model)),
             Ok(reply) => shortened(&String::from_utf8_lossy(&reply.body), 300),

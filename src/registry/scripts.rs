@@ -4,14 +4,15 @@ use std::path::{Path, PathBuf};
 
 use super::{
     discover::{Found, entries},
-    memory::{Demand, Want},
+    memory::Demand,
+    placement::Placement,
     python, sample,
 };
 use crate::{
     checkpoint::{Labels, package::Package, vision},
     codec::{self, CsvHeader, Format},
     config::{Device, ImageSettings, InvocationsFormat, ModelSettings},
-    engine::{CompiledModule, Fault, Lane, ScriptModule},
+    engine::{CompiledModule, Fault, ScriptModule, Seat},
     error::Failure,
     handler::{Context, Preprocessor, TensorModel, VisionModel, python::ExportedModule},
     servable::{Request, Servable},
@@ -22,10 +23,15 @@ use crate::{
 /// A module's code, and what the server keeps about it.
 const MODULE_OVERHEAD: u64 = 1 << 20;
 
-pub fn demand(name: &str, found: &Found, settings: &ModelSettings, device: Device) -> Demand {
+pub fn demands(
+    name: &str,
+    found: &Found,
+    settings: &ModelSettings,
+    placement: &Placement,
+) -> Vec<Demand> {
     let takes_images = read_image_settings(found, settings).is_ok_and(|images| images.is_some());
     // Such a model is kept in an optimised form too.
-    let (file, copies) = (&found.file, 1 + u64::from(takes_images && device == Device::Cpu));
+    let (file, copies) = (&found.file, 1 + u64::from(takes_images && placement.is_on_cpu()));
     // The file is a zip, which somebody may have compressed.
     let unpacked = || {
         let mut archive = zip::ZipArchive::new(std::fs::File::open(file).ok()?).ok()?;
@@ -34,14 +40,7 @@ pub fn demand(name: &str, found: &Found, settings: &ModelSettings, device: Devic
         sizes.sum::<Option<u64>>()
     };
     let weights = copies * unpacked().unwrap_or(0) + MODULE_OVERHEAD;
-    Demand {
-        name: name.to_owned(),
-        device,
-        weights,
-        can_halve: false,
-        kv_cache: Want::Nothing,
-        adapters: Want::Nothing,
-    }
+    placement.sites.iter().map(|site| Demand::of_weights(name, site.device(), weights)).collect()
 }
 
 pub enum Source {
@@ -59,11 +58,11 @@ async fn open(
 ) -> Result<TensorModel, Failure> {
     match source {
         Source::Script => {
-            let open = move |context: &Context| {
-                let loaded = ScriptModule::load(&file, context.device, context.lane.threads);
+            let open = move |seat: &Seat| {
+                let loaded = ScriptModule::load(&file, seat.device(), seat.threads);
                 let mut module = loaded.map_err(|fault| explain(&fault, &file))?;
-                if let Some(image) = image.filter(|_| context.device == Device::Cpu) {
-                    module.optimise_for(&image);
+                if let Some(image) = image.as_ref().filter(|_| seat.device() == Device::Cpu) {
+                    module.optimise_for(image);
                 }
                 Ok(Box::new(module) as _)
             };
@@ -76,24 +75,24 @@ async fn open(
                     "an index that is out of range for one of its shorter tables would end the process"
                 );
             }
-            let open = move |context: &Context| {
+            let open = move |seat: &Seat| {
                 Ok(Box::new(CompiledModule::load(
                     &file,
-                    package,
-                    context.device,
-                    context.lane.threads,
+                    package.clone(),
+                    seat.device(),
+                    seat.threads,
                 )?) as _)
             };
             TensorModel::load("pytorch_aotinductor", open, context).await
         }
         Source::Exported(plan) => {
-            context.lane = Lane::spawn("python", 1)?;
-            let platform = plan.platform;
-            let open = move |context: &Context| {
-                Ok(Box::new(ExportedModule::load(
-                    plan.launch,
-                    context.settings.python.timeout.clone(),
-                )?) as _)
+            let seats =
+                Vec::from_iter(context.replicas.iter().map(|replica| replica.lane.seat.clone()));
+            context.move_to_own_lanes(seats)?;
+            let (platform, timeout) = (plan.platform, context.settings.python.timeout.clone());
+            let open = move |seat: &Seat| {
+                Ok(Box::new(ExportedModule::load(plan.launch_on(seat.clone()), timeout.clone())?)
+                    as _)
             };
             TensorModel::load(platform, open, context).await
         }
@@ -183,7 +182,7 @@ fn read_sample(
     settings: &ModelSettings,
     model: &TensorModel,
 ) -> Result<Request, Failure> {
-    let (body, extension) = sample::read(sample, found)?;
+    let (body, extension) = sample::read(sample, &found.sample_folders())?;
     let format = Format::from_extension(&extension).unwrap_or(Format::Json);
     let header = CsvHeader { names: settings.csv_header.as_deref(), is_present: false };
     let decoded = codec::decode_for(model, format, &body, header);

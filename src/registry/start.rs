@@ -53,7 +53,7 @@ pub async fn load_all(
         let origin = Origin::at_start(&found, settings, takers.contains(&name));
         Wanted { found, name, origin }
     });
-    let models = loader.load(wanted.collect(), store, &names, None).await?;
+    let models = loader.load(wanted.collect(), store, Vec::new(), None).await?;
     Ok(Registry::new(loader, models, default))
 }
 
@@ -105,7 +105,10 @@ fn name_models(
                 .line(model.file.display()));
         }
     }
-    let default = settings.default_model.clone().or_else(|| is_sole.then(|| names[0].clone()));
+    let candidates = found.iter().zip(&names).filter(|(model, _)| is_sole || model.graph.is_some());
+    let candidates = BTreeSet::from_iter(candidates.map(|(_, name)| name));
+    let only = candidates.first().filter(|_| candidates.len() == 1).map(|name| name.to_string());
+    let default = settings.default_model.clone().or(only);
     match default {
         Some(default) if !names.contains(&default) => Err(Failure::new(format!(
             "--default-model is {default:?}, but the models are {}",

@@ -15,7 +15,7 @@ from support.server import ROOT, Client, wait_until
 # Whichever test asks for the image first also waits for it to be made.
 TIME_TO_BUILD = pytest.mark.timeout(1200)
 
-BASE, PYTHON_BASE = "berth-base-runtime", "berth-base-python"
+BASE = "berth-base-runtime"
 NO_METADATA = ["--env", "AWS_EC2_METADATA_DISABLED=true"]
 
 
@@ -108,10 +108,22 @@ def store(image, network, start):
     return client, [f"--network={network}", *access]
 
 
+def larger_image(image, kind, bases):
+    if "BERTH_TEST_IMAGE" not in os.environ:
+        for base in bases:
+            subprocess.run([ROOT / "docker/make-base.sh", base, f"berth-base-{base}"], check=True)
+        chosen = [f"{base.upper()}_BASE=berth-base-{base}" for base in bases]
+        subprocess.run(["make", f"image-{kind}", f"IMAGE={image}", *chosen], cwd=ROOT, check=True)
+    return f"{image}-{kind}"
+
+
 @pytest.fixture(scope="session")
 def python_image(image):
-    if "BERTH_TEST_IMAGE" not in os.environ:
-        subprocess.run([ROOT / "docker/make-base.sh", "python", PYTHON_BASE], check=True)
-        make = ["make", "image-python", f"IMAGE={image}", f"PYTHON_BASE={PYTHON_BASE}"]
-        subprocess.run(make, cwd=ROOT, check=True)
-    return f"{image}-python"
+    return larger_image(image, "python", ["python"])
+
+
+@pytest.fixture(scope="session")
+def cuda_image(image):
+    if "BERTH_TEST_IMAGE" not in os.environ and not shutil.which("micromamba"):
+        pytest.skip("cuda-compat comes from conda-forge, which needs micromamba")
+    return larger_image(image, "cuda", ["python", "compat"])

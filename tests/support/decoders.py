@@ -43,6 +43,8 @@ def rope(kind, **parameters):
 
 
 SHORT = {"original_max_position_embeddings": 24}
+# Four shards cannot divide the inner width evenly.
+EIGHT_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 82}
 KINDS = {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True}),
@@ -59,6 +61,8 @@ KINDS = {
         "llama",
         rope("longrope", short_factor=[1, 1.5, 2, 3], long_factor=[2, 4, 8, 9], **SHORT),
     ),
+    "eight heads": ("llama", {"attention_bias": True, "mlp_bias": True, **EIGHT_HEADS}),
+    "qwen3 eight heads": ("qwen3", {"head_dim": 16, **EIGHT_HEADS}),
     "mistral": ("mistral", {"sliding_window": 11}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2 window": (

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{Job, requests::Line};
 use crate::{
     codec::{Format, records::Sheet},
+    config::Models,
     error::{Error, Kind, Result},
     hosted::{Message, Route},
 };
@@ -20,11 +21,13 @@ impl Job {
     ) -> Result<Vec<String>> {
         let columns = sheet.columns.as_ref();
         // A script that reads a header gets it with every record.
-        let header = columns.filter(|columns| columns.names.is_some()).map(|columns| {
-            let names: Vec<String> =
-                columns.inputs.iter().map(|&column| columns.name_of(column)).collect();
-            names.join(&char::from(columns.delimiter).to_string()) + "\n"
-        });
+        let header = columns
+            .filter(|columns| columns.names.is_some() && self.target.model.kind == Models::Python)
+            .map(|columns| {
+                let names: Vec<String> =
+                    columns.inputs.iter().map(|&column| columns.name_of(column)).collect();
+                names.join(&char::from(columns.delimiter).to_string()) + "\n"
+            });
         let (has_ids, names) =
             (columns.is_some_and(|columns| !columns.ids.is_empty()), OnceLock::new());
         let mut usual = Message { route: Route::Record, ..self.target.message.clone() };

@@ -44,6 +44,8 @@ pub fn format_of(state: &State, model: &Model, content_type: &ContentType) -> Op
         Format::Npy => false,
         _ if model.settings.python.takes_whole_bodies && model.kind == Models::Python => false,
         Format::Json => is_job,
+        // A workflow runs once for each line.
+        Format::JsonLines | Format::Csv if model.kind == Models::Workflow => true,
         Format::JsonLines => is_job || settings.marks,
         Format::Csv => {
             is_job || settings.marks || settings.chooses_columns() || model.kind == Models::Decoder
@@ -97,7 +99,7 @@ impl Job {
         let default =
             self.target.state.settings.default_accept.filter(|&format| format != Format::Npy);
         // A script that is asked for nothing has always answered in JSON.
-        let usual = if self.target.model.kind == Models::Python && self.format == Format::Csv {
+        let usual = if self.target.model.kind.reads_bodies() && self.format == Format::Csv {
             Format::Json
         } else {
             self.format
@@ -142,7 +144,7 @@ impl Job {
         let ModelSettings { records: settings, csv_header, .. } = &model.settings;
         let (text, spoiled) = records::decode_text(bytes, offset, settings.marks)?;
         let takes = match (model.kind, model.servable.performer()) {
-            (Models::Tensors | Models::Python, _) => Cells::Numbers,
+            (Models::Tensors | Models::Python | Models::Workflow, _) => Cells::Numbers,
             (_, Some(model)) if model.task(None).needs_pairs() => Cells::Pair,
             (_, Some(_)) => Cells::TextOrPair,
             (_, None) => Cells::Text,
@@ -151,7 +153,7 @@ impl Job {
         let mut sheet = match layout.format {
             // A script reads its own cells.
             Format::Csv
-                if model.kind == Models::Python
+                if model.kind.reads_bodies()
                     && csv_header.is_none()
                     && !layout.has_header
                     && !settings.chooses_columns() =>
@@ -187,7 +189,7 @@ impl Job {
             Some(task) if !task.takes_images() || holds_images(&sheet) => {
                 self.answer_tasks(task, &mut sheet, reply_format).await?
             }
-            _ if self.target.model.kind == Models::Python => {
+            _ if self.target.model.kind.reads_bodies() => {
                 self.answer_in_python(&mut sheet, reply_format).await?
             }
             _ if self.target.model.kind == Models::Decoder => {

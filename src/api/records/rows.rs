@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{Job, patiently};
 use crate::{
-    api::exchange,
+    api::{exchange, target::Target},
     codec::{
         self, CsvHeader, Format, Framing,
         columns::Columns,
@@ -99,9 +99,9 @@ impl Job {
         let mut decoded = self.target.state.pool.run(size, decode).await?;
         exchange::refuse_adapter(decoded.options.adapter.as_deref())?;
         decoded.request.form = Form::SeparateRecords;
-        let deadline = self.target.call.deadline(&self.target.model);
+        let Target { state, model, call, .. } = &self.target;
         let response =
-            with_rows(self.target.model.servable.infer(decoded.request, deadline).await?, count)?;
+            with_rows(exchange::infer(state, model, call, decoded.request).await?, count)?;
 
         let (model, size) = (self.target.model.clone(), response.size_in_bytes());
         let encode = move || {

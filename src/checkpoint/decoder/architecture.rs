@@ -60,6 +60,17 @@ pub struct LayerAttention {
 }
 
 impl Architecture {
+    /// Each shard takes whole heads.
+    pub fn check_degree(&self, degree: usize) -> Result<(), Failure> {
+        let Self { heads, kv_heads, .. } = *self;
+        let divides =
+            |degree: &usize| heads.is_multiple_of(*degree) && kv_heads.is_multiple_of(*degree);
+        divides(&degree).then_some(()).ok_or_else(|| {
+            Failure::new(format!("a tensor-parallel degree of {degree} does not divide its {heads} query heads and {kv_heads} key-value heads"))
+                .line(format!("the degrees that do are {}", crate::error::listed((1..=kv_heads).filter(divides))))
+        })
+    }
+
     pub(super) fn read(config: &JsonFile) -> Result<Self, Failure> {
         let (family, class) = read_family(config)?;
         let both_ways = Some("use_bidirectional_attention").filter(|key| config.is_set(key));

@@ -22,7 +22,7 @@ use crate::{
     error::{Failure, listed},
     health::Health,
     metrics::Metrics,
-    registry::{self, blocking},
+    registry::blocking,
     store::{Listed, Output, Store},
 };
 
@@ -51,7 +51,7 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
     let layouts = files.iter().map(|file| layout_of(file, &job)).collect::<Result<Vec<_>, _>>()?;
 
     let (metrics, health) = (Metrics::new(), Arc::new(Health::default()));
-    let registry = registry::load_all(&settings, &metrics, &health).await?;
+    let registry = super::load_models(&settings, &metrics, &health).await?;
     if !registry.has_default() {
         return Err(Failure::new(format!(
             "there are several models: {}",

@@ -114,9 +114,13 @@ struct Ranked {
 
 impl Reply for Ranked {
     fn whole(&self, heading: &Heading, answers: Answers) -> Result<(Whole, u64)> {
-        let scores = joined(&answers).ok_or_else(Error::dropped)?;
-        let mut ranked: Vec<(usize, f64)> =
-            scores.tensors[0].elements().map(|score| score.as_f64()).enumerate().collect();
+        let scores = joined(&answers);
+        let mut ranked: Vec<(usize, f64)> = scores
+            .iter()
+            .flat_map(|all| all.tensors[0].elements())
+            .map(|score| score.as_f64())
+            .enumerate()
+            .collect();
         ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
         ranked.truncate(self.top);
         let result = |&(index, score): &(usize, f64)| match (

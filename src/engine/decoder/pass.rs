@@ -4,15 +4,19 @@ use std::collections::{HashMap, hash_map::Entry};
 
 use tch::Tensor;
 
-use super::attention::{self, Group, KvCache};
+use super::{
+    Shard,
+    attention::{self, Group, KvCache},
+};
 use crate::{
     checkpoint::{
         ModuleId,
         decoder::{Architecture, Block, Layout, Rope},
     },
     engine::{
-        Weights,
+        Fault, Weights,
         layer::{Place, Result, activate},
+        peers::Peers,
         segments::Segments,
     },
     schedule::Chunk,
@@ -29,30 +33,33 @@ struct Pass<'a> {
     groups: HashMap<Option<usize>, Vec<Group>>,
 }
 
-/// The logits that the plan wants, if it wants any.
+/// The logits that the plan wants, if it wants any and this is the first shard.
 pub fn run(
+    shard: &mut Shard,
+    plan: &[Chunk],
+    peers: &Peers,
+) -> std::result::Result<Option<Tensor>, Fault> {
+    let Shard { weights, model, layout, cache, is_first } = shard;
+    weights.run(plan.iter().map(|chunk| chunk.tokens.len()).sum(), || {
+        cache.make_room(plan)?;
+        let (pass, device) = (Pass::new(weights, model, plan)?, weights.place.device);
+        let mut x = peers.sum(is_first.then(|| pass.embed(plan, layout)).transpose()?, device)?;
+        for (index, block) in layout.blocks.iter().enumerate() {
+            _ = x.f_add_(&peers.sum(Some(pass.attention(&x, block, index, cache)?), device)?)?;
+            _ = x.f_add_(&peers.sum(Some(pass.mlp(&x, block)?), device)?)?;
+        }
+        if *is_first { score(weights, model, layout, plan, &x) } else { Ok(None) }
+    })
+}
+
+fn score(
     weights: &Weights,
     model: &Architecture,
     layout: &Layout,
-    cache: &mut KvCache,
     plan: &[Chunk],
+    x: &Tensor,
 ) -> Result<Option<Tensor>> {
-    let Weights { modules, layers, place, .. } = weights;
-    cache.make_room(plan)?;
-    let pass = Pass::new(weights, model, plan)?;
-    let ids: Vec<usize> =
-        plan.iter().flat_map(|chunk| &chunk.tokens).map(|&id| id as usize).collect();
-    let mut x = layers[modules.embedding].embed(&ids, &pass.segments)?;
-    if let Some(table) = layout.positions {
-        let positions: Vec<usize> =
-            plan.iter().flat_map(|chunk| chunk.start..chunk.end()).collect();
-        _ = x.f_add_(&layers[table].embed(&positions, &pass.segments)?)?;
-    }
-    for (index, block) in layout.blocks.iter().enumerate() {
-        _ = x.f_add_(&pass.attention(&x, block, index, cache)?)?;
-        _ = x.f_add_(&pass.mlp(&x, block)?)?;
-    }
-
+    let Weights { layers, place, .. } = weights;
     let (mut rows, mut end) = (Vec::new(), 0);
     for chunk in plan {
         end += chunk.tokens.len();
@@ -93,6 +100,19 @@ impl<'a> Pass<'a> {
                 .transpose()?,
             groups,
         })
+    }
+
+    fn embed(&self, plan: &[Chunk], layout: &Layout) -> Result<Tensor> {
+        let Weights { modules, layers, .. } = self.weights;
+        let ids: Vec<usize> =
+            plan.iter().flat_map(|chunk| &chunk.tokens).map(|&id| id as usize).collect();
+        let mut x = layers[modules.embedding].embed(&ids, &self.segments)?;
+        if let Some(table) = layout.positions {
+            let positions: Vec<usize> =
+                plan.iter().flat_map(|chunk| chunk.start..chunk.end()).collect();
+            _ = x.f_add_(&layers[table].embed(&positions, &self.segments)?)?;
+        }
+        Ok(x)
     }
 
     fn linear(&self, module: ModuleId, x: &Tensor) -> Result<Tensor> {

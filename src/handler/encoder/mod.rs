@@ -10,7 +10,7 @@ mod spans;
 
 use std::{sync::Arc, time::Instant};
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, try_join_all};
 use packer::{Job, Packer};
 use reader::Reader;
 use serde_json::{Value, json};
@@ -20,11 +20,11 @@ use super::{AdapterLoader, Context, inbox::Inbox};
 use crate::{
     adapter::{Adapter, BASE},
     checkpoint::{
-        Kit,
+        Kit, Slice,
         encoder::{Architecture, Checkpoint, Head, TaskKit},
     },
-    config::{Batching, Device, Size},
-    engine::{Encoder, Matrix, Sequence, Weights},
+    config::{Batching, Size},
+    engine::{Encoder, Matrix, Seat, Sequence, Weights},
     error::{Error, Failure, Result, some_of},
     servable::{Description, Servable},
     task::{Answer, Content, Item, Options, Outputs, Performer, Request, Task, Work},
@@ -71,25 +71,25 @@ impl EncoderModel {
             )));
         }
         // A CPU is no faster on more, and every text waits for its whole batch.
-        let tokens = text.max_batch_tokens.unwrap_or(if context.device == Device::Cpu {
-            1024
-        } else {
-            16384
-        });
+        let tokens =
+            text.max_batch_tokens.unwrap_or(if context.is_on_cpu() { 1024 } else { 16384 });
         let size = Size((stored.weight_count() * datatype.size()) as u64);
         let (inbox, kit) = (Arc::new(Inbox::new(context, tokens)), Arc::new(kit));
-        let lane = &inbox.context.lane;
-        let (adapter_loader, installer) =
-            AdapterLoader::new(lane, stored.modules.clone(), Kit::Encoder(kit.clone()), datatype);
-        let (on_lane, architecture, layout, pooling) =
-            (inbox.clone(), model.clone(), kit.layout.clone(), kit.sentence.pooling.clone());
-        let load = move || {
-            let Context { device, lane, .. } = &on_lane.context;
-            let weights = Weights::load(stored, datatype, *device, lane.threads)?;
-            let encoder = Encoder { weights, model: architecture, layout, pooling };
-            Ok((Box::new(Packer::new(encoder, on_lane, installer)) as _, ()))
+        let (adapter_loader, installers) = AdapterLoader::new(
+            &inbox.context,
+            stored.modules.clone(),
+            Kit::Encoder(kit.clone()),
+            datatype,
+        );
+        let (on_lane, architecture, own) = (inbox.clone(), model.clone(), kit.clone());
+        let load = move |(replica, installer), seats: &[Seat]| {
+            let weights =
+                Weights::load(&stored, Slice::whole(&stored.modules), datatype, &seats[0])?;
+            let (layout, pooling) = (own.layout.clone(), own.sentence.pooling.clone());
+            let encoder = Encoder { weights, model: architecture.clone(), layout, pooling };
+            Ok((Box::new(Packer::new(encoder, on_lane.clone(), installer, replica)) as _, ()))
         };
-        lane.start(load).await?;
+        inbox.context.start(installers.into_iter().enumerate(), load).await?;
         let weights = format!("{}, {size} in {datatype}", model.class);
         Ok(Self { inbox, model, kit, max_length, weights, adapter_loader })
     }
@@ -98,11 +98,19 @@ impl EncoderModel {
     pub async fn probe(&self, adapter: Option<Arc<Adapter>>) -> Result<()> {
         let (id, _, kit) = self.parts_of(adapter.as_deref());
         let head = if kit.lacks.is_some() { Head::States } else { Head::of(kit.task) };
-        let sequence =
-            Sequence { ids: vec![0, 0], types: vec![0, 0], adapter: id, head, read: vec![0] };
         let deadline = Instant::now() + self.inbox.context.settings.load_timeout.value;
-        let outputs = run(self.inbox.clone(), vec![sequence], adapter, deadline, true).await?;
-        match outputs.iter().flat_map(|output| &output.values).all(|value| value.is_finite()) {
+        let probes = (0..self.inbox.context.replicas.len()).map(|replica| {
+            let sequence =
+                Sequence { ids: vec![0, 0], types: vec![0, 0], adapter: id, head, read: vec![0] };
+            run(self.inbox.clone(), vec![sequence], adapter.clone(), deadline, Some(replica))
+        });
+        let outputs = try_join_all(probes).await?;
+        match outputs
+            .iter()
+            .flatten()
+            .flat_map(|output| &output.values)
+            .all(|value| value.is_finite())
+        {
             true => Ok(()),
             false => Err(Error::bad_input(
                 "its output is not finite; the weights are damaged, or need --dtype fp32",
@@ -150,7 +158,7 @@ async fn run(
     sequences: Vec<Sequence>,
     adapter: Option<Arc<Adapter>>,
     deadline: Instant,
-    is_probe: bool,
+    probed: Option<usize>,
 ) -> Result<Vec<Matrix>> {
     let (mut outputs, mut rest, limits) =
         (Vec::new(), sequences.into_iter().peekable(), inbox.limits());
@@ -167,14 +175,14 @@ async fn run(
             sequences,
             arrived: Instant::now(),
             deadline,
-            is_probe,
+            is_probe: probed.is_some(),
             reply,
             _adapter: adapter.clone(),
         };
-        if outputs.is_empty() {
-            inbox.push(job)?
-        } else {
-            inbox.readmit(job)
+        match probed {
+            Some(replica) => inbox.push_probe(replica, job),
+            None if outputs.is_empty() => inbox.push(job)?,
+            None => inbox.readmit(job),
         }
         outputs.extend(inbox.answer(answer, deadline).await?);
     }
@@ -208,7 +216,7 @@ impl Performer for EncoderModel {
             finishers.push((plan.sequences.len(), tokens, plan.finish));
             sequences.extend(plan.sequences);
         }
-        let running = run(self.inbox.clone(), sequences, adapter, deadline, false);
+        let running = run(self.inbox.clone(), sequences, adapter, deadline, None);
         Ok(Box::pin(async move {
             let outputs = running.await?;
             // Each number may become an entry with its own text.
@@ -252,10 +260,10 @@ impl Performer for EncoderModel {
 
 impl Servable for EncoderModel {
     fn describe(&self) -> Description {
-        let Context { settings, device, .. } = &self.inbox.context;
+        let settings = &self.inbox.context.settings;
         Description {
             platform: "huggingface_encoder",
-            device: device.to_string(),
+
             unbatched_because: (settings.batching == Batching::Off)
                 .then(|| "batching is set to off".to_owned()),
             ..Description::default()

@@ -51,6 +51,7 @@ impl Waiting for Job {
 }
 
 pub struct Packer {
+    replica: usize,
     encoder: Encoder,
     installer: Installer,
     /// The halves of a batch that failed.
@@ -73,12 +74,17 @@ impl Task for Packer {
 }
 
 impl Packer {
-    pub fn new(encoder: Encoder, inbox: Arc<Inbox<Job>>, installer: Installer) -> Self {
-        Self { encoder, installer, retries: Vec::new(), inbox }
+    pub fn new(
+        encoder: Encoder,
+        inbox: Arc<Inbox<Job>>,
+        installer: Installer,
+        replica: usize,
+    ) -> Self {
+        Self { replica, encoder, installer, retries: Vec::new(), inbox }
     }
 
     fn take(&self) -> Result<Vec<Job>, Step> {
-        let mut jobs = self.inbox.take()?;
+        let mut jobs = self.inbox.take(self.replica)?;
         jobs.iter()
             .filter(|job| !job.is_probe)
             .for_each(|job| self.inbox.context.metrics.queue.record_since(job.arrived));

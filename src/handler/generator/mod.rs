@@ -1,6 +1,7 @@
 //! A decoder as a servable: callers' side of text generation.
 
 mod answer;
+mod arrivals;
 mod prompts;
 mod sampler;
 mod stepper;
@@ -9,20 +10,22 @@ mod text_stream;
 use std::{sync::Arc, time::Instant};
 
 use answer::{Answer, Caller};
+use arrivals::Arrivals;
+use parking_lot::Mutex;
 use prompts::Limits;
 use sampler::Sampler;
 use stepper::Stepper;
 use tokio::sync::{Semaphore, mpsc};
 
-use super::{AdapterLoader, Context, link::Link};
+use super::{AdapterLoader, Context};
 use crate::{
     adapter::{Adapter, BASE},
     checkpoint::{
         Kit,
         decoder::{Architecture, Checkpoint, TextKit},
     },
-    config::{Batching, Device, Size},
-    engine::{Decoder, Weights},
+    config::{Batching, Size},
+    engine::{Decoder, Seat},
     error::{Error, Failure, Result},
     generation::{Completion, Defaults, Facts, Generation, Options, Prompt, Request},
     schedule::{BLOCK_TOKENS, Blocks, Budget, Scheduler, Sequence},
@@ -42,7 +45,7 @@ pub struct Allowance {
 
 pub struct Generator {
     context: Arc<Context>,
-    link: Link<Vec<Sequence<Answer>>>,
+    arrivals: Arc<Mutex<Arrivals>>,
     model: Architecture,
     text: Arc<TextKit>,
     defaults: Defaults,
@@ -65,13 +68,14 @@ impl Generator {
         let block_bytes = (model.cached_values() * datatype.size() * BLOCK_TOKENS) as u64;
         let cache_blocks = (allowance.kv_cache.0 / block_bytes) as usize;
         let max_length = choose_max_length(&model, cache_blocks, block_bytes, &context)?;
-        metrics.cache_capacity.set((cache_blocks * BLOCK_TOKENS) as i64);
+        let replicas = context.replicas.len();
+        metrics.cache_capacity.set((replicas * cache_blocks * BLOCK_TOKENS) as i64);
 
         let settings = &context.settings;
         let is_alone = settings.batching == Batching::Off;
         let budget = Budget {
             // A CPU is no faster on more, and every sequence waits for the whole step.
-            tokens: settings.text.max_batch_tokens.unwrap_or(if context.device == Device::Cpu {
+            tokens: settings.text.max_batch_tokens.unwrap_or(if context.is_on_cpu() {
                 256
             } else {
                 2048
@@ -87,32 +91,44 @@ impl Generator {
             .prefix_cache_size
             .map_or((weights.0 / 2).max(LEAST_PREFIX_CACHE), |size| size.0);
         let idle_blocks = if is_alone { 0 } else { (prefix_cache / block_bytes) as usize };
-        let places =
-            settings.max_queue.value.saturating_add(budget.sequences).min(Semaphore::MAX_PERMITS);
+        let places = settings
+            .max_queue
+            .value
+            .saturating_add(budget.sequences.saturating_mul(replicas))
+            .min(Semaphore::MAX_PERMITS);
 
-        let (text, (link, arrivals)) = (Arc::new(text), Link::to(&context.lane));
-        let (adapter_loader, installer) = AdapterLoader::new(
-            &context.lane,
+        let (text, arrivals) = (Arc::new(text), Arc::new(Mutex::new(Arrivals::new(replicas))));
+        let (adapter_loader, installers) = AdapterLoader::new(
+            &context,
             stored.modules.clone(),
             Kit::Decoder(text.clone()),
             datatype,
         );
-        let (architecture, on_lane) = (model.clone(), context.clone());
-        let load = move || {
-            let weights = Weights::load(stored, datatype, on_lane.device, on_lane.lane.threads)?;
+        let (whole, on_lane, shared) = (model.clone(), context.clone(), arrivals.clone());
+        let (stored, layout) = (Arc::new(stored), Arc::new(layout));
+        let load = move |(replica, installer), seats: &[Seat]| {
             let stepper = Stepper {
-                decoder: Decoder::new(weights, architecture, layout, cache_blocks)?,
+                decoder: Decoder::load(
+                    stored.clone(),
+                    &whole,
+                    layout.clone(),
+                    datatype,
+                    cache_blocks,
+                    seats,
+                )?,
                 scheduler: Scheduler::new(Blocks::new(cache_blocks, idle_blocks)),
                 budget,
-                arrivals,
-                context: on_lane,
-                metrics,
+                replica,
+                arrivals: shared.clone(),
+                context: on_lane.clone(),
+                metrics: metrics.clone(),
                 installer,
                 reduced: None,
+                reported: [0; 3],
             };
             Ok((Box::new(stepper) as _, ()))
         };
-        context.lane.start(load).await?;
+        context.start(installers.into_iter().enumerate(), load).await?;
 
         Ok(Self {
             facts: Facts {
@@ -123,7 +139,7 @@ impl Generator {
                 kv_cache: allowance.kv_cache,
             },
             adapter_loader,
-            link,
+            arrivals,
             text,
             places: Arc::new(Semaphore::new(places)),
             context,
@@ -137,17 +153,26 @@ impl Generator {
         let dialect_defaults = Defaults { max_tokens: Some(2), ..Defaults::default() };
         let options =
             Options { n: 1, dialect_defaults, ignores_end_token: true, ..Options::default() };
-        let prompts = vec![Prompt::Tokens(vec![0; 2.min(self.facts.max_length - 1)])];
-        let deadline = Instant::now() + self.context.settings.load_timeout.value;
-        let mut generation =
-            self.submit(Request { prompts, options: Arc::new(options), adapter }, deadline, true)?;
-        while let Some(event) = generation.events.recv().await {
-            event?;
+        let (options, deadline) =
+            (Arc::new(options), Instant::now() + self.context.settings.load_timeout.value);
+        for replica in 0..self.context.replicas.len() {
+            let prompts = vec![Prompt::Tokens(vec![0; 2.min(self.facts.max_length - 1)])];
+            let request = Request { prompts, options: options.clone(), adapter: adapter.clone() };
+            let mut generation = self.submit(request, deadline, Some(replica))?;
+            while let Some(event) = generation.events.recv().await {
+                event?;
+            }
         }
         Ok(())
     }
 
-    fn submit(&self, request: Request, deadline: Instant, is_probe: bool) -> Result<Generation> {
+    /// A probe names the replica that it is for.
+    fn submit(
+        &self,
+        request: Request,
+        deadline: Instant,
+        probed: Option<usize>,
+    ) -> Result<Generation> {
         let Request { prompts, options, adapter } = request;
         self.context.health.live()?;
         let place = self.places.clone().try_acquire_owned();
@@ -177,7 +202,7 @@ impl Generator {
             events: sender,
             arrived,
             deadline,
-            is_probe,
+            is_probe: probed.is_some(),
             _holds,
         });
 
@@ -227,7 +252,9 @@ impl Generator {
                 sequences.push(sequence);
             }
         }
-        self.link.send(sequences);
+        self.context.metrics.queue_depth.inc_by(sequences.len() as i64);
+        self.arrivals.lock().push(probed, sequences);
+        self.context.wake();
         Ok(Generation { completions, events })
     }
 }
@@ -267,7 +294,7 @@ impl Servable for Generator {
         let is_alone = self.context.settings.batching == Batching::Off;
         Description {
             platform: "huggingface_decoder",
-            device: self.context.device.to_string(),
+
             unbatched_because: is_alone.then(|| "batching is set to off".to_owned()),
             ..Description::default()
         }
@@ -278,6 +305,13 @@ impl Servable for Generator {
     }
 
     fn generate(&self, request: Request, deadline: Instant) -> Result<Generation> {
-        self.submit(request, deadline, false)
+        self.submit(request, deadline, None)
+    }
+}
+
+impl Drop for Generator {
+    fn drop(&mut self) {
+        self.arrivals.lock().is_closed = true;
+        self.context.wake();
     }
 }

@@ -2,18 +2,17 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{
-        Arc,
-        mpsc::{Receiver, TryRecvError},
-    },
+    sync::Arc,
     time::Instant,
 };
 
 use parking_lot::Mutex;
 
-use super::answer::{self, Answer};
+use super::{
+    answer::{self, Answer},
+    arrivals::Arrivals,
+};
 use crate::{
-    config::Device,
     engine::{Decoder, Fault, Logits, Step, Task},
     error::{Error, Kind},
     handler::{Context, adapters::Installer},
@@ -27,21 +26,23 @@ pub struct Stepper {
     pub decoder: Decoder,
     pub scheduler: Scheduler<Answer>,
     pub budget: Budget,
-    pub arrivals: Receiver<Vec<Sequence<Answer>>>,
+    pub replica: usize,
+    pub arrivals: Arc<Mutex<Arrivals>>,
     pub context: Arc<Context>,
     pub metrics: Arc<GenerationMetrics>,
     pub installer: Installer,
     /// After a failed pass, the budget shrinks until one works, and then grows back.
     pub reduced: Option<Budget>,
+    /// Its part of the gauges, which the replicas share.
+    pub reported: [i64; 3],
 }
 
 impl Task for Stepper {
     fn step(&mut self) -> Step {
         let is_open = self.take_arrivals();
-        let installing = self.installer.step(&mut self.decoder.weights, &self.context);
-        self.drop_unwanted();
+        let installing = self.installer.step(&mut self.decoder, &self.context);
         let preemptions = self.scheduler.preemptions;
-        let plan = self.scheduler.plan(self.reduced.unwrap_or(self.budget));
+        let plan: Arc<[Chunk]> = self.scheduler.plan(self.reduced.unwrap_or(self.budget)).into();
         self.metrics.preemptions.inc_by(self.scheduler.preemptions - preemptions);
         self.report_load();
         if plan.is_empty() {
@@ -64,9 +65,18 @@ impl Stepper {
     /// False once nobody can send any more.
     fn take_arrivals(&mut self) -> bool {
         loop {
-            match self.arrivals.try_recv() {
-                Ok(sequences) => self.scheduler.add(sequences),
-                Err(error) => return error == TryRecvError::Empty,
+            self.drop_unwanted();
+            let (mut arrivals, mut has_taken) = (self.arrivals.lock(), false);
+            let load = |scheduler: &Scheduler<_>| scheduler.running() + scheduler.waiting();
+            while let Some(sequences) =
+                arrivals.take(self.replica, load(&self.scheduler), self.budget.sequences)
+            {
+                self.reported[0] += sequences.len() as i64;
+                self.scheduler.add(sequences);
+                has_taken = true;
+            }
+            if !has_taken {
+                return !arrivals.is_closed;
             }
         }
     }
@@ -81,13 +91,17 @@ impl Stepper {
         });
     }
 
-    fn report_load(&self) {
-        self.context.metrics.queue_depth.set(self.scheduler.waiting() as i64);
-        self.metrics.running.set(self.scheduler.running() as i64);
-        self.metrics.cache_used.set((self.scheduler.blocks.in_use() * BLOCK_TOKENS) as i64);
+    fn report_load(&mut self) {
+        let Self { scheduler, metrics, context, reported, .. } = self;
+        let gauges = [&context.metrics.queue_depth, &metrics.running, &metrics.cache_used];
+        let now =
+            [scheduler.waiting(), scheduler.running(), scheduler.blocks.in_use() * BLOCK_TOKENS];
+        for ((gauge, now), before) in gauges.into_iter().zip(now).zip(reported) {
+            gauge.inc_by(now as i64 - std::mem::replace(before, now as i64));
+        }
     }
 
-    fn run(&mut self, plan: &[Chunk]) {
+    fn run(&mut self, plan: &Arc<[Chunk]>) {
         let (tokens, started) = (plan.iter().map(|chunk| chunk.tokens.len()).sum(), Instant::now());
         let logits = match self.decoder.step(plan) {
             Ok(logits) => logits,
@@ -111,8 +125,11 @@ impl Stepper {
             }
         }
         // On a CPU, libtorch's own threads would still be spinning on the other cores.
-        let threads =
-            if self.context.device == Device::Cpu { 1 } else { self.context.lane.threads };
+        let threads = if self.context.is_on_cpu() {
+            1
+        } else {
+            self.context.replicas[self.replica].lane.seat.threads
+        };
         deliver(plan, sequences, &logits, threads, &self.metrics);
         self.reduced = self.reduced.filter(|reduced| reduced.tokens < self.budget.tokens).map(
             |Budget { tokens, sequences }| Budget {

@@ -23,7 +23,6 @@ use supervisor::{Crew, Supervisor};
 use super::{Context, inbox::Inbox};
 use crate::{
     config::Batching,
-    engine::Lane,
     error::{Failure, Result},
     hosted::{Message, Reply},
     servable::{Description, Servable},
@@ -38,40 +37,39 @@ pub struct PythonModel {
 }
 
 impl PythonModel {
+    /// It has a worker for each launch.
     pub async fn load(
         platform: &'static str,
-        launch: Launch,
-        workers: usize,
+        launches: Vec<Launch>,
         is_vital: bool,
-        context: Context,
+        mut context: Context,
     ) -> Result<Self, Failure> {
         let start = async |launch: Launch| {
             let started = tokio::task::spawn_blocking(move || Process::start(&launch)).await;
             started.map_err(|_| Failure::new("starting Python ended in a panic"))?
         };
         // The first may download or unpack what the others then find.
-        let (first, facts) = start(launch.clone()).await?;
-        let others = try_join_all((1..workers).map(|_| start(launch.clone()))).await?;
+        let (first, facts) = start(launches[0].clone()).await?;
+        let others = try_join_all(launches[1..].iter().cloned().map(start)).await?;
+        context.move_to_own_lanes(launches.iter().map(|launch| launch.seat.clone()))?;
 
         let is_chosen = context.settings.max_batch_requests.is_some();
-        let mut inbox = Inbox::new(context, MAX_BATCH_BYTES);
+        let inbox = Inbox::new(context, MAX_BATCH_BYTES);
         if facts["gains_from_batches"] != true && !is_chosen {
             inbox.change_limits(|limits| limits.batch_requests = 1);
         }
-        inbox.lanes = (0..workers).map(|_| Lane::spawn("python", 1)).collect::<Result<_, _>>()?;
         inbox.context.metrics.worker_restarts();
+        let (Launch { setup, seat, .. }, workers) = (&launches[0], launches.len());
         let notes = vec![
-            ("handler", launch.setup["entry"].as_str().unwrap_or_default().to_owned()),
-            ("workers", format!("{workers}, each with {} threads", launch.threads)),
+            ("handler", setup["entry"].as_str().unwrap_or_default().to_owned()),
+            ("workers", format!("{workers}, each with {} threads", seat.threads)),
         ];
-        let crew = Arc::new(Crew { inbox, launch, alive: AtomicUsize::new(workers), is_vital });
-        for (lane, process) in crew
-            .inbox
-            .lanes
-            .iter()
-            .zip([first].into_iter().chain(others.into_iter().map(|(process, _)| process)))
+        let crew = Arc::new(Crew { inbox, alive: AtomicUsize::new(workers), is_vital });
+        let processes = [first].into_iter().chain(others.into_iter().map(|(process, _)| process));
+        for ((replica, launch), process) in
+            crew.inbox.context.replicas.iter().zip(launches).zip(processes)
         {
-            lane.add(Box::new(Supervisor::new(process, crew.clone())));
+            replica.lane.add(Box::new(Supervisor::new(process, launch, crew.clone())));
         }
         Ok(Self { crew, platform, notes })
     }
@@ -79,14 +77,13 @@ impl PythonModel {
 
 impl Servable for PythonModel {
     fn describe(&self) -> Description {
-        let Context { settings, device, .. } = &self.crew.inbox.context;
-        let reason = match settings.batching {
+        let reason = match self.crew.inbox.context.settings.batching {
             Batching::Off => "batching is set to off",
             _ => "the handler takes one request at a time",
         };
         Description {
             platform: self.platform,
-            device: device.to_string(),
+
             unbatched_because: (self.crew.inbox.limits().batch_requests == 1)
                 .then(|| reason.to_owned()),
             notes: self.notes.clone(),

@@ -19,6 +19,7 @@ use serde_json::Value;
 use super::package::{Interpreter, RIGHT_IMAGE};
 use crate::{
     config::{Device, Limit},
+    engine::Seat,
     error::{Error, Failure, Kind},
 };
 
@@ -36,8 +37,7 @@ pub struct Launch {
     pub interpreter: Interpreter,
     pub model: String,
     pub folder: PathBuf,
-    pub device: Device,
-    pub threads: usize,
+    pub seat: Seat,
     pub load_timeout: Limit<Duration>,
     /// The first frame, which `_dialect.Setup` reads.
     pub setup: Value,
@@ -110,9 +110,11 @@ impl Process {
             .stderr(printed)
             .process_group(0);
         for name in THREAD_VARIABLES.into_iter().filter(|name| std::env::var_os(name).is_none()) {
-            command.env(name, launch.threads.to_string());
+            command.env(name, launch.seat.threads.to_string());
         }
-        let child = command.env("CUDA_VISIBLE_DEVICES", visible_gpu(launch.device)).spawn()?;
+        let child =
+            command.env("CUDA_VISIBLE_DEVICES", visible_gpu(launch.seat.device())).spawn()?;
+        launch.seat.confine(child.id());
         let (model, worker) = (launch.model.clone(), child.id());
         let process = Self { child, socket: BufReader::with_capacity(64 << 10, socket), _lifeline };
         std::thread::Builder::new()

@@ -30,7 +30,6 @@ const MAX_FAILED_STARTS: u32 = 5;
 /// What a model's workers share.
 pub struct Crew {
     pub inbox: Inbox<Job>,
-    pub launch: Launch,
     pub alive: AtomicUsize,
     /// A server of many models must outlive one that cannot start.
     pub is_vital: bool,
@@ -38,6 +37,7 @@ pub struct Crew {
 
 pub struct Supervisor {
     process: Option<Process>,
+    launch: Launch,
     batch: u64,
     /// Losses since the last answer, which lengthen the pause.
     losses: u32,
@@ -55,7 +55,7 @@ impl Task for Supervisor {
             self.lose(&Lost::Died(how));
             return Step::Worked;
         }
-        match self.crew.inbox.take() {
+        match self.crew.inbox.take(0) {
             Ok(jobs) => self.run(jobs),
             Err(Step::Idle(due)) => {
                 return Step::Idle(due.into_iter().chain([Instant::now() + IDLE_LOOK_EVERY]).min());
@@ -67,8 +67,9 @@ impl Task for Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(process: Process, crew: Arc<Crew>) -> Self {
+    pub fn new(process: Process, launch: Launch, crew: Arc<Crew>) -> Self {
         Self {
+            launch,
             process: Some(process),
             batch: 0,
             losses: 0,
@@ -154,7 +155,7 @@ impl Supervisor {
     }
 
     fn restart(&mut self) -> Step {
-        let Crew { inbox, launch, alive, is_vital } = &*self.crew;
+        let (Crew { inbox, alive, is_vital }, launch) = (&*self.crew, &self.launch);
         if inbox.is_closed() {
             return Step::Finished;
         }
@@ -162,7 +163,7 @@ impl Supervisor {
             let failure = failure
                 .clone()
                 .under(format!("model {:?} has no worker, and cannot start one", launch.model));
-            while let Ok(jobs) = inbox.take() {
+            while let Ok(jobs) = inbox.take(0) {
                 jobs.into_iter().for_each(|mut job| {
                     job.fail(failure.clone().of_kind(Kind::Unavailable).into())
                 });
