@@ -30,8 +30,9 @@ two-voices: build venv
 many-classifiers: build venv
 	$(VENV)/bin/python examples/many_classifiers/classify.py --berth $(BINARY) $(ARGS)
 
+# Optimising the unit tests would take minutes longer than running them.
 test: build venv
-	cargo test --release --locked
+	cargo test --release --locked --config profile.release.package.berth.opt-level=0
 	scripts/fetch-minio.sh $(CACHE)/minio
 	PATH="$(CACHE)/minio/bin:$$PATH" $(VENV)/bin/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
 
@@ -50,7 +51,8 @@ lint: libtorch venv
 bench: build
 	@scripts/require.sh wrk java
 	@scripts/make-venv.sh $(PYTHON) $(BENCH_VENV) benches/requirements.txt
-	PATH="$(BENCH_VENV)/bin:$$PATH" python -W ignore::FutureWarning -m benches $(ARGS)
+	export PATH="$(BENCH_VENV)/bin:$$PATH" LLAMA_CPP=$(CACHE)/llama-cpp && \
+	  scripts/build-llama-cpp.sh $$LLAMA_CPP && python -W ignore::FutureWarning -m benches $(ARGS)
 
 # SageMaker has refused OCI manifests, which BuildKit writes when it adds attestations.
 image image-packed image-python image-cuda: export BUILDX_NO_DEFAULT_ATTESTATIONS = 1

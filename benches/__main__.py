@@ -1,4 +1,4 @@
-"""Measure berth beside TorchServe, and print each figure with its ratio and target."""
+"""Measure berth beside its peers, and print each figure with its ratio and target."""
 
 import argparse
 import os

@@ -6,7 +6,7 @@ import os
 import random
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from peft import LoraConfig, get_peft_model
 
-from benches import callers, report, servers
+from benches import callers, machine, report, servers
 from benches.torchserve_encoder import MODEL
 
 TEXTS = 320
@@ -76,6 +76,9 @@ def run(folder: Path, rounds: int) -> None:
     with contextlib.ExitStack() as stack:
         flag = f"--adapters={folder}/adapters"
         ours = stack.enter_context(servers.berth_from(f"hf://{MODEL}", folder, FIRST_REQUEST, flag))
+        small = stack.enter_context(
+            servers.berth_from(f"hf://{MODEL}", folder, FIRST_REQUEST, "--quantize=int8")
+        )
         # Padding makes its batches slower than single texts, so the choice is one of workers.
         peers = [
             servers.torchserve(placeholder, FIRST_REQUEST, 1, "torchserve_encoder.py", workers)
@@ -87,16 +90,20 @@ def run(folder: Path, rounds: int) -> None:
             np.testing.assert_allclose(ask(server, texts[:CALLERS])[1], wanted, atol=1e-4)
         if np.allclose(ask(ours, texts[:CALLERS], ADAPTERS)[1], wanted, atol=1e-2):
             raise RuntimeError("the adapters changed nothing")
+        cosines = (np.array(ask(small, texts[:CALLERS])[1]) * wanted).sum(1)
         turns = [
             [
                 ask(ours, texts)[0],
                 ask(ours, texts, ADAPTERS)[0],
+                ask(small, texts)[0],
                 ask_onnx(session, words, texts)[0],
                 *(ask(server, texts)[0] for server in theirs),
             ]
             for _ in range(rounds)
         ]
-    base, adapted, onnx, *torchserve = (list(rates) for rates in zip(*turns, strict=True))
+    base, adapted, quantised, onnx, *torchserve = (
+        list(rates) for rates in zip(*turns, strict=True)
+    )
 
     report.heading("MiniLM, texts a second")
     best = max(torchserve, key=median)
@@ -105,4 +112,13 @@ def run(folder: Path, rounds: int) -> None:
     shares = [100 * own / whole for own, whole in zip(adapted, base, strict=True)]
     report.alone("as a share of the base rate, %", shares, at_least=80)
     report.heading("The same", "ONNX Runtime, in process")
-    report.compare(f"{CALLERS} callers", base, onnx, more_is_better=True)
+    report.compare(f"{CALLERS} callers", base, onnx, more_is_better=True, target=1.05)
+    report.compare("in int8", quantised, onnx, more_is_better=True, target=1.5)
+    report.alone("int8's least cosine, %", [100 * cosines.min()], at_least=99)
+    layers = transformers.AutoModel.from_pretrained(MODEL).encoder.parameters()
+    work = (
+        2 * sum(each.numel() for each in layers) * mean(len(words.encode(text)) for text in texts)
+    )
+    limit = machine.limits()[0] / work
+    for name, rates in [("FP32", base), ("int8", quantised)]:
+        report.alone(f"{name}, % of the FP32 limit", [100 * rate / limit for rate in rates])

@@ -11,8 +11,9 @@ import timm
 import torch
 from PIL import Image
 from sklearn.datasets import load_sample_images
+from torch.utils.flop_counter import FlopCounterMode
 
-from benches import callers, report, servers
+from benches import callers, machine, report, servers
 
 COUNT = 8
 REPEATS = 5
@@ -64,4 +65,8 @@ def run(folder: Path, rounds: int) -> None:
         ]
     mine, *others = (list(times) for times in zip(*turns, strict=True))
     report.heading("ResNet-18, eight large JPEGs")
-    report.compare("until the last reply, ms", mine, min(others, key=median), target=1.25)
+    report.compare("until the last reply, ms", mine, min(others, key=median), target=1.5)
+    with FlopCounterMode(display=False) as counter:
+        resnet(torch.zeros(COUNT, 3, 224, 224))
+    least = 1e3 * counter.get_total_flops() / machine.limits()[0]
+    report.alone("% of the limit, leaving out decoding", [100 * least / each for each in mine])

@@ -1,4 +1,4 @@
-"""Notices when the whole machine stands still, as a busy virtual one does.
+"""The machine's limits, and when it stands still, as a busy virtual one does.
 
 Such a pause shows up in the slowest requests of any server.
 """
@@ -6,8 +6,13 @@ Such a pause shows up in the slowest requests of any server.
 import contextlib
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+import timeit
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+import numpy
+import torch
 
 # Its own process, so that neither a lock of this one nor the servers can be what holds it up.
 WATCHER = """
@@ -45,3 +50,16 @@ def pauses() -> Iterator[list[Span]]:
         finally:
             watcher.kill()
         found.extend(Span(*map(float, line.split())) for line in watcher.stdout)
+
+
+def best_seconds(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, number=1, repeat=8))
+
+
+def limits() -> tuple[float, float]:
+    """FP32 operations a second in NumPy's large product, and bytes a second that PyTorch reads."""
+    side, memory = numpy.ones((2048, 2048), "float32"), torch.ones(1 << 27)
+    operations = 2 * len(side) ** 3 / best_seconds(lambda: side @ side)
+    # NumPy's threads spin for a while.
+    time.sleep(0.5)
+    return operations, memory.nbytes / best_seconds(memory.sum)

@@ -22,8 +22,8 @@ def compare(
     target: float | None = None,
 ) -> None:
     ratio = median(ours) / median(theirs) if more_is_better else median(theirs) / median(ours)
-    note = "" if target is None else verdict(ratio >= target, f"{target:g}x")
-    print(f"{name:<40}{spread(ours):>26}{spread(theirs):>26}{ratio:>9.1f}x{note}", flush=True)
+    note = "" if target is None else verdict(ratio >= target, f"{target:.3g}x")
+    print(f"{name:<40}{spread(ours):>26}{spread(theirs):>26}{ratio:>9.2f}x{note}", flush=True)
 
 
 def alone(

@@ -5,6 +5,7 @@ import http.client
 import os
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -95,6 +96,13 @@ def berth_from(
     port = free_port()
     command = [os.environ["BERTH_BINARY"], "serve", source, f"--http-port={port}", *flags]
     return running(command, folder, port, "/invocations", body, headers)
+
+
+def mosec(model: Path, body: bytes, batch: int) -> contextlib.AbstractContextManager[Server]:
+    port, script = free_port(), Path(__file__).with_name("mosec_server.py")
+    command = ["env", f"MODEL={model}", f"BATCH={batch}", sys.executable, str(script)]
+    command += ["--address", "127.0.0.1", "--port", str(port), "--log-level", "error"]
+    return running(command, model.parent, port, "/inference", body)
 
 
 def archive(

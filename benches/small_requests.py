@@ -1,16 +1,24 @@
 """The request path: a 32-64-4 MLP, one JSON row a request."""
 
+import contextlib
+import itertools
 import json
 import re
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+import matplotlib
 import torch
+from matplotlib.figure import Figure
 
 from benches import report, servers
 
-SECONDS = 10
+SECONDS = 6
+CURVE = (4, 16, 64, 256)
+PLOT = Path("target/throughput.svg")
+# By peer and number of connections.
+TARGETS = {"mosec": {1: 4, 64: 5}, "TorchServe": {1: 5, 64: 10}}
 JVM_WARM_UP_SECONDS = 45
 
 WRK_SCRIPT = """
@@ -41,6 +49,44 @@ def load(server: servers.Server, script: Path, connections: int, seconds: int) -
     return Load(rate, p50 / 1e3, p99 / 1e3, server.megabytes())
 
 
+def compare(loads: dict[str, list[Load]], connections: int) -> None:
+    def of(name: str, field: str) -> list[float]:
+        return [getattr(each, field) for each in loads[name]]
+
+    for peer, targets in TARGETS.items():
+        report.heading(f"MLP, {connections} connections", peer)
+        report.compare(
+            "req/s",
+            of("berth", "rate"),
+            of(peer, "rate"),
+            more_is_better=True,
+            target=targets[connections],
+        )
+        report.compare("p50, ms", of("berth", "p50"), of(peer, "p50"))
+        report.compare("p99, ms", of("berth", "p99"), of(peer, "p99"), target=1)
+        report.compare(
+            "memory (PSS), MB",
+            of("berth", "megabytes"),
+            of(peer, "megabytes"),
+            target=4 if peer == "TorchServe" else None,
+        )
+    hosted, theirs = of("berth with the .mar", "rate"), of("TorchServe", "rate")
+    report.compare("the same .mar, req/s", hosted, theirs, more_is_better=True, target=2)
+
+
+def plot(curves: dict[str, list[Load]]) -> None:
+    axes = (figure := Figure((7, 4), layout="tight")).subplots()
+    for name, points in curves.items():
+        axes.loglog([each.rate for each in points], [each.p99 for each in points], "o-", label=name)
+    axes.set(xlabel="Requests a second", ylabel="p99 latency, ms")
+    axes.set_title(f"MLP, at {', '.join(map(str, CURVE))} connections")
+    axes.legend()
+    PLOT.parent.mkdir(exist_ok=True)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
+    print(f"The plot of throughput against latency is in {PLOT}.")
+
+
 def run(folder: Path, rounds: int) -> None:
     torch.manual_seed(0)
     mlp = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 4))
@@ -49,34 +95,34 @@ def run(folder: Path, rounds: int) -> None:
     body = json.dumps(row.tolist()).encode()
     script.write_text(WRK_SCRIPT % body.decode())
 
-    report.heading("MLP, one JSON row a request")
+    curves: dict[str, list[Load]] = {}
     for connections, batch in ((1, 1), (64, 32)):
-        archive = str(servers.archive(model, batch))
-        with (
-            servers.berth(model, body) as ours,
-            servers.torchserve(model, body, batch) as theirs,
-            servers.berth_from(archive, folder, body) as hosted,
-        ):
-            for server, warm_up in ((theirs, JVM_WARM_UP_SECONDS), (ours, 2), (hosted, 2)):
+        launches = {
+            "berth": servers.berth(model, body),
+            "TorchServe": servers.torchserve(model, body, batch),
+            "mosec": servers.mosec(model, body, batch),
+            "berth with the .mar": servers.berth_from(
+                str(servers.archive(model, batch)), folder, body
+            ),
+        }
+        with contextlib.ExitStack() as stack:
+            running = {name: stack.enter_context(launch) for name, launch in launches.items()}
+            loads: dict[str, list[Load]] = {name: [] for name in running}
+            for name, server in running.items():
                 torch.testing.assert_close(torch.tensor(json.loads(server.post(body))), mlp(row))
-                load(server, script, connections, warm_up)
+                load(
+                    server, script, connections, JVM_WARM_UP_SECONDS if name == "TorchServe" else 2
+                )
             # In turn, so that a slow spell of the machine falls on all.
-            turns = [
-                [load(server, script, connections, SECONDS) for server in (ours, theirs, hosted)]
-                for _ in range(rounds)
-            ]
-        rate, p50, p99, megabytes = (
-            ([a[field] for a, _, _ in turns], [b[field] for _, b, _ in turns]) for field in range(4)
-        )
-        report.compare(f"{connections} connections: req/s", *rate, more_is_better=True, target=5)
-        name, in_python = (
-            f"{connections} connections, the same .mar: req/s",
-            [c.rate for *_, c in turns],
-        )
-        report.compare(name, in_python, rate[1], more_is_better=True, target=2)
-        report.compare(f"{connections} connections: p50, ms", *p50)
-        report.compare(f"{connections} connections: p99, ms", *p99)
-        report.compare(f"{connections} connections: memory (PSS), MB", *megabytes, target=4)
+            for _, (name, server) in itertools.product(range(rounds), running.items()):
+                loads[name].append(load(server, script, connections, SECONDS))
+            if batch > 1:
+                curves = {
+                    name: [load(server, script, count, 2) for count in CURVE]
+                    for name, server in running.items()
+                }
+        compare(loads, connections)
+    plot(curves)
 
     starts: tuple[list[float], list[float]] = ([], [])
     for _ in range(rounds):

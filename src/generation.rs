@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc};
 use serde_json::{Map, Value};
 use tokio::sync::mpsc;
 
-use crate::{adapter::Adapter, config::Size, error::Result, tensor::Datatype};
+use crate::{adapter::Adapter, config::Size, error::Result};
 
 pub struct Request {
     pub prompts: Vec<Prompt>,
@@ -160,7 +160,8 @@ impl Completion {
 #[derive(Debug, Clone)]
 pub struct Facts {
     pub architecture: &'static str,
-    pub datatype: Datatype,
+    /// How the weights are kept.
+    pub precision: String,
     pub max_length: usize,
     pub weights: Size,
     pub kv_cache: Size,

@@ -127,7 +127,17 @@ def test_a_handler_that_answers_only_the_first(berth, tmp_path):
     server, bodies = berth.serve(file, env=PYTHON), [[number] for number in range(8)]
     replies = together([partial(server.invoke, body) for body in bodies])
     assert [answer(reply) for reply in replies] == bodies
+    instances = [{"body": body} for body in bodies]
+    reply = server.post("/v1/models/first:predict", json={"instances": instances})
+    assert answer(reply) == {"predictions": bodies}
     assert len(server.warnings("one at a time")) == 1
+
+
+def test_a_handler_that_writes_beside_its_files_keeps_its_folder(berth, tmp_path):
+    code = "def handle(data, context):\n    open('note', 'a').close()\n    return [1]"
+    file = peers.archive(tmp_path, "m", "--handler=h.py", cwd=write(tmp_path / "s", {"h.py": code}))
+    first, second = (berth.serve(file, env=PYTHON) for _ in range(2))
+    assert answer(first.invoke([])) == answer(second.invoke([])) == 1
 
 
 def test_kserves_layout(berth, tmp_path, store):

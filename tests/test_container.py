@@ -165,7 +165,7 @@ def test_the_cuda_image_without_a_gpu(cuda_image, start, tmp_path):
 
     for driver, is_old in [("535.183.01", True), ("580.65.06", False)]:
         (tmp_path / driver).write_text(
-            f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Sun May 12\nGCC version: 7.3.1"
+            f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Sun\nGCC version: 7.3.1"
         )
         options = [
             f"--volume={tmp_path / driver}:/version:ro",

@@ -103,6 +103,11 @@ def test_models_of_text(berth, tmp_path):
         for name, model in built.items()
     }
     assert_same(answer(ask(server, TEXTS)), wanted)
+    reply = answer(server.post("/invocations?top_k=2", json={"inputs": "no"}))
+    assert_same(reply["g"], encoders.pipeline("text-classification", built["g"])("no", top_k=2))
+    body = {"instances": ["no"], "parameters": {"top_k": 2}}
+    assert answer(server.post("/v1/models/both:predict", json=body)) == {"predictions": [reply]}
+    assert_refused(server.invoke('no\n"two\nlines"\n', "text/csv"), 400, "one line")
 
 
 def test_a_member_can_be_reloaded_and_unloaded(berth, tmp_path):
@@ -117,6 +122,7 @@ def test_a_member_can_be_reloaded_and_unloaded(berth, tmp_path):
     assert_refused(server.post("/v2/repository/models/g/load"), 400, "cycle")
     assert server.post("/v2/repository/models/g/unload").ok
     assert_refused(server.invoke([[1]]), 503, "member g")
+    assert not server.get("/v2/models/both/ready").ok
 
 
 @pytest.mark.parametrize(

@@ -138,3 +138,7 @@ def test_a_worker_sees_only_its_own_gpu(berth, tmp_path):
     last, folder = torch.cuda.device_count() - 1, write(tmp_path / "m", {"berth_handler.py": code})
     server = berth.serve(folder, f"--devices=cuda:{last}", env=VISIBLE | PYTHON)
     assert answer(server.invoke([])) == [1, str(torch.cuda.get_device_properties(last).uuid)]
+
+
+def test_int8_is_refused(berth, tmp_path):
+    assert "for CPUs" in berth.fails(decoders.save(tmp_path / "m"), "--quantize=int8", env=VISIBLE)

@@ -180,7 +180,8 @@ def test_requirements_go_into_the_cache_and_leave_torch_alone(berth, tmp_path):
     script = "import own_package\n" + "from importlib.metadata import version\n"
     script += "def model_fn(folder): pass\n"
     script += "def transform_fn(a, b, c, d): return [own_package.ANSWER, version('torch')]"
-    requirements = "--no-index\n--find-links .\ntorch==1.13.1\nown-package\n"
+    requirements = "--no-index\n--find-links .\n-r base.txt\nown-package\n"
+    write(tmp_path / "m", {"code/base.txt": "torch==1.13.1"})
     folder = write(
         tmp_path / "m", {"code/inference.py": script, "code/requirements.txt": requirements}
     )
@@ -220,3 +221,44 @@ def test_a_multi_model_endpoint_has_one_worker_for_each(berth, tmp_path):
 def test_weights_with_no_code_are_refused(berth, tmp_path, saved):
     torch.save(saved, tmp_path / "model.pth")
     assert "model_fn" in berth.fails(tmp_path / "model.pth")
+
+
+@pytest.mark.parametrize(
+    ("start", "keep", "kept"),
+    [
+        ("state = {}", "state['id'] = number", "state['id']"),
+        ("", "global last; last = number", "last"),
+        ("class State: ...", "setattr(State, 'id', number)", "State.id"),
+        ("ids = []\ndef note(number): ids.append(number)", "note(number)", "ids.pop()"),
+    ],
+)
+def test_what_a_script_keeps_between_its_hooks_stays_with_its_request(
+    berth, tmp_path, start, keep, kept
+):
+    script = f"""
+import torch
+{start}
+def input_fn(body, kind):
+    number = int(body)
+    {keep}
+    return torch.tensor([[number]])
+def output_fn(prediction, accept): return [{kept}, prediction.item()]
+"""
+    folder = write(models.save("id", tmp_path / "m"), {"code/inference.py": script})
+    server = berth.serve(folder, "--python-workers=1", env=PYTHON | BATCH_OF_THREE)
+    replies = together([partial(server.invoke, number) for number in range(3)])
+    assert [answer(reply) for reply in replies] == [[number] * 2 for number in range(3)]
+
+
+def test_hooks_that_keep_nothing_are_batched(berth, tmp_path):
+    script = """
+        import json, torch
+        from torch import Tensor
+
+        SCALE, NAMES = torch.tensor(2.0), ["a", "b", "c", "d"]
+
+        def input_fn(body, kind): return Tensor(json.loads(body)) * SCALE
+        def output_fn(prediction, accept): return json.dumps(NAMES[prediction.item()])
+    """
+    folder = write(models.save("id", tmp_path / "m"), {"code/inference.py": script})
+    assert "batching  on" in berth.check(folder, "--python-workers=1", env=PYTHON)

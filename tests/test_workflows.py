@@ -70,6 +70,11 @@ MEET = """
 """
 
 
+class Minus(torch.nn.Module):
+    def forward(self, a, b):
+        return a - b
+
+
 def test_named_tensors_fan_out_and_in(berth, tmp_path):
     for name, model in {"two": "TwoOutputs", "in_place": "InPlace", "join": "DictToDict"}.items():
         models.save(model, tmp_path / "m" / name, "sample = [[1.0]]" if name == "two" else None)
@@ -166,6 +171,28 @@ def test_tensors_reach_python_and_come_back(berth, tmp_path):
     assert_close(np.loadtxt(reply.text.splitlines(), delimiter=","), wanted)
 
 
+def test_a_condition_on_a_tensor_and_inputs_by_place(berth, tmp_path):
+    steps = """
+        [[steps]]
+        name = "first"
+        model = "id"
+
+        [[steps]]
+        name = "minus"
+        when = { value = "$first", is = [1, 2] }
+        input = ["$first", [[10]]]
+    """
+    models.save("id", tmp_path / "m/id")
+    models.save(torch.jit.trace(Minus(), (torch.ones(1, 1),) * 2), tmp_path / "m/minus")
+    server = berth.serve(write(tmp_path / "m", {"flow/berth.toml": steps}))
+    assert [answer(server.invoke([[value]])) for value in (2, 3)] == [[[-8]], None]
+    reply = server.post("/v1/models/flow:predict", json={"instances": [[1], [3]]})
+    assert answer(reply) == {"predictions": [[[-9]], None]}
+    assert_refused(server.invoke([[1], [3]]), 400, "one value")
+    broken = steps.replace('["$first", [[10]]]', '{ a = "$first" }')
+    assert "no input b" in berth.fails(write(tmp_path / "m", {"flow/berth.toml": broken}))
+
+
 def test_independent_steps_run_at_the_same_time(berth, tmp_path):
     files = {f"{name}/berth_handler.py": MEET for name in "ab"}
     files["flow/berth.toml"] = 'request_timeout = "20s"\nsteps = [{ name = "a" }, { name = "b" }]'
@@ -202,6 +229,7 @@ def test_the_deadline_and_cancellation_reach_every_step(berth, tmp_path, is_impa
             "b reads c reads b",
         ),
         ('{name="lin", input="$nobody"}', "reads $nobody"),
+        ('{name="lin", when={value="input.0", is=1}}', "write when as"),
         ('{name="nobody"}', "there is no model nobody"),
         ('{name="lin", version=7}', "no version 7"),
         ('{name="lin", inputs="$input"}', "unknown field `inputs`"),

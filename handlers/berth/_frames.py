@@ -1,7 +1,10 @@
 """The socket to the server. A frame is two lengths, a JSON header and its parts' bytes."""
 
+import fcntl
 import json
+import os
 import select
+import signal
 import socket
 import struct
 from collections.abc import Sequence
@@ -48,3 +51,10 @@ class Channel:
         pieces = [LENGTHS.pack(len(text), size) + text, *parts]
         for piece in [b"".join(pieces)] if size < JOINED_UP_TO else pieces:
             self._socket.sendall(piece)
+
+
+def die_with(lifeline: int) -> None:
+    """When the server's end closes, the kernel kills this whole group, whatever it is busy with."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

@@ -46,7 +46,10 @@ def as_bytes(value: Any) -> bytes:
 def as_npy(value: Any) -> bytes:
     import numpy
 
-    numpy.save(buffer := io.BytesIO(), value, allow_pickle=False)
+    try:
+        numpy.save(buffer := io.BytesIO(), value, allow_pickle=False)
+    except ValueError:
+        raise Error(f"this answer is no array; ask for {JSON}", 406) from None
     return buffer.getvalue()
 
 

@@ -1,11 +1,11 @@
 """A worker process: loads one model's code, and answers the server's batches."""
 
-import fcntl
+import gc
 import importlib
 import json
 import logging
 import os
-import signal
+import site
 import sys
 import traceback
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 from . import Error, Request, Response, _tensors
 from ._dialect import Dialect, Setup
-from ._frames import Channel, Frame
+from ._frames import Channel, Frame, die_with
 from ._replies import Replies
 
 # Begins a line that holds one log record, with its level and all of its own lines.
@@ -30,10 +30,7 @@ def take_descriptors() -> Channel:
     channel, lifeline = Channel(os.dup(0)), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    # When the server's end closes, the kernel kills this whole group, whatever it is busy with.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    die_with(lifeline)
     return channel
 
 
@@ -105,6 +102,8 @@ def serve(channel: Channel) -> None:
     except (Exception, SystemExit) as error:
         channel.send({"error": explain(error), "lacks_package": isinstance(error, ImportError)})
         return
+    # Otherwise each full collection walks through all of torch and the model.
+    gc.freeze()
     channel.send(dialect.facts())
     while True:
         # Anything else cancels a stream that has ended meanwhile.
@@ -115,8 +114,18 @@ def serve(channel: Channel) -> None:
 def main() -> None:
     channel = take_descriptors()
     set_up_logging()
+    # Installed requirements may have .pth files.
+    for folder in list(sys.path):
+        if folder in os.environ["PYTHONPATH"].split(os.pathsep) and any(
+            Path(folder).glob("*.dist-info")
+        ):
+            site.addsitedir(folder)
+    status = 1
     try:
         serve(channel)
     except (EOFError, ConnectionError):
-        # Threads that a handler has started would hold up a plain exit.
-        os._exit(0)
+        status = 0
+    except BaseException:
+        logging.getLogger("berth").exception("the worker ends")
+    # Threads that a handler has started would hold up a plain exit.
+    os._exit(status)

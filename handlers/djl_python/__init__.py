@@ -78,7 +78,9 @@ class Input:
         return self.properties
 
     def get_property(self, key: str) -> Any:
-        return {name.lower(): value for name, value in self.properties.items()}.get(key.lower())
+        # The model's options come first, so that no header can pass for one.
+        same = (value for name, value in self.properties.items() if name.lower() == key.lower())
+        return next(same, None)
 
     def get_content(self) -> PairList:
         return self.content

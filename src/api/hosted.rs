@@ -88,8 +88,8 @@ impl Target {
             .await
     }
 
-    pub async fn host_invocation(mut self, body: impl Source) -> Result<HttpResponse> {
-        let message = std::mem::take(&mut self.message);
+    pub async fn host_invocation(self, body: impl Source) -> Result<HttpResponse> {
+        let message = self.message.clone();
         let answer = async { self.host(Message { body: self.read(body).await?, ..message }).await };
         let Reply { status, headers, body, rest, .. } = self.within_deadline(answer).await?;
         let mut response = HttpResponse::build(

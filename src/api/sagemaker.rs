@@ -24,7 +24,7 @@ use super::{
     target::Target,
 };
 use crate::{
-    codec::{self, CsvHeader, Encoded, Format, Framing, tasks::images},
+    codec::{self, CsvHeader, Encoded, Format, Framing},
     config::Models,
     error::{Error, Result},
     registry::{Model, Registry, Resolved},
@@ -119,10 +119,7 @@ async fn answer(
         target.pass_on(&http, headers);
     }
     if target.task().is_some() {
-        let parameters = query(&http).into_iter().filter(|(name, _)| name != "adapter");
-        target
-            .parameters
-            .extend(parameters.map(|(name, text)| (name, images::as_parameter(&text))));
+        target.read_parameters(query(&http));
     }
     let mut response = match target.task() {
         Some(task) if task.takes_images() => {

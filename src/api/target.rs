@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use super::{Shared, call::Call, exchange};
 use crate::{
     adapter::Adapter,
-    codec::Heading,
+    codec::{Heading, tasks::images},
     error::{Error, Kind, Result, quoted},
     hosted::Message,
     registry::{Model, Resolved},
@@ -44,6 +44,11 @@ impl Target {
 
     pub async fn within_deadline<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         exchange::within(&self.state, &self.call, &self.model.settings.request_timeout, work).await
+    }
+
+    pub fn read_parameters(&mut self, query: Vec<(String, String)>) {
+        let parameters = query.into_iter().filter(|(name, _)| name != "adapter");
+        self.parameters.extend(parameters.map(|(name, text)| (name, images::as_parameter(&text))));
     }
 
     /// A request must not fill the queue by itself.

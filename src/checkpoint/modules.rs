@@ -86,14 +86,6 @@ pub struct Stored {
     pub half: Option<Datatype>,
 }
 
-impl Stored {
-    pub fn weight_count(&self) -> usize {
-        let parameters = self.parameters.iter().flatten();
-        let tensors = parameters.flat_map(|module| module.bias.iter().chain(&module.weight));
-        tensors.map(|tensor| tensor.elements().len()).sum()
-    }
-}
-
 impl Shape {
     pub fn linear(inputs: usize, outputs: usize) -> Self {
         Self::Linear { inputs, outputs, is_transposed: false }

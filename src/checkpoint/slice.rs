@@ -8,7 +8,7 @@ use super::{
     adapter::{Change, LowRank},
     decoder::Layout,
 };
-use crate::tensor::HostTensor;
+use crate::tensor::{Datatype, HostTensor};
 
 #[derive(Clone)]
 enum Cut {
@@ -78,21 +78,21 @@ impl Slice {
         }
     }
 
-    pub fn weight_count(&self, stored: &Stored) -> usize {
-        let present = stored
-            .parameters
-            .iter()
-            .enumerate()
-            .filter(|(id, _)| !matches!(self.0[*id], Cut::Absent));
-        let count = |(id, all): (usize, &Option<Parameters>)| {
-            let (Parameters { weight, bias }, shape) =
-                (all.as_ref()?, self.shape(id, stored.modules.all[id].shape));
-            Some(
-                weight.as_ref().map_or(0, |_| shape.of_weight().iter().product())
-                    + bias.as_ref().map_or(0, |_| shape.sides().1),
-            )
-        };
-        present.filter_map(count).sum()
+    /// Each module that it has, with the type that its weight was saved in, and how many weights
+    /// and biases are its own.
+    pub fn counts(
+        &self,
+        stored: &Stored,
+    ) -> impl Iterator<Item = (ModuleId, Datatype, usize, usize)> {
+        (0..self.0.len()).filter_map(|id| {
+            let Parameters { weight, bias } =
+                self.present(id).and(stored.parameters[id].as_ref())?;
+            let shape = self.shape(id, stored.modules.all[id].shape);
+            let (saved, weights) = weight.as_ref().map_or((Datatype::Fp32, 0), |weight| {
+                (weight.datatype(), shape.of_weight().iter().product())
+            });
+            Some((id, saved, weights, bias.as_ref().map_or(0, |_| shape.sides().1)))
+        })
     }
 
     /// `None` if another shard has the module.

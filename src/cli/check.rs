@@ -137,10 +137,10 @@ fn adapter_names(model: &Model) -> String {
 }
 
 fn generation_facts(model: &Model, facts: &Facts) -> Vec<(&'static str, String)> {
-    let Facts { architecture, datatype, max_length, weights, kv_cache } = facts;
+    let Facts { architecture, precision, max_length, weights, kv_cache } = facts;
     vec![
         ("folder", model.file.display().to_string()),
-        ("weights", format!("{architecture}, {weights} in {datatype}")),
+        ("weights", format!("{architecture}, {weights} {precision}")),
         ("input", format!("text, up to {max_length} tokens with its answer")),
         (
             "output",

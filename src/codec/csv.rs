@@ -21,9 +21,11 @@ pub fn as_line(text: &str) -> String {
 pub fn sole_cell(text: &str) -> Result<String> {
     let line = text.trim_end_matches(['\r', '\n']);
     match raw_cells(line, b',').collect::<Vec<_>>()[..] {
-        [cell] if !line.contains('\n') => Ok(super::records::unquoted(cell)),
+        [cell] if !line.contains('\n') && line.matches('"').count().is_multiple_of(2) => {
+            Ok(super::records::unquoted(cell))
+        }
         _ => Err(Error::bad_input(
-            "a text in CSV is one cell on one line; quote it if it has commas",
+            "a text in CSV is one cell on one line; quote it if it has commas or quotes",
         )),
     }
 }

@@ -136,6 +136,7 @@ pub const SETTINGS: &[Setting] = &[
     model("invocations-format", "FORMAT", "auto", "Whose reply shapes /invocations gives: pytorch, huggingface, lmi or tgi").of(PLACED),
     model("stream-format", "jsonlines|sse", "", "How /invocations streams [default: jsonlines for lmi, else sse]").of(DECODERS),
     model("dtype", "TYPE", "auto", "fp32, fp16 or bf16; auto is fp32 on a CPU, and the checkpoint's half type on a GPU").of(CHECKPOINTS),
+    model("quantize", "int8|none", "none", "Keep the weights in 8 bits, on a CPU").of(CHECKPOINTS),
     model("max-model-len", "TOKENS", "", "The longest text, or prompt with its answer [default: the model's own]").of(CHECKPOINTS),
     model("max-batch-tokens", "TOKENS", "", "The most tokens in one forward call [default: 256 on a CPU and 2048 on a GPU; for an encoder, 1024 and 16384]").of(CHECKPOINTS),
     model("kv-cache-size", "SIZE", "", "What the KV cache may grow to [default: most of the spare memory]").of(DECODERS),

@@ -40,6 +40,7 @@ pub struct TextSettings {
     pub task: Option<String>,
     pub parameters: Map<String, Value>,
     pub dtype: Option<Datatype>,
+    pub is_quantised: bool,
     pub max_model_len: Option<usize>,
     pub max_batch_tokens: Option<usize>,
     pub kv_cache_size: Option<Size>,
@@ -64,8 +65,6 @@ pub struct AdapterSettings {
 
 impl TextSettings {
     pub(super) fn read(layers: &Layers) -> Result<Self, Failure> {
-        layers.optional("quantize", no_quantisation)?;
-
         Ok(Self {
             format: layers.required("invocations-format", invocations_format)?,
             usual_format: layers.optional("usual-format", invocations_format)?.flatten(),
@@ -73,6 +72,7 @@ impl TextSettings {
             task: layers.optional("task", values::text)?,
             parameters: layers.optional("parameters", object)?.unwrap_or_default(),
             dtype: layers.required("dtype", dtype)?,
+            is_quantised: layers.required("quantize", quantisation)?,
             max_model_len: layers.optional("max-model-len", values::count)?,
             max_batch_tokens: layers.optional("max-batch-tokens", values::count)?,
             kv_cache_size: layers.optional("kv-cache-size", values::size)?,
@@ -185,7 +185,10 @@ fn named_source(text: &str) -> Parsed<(String, String)> {
     }
 }
 
-fn no_quantisation(text: &str) -> Parsed<()> {
-    let is_none = text.eq_ignore_ascii_case("none");
-    is_none.then_some(()).ok_or("quantisation is not implemented; remove the setting".into())
+fn quantisation(text: &str) -> Parsed<bool> {
+    match text.to_lowercase().as_str() {
+        "none" => Ok(false),
+        "int8" => Ok(true),
+        _ => Err("other kinds of quantisation are not implemented; give int8 or none".into()),
+    }
 }

@@ -3,7 +3,13 @@
 
 use tch::{Kind, TchError, Tensor};
 
-use super::{lora::Applied, segments::Segments, transfer};
+use super::{
+    kernels::{self, Isa},
+    lora::Applied,
+    matrix::{self, Form, Matrix, dense_product},
+    segments::Segments,
+    transfer::{self, floats, floats_mut},
+};
 use crate::{
     checkpoint::{Activation, ModuleId, Parameters, Shape},
     tensor::HostTensor,
@@ -16,6 +22,8 @@ pub type Result<T> = std::result::Result<T, TchError>;
 pub struct Place {
     pub kind: Kind,
     pub device: tch::Device,
+    /// `None` where libtorch does all the work.
+    pub isa: Option<Isa>,
 }
 
 impl Place {
@@ -40,6 +48,11 @@ impl Place {
         Tensor::f_from_slice(&values)?.f_to_device(self.device)
     }
 
+    /// A matrix whose values are not yet set.
+    pub fn empty(self, rows: usize, width: usize) -> Result<Tensor> {
+        Tensor::f_empty([rows as i64, width as i64], (self.kind, self.device))
+    }
+
     pub fn is_cpu_fp32(self) -> bool {
         self.kind == Kind::Float && self.device == tch::Device::Cpu
     }
@@ -49,7 +62,7 @@ pub struct Layer {
     id: ModuleId,
     place: Place,
     pub shape: Shape,
-    pub weight: Tensor,
+    pub weight: Matrix,
     pub bias: Option<Tensor>,
 }
 
@@ -59,11 +72,12 @@ impl Layer {
         shape: Shape,
         parameters: &Parameters,
         embedding: Option<&Self>,
+        form: impl FnOnce(&HostTensor) -> Form,
         place: Place,
     ) -> Result<Self> {
         let weight = match (&parameters.weight, embedding) {
-            (Some(weight), _) => place.upload_weight(weight, shape)?,
-            (None, Some(embedding)) => embedding.weight.shallow_clone(),
+            (Some(weight), _) => Matrix::load(weight, shape, form(weight), place)?,
+            (None, Some(embedding)) => embedding.weight.share(),
             (None, None) => return Err(TchError::Torch("a layer is tied to nothing".into())),
         };
         let bias = parameters.bias.as_ref().map(|bias| place.upload(bias)).transpose()?;
@@ -75,23 +89,33 @@ impl Layer {
         let zero = Tensor::f_zeros([1], (place.kind, place.device))?;
         let sizes: Vec<i64> = shape.of_weight().into_iter().map(|size| size as i64).collect();
         let bias = Some(zero.f_expand([shape.sides().1 as i64], false)?);
-        Ok(Self { id, place, shape, weight: zero.f_expand(sizes, false)?, bias })
+        Ok(Self { id, place, shape, weight: Matrix::Dense(zero.f_expand(sizes, false)?), bias })
     }
 
-    /// `x · weightᵀ`: the one matrix product that every family's time goes into.
-    fn product(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
-        if !self.place.is_cpu_fp32() {
-            return x.f_linear(weight, None::<&Tensor>);
-        }
-        // MKL is up to twice as fast with the weights on the left, and with two rows than with one.
-        let rows = x.size()[0];
-        let x = if rows == 1 { Tensor::f_cat(&[x, x], 0)? } else { x.shallow_clone() };
-        weight.f_mm(&x.f_transpose(0, 1)?)?.f_transpose(0, 1)?.f_narrow(0, 0, rows)?.f_contiguous()
+    pub fn linear(&self, x: &Tensor, segments: &Segments<'_>) -> Result<Tensor> {
+        Ok(Self::linear_each(&[self], x, segments)?.remove(0))
+    }
+
+    /// Several layers that take the same rows, as one product.
+    pub fn linear_each(
+        layers: &[&Self],
+        x: &Tensor,
+        segments: &Segments<'_>,
+    ) -> Result<Vec<Tensor>> {
+        // An adapter's change comes before the bias.
+        let is_changed = |layer: &Self| segments.changing(layer.id).next().is_some();
+        let all = layers
+            .iter()
+            .map(|layer| (&layer.weight, layer.bias.as_ref().filter(|_| !is_changed(layer))));
+        let results = matrix::products(x, &Vec::from_iter(all), layers[0].place)?;
+        let finish = |(layer, y): (&&Self, Tensor)| {
+            if is_changed(layer) { layer.adapt(x, y, segments) } else { Ok(y) }
+        };
+        layers.iter().zip(results).map(finish).collect()
     }
 
     /// Where adapters have resized the outputs, each row is filled up with minus infinity.
-    pub fn linear(&self, x: &Tensor, segments: &Segments<'_>) -> Result<Tensor> {
-        let mut y = self.product(x, &self.weight)?;
+    fn adapt(&self, x: &Tensor, mut y: Tensor, segments: &Segments<'_>) -> Result<Tensor> {
         let usual = self.shape.sides().1 as i64;
         let widest =
             segments.changing(self.id).map(|(_, change)| change.outputs).fold(usual, i64::max);
@@ -107,7 +131,7 @@ impl Layer {
             let mut y = whole.f_narrow(1, 0, change.outputs)?;
             if let Some(weight) = &change.weight {
                 _ = whole.f_fill_(f64::NEG_INFINITY)?;
-                y.f_copy_(&self.product(&x, weight)?)?;
+                y.f_copy_(&dense_product(&x, weight, self.place)?)?;
             }
             self.adjust(&x, &mut y, change, is_added(segment))?;
         }
@@ -118,8 +142,10 @@ impl Layer {
     /// The same for rows that have one adapter or none, so that it can have its own number of outputs.
     pub fn linear_alone(&self, x: &Tensor, segments: &Segments<'_>) -> Result<Tensor> {
         let change = segments.changing(self.id).next().map(|(_, change)| change);
-        let mut y = self
-            .product(x, change.and_then(|change| change.weight.as_ref()).unwrap_or(&self.weight))?;
+        let mut y = match change.and_then(|change| change.weight.as_ref()) {
+            Some(weight) => dense_product(x, weight, self.place)?,
+            None => matrix::products(x, &[(&self.weight, None)], self.place)?.remove(0),
+        };
         change.iter().try_for_each(|change| self.adjust(x, &mut y, change, false))?;
         let fits = y.size2()?.1 as usize == self.shape.sides().1;
         self.bias.iter().filter(|_| fits).try_for_each(|bias| y.f_add_(bias).map(drop))?;
@@ -134,7 +160,7 @@ impl Layer {
         has_low_rank: bool,
     ) -> Result<()> {
         if let Some(rows) = &change.rows {
-            _ = y.f_index_copy_(1, &rows.indices, &self.product(x, &rows.values)?)?;
+            _ = y.f_index_copy_(1, &rows.indices, &dense_product(x, &rows.values, self.place)?)?;
         }
         if !has_low_rank {
             change.add_low_rank(y, |a| x.f_linear(a, None::<&Tensor>))?;
@@ -145,8 +171,8 @@ impl Layer {
     pub fn embed(&self, ids: &[usize], segments: &Segments<'_>) -> Result<Tensor> {
         // Ids past the base's table belong to an adapter with a larger one.
         let last = self.shape.sides().0 - 1;
-        let in_base = self.place.indices(ids.iter().map(|&id| id.min(last)))?;
-        let y = self.weight.f_index_select(0, &in_base)?;
+        let y =
+            self.weight.rows(&Vec::from_iter(ids.iter().map(|&id| id.min(last))), self.place)?;
         for (segment, change) in segments.changing(self.id) {
             let (own, mut y) = (&ids[segment.rows.clone()], segment.rows_of(&y)?);
             let indices = self.place.indices(own.iter().copied())?;
@@ -171,11 +197,22 @@ impl Layer {
     /// Over the last axis: a layer norm if it has a bias, else an RMS norm.
     pub fn norm(&self, x: &Tensor, epsilon: f64, segments: &Segments<'_>) -> Result<Tensor> {
         let width = [self.shape.sides().0 as i64];
-        let apply = |x: &Tensor, weight: &Tensor| match &self.bias {
-            Some(bias) => x.f_layer_norm(width, Some(weight), Some(bias), epsilon, false),
-            None => x.f_rms_norm(width, Some(weight), epsilon),
+        let apply = |x: &Tensor, weight: &Tensor| match (&self.bias, self.place.isa) {
+            (Some(bias), _) => x.f_layer_norm(width, Some(weight), Some(bias), epsilon, false),
+            (None, None) => x.f_rms_norm(width, Some(weight), epsilon),
+            (None, Some(isa)) => {
+                let mut y = x.f_empty_like()?;
+                kernels::rms_norm(
+                    isa,
+                    floats(x)?,
+                    floats(weight)?,
+                    epsilon as f32,
+                    floats_mut(&mut y)?,
+                );
+                Ok(y)
+            }
         };
-        let y = apply(x, &self.weight)?;
+        let y = apply(x, &self.weight.dense(self.place)?)?;
         for (segment, change) in segments.changing(self.id) {
             let mut y = segment.rows_of(&y)?;
             if let Some(weight) = &change.weight {

@@ -41,10 +41,11 @@ impl Applied {
         let exact = Place { kind: Kind::Float, ..place };
         let weight = change.weight.as_ref().map(|weight| place.upload_weight(weight, layer.shape));
         let weight = weight.transpose()?;
-        // Outputs by inputs, for an embedding too.
-        let matrix = weight.as_ref().unwrap_or(&layer.weight);
         let is_table = matches!(layer.shape, Shape::Embedding { .. });
-        let matrix = if is_table { matrix.f_transpose(0, 1)? } else { matrix.shallow_clone() };
+        let outputs = weight
+            .as_ref()
+            .filter(|_| !is_table)
+            .map_or(layer.shape.sides().1 as i64, |weight| weight.size()[0]);
         let mut offset = change.bias.as_ref().map(|bias| exact.upload(bias)).transpose()?;
         // A resized head gets none of the base's bias.
         if let (Some(offset), Some(usual)) = (&mut offset, &layer.bias)
@@ -61,6 +62,11 @@ impl Applied {
                 offset = Some(offset.iter().try_fold(scaled, |sum, offset| sum.f_add(offset))?);
             }
             if let Some(magnitude) = magnitude {
+                let matrix = weight
+                    .as_ref()
+                    .map_or_else(|| layer.weight.dense(place), |own| Ok(own.shallow_clone()))?;
+                // Outputs by inputs, for an embedding too.
+                let matrix = if is_table { matrix.f_transpose(0, 1)? } else { matrix };
                 let squares =
                     peers.sum(Some(merged_lengths(&matrix, &a, &b)?.f_square()?), place.device)?;
                 gain = Some(exact.upload(magnitude)?.f_div(&squares.f_sqrt()?)?);
@@ -73,14 +79,7 @@ impl Applied {
             let (indices, by_id) = (place.indices(ids())?, ids().zip(0..).collect());
             Ok(Rows { indices, by_id, values: place.upload(values)? })
         });
-        Ok(Self {
-            outputs: matrix.size()[0],
-            weight,
-            rows: rows.transpose()?,
-            low_rank,
-            gain,
-            offset,
-        })
+        Ok(Self { outputs, weight, rows: rows.transpose()?, low_rank, gain, offset })
     }
 
     /// `reduce` gives the rows' product with `aᵀ`.

@@ -13,7 +13,7 @@ use crate::{
     config::Device,
     error::quoted,
     servable::{Layout, Response},
-    tensor::{Datatype, HostTensor, TensorSpec},
+    tensor::{Datatype, Element, HostTensor, TensorSpec},
 };
 
 /// A call whose input values times weights come to less than this runs on one thread: idle OpenMP
@@ -148,6 +148,8 @@ impl ScriptModule {
             }
         }
         facts.traced_inputs.retain(|(slot, ..)| slot.parameter < facts.parameters.len());
+        let is_small = weights < SMALL_CALL / 32;
+        let module = is_small.then(|| frozen(&module, &facts, device)).flatten().unwrap_or(module);
         Ok(Self {
             module,
             optimised: None,
@@ -163,7 +165,7 @@ impl ScriptModule {
     pub fn optimise_for(&mut self, image: &HostTensor) {
         let attempt = || {
             shim::berth_use_threads(self.threads);
-            let copy = self.module.optimised()?;
+            let copy = self.module.optimised(true)?;
             let answer = |module: &shim::Module| {
                 let events = module.forward(&[(0, "", transfer::to_torch(&[image, image])?)])?;
                 Ok::<_, Fault>(Vec::from_iter(events.into_iter().filter_map(|event| event.tensor)))
@@ -235,6 +237,38 @@ impl Module for ScriptModule {
         self.check_indices(arguments)?;
         self.call(arguments).map_err(|fault| device::diagnose(self.device, fault))
     }
+}
+
+/// Freezing saves a small model the look-up of each layer and weight, which is half of its time.
+/// `None` unless the frozen one gives the same bits on inputs like the trace's.
+fn frozen(module: &shim::Module, facts: &ScriptFacts, device: Device) -> Option<shim::Module> {
+    let size: usize =
+        facts.traced_inputs.iter().map(|(.., shape)| shape.iter().product::<usize>()).sum();
+    if device != Device::Cpu || !(1..=1 << 16).contains(&size) {
+        return None;
+    }
+    let copy = module.optimised(false).ok()?;
+    let answer = |module: &shim::Module| {
+        let inputs = facts.traced_inputs.iter().map(|(slot, datatype, shape)| {
+            let each = |at: usize| {
+                if datatype.is_float() {
+                    Element::Float((at as f64).sin())
+                } else {
+                    Element::Integer(0)
+                }
+            };
+            let tensor = HostTensor::from_elements(
+                *datatype,
+                shape.clone(),
+                (0..shape.iter().product()).map(each),
+            )?;
+            Some((slot.parameter, slot.key.as_str(), transfer::to_torch(&[&tensor]).ok()?))
+        });
+        let (mut events, mut tensors) =
+            (module.forward(&inputs.collect::<Option<Vec<_>>>()?).ok()?.into_iter(), Vec::new());
+        Some((read_output(&mut events, &mut tensors).ok()?, tensors))
+    };
+    (answer(module)? == answer(&copy)?).then_some(copy)
 }
 
 fn read_output(

@@ -7,15 +7,17 @@ use std::{
     ops::Range,
 };
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use super::{
+    kernels::{self, Isa, LowRank},
     layer::{Place, Result},
     lora::Applied,
+    transfer::{floats, floats_mut},
 };
 use crate::checkpoint::ModuleId;
 
-/// Up to this many rows, a plain loop on a CPU beats the cost of calling libtorch.
+/// Up to this many rows, a kernel on a CPU beats the cost of calling libtorch.
 const FEW_ROWS: usize = 4;
 /// Up to this many rows, a GPU takes longer to start a product than to compute it.
 const STACKED_ROWS: usize = 128;
@@ -73,7 +75,9 @@ impl<'a> Segments<'a> {
             .collect();
         let is_done = match short[..] {
             [] => false,
-            _ if self.place.is_cpu_fp32() => add_in_loops(&short, x, y).is_some(),
+            _ if let Some(isa) = self.place.isa => {
+                add_by_kernel(isa, &short, x, y).map(|()| true)?
+            }
             [_] => false,
             _ => self.add_stacked(&short, x, y)?,
         };
@@ -118,49 +122,16 @@ impl<'a> Segments<'a> {
 
 type Short<'a> = (&'a Segment<'a>, &'a (Tensor, Tensor));
 
-/// `None`, with nothing added, unless every tensor is plain memory.
-fn add_in_loops(short: &[Short<'_>], x: &Tensor, y: &mut Tensor) -> Option<()> {
-    let pairs = short
-        .iter()
-        .map(|(segment, (a, b))| Some((segment.rows.clone(), Floats::of(a)?, Floats::of(b)?)));
-    let (pairs, x, y) = (pairs.collect::<Option<Vec<_>>>()?, Floats::of(x)?, Floats::of(y)?);
-    for (rows, a, b) in pairs {
-        // SAFETY: each covers its own live tensor. `y` is a product that was just made, so it
-        // overlaps none of the others, and it is borrowed mutably.
-        let (a_rows, b_rows, xs, ys) = unsafe { (&*a.all, &*b.all, &*x.all, &mut *y.all) };
-        for row in rows {
-            let (x, y) = (&xs[row * x.width..][..x.width], &mut ys[row * y.width..][..y.width]);
-            for (a, b) in a_rows.chunks_exact(a.width).zip(b_rows.chunks_exact(b.width)) {
-                let share = dot(x, a);
-                y.iter_mut().zip(b).for_each(|(y, b)| *y += share * b);
-            }
-        }
-    }
-    Some(())
-}
-
-/// The memory of a contiguous FP32 matrix on the CPU.
-struct Floats {
-    all: *mut [f32],
-    width: usize,
-}
-
-impl Floats {
-    fn of(tensor: &Tensor) -> Option<Self> {
-        let is_plain = tensor.kind() == Kind::Float && tensor.device() == tch::Device::Cpu;
-        let (rows, width) = tensor.size2().ok().filter(|_| is_plain && tensor.is_contiguous())?;
-        let all =
-            std::ptr::slice_from_raw_parts_mut(tensor.data_ptr().cast(), (rows * width) as usize);
-        (!all.is_empty()).then_some(Self { all, width: width as usize })
-    }
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    // Separate sums, which the compiler can keep in vector registers.
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
-    let mut sums = [0.0; 16];
-    for (a, b) in a.iter().zip(b) {
-        (0..16).for_each(|lane| sums[lane] += a[lane] * b[lane]);
-    }
-    sums.iter().sum::<f32>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
+fn add_by_kernel(isa: Isa, short: &[Short<'_>], x: &Tensor, y: &mut Tensor) -> Result<()> {
+    let pairs = short.iter().map(|(segment, (a, b))| {
+        Ok(LowRank {
+            rows: segment.rows.clone(),
+            a: floats(a)?,
+            b: floats(b)?,
+            rank: a.size2()?.0 as usize,
+        })
+    });
+    let (pairs, x) = (pairs.collect::<Result<Vec<_>>>()?, x.f_contiguous()?);
+    kernels::add_low_ranks(isa, x.size2()?.0 as usize, floats(&x)?, floats_mut(y)?, &pairs);
+    Ok(())
 }

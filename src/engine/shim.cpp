@@ -14,6 +14,7 @@
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/ir/constants.h>
+#include <torch/csrc/jit/passes/freeze_module.h>
 #include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
 #include <torch/csrc/jit/serialization/import.h>
@@ -21,6 +22,8 @@
 
 // Weak, because not every libtorch has OpenMP and MKL.
 extern "C" [[gnu::weak]] void omp_set_num_threads(int);
+extern "C" [[gnu::weak]] int omp_get_max_threads();
+extern "C" [[gnu::weak]] void GOMP_parallel(void (*)(void*), void*, unsigned, unsigned);
 extern "C" [[gnu::weak]] int MKL_Set_Num_Threads_Local(int);
 
 namespace {
@@ -323,12 +326,14 @@ void berth_script_traced_inputs(const char* path, Sink sink) {
   guarded(sink, [&] { send_traced_inputs(sink, path); });
 }
 
-// A frozen copy, whose convolutions have absorbed their batch norms and use oneDNN's layout.
-jit::Module* berth_script_optimise(const jit::Module* module, Sink sink) {
+// A frozen copy, which shares the weights. With `may_round`, its convolutions instead absorb their
+// batch norms and use oneDNN's layout.
+jit::Module* berth_script_optimise(const jit::Module* module, bool may_round, Sink sink) {
   jit::Module* optimised = nullptr;
   guarded(sink, [&] {
     auto copy = module->clone(true);
-    optimised = new jit::Module(jit::optimize_for_inference(copy));
+    optimised = new jit::Module(may_round ? jit::optimize_for_inference(copy)
+                                          : jit::freeze_module(copy));
   });
   return optimised;
 }
@@ -383,6 +388,16 @@ void berth_use_threads(int32_t count) {
   at::internal::lazy_init_num_threads();
   if (omp_set_num_threads) omp_set_num_threads(count);
   if (MKL_Set_Num_Threads_Local) MKL_Set_Num_Threads_Local(count);
+}
+
+// Runs `work` on each of the threads that libtorch's own operations use, this one included. Another
+// pool would fight with those, which spin between operations.
+void berth_on_threads(void (*work)(void*), void* context) {
+  if (GOMP_parallel && omp_get_max_threads && omp_get_max_threads() > 1) {
+    GOMP_parallel(work, context, 0, 0);
+  } else {
+    work(context);
+  }
 }
 
 // cuDNN's attention compiles a kernel for each new length, and every step has one.

@@ -3,8 +3,10 @@
 use std::{
     ffi::{CString, c_char, c_void},
     os::unix::ffi::OsStrExt,
+    panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     ptr::NonNull,
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use tch::Tensor;
@@ -69,7 +71,7 @@ struct RawArgument {
 unsafe extern "C" {
     fn berth_script_load(path: *const c_char, gpu: i32, sink: Sink) -> *mut c_void;
     fn berth_script_traced_inputs(path: *const c_char, sink: Sink);
-    fn berth_script_optimise(module: *const c_void, sink: Sink) -> *mut c_void;
+    fn berth_script_optimise(module: *const c_void, may_round: bool, sink: Sink) -> *mut c_void;
     fn berth_script_free(module: *mut c_void);
     fn berth_script_forward(module: *mut c_void, all: *const RawArgument, count: usize, sink: Sink);
     fn berth_package_load(
@@ -86,6 +88,7 @@ unsafe extern "C" {
         sink: Sink,
     );
     pub safe fn berth_use_threads(count: i32);
+    fn berth_on_threads(work: extern "C" fn(*const c_void), context: *const c_void);
     pub safe fn berth_prepare_attention();
     pub safe fn berth_empty_gpu_cache();
     safe fn berth_inference_mode_enter() -> *mut c_void;
@@ -119,6 +122,31 @@ fn gather<T>(call: impl FnOnce(Sink) -> T) -> Result<(T, Vec<Event>), Fault> {
     }
 }
 
+/// Calls `work` with each number below `count`. A thread takes the next when it is free, so one
+/// that the system has put aside holds up little.
+pub fn spread(count: usize, work: &(dyn Fn(usize) + Sync)) {
+    extern "C" fn enter(context: *const c_void) {
+        // SAFETY: `context` is `take_all` below, which outlives the call.
+        unsafe { (*context.cast::<&(dyn Fn() + Sync)>())() }
+    }
+
+    if count < 2 {
+        return (0..count).for_each(work);
+    }
+    let (next, has_panicked) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let take_all: &(dyn Fn() + Sync) = &|| {
+        let own = std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
+            .take_while(|&index| index < count);
+        // A panic must not unwind into C.
+        if catch_unwind(AssertUnwindSafe(|| own.for_each(work))).is_err() {
+            has_panicked.store(true, Relaxed);
+        }
+    };
+    // SAFETY: it returns only when every thread has left `enter`.
+    unsafe { berth_on_threads(enter, (&raw const take_all).cast()) };
+    assert!(!has_panicked.into_inner(), "a kernel has failed");
+}
+
 fn c_path(path: &Path) -> Result<CString, Fault> {
     CString::new(path.as_os_str().as_bytes()).map_err(|error| Fault::Rejected(error.to_string()))
 }
@@ -138,9 +166,10 @@ impl Module {
         Ok((Self(NonNull::new(module).ok_or(Fault::OutOfMemory)?), events))
     }
 
-    pub fn optimised(&self) -> Result<Self, Fault> {
+    pub fn optimised(&self, may_round: bool) -> Result<Self, Fault> {
         // SAFETY: the module is alive.
-        let (module, _) = gather(|sink| unsafe { berth_script_optimise(self.0.as_ptr(), sink) })?;
+        let (module, _) =
+            gather(|sink| unsafe { berth_script_optimise(self.0.as_ptr(), may_round, sink) })?;
         Ok(Self(NonNull::new(module).ok_or(Fault::OutOfMemory)?))
     }
 

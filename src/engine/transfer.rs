@@ -1,5 +1,7 @@
 //! Copies between host tensors and libtorch's.
 
+use std::ptr::NonNull;
+
 use tch::{Kind, TchError, Tensor};
 
 use super::{Fault, shim};
@@ -88,4 +90,27 @@ pub fn to_floats<'a>(tensor: &Tensor, buffer: &'a mut Vec<f32>) -> Result<&'a [f
     };
     view?.f_view(&shape[..])?.f_copy_(&tensor.f_to_kind(Kind::Float)?)?;
     Ok(&buffer[..count])
+}
+
+/// The memory of a contiguous FP32 tensor on the CPU.
+fn memory_of(tensor: &Tensor) -> Result<*mut [f32], TchError> {
+    if tensor.f_kind()? != Kind::Float
+        || tensor.device() != tch::Device::Cpu
+        || !tensor.is_contiguous()
+    {
+        return Err(TchError::Torch("a kernel was given a tensor that is not plain memory".into()));
+    }
+    let start = NonNull::new(tensor.data_ptr().cast()).unwrap_or(NonNull::dangling());
+    Ok(std::ptr::slice_from_raw_parts_mut(start.as_ptr(), tensor.numel()))
+}
+
+pub fn floats(tensor: &Tensor) -> Result<&[f32], TchError> {
+    // SAFETY: it covers the tensor, which is borrowed. Only this thread writes to a model's tensors.
+    memory_of(tensor).map(|all| unsafe { &*all })
+}
+
+/// For a tensor of which no view is in use meanwhile, such as a result that was just made.
+pub fn floats_mut(tensor: &mut Tensor) -> Result<&mut [f32], TchError> {
+    // SAFETY: it covers the tensor, which is borrowed mutably.
+    memory_of(tensor).map(|all| unsafe { &mut *all })
 }

@@ -2,12 +2,13 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use tch::{Kind, TchError};
+use tch::TchError;
 
 use super::{
     Fault, Seat, device,
     layer::{self, Layer, Place},
     lora::Applied,
+    matrix::{Precision, kind_of},
     peers::Peers,
     segments::{Segment, Segments},
     shim,
@@ -16,7 +17,7 @@ use crate::{
     adapter::BASE,
     checkpoint::{ModuleId, Modules, Slice, Stored, adapter::Change},
     config::Device,
-    tensor::Datatype,
+    tensor::HostTensor,
 };
 
 /// A pass whose tokens times weights come to less than this runs on one thread.
@@ -48,29 +49,31 @@ impl Weights {
     pub fn load(
         stored: &Stored,
         slice: Slice,
-        datatype: Datatype,
+        precision: Precision,
         seat: &Seat,
     ) -> Result<Self, Fault> {
         let (device, threads) = (seat.device(), seat.threads);
         let _mode = shim::InferenceMode::enter();
         shim::berth_prepare_attention();
         shim::berth_use_threads(threads as i32);
-        let kind = match datatype {
-            Datatype::Fp16 => Kind::Half,
-            Datatype::Bf16 => Kind::BFloat16,
-            _ => Kind::Float,
+        let place = Place {
+            kind: kind_of(precision.datatype),
+            device: device::to_tch(device),
+            isa: precision.isa,
         };
-        let place = Place { kind, device: device::to_tch(device) };
         let (modules, mut layers) = (stored.modules.clone(), Vec::new());
         for (id, (module, parameters)) in modules.all.iter().zip(&stored.parameters).enumerate() {
             let own = parameters.as_ref().and_then(|all| slice.parameters(id, module.shape, all));
             let shape = slice.shape(id, module.shape);
+            let form = |weight: &HostTensor| precision.form_of(stored, id, weight.datatype());
             layers.push(match own {
-                Some(own) => Layer::load(id, shape, &own, layers.get(modules.embedding), place)?,
+                Some(own) => {
+                    Layer::load(id, shape, &own, layers.get(modules.embedding), form, place)?
+                }
                 None => Layer::absent(id, shape, place)?,
             });
         }
-        let count = slice.weight_count(stored);
+        let count = slice.counts(stored).map(|(_, _, weights, _)| weights).sum();
         Ok(Self { modules, place, layers, adapters: HashMap::new(), slice, device, threads, count })
     }
 

@@ -13,6 +13,7 @@ use crate::{
     checkpoint::{Slice, Stored, decoder, encoder},
     codec::tasks::options,
     config::{AdapterSettings, InvocationsFormat, ModelSettings, Models, Site, Size},
+    engine::Precision,
     error::{Failure, Result},
     handler::{Allowance, Context, EncoderModel, Generator},
     servable::Servable,
@@ -51,8 +52,10 @@ impl Checkpoint {
         }
     }
 
-    fn datatype(&self, settings: &ModelSettings, is_on_cpu: bool) -> Datatype {
-        settings.text.dtype.or(self.stored().half.filter(|_| !is_on_cpu)).unwrap_or(Datatype::Fp32)
+    fn precision(&self, settings: &ModelSettings, is_on_cpu: bool) -> Result<Precision, Failure> {
+        let datatype = settings.text.dtype.or(self.stored().half.filter(|_| !is_on_cpu));
+        Precision::new(datatype.unwrap_or(Datatype::Fp32), settings.text.is_quantised, is_on_cpu)
+            .map_err(|why| Failure::new(format!("--quantize int8 cannot be used: {why}")))
     }
 
     pub fn demands(
@@ -61,8 +64,8 @@ impl Checkpoint {
         settings: &ModelSettings,
         placement: &Placement,
     ) -> Result<Vec<Demand>, Failure> {
-        let (datatype, degree, stored) =
-            (self.datatype(settings, placement.is_on_cpu()), placement.degree, self.stored());
+        let (precision, degree, stored) =
+            (self.precision(settings, placement.is_on_cpu())?, placement.degree, self.stored());
         if let Self::Decoder(checkpoint) = self {
             checkpoint.architecture.check_degree(degree)?;
         }
@@ -78,14 +81,12 @@ impl Checkpoint {
                 Self::Encoder(_) => (Slice::whole(&stored.modules), Want::Nothing),
             };
             Demand {
-                can_halve: datatype == Datatype::Fp32,
+                can_halve: precision.datatype == Datatype::Fp32
+                    && stored.half.is_none()
+                    && !settings.text.is_quantised,
                 kv_cache,
                 adapters: settings.adapters.memory.map_or(Want::Spare, Want::Exactly),
-                ..Demand::of_weights(
-                    name,
-                    site.device(),
-                    (slice.weight_count(stored) * datatype.size()) as u64,
-                )
+                ..Demand::of_weights(name, site.device(), precision.size_of(stored, &slice))
             }
         };
         Ok(placement.sites.iter().enumerate().map(demand).collect())
@@ -98,8 +99,8 @@ impl Checkpoint {
         context: Context,
         has_adapters: bool,
     ) -> Result<Loaded, Failure> {
-        let (settings, datatype) =
-            (&context.settings.text, self.datatype(&context.settings, context.is_on_cpu()));
+        let (settings, precision) =
+            (&context.settings.text, self.precision(&context.settings, context.is_on_cpu())?);
         let task = match &self {
             Self::Decoder(_) => Task::TextGeneration,
             Self::Encoder(checkpoint) => checkpoint.kit.task,
@@ -117,7 +118,7 @@ impl Checkpoint {
                 // Each shard caches its own heads of every token.
                 let shards = context.replicas[0].seats.len() as u64;
                 let allowance = Allowance {
-                    datatype,
+                    precision,
                     kv_cache: Size(least(shares, |share| share.kv_cache).0 * shards),
                 };
                 Loaded::Decoder(Generator::load(*checkpoint, allowance, context).await?.into())
@@ -135,7 +136,7 @@ impl Checkpoint {
                         "no label is named entailment, so the last one is taken for it"
                     );
                 }
-                Loaded::Encoder(EncoderModel::load(*checkpoint, datatype, context).await?.into())
+                Loaded::Encoder(EncoderModel::load(*checkpoint, precision, context).await?.into())
             }
         })
     }

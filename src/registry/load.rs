@@ -1,11 +1,12 @@
 //! From models that have been found to models that can answer.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
 use super::{
     Model,
@@ -141,9 +142,16 @@ impl Loader {
             if loading.is_empty() {
                 return Err(Failure::new(format!("these form a cycle: {}", listed(waiting))));
             }
-            let loaded: Vec<_> =
-                stream::iter(loading).buffered(LOADED_AT_ONCE).try_collect().await?;
-            models.extend(loaded);
+            // Unordered, so that a failure need not wait for a slow load before it.
+            let numbered = loading
+                .into_iter()
+                .enumerate()
+                .map(|(place, own)| own.map_ok(move |model| (place, model)));
+            let loaded: BTreeMap<_, _> = stream::iter(Vec::from_iter(numbered))
+                .buffer_unordered(LOADED_AT_ONCE)
+                .try_collect()
+                .await?;
+            models.extend(loaded.into_values());
         }
         Ok(models.split_off(first_new))
     }

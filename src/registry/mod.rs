@@ -158,9 +158,18 @@ impl Registry {
 
     /// Whether it names a model or a known adapter. Health needs no API key, so this loads nothing.
     pub fn check_known(&self, name: &str, version: Option<&str>) -> Result<()> {
-        self.get(name, version)
-            .map(drop)
-            .or_else(|error| self.is_adapter(name).then_some(()).ok_or(error))
+        let model = match self.get(name, version) {
+            Ok(model) => model,
+            Err(error) => return self.is_adapter(name).then_some(()).ok_or(error),
+        };
+        let mut steps = model.servable.graph().into_iter().flat_map(|graph| &graph.steps);
+        match steps.find(|step| !self.has(&step.model)) {
+            Some(step) => Err(Error::new(
+                Kind::Unavailable,
+                format!("its model {} is not loaded", step.model),
+            )),
+            None => Ok(()),
+        }
     }
 
     /// The model that `name` stands for, and the adapter if it is an adapter's name.

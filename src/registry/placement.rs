@@ -95,7 +95,7 @@ impl Lanes {
         let (count, cores) = (settled.unwrap_or(last + 1), self.cores.len());
         if count > cores {
             return Err(Failure::new(format!("there is no cpu:{}: each lane needs a core of its own, and the process has {cores}", count - 1))
-                .line("a device may be listed twice, and models may share one"));
+                .line(if settled.is_some() { "lower --cpu-lanes" } else { "a device may be listed twice, and models may share one" }));
         }
         if last >= count {
             return Err(Failure::new(format!(

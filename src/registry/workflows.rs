@@ -99,6 +99,11 @@ fn joined(outer: &str, inner: &str) -> String {
     [outer, inner].join(if outer.is_empty() || inner.is_empty() { "" } else { "." })
 }
 
+/// Names have dots between their parts.
+fn is_part_of(part: &str, name: &str) -> bool {
+    format!(".{name}.").contains(&format!(".{part}."))
+}
+
 fn takes_only_tensors(model: &Model) -> bool {
     model.kind == Models::Tensors && model.servable.performer().is_none()
 }
@@ -149,11 +154,30 @@ impl Wiring<'_> {
             .try_for_each(|reference| self.outputs_at(reference).map(drop))?;
         let (mut all, mut read) = (Vec::new(), Vec::new());
         edges(&step.input, "", &mut all);
+        let has_several = takes_only_tensors(model) && about.inputs.len() > 1;
+        match &step.input {
+            Template::Map(entries) if has_several && about.inputs_known => {
+                let is_given =
+                    |spec: &&TensorSpec| entries.iter().any(|(key, _)| is_part_of(key, &spec.name));
+                if let Some(missing) = about.inputs.iter().find(|spec| !is_given(spec)) {
+                    return Err(Failure::new(format!(
+                        "it gives {} no input {}",
+                        model.name, missing.name
+                    )));
+                }
+            }
+            Template::List(items) if has_several && items.len() == about.inputs.len() => {
+                all.clear();
+                items
+                    .iter()
+                    .zip(&about.inputs)
+                    .for_each(|(item, spec)| edges(item, &spec.name, &mut all));
+            }
+            _ => {}
+        }
         for Edge { name, position, from } in all.into_iter().filter(|_| takes_only_tensors(model)) {
             let is_named = |spec: &&TensorSpec| {
-                name.is_empty()
-                    || about.inputs.len() == 1
-                    || format!(".{}.", spec.name).contains(&format!(".{name}."))
+                name.is_empty() || about.inputs.len() == 1 || is_part_of(&name, &spec.name)
             };
             let own: Vec<_> = about.inputs.iter().filter(is_named).collect();
             if own.is_empty() && about.inputs_known {
@@ -329,7 +353,8 @@ impl Workflow {
         }
 
         let are_tensors = wiring.members.iter().all(|(model, _)| takes_only_tensors(model))
-            && graph.steps.iter().all(|step| step.when.is_none());
+            && graph.steps.iter().all(|step| step.when.is_none())
+            && !graph.output.has_text();
         let first = wiring.members.first().map(|(_, about)| about);
         let warmed_with = first
             .and_then(|about| about.warmed_with.clone())

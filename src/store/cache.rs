@@ -87,7 +87,13 @@ impl Cache {
                 _ = entry.in_use.set_modified(SystemTime::now());
                 return Ok(Lookup::Hit(entry));
             }
+            // A running handler may have written there, and must keep its folder.
+            if entry.in_use.try_lock().is_err() {
+                return self.look_up_in(root, &format!("{identity}, again"));
+            }
             tracing::warn!(folder = %destination.display(), "a cached copy has changed, and is fetched again");
+            // Whoever holds the cache's lock may be waiting for this one.
+            drop(entry);
             exclusively(root, || fs::remove_dir_all(&destination).or_else(ignore_missing))?;
         }
         exclusively(root, || {

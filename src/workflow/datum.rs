@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{
     codec::{self, CsvHeader, Format, Framing, Hints},
@@ -59,7 +59,9 @@ impl Datum {
                 }
                 Some(Format::Npy) => Self::of_inputs(decode(Format::Npy, &body, &|_, _| None)?),
                 Some(Format::Csv) => Self::File(Format::Csv.media_type().into(), body),
-                None if essence == "text/plain" => Self::json(text::decode(&body)?.into()),
+                None if essence == "text/plain" => {
+                    Self::File(essence, text::decode(&body)?.into_owned().into())
+                }
                 None => Self::File(content_type.to_owned(), body),
             },
         )
@@ -106,10 +108,27 @@ impl Datum {
         let value = match self {
             Self::Map(mut entries) if entries.len() == 1 => entries.remove(0).1,
             Self::Map(_) => return self,
-            Self::Json(ref value, _) if value.is_object() => return self,
+            Self::Json(ref value, _) if value.is_object() || value[0].get(field).is_some() => {
+                return self;
+            }
+            Self::File(kind, text) if kind == "text/plain" => {
+                Self::json(String::from_utf8_lossy(&text).into())
+            }
             other => other,
         };
         Self::Map(vec![(field.to_owned(), value)])
+    }
+
+    /// As a body with these parameters would be. A bare value goes under `field`.
+    pub fn with_parameters(self, parameters: &Map<String, Value>, field: &str) -> Result<Self> {
+        if parameters.is_empty() {
+            return Ok(self);
+        }
+        let mut body = self.into_field(field).to_json()?;
+        if let Some(fields) = body.as_object_mut() {
+            fields.entry("parameters").or_insert_with(|| parameters.clone().into());
+        }
+        Ok(Self::json(body))
     }
 
     /// About how many bytes converting it goes through.

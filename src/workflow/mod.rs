@@ -36,7 +36,7 @@ pub struct Step {
     pub adapter: Option<Template>,
     pub input: Template,
     /// It runs only if the value is one of these.
-    pub when: Option<(Template, Vec<Value>)>,
+    pub when: Option<(Template, Vec<Template>)>,
     /// What a Python handler is told that it gets.
     pub content_type: Option<String>,
 }
@@ -70,10 +70,12 @@ impl Step {
             ));
         }
         let condition = |Condition { value, is }| {
-            Ok::<_, String>((
-                Template::read(value)?,
-                if let Value::Array(all) = is { all } else { vec![is] },
-            ))
+            let (value, among) =
+                (Template::read(value)?, if let Value::Array(all) = is { all } else { vec![is] });
+            if value.references().is_empty() || among.is_empty() {
+                return Err(r#"write when as { value = "$step.key", is = … }"#.to_owned());
+            }
+            Ok((value, among.into_iter().map(Template::read).collect::<Result<_, _>>()?))
         };
         Ok(Self {
             model: model.unwrap_or(name.clone()),
@@ -88,7 +90,7 @@ impl Step {
     }
 
     pub fn references(&self) -> Vec<&Reference> {
-        let condition = self.when.iter().map(|(value, _)| value);
+        let condition = self.when.iter().flat_map(|(value, among)| among.iter().chain([value]));
         [&self.input]
             .into_iter()
             .chain(&self.adapter)

@@ -105,6 +105,17 @@ impl Template {
         }
     }
 
+    /// Whether some of it is text, so that it cannot be tensors.
+    pub fn has_text(&self) -> bool {
+        match self {
+            Self::Fixed(value) => value.is_string(),
+            Self::Reference(_) => false,
+            Self::Text(_) => true,
+            Self::List(items) => items.iter().any(Self::has_text),
+            Self::Map(entries) => entries.iter().any(|(_, item)| item.has_text()),
+        }
+    }
+
     /// `known` has every source that it names.
     pub fn fill(&self, known: &[(String, Datum)]) -> Result<Datum> {
         Ok(match self {

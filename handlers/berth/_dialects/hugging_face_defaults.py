@@ -4,6 +4,7 @@ import base64
 import csv
 import io
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from berth import Error, Request
 from berth._dialect import Setup
 from berth._replies import as_error
 from berth._values import CSV, JSON, NPY, as_json, as_npy, choose, form_fields
+
+from . import pytorch_defaults
 
 # How a class's name ends, and its task.
 TASKS = {
@@ -35,6 +38,7 @@ REWRITING = {
     "summarization": "summary_text",
     "translation": "translation_text",
 }
+NUMBERS = re.compile(rb"\s*\[[\s\[]*-?\d")
 IMAGE_SIGNS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
 
 
@@ -73,7 +77,8 @@ class Rewriter:
 
 class Defaults:
     def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+        # A script beside a checkpoint may have been written for the PyTorch container.
+        self.setup, self.for_arrays = setup, pytorch_defaults.Defaults(setup)
 
     def load(self, folder: str) -> Any:
         import transformers
@@ -105,6 +110,8 @@ class Defaults:
 
     def decode(self, request: Request) -> Any:
         kind, body = request.content_type, request.body
+        if kind == NPY or (kind == JSON and NUMBERS.match(body)):
+            return self.for_arrays.decode(request)
         if fields := form_fields(request):
             kind, body = next(iter(fields.values()))
         if kind.startswith(("image/", "application/x-image")) or body.startswith(IMAGE_SIGNS):
@@ -122,6 +129,8 @@ class Defaults:
         return [data if isinstance(data, Exception) else self.alone(data, model) for data in inputs]
 
     def alone(self, data: Any, model: Any) -> Any:
+        if hasattr(data, "shape") and hasattr(model, "state_dict"):
+            return self.for_arrays.alone(data, model)
         try:
             data = dict(data) if isinstance(data, dict) else {"inputs": data}
             parameters = data.pop("parameters", None) or {}

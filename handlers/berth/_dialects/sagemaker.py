@@ -1,6 +1,7 @@
 """An inference.py, as SageMaker's PyTorch and Hugging Face containers run it."""
 
 import inspect
+import logging
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from berth import Error, Request, Response
 from berth._context import Context, Processor
 from berth._dialect import Dialect, Setup, import_file
 from berth._replies import Replies
+from berth._state import may_share_state
 
 from . import hugging_face_defaults, pytorch_defaults
 
@@ -28,13 +30,28 @@ class Script(Dialect):
         self.run, self.encode = self.hook("predict_fn", 2), self.hook("output_fn", 2)
         if self.transform and (self.decode or self.run or self.encode):
             raise Error(f"{setup.entry} has transform_fn, which cannot go with {', '.join(STEPS)}")
-        self.gains_from_batches = not (self.transform or self.run or setup.is_hugging_face)
 
         if prepare := self.hook("pre_model_fn", 1):
             prepare(setup.weights)
         self.model = (self.hook("model_fn", 1) or self.defaults.load)(setup.weights)
         if warm_up := self.hook("model_warmup_fn", 2):
             warm_up(setup.weights, self.model)
+        self.gains_from_batches = not (
+            self.transform or self.run or setup.is_hugging_face or self.keeps_state()
+        )
+
+    def keeps_state(self) -> bool:
+        hooks = [getattr(self.module, name, None) for name in ("input_fn", "output_fn")]
+        share_context = all(hook and len(inspect.signature(hook).parameters) > 2 for hook in hooks)
+        if self.setup.batching != "auto" or not (
+            share_context or may_share_state(hooks[0], hooks[1], self.setup.folder)
+        ):
+            return self.setup.batching == "off"
+        logging.getLogger("berth").info(
+            "requests run one at a time, since input_fn and output_fn may keep state; "
+            "if they do not, set --batching on"
+        )
+        return True
 
     def hook(self, name: str, count: int) -> Callable[..., Any] | None:
         """One more parameter than usual asks for the context."""

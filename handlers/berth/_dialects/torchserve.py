@@ -105,9 +105,8 @@ class Archive(Dialect):
             replies.add(index, processor.response(_sendable(item)))
 
     def recover(self, requests: dict[int, Request], replies: Replies, error: Exception) -> None:
-        if isinstance(error, Miscount) and len(requests) > 1 and not self.has_warned:
-            logging.getLogger("berth").warning("%s, so they are retried one at a time", error)
-            self.has_warned = True
+        if isinstance(error, Miscount) and len(requests) > 1:
+            self.warn_of_retries(error)
         for index, request in requests.items():
             if len(requests) == 1 or index in replies.begun:
                 replies.fail(
@@ -119,7 +118,20 @@ class Archive(Dialect):
 
     def predict(self, request: Request) -> Any:
         instances = instances_of(request)
-        return self.call(instances, [request] * len(instances))
+        items = self.call(instances, [request] * len(instances))
+        if len(items) >= len(instances):
+            return items
+        error = f"the handler returned {len(items)} responses for {len(instances)} instances"
+        self.warn_of_retries(error)
+        alone = [self.call([instance], [request]) for instance in instances]
+        if any(len(own) != 1 for own in alone):
+            raise Error(error, 500)
+        return [item for [item] in alone]
+
+    def warn_of_retries(self, cause: object) -> None:
+        if not self.has_warned:
+            logging.getLogger("berth").warning("%s, so they are retried one at a time", cause)
+        self.has_warned = True
 
     def infer(self, request: Request, inputs: Tensors, parameters: dict[str, Any]) -> Tensors:
         """Each input is one item, and each output is flat and named after its input."""

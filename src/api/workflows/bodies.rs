@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{Run, step::as_body};
 use crate::{
@@ -47,13 +47,15 @@ impl Target {
             }
             Route::V1 => {
                 let read = move || {
-                    Ok(Fields::parse(&body)?
-                        .required::<Vec<Value>>("instances")?
-                        .into_iter()
-                        .map(Datum::json)
-                        .collect())
+                    let mut fields = Fields::parse(&body)?;
+                    let instances = fields.required::<Vec<Value>>("instances")?;
+                    Ok((
+                        instances.into_iter().map(Datum::json).collect(),
+                        fields.take("parameters")?,
+                    ))
                 };
-                let answers = self.run_each(graph, pool.admit(size, read).await?).await?;
+                let (inputs, parameters) = pool.admit(size, read).await?;
+                let answers = self.run_each(graph, inputs, &parameters.unwrap_or_default()).await?;
                 let write = |answers: Datum| {
                     Ok(json!({"predictions": answers.to_json()?}).to_string().into())
                 };
@@ -61,14 +63,21 @@ impl Target {
                 let body = pool.run(answers.size(), move || write(answers)).await?;
                 Ok(reply(Format::Json.media_type().into(), body, Vec::new()))
             }
-            Route::V2(inputs, _) => {
-                Ok(reply(String::new(), Bytes::new(), self.run_v2(graph, inputs).await?))
-            }
+            Route::V2(inputs, parameters) => Ok(reply(
+                String::new(),
+                Bytes::new(),
+                self.run_v2(graph, inputs, &parameters).await?,
+            )),
         }
     }
 
     /// Numbers make one run. BYTES make one for each element, as a text model has it.
-    async fn run_v2(&self, graph: &Arc<Graph>, inputs: Vec<Named>) -> Result<Vec<Named>> {
+    async fn run_v2(
+        &self,
+        graph: &Arc<Graph>,
+        inputs: Vec<Named>,
+        parameters: &Map<String, Value>,
+    ) -> Result<Vec<Named>> {
         let (mut numbers, mut strings) = (Vec::new(), Vec::new());
         for Named { name, content } in inputs {
             match content {
@@ -92,8 +101,12 @@ impl Target {
                 Err(_) => vec![answer],
             }
         } else {
-            self.run_each(graph, self.state.pool.admit(size, move || rows_of(&strings)).await?)
-                .await?
+            self.run_each(
+                graph,
+                self.state.pool.admit(size, move || rows_of(&strings)).await?,
+                parameters,
+            )
+            .await?
         };
         let size = answers.iter().map(Datum::size).sum();
         let write = move || answers.iter().map(|answer| Ok(as_body(answer, None)?.1)).collect();
@@ -104,14 +117,21 @@ impl Target {
         }])
     }
 
-    async fn run_each(&self, graph: &Arc<Graph>, inputs: Vec<Datum>) -> Result<Vec<Datum>> {
+    async fn run_each(
+        &self,
+        graph: &Arc<Graph>,
+        inputs: Vec<Datum>,
+        parameters: &Map<String, Value>,
+    ) -> Result<Vec<Datum>> {
         if !(1..=MAX_INSTANCES).contains(&inputs.len()) {
             return Err(Error::bad_input(format!(
                 "the request has {} inputs, and needs 1 to {MAX_INSTANCES}",
                 inputs.len()
             )));
         }
-        let run = |(index, input)| async move {
+        let run = |(index, input): (usize, Datum)| async move {
+            let input =
+                input.with_parameters(parameters, graph.sole_field().unwrap_or("inputs"))?;
             let answer = self.run_graph(graph, input, FROM_BODY).await;
             answer.map_err(|error| error.at(format_args!("input {index}")))
         };

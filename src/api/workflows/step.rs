@@ -21,7 +21,7 @@ use crate::{
     config::Models,
     error::{Error, Kind, Result},
     hosted::Message,
-    servable::{Form, Request},
+    servable::{Form, Request, Servable},
     task::Task,
     workflow::{Datum, Graph, Step},
 };
@@ -39,7 +39,9 @@ impl Target {
         let size = known.iter().map(|(_, datum)| datum.size()).sum();
         let answer = async {
             match self.state.pool.run(size, move || prepare(&own.steps[index], &known)).await? {
-                Some((input, adapter)) => self.ask(step, input, adapter, run).await,
+                Some((input, adapter)) => {
+                    self.ask(step, input, adapter, graph.is_ensemble, run).await
+                }
                 None => Ok(Datum::Skipped),
             }
         };
@@ -54,13 +56,18 @@ impl Target {
         step: &Step,
         input: Datum,
         adapter: Option<String>,
+        is_member: bool,
         run: Run,
     ) -> Result<Datum> {
         // The workflow itself is there, so this is no 404.
         let model = self.state.registry.get(&step.model, step.version.as_deref());
         let model = model.map_err(|error| Error { kind: Kind::Unavailable, ..error })?;
         let call = Arc::new(self.call.for_step());
-        let member = Target::new(self.state.clone(), call, (model, adapter));
+        let mut member = Target::new(self.state.clone(), call, (model, adapter));
+        member.message = self.message.clone();
+        if is_member {
+            member.read_parameters(self.message.query.clone());
+        }
         let answer = async {
             match (member.model.servable.graph(), member.task()) {
                 (Some(graph), _) => {
@@ -69,9 +76,7 @@ impl Target {
                 (_, Some(task)) if !task.takes_images() || holds_images(&input) => {
                     member.ask_task(task, input).await
                 }
-                _ if member.model.kind == Models::Python => {
-                    member.ask_python(step, input, &self.message).await
-                }
+                _ if member.model.kind == Models::Python => member.ask_python(step, input).await,
                 _ if member.model.kind == Models::Decoder => member.ask_generator(input).await,
                 _ => member.ask_tensors(input, run.form).await,
             }
@@ -85,8 +90,10 @@ impl Target {
     async fn ask_tensors(&self, input: Datum, form: Form) -> Result<Datum> {
         exchange::refuse_adapter(self.adapters.first().map(String::as_str))?;
         let (model, size) = (self.model.clone(), input.size());
-        let decode =
-            move || input.to_inputs(&|name, position| model.servable.datatype_of(name, position));
+        let decode = move || {
+            by_name(input, &*model.servable)
+                .to_inputs(&|name, position| model.servable.datatype_of(name, position))
+        };
         let request = Request { inputs: self.state.pool.run(size, decode).await?, form };
         let response = self.model.servable.infer(request, self.call.deadline(&self.model)).await?;
         Ok(Datum::of_response(&response))
@@ -122,17 +129,17 @@ impl Target {
             .await
     }
 
-    /// The handler also gets the caller's own headers.
-    async fn ask_python(&self, step: &Step, input: Datum, caller: &Message) -> Result<Datum> {
+    /// The handler also gets the caller's own headers and query.
+    async fn ask_python(&self, step: &Step, input: Datum) -> Result<Datum> {
         let (chosen, size) = (step.content_type.clone(), input.size());
         let (content_type, body) =
             self.state.pool.run(size, move || as_body(&input, chosen)).await?;
         let is_npy = Format::from_media_type(&content_type) == Some(Format::Npy);
         let accept = if is_npy { Format::Npy } else { Format::Json }.media_type().to_owned();
-        let mut headers = caller.headers.clone();
+        let mut headers = self.message.headers.clone();
         headers.retain(|(name, _)| name != "content-type" && name != "accept");
         headers.extend([("content-type".to_owned(), content_type), ("accept".to_owned(), accept)]);
-        let reply = self.host_whole(Message { headers, body, ..Message::default() }).await?;
+        let reply = self.host_whole(Message { headers, body, ..self.message.clone() }).await?;
         let content_type =
             reply.headers.into_iter().find(|(name, _)| name.eq_ignore_ascii_case("content-type"));
         self.read_reply(content_type.map(|(_, value)| value).unwrap_or_default(), reply.body).await
@@ -153,11 +160,23 @@ impl Target {
 /// Its input and its adapter, unless its condition is not met.
 fn prepare(step: &Step, known: &[(String, Datum)]) -> Result<Option<(Datum, Option<String>)>> {
     if let Some((value, among)) = &step.when {
-        let value = value.fill(known)?.to_json()?;
-        let is_same = |other: &Value| {
-            *other == value || (other.is_number() && other.as_f64() == value.as_f64())
-        };
-        if !among.iter().any(is_same) {
+        let mut value = &value.fill(known)?.to_json()?;
+        // One row's answer is a list on some protocols, and bare on others.
+        while let Value::Array(items) = value {
+            let several = || {
+                Error::bad_input(format!(
+                    "when needs one value, and has {}; send one row at a time",
+                    items.len()
+                ))
+            };
+            value = items.first().filter(|_| items.len() == 1).ok_or_else(several)?;
+        }
+        let among =
+            among.iter().map(|other| other.fill(known)?.to_json()).collect::<Result<Vec<_>>>()?;
+        if !among
+            .iter()
+            .any(|other| other == value || (other.is_number() && other.as_f64() == value.as_f64()))
+        {
             return Ok(None);
         }
     }
@@ -167,6 +186,16 @@ fn prepare(step: &Step, known: &[(String, Datum)]) -> Result<Option<(Datum, Opti
         Datum::Skipped => None,
         input => Some((input, adapter.filter(|name| !name.is_empty()))),
     })
+}
+
+/// A list of tensors fills a model's several inputs in order.
+fn by_name(input: Datum, model: &dyn Servable) -> Datum {
+    let Datum::List(items) = input else { return input };
+    let names = Vec::from_iter(model.describe().inputs.into_iter().map(|spec| spec.name));
+    match names.len() > 1 && names.len() == items.len() {
+        true => Datum::Map(names.into_iter().zip(items).collect()),
+        false => Datum::List(items),
+    }
 }
 
 /// For a model that takes tensors too.

@@ -4,7 +4,11 @@ use tch::Tensor;
 
 use crate::{
     checkpoint::decoder::Architecture,
-    engine::layer::{Place, Result},
+    engine::{
+        kernels::{self, Heads, Isa, Memory, Span},
+        layer::{Place, Result},
+        transfer::{floats, floats_mut},
+    },
     schedule::{BLOCK_TOKENS, Chunk},
 };
 
@@ -52,18 +56,49 @@ impl KvCache {
         Ok(())
     }
 
-    pub fn write(
+    /// Stores the keys and the values, and attends to the cache. All three inputs are tokens by
+    /// heads by head size, and the answer has a flat row for each token.
+    pub fn attend(
         &mut self,
         layer: usize,
-        slots: &Tensor,
-        keys: &Tensor,
-        values: &Tensor,
-    ) -> Result<()> {
-        self.layers[layer].f_index_copy_(0, slots, &Tensor::f_stack(&[keys, values], 1)?).map(drop)
+        [queries, keys, values]: [&Tensor; 3],
+        access: &Access,
+        scale: f64,
+    ) -> Result<Tensor> {
+        let (isa, spans) = match access {
+            Access::InPlace(isa, spans) => (*isa, spans),
+            Access::Gathered(slots, groups) => {
+                _ = self.layers[layer].f_index_copy_(
+                    0,
+                    slots,
+                    &Tensor::f_stack(&[keys, values], 1)?,
+                )?;
+                return self.gather_and_attend(layer, queries, groups, scale);
+            }
+        };
+        let ((tokens, of_queries, size), of_keys) = (queries.size3()?, keys.size3()?.1 as usize);
+        let (cache, width) = (floats_mut(&mut self.layers[layer])?, of_keys * size as usize);
+        let new = floats(keys)?.chunks_exact(width).zip(floats(values)?.chunks_exact(width));
+        let slots = spans.iter().flat_map(|span| &span.slots[span.slots.len() - span.rows.len()..]);
+        for (slot, (keys, values)) in slots.zip(new) {
+            let (own_keys, own_values) = cache[slot * 2 * width..][..2 * width].split_at_mut(width);
+            own_keys.copy_from_slice(keys);
+            own_values.copy_from_slice(values);
+        }
+        let mut output =
+            Tensor::f_empty([tokens, of_queries * size], (queries.kind(), queries.device()))?;
+        let heads = Heads {
+            of_queries: of_queries as usize,
+            of_keys,
+            size: size as usize,
+            scale: scale as f32,
+        };
+        let memory = Memory { keys: cache, values: &cache[width..], stride: 2 * width };
+        kernels::attend(isa, heads, floats(queries)?, memory, spans, floats_mut(&mut output)?);
+        Ok(output)
     }
 
-    /// `queries` are tokens by heads by head size, and the answer has a flat row for each token.
-    pub fn attend(
+    fn gather_and_attend(
         &self,
         layer: usize,
         queries: &Tensor,
@@ -106,6 +141,13 @@ impl KvCache {
     }
 }
 
+/// How one step reaches the cache, in the layers that have one sliding window.
+pub enum Access {
+    InPlace(Isa, Vec<Span>),
+    /// Where each token's key and value go, and what libtorch is then given.
+    Gathered(Tensor, Vec<Group>),
+}
+
 /// Sequences that attend in one call: a chunk of a prompt, or many that each decode one token.
 pub struct Group {
     sequences: i64,
@@ -127,18 +169,43 @@ impl View<'_> {
     }
 }
 
-pub fn group(
-    plan: &[Chunk],
+impl Access {
+    /// `sharing` is the number of query heads for each head of keys.
+    pub fn new(
+        plan: &[Chunk],
+        window: Option<usize>,
+        sharing: usize,
+        place: Place,
+    ) -> Result<Self> {
+        let (mut views, mut first_row) = (Vec::new(), 0);
+        for chunk in plan {
+            let first_key = window.map_or(0, |window| (chunk.start + 1).saturating_sub(window));
+            views.push(View { chunk, first_row, first_key });
+            first_row += chunk.tokens.len();
+        }
+        let Some(isa) = place.isa else {
+            let slots =
+                plan.iter().flat_map(|chunk| (chunk.start..chunk.end()).map(|at| chunk.slot(at)));
+            return Ok(Self::Gathered(
+                place.indices(slots)?,
+                group(views, window, sharing, place)?,
+            ));
+        };
+        let span = |View { chunk, first_row, first_key }| Span {
+            rows: first_row..first_row + chunk.tokens.len(),
+            slots: (first_key..chunk.end()).map(|at| chunk.slot(at)).collect(),
+            window: window.or(Some(usize::MAX)),
+        };
+        Ok(Self::InPlace(isa, views.into_iter().map(span).collect()))
+    }
+}
+
+fn group(
+    mut views: Vec<View<'_>>,
     window: Option<usize>,
     sharing: usize,
     place: Place,
 ) -> Result<Vec<Group>> {
-    let (mut views, mut first_row) = (Vec::new(), 0);
-    for chunk in plan {
-        let first_key = window.map_or(0, |window| (chunk.start + 1).saturating_sub(window));
-        views.push(View { chunk, first_row, first_key });
-        first_row += chunk.tokens.len();
-    }
     views.sort_by_key(|view| (view.chunk.tokens.len(), view.keys()));
     let (mut groups, mut rest) = (Vec::new(), &views[..]);
     while let Some(shortest) = rest.first() {
@@ -155,7 +222,6 @@ pub fn group(
 }
 
 impl Group {
-    /// `sharing` is the number of query heads for each head of keys.
     fn new(
         views: &[View<'_>],
         window: Option<usize>,

@@ -9,14 +9,13 @@ use std::sync::Arc;
 use attention::KvCache;
 use team::Team;
 
-use super::{Adaptable, Changes, Fault, Seat, Weights, shim, transfer};
+use super::{Adaptable, Changes, Fault, Precision, Seat, Weights, shim, transfer};
 use crate::{
     checkpoint::{
         Slice, Stored,
         decoder::{Architecture, Layout},
     },
     schedule::Chunk,
-    tensor::Datatype,
 };
 
 /// A row for each position that a plan wanted, in the plan's order.
@@ -47,7 +46,7 @@ impl Decoder {
         stored: Arc<Stored>,
         whole: &Architecture,
         layout: Arc<Layout>,
-        datatype: Datatype,
+        precision: Precision,
         cache_blocks: usize,
         seats: &[Seat],
     ) -> Result<Self, Fault> {
@@ -57,7 +56,7 @@ impl Decoder {
                 shim::InferenceMode::enter(),
                 Slice::of_decoder(&stored.modules, &layout, index, count),
             );
-            let weights = Weights::load(&stored, slice, datatype, seat)?;
+            let weights = Weights::load(&stored, slice, precision, seat)?;
             let model = Architecture {
                 heads: whole.heads / count,
                 kv_heads: whole.kv_heads / count,

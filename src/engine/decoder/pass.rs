@@ -6,18 +6,20 @@ use tch::Tensor;
 
 use super::{
     Shard,
-    attention::{self, Group, KvCache},
+    attention::{Access, KvCache},
 };
 use crate::{
     checkpoint::{
-        ModuleId,
+        Activation, ModuleId,
         decoder::{Architecture, Block, Layout, Rope},
     },
     engine::{
         Fault, Weights,
-        layer::{Place, Result, activate},
+        kernels::{self, Isa},
+        layer::{Layer, Place, Result, activate},
         peers::Peers,
         segments::Segments,
+        transfer::{floats, floats_mut},
     },
     schedule::Chunk,
 };
@@ -26,11 +28,9 @@ struct Pass<'a> {
     weights: &'a Weights,
     model: &'a Architecture,
     segments: Segments<'a>,
-    /// Where each token's key and value go.
-    slots: Tensor,
     rotation: Option<Rotation>,
     /// By sliding window.
-    groups: HashMap<Option<usize>, Vec<Group>>,
+    accesses: HashMap<Option<usize>, Access>,
 }
 
 /// The logits that the plan wants, if it wants any and this is the first shard.
@@ -79,26 +79,24 @@ fn score(
 impl<'a> Pass<'a> {
     fn new(weights: &'a Weights, model: &'a Architecture, plan: &[Chunk]) -> Result<Self> {
         let place = weights.place;
-        let mut groups = HashMap::new();
+        let mut accesses = HashMap::new();
         for window in model.layers.iter().map(|layer| layer.window) {
-            if let Entry::Vacant(entry) = groups.entry(window) {
-                entry.insert(attention::group(plan, window, model.heads / model.kv_heads, place)?);
+            if let Entry::Vacant(entry) = accesses.entry(window) {
+                entry.insert(Access::new(plan, window, model.heads / model.kv_heads, place)?);
             }
         }
-        let slots =
-            plan.iter().flat_map(|chunk| (chunk.start..chunk.end()).map(|at| chunk.slot(at)));
         Ok(Self {
             weights,
             segments: weights
                 .segments(plan.iter().map(|chunk| (chunk.adapter, chunk.tokens.len())))?,
             model,
-            slots: place.indices(slots)?,
+
             rotation: model
                 .rope
                 .as_ref()
                 .map(|rope| Rotation::new(rope, plan, place))
                 .transpose()?,
-            groups,
+            accesses,
         })
     }
 
@@ -119,6 +117,11 @@ impl<'a> Pass<'a> {
         self.weights.layers[module].linear(x, &self.segments)
     }
 
+    fn linear_each(&self, modules: &[ModuleId], x: &Tensor) -> Result<Vec<Tensor>> {
+        let layers = Vec::from_iter(modules.iter().map(|&module| &self.weights.layers[module]));
+        Layer::linear_each(&layers, x, &self.segments)
+    }
+
     fn norm(&self, module: ModuleId, x: &Tensor) -> Result<Tensor> {
         self.weights.layers[module].norm(x, self.model.norm_epsilon, &self.segments)
     }
@@ -132,29 +135,49 @@ impl<'a> Pass<'a> {
     ) -> Result<Tensor> {
         let (model, x) = (self.model, self.norm(block.attention_norm, x)?);
         let qkv = match block.qkv[..] {
-            [fused] => self.linear(fused, &x)?.f_chunk(3, 1)?,
-            _ => block.qkv.iter().map(|&module| self.linear(module, &x)).collect::<Result<_>>()?,
+            [fused] => self
+                .linear(fused, &x)?
+                .f_chunk(3, 1)?
+                .iter()
+                .map(Tensor::f_contiguous)
+                .collect::<Result<_>>()?,
+            _ => self.linear_each(&block.qkv, &x)?,
         };
-        let heads = |flat: &Tensor| flat.f_unflatten(1, [-1, model.head_size as i64]);
+        let heads = |flat: &Tensor| flat.f_view([flat.size2()?.0, -1, model.head_size as i64]);
         let (mut queries, mut keys, values) = (heads(&qkv[0])?, heads(&qkv[1])?, heads(&qkv[2])?);
         if let Some([query_norm, key_norm]) = block.qk_norms {
             (queries, keys) = (self.norm(query_norm, &queries)?, self.norm(key_norm, &keys)?);
         }
         if let Some(rotation) = &self.rotation {
-            (queries, keys) = (rotation.apply(&queries)?, rotation.apply(&keys)?);
+            (queries, keys) = (rotation.apply(queries)?, rotation.apply(keys)?);
         }
-        cache.write(index, &self.slots, &keys, &values)?;
+
         let layer = model.layers[index];
-        let mixed = cache.attend(index, &queries, &self.groups[&layer.window], layer.scale)?;
+        let mixed = cache.attend(
+            index,
+            [&queries, &keys, &values],
+            &self.accesses[&layer.window],
+            layer.scale,
+        )?;
         self.linear(block.attention_output, &mixed)
     }
 
     fn mlp(&self, x: &Tensor, block: &Block) -> Result<Tensor> {
         let x = self.norm(block.mlp_norm, x)?;
-        let mut inner =
-            activate(self.linear(block.gate.unwrap_or(block.up), &x)?, self.model.activation)?;
-        if block.gate.is_some() {
-            _ = inner.f_mul_(&self.linear(block.up, &x)?)?;
+        let mut inputs = self
+            .linear_each(&Vec::from_iter(block.gate.into_iter().chain([block.up])), &x)?
+            .into_iter();
+        let (mut inner, gated) = (inputs.next().unwrap_or_default(), inputs.next());
+        match (gated, self.weights.place.isa, self.model.activation) {
+            (Some(gated), Some(isa), Activation::Silu) => {
+                kernels::gate_with_silu(isa, floats_mut(&mut inner)?, floats(&gated)?)
+            }
+            (gated, _, activation) => {
+                inner =
+                    gated.iter().try_fold(activate(inner, activation)?, |mut gates, gated| {
+                        gates.f_mul_(gated)
+                    })?
+            }
         }
         self.linear(block.down, &inner)
     }
@@ -166,6 +189,7 @@ struct Rotation {
     /// Negative in the first half.
     sines: Tensor,
     half: i64,
+    isa: Option<Isa>,
 }
 
 impl Rotation {
@@ -185,10 +209,22 @@ impl Rotation {
             Tensor::f_from_slice(&angles)?.f_to_device(place.device)?.f_view([-1, 1, 2 * half])?;
         let finish =
             |wave: Tensor| wave.f_mul_scalar(f64::from(rope.amplitude))?.f_to_kind(place.kind);
-        Ok(Self { cosines: finish(angles.f_cos()?)?, sines: finish(angles.f_sin()?)?, half })
+        Ok(Self {
+            cosines: finish(angles.f_cos()?)?,
+            sines: finish(angles.f_sin()?)?,
+            half,
+            isa: place.isa,
+        })
     }
 
-    fn apply(&self, heads: &Tensor) -> Result<Tensor> {
-        heads.f_mul(&self.cosines)?.f_addcmul_(&heads.f_roll([self.half], [2])?, &self.sines)
+    fn apply(&self, mut heads: Tensor) -> Result<Tensor> {
+        let Some(isa) = self.isa else {
+            return heads
+                .f_mul(&self.cosines)?
+                .f_addcmul_(&heads.f_roll([self.half], [2])?, &self.sines);
+        };
+        let waves = [floats(&self.cosines)?, floats(&self.sines)?];
+        kernels::rotate(isa, floats_mut(&mut heads)?, 2 * self.half as usize, waves);
+        Ok(heads)
     }
 }

@@ -2,7 +2,11 @@
 
 use tch::Tensor;
 
-use crate::engine::layer::{Place, Result};
+use crate::engine::{
+    kernels::{self, Heads, Isa, Memory, Span},
+    layer::{Place, Result},
+    transfer::{floats, floats_mut},
+};
 
 /// Up to this length, a CPU takes longer to begin a call than to compute it.
 const SHORT: usize = 16;
@@ -16,6 +20,7 @@ pub struct Attention {
 
 /// Sequences that attend in one call.
 enum Group {
+    ByKernel(Isa, Vec<Span>),
     One {
         start: i64,
         length: i64,
@@ -35,6 +40,17 @@ impl Attention {
         let starts =
             lengths.iter().scan(0, |next, length| Some(std::mem::replace(next, *next + length)));
         let mut spans: Vec<(usize, usize)> = lengths.iter().copied().zip(starts).collect();
+        if let Some(isa) = place.isa {
+            let span = |(length, start)| Span {
+                rows: start..start + length,
+                slots: (start..start + length).collect(),
+                window: None,
+            };
+            return Ok(Self {
+                heads: heads as i64,
+                groups: vec![Group::ByKernel(isa, spans.into_iter().map(span).collect())],
+            });
+        }
         spans.sort();
         let (mut groups, mut rest) = (Vec::new(), &spans[..]);
         while let Some(&(shortest, _)) = rest.first() {
@@ -52,12 +68,12 @@ impl Attention {
     pub fn apply(&self, inputs: [&Tensor; 3]) -> Result<Tensor> {
         let (mut output, width) = (inputs[0].f_empty_like()?, inputs[0].size2()?.1);
         let size = width / self.heads;
+        let scale = 1.0 / (size as f64).sqrt();
         let attend = |pick: &dyn Fn(&Tensor) -> Result<Tensor>,
                       sequences: i64,
                       mask: Option<&Tensor>| {
             let [queries, keys, values] = inputs
                 .map(|all| pick(all)?.f_view([sequences, -1, self.heads, size])?.f_transpose(1, 2));
-            let scale = 1.0 / (size as f64).sqrt();
             Tensor::f_scaled_dot_product_attention(
                 &queries?, &keys?, &values?, mask, 0.0, false, scale, false,
             )?
@@ -66,6 +82,28 @@ impl Attention {
         };
         for group in &self.groups {
             match group {
+                Group::ByKernel(isa, spans) => {
+                    let count = self.heads as usize;
+                    let heads = Heads {
+                        of_queries: count,
+                        of_keys: count,
+                        size: size as usize,
+                        scale: scale as f32,
+                    };
+                    let memory = Memory {
+                        keys: floats(inputs[1])?,
+                        values: floats(inputs[2])?,
+                        stride: width as usize,
+                    };
+                    kernels::attend(
+                        *isa,
+                        heads,
+                        floats(inputs[0])?,
+                        memory,
+                        spans,
+                        floats_mut(&mut output)?,
+                    );
+                }
                 &Group::One { start, length } => {
                     let own = |all: &Tensor| all.f_narrow(0, start, length);
                     own(&output)?.f_copy_(&attend(&own, 1, None)?)?;

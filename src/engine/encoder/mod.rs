@@ -10,7 +10,7 @@ use tch::Tensor;
 
 use super::{
     Fault, Weights,
-    layer::{Result, activate},
+    layer::{Layer, Result, activate},
     segments::Segments,
 };
 use crate::checkpoint::encoder::{Architecture, Block, Head, Layout, Pooling};
@@ -90,8 +90,8 @@ impl Encoder {
         let add_and_norm = |module: usize, mut y: Tensor, x: &Tensor| {
             layers[module].norm(&y.f_add_(x)?, self.model.norm_epsilon, segments)
         };
-        let [queries, keys, values] = block.qkv.map(|module| linear(module, x));
-        let mixed = attention.apply([&queries?, &keys?, &values?])?;
+        let qkv = Layer::linear_each(&block.qkv.map(|module| &layers[module]), x, segments)?;
+        let mixed = attention.apply([&qkv[0], &qkv[1], &qkv[2]])?;
         let x = add_and_norm(block.attention_norm, linear(block.attention_output, &mixed)?, x)?;
         let inner = activate(linear(block.up, &x)?, self.model.activation)?;
         add_and_norm(block.mlp_norm, linear(block.down, &inner)?, &x)

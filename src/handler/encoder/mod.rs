@@ -24,11 +24,10 @@ use crate::{
         encoder::{Architecture, Checkpoint, Head, TaskKit},
     },
     config::{Batching, Size},
-    engine::{Encoder, Matrix, Seat, Sequence, Weights},
+    engine::{Encoder, Matrix, Precision, Seat, Sequence, Weights},
     error::{Error, Failure, Result, some_of},
     servable::{Description, Servable},
     task::{Answer, Content, Item, Options, Outputs, Performer, Request, Task, Work},
-    tensor::Datatype,
 };
 
 /// The sequences of one item, and how their outputs become its answer.
@@ -59,7 +58,7 @@ pub struct EncoderModel {
 impl EncoderModel {
     pub async fn load(
         checkpoint: Checkpoint,
-        datatype: Datatype,
+        precision: Precision,
         context: Context,
     ) -> Result<Self, Failure> {
         let Checkpoint { architecture: model, stored, kit } = checkpoint;
@@ -73,24 +72,24 @@ impl EncoderModel {
         // A CPU is no faster on more, and every text waits for its whole batch.
         let tokens =
             text.max_batch_tokens.unwrap_or(if context.is_on_cpu() { 1024 } else { 16384 });
-        let size = Size((stored.weight_count() * datatype.size()) as u64);
+        let size = Size(precision.size_of(&stored, &Slice::whole(&stored.modules)));
         let (inbox, kit) = (Arc::new(Inbox::new(context, tokens)), Arc::new(kit));
         let (adapter_loader, installers) = AdapterLoader::new(
             &inbox.context,
             stored.modules.clone(),
             Kit::Encoder(kit.clone()),
-            datatype,
+            precision.datatype,
         );
         let (on_lane, architecture, own) = (inbox.clone(), model.clone(), kit.clone());
         let load = move |(replica, installer), seats: &[Seat]| {
             let weights =
-                Weights::load(&stored, Slice::whole(&stored.modules), datatype, &seats[0])?;
+                Weights::load(&stored, Slice::whole(&stored.modules), precision, &seats[0])?;
             let (layout, pooling) = (own.layout.clone(), own.sentence.pooling.clone());
             let encoder = Encoder { weights, model: architecture.clone(), layout, pooling };
             Ok((Box::new(Packer::new(encoder, on_lane.clone(), installer, replica)) as _, ()))
         };
         inbox.context.start(installers.into_iter().enumerate(), load).await?;
-        let weights = format!("{}, {size} in {datatype}", model.class);
+        let weights = format!("{}, {size} {precision}", model.class);
         Ok(Self { inbox, model, kit, max_length, weights, adapter_loader })
     }
 

@@ -21,16 +21,15 @@ use super::{AdapterLoader, Context};
 use crate::{
     adapter::{Adapter, BASE},
     checkpoint::{
-        Kit,
+        Kit, Slice,
         decoder::{Architecture, Checkpoint, TextKit},
     },
     config::{Batching, Size},
-    engine::{Decoder, Seat},
+    engine::{Decoder, Precision, Seat},
     error::{Error, Failure, Result},
     generation::{Completion, Defaults, Facts, Generation, Options, Prompt, Request},
     schedule::{BLOCK_TOKENS, Blocks, Budget, Scheduler, Sequence},
     servable::{Description, Servable},
-    tensor::Datatype,
 };
 
 /// The prompt tokens of all the answers to one request.
@@ -39,7 +38,7 @@ const LEAST_PREFIX_CACHE: u64 = 64 << 20;
 
 /// What the registry has decided about a decoder's memory.
 pub struct Allowance {
-    pub datatype: Datatype,
+    pub precision: Precision,
     pub kv_cache: Size,
 }
 
@@ -62,9 +61,10 @@ impl Generator {
         context: Context,
     ) -> Result<Self, Failure> {
         let metrics = context.metrics.with_generation();
-        let (datatype, context) = (allowance.datatype, Arc::new(context));
-        let weights = Size((checkpoint.stored.weight_count() * datatype.size()) as u64);
+        let (precision, context) = (allowance.precision, Arc::new(context));
         let Checkpoint { architecture: model, layout, stored, text, defaults } = checkpoint;
+        let (datatype, weights) =
+            (precision.datatype, Size(precision.size_of(&stored, &Slice::whole(&stored.modules))));
         let block_bytes = (model.cached_values() * datatype.size() * BLOCK_TOKENS) as u64;
         let cache_blocks = (allowance.kv_cache.0 / block_bytes) as usize;
         let max_length = choose_max_length(&model, cache_blocks, block_bytes, &context)?;
@@ -112,7 +112,7 @@ impl Generator {
                     stored.clone(),
                     &whole,
                     layout.clone(),
-                    datatype,
+                    precision,
                     cache_blocks,
                     seats,
                 )?,
@@ -133,7 +133,7 @@ impl Generator {
         Ok(Self {
             facts: Facts {
                 architecture: model.class,
-                datatype,
+                precision: precision.to_string(),
                 max_length,
                 weights,
                 kv_cache: allowance.kv_cache,

@@ -2,6 +2,7 @@
 
 use std::{
     io::{Cursor, Write},
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -32,6 +33,7 @@ const FILES: &[(&str, &str)] = embed![
     "berth/_frames.py",
     "berth/_replies.py",
     "berth/_requirements.py",
+    "berth/_state.py",
     "berth/_tensors.py",
     "berth/_values.py",
     "berth/_worker.py",
@@ -109,11 +111,18 @@ impl Interpreter {
     ) -> Result<(), Failure> {
         let (file, folder) = (absolute(file), absolute(folder));
         let run = |function: &str, arguments: &[&Path]| {
-            let output = self
-                .command("_requirements", function, &folder)
+            let mut command = self.command("_requirements", function, &folder);
+            command
                 .args(arguments)
-                .stdin(Stdio::null())
-                .output();
+                .process_group(0)
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped());
+            let output = command.spawn().and_then(|mut child| {
+                // pip is killed when this closes.
+                let _lifeline = child.stdin.take();
+                child.wait_with_output()
+            });
             let output = output.map_err(|error| Failure::io(&self.program, error))?;
             let [printed, complaints] = [output.stdout, output.stderr]
                 .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
@@ -131,35 +140,12 @@ impl Interpreter {
                 });
             output.status.success().then_some(printed).ok_or(failure)
         };
-        // It may name other files beside it, or wheels.
-        let beside = walkdir::WalkDir::new(file.with_file_name(""))
-            .max_depth(2)
-            .sort_by_file_name()
-            .into_iter()
-            .flatten();
-        let is_input = |path: &&Path| {
-            [".txt", ".whl", ".tar.gz"].iter().any(|end| path.to_string_lossy().ends_with(end))
-        };
-        let mut checksum = crc32fast::Hasher::new();
-        for entry in beside {
-            Some(entry.path())
-                .filter(is_input)
-                .and_then(|path| std::fs::read(path).ok())
-                .into_iter()
-                .for_each(|bytes| checksum.update(&bytes));
-        }
-        let text = std::fs::read(&file).map_err(|error| Failure::io(&file, error))?;
-        let identity = format!(
-            "requirements {} {} {}",
-            run("describe", &[])?,
-            String::from_utf8_lossy(&text),
-            checksum.finalize()
-        );
-        let installed = store.made(&identity, |target| {
+        let described = run("describe", &[&file])?;
+        let (identity, left_out) = described.split_once('\n').unwrap_or_default();
+        left_out.lines().for_each(|line| tracing::warn!("in {}, {line}", file.display()));
+        let installed = store.made(&format!("requirements {identity}"), |target| {
             tracing::info!("installing {}", file.display());
-            let left_out = run("install", &[&file, &absolute(target)])?;
-            left_out.lines().for_each(|line| tracing::warn!("in {}, {line}", file.display()));
-            Ok(())
+            run("install", &[&file, &absolute(target)]).map(drop)
         })?;
         self.paths.push(absolute(&installed));
         Ok(())
