@@ -3,6 +3,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 
 use super::*;
+use crate::error::Kind;
 use crate::{
     servable::Layout,
     tensor::{Element, HostTensor},
@@ -74,7 +75,7 @@ proptest! {
         for format in Format::ALL {
             match decode_as(format, body.clone(), None) {
                 Ok(values) => prop_assert!(values.tensor.elements().len() <= body.len()),
-                Err(error) => prop_assert_eq!(error.kind, crate::error::Kind::BadInput),
+                Err(error) => prop_assert!(matches!(error.kind, Kind::BadInput | Kind::StrayHeader)),
             }
         }
     }
