@@ -49,9 +49,9 @@ def test_a_base_in_s3_with_an_adapter_on_a_volume(image, store, start, tmp_path)
     assert answer(reply) == [{"generated_text": wanted}] and wanted != plain
 
     result = docker(
-        "run", "--rm", *NO_METADATA, *access, volume, "--memory=500m", image, *command, check=False
+        "run", "--rm", *NO_METADATA, *access, volume, "--memory=300m", image, *command, check=False
     )
-    assert result.returncode == 1 and "cpu has 500MB" in result.stderr
+    assert result.returncode == 1 and "cpu has 300MB" in result.stderr
 
 
 def test_a_bare_run_serves_the_example_and_stops_cleanly(image, start):

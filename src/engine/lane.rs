@@ -2,7 +2,11 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::mpsc::{self, TryRecvError},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc::{self, TryRecvError},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -31,24 +35,37 @@ const STACK_SIZE: usize = 8 << 20;
 pub struct Lane {
     arrivals: mpsc::Sender<Box<dyn Task>>,
     /// After `arrivals`, so that the thread finds them closed when it is woken.
-    thread: WakeOnDrop,
+    bell: Bell,
     pub seat: Seat,
 }
 
+/// Unparking alone is not enough: a step that waits on a channel would use up the wake-up.
 #[derive(Clone)]
-struct WakeOnDrop(thread::Thread);
+struct Bell {
+    thread: thread::Thread,
+    has_rung: Arc<AtomicBool>,
+}
 
-impl Drop for WakeOnDrop {
+impl Bell {
+    fn ring(&self) {
+        self.has_rung.store(true, SeqCst);
+        self.thread.unpark();
+    }
+}
+
+impl Drop for Bell {
     fn drop(&mut self) {
-        self.0.unpark();
+        self.ring();
     }
 }
 
 impl Lane {
     pub fn spawn(seat: Seat) -> Result<Self, Fault> {
         let (arrivals, pending) = mpsc::channel();
-        let thread = WakeOnDrop(spawn_on(&seat, "lane", move || run(&pending))?);
-        Ok(Self { arrivals, thread, seat })
+        let has_rung = Arc::new(AtomicBool::new(false));
+        let heard = has_rung.clone();
+        let thread = spawn_on(&seat, "lane", move || run(&pending, &heard))?;
+        Ok(Self { arrivals, bell: Bell { thread, has_rung }, seat })
     }
 
     /// Makes a task on a thread of its own, so that the lane's models answer meanwhile.
@@ -68,7 +85,7 @@ impl Lane {
     }
 
     pub fn wake(&self) {
-        self.thread.0.unpark();
+        self.bell.ring();
     }
 }
 
@@ -104,11 +121,12 @@ fn take_turn(task: &mut dyn Task, allowed: Duration) -> (Step, Duration) {
     }
 }
 
-fn run(pending: &mpsc::Receiver<Box<dyn Task>>) {
+fn run(pending: &mpsc::Receiver<Box<dyn Task>>, has_rung: &AtomicBool) {
     let mut tasks: Vec<Box<dyn Task>> = Vec::new();
     // A turn is as long as the slowest model's step, so that a fast model gets as much time.
     let mut turn = Duration::ZERO;
     loop {
+        has_rung.store(false, SeqCst);
         let mut worked = false;
         match pending.try_recv() {
             Ok(task) => {
@@ -131,7 +149,7 @@ fn run(pending: &mpsc::Receiver<Box<dyn Task>>) {
         });
         finished.for_each(heap::release);
         match alarm {
-            _ if worked => {}
+            _ if worked || has_rung.load(SeqCst) => {}
             Some(alarm) => thread::park_timeout(alarm.saturating_duration_since(Instant::now())),
             None => thread::park(),
         }
