@@ -7,15 +7,20 @@ FETCHED := $(CACHE)/libtorch-$(TORCH_VERSION)-$(FLAVOUR)
 export LIBTORCH ?= $(FETCHED)/torch
 
 BINARY := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/berth
-test test-gpu bench: export BERTH_BINARY := $(BINARY)
+test test-gpu test-release soak bench: export BERTH_BINARY := $(BINARY)
 VENV := $(CACHE)/venv
 BENCH_VENV := $(CACHE)/venv-bench
 
+PREFIX ?= $(HOME)/.local
+DIST ?= target
 IMAGE ?= berth
 BASES := $(foreach base,BUILD_BASE RUNTIME_BASE PYTHON_BASE COMPAT_BASE, \
            $(if $($(base)),--build-arg $(base)=$($(base))))
 
-.PHONY: build run two-voices many-classifiers test test-gpu lint bench \
+PYTEST := PATH="$(CACHE)/minio/bin:$$PATH" $(VENV)/bin/pytest
+
+.PHONY: build run install dist flags two-voices many-classifiers \
+        test test-gpu test-release soak fuzz lint bench minio \
         image image-packed image-python image-cuda local-bases libtorch venv
 
 build: libtorch
@@ -24,6 +29,17 @@ build: libtorch
 run: build
 	$(BINARY) serve $(or $(MODEL),examples/iris --model-name example) $(ARGS)
 
+install: build
+	scripts/pack.sh $(BINARY) $(LIBTORCH) "$(PREFIX)"
+
+dist: build
+	set -e; name=$$($(BINARY) --version | tr ' ' -)-linux-$$(uname -m); mkdir -p "$(DIST)"; cd "$(DIST)"; \
+	  "$(CURDIR)/scripts/pack.sh" $(BINARY) $(LIBTORCH) $$name; \
+	  tar --create --gzip --owner=0 --group=0 --remove-files --file $$name.tar.gz $$name
+
+flags: build
+	$(BINARY) flags >docs/flags.md
+
 two-voices: build venv
 	$(VENV)/bin/python examples/two_voices/run.py --berth $(BINARY) $(ARGS)
 
@@ -31,10 +47,20 @@ many-classifiers: build venv
 	$(VENV)/bin/python examples/many_classifiers/classify.py --berth $(BINARY) $(ARGS)
 
 # Optimising the unit tests would take minutes longer than running them.
-test: build venv
+test: build venv minio
 	cargo test --release --locked --config profile.release.package.berth.opt-level=0
-	scripts/fetch-minio.sh $(CACHE)/minio
-	PATH="$(CACHE)/minio/bin:$$PATH" $(VENV)/bin/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+	$(PYTEST) --numprocesses=2 --dist=loadgroup $(ARGS)
+
+test-release: build venv
+	$(PYTEST) -m release $(ARGS)
+
+soak: build venv minio
+	$(PYTEST) tests/soak --capture=no --verbosity=1 $(ARGS)
+
+FUZZ_SECONDS ?= 60
+fuzz:
+	@cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
+	fuzz/run.sh $(FUZZ_SECONDS) $(ARGS)
 
 test-gpu:
 	@ls /dev/nvidia[0-9]* >/dev/null 2>&1 || { echo "error: there is no NVIDIA GPU here" >&2; exit 1; }
@@ -43,6 +69,7 @@ test-gpu:
 
 lint: libtorch venv
 	cargo fmt --check
+	rustfmt --check --edition 2024 fuzz/src/main.rs
 	cargo clippy --release --locked --all-targets -- --deny warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
@@ -86,6 +113,9 @@ else
 	@test -e $(LIBTORCH)/lib/libtorch_cpu.so || \
 	  { echo "error: LIBTORCH is $(LIBTORCH), which has no lib/libtorch_cpu.so" >&2; exit 1; }
 endif
+
+minio:
+	@scripts/fetch-minio.sh $(CACHE)/minio
 
 venv:
 	@scripts/make-venv.sh $(PYTHON) $(VENV) tests/requirements.txt

@@ -18,8 +18,12 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn link_libtorch() {
     println!("cargo::rerun-if-changed=src/engine/shim.cpp");
     println!("cargo::rerun-if-env-changed=LIBTORCH");
-    let Some(libtorch) = env::var_os("LIBTORCH").map(PathBuf::from) else {
-        println!("cargo::error=LIBTORCH is not set: run `make build`, which fetches libtorch");
+    let has_library = |folder: &PathBuf| folder.join("lib/libtorch_cpu.so").exists();
+    let Some(libtorch) = env::var_os("LIBTORCH").map(PathBuf::from).filter(has_library) else {
+        println!(
+            "cargo::error=libtorch is missing: set LIBTORCH to the torch folder of `pip install torch==2.15.0`"
+        );
+        println!("cargo::error=in a checkout, `make build` and `make install` fetch it for you");
         return;
     };
     cc::Build::new()

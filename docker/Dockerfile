@@ -23,7 +23,7 @@ COPY Makefile ./
 COPY scripts scripts
 RUN make libtorch
 COPY . .
-RUN make build && docker/pack.sh target/release/berth /cache/libtorch-*/torch /packed && rm -rf target
+RUN make build && scripts/pack.sh target/release/berth /cache/libtorch-*/torch /packed && rm -rf target
 
 FROM runtime AS cpu
 COPY --from=build /packed /usr/local

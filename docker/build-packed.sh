@@ -7,5 +7,5 @@ context=$(mktemp -d)
 trap 'rm -rf "$context"' EXIT
 
 docker build "$@" --target runtime --tag "$image-runtime" - <"$here/Dockerfile"
-"$here/pack.sh" "$binary" "$libtorch" "$context"
+"$here/../scripts/pack.sh" "$binary" "$libtorch" "$context"
 docker build --build-arg "RUNTIME=$image-runtime" --file "$here/Dockerfile.packed" --tag "$image" "$context"

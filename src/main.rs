@@ -30,3 +30,13 @@ fn main() {
     engine::prepare();
     engine::exit(cli::run())
 }
+
+/// Every run tries the same cases, unless PROPTEST_RNG_SEED asks for others.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let usual = Config::default();
+    let rng_seed =
+        if usual.rng_seed == RngSeed::Random { RngSeed::Fixed(0) } else { usual.rng_seed };
+    Config { cases, rng_seed, failure_persistence: None, ..usual }
+}

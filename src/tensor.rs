@@ -5,9 +5,10 @@ use std::{fmt, ops::Range, str::FromStr};
 use bytes::{Buf, Bytes};
 use half::{bf16, f16};
 
-use crate::error::{Error, Result, listed, quoted};
+use crate::error::{Error, Kind, Result, listed, quoted};
 
 pub const MAX_RANK: usize = 32;
+const MAX_STRINGS: usize = 1_000_000;
 
 /// An empty tensor takes no bytes, so nothing else bounds its other axes.
 const MAX_EMPTY_EXTENT: usize = 1 << 20;
@@ -433,6 +434,10 @@ impl Content {
             let length = length.ok_or_else(|| {
                 Error::bad_input("an element's length passes its binary_data_size")
             })?;
+            if elements.len() == MAX_STRINGS {
+                let message = format!("a BYTES tensor has at most {MAX_STRINGS} elements");
+                return Err(Error::new(Kind::TooLarge, message));
+            }
             elements.push(raw.split_to(length));
         }
         Ok(Self::Strings { shape, elements })

@@ -105,6 +105,7 @@ def test_threads_follow_the_quota_and_not_the_shares(image):
 def test_the_image_is_as_sagemaker_wants_it(image):
     [config] = [found["Config"] for found in json.loads(docker("inspect", image).stdout)]
     assert config["Entrypoint"] == ["/usr/local/bin/berth"] and not config["User"]
+    assert json.loads(docker("inspect", image).stdout)[0]["Size"] < 600e6
     for capability in ("accept-bind-to-port", "multi-models"):
         assert config["Labels"][f"com.amazonaws.sagemaker.capabilities.{capability}"] == "true"
     search = [
@@ -124,6 +125,7 @@ def test_the_image_is_as_sagemaker_wants_it(image):
     assert not docker("run", "--rm", "--network=none", "--entrypoint=find", image, *search).stdout
 
 
+@pytest.mark.release
 def test_a_script_needs_the_python_image(image, python_image, start, tmp_path):
     script = """
         import pandas, peft, PIL, torch, torchvision, transformers
@@ -155,6 +157,7 @@ def test_a_script_needs_the_python_image(image, python_image, start, tmp_path):
     assert docker("top", container).stdout.count("berth._worker") == 1
 
 
+@pytest.mark.release
 def test_the_cuda_image_without_a_gpu(cuda_image, start, tmp_path):
     refused = docker("run", "--rm", *NO_METADATA, cuda_image, check=False)
     assert refused.returncode == 1 and "there is none" in refused.stderr

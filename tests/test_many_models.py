@@ -1,11 +1,9 @@
 """Models that come and go: SageMaker's multi-model endpoints, and the v2 repository."""
 
-import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,11 +40,6 @@ def change(server, name, action, **options):
 def states(server):
     index = answer(server.post("/v2/repository/index"))
     return [(one["name"], one.get("version"), one["state"]) for one in index]
-
-
-def megabytes(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024
 
 
 @pytest.fixture
@@ -142,9 +135,9 @@ def test_the_budget(endpoint, tmp_path, large):
     server, folder = endpoint("--memory-limit=230MB"), models.save(large, tmp_path / "large")
     assert all(load(server, name, folder).ok for name in "abc")
     assert_refused(load(server, "d", folder), 507, "unload a model")
-    full = megabytes(server)
+    full = server.megabytes()
     assert full < 230
-    assert server.delete("/models/a").ok and megabytes(server) < full - 18
+    assert server.delete("/models/a").ok and server.megabytes() < full - 18
     assert load(server, "d", folder).ok
     # SageMaker would answer a 507 by evicting every model.
     huge = models.save(torch.jit.script(torch.nn.Linear(4500, 4500)), tmp_path / "huge")
@@ -158,7 +151,7 @@ def test_memory_levels_off_and_calls_in_flight_are_answered(endpoint, tmp_path, 
         assert load(server, f"m{cycle}", folder).ok
         assert_close(answer(invoke(server, f"m{cycle}", x.tolist())), wanted, 1e-4)
         assert server.delete(f"/models/m{cycle}").ok
-        after.append(megabytes(server))
+        after.append(server.megabytes())
     assert max(after[50:]) < max(after[:10]) + 10
 
     assert load(server, "slow", models.save("Slow", tmp_path / "slow", "batching = 'off'")).ok

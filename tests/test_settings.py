@@ -95,14 +95,6 @@ def test_threads_follow_the_cpuset():
     assert effective(report, "threads") == ("1", "default")
 
 
-def test_the_manual_lists_every_flag():
-    usage = subprocess.run([BINARY, "help", "serve"], capture_output=True, text=True).stdout
-    flags = set(re.findall(r"^ +(--[a-z-]+)", usage, re.M))
-    assert flags == set(
-        re.findall(r"^\| `(--[a-z-]+)`", (ROOT / "docs/settings.md").read_text(), re.M)
-    )
-
-
 def test_a_missing_prerequisite_is_named(tmp_path):
     make = subprocess.run(["which", "make"], capture_output=True, text=True).stdout.strip()
     result = subprocess.run(

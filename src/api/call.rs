@@ -1,13 +1,14 @@
 //! What happens around every request: its id, access, the log and the counts.
 
 use std::{
+    convert::Infallible,
     sync::{Arc, OnceLock},
     time::Instant,
 };
 
 use actix_web::{
     HttpMessage, ResponseError,
-    body::BoxBody,
+    body::{BodySize, BoxBody, MessageBody, SizedStream},
     dev::{ServiceRequest, ServiceResponse},
     http::{
         ConnectionType,
@@ -15,10 +16,14 @@ use actix_web::{
     },
     middleware::Next,
 };
+use futures_util::stream;
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 
-use super::{Shared, State, errors::Protocol, kserve, kserve_v1, query, sagemaker};
+use super::{
+    Shared, State, connections::Connection, errors::Protocol, kserve, kserve_v1, memory::Room,
+    query, sagemaker,
+};
 use crate::{
     config::Models,
     error::{Error, Kind, Result, shortened},
@@ -41,11 +46,16 @@ pub struct Call {
     pub model: OnceLock<Arc<Model>>,
     /// The adapters that were named outside the body.
     pub adapters: Vec<String>,
+    pub room: Arc<Room>,
     answered_by: Mutex<Vec<String>>,
 }
 
 impl Call {
-    pub fn new<'a>(protocol: Protocol, header: impl Fn(&str) -> Option<&'a [u8]>) -> Self {
+    pub fn new<'a>(
+        state: &State,
+        protocol: Protocol,
+        header: impl Fn(&str) -> Option<&'a [u8]>,
+    ) -> Self {
         let text = |name| {
             header(name)
                 .map(|value| String::from_utf8_lossy(value.trim_ascii()))
@@ -62,12 +72,13 @@ impl Call {
         let adapters =
             Vec::from_iter(text("x-amzn-sagemaker-adapter-identifier").map(String::from));
         let (body_id, model, answered_by) = Default::default();
-        Self { protocol, started: Instant::now(), id, body_id, model, adapters, answered_by }
+        let (started, room) = (Instant::now(), Arc::new(state.memory.room()));
+        Self { protocol, started, id, body_id, model, adapters, room, answered_by }
     }
 
     /// One step of a workflow, whose own time starts now.
-    pub fn for_step(&self) -> Self {
-        Self::new(self.protocol, |name| (name == REQUEST_ID).then_some(self.id.as_bytes()))
+    pub fn for_step(&self, state: &State) -> Self {
+        Self::new(state, self.protocol, |name| (name == REQUEST_ID).then_some(self.id.as_bytes()))
     }
 
     /// The id that its reply carries.
@@ -173,12 +184,15 @@ pub async fn wrap(
     // The path as the router reads it, so that an encoded one cannot pass for health.
     let path = request.match_info().as_str();
     let header = |name: &str| request.headers().get(name).map(HeaderValue::as_bytes);
-    let (mut call, is_health) = (Call::new(Protocol::of_path(path), header), is_health(path));
+    let (mut call, is_health) =
+        (Call::new(&state, Protocol::of_path(path), header), is_health(path));
     let in_query = query(request.request())
         .into_iter()
         .filter(|(key, name)| key == "adapter" && !name.is_empty());
     call.adapters.extend(in_query.map(|(_, name)| name));
-    let (call, access) = (Arc::new(call), check_key(&state, header("authorization")));
+    let seat = request.conn_data::<Connection>().map_or(Ok(()), Connection::check);
+    let (call, has_seat) = (Arc::new(call), seat.is_ok());
+    let access = seat.and_then(|()| check_key(&state, header("authorization")));
     request.extensions_mut().insert(call.clone());
 
     let mut response = match access {
@@ -205,8 +219,27 @@ pub async fn wrap(
             head.headers.insert(HeaderName::from_static(name), value);
         }
     }
-    if state.health.is_stopping() {
+    if state.health.is_stopping() || !has_seat {
         head.set_connection_type(ConnectionType::Close);
     }
-    Ok(response)
+    Ok(response.map_body(|_, body| in_pieces(body, &state)))
+}
+
+/// A large reply counts against the memory for requests until its client has read it. Given
+/// whole, it would be copied into a buffer that lasts as long as the connection.
+fn in_pieces(body: BoxBody, state: &State) -> BoxBody {
+    const PIECE: usize = 256 << 10;
+    if !matches!(body.size(), BodySize::Sized(size) if size > PIECE as u64) {
+        return body;
+    }
+    let mut rest = match body.try_into_bytes() {
+        Ok(bytes) => bytes,
+        Err(stream) => return stream,
+    };
+    let (size, room) = (rest.len(), state.memory.room().occupying(rest.len()));
+    let pieces = std::iter::from_fn(move || {
+        let _held = &room;
+        (!rest.is_empty()).then(|| Ok::<_, Infallible>(rest.split_to(rest.len().min(PIECE))))
+    });
+    SizedStream::new(size as u64, stream::iter(pieces)).boxed()
 }

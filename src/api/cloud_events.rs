@@ -10,10 +10,10 @@ use super::{
     body::{Body, Source},
     call::Call,
     exchange, header,
+    memory::Reading,
 };
 use crate::{
     codec,
-    config::{Limit, Size},
     error::{Error, Result},
 };
 
@@ -36,10 +36,10 @@ pub enum Data<'a> {
 }
 
 impl Source for Data<'_> {
-    async fn read(self, limit: &Limit<Size>, is_raw: bool) -> Result<Body> {
+    async fn read(self, state: &State, call: &Call, is_raw: bool) -> Result<Body> {
         match self {
-            Self::Unwrapped(data) => data.read(limit, is_raw).await,
-            Self::Unread(http, payload) => (http, payload).read(limit, is_raw).await,
+            Self::Unwrapped(data) => data.read(state, call, is_raw).await,
+            Self::Unread(http, payload) => (http, payload).read(state, call, is_raw).await,
         }
     }
 }
@@ -72,7 +72,9 @@ impl Mode {
             let data = data.ok_or_else(|| Error::bad_input("the event has no JSON under data"))?;
             Ok(Bytes::from(String::from(Box::<str>::from(data))))
         };
-        exchange::decode(state, call, (http, payload), unwrap).await.map(Data::Unwrapped)
+        exchange::decode_as(Reading::Tensors, state, call, (http, payload), unwrap)
+            .await
+            .map(Data::Unwrapped)
     }
 
     pub fn reply(self, data: Vec<u8>, model: &str) -> HttpResponse {

@@ -9,7 +9,7 @@ use actix_web::{HttpRequest, web};
 
 use bytes::Bytes;
 
-use super::{Shared, State, body::Source, call::Call, query, target::Target};
+use super::{Shared, State, body::Source, call::Call, memory::Reading, query, target::Target};
 use crate::{
     codec::{Encoded, Fields},
     config::Limit,
@@ -52,12 +52,15 @@ pub async fn run<D: Dialect>(
     let answer = async {
         let dialect = dialect?;
         refuse_adapter(call.adapters.first().map(String::as_str))?;
-        let body = body.read(&state.settings.max_request_size, dialect.is_raw()).await?;
+        let body = body.read(state, &call, dialect.is_raw()).await?;
 
         let (for_decoding, size) = ((model.clone(), call.clone()), body.size());
         let decode = move || {
             let (model, call) = for_decoding;
-            model.metrics.decode.time(|| dialect.decode(body.expand()?, &model, &call))
+            model
+                .metrics
+                .decode
+                .time(|| dialect.decode(body.open(Reading::Tensors)?, &model, &call))
         };
         let (request, plan) = state.pool.admit(size, decode).await?;
         let response = infer(state, model, &call, request).await?;
@@ -138,12 +141,39 @@ pub async fn decode<T: Send + 'static>(
     body: impl Source,
     decode: impl FnOnce(Bytes) -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    decode_as(Reading::Values, state, call, body, decode).await
+}
+
+/// The same, for a body that is known to need less memory.
+pub async fn decode_as<T: Send + 'static>(
+    reading: Reading,
+    state: &State,
+    call: &Call,
+    body: impl Source,
+    decode: impl FnOnce(Bytes) -> Result<T> + Send + 'static,
+) -> Result<T> {
     let work = async {
-        let body = body.read(&state.settings.max_request_size, false).await?;
+        let body = body.read(state, call, false).await?;
         let started = Instant::now();
-        let decoded = state.pool.admit(body.size(), move || decode(body.expand()?)).await;
+        let decoded = state.pool.admit(body.size(), move || decode(body.open(reading)?)).await;
         call.model.get().into_iter().for_each(|model| model.metrics.decode.record_since(started));
         decoded
+    };
+    within_longest(state, call, work).await
+}
+
+/// Reads a whole body that may hold tensors, and asks one question of it.
+pub async fn look(
+    state: &State,
+    call: &Call,
+    body: impl Source,
+    question: impl FnOnce(&Bytes) -> bool + Send + 'static,
+) -> Result<(bool, Bytes)> {
+    let work = async {
+        let body = body.read(state, call, false).await?;
+        let size = body.size();
+        let ask = || body.open(Reading::Tensors).map(|bytes| (question(&bytes), bytes));
+        state.pool.admit(size, ask).await
     };
     within_longest(state, call, work).await
 }

@@ -10,9 +10,9 @@ use actix_web::{
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
-use super::{body::Source, exchange, query, target::Target};
+use super::{body::Source, exchange, memory::Reading, query, target::Target};
 use crate::{
-    codec::{Whole, v2},
+    codec::{Whole, strings, v2},
     error::{Error, Kind, Result, shortened},
     hosted::{Message, Reply, Route},
 };
@@ -81,11 +81,10 @@ impl Target {
 
     /// It may be a gzip file that the handler wants as it is.
     async fn read(&self, body: impl Source) -> Result<Bytes> {
-        let body = body.read(&self.state.settings.max_request_size, true).await?;
-        self.state
-            .pool
-            .admit(if body.is_compressed() { body.size() } else { 0 }, || body.expand())
-            .await
+        let body = body.read(&self.state, &self.call, true).await?;
+        let has_steps = self.model.servable.graph().is_some();
+        let reading = if has_steps { Reading::Values } else { Reading::Tensors };
+        self.state.pool.admit(body.size(), move || body.open(reading)).await
     }
 
     pub async fn host_invocation(self, body: impl Source) -> Result<HttpResponse> {
@@ -137,11 +136,14 @@ impl Target {
     }
 
     pub async fn host_v2(&self, body: impl Source, json_length: Option<usize>) -> Result<Whole> {
+        let question = move |body: &Bytes| strings::are_in(body, json_length);
+        let (holds_strings, body) = exchange::look(&self.state, &self.call, body, question).await?;
+        let reading = if holds_strings { Reading::Values } else { Reading::Tensors };
         let call = self.call.clone();
         let decode =
             move |body: Bytes| v2::decode_any(&body, json_length, |id| _ = call.body_id.set(id));
         let (inputs, mut fields, wanted) =
-            exchange::decode(&self.state, &self.call, body, decode).await?;
+            exchange::decode_as(reading, &self.state, &self.call, body, decode).await?;
         exchange::refuse_adapter(
             fields.take::<String>("adapter")?.as_deref().filter(|name| !name.is_empty()),
         )?;

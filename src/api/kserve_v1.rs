@@ -83,13 +83,14 @@ async fn predict(
     let (model, body) = (&target.model, mode.data(&state, &call, &http, payload).await?);
     let predictions = match target.task().map(Task::takes_images) {
         Some(takes_images) => {
-            let decode = move |body: Bytes| match takes_images && !images::are_in_json(&body) {
-                true => Ok(Err(body)),
-                false => tasks::kserve::predict(&body, takes_images).map(Ok),
-            };
-            match exchange::decode(&state, &call, body, decode).await? {
-                Ok(exchange) => target.within_deadline(target.perform(exchange, None)).await?.body,
-                Err(tensors) => {
+            let question = move |body: &Bytes| !takes_images || images::are_in_json(body);
+            match exchange::look(&state, &call, body, question).await? {
+                (true, body) => {
+                    let decode = move |body: Bytes| tasks::kserve::predict(&body, takes_images);
+                    let exchange = exchange::decode(&state, &call, body, decode).await?;
+                    target.within_deadline(target.perform(exchange, None)).await?.body
+                }
+                (false, tensors) => {
                     exchange::run(&state, model, call, tensors, Ok(Prediction)).await?.0
                 }
             }

@@ -4,6 +4,7 @@ mod adapters;
 mod body;
 mod call;
 mod cloud_events;
+mod connections;
 mod errors;
 mod exchange;
 mod generation;
@@ -12,6 +13,7 @@ mod hosted;
 mod kserve;
 mod kserve_v1;
 mod media;
+mod memory;
 mod multi_model;
 mod offline;
 mod openai;
@@ -65,6 +67,7 @@ struct State {
     metrics: Metrics,
     health: Arc<Health>,
     pool: pool::Pool,
+    memory: Arc<memory::Memory>,
     /// In seconds since 1970.
     started: u64,
 }
@@ -90,7 +93,8 @@ impl State {
             if waiting == 0 { settings.usual.max_queue.value } else { waiting },
         );
         let started = std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
-        Self { settings, registry, metrics, health, pool, started }
+        let memory = memory::Memory::new(registry.request_memory(&settings));
+        Self { settings, registry, metrics, health, pool, memory, started }
     }
 }
 
@@ -119,8 +123,10 @@ impl Server {
             Failure::new(format!("cannot listen on {}:{port}: {error}", settings.host))
                 .line(format!("choose another --host or {flag}"))
         };
+        let connections = connections::Connections::new(&settings);
+        connections.allow_open_files();
         let start_grpc = |port| {
-            grpc::Server::start(state.clone(), port)
+            grpc::Server::start(state.clone(), connections.clone(), port)
                 .map_err(|error| cannot_listen(port, "--grpc-port", error))
         };
         let grpc = settings.grpc_port.map(start_grpc).transpose()?;
@@ -133,6 +139,12 @@ impl Server {
         };
         let server = HttpServer::new(app)
             .workers(cores().min(MAX_IO_THREADS))
+            .max_connections(connections.most_sockets())
+            .on_connect(move |socket, data| {
+                if let Some(socket) = socket.downcast_ref::<tokio::net::TcpStream>() {
+                    data.insert(connections.open(socket));
+                }
+            })
             .backlog(4096)
             .tcp_nodelay(true)
             .keep_alive(KEEP_ALIVE)

@@ -35,7 +35,7 @@ pub async fn probe_workflows(
         let heading = format!("model {:?} cannot answer its sample", model.name);
         let target = Target::new(
             state.clone(),
-            Arc::new(Call::new(Protocol::Other, |_| None)),
+            Arc::new(Call::new(&state, Protocol::Other, |_| None)),
             (model, None),
         );
         target
@@ -98,7 +98,8 @@ impl Offline {
         layout: &Arc<Layout>,
         reply_format: Format,
     ) -> Result<(Vec<u8>, Tally)> {
-        let (mut call, model) = (Call::new(Protocol::Other, |_| None), self.model.clone());
+        let (mut call, model) =
+            (Call::new(&self.state, Protocol::Other, |_| None), self.model.clone());
         call.id = format!("the piece from line {}", offset + 1);
         let call = Arc::new(call);
         let job = Job::new(

@@ -124,11 +124,10 @@ async fn answer(
     let mut response = match target.task() {
         Some(task) if task.takes_images() => {
             let content_type = headers[0].map(str::to_owned);
-            let look = move |body: Bytes| {
-                Ok((sagemaker_tasks::holds_images(&body, content_type.as_deref()), body))
-            };
+            let question =
+                move |body: &Bytes| sagemaker_tasks::holds_images(body, content_type.as_deref());
             let (holds_images, body) =
-                exchange::decode(&target.state, &target.call, (&http, payload), look).await?;
+                exchange::look(&target.state, &target.call, (&http, payload), question).await?;
             by_kind(target, holds_images.then_some(task), body, headers).await?
         }
         task => by_kind(target, task, (&http, payload), headers).await?,

@@ -8,11 +8,12 @@ use futures_util::{StreamExt, stream};
 use super::{pool::NEVER_INLINE, target::Target};
 use crate::{
     codec::{
-        Fields, Group, Whole,
+        Fields, Group, Whole, image,
         tasks::{Answers, Exchange, Purpose, options},
     },
     config::Size,
     error::{Error, Kind, Result},
+    registry::Model,
     task::{Content, Item, Outputs, Request, Task},
 };
 
@@ -21,6 +22,8 @@ const PART_ITEMS: usize = 16;
 const PART_BYTES: usize = 8 << 10;
 /// About how much of one request is worked on at once.
 const BYTES_AT_ONCE: usize = 4 << 20;
+/// About what an image takes once it has been resized for a model.
+const PREPARED_IMAGE: usize = 1 << 20;
 const MAX_ANSWERS: Size = Size(256 << 20);
 
 struct Part {
@@ -36,6 +39,12 @@ fn weight(item: &Item, repeats: usize) -> usize {
         Item::Image(_) => item.size().max(PART_BYTES),
         _ => item.size().max(PART_BYTES / PART_ITEMS) * repeats,
     }
+}
+
+/// A small file can hold many pixels, and turning or resizing them makes a copy.
+fn memory_of(item: &Item, model: &Model) -> usize {
+    let Item::Image(file) = item else { return 0 };
+    PREPARED_IMAGE + 2 * image::decoded_size(file, &model.settings.max_image_pixels).unwrap_or(0)
 }
 
 fn cut_into_parts(groups: Vec<Group<Item>>, repeats: usize) -> Vec<Part> {
@@ -123,7 +132,9 @@ impl Target {
     ) -> Result<(Answers, usize)> {
         let (adapter, model) = (self.adapter(part.adapter.as_deref()).await?, self.model.clone());
         let (parameters, deadline) = (parameters.clone(), self.call.deadline(&model));
+        let room = self.state.memory.room();
         let begin = move || {
+            room.grow_to(part.items.iter().map(|item| memory_of(item, &model)).sum())?;
             let lacks_task =
                 || Error::bad_input(format!("model {} neither embeds nor ranks text", model.name));
             let performer = model.servable.performer().ok_or_else(lacks_task)?;
@@ -135,9 +146,11 @@ impl Target {
                 options,
                 adapter,
             };
-            Ok((task, model.metrics.decode.time(|| performer.begin(request, deadline))?))
+            let running = model.metrics.decode.time(|| performer.begin(request, deadline))?;
+            Ok((task, running, room))
         };
-        let (task, running) = self.state.pool.admit(NEVER_INLINE, begin).await?;
+        let (task, running, room) = self.state.pool.admit(NEVER_INLINE, begin).await?;
+        room.shrink_to(PREPARED_IMAGE);
         let Outputs { size, finish } = running.await?;
         let finish = move || {
             let answers: Answers = finish()?.into_iter().map(|answer| (task, answer)).collect();

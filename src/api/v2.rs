@@ -127,15 +127,14 @@ pub async fn infer(
     match target.task().map(Task::takes_images) {
         Some(takes_images) if !(takes_images && matches!(json_length, Ok(Some(0)))) => {
             let json_length = json_length?;
-            let decode =
-                move |body: Bytes| match takes_images && !strings::are_in(&body, json_length) {
-                    true => Ok(Err(body)),
-                    false => tasks::infer(&body, json_length, takes_images, note_id).map(Ok),
-                };
-            match exchange::decode(state, call, body, decode).await? {
-                Ok(exchange) => target.within_deadline(target.perform(exchange, None)).await,
-                Err(tensors) => infer_tensors(&target, tensors, Ok(json_length)).await,
+            let question = move |body: &Bytes| !takes_images || strings::are_in(body, json_length);
+            let (holds_strings, body) = exchange::look(state, call, body, question).await?;
+            if !holds_strings {
+                return infer_tensors(&target, body, Ok(json_length)).await;
             }
+            let decode = move |body| tasks::infer(&body, json_length, takes_images, note_id);
+            let exchange = exchange::decode(state, call, body, decode).await?;
+            target.within_deadline(target.perform(exchange, None)).await
         }
         None if target.model.kind.reads_bodies() => target.host_v2(body, json_length?).await,
         None if target.model.kind == Models::Decoder => {

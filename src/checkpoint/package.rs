@@ -7,10 +7,9 @@ use onig::Regex;
 use serde_json::Value;
 
 use crate::{
-    engine::Parameter,
     error::Failure,
     servable::Layout,
-    tensor::{Datatype, HostTensor, TensorSpec},
+    tensor::{Datatype, HostTensor, MAX_RANK, TensorSpec},
 };
 
 const COMPILED: &str = "data/aotinductor/";
@@ -177,11 +176,11 @@ fn read_inputs(source: &str) -> Option<Vec<Input>> {
                     ..=most.get(&axis).copied().unwrap_or(usize::MAX)
             }
         };
-        let sizes: Vec<_> = (0..axes.max().map_or(0, |last| last + 1)).map(size).collect();
+        let rank = axes.max().map_or(0, |last| last.saturating_add(1));
+        let sizes: Vec<_> = (rank <= MAX_RANK).then(|| (0..rank).map(size).collect())?;
         let plain = |axis: usize| {
             (axis + 1..sizes.len())
-                .map(|later| fixed.get(&later).copied())
-                .product::<Option<usize>>()
+                .try_fold(1_usize, |product, later| product.checked_mul(*fixed.get(&later)?))
         };
         let is_plain = strides
             .iter()
@@ -261,7 +260,11 @@ impl Package {
     }
 
     /// Each input is given as the parts of a batch.
-    pub fn check(&self, given: &[&[&HostTensor]], parameters: &[Parameter]) -> Result<(), String> {
+    pub fn check<'a>(
+        &self,
+        given: &[&[&HostTensor]],
+        names: impl Iterator<Item = &'a str>,
+    ) -> Result<(), String> {
         let shapes: Option<Vec<_>> =
             given.iter().map(|parts| HostTensor::joined_shape(parts)).collect();
         let shapes = shapes
@@ -273,7 +276,7 @@ impl Package {
                 input.read_axes.iter().map(|&axis| (axis, &input.sizes[axis], shape.get(axis)))
             })
             .collect();
-        for (((input, shape), parts), Parameter { name, .. }) in all().zip(given).zip(parameters) {
+        for (((input, shape), parts), name) in all().zip(given).zip(names) {
             if parts[0].datatype() != input.datatype || shape.len() != input.sizes.len() {
                 return Err(format!(
                     "input {name} must be {} with {} axes",

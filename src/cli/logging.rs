@@ -17,6 +17,11 @@ pub fn start(format: LogFormat, level: Level) {
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
     _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
+    // The message may quote a caller's text, and plain lines would break a JSON log.
+    std::panic::set_hook(Box::new(|panic| {
+        let place = panic.location().map(ToString::to_string);
+        tracing::error!(thread = std::thread::current().name(), place, "a thread panicked");
+    }));
 }
 
 /// The last words of a process that could not go on.

@@ -8,7 +8,9 @@ use tokio::{
 };
 
 use super::summary;
-use crate::{api::Server, config::Settings, error::Failure, health::Health, metrics::Metrics};
+use crate::{
+    api::Server, config::Settings, engine, error::Failure, health::Health, metrics::Metrics,
+};
 
 /// For the last refusals to reach their callers.
 const FLUSH_TIME: Duration = Duration::from_millis(500);
@@ -20,6 +22,13 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
     };
     let (mut terminate, mut interrupt) =
         (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+
+    let mut rehearsals = listen(SignalKind::user_defined2())?;
+    tokio::spawn(async move {
+        while rehearsals.recv().await.is_some() {
+            engine::rehearse_panic();
+        }
+    });
 
     let (metrics, health) = (Metrics::new(), Arc::new(Health::default()));
     let registry = tokio::select! {

@@ -19,15 +19,18 @@ impl Compression {
         body.starts_with(&[0x1f, 0x8b, 0x08]).then_some(Self::Gzip)
     }
 
-    /// `None` when the result would pass `limit` bytes.
-    pub fn expand(self, body: &[u8], limit: usize) -> Result<Option<Bytes>> {
-        let (name, decoder): (_, Box<dyn Read>) = match self {
+    /// `allow` hears of each size that the result reaches, and may refuse it.
+    pub fn expand(self, body: &[u8], allow: impl Fn(usize) -> Result<()>) -> Result<Bytes> {
+        const STEP: u64 = 1 << 20;
+        let (name, mut decoder): (_, Box<dyn Read>) = match self {
             Self::Gzip => ("gzip", Box::new(MultiGzDecoder::new(body))),
             Self::Deflate => ("deflate", Box::new(ZlibDecoder::new(body))),
         };
+        let invalid = |error| Error::bad_input(format!("the body is not valid {name}: {error}"));
         let mut expanded = Vec::new();
-        let read = decoder.take((limit as u64).saturating_add(1)).read_to_end(&mut expanded);
-        read.map_err(|error| Error::bad_input(format!("the body is not valid {name}: {error}")))?;
-        Ok((expanded.len() <= limit).then(|| expanded.into()))
+        while (&mut decoder).take(STEP).read_to_end(&mut expanded).map_err(invalid)? > 0 {
+            allow(expanded.len())?;
+        }
+        Ok(expanded.into())
     }
 }

@@ -54,8 +54,12 @@ pub fn from_base64(text: &[u8]) -> Result<Bytes> {
         .map_err(|_| Error::bad_input("an image is expected, and this text is not base64"))
 }
 
-/// Turned upright, as its EXIF data asks.
-pub fn decode(file: &[u8], max_pixels: &Limit<usize>) -> Result<DynamicImage> {
+fn damaged(error: ImageError) -> Error {
+    Error::bad_input(format!("the image cannot be decoded: {}", shortened(&error.to_string(), 200)))
+}
+
+/// Reads only its header.
+fn open(file: &[u8], max_pixels: &Limit<usize>) -> Result<(ImageFormat, impl ImageDecoder)> {
     let format = match image::guess_format(file) {
         Ok(format) if FORMATS.contains(&format) => format,
         Ok(other) => {
@@ -64,13 +68,7 @@ pub fn decode(file: &[u8], max_pixels: &Limit<usize>) -> Result<DynamicImage> {
         }
         Err(_) => return Err(Error::bad_input("this is not a JPEG, PNG or WebP image")),
     };
-    let damaged = |error: ImageError| {
-        Error::bad_input(format!(
-            "the image cannot be decoded: {}",
-            shortened(&error.to_string(), 200)
-        ))
-    };
-    let mut decoder =
+    let decoder =
         ImageReader::with_format(Cursor::new(file), format).into_decoder().map_err(damaged)?;
     let (width, height) = decoder.dimensions();
     if u64::from(width) * u64::from(height) > max_pixels.value as u64 {
@@ -79,6 +77,18 @@ pub fn decode(file: &[u8], max_pixels: &Limit<usize>) -> Result<DynamicImage> {
             format!("the image has {width}×{height} pixels, and the limit is {max_pixels}"),
         ));
     }
+    Ok((format, decoder))
+}
+
+/// The bytes of its pixels.
+pub fn decoded_size(file: &[u8], max_pixels: &Limit<usize>) -> Result<usize> {
+    Ok(open(file, max_pixels)?.1.total_bytes() as usize)
+}
+
+/// Turned upright, as its EXIF data asks.
+pub fn decode(file: &[u8], max_pixels: &Limit<usize>) -> Result<DynamicImage> {
+    let (format, mut decoder) = open(file, max_pixels)?;
+    let (width, height) = decoder.dimensions();
     // The decoder would paint the rest grey.
     if width == 0 || height == 0 || (format == ImageFormat::Jpeg && !is_whole_jpeg(file)) {
         return Err(Error::bad_input("the image is cut short"));

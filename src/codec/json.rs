@@ -268,6 +268,7 @@ fn invalid(error: serde_json::Error, text: &str) -> Error {
     // A record's own line is named by whoever reads the records.
     let cause =
         if text.contains('\n') { cause } else { cause.replace(" at line 1 column", " at column") };
+    let cause = cause.replace("recursion limit exceeded", "values nest at most 128 deep");
     let line = text.split('\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
     let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
     let is_non_finite = rest.starts_with("NaN") || rest.starts_with("Infinity");

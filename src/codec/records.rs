@@ -10,6 +10,7 @@ use super::{
     columns::{Columns, Expected},
     csv,
     json::parse,
+    numbers::is_number,
 };
 use crate::error::{Error, Result};
 
@@ -253,9 +254,12 @@ pub(super) fn unquoted(cell: &str) -> String {
     inner.map_or_else(|| cell.to_owned(), |inner| inner.replace("\"\"", "\""))
 }
 
-/// Text as one cell on one line: a line's end becomes `\n`, and so a backslash is doubled.
+/// Text as one cell on one line: a line's end becomes `\n`, and so a backslash is doubled. One is
+/// also put before what a spreadsheet would run as a formula.
 pub fn cell(text: &str) -> String {
     let text = text.replace('\\', r"\\").replace('\n', r"\n").replace('\r', r"\r");
+    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@']) && !is_number(text.trim());
+    let text = if is_formula { format!("\\{text}") } else { text };
     match text.is_empty() || text.contains([',', '"']) || text.trim() != text {
         true => in_quotes(&text),
         false => text,

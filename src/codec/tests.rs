@@ -59,6 +59,8 @@ fn tensors() -> impl Strategy<Value = HostTensor> {
 }
 
 proptest! {
+    #![proptest_config(crate::seeded(256))]
+
     #[test]
     fn every_format_keeps_every_value(tensor in tensors()) {
         let response = Response { layout: Arc::new(Layout::Tensor(0)), tensors: vec![tensor.clone()] };

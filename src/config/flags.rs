@@ -1,9 +1,12 @@
 //! The command line.
 
+use std::io::Write;
+
 use clap::{Arg, ArgAction, ArgMatches};
+use clap_complete::Shell;
 
 use super::{
-    Layers,
+    Layers, reference,
     table::{SETTINGS, Setting},
     values,
 };
@@ -48,31 +51,26 @@ const KSERVE_FLAGS: [&str; 18] = [
 /// Prints the help, or a usage error, and exits if that is what the arguments come to.
 pub fn parse_arguments(arguments: impl Iterator<Item = String>) -> (Command, Layers) {
     let mut arguments: Vec<String> = arguments.map(with_hyphens).collect();
-    let first = arguments.get(1).map(String::as_str);
-    if !matches!(
-        first,
-        Some("serve" | "check" | "transform" | "help" | "-h" | "--help" | "-V" | "--version")
-    ) {
+    let mut berth = command_line();
+    let is_command = |first: &String| {
+        berth.find_subcommand(first).is_some()
+            || ["help", "-h", "--help", "-V", "--version"].contains(&first.as_str())
+    };
+    if !arguments.get(1).is_some_and(is_command) {
         arguments.insert(arguments.len().min(1), "serve".into());
     }
-    let matches = clap::Command::new("berth")
-        .version(env!("CARGO_PKG_VERSION"))
-        .about(env!("CARGO_PKG_DESCRIPTION"))
-        .after_help("`berth help serve` lists the settings.")
-        .subcommand(subcommand("serve", "Serve a model (the default command)"))
-        .subcommand(subcommand("check", "Load and probe a model, then print what was found"))
-        .subcommand(subcommand("transform", "Answer files of records, without a server").args(
-            TRANSFORM_FLAGS.map(|(name, placeholder, help)| {
-                Arg::new(name)
-                    .long(name)
-                    .value_name(placeholder)
-                    .help(help)
-                    .help_heading("The job")
-                    .required(!name.ends_with("format"))
-            }),
-        ))
-        .get_matches_from(arguments);
-    match matches.subcommand() {
+    match berth.clone().get_matches_from(arguments).subcommand() {
+        Some(("completions", matches)) => {
+            let (shell, mut script) = (matches.get_one::<Shell>("SHELL"), Vec::new());
+            clap_complete::generate(
+                *shell.unwrap_or(&Shell::Bash),
+                &mut berth,
+                "berth",
+                &mut script,
+            );
+            print_and_exit(&script)
+        }
+        Some(("flags", _)) => print_and_exit(reference::markdown().as_bytes()),
         Some(("check", matches)) => (Command::Check, collect(matches)),
         Some(("transform", matches)) => {
             let mut layers = collect(matches);
@@ -87,6 +85,29 @@ pub fn parse_arguments(arguments: impl Iterator<Item = String>) -> (Command, Lay
         }
         other => (Command::Serve, other.map_or_else(Layers::new, |(_, matches)| collect(matches))),
     }
+}
+
+fn print_and_exit(text: &[u8]) -> ! {
+    std::process::exit(std::io::stdout().write_all(text).is_err().into())
+}
+
+fn command_line() -> clap::Command {
+    let job = TRANSFORM_FLAGS.map(|(name, placeholder, help)| {
+        let flag = Arg::new(name).long(name).value_name(placeholder).help(help);
+        flag.help_heading("The job").required(!name.ends_with("format"))
+    });
+    let shell = Arg::new("SHELL").required(true).value_parser(clap::value_parser!(Shell));
+    clap::Command::new("berth")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(env!("CARGO_PKG_DESCRIPTION"))
+        .after_help("`berth help serve` lists the settings.")
+        .subcommand(subcommand("serve", "Serve a model (the default command)"))
+        .subcommand(subcommand("check", "Load and probe a model, then print what was found"))
+        .subcommand(subcommand("transform", "Answer files of records, without a server").args(job))
+        .subcommand(
+            clap::Command::new("completions").about("Print a shell's completions").arg(shell),
+        )
+        .subcommand(clap::Command::new("flags").about("Print every setting, as Markdown"))
 }
 
 fn with_hyphens(argument: String) -> String {

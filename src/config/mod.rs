@@ -8,6 +8,7 @@ mod layers;
 mod model_file;
 mod python;
 mod records;
+mod reference;
 mod table;
 mod text_models;
 pub mod torchserve;
@@ -41,6 +42,9 @@ pub struct Settings {
     pub http_port: u16,
     pub grpc_port: Option<u16>,
     pub max_request_size: Limit<Size>,
+    pub request_memory: Option<Size>,
+    pub max_connections: Limit<usize>,
+    pub stall_timeout: Duration,
     pub default_accept: Option<Format>,
     pub shutdown_delay: Duration,
     pub shutdown_timeout: Duration,
@@ -134,6 +138,9 @@ impl Settings {
             grpc_port: layers.required("grpc-port", values::port_or_off)?,
             multi_model: layers.required("multi-model", values::boolean)?,
             max_request_size: layers.limit("max-request-size", values::size)?,
+            request_memory: layers.optional("request-memory", values::size)?,
+            max_connections: layers.limit("max-connections", values::count)?,
+            stall_timeout: layers.required("stall-timeout", values::timeout)?,
             default_accept: layers.optional("default-accept", values::format)?,
             shutdown_delay: layers.required("shutdown-delay", values::duration)?,
             shutdown_timeout: layers.required("shutdown-timeout", values::duration)?,

@@ -49,7 +49,8 @@ impl CompiledModule {
 
     fn call(&self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
         let parts: Vec<_> = arguments.iter().map(|argument| &argument.parts[..]).collect();
-        self.package.check(&parts, &self.facts.parameters).map_err(Fault::BadInput)?;
+        let names = self.facts.parameters.iter().map(|parameter| parameter.name.as_str());
+        self.package.check(&parts, names).map_err(Fault::BadInput)?;
         let (mut inputs, mut values) = (Vec::new(), 0);
         for (parts, input) in parts.iter().zip(&self.package.inputs) {
             let plain = transfer::to_torch(parts)?.f_to_device(device::to_tch(self.device))?;

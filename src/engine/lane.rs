@@ -155,3 +155,41 @@ fn run(pending: &mpsc::Receiver<Box<dyn Task>>, has_rung: &AtomicBool) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Rings its own bell and then parks, as a step does that waits on a channel while a request comes.
+    struct Interrupted {
+        bell: Bell,
+        steps: usize,
+        done: mpsc::Sender<()>,
+    }
+
+    impl Task for Interrupted {
+        fn step(&mut self) -> Step {
+            self.steps += 1;
+            if self.steps == 5 {
+                self.done.send(()).unwrap();
+                return Step::Finished;
+            }
+            self.bell.ring();
+            thread::park();
+            Step::Idle(None)
+        }
+    }
+
+    #[test]
+    fn a_wake_up_during_a_step_is_not_lost() {
+        let ((arrivals, pending), (done, finished)) = (mpsc::channel(), mpsc::channel());
+        let has_rung = Arc::new(AtomicBool::new(false));
+        thread::spawn(move || {
+            let bell = Bell { thread: thread::current(), has_rung: has_rung.clone() };
+            arrivals.send(Box::new(Interrupted { bell, steps: 0, done }) as Box<dyn Task>).unwrap();
+            drop(arrivals);
+            run(&pending, &has_rung);
+        });
+        finished.recv_timeout(Duration::from_secs(30)).unwrap();
+    }
+}

@@ -15,6 +15,7 @@ mod layer;
 mod lora;
 mod matrix;
 mod peers;
+mod rehearsal;
 mod script;
 mod segments;
 mod shim;
@@ -30,6 +31,7 @@ pub use fault::Fault;
 pub use heap::return_memory;
 pub use lane::{Lane, Step, Task};
 pub use matrix::Precision;
+pub use rehearsal::rehearse_panic;
 pub use script::{Argument, Container, Module, Parameter, ScriptFacts, ScriptModule, Slot};
 pub use weights::{Adaptable, Changes, Weights};
 

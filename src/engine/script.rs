@@ -234,6 +234,7 @@ impl Module for ScriptModule {
     }
 
     fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
+        super::rehearsal::panic_if_due();
         self.check_indices(arguments)?;
         self.call(arguments).map_err(|fault| device::diagnose(self.device, fault))
     }

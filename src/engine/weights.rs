@@ -83,6 +83,7 @@ impl Weights {
         tokens: usize,
         pass: impl FnOnce() -> layer::Result<T>,
     ) -> Result<T, Fault> {
+        super::rehearsal::panic_if_due();
         let _mode = shim::InferenceMode::enter();
         shim::berth_use_threads(if tokens * self.count < SMALL_PASS {
             1

@@ -2,11 +2,11 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::Model;
+use super::{Model, locate::server_source};
 use crate::{
     config::Settings,
     error::{Error, Kind, Result, quoted},
-    store::local_path,
+    store::{archive_names, local_path},
 };
 
 pub fn may_manage_models(settings: &Settings) -> Result<()> {
@@ -26,6 +26,13 @@ fn check_switch(is_on: bool, things: &str) -> Result<()> {
 
 pub fn confine_model_source(source: &str, settings: &Settings) -> Result<String> {
     confine(source, settings, std::iter::empty())
+}
+
+/// An entry that has appeared in the server's source since the start may be a link out of it.
+pub(super) fn confine_entry(name: &str, settings: &Settings) -> Result<()> {
+    let Some(source) = server_source(settings) else { return Ok(()) };
+    let confine = |entry| confine_model_source(&format!("{source}/{entry}"), settings).map(drop);
+    archive_names(name).chain([name.to_owned()]).try_for_each(confine)
 }
 
 pub fn confine_adapter_source(source: &str, settings: &Settings, model: &Model) -> Result<String> {

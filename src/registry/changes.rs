@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
 use super::{
-    Model, Registry,
+    Model, Registry, access,
     discover::Found,
     load::{Wanted, blocking, within},
     locate::{self, Origin},
@@ -156,6 +156,7 @@ impl Registry {
         match remembered {
             Some(origin) => Ok(origin),
             None if self.repository().await?.contains(name) => {
+                access::confine_entry(name, &self.loader.settings)?;
                 Ok(Origin { entry: Some(name.to_owned()), ..Origin::default() })
             }
             None => Err(Error::new(

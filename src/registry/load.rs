@@ -59,7 +59,7 @@ pub struct Loader {
     pub store: Store,
     metrics: Metrics,
     health: Arc<Health>,
-    budget: Budget,
+    pub budget: Budget,
     lanes: Lanes,
 }
 

@@ -20,6 +20,9 @@ const GPU_OVERHEAD: u64 = 512 << 20;
 /// The rest of the spare memory is for activations and for requests in flight.
 const PLANNED_PERCENT: u64 = 80;
 const LEAST_LATE_CACHE: u64 = 64 << 20;
+const LEAST_FOR_REQUESTS: u64 = 64 << 20;
+/// Where the size of the memory cannot be read.
+const USUAL_FOR_REQUESTS: u64 = 1 << 30;
 
 /// What one replica or shard asks for.
 pub struct Demand {
@@ -144,6 +147,14 @@ impl Budget {
             Lease { accounts: self.accounts.clone(), share, _alive }
         };
         Ok(demands.into_iter().map(lease).collect())
+    }
+
+    /// Half of what no model has been promised. Activations and replies need the rest.
+    pub fn for_requests(&self) -> Size {
+        let leased = self.accounts.lock().get(&Device::Cpu).map_or(0, |account| account.leased);
+        let used = (leased + CPU_OVERHEAD).max(resident_memory().map_or(0, |size| size.0));
+        let left = host_capacity(self.limit).map(|capacity| capacity.saturating_sub(used));
+        Size(left.map_or(USUAL_FOR_REQUESTS, |left| (left / 2).max(LEAST_FOR_REQUESTS)))
     }
 
     fn capacity(&self, device: Device) -> Option<u64> {

@@ -28,7 +28,7 @@ use parking_lot::RwLock;
 pub use start::load_all;
 
 use crate::{
-    config::{ModelSettings, Models},
+    config::{ModelSettings, Models, Settings, Size},
     error::{Error, Kind, Result, listed, quoted, some_of},
     metrics::ModelMetrics,
     servable::Servable,
@@ -91,6 +91,10 @@ impl Registry {
             loader,
             changes: changes::Changes::new(),
         })
+    }
+
+    pub fn request_memory(&self, settings: &Settings) -> Size {
+        settings.request_memory.unwrap_or_else(|| self.loader.budget.for_requests())
     }
 
     pub fn names(&self) -> Vec<String> {

@@ -10,6 +10,8 @@ fn history(adapter: u64, tokens: &[u32]) -> (u64, Vec<u32>) {
 }
 
 proptest! {
+    #![proptest_config(crate::seeded(256))]
+
     #[test]
     fn each_sequence_reads_only_its_own_history_and_finishes(
         jobs in prop::collection::vec((1..60_usize, 0..3_u32, 0..2_u64, 1..30_usize, any::<bool>(), 0..40_usize), 1..16),

@@ -71,6 +71,8 @@ fn a_full_queue_refuses_until_its_requests_expire() {
 }
 
 proptest! {
+    #![proptest_config(crate::seeded(256))]
+
     #[test]
     fn each_wanted_request_runs_once_within_the_limits(
         shapes in prop::collection::vec((1..12_usize, 0..4_u8, any::<bool>()), 0..64)

@@ -20,7 +20,8 @@ NO_METADATA = ["--env", "AWS_EC2_METADATA_DISABLED=true"]
 
 
 def docker(*arguments, check=True):
-    result = subprocess.run(["docker", *map(str, arguments)], capture_output=True, text=True)
+    command = ["docker", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=150)
     assert result.returncode == 0 or not check, result.stderr
     return result
 

@@ -219,3 +219,8 @@ def rows(count, *shape, seed=0):
 def assert_close(actual, wanted, tolerance=1e-5):
     assert np.shape(actual) == np.shape(wanted)
     np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance)
+
+
+def tiny_vision_model():
+    layers = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return torch.jit.trace(layers.eval(), torch.zeros(1, 3, 224, 224))

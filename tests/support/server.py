@@ -169,6 +169,10 @@ class Process:
     def warnings(self, words=""):
         return [event for event in self.events(words) if event["level"] == "WARN"]
 
+    def megabytes(self, field="VmRSS"):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1024
+
     def wait(self):
         return self.process.wait(timeout=90)
 

@@ -18,15 +18,18 @@ use tonic::{
     service::Routes,
 };
 
+use super::message;
 use crate::{
     api::{
         Shared, State, body,
         call::{self, Call},
+        connections::Connection,
         errors::Protocol,
     },
     error::{Error, Kind, quoted, shortened},
 };
 
+const INFERENCE: &str = "/inference.GRPCInferenceService/";
 /// A status travels in a header, and clients refuse long ones.
 const MAX_MESSAGE: usize = 600;
 
@@ -49,15 +52,24 @@ impl Service<Request<Body>> for Gate {
         let header = |name: &str| request.headers().get(name).map(HeaderValue::as_bytes);
         let (state, uri) = (self.state.clone(), request.uri().clone());
         let (call, is_health) =
-            (Arc::new(Call::new(Protocol::Grpc, header)), is_health(uri.path()));
-        let access =
-            if is_health { Ok(()) } else { call::check_key(&state, header("authorization")) };
+            (Arc::new(Call::new(&state, Protocol::Grpc, header)), is_health(uri.path()));
+        let seat = request.extensions().get::<Arc<Connection>>().map_or(Ok(()), |own| own.check());
+        let access = match is_health {
+            true => Ok(()),
+            false => seat.and_then(|()| call::check_key(&state, header("authorization"))),
+        };
         request.extensions_mut().insert(call.clone());
-        let answer = access.map(|()| self.routes.call(request));
+        let mut routes = self.routes.clone();
         let mut unanswered = Unanswered((!is_health).then(|| (call.clone(), state.clone())));
         Box::pin(async move {
-            let (mut response, error) = match answer {
-                Ok(answer) => failure_in(answer.await?, uri.path(), &state),
+            let admitted = match access {
+                Ok(()) if uri.path().starts_with(INFERENCE) => {
+                    message::admit(&state, &call, request).await
+                }
+                access => access.map(|()| request),
+            };
+            let (mut response, error) = match admitted {
+                Ok(request) => failure_in(routes.call(request).await?, uri.path(), &state),
                 Err(error) => (Status::from(error.clone()).into_http(), Some(error)),
             };
             if unanswered.0.take().is_some() {
@@ -88,7 +100,7 @@ impl Drop for Unanswered {
 }
 
 fn is_health(path: &str) -> bool {
-    let own = path.strip_prefix("/inference.GRPCInferenceService/");
+    let own = path.strip_prefix(INFERENCE);
     path.starts_with("/grpc.health.v1.Health/")
         || matches!(own, Some("ServerLive" | "ServerReady" | "ModelReady"))
 }

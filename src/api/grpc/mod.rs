@@ -1,7 +1,10 @@
 //! KServe's v2 protocol over gRPC, with the standard health and reflection services.
 
+mod cost;
 mod gate;
+mod message;
 mod service;
+mod socket;
 mod tensors;
 
 #[allow(clippy::enum_variant_names)]
@@ -11,9 +14,9 @@ mod proto {
     pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("inference");
 }
 
-use std::{io, net::SocketAddr};
+use std::{future::ready, io, net::SocketAddr, sync::Arc};
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use proto::grpc_inference_service_server::{GrpcInferenceServiceServer, SERVICE_NAME};
 use tokio::{sync::oneshot, task::JoinHandle};
 use tonic::{
@@ -23,7 +26,7 @@ use tonic::{
 };
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use super::{MAX_IO_THREADS, Shared, cores};
+use super::{MAX_IO_THREADS, Shared, connections::Connections, cores};
 
 /// The services whose health can be asked for. The empty name is the whole server's.
 const SERVICES: [&str; 2] = ["", SERVICE_NAME];
@@ -40,7 +43,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start(state: Shared, port: u16) -> io::Result<Self> {
+    pub fn start(state: Shared, connections: Arc<Connections>, port: u16) -> io::Result<Self> {
         let listener = std::net::TcpListener::bind((state.settings.host.as_str(), port))?;
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
@@ -55,7 +58,8 @@ impl Server {
         let _entered = runtime.enter();
 
         let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?)
-            .with_nodelay(Some(true));
+            .with_nodelay(Some(true))
+            .try_filter_map(move |stream| ready(Ok(socket::Socket::new(stream, &connections))));
         let (close, closed) = oneshot::channel();
         // tonic would keep the port open while it drains, but this drops it.
         let incoming = stream::unfold(incoming.take_until(closed), async |mut open| {

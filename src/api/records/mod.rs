@@ -19,6 +19,7 @@ use super::{
     body::Source,
     exchange,
     media::{Accept, ContentType},
+    memory::Reading,
     target::Target,
 };
 use crate::{
@@ -109,11 +110,10 @@ impl Job {
         let (format, model) = (self.format, self.target.model.clone());
         let split =
             move |body: Bytes| Self::split(&body, 0, &model, &Layout::new(format, has_header));
-        self.reply(
-            exchange::decode(&self.target.state, &self.target.call, body, split).await?,
-            chosen,
-        )
-        .await
+        let Target { state, call, model, .. } = &self.target;
+        let reading =
+            if model.kind == Models::Tensors { Reading::Records } else { Reading::Values };
+        self.reply(exchange::decode_as(reading, state, call, body, split).await?, chosen).await
     }
 
     pub async fn reply(

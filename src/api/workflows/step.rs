@@ -62,7 +62,7 @@ impl Target {
         // The workflow itself is there, so this is no 404.
         let model = self.state.registry.get(&step.model, step.version.as_deref());
         let model = model.map_err(|error| Error { kind: Kind::Unavailable, ..error })?;
-        let call = Arc::new(self.call.for_step());
+        let call = Arc::new(self.call.for_step(&self.state));
         let mut member = Target::new(self.state.clone(), call, (model, adapter));
         member.message = self.message.clone();
         if is_member {

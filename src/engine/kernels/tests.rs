@@ -1,7 +1,7 @@
 //! Every kernel against libtorch, over odd shapes, on each instruction set that is here and on
 //! plain code with the widths of the others.
 
-use proptest::{prelude::*, test_runner::RngSeed};
+use proptest::prelude::*;
 use tch::{Device, Kind, Tensor};
 
 use super::*;
@@ -42,7 +42,7 @@ fn product(weights: &Packed, x: &Tensor, bias: Option<&Tensor>) -> Tensor {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(crate::seeded(96))]
 
     #[test]
     fn products(

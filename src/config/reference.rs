@@ -1,0 +1,49 @@
+//! The manual's page of flags, made from the table of settings.
+
+use super::{
+    Models,
+    table::{SETTINGS, Setting},
+};
+use crate::error::listed;
+
+const KINDS: [(Models, &str); 5] = [
+    (Models::Tensors, "tensors"),
+    (Models::Decoder, "generators"),
+    (Models::Encoder, "encoders"),
+    (Models::Python, "Python"),
+    (Models::Workflow, "workflows"),
+];
+
+pub fn markdown() -> String {
+    let rows = |in_model_file: bool| -> String {
+        SETTINGS.iter().filter(|setting| setting.in_model_file == in_model_file).map(row).collect()
+    };
+    format!(
+        "# Flags\n\n\
+         `make flags` writes this page from `src/config/table.rs`. [Settings](settings.md) says how\n\
+         flags, variables and files combine.\n\n\
+         ## For the server\n\n| Flag | Default | Meaning |\n|---|---|---|\n{}\n\
+         ## For each model\n\nThese are also keys of `berth.toml`, written with `_`.\n\n\
+         | Flag | Default | Meaning | Models |\n|---|---|---|---|\n{}",
+        rows(false),
+        rows(true)
+    )
+}
+
+fn row(setting: &Setting) -> String {
+    let (meaning, described) = setting.help.split_once(" [default: ").unwrap_or((setting.help, ""));
+    let default = setting.default.map(|default| format!("`{default}`"));
+    let value = setting.placeholder.map(|value| format!(" {}", value.replace('|', "\\|")));
+    let kinds = KINDS.iter().filter(|(kind, _)| setting.applies_to.contains(kind));
+    let models = match setting.applies_to.len() {
+        _ if !setting.in_model_file => String::new(),
+        count if count == KINDS.len() => " all |".to_owned(),
+        _ => format!(" {} |", listed(kinds.map(|(_, name)| name))),
+    };
+    format!(
+        "| `--{}{}` | {} | {meaning} |{models}\n",
+        setting.name,
+        value.unwrap_or_default(),
+        default.as_deref().unwrap_or(described.trim_end_matches(']')),
+    )
+}
