@@ -15,6 +15,11 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="a skip for a GPU fails")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Every process must give a test the same name, and gzip's bytes hold the time."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """One process makes the images, and each file's tests share their fixtures."""

@@ -44,7 +44,7 @@ def test_no_name_or_source_leaves_the_repository(berth, tmp_path):
         for prefix in ("", "file://"):
             body = {"model_name": "x", "url": f"{prefix}{tmp_path}/repository/{source}"}
             assert_refused(server.post("/models", json=body), 403, "--allow-source")
-    assert answer(server.get("/v1/models"))["models"] == ["inside"]
+    assert answer(server.get("/v1/models"))["models"] == ["model"]
 
 
 @pytest.mark.parametrize("form", ["json", "text"])

@@ -57,9 +57,8 @@ def test_cargo_install(serves_from, tmp_path):
     run("git", "clone", ROOT, tmp_path / "clone")
     install = ["cargo", "install", "--locked", "--git", f"file://{tmp_path}/clone", "berth"]
     install += ["--root", tmp_path / "root"]
-    run(*install, cwd=tmp_path, env=os.environ | {"CARGO_TARGET_DIR": str(tmp_path / "target")})
-    for folder in ("clone", "target"):
-        shutil.rmtree(tmp_path / folder)
+    run(*install, cwd=tmp_path)
+    shutil.rmtree(tmp_path / "clone")
     assert str(ROOT) not in serves_from(tmp_path / "root/bin/berth")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import json
+import queue
 import socket
 import time
 from functools import partial
@@ -47,7 +48,7 @@ def capped(image, start, tmp_path):
     )
     decoders.save(tmp_path / "m/writer")
     encoders.save(tmp_path / "m/mood", encoders.model())
-    write(tmp_path / "m/both", {"berth.toml": "steps = [{ name = 'id' }]"})
+    write(tmp_path / "m/both", {"berth.toml": "steps = [{ name = 'mood' }]"})
     limits = ["--memory=1g", "--memory-swap=1g", "--publish=127.0.0.1::8081"]
     volume = f"--volume={tmp_path}/m:/mnt/models:ro"
     caches = ["--kv-cache-size=16MB", "--adapter-memory=16MB"]
@@ -121,14 +122,30 @@ def test_large_requests_at_once_are_answered_or_refused(capped):
 
 
 def test_a_reply_that_is_never_read_is_cut_off_and_its_room_returned(berth):
-    server = berth.model("id", f"{MEMORY}=64MB", "--stall-timeout=2s")
+    server = berth.model("id", f"{MEMORY}=64MB", "--stall-timeout=3s", "--grpc-port=0")
     body = npy(np.full([4, MB], 0.1, "f4"))
     with wire.connect(server) as deaf:
         deaf.sendall(wire.head("/invocations", len(body), {"Content-Type": NPY}) + body)
         deaf.recv(1, socket.MSG_PEEK)
         assert_refused(server.invoke([[1]]), 503, MEMORY)
-        assert server.get("/ping").ok
+        with triton.InferenceServerClient(grpc_address(server)) as client:
+            assert server.get("/ping").ok and client.is_server_live()
         wait_until(lambda: time.sleep(0.1) or server.invoke([[1]]).ok)
+
+
+def test_a_requests_own_images_take_turns(berth, tmp_path):
+    folder = models.save(models.tiny_vision_model(), tmp_path / "m", "image_resize = 256")
+    server, file = berth.serve(folder, f"{MEMORY}=32MB"), blank_png(2000)
+    assert len(answer(server.post("/invocations", files=[("image", ("a.png", file))] * 8))) == 8
+    assert_refused(server.invoke(blank_png(3000), "image/png"), 413, MEMORY)
+
+
+def test_a_stream_that_is_not_served_is_refused_at_once(shared):
+    with grpc.insecure_channel(grpc_address(shared("id"))) as channel:
+        call = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+        messages_to_come = queue.Queue()
+        assert call(iter(messages_to_come.get, None), 20).code() == grpc.StatusCode.UNIMPLEMENTED
+        messages_to_come.put(None)
 
 
 def test_a_stated_length_holds_no_room(berth):

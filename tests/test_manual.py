@@ -30,7 +30,7 @@ def files(tmp_path_factory, s3_endpoint):
     folder = tmp_path_factory.mktemp("manual")
     shutil.copytree(ROOT / "examples/iris", folder / "my-model")
     decoders.save(folder / "llama"), decoders.save_adapter(folder / "finetuned")
-    models.save(models.tiny_vision_model(), folder / "resnet")
+    models.save(models.tiny_vision_model(), folder / "resnet", "image_resize = 256")
     (folder / "resnet/index_to_name.json").write_text(json.dumps(dict(enumerate("abcd"))))
     Image.new("RGB", (300, 200)).save(folder / "cat.jpg")
     (bucket := s3.connect(s3_endpoint)).create_bucket(Bucket="bucket")
@@ -41,7 +41,7 @@ def files(tmp_path_factory, s3_endpoint):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("page", filter(commands_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(commands_of, PAGES)], ids=lambda page: page.name)
 def test_the_commands_run(berth, files, s3_endpoint, monkeypatch, page):
     monkeypatch.chdir(files)
     usual = os.environ | s3.CREDENTIALS | {"AWS_ENDPOINT_URL": s3_endpoint}

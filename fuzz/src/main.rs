@@ -28,7 +28,7 @@ mod pickle;
 mod servable;
 #[path = "../../src/task.rs"]
 mod task;
-#[path = "../../src/tensor.rs"]
+#[path = "../../src/tensor/mod.rs"]
 mod tensor;
 #[path = "../../src/text.rs"]
 mod text;

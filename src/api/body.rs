@@ -73,7 +73,7 @@ pub async fn collect(
     call: &Call,
 ) -> Result<Bytes> {
     let limit = &state.settings.max_request_size;
-    check_size("the body", stated, limit)?;
+    check_size("the body", stated.saturating_sub(framing), limit)?;
     call.room.check(stated)?;
     let (mut chunks, mut bytes) = (pin!(chunks), Vec::with_capacity(stated.min(MAX_RESERVATION)));
     while let Some(chunk) = chunks.next().await {

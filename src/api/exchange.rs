@@ -1,9 +1,6 @@
 //! The path that every request with tensors takes, whatever its dialect: read, decode, infer, encode.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use actix_web::{HttpRequest, web};
 
@@ -152,14 +149,12 @@ pub async fn decode_as<T: Send + 'static>(
     body: impl Source,
     decode: impl FnOnce(Bytes) -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let work = async {
-        let body = body.read(state, call, false).await?;
-        let started = Instant::now();
-        let decoded = state.pool.admit(body.size(), move || decode(body.open(reading)?)).await;
-        call.model.get().into_iter().for_each(|model| model.metrics.decode.record_since(started));
-        decoded
+    let model = call.model.get().cloned();
+    let timed = move |body| match model {
+        Some(model) => model.metrics.decode.time(|| decode(body)),
+        None => decode(body),
     };
-    within_longest(state, call, work).await
+    read_and(reading, state, call, body, timed).await
 }
 
 /// Reads a whole body that may hold tensors, and asks one question of it.
@@ -169,13 +164,23 @@ pub async fn look(
     body: impl Source,
     question: impl FnOnce(&Bytes) -> bool + Send + 'static,
 ) -> Result<(bool, Bytes)> {
-    let work = async {
+    read_and(Reading::Tensors, state, call, body, |body| Ok((question(&body), body))).await
+}
+
+async fn read_and<T: Send + 'static>(
+    reading: Reading,
+    state: &State,
+    call: &Call,
+    body: impl Source,
+    work: impl FnOnce(Bytes) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let read = async {
         let body = body.read(state, call, false).await?;
-        let size = body.size();
-        let ask = || body.open(Reading::Tensors).map(|bytes| (question(&bytes), bytes));
-        state.pool.admit(size, ask).await
+        // The room goes with the work, which runs on even if its caller leaves.
+        let (size, room) = (body.size(), call.room.clone());
+        state.pool.admit(size, move || (body.open(reading).and_then(work), room).0).await
     };
-    within_longest(state, call, work).await
+    within_longest(state, call, read).await
 }
 
 /// The fields of a JSON body that may be empty, over those of the query.

@@ -6,6 +6,8 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
+use bytes::Bytes;
+
 use crate::{
     config::Size,
     error::{Error, Kind, Result},
@@ -23,12 +25,12 @@ pub struct Room {
 }
 
 /// What a body is read into.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reading {
     Tensors,
-    /// Tensors, with a record for each line.
+    /// A record for each line, whose cells become no JSON values.
     Records,
-    /// JSON values, or records of text.
+    /// JSON values, and maybe a record for each line.
     Values,
 }
 
@@ -39,6 +41,22 @@ impl Memory {
 
     pub fn room(self: &Arc<Self>) -> Room {
         Room { memory: self.clone(), size: AtomicUsize::new(0) }
+    }
+
+    /// A reply is never refused, but keeps other requests out until the last of it is dropped.
+    pub fn holding(self: &Arc<Self>, reply: Bytes) -> Bytes {
+        struct Held {
+            reply: Bytes,
+            _room: Room,
+        }
+        impl AsRef<[u8]> for Held {
+            fn as_ref(&self) -> &[u8] {
+                &self.reply
+            }
+        }
+        self.held.fetch_add(reply.len(), Relaxed);
+        let _room = Room { memory: self.clone(), size: reply.len().into() };
+        Bytes::from_owner(Held { reply, _room })
     }
 
     fn refusal(&self, needed: usize) -> Error {
@@ -65,26 +83,28 @@ impl Room {
     }
 
     pub fn grow_to(&self, size: usize) -> Result<()> {
+        self.take_up_to(size).then_some(()).ok_or_else(|| self.memory.refusal(size))
+    }
+
+    /// More room for the same request, which goes back sooner.
+    pub fn annex(&self, size: usize) -> Result<Self> {
+        let annex = self.memory.room();
+        let refusal = || self.memory.refusal(size + self.size.load(Relaxed));
+        annex.take_up_to(size).then_some(annex).ok_or_else(refusal)
+    }
+
+    fn take_up_to(&self, size: usize) -> bool {
         let (more, memory) = (size.saturating_sub(self.size.load(Relaxed)), &self.memory);
-        if more > 0 {
-            let take = |held: usize| held.checked_add(more).filter(|&sum| sum <= memory.limit);
-            memory.held.fetch_update(Relaxed, Relaxed, take).map_err(|_| memory.refusal(size))?;
-            self.size.fetch_add(more, Relaxed);
-        }
-        Ok(())
+        let take = |held: usize| held.checked_add(more).filter(|&sum| sum <= memory.limit);
+        let is_taken = more == 0 || memory.held.fetch_update(Relaxed, Relaxed, take).is_ok();
+        self.size.fetch_add(if is_taken { more } else { 0 }, Relaxed);
+        is_taken
     }
 
     pub fn shrink_to(&self, size: usize) {
         self.memory
             .held
             .fetch_sub(self.size.fetch_min(size, Relaxed).saturating_sub(size), Relaxed);
-    }
-
-    /// For a reply, which is never refused, but keeps other requests out.
-    pub fn occupying(self, size: usize) -> Self {
-        self.memory.held.fetch_add(size, Relaxed);
-        self.size.fetch_add(size, Relaxed);
-        self
     }
 }
 
@@ -99,14 +119,33 @@ impl Reading {
     /// become hundreds, so its marks count for more than its length.
     pub fn cost(self, body: &[u8]) -> usize {
         const COPIES: usize = 3;
-        let marks: &[(u8, usize)] = match self {
-            Self::Tensors => &[(b',', 16), (b'\n', 16), (b'"', 50)],
-            Self::Records => &[(b',', 32), (b'\n', 350), (b'\r', 350), (b'"', 50)],
-            Self::Values => {
-                &[(b',', 200), (b'\n', 350), (b'\r', 350), (b'"', 80), (b'[', 400), (b'{', 700)]
-            }
-        };
-        let of_mark = |&(mark, cost)| cost * memchr::memchr_iter(mark, body).count();
-        COPIES * body.len() + marks.iter().map(of_mark).sum::<usize>()
+        const COSTS: [[u16; 256]; 3] =
+            [Reading::Tensors.by_byte(), Reading::Records.by_byte(), Reading::Values.by_byte()];
+        let costs = &COSTS[self as usize];
+        let texts = body.chunks(4096).filter(|piece| self == Self::Records || is_text(piece));
+        let marks = texts.flatten().map(|&byte| usize::from(costs[usize::from(byte)]));
+        COPIES * body.len() + marks.sum::<usize>()
     }
+
+    const fn by_byte(self) -> [u16; 256] {
+        let (mut costs, mut byte) = ([0; 256], 0);
+        while byte < costs.len() {
+            costs[byte] = match (self, byte as u8) {
+                (Self::Values, b',') => 200,
+                (Self::Values, b'[') => 400,
+                (Self::Values, b'{') => 700,
+                (Self::Values | Self::Records, b'\n' | b'\r') => 350,
+                (_, b',' | b';' | b'|' | b'\t' | b'\n') => 16,
+                (_, b'"') => 64,
+                _ => 0,
+            };
+            byte += 1;
+        }
+        costs
+    }
+}
+
+/// An image or a binary tensor has marks only by chance. A piece may cut a character at each end.
+fn is_text(piece: &[u8]) -> bool {
+    piece.is_ascii() || piece.utf8_chunks().nth(4).is_none()
 }

@@ -7,9 +7,11 @@ mod cloud_events;
 mod connections;
 mod errors;
 mod exchange;
+mod gate;
 mod generation;
 mod grpc;
 mod hosted;
+mod http;
 mod kserve;
 mod kserve_v1;
 mod media;
@@ -34,11 +36,10 @@ mod workflows;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use actix_web::{
-    App, HttpRequest, HttpResponse, HttpResponseBuilder, HttpServer, dev::ServerHandle,
-    middleware::from_fn, web,
+    App, HttpRequest, HttpResponse, HttpServer, dev::ServerHandle, middleware::from_fn, web,
 };
 use futures_util::future::{OptionFuture, join};
-use serde_json::{Value, json};
+use http::{JSON_LENGTH, header, in_path, name_in_path, page, query, with_body};
 
 pub use offline::{Offline, probe_workflows};
 pub use records::{Layout, Tally};
@@ -58,8 +59,6 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 const LINGER: Duration = Duration::from_secs(5);
 /// More threads than this only contend for the queue.
 const MAX_IO_THREADS: usize = 8;
-
-const JSON_LENGTH: &str = "inference-header-content-length";
 
 struct State {
     settings: Arc<Settings>,
@@ -133,13 +132,14 @@ impl Server {
         let app = move || {
             App::new()
                 .app_data(state.clone())
-                .wrap(from_fn(call::wrap))
+                .wrap(from_fn(gate::wrap))
                 .configure(|config| all_routes().mount(config))
                 .default_service(web::to(no_route))
         };
+        let workers = cores().min(MAX_IO_THREADS);
         let server = HttpServer::new(app)
-            .workers(cores().min(MAX_IO_THREADS))
-            .max_connections(connections.most_sockets())
+            .workers(workers)
+            .max_connections(connections.most_sockets().div_ceil(workers))
             .on_connect(move |socket, data| {
                 if let Some(socket) = socket.downcast_ref::<tokio::net::TcpStream>() {
                     data.insert(connections.open(socket));
@@ -189,68 +189,4 @@ async fn no_route(request: HttpRequest) -> Result<HttpResponse> {
         Kind::NotFound,
         format!("there is no route {path}; try /invocations or /v2/models/NAME/infer"),
     ))
-}
-
-/// A header's value, unless it is empty or not text.
-fn header<'a>(request: &'a HttpRequest, name: &str) -> Option<&'a str> {
-    request.headers().get(name)?.to_str().ok().map(str::trim).filter(|value| !value.is_empty())
-}
-
-/// A name in the path. The router leaves these three characters encoded.
-fn in_path(request: &HttpRequest, key: &str) -> Option<String> {
-    let name = request.match_info().get(key)?;
-    Some(match name.contains('%') {
-        true => name
-            .replace("%2F", "/")
-            .replace("%2f", "/")
-            .replace("%2B", "+")
-            .replace("%2b", "+")
-            .replace("%25", "%"),
-        false => name.to_owned(),
-    })
-}
-
-fn name_in_path(request: &HttpRequest) -> String {
-    in_path(request, "name").unwrap_or_default()
-}
-
-/// One page of a listing, as SageMaker asks for it. `list` gives up to a number of named items that
-/// come after a name.
-fn page(
-    request: &HttpRequest,
-    key: &str,
-    list: impl FnOnce(&str, usize) -> Vec<(String, Value)>,
-) -> Result<HttpResponse> {
-    const PAGE_SIZE: usize = 100;
-    let query = query(request);
-    let given = |name| query.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str());
-    let limit = given("limit")
-        .map_or(Some(PAGE_SIZE), |limit| limit.parse().ok().filter(|&limit| limit > 0));
-    let limit = limit.ok_or_else(|| Error::bad_input("limit is a whole number above zero"))?;
-    let items = list(given("next_page_token").unwrap_or_default(), limit.saturating_add(1));
-    let token = (items.len() > limit).then(|| items[limit - 1].0.clone());
-    let mut reply =
-        json!({key: items.into_iter().take(limit).map(|(_, item)| item).collect::<Value>()});
-    token.into_iter().for_each(|token| reply["nextPageToken"] = token.into());
-    Ok(HttpResponse::Ok().json(reply))
-}
-
-fn query(request: &HttpRequest) -> Vec<(String, String)> {
-    web::Query::from_query(request.query_string())
-        .map_or_else(|_| Vec::new(), web::Query::into_inner)
-}
-
-/// JSON, or JSON of this length with binary tensors after it.
-fn with_body(
-    mut response: HttpResponseBuilder,
-    body: Vec<u8>,
-    json_length: Option<usize>,
-) -> HttpResponse {
-    match json_length {
-        Some(length) => {
-            response.content_type("application/octet-stream").insert_header((JSON_LENGTH, length))
-        }
-        None => response.content_type("application/json"),
-    };
-    response.body(body)
 }

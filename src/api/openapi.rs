@@ -4,8 +4,9 @@
 use serde_json::{Value, json};
 
 use super::{
-    State, call,
+    State,
     errors::Protocol,
+    gate,
     routes::{About, Routes},
     v2,
 };
@@ -24,7 +25,7 @@ pub fn document(routes: &Routes, state: &State) -> Result<Value> {
             for (method, about, _) in &place.operations {
                 let mut operation = operation(path, about, example_model.as_deref());
                 operation["tags"] = json!([place.section]);
-                if state.settings.api_key.is_some() && !call::is_health(path) {
+                if state.settings.api_key.is_some() && !gate::is_health(path) {
                     operation["security"] = json!([{"ApiKey": []}]);
                 }
                 document["paths"][path][method.as_str().to_lowercase()] = operation;

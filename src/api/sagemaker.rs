@@ -32,7 +32,6 @@ use crate::{
     task::Task,
 };
 
-pub const INFERENCE_ID: &str = "x-amzn-sagemaker-inference-id";
 const TARGET_MODEL: &str = "x-amzn-sagemaker-target-model";
 const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
 

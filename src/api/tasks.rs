@@ -1,11 +1,11 @@
 //! The path that every request for a task takes, whatever its dialect: cut it into parts, tokenise
 //! or decode each off the I/O threads, and put the answers together.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
 
-use super::{pool::NEVER_INLINE, target::Target};
+use super::{memory::Room, pool::NEVER_INLINE, target::Target};
 use crate::{
     codec::{
         Fields, Group, Whole, image,
@@ -13,7 +13,6 @@ use crate::{
     },
     config::Size,
     error::{Error, Kind, Result},
-    registry::Model,
     task::{Content, Item, Outputs, Request, Task},
 };
 
@@ -24,6 +23,7 @@ const PART_BYTES: usize = 8 << 10;
 const BYTES_AT_ONCE: usize = 4 << 20;
 /// About what an image takes once it has been resized for a model.
 const PREPARED_IMAGE: usize = 1 << 20;
+const ROOM_RETRY: Duration = Duration::from_millis(5);
 const MAX_ANSWERS: Size = Size(256 << 20);
 
 struct Part {
@@ -39,12 +39,6 @@ fn weight(item: &Item, repeats: usize) -> usize {
         Item::Image(_) => item.size().max(PART_BYTES),
         _ => item.size().max(PART_BYTES / PART_ITEMS) * repeats,
     }
-}
-
-/// A small file can hold many pixels, and turning or resizing them makes a copy.
-fn memory_of(item: &Item, model: &Model) -> usize {
-    let Item::Image(file) = item else { return 0 };
-    PREPARED_IMAGE + 2 * image::decoded_size(file, &model.settings.max_image_pixels).unwrap_or(0)
 }
 
 fn cut_into_parts(groups: Vec<Group<Item>>, repeats: usize) -> Vec<Part> {
@@ -96,8 +90,9 @@ impl Target {
             .max(self.state.settings.threads + 1)
             .min(self.at_once());
 
+        let under_way = Arc::new(());
         let mut finished = stream::iter(parts)
-            .map(|part| self.answer_part(part, is_list, &parameters, purpose))
+            .map(|part| self.answer_part(part, is_list, &parameters, purpose, &under_way))
             .buffered(at_once);
         let (mut answers, mut size) = (Vec::new(), 0);
         while let Some(part) = finished.next().await {
@@ -121,6 +116,24 @@ impl Target {
         self.state.pool.run(size, encode).await
     }
 
+    /// A small file can hold many pixels, and turning or resizing them makes a copy. A part waits
+    /// only while others of its own request are `under_way`, since they will give room back.
+    async fn room_for(&self, part: &Part, under_way: &Arc<()>) -> Result<Room> {
+        let [Item::Image(file)] = &part.items[..] else { return self.call.room.annex(0) };
+        let (file, model) = (file.clone(), self.model.clone());
+        let size = file.len();
+        let measure = move || Ok(image::decoded_size(&file, &model.settings.max_image_pixels));
+        let size = PREPARED_IMAGE + 2 * self.state.pool.run(size, measure).await?.unwrap_or(0);
+        loop {
+            match self.call.room.annex(size) {
+                Err(error) if error.kind == Kind::Full && Arc::strong_count(under_way) > 1 => {
+                    tokio::time::sleep(ROOM_RETRY).await
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
     /// Also returns about how many bytes the answers hold. Each part holds only its own adapter,
     /// so that a list can name more than fit in memory.
     async fn answer_part(
@@ -129,12 +142,13 @@ impl Target {
         is_list: bool,
         parameters: &Fields,
         purpose: Purpose,
+        under_way: &Arc<()>,
     ) -> Result<(Answers, usize)> {
+        let room = self.room_for(&part, under_way).await?;
+        let _counted = under_way.clone();
         let (adapter, model) = (self.adapter(part.adapter.as_deref()).await?, self.model.clone());
         let (parameters, deadline) = (parameters.clone(), self.call.deadline(&model));
-        let room = self.state.memory.room();
         let begin = move || {
-            room.grow_to(part.items.iter().map(|item| memory_of(item, &model)).sum())?;
             let lacks_task =
                 || Error::bad_input(format!("model {} neither embeds nor ranks text", model.name));
             let performer = model.servable.performer().ok_or_else(lacks_task)?;
@@ -147,10 +161,10 @@ impl Target {
                 adapter,
             };
             let running = model.metrics.decode.time(|| performer.begin(request, deadline))?;
+            room.shrink_to(PREPARED_IMAGE);
             Ok((task, running, room))
         };
-        let (task, running, room) = self.state.pool.admit(NEVER_INLINE, begin).await?;
-        room.shrink_to(PREPARED_IMAGE);
+        let (task, running, _room) = self.state.pool.admit(NEVER_INLINE, begin).await?;
         let Outputs { size, finish } = running.await?;
         let finish = move || {
             let answers: Answers = finish()?.into_iter().map(|answer| (task, answer)).collect();

@@ -1,7 +1,7 @@
 //! NumPy's `.npy` format.
 
 use bytes::Bytes;
-use npyz::{DType, Endianness, NpyHeader, Order, TypeChar, WriterBuilder};
+use npyz::{DType, Endianness, NpyHeader, TypeChar, WriterBuilder};
 
 use crate::{
     error::{Error, Kind, Result, quoted},
@@ -23,24 +23,13 @@ pub fn decode(body: &Bytes) -> Result<HostTensor> {
     let shape = header.shape().iter().map(|&size| size as usize).collect();
     let tensor =
         HostTensor::new(datatype, shape, body.slice_ref(data)).map_err(|error| error.at("npy"))?;
-    if header.order() == Order::C && endianness != Endianness::Big {
-        return Ok(tensor);
+    let mut data = tensor.data().clone();
+    if endianness == Endianness::Big {
+        data = data.chunks(datatype.size()).flat_map(|bytes| bytes.iter().rev().copied()).collect();
     }
-    let size = datatype.size();
-    let mut normal = Vec::with_capacity(data.len());
-    for index in 0..data.len() / size {
-        let (mut rest, mut stored_at) = (index, 0);
-        for (&length, &stride) in tensor.shape().iter().zip(header.strides()).rev() {
-            stored_at += rest % length * stride as usize;
-            rest /= length;
-        }
-        let element = &data[stored_at * size..][..size];
-        match endianness {
-            Endianness::Big => normal.extend(element.iter().rev()),
-            _ => normal.extend(element),
-        }
-    }
-    HostTensor::new(datatype, tensor.shape().to_vec(), normal)
+    let strides = Vec::from_iter(header.strides().iter().map(|&stride| stride as usize));
+    HostTensor::strided(datatype, tensor.shape().to_vec(), &strides, &data)
+        .ok_or_else(|| Error::bad_input("npy: its order does not fit its data"))
 }
 
 /// npyz allocates the length that a header claims, and parses nested brackets recursively.

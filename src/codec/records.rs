@@ -245,6 +245,11 @@ impl Sheet {
     }
 }
 
+/// The names in a reply's header line.
+pub fn names_in(line: &[u8]) -> Vec<String> {
+    csv::raw_cells(String::from_utf8_lossy(line).trim_end(), b',').map(unquoted).collect()
+}
+
 pub fn in_quotes(text: &str) -> String {
     format!("\"{}\"", text.replace('"', "\"\""))
 }

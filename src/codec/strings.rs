@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{Fields, Heading, Whole, v2};
 use crate::{
     error::{Error, Result, quoted},
-    tensor::{Content, Named, element_count},
+    tensor::{Content, Named, check_string_count, element_count},
 };
 
 #[derive(Deserialize)]
@@ -52,7 +52,7 @@ pub fn read(
     if let Some(id) = fields.take("id")? {
         note_id(id);
     }
-    let mut all = Vec::new();
+    let (mut all, mut count) = (Vec::new(), 0);
     for mut input in fields.required::<Vec<Input>>("inputs")? {
         let size = input.parameters.as_object_mut().and_then(|own| own.remove("binary_data_size"));
         if input.parameters.is_object() {
@@ -61,6 +61,8 @@ pub fn read(
         let elements = read_elements(&mut input, size.and_then(|size| size.as_u64()), &mut binary);
         let elements =
             elements.map_err(|error| error.at(format_args!("input {}", quoted(&input.name))))?;
+        count += elements.len();
+        check_string_count(count)?;
         all.push(Strings { name: input.name, shape: input.shape, elements });
     }
     v2::check_nothing_follows(&binary)?;

@@ -8,10 +8,11 @@ use tokio::sync::{Notify, Semaphore};
 
 use super::{
     Model, Registry, access,
-    discover::Found,
-    load::{Wanted, blocking, within},
+    found::Found,
+    load::Wanted,
     locate::{self, Origin},
     memory::Share,
+    waiting::{blocking, within},
 };
 use crate::{
     error::{Error, Failure, Kind, Result, listed, quoted},

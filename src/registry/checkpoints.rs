@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use super::{
     Adapters, Registration,
-    discover::{Found, entries, is_archive},
+    discover::{entries, is_archive},
+    found::Found,
     memory::{Demand, Share, Want},
     placement::Placement,
 };

@@ -7,17 +7,17 @@ use std::{
 
 use super::{
     code::{self, Code, Dialect},
-    torchserve::{self, Label},
+    found::{Found, Version},
+    torchserve,
 };
 use crate::{
     checkpoint::{self, adapter},
     config::{
-        Given, MODEL_FILE, Models, PROPERTIES_FILE, Platform, Properties, read_graph, read_weights,
+        MODEL_FILE, Models, PROPERTIES_FILE, Platform, Properties, read_graph, read_weights,
         torchserve::{Listed, ServerConfig},
     },
     error::{Failure, listed},
     store::{Store, archive_names, archive_stem, is_entry_name, is_repository_name},
-    workflow::Graph,
 };
 
 const WEIGHTS_EXTENSIONS: [&str; 5] = [".pt", ".pth", ".pt2", ".ts", ".torchscript"];
@@ -27,87 +27,6 @@ const NOT_MODELS: [&str; 2] = ["code", "adapters"];
 
 /// Enough for an archive of a whole path. It also ends loops of links and of archives.
 const MAX_DEPTH: usize = 8;
-
-/// A folder's number, or what a manifest calls a version, in the order of its numbers.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Version(Vec<u64>, String);
-
-impl Version {
-    pub fn new(text: &str) -> Self {
-        Self(
-            text.split(|letter: char| !letter.is_ascii_digit())
-                .filter_map(|part| part.parse().ok())
-                .collect(),
-            text.to_owned(),
-        )
-    }
-}
-
-impl std::fmt::Display for Version {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(&self.1)
-    }
-}
-
-pub struct Found {
-    /// `None` for a sole model.
-    pub name: Option<String>,
-    pub version: Option<Version>,
-    pub kind: Models,
-    /// A model's file, or the folder of its weights.
-    pub file: PathBuf,
-    /// The folders whose settings and adapters apply to it, strongest first.
-    pub folders: Vec<PathBuf>,
-    /// The adapter that was given as the model, and so answers when no other is named.
-    pub own_adapter: Option<PathBuf>,
-    /// What its weights were called where they were asked for.
-    pub alias: Option<String>,
-    /// The subfolders and archives on the way to it, without its version's.
-    pub steps: Vec<String>,
-    pub code: Option<Code>,
-    /// Its files, and any code among them, are from the Hub.
-    pub is_from_hub: bool,
-    /// From a TorchServe archive.
-    pub label: Option<Label>,
-    pub given: Vec<Given>,
-    pub graph: Option<Arc<Graph>>,
-}
-
-impl Found {
-    /// The name is also a step, by which a reload finds it among its siblings.
-    fn name_after_label(&mut self) {
-        if let Some(label) = self.label.as_ref().filter(|_| self.name.is_none()) {
-            self.name = Some(label.name.clone());
-            self.steps.push(label.name.clone());
-        }
-    }
-
-    /// Where its sample may be: beside its file, or beside its settings.
-    pub fn sample_folders(&self) -> Vec<PathBuf> {
-        let own = self.file.is_file().then(|| self.file.with_file_name(""));
-        own.into_iter().chain(self.folders.clone()).collect()
-    }
-
-    pub fn script(file: PathBuf) -> Self {
-        let (name, version, folders, own_adapter, alias, steps, code, is_from_hub, label, given) =
-            Default::default();
-        Self {
-            name,
-            version,
-            kind: Models::Tensors,
-            file,
-            folders,
-            own_adapter,
-            alias,
-            steps,
-            code,
-            is_from_hub,
-            label,
-            given,
-            graph: None,
-        }
-    }
-}
 
 pub struct Search<'a> {
     pub platform: &'a Platform,

@@ -6,8 +6,8 @@ use super::{
     Registry,
     changes::Change,
     discover::may_name_a_model,
-    load::{blocking, within},
     locate,
+    waiting::{blocking, within},
 };
 use crate::{
     error::{Kind, Result},

@@ -1,10 +1,6 @@
 //! From models that have been found to models that can answer.
 
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
@@ -12,16 +8,17 @@ use super::{
     Model,
     checkpoints::{self, Checkpoint},
     code::{Code, Dialect},
-    discover::Found,
+    found::Found,
     locate::Origin,
     memory::{Budget, Demand, Lease, Share},
     placement::{Lanes, Placement},
     python, scripts,
+    waiting::{blocking, within},
     workflows::{self, Workflow},
 };
 use crate::{
     checkpoint::package::{self, Contents},
-    config::{Degree, Device, Limit, MODEL_FILE, ModelSettings, Models, Settings, Site},
+    config::{Degree, Device, MODEL_FILE, ModelSettings, Models, Settings, Site},
     error::{Error, Failure, Kind, listed},
     handler::Context,
     health::Health,
@@ -344,20 +341,4 @@ fn cannot_serve(Wanted { found, name, origin }: &Wanted, settings: &Settings) ->
         .filter(|source| !found.file.starts_with(source));
     let source = source.map(|source| format!(", from {source}")).unwrap_or_default();
     format!("cannot serve model {name:?}: {}{source}", found.file.display())
-}
-
-pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
-) -> Result<T, Failure> {
-    let panicked = |_| Failure::new("reading its files ended in a panic").of_kind(Kind::Internal);
-    tokio::task::spawn_blocking(work).await.map_err(panicked)?
-}
-
-pub async fn within<T>(
-    limit: &Limit<Duration>,
-    what: &str,
-    work: impl Future<Output = Result<T, Failure>>,
-) -> Result<T, Failure> {
-    let late = |_| Failure::new(format!("{what} took longer than {limit}")).of_kind(Kind::Deadline);
-    tokio::time::timeout(limit.value, work).await.map_err(late)?
 }

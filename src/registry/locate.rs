@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use super::discover::{self, Found, Search};
+use super::{
+    discover::{self, Search},
+    found::Found,
+};
 use crate::{
     config::{Platform, Settings},
     error::{Failure, listed},

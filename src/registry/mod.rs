@@ -6,6 +6,7 @@ mod changes;
 mod checkpoints;
 mod code;
 mod discover;
+mod found;
 mod index;
 mod load;
 mod locate;
@@ -16,16 +17,17 @@ pub mod sample;
 mod scripts;
 mod start;
 mod torchserve;
+mod waiting;
 mod workflows;
 
 use std::{collections::BTreeMap, ops::Bound, path::PathBuf, sync::Arc};
 
 pub use adapters::{Adapters, Registration};
 pub use index::Listing;
-pub use load::blocking;
 pub use memory::resident_memory;
 use parking_lot::RwLock;
 pub use start::load_all;
+pub use waiting::blocking;
 
 use crate::{
     config::{ModelSettings, Models, Settings, Size},

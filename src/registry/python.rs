@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{
     code::{Code, Dialect},
-    discover::Found,
+    found::Found,
     memory::{self, Demand},
     placement::Placement,
     sample,

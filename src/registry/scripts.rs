@@ -3,10 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{
-    discover::{Found, entries},
-    memory::Demand,
-    placement::Placement,
-    python, sample,
+    discover::entries, found::Found, memory::Demand, placement::Placement, python, sample,
 };
 use crate::{
     checkpoint::{Labels, package::Package, vision},

@@ -7,9 +7,10 @@ use std::{
 
 use super::{
     Registry,
-    discover::Found,
-    load::{Loader, Wanted, blocking, within},
+    found::Found,
+    load::{Loader, Wanted},
     locate::{self, Origin},
+    waiting::{blocking, within},
 };
 use crate::{
     config::{Models, Settings},

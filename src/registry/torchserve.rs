@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{
     code::{Code, Dialect},
-    discover::{Found, Version},
+    found::{Found, Version},
 };
 use crate::{
     config::{

@@ -8,6 +8,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
+use http_body_util::{BodyExt, Limited};
 use tonic::{
     Code, Status,
     body::Body,
@@ -30,6 +31,8 @@ use crate::{
 };
 
 const INFERENCE: &str = "/inference.GRPCInferenceService/";
+/// Calls without tensors are small, and take no room, so that health answers when there is none.
+const MAX_OTHER_CALL: usize = 64 << 10;
 /// A status travels in a header, and clients refuse long ones.
 const MAX_MESSAGE: usize = 600;
 
@@ -63,8 +66,11 @@ impl Service<Request<Body>> for Gate {
         let mut unanswered = Unanswered((!is_health).then(|| (call.clone(), state.clone())));
         Box::pin(async move {
             let admitted = match access {
-                Ok(()) if uri.path().starts_with(INFERENCE) => {
+                Ok(()) if uri.path().strip_prefix(INFERENCE) == Some("ModelInfer") => {
                     message::admit(&state, &call, request).await
+                }
+                Ok(()) if !uri.path().starts_with("/grpc.reflection.") => {
+                    Ok(request.map(|body| Body::new(Limited::new(body, MAX_OTHER_CALL))))
                 }
                 access => access.map(|()| request),
             };
@@ -80,7 +86,8 @@ impl Service<Request<Body>> for Gate {
                     response.headers_mut().insert(name, value);
                 }
             }
-            Ok(response)
+            let hold = move |data| state.memory.holding(data);
+            Ok(response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&hold)))))
         })
     }
 }
@@ -125,7 +132,7 @@ fn failure_in(
         (None, Code::OutOfRange | Code::ResourceExhausted) => {
             body::too_large("the message", &state.settings.max_request_size)
         }
-        (None, Code::Internal) => {
+        (None, Code::Internal | Code::Unknown) => {
             Error::bad_input(format!("the message cannot be read: {}", status.message()))
         }
         (None, _) => {

@@ -1,6 +1,9 @@
 //! Takes in a call's one message under the same limits as an HTTP body, before tonic decodes it.
 
+use std::pin::pin;
+
 use bytes::Bytes;
+use futures_util::StreamExt;
 use http_body_util::{BodyExt, Full};
 use tonic::{body::Body, codegen::http::Request};
 
@@ -17,17 +20,22 @@ pub async fn admit(state: &State, call: &Call, request: Request<Body>) -> Result
     let (head, frames) = request.into_parts();
     let encoding = head.headers.get("grpc-encoding").and_then(|name| name.to_str().ok());
     let compression = body::compression_named(encoding)?;
-    let read = body::collect(frames.into_data_stream(), 0, PREFIX, state, call);
-    let framed = exchange::within_longest(state, call, read).await?;
-    let is_compressed = match framed[..] {
-        [flag @ (0 | 1), a, b, c, d, ref message @ ..]
-            if u32::from_be_bytes([a, b, c, d]) as usize == message.len()
-                && (flag == 0 || compression.is_some()) =>
-        {
-            flag == 1
-        }
-        _ => return Err(Error::bad_input("the call does not hold one whole message")),
+    let read = async {
+        let mut chunks = pin!(frames.into_data_stream().peekable());
+        let first = chunks.as_mut().peek().await.and_then(|first| first.as_ref().ok());
+        let stated = first.and_then(|first| length_in(first)).map_or(0, |length| PREFIX + length);
+        body::collect(chunks, stated, PREFIX, state, call).await
     };
+    let framed = exchange::within_longest(state, call, read).await?;
+    let is_compressed = framed.first() == Some(&1);
+    if length_in(&framed).is_none_or(|length| PREFIX + length != framed.len()) {
+        return Err(Error::bad_input("the call does not hold one whole message"));
+    }
+    if is_compressed && compression.is_none() {
+        return Err(Error::bad_input(
+            "the message is compressed, and grpc-encoding does not say how",
+        ));
+    }
     let compression = compression.filter(|_| is_compressed);
     let message = body::Body::new(framed.slice(PREFIX..), compression, state, call);
     let size = message.size();
@@ -37,4 +45,8 @@ pub async fn admit(state: &State, call: &Call, request: Request<Body>) -> Result
         Ok(if is_compressed { Bytes::from([&[0][..], &length, &message].concat()) } else { framed })
     };
     Ok(Request::from_parts(head, Body::new(Full::new(state.pool.admit(size, open).await?))))
+}
+
+fn length_in(framed: &[u8]) -> Option<usize> {
+    Some(u32::from_be_bytes(*framed.get(1..)?.first_chunk()?) as usize)
 }

@@ -70,13 +70,16 @@ impl Server {
             routes: routes(&state)?.add_service(health_service).prepare(),
             state: state.clone(),
         };
-        let reporter = health.clone();
+        let (reporter, stall_timeout) = (health.clone(), state.settings.stall_timeout);
         runtime.spawn(async move {
             report(&reporter, ServingStatus::Serving).await;
             state.health.stopping().await;
             report(&reporter, ServingStatus::NotServing).await;
         });
         let server = tonic::transport::Server::builder()
+            // A client that has vanished, or has stopped reading, answers no ping.
+            .http2_keepalive_interval(Some(stall_timeout))
+            .http2_keepalive_timeout(Some(stall_timeout))
             .initial_stream_window_size(WINDOW)
             .initial_connection_window_size(4 * WINDOW)
             .max_concurrent_streams(MAX_STREAMS);

@@ -95,8 +95,9 @@ impl GrpcInferenceService for Service {
             exchange::resolve(state, &call, &message.model_name, given(&message.model_version))
                 .await?;
         call.model.get_or_init(|| found.0.clone());
+        let (size, room) = (message.encoded_len(), call.room.clone());
         let (body, json_length) =
-            state.pool.admit(message.encoded_len(), || tensors::to_body(message)).await?;
+            state.pool.admit(size, || (tensors::to_body(message), room).0).await?;
         let whole = v2::infer(state, &call, found, body, Ok(Some(json_length))).await?;
         Ok(tensors::from_body(whole)?.into())
     }

@@ -14,7 +14,7 @@ use super::proto::{
 use crate::{
     codec::{self, Whole},
     error::{Error, Kind, Result, quoted},
-    tensor::{Datatype, Element},
+    tensor::{Datatype, Element, write_strings},
 };
 
 /// The body, and the length of its JSON.
@@ -101,13 +101,10 @@ fn to_raw(datatype: &str, all: &InferTensorContents) -> Result<Vec<u8>> {
     }
     let mut raw = Vec::new();
     let (field, written) = match (datatype != "BYTES").then(|| datatype.parse()).transpose()? {
-        None => (
-            "bytes_contents",
-            each(&all.bytes_contents, |bytes| {
-                raw.extend((bytes.len() as u32).to_le_bytes());
-                raw.extend_from_slice(bytes);
-            }),
-        ),
+        None => {
+            write_strings(&all.bytes_contents, &mut raw);
+            ("bytes_contents", all.bytes_contents.len())
+        }
         Some(Datatype::Fp32) => {
             ("fp32_contents", each(&all.fp32_contents, |value| raw.extend(value.to_le_bytes())))
         }

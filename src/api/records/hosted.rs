@@ -58,13 +58,7 @@ impl Job {
                     Ok(lines.iter().flat_map(|line| line.trim_ascii()).copied().collect())
                 }
                 [own, line] if header.is_some() && reply_format == Format::Csv => {
-                    names.get_or_init(|| {
-                        String::from_utf8_lossy(own)
-                            .trim_end()
-                            .split(',')
-                            .map(str::to_owned)
-                            .collect()
-                    });
+                    names.get_or_init(|| crate::codec::records::names_in(own));
                     Ok(line.to_vec())
                 }
                 _ => Err(Error::new(

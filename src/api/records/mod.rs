@@ -111,8 +111,9 @@ impl Job {
         let split =
             move |body: Bytes| Self::split(&body, 0, &model, &Layout::new(format, has_header));
         let Target { state, call, model, .. } = &self.target;
-        let reading =
-            if model.kind == Models::Tensors { Reading::Records } else { Reading::Values };
+        let stays_text =
+            format == Format::Csv || matches!(model.kind, Models::Tensors | Models::Python);
+        let reading = if stays_text { Reading::Records } else { Reading::Values };
         self.reply(exchange::decode_as(reading, state, call, body, split).await?, chosen).await
     }
 

@@ -10,7 +10,7 @@ use crate::{
     codec::{
         self, Fields, Format,
         generation::invocations,
-        records::{Content, Sheet},
+        records::{self, Content, Sheet},
         tasks::{
             images,
             pipeline::{self, Style},
@@ -126,9 +126,7 @@ impl Job {
             Ok(body)
         };
         self.answer_each(sheet, answer).await?;
-        let names = |line: &Vec<u8>| {
-            String::from_utf8_lossy(line).trim_end().split(',').map(str::to_owned).collect()
-        };
+        let names = |line: &Vec<u8>| records::names_in(line);
         Ok(header.get().map_or_else(|| pipeline::usual_columns(task), names))
     }
 }

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use residency::{Residency, Room};
 use tokio::{sync::Semaphore, task};
 
-use super::load::blocking;
+use super::waiting::blocking;
 use crate::{
     adapter::Adapter,
     config::{AdapterSettings, Size},
