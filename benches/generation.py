@@ -70,6 +70,11 @@ def ask_at_length(server: servers.Server) -> tuple[float, float]:
     return times[0] - started, (TOKENS - 1) / (times[-1] - times[0])
 
 
+def resident_megabytes(server: servers.Server) -> float:
+    """Not PSS, which would halve the weights that two of these servers map from one file."""
+    return float(server.process.memory_info().rss) / 2**20
+
+
 def perplexity(server: servers.Server, ids: list[int]) -> float:
     body = {"prompt": ids, "max_tokens": 1, "echo": True, "logprobs": 0}
     [choice] = json.loads(server.post(json.dumps(body).encode(), PATH))["choices"]
@@ -188,12 +193,12 @@ def run(folder: Path, rounds: int) -> None:
         ]
         report.alone("adapters, as % of the base rate", kept, at_least=90)
         report.compare(
-            "memory (PSS), 16 callers, MB",
-            [ours.megabytes()],
-            [cases["f16 16"][0].megabytes()],
+            "memory (RSS), 16 callers, MB",
+            [resident_megabytes(ours)],
+            [resident_megabytes(cases["f16 16"][0])],
             target=1 / 1.5,
         )
-        report.alone("the same in int8", [small.megabytes()])
+        report.alone("the same in int8", [resident_megabytes(small)])
         turns = [
             [ask_at_length(server) for server in (ours, cases["f16 1"][0])] for _ in range(rounds)
         ]

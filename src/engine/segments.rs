@@ -19,6 +19,8 @@ use crate::checkpoint::ModuleId;
 
 /// Up to this many rows, a kernel on a CPU beats the cost of calling libtorch.
 const FEW_ROWS: usize = 4;
+/// Up to this rank it does so for any number of rows, since the matrices stay in the cache.
+const LOW_RANK: i64 = 32;
 /// Up to this many rows, a GPU takes longer to start a product than to compute it.
 const STACKED_ROWS: usize = 128;
 
@@ -68,7 +70,12 @@ impl<'a> Segments<'a> {
     ) -> Result<impl Fn(&Segment<'_>) -> bool + use<>> {
         let most_rows = if self.place.is_cpu_fp32() { FEW_ROWS } else { STACKED_ROWS };
         let short = self.changing(module).filter(|(segment, change)| {
-            segment.rows.len() <= most_rows && change.weight.is_none() && change.rows.is_none()
+            let is_thin = |(a, _): &(Tensor, Tensor)| a.size()[0] <= LOW_RANK;
+            let suits_kernel =
+                self.place.isa.is_some() && change.low_rank.as_ref().is_some_and(is_thin);
+            (segment.rows.len() <= most_rows || suits_kernel)
+                && change.weight.is_none()
+                && change.rows.is_none()
         });
         let short: Vec<_> = short
             .filter_map(|(segment, change)| Some((segment, change.low_rank.as_ref()?)))

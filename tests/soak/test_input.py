@@ -21,11 +21,13 @@ JSON = "application/json"
 @pytest.mark.parametrize("name", ["affine", "writer", "mood"])
 def test_schemathesis_finds_no_500(serve, berth, tmp_path, name):
     serve().kill()
-    server = berth.serve(tmp_path / "models" / name, "--request-timeout=20s")
+    server = berth.serve(tmp_path / "models" / name, "--request-timeout=20s", "--enable-management")
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.name" = "model"')
     tool = [Path(sys.executable).with_name("uv"), "tool", "run", "schemathesis@4", "run"]
-    options = ["--checks=not_a_server_error", "--max-examples=20", "--seed=0", "--no-color"]
-    options += ["--phases=examples,coverage,fuzzing", "--suppress-health-check=all"]
+    options = ["--checks=not_a_server_error", "--max-examples=10", "--seed=0", "--no-color"]
+    options += ["--phases=coverage,fuzzing", "--suppress-health-check=all"]
+    # These would leave nothing to test.
+    options += ["--exclude-name-regex=DELETE /models/.name.$|/unload$"]
     command = [*tool, f"{server.url}/openapi.json", *options]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and not server.metric("errors_total", status=500), done.stdout

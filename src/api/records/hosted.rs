@@ -7,7 +7,10 @@ use serde_json::Value;
 
 use super::{Job, requests::Line};
 use crate::{
-    codec::{Format, records::Sheet},
+    codec::{
+        Format,
+        records::{self, Sheet},
+    },
     config::Models,
     error::{Error, Kind, Result},
     hosted::{Message, Route},
@@ -58,7 +61,7 @@ impl Job {
                     Ok(lines.iter().flat_map(|line| line.trim_ascii()).copied().collect())
                 }
                 [own, line] if header.is_some() && reply_format == Format::Csv => {
-                    names.get_or_init(|| crate::codec::records::names_in(own));
+                    names.get_or_init(|| records::names_in(own));
                     Ok(line.to_vec())
                 }
                 _ => Err(Error::new(

@@ -4,7 +4,9 @@ use tch::Tensor;
 
 use crate::{
     checkpoint::decoder::Architecture,
+    config::Device,
     engine::{
+        heap,
         kernels::{self, Heads, Isa, Memory, Span},
         layer::{Place, Result},
         transfer::{floats, floats_mut},
@@ -53,6 +55,8 @@ impl KvCache {
             *layer = larger;
         }
         self.slots = slots;
+        // The smaller ones have left holes that nothing will fill.
+        heap::return_memory(Device::Cpu);
         Ok(())
     }
 

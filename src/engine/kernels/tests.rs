@@ -127,15 +127,16 @@ proptest! {
     }
 
     #[test]
-    fn low_ranks(isa in any_isa(), inputs in 1..90_usize, outputs in 1..90_usize, ranks in prop::collection::vec(1..10_usize, 1..6)) {
-        // Each has two rows, and then comes a row of the base.
-        let count = 3 * ranks.len();
+    fn low_ranks(isa in any_isa(), inputs in 1..90_usize, outputs in 1..90_usize, ranks in prop::collection::vec(1..22_usize, 1..6), rows in 1..40_usize) {
+        // After each one's rows comes a row of the base.
+        let count = (rows + 1) * ranks.len();
         let (x, mut y) = (random([count, inputs]), random([count, outputs]));
         let (pairs, wanted) = (Vec::from_iter(ranks.iter().map(|&rank| (random([rank, inputs]), random([rank, outputs])))), y.copy());
         let mut each = Vec::new();
         for (index, ((a, b), &rank)) in pairs.iter().zip(&ranks).enumerate() {
-            each.push(LowRank { rows: 3 * index..3 * index + 2, a: all(a), b: all(b), rank });
-            let own = |tensor: &Tensor| tensor.narrow(0, 3 * index as i64, 2);
+            let first = (rows + 1) * index;
+            each.push(LowRank { rows: first..first + rows, a: all(a), b: all(b), rank });
+            let own = |tensor: &Tensor| tensor.narrow(0, first as i64, rows as i64);
             _ = own(&wanted).addmm_(&own(&x).mm(&a.tr()), b);
         }
         add_low_ranks(isa, count, all(&x), floats_mut(&mut y).unwrap(), &each);
