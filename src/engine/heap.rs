@@ -2,16 +2,39 @@
 
 use std::ffi::c_int;
 
+use parking_lot::Mutex;
+
 use super::shim;
 use crate::config::Device;
 
 /// The values that glibc would move towards by itself. Activations then reuse their pages.
 const MAP_ABOVE: c_int = 32 << 20;
 const KEEP_AT_TOP: c_int = 64 << 20;
+const MAP_WEIGHTS_ABOVE: c_int = 4 << 20;
 
 pub(super) fn prepare() {
     set(libc::M_MMAP_THRESHOLD, MAP_ABOVE);
     set(libc::M_TRIM_THRESHOLD, KEEP_AT_TOP);
+}
+
+/// Large weights get mappings of their own, which always go back when they are freed. In a heap,
+/// they may merge into its top a moment after [`release`], and stay.
+pub(super) fn while_loading<T>(load: impl FnOnce() -> T) -> T {
+    static LOADS: Mutex<usize> = Mutex::new(0);
+    struct Loading;
+    impl Drop for Loading {
+        fn drop(&mut self) {
+            count(|loads| loads - 1);
+        }
+    }
+    fn count(change: fn(usize) -> usize) {
+        let mut loads = LOADS.lock();
+        *loads = change(*loads);
+        set(libc::M_MMAP_THRESHOLD, if *loads > 0 { MAP_WEIGHTS_ABOVE } else { MAP_ABOVE });
+    }
+    count(|loads| loads + 1);
+    let _loading = Loading;
+    load()
 }
 
 /// The top of a thread's heap is given back only as it is freed: `malloc_trim` leaves it.

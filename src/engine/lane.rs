@@ -74,7 +74,7 @@ impl Lane {
         load: impl FnOnce() -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
         let (report, loaded) = oneshot::channel();
-        spawn_on(&self.seat, "load", move || _ = report.send(load()))?;
+        spawn_on(&self.seat, "load", move || _ = report.send(heap::while_loading(load)))?;
         loaded.await.map_err(|_| Fault::Rejected("loading ended in a panic".into()))?
     }
 
