@@ -26,7 +26,10 @@ use super::{
     cache::{Cache, Entry, Lookup},
     confined, hex, variable,
 };
-use crate::{config::Size, error::Failure};
+use crate::{
+    config::Size,
+    error::{Failure, Kind},
+};
 
 const FILES_AT_ONCE: usize = 4;
 /// Tries in a row that bring no bytes.
@@ -216,7 +219,7 @@ impl Hub {
                 ));
             }
             if tries == TRIES {
-                return Err(failure);
+                return Err(failure.of_kind(Kind::Unavailable));
             }
             thread::sleep(Duration::from_millis(100 << tries));
         }

@@ -6,7 +6,7 @@ use aws_sdk_s3::{
 };
 
 use super::client::{self, Connection};
-use crate::error::Failure;
+use crate::error::{Failure, Kind};
 
 const MAX_OBJECTS: usize = 100_000;
 
@@ -197,6 +197,8 @@ impl Bucket {
 
     pub fn explain(&self, key: &str, refusal: &Refusal) -> Failure {
         let failure = Failure::new(format!("cannot read {}: {}", self.url(key), refusal.cause));
+        let may_pass = matches!(refusal.status, None | Some(429 | 500..));
+        let failure = if may_pass { failure.of_kind(Kind::Unavailable) } else { failure };
         match (refusal.status, &self.connection.without_credentials) {
             (Some(401 | 403), Some(why)) => failure.line(why),
             _ if ["SignatureDoesNotMatch", "InvalidAccessKeyId"]
