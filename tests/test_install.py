@@ -57,7 +57,9 @@ def test_cargo_install(serves_from, tmp_path):
     run("git", "clone", ROOT, tmp_path / "clone")
     install = ["cargo", "install", "--locked", "--git", f"file://{tmp_path}/clone", "berth"]
     install += ["--root", tmp_path / "root"]
-    run(*install, cwd=tmp_path)
+    # In the checkout's target folder, cargo would take the binary that is there.
+    run(*install, "--target-dir", tmp_path / "target", cwd=tmp_path)
+    shutil.rmtree(tmp_path / "target")
     shutil.rmtree(tmp_path / "clone")
     assert str(ROOT) not in serves_from(tmp_path / "root/bin/berth")
 

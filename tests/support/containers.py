@@ -114,7 +114,9 @@ def larger_image(image, kind, bases):
         for base in bases:
             subprocess.run([ROOT / "docker/make-base.sh", base, f"berth-base-{base}"], check=True)
         chosen = [f"{base.upper()}_BASE=berth-base-{base}" for base in bases]
-        subprocess.run(["make", f"image-{kind}", f"IMAGE={image}", *chosen], cwd=ROOT, check=True)
+        # The ARGS of the make that runs the tests would otherwise reach `docker build`.
+        make = ["make", f"image-{kind}", f"IMAGE={image}", "ARGS=", *chosen]
+        subprocess.run(make, cwd=ROOT, check=True)
     return f"{image}-{kind}"
 
 
