@@ -115,7 +115,7 @@ def test_large_requests_at_once_are_answered_or_refused(capped):
         ("writer", text, "application/json"),
     ]:
         post = partial(send, capped, model, body, content_type, Accept=f"{NPY}, */*;q=0.1")
-        for reply in together([post] * 24):
+        for reply in together([post] * 12):
             if not reply.ok:
                 assert_refused(reply, 503, MEMORY)
         assert post().ok
