@@ -130,6 +130,7 @@ def test_a_handler_that_answers_only_the_first(berth, tmp_path):
     instances = [{"body": body} for body in bodies]
     reply = server.post("/v1/models/first:predict", json={"instances": instances})
     assert answer(reply) == {"predictions": bodies}
+    server.wait_for_log("one at a time")
     assert len(server.warnings("one at a time")) == 1
 
 

@@ -1,11 +1,12 @@
 """Shared batches: everyone gets their own answer, and only the guilty fail."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pytest
-import requests
 import torch
+from support import wire
 from support.models import assert_close, expected, rows
 from support.server import (
     answer,
@@ -176,44 +177,31 @@ def test_a_batch_that_runs_out_of_memory_is_halved(berth):
 
 def test_stale_work_never_runs(berth):
     server = berth.model("Slow", "--batching=off", "--max-queue=4", "--request-timeout=2s")
-
-    def hang_up():
-        with pytest.raises(requests.Timeout):
-            server.invoke([[0]], timeout=0.4)
-
-    def once_busy(call):
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(server.invoke, [[3.5]])
         wait_until(lambda: server.forward_calls() == 1)
-        return call()
-
-    def once_full():
-        wait_until(lambda: server.metric("queue_depth") == 4)
-        return [server.invoke([[0]]) for _ in range(15)]
-
-    waits = partial(server.invoke, [[0]])
-    queued = [partial(once_busy, call) for call in (hang_up, hang_up, waits, waits)]
-    running, _, _, *expired, overflow = together(
-        [partial(server.invoke, [[3.5]]), *queued, once_full]
-    )
-    for reply in (running, *expired):
-        assert_refused(reply, 504, "2s", "--request-timeout")
+        expired = [pool.submit(server.invoke, [[0]]) for _ in range(2)]
+        with wire.invoke(server, b"[[0]]"), wire.invoke(server, b"[[0]]"):
+            wait_until(lambda: server.metric("queue_depth") == 4)
+            overflow = [server.invoke([[0]]) for _ in range(15)]
+    for call in (running, *expired):
+        assert_refused(call.result(), 504, "2s", "--request-timeout")
     assert_refused(overflow[0], 503, "--max-queue")
     assert overflow[0].headers["Retry-After"] == "1"
     assert server.get("/ping").status_code == 200
     wait_until(lambda: server.metric("queue_depth") == 0)
-    # Those that took the places of the callers who left may have run. Nothing else has.
+    # Those that took the places of expired requests may have run. Nothing else has.
     served = sum(reply.ok for reply in overflow)
     assert answer(server.invoke([[0]])) == [[2 + served]]
 
 
 def test_an_abandoned_request_never_runs(berth):
     server = berth.model("Slow", "--batching=off")
-
-    def hang_up():
+    with ThreadPoolExecutor() as pool:
+        pool.submit(server.invoke, [[2]])
         wait_until(lambda: server.forward_calls() == 1)
-        with pytest.raises(requests.Timeout):
-            server.invoke([[0]], timeout=0.3)
-
-    together([partial(server.invoke, [[2]]), hang_up, hang_up])
+        with wire.invoke(server, b"[[0]]"), wire.invoke(server, b"[[0]]"):
+            wait_until(lambda: server.metric("queue_depth") == 2)
     assert answer(server.invoke([[0]])) == [[2]]
 
 

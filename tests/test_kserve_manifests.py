@@ -118,6 +118,7 @@ class Pod:
         self.id, address = start(*flags, *options, image, *arguments)
         client = when_ready(self.id, address)
         assert [self.probe(kind) for kind in PROBES] == [200, 200, 200]
+        wait_until(lambda: "ready" in [event["message"] for event in events_of(self.id)])
         assert not [event["message"] for event in events_of(self.id) if event["level"] != "INFO"]
         return client
 

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +27,11 @@ def is_open(port):
         return probe.connect_ex(("127.0.0.1", int(port))) == 0
 
 
+def user_ticks(server, thread):
+    stat = Path(f"/proc/{server.process.pid}/task/{thread}/stat").read_text()
+    return int(stat.rpartition(") ")[2].split()[11])
+
+
 @pytest.fixture
 def pool():
     with ThreadPoolExecutor(16) as executor:
@@ -34,7 +40,7 @@ def pool():
 
 def queue_up(server, pool, seconds, count):
     calls = [pool.submit(server.invoke, [[seconds]]) for _ in range(count)]
-    wait_until(lambda: server.metric("queue_depth") + server.forward_calls() == count)
+    server.wait_for_arrivals(count)
     return calls
 
 
@@ -61,9 +67,10 @@ def test_the_port_opens_only_after_warm_up(berth, tmp_path):
 def test_loading_has_its_own_limit_and_can_be_stopped(berth, tmp_path):
     folder = models.save("Slow", tmp_path / "m", "sample = [[80.0]]")
     assert "--load-timeout" in berth.fails(folder, "--load-timeout=1s")
-    server = berth.launch(folder, "--http-port=0", env={"BERTH_UNKNOWN": "1"})
-    wait_until(server.warnings)
-    time.sleep(0.5)
+    server = berth.launch(folder, "--http-port=0")
+    # The lane has nothing to spend its time on but the sample.
+    [lane] = wait_until(lambda: server.threads("lane-cpu"))
+    wait_until(lambda: user_ticks(server, lane) > 10)
     server.process.terminate()
     assert server.process.wait(30) == 0
 
@@ -94,7 +101,7 @@ def test_sigterm_loses_no_request(berth, pool):
         assert idle.get(server.url + "/ping").ok
         calls = queue_up(server, pool, 1, 5)
         server.process.terminate()
-        time.sleep(0.1)
+        server.wait_for_log("stopping")
         calls.append(pool.submit(server.invoke, [[1]]))
         assert_refused(server.get("/ping"), 503, "shutting down")
         assert server.get("/v2/health/ready").status_code == 503
@@ -111,6 +118,8 @@ def test_a_slow_reader_gets_its_whole_reply_after_sigterm(berth):
     server, x = berth.model("id", "--shutdown-delay=0s"), models.rows(4, 1 << 20)
     reply = server.invoke(npy(x), "application/x-npy", "application/x-npy", stream=True)
     server.process.terminate()
+    wait_until(lambda: not is_open(server.address.split(":")[1]))
+    # This waits for nothing: it is the reader's slowness, which the drain must outlast.
     time.sleep(2)
     assert np.array_equal(from_npy(reply), x)
     assert server.wait() == 0

@@ -6,7 +6,6 @@ import io
 import json
 import queue
 import socket
-import time
 from functools import partial
 
 import grpc
@@ -130,7 +129,7 @@ def test_a_reply_that_is_never_read_is_cut_off_and_its_room_returned(berth):
         assert_refused(server.invoke([[1]]), 503, MEMORY)
         with triton.InferenceServerClient(grpc_address(server)) as client:
             assert server.get("/ping").ok and client.is_server_live()
-        wait_until(lambda: time.sleep(0.1) or server.invoke([[1]]).ok)
+        wait_until(lambda: server.invoke([[1]]).ok)
 
 
 def test_a_requests_own_images_take_turns(berth, tmp_path):

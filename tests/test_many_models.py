@@ -157,7 +157,7 @@ def test_memory_levels_off_and_calls_in_flight_are_answered(endpoint, tmp_path, 
     assert load(server, "slow", models.save("Slow", tmp_path / "slow", "batching = 'off'")).ok
     with ThreadPoolExecutor() as pool:
         calls = [pool.submit(invoke, server, "slow", [[0.3]]) for _ in range(3)]
-        wait_until(lambda: server.metric("queue_depth") + server.forward_calls() == 3)
+        server.wait_for_arrivals(3)
         assert server.delete("/models/slow").ok
         assert sorted(answer(call.result()) for call in calls) == [[[1]], [[2]], [[3]]]
 

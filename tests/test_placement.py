@@ -3,7 +3,6 @@
 import os
 import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 from support import decoders, encoders, models, shards
@@ -17,12 +16,7 @@ BOTH = "--devices=cpu:0,cpu:1"
 
 
 def cores_of(server, thread):
-    tasks = Path(f"/proc/{server.process.pid}/task").iterdir()
-    return [
-        os.sched_getaffinity(int(task.name))
-        for task in tasks
-        if (task / "comm").read_text().strip() == thread
-    ]
+    return [os.sched_getaffinity(each) for each in server.threads(thread)]
 
 
 @pytest.mark.parametrize("kind", shards.KINDS)
@@ -91,15 +85,21 @@ def test_replicas_of_a_split_generator_share_the_requests(berth, tmp_path):
     assert server.metric("batch_requests_sum") == server.forward_calls()
     wait_until(lambda: server.metric("running_sequences") == server.metric("queue_depth") == 0)
     assert server.post("/v2/repository/models/model/unload").ok
-    wait_until(lambda: not cores_of(server, "shard-cpu:0") + cores_of(server, "shard-cpu:1"))
+    wait_until(lambda: not server.threads("shard-cpu:0") + server.threads("shard-cpu:1"))
 
 
 def test_python_workers_keep_to_their_lanes(berth, tmp_path):
     code = """
         import os, time
 
-        def handle(model, requests):
-            time.sleep(0.3)
+        def load(folder, device):
+            return folder
+
+        def handle(folder, requests):
+            # Each waits for the other, so that one worker cannot take both requests.
+            (folder / f"{os.getpid()}.came").touch()
+            while len(list(folder.glob("*.came"))) < 2:
+                time.sleep(0.01)
             return [sorted(os.sched_getaffinity(0))]
     """
     folder = write(tmp_path / "m", {"berth_handler.py": code})

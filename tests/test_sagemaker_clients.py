@@ -13,7 +13,7 @@ import pytest
 from support import hosting, models, s3
 from support.containers import TIME_TO_BUILD, docker, events_of, when_ready
 from support.models import assert_close, expected
-from support.server import ROOT, answer, free_port, npy, together
+from support.server import ROOT, answer, free_port, npy, together, wait_until
 
 pytestmark = TIME_TO_BUILD
 
@@ -51,7 +51,7 @@ def test_boto3_invokes_an_endpoint(image, start, tmp_path):
         bad = {"Body": "1,2,3\n1,two,3", "ContentType": "text/csv", "InferenceId": "call-7"}
         status, message = model_error(client, **bad)
         assert status == 400 and "line 2" in message
-        assert any("call-7" in event.values() for event in events_of(container))
+        wait_until(lambda: any("call-7" in event.values() for event in events_of(container)))
         status, message = model_error(client, Body="<a/>", ContentType="text/xml")
         assert status == 415 and "text/csv" in message
 

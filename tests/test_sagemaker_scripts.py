@@ -13,7 +13,7 @@ from support import encoders, models
 from support.encoders import TEXTS, assert_same
 from support.handlers import PYTHON, is_running, write
 from support.peers import toolkit_replies
-from support.server import answer, assert_refused, npy, together
+from support.server import answer, assert_refused, npy, together, wait_until
 
 JSON, CSV, NPY = "application/json", "text/csv", "application/x-npy"
 ROWS = models.rows(2, 3)
@@ -123,7 +123,9 @@ def test_the_defaults_for_missing_hooks(berth, tmp_path):
     bodies += [("1.5,2.5,3.5\n4.5,5.5,6.5\n", CSV), ("1.5,2.5,3.5", CSV)]
     cases = [case(*body, accept) for body in bodies for accept in (JSON, CSV, NPY, "*/*")]
     assert set(assert_like_the_toolkit(server, folder, cases)) == {200}
-    assert max(int(event["message"].split()[1]) for event in server.events("rows:")) > 2
+    wait_until(
+        lambda: any(int(event["message"].split()[1]) > 2 for event in server.events("rows:"))
+    )
 
     good, bad, worse = together(
         [partial(server.invoke, body) for body in ([[1, 2, 3]], [[1]], "[")]

@@ -4,11 +4,13 @@ import json
 import os
 import signal
 import subprocess
-import time
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pytest
+from support import wire
 from support.handlers import PYTHON, is_running, write
 from support.server import Process, answer, assert_refused, together, v2_outputs, wait_until
 from support.triton_grpc import triton
@@ -37,9 +39,11 @@ HANDLER = """
             case b"who":
                 threads = os.environ["OMP_NUM_THREADS"]
                 return model | {"pid": os.getpid(), "size": size, "threads": threads}
-            case b"nap": time.sleep(0.5)
+            case b"hold":
+                while os.path.exists(request.query["while"]):
+                    time.sleep(0.01)
             case b"crash": os.abort()
-            case b"hang": time.sleep(600)
+            case b"hang": print("it hangs", flush=True); time.sleep(600)
             case b"raise": raise KeyError("no such thing")
             case b"refuse": return berth.Error("not today", 422)
             case b"print": print("to stdout"); os.write(1, b"raw \\xff\\n"); sys.stdin.read()
@@ -65,13 +69,15 @@ def serve(berth, folder):
 
 
 def in_one_batch(server, bodies):
-    """They queue while the worker naps."""
-
-    def later(body):
-        time.sleep(0.2)
-        return server.invoke(body)
-
-    return together([partial(server.invoke, "nap"), *(partial(later, each) for each in bodies)])[1:]
+    """They queue while another request holds the worker, which it does until a file is gone."""
+    before = server.forward_calls()
+    with ThreadPoolExecutor(1 + len(bodies)) as pool, tempfile.NamedTemporaryFile() as file:
+        holder = pool.submit(server.invoke, "hold", params={"while": file.name})
+        wait_until(lambda: server.forward_calls() > before)
+        calls = [pool.submit(server.invoke, body) for body in bodies]
+        wait_until(lambda: server.metric("queue_depth") == len(bodies))
+    assert holder.result().text == "hold"
+    return [call.result() for call in calls]
 
 
 def test_each_request_gets_its_own_reply(serve):
@@ -80,7 +86,7 @@ def test_each_request_gets_its_own_reply(serve):
     assert answer(who)["device"] == "cpu" and plain.text == "plain"
     assert_refused(raised, 500, "KeyError", "no such thing")
     assert_refused(refused, 422, "not today")
-    assert "berth_handler.py" in server.events("Traceback")[0]["message"]
+    assert "berth_handler.py" in server.wait_for_log("Traceback")[0]["message"]
     assert [answer(reply)["size"] for reply in in_one_batch(server, ["who"] * 3)] == [3] * 3
 
     reply = server.invoke("headers", headers={"X-Own": "é"})
@@ -131,7 +137,9 @@ def test_a_lost_worker_costs_only_the_guilty_request(serve, body, status, words)
     assert_refused(guilty, status, words)
     assert (first.text, last.text) == ("first", "last")
     assert answer(server.invoke("who"))["pid"] != before["pid"]
-    assert not is_running(before["pid"]) and not is_running(before["child"])
+    assert not is_running(before["pid"])
+    # The server waits for the worker's end, but only signals its children.
+    wait_until(lambda: not is_running(before["child"]))
     assert server.get("/ping").ok and server.metric("worker_restarts_total") == 2
 
 
@@ -139,8 +147,8 @@ def test_a_lost_worker_costs_only_the_guilty_request(serve, body, status, words)
 def test_no_worker_outlives_the_server(serve, ending):
     server = serve("--shutdown-timeout=1s")
     who = answer(server.invoke("who"))
-    with pytest.raises(OSError):
-        server.invoke("hang", timeout=0.3)
+    with wire.invoke(server, b"hang"):
+        server.wait_for_log("it hangs")
     server.process.send_signal(ending)
     server.wait()
     wait_until(lambda: not is_running(who["pid"]) and not is_running(who["child"]), 5)

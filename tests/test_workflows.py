@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 import torch
-from support import decoders, encoders, models
+from support import decoders, encoders, models, wire
 from support.encoders import TEXTS, assert_same
 from support.handlers import PYTHON, write
 from support.models import assert_close, expected
-from support.server import Process, answer, assert_refused, v2_outputs
+from support.server import Process, answer, assert_refused, v2_outputs, wait_until
 from support.triton_grpc import triton
 
 ROWS = models.rows(4, 3)
@@ -213,8 +213,8 @@ def test_the_deadline_and_cancellation_reach_every_step(berth, tmp_path, is_impa
     timeout = "" if is_impatient else 'request_timeout = "200ms"\n'
     server = berth.serve(write(tmp_path / "m", {"flow/berth.toml": timeout + steps}))
     if is_impatient:
-        with pytest.raises(OSError):
-            server.invoke([[1.0]], timeout=0.2)
+        with wire.invoke(server, b"[[1.0]]"):
+            wait_until(server.forward_calls)
     else:
         assert_refused(server.invoke([[1.0]]), 504, "200ms")
     # Only the step that had begun has run.

@@ -52,13 +52,13 @@ def loaded(serve):
 
 
 def test_sigterm(serve):
-    server = serve()
+    server = serve("--shutdown-delay=5s")
     with server.traffic(mix=EVEN) as traffic:
         let_pass(traffic, 3000)
         server.process.terminate()
         # As a load balancer does, it goes on sending for a while after readiness has failed.
         wait_until(lambda: not server.get("/ping").ok)
-        time.sleep(0.5)
+        let_pass(traffic)
     assert server.wait() == 0 and not traffic.failures()
 
 
@@ -79,10 +79,11 @@ def workers_of(server):
 def test_killed_workers(serve):
     server, kills = serve(), 5
     with server.traffic(mix=EVEN) as traffic:
-        for _ in range(kills):
+        for count in range(1, kills + 1):
             let_pass(traffic, 1000)
-            [worker] = workers_of(server)
+            [worker] = wait_until(lambda: workers_of(server))
             os.kill(worker, signal.SIGKILL)
+            wait_until(lambda count=count: server.metric("worker_restarts_total") == count)
     # A request that was alone with its worker is taken for the cause.
     assert (
         set(traffic.failures()) <= {("python", 500)} and sum(traffic.failures().values()) <= kills
@@ -93,9 +94,11 @@ def test_killed_workers(serve):
 def test_panics_on_a_lane(serve, berth):
     server, panics, callers = serve(), 30, 32
     with server.traffic(callers, EVEN) as traffic:
-        for _ in range(panics):
+        for count in range(1, panics + 1):
             let_pass(traffic)
             server.process.send_signal(signal.SIGUSR2)
+            # Two signals before one forward pass would make one panic.
+            wait_until(lambda count=count: len(server.events("panicked")) >= count)
         let_pass(traffic)
     assert {outcome for _, outcome in traffic.failures()} == {500}
     assert sum(traffic.failures().values()) <= panics * callers

@@ -35,6 +35,7 @@ def address_of(container, port):
 
 
 def events_of(container):
+    """Docker copies the log in its own time, so the latest lines may be missing."""
     return [json.loads(line) for line in docker("logs", container).stderr.splitlines()]
 
 

@@ -1,5 +1,6 @@
 """Runs the real binary, and talks to it."""
 
+import contextlib
 import io
 import json
 import os
@@ -136,6 +137,11 @@ class Client:
     def forward_calls(self):
         return self.metric("batch_requests_count")
 
+    def wait_for_arrivals(self, count):
+        """Until this many requests have run or are queued, on a server that does not batch."""
+        # In this order, one that leaves the queue between the two readings is not counted twice.
+        wait_until(lambda: self.forward_calls() + self.metric("queue_depth") == count)
+
 
 class Process:
     """berth with none of the test run's own environment."""
@@ -168,6 +174,19 @@ class Process:
 
     def warnings(self, words=""):
         return [event for event in self.events(words) if event["level"] == "WARN"]
+
+    def wait_for_log(self, words):
+        """The events with these words. A worker's lines can reach the log after its reply."""
+        return wait_until(lambda: self.events(words))
+
+    def threads(self, name):
+        """The ids of the threads with this name. Any thread may end while they are listed."""
+        found = []
+        for task in Path(f"/proc/{self.process.pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if (task / "comm").read_text().strip() == name:
+                    found.append(int(task.name))
+        return found
 
     def megabytes(self, field="VmRSS"):
         status = Path(f"/proc/{self.process.pid}/status").read_text()

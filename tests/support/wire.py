@@ -22,6 +22,13 @@ def connect(server):
     return socket.create_connection((host, int(port)), timeout=60)
 
 
+def invoke(server, body):
+    """Sends a request and reads nothing. Closing the socket that it returns hangs up."""
+    link = connect(server)
+    link.sendall(head("/invocations", len(body), {"Content-Type": "application/json"}) + body)
+    return link
+
+
 class Link:
     """One connection, which opens again when the server has closed it."""
 
