@@ -1,6 +1,7 @@
 """Weights that are kept in 16 bits, or in 8."""
 
 import copy
+import functools
 import math
 import re
 from pydoc_data.topics import topics
@@ -35,6 +36,59 @@ def test_half_weights_take_half_the_memory_and_lose_nothing(berth, tmp_path, kin
     server = berth.serve(folder)
     decoders.check(server, reference, prompt_ids(30))
     decoders.check(server, adapted, prompt_ids(30), model="a")
+
+
+@functools.cache
+def large_llama():
+    """83 MB in FP32."""
+    config = copy.deepcopy(decoders.model().config)
+    config.update(
+        {"hidden_size": 576, "head_dim": 96, "intermediate_size": 1536, "num_hidden_layers": 6}
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def megabytes_as(model, dtype):
+    """In int8, only linear layers shrink. Their scales, one for each row, are too few to count."""
+    linear = {layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Linear)}
+    kept = (
+        each.to(dtype) if dtype.is_floating_point or each in linear else each
+        for each in model.parameters()
+    )
+    return sum(each.nbytes for each in kept) / 2**20
+
+
+@pytest.mark.parametrize(
+    ("saved", "flags", "kept"),
+    [
+        (torch.float32, [], torch.float32),
+        (torch.bfloat16, [], torch.bfloat16),
+        (torch.float16, [], torch.float16),
+        (torch.float32, ["--dtype=bf16"], torch.bfloat16),
+        (torch.float32, [INT8], torch.int8),
+    ],
+    ids=["fp32", "bf16", "fp16", "cast to bf16", "int8"],
+)
+def test_the_process_holds_what_the_weights_take(berth, tmp_path, saved, flags, kept):
+    def measure(model, folder):
+        copy.deepcopy(model).to(saved).save_pretrained(decoders.save(folder))
+        # Each thread has memory of its own, and their number would follow the machine.
+        server = berth.serve(folder, "--threads=1", *flags)
+        assert decoders.generate(server).ok
+        return server.megabytes("RssAnon"), server.megabytes("RssFile"), megabytes_as(model, kept)
+
+    measured, mapped, wanted = np.subtract(
+        measure(large_llama(), tmp_path / "large"), measure(decoders.model(), tmp_path / "tiny")
+    )
+    report = berth.check(tmp_path / "large", *flags)
+    estimate = float(re.search(r"([\d.]+)MB for weights", report)[1])
+    print(f"measured {measured:.1f} MB, tensors {wanted:.1f} MB, estimate {estimate:.1f} MB")
+    # Heaps grow by huge pages of 2 MB. The nearest two precisions are 20 MB apart.
+    noise = 8
+    assert measured == pytest.approx(wanted, abs=noise)
+    assert estimate == pytest.approx(measured, abs=noise)
+    assert mapped < noise, "the checkpoint's file is not held as well"
 
 
 def snapped(model):
