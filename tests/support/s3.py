@@ -83,9 +83,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def stand_in(respond, tls=None):
+def stand_in(respond, tls=None, port=0):
     """A server on loopback whose `respond` gets each Handler. `seen` has their headers."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
         server.socket.listen(64)
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
