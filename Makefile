@@ -6,7 +6,12 @@ FLAVOUR ?= $(if $(wildcard /dev/nvidia[0-9]*),cuda,cpu)
 FETCHED := $(CACHE)/libtorch-$(TORCH_VERSION)-$(FLAVOUR)
 export LIBTORCH ?= $(FETCHED)/torch
 
-BINARY := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/berth
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+BINARY := $(TARGET)/release/berth
+# The edit build compiles beside the release build, and puts its binary in a folder of its own.
+EDIT := --release --locked --config .cargo/edit.toml --target-dir $(TARGET)/edit
+edit unit lint: export CARGO_BUILD_BUILD_DIR := $(TARGET)
+unit: export LD_LIBRARY_PATH := $(LIBTORCH)/lib
 test test-gpu test-release soak bench: export BERTH_BINARY := $(BINARY)
 VENV := $(CACHE)/venv
 BENCH_VENV := $(CACHE)/venv-bench
@@ -19,12 +24,19 @@ BASES := $(foreach base,BUILD_BASE RUNTIME_BASE PYTHON_BASE COMPAT_BASE, \
 
 PYTEST := PATH="$(CACHE)/minio/bin:$$PATH" $(VENV)/bin/pytest
 
-.PHONY: build run install dist flags two-voices many-classifiers \
+.PHONY: build edit unit run install dist flags two-voices many-classifiers \
         test test-gpu test-release soak fuzz lint bench minio \
         image image-packed image-python image-cuda local-bases libtorch venv
 
 build: libtorch
 	cargo build --release --locked
+
+edit: libtorch
+	cargo build $(EDIT)
+
+# With the binary's package among them, each dependency keeps the features that it was built with.
+unit: libtorch
+	cargo test $(EDIT) $(if $(CRATE),--package berth --package berth-$(CRATE) --lib,--workspace) $(ARGS)
 
 run: build
 	$(BINARY) serve $(or $(MODEL),examples/iris --model-name example) $(ARGS)
@@ -46,9 +58,8 @@ two-voices: build venv
 many-classifiers: build venv
 	$(VENV)/bin/python examples/many_classifiers/classify.py --berth $(BINARY) $(ARGS)
 
-# Optimising the unit tests would take minutes longer than running them.
 test: build venv minio
-	cargo test --release --locked --config profile.release.package.berth.opt-level=0
+	$(MAKE) unit ARGS=
 	$(PYTEST) --numprocesses=2 --dist=loadgroup $(ARGS)
 
 test-release: build venv
@@ -68,9 +79,9 @@ test-gpu:
 	$(VENV)/bin/pytest -m gpu --require-gpu $(ARGS)
 
 lint: libtorch venv
-	cargo fmt --check
+	cargo fmt --all --check
 	rustfmt --check --edition 2024 fuzz/src/main.rs
-	cargo clippy --release --locked --all-targets -- --deny warnings
+	cargo clippy $(EDIT) --workspace --all-targets -- --deny warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy

@@ -163,6 +163,58 @@ def test_weights_that_are_not_numbers_never_become_ready(berth, tmp_path):
     assert "not finite" in berth.fails(tmp_path / "m")
 
 
+def save_with(folder, name, tensor):
+    path = decoders.save(folder) / "model.safetensors"
+    weights = safetensors.torch.load(path.read_bytes()) | {name: tensor}
+    safetensors.torch.save_file(weights, path, {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("model.layers.0.self_attn.q_proj.bias", 48),
+        ("model.layers.1.self_attn.q_norm.weight", 8),
+        ("model.mystery.weight", 3),
+        ("lm_head.bias", decoders.VOCABULARY),
+    ],
+)
+def test_an_unused_tensor_in_the_body_is_refused_by_name(berth, tmp_path, name, size):
+    """The model was trained with it, so every answer without it would be wrong."""
+    message = berth.fails(save_with(tmp_path / "m", name, torch.ones(size)))
+    assert name.removeprefix("model.") in message, message
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "is_named"),
+    [
+        ("model.rotary_emb.inv_freq", torch.ones(4), False),
+        ("model.layers.1.self_attn.rotary_emb.inv_freq", torch.ones(4), False),
+        ("v_head.summary.weight", torch.ones(1, 48), True),
+        ("score.weight", torch.ones(2, 48), True),
+    ],
+)
+def test_old_buffers_and_other_heads_change_no_answer(berth, tmp_path, name, tensor, is_named):
+    server = berth.serve(folder := save_with(tmp_path / "m", name, tensor))
+    check(server, transformers.AutoModelForCausalLM.from_pretrained(folder), prompt_ids(20))
+    assert [name in each["message"] for each in server.warnings()] == [True] * is_named
+
+
+def test_an_unused_bias_of_zeros_changes_no_answer(berth, tmp_path):
+    folder = save_with(tmp_path / "m", "model.layers.0.self_attn.q_proj.bias", torch.zeros(48))
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    check(berth.serve(folder), reference, prompt_ids(20))
+
+
+def test_layers_past_the_last_are_left_out_with_a_warning(berth, tmp_path):
+    folder = decoders.save(tmp_path / "m")
+    decoders.edit_json(folder / "config.json", num_hidden_layers=1)
+    server = berth.serve(folder)
+    check(server, transformers.AutoModelForCausalLM.from_pretrained(folder), prompt_ids(20))
+    [warning] = server.warnings()
+    assert "layers.1." in warning["message"]
+
+
 def test_a_model_that_will_not_fit(berth, tmp_path):
     message = berth.fails(decoders.save(tmp_path / "m"), "--memory-limit=100MB")
     assert re.search(r"cpu has 100MB.*needs 160\.\dMB", message), message

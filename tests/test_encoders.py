@@ -163,8 +163,9 @@ def test_a_long_list_does_not_fill_a_short_queue(serve):
     assert len(answer(ask(server, [TEXTS[0]] * 100))) == 100
 
 
-def test_half_precision(serve):
-    built = encoders.model()
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_half_precision(serve, family):
+    built = encoders.model(family)
     wanted = pipeline("text-classification", built)(TEXTS[0])
     assert_same(answer(ask(serve(built, "--dtype=fp16"), TEXTS[0])), wanted, 1e-2)
 

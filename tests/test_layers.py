@@ -1,67 +1,69 @@
 """Code depends only on what lies below it."""
 
 import re
+import tomllib
 
-from support.server import ROOT
+from support.imports import CRATES, SOURCES, SRC, circles, imported_by, paths_in
 
-# From the bottom. Modules of one layer may use one another.
-LAYERS = [
-    {"error"},
-    {"health", "metrics", "schedule", "tensor", "text"},
-    {"adapter", "checkpoint", "codec", "config", "generation", "hosted", "servable", "store"}
-    | {"task", "workflow"},
-    {"engine"},
-    {"handler"},
-    {"registry"},
-    {"api"},
-    {"cli"},
-    {"main"},
-]
-HEIGHT = {module: height for height, layer in enumerate(LAYERS) for module in layer}
-# Mapping a file is `unsafe`, which only the engine holds.
-UPWARD = {("checkpoint/weights.rs", "engine")}
-OWNERS = {"actix_web::": "api", "tonic::": "api", "tch::": "engine", "unsafe ": "engine"}
-DIALECTS = {"adapters", "grpc", "kserve", "kserve_v1", "multi_model", "openai", "sagemaker"}
-
-SOURCES = {
-    str(path.relative_to(ROOT / "src")): re.sub(r"//.*", "", path.read_text())
-    for path in (ROOT / "src").rglob("*.rs")
+BOTTOM = {"core", "config", "codec", "store", "checkpoint"}
+MAY_USE = {
+    "core": set(),
+    "kernels": set(),
+    "config": {"core"},
+    "codec": {"core"},
+    "store": {"core"},
+    "checkpoint": {"core"},
+    "engine": {"core", "checkpoint", "kernels"},
+    "runtime": BOTTOM | {"engine"},
+    "serve": BOTTOM | {"engine", "runtime"},
+    "api": {"core", "config", "codec", "serve"},
 }
+OWNERS = {"actix-web": "api", "tonic": "api", "tch": "engine"}
 
 
-def module_of(file):
-    return re.split(r"[/.]", file)[0]
+def dependencies(folder):
+    return set(tomllib.loads((folder / "Cargo.toml").read_text())["dependencies"])
 
 
-def used_under(root, code):
-    """The first step of each path that starts with `root`."""
-    used = set(re.findall(rf"\b{root}::(\w+)", code))
-    for group in re.findall(rf"use {root}::\{{(.*?)\}};", code, re.S):
-        while "{" in group:
-            group = re.sub(r"\{[^{}]*\}", "", group)
-        used |= set(re.findall(r"(?:^|,)\s*(\w+)", group))
-    return used
+def test_no_crate_uses_a_higher_one():
+    assert set(CRATES) == set(MAY_USE)
+    for crate in CRATES:
+        ours = {name[6:] for name in dependencies(SRC / crate) if name.startswith("berth-")}
+        assert ours <= MAY_USE[crate], crate
 
 
-def test_no_module_uses_a_higher_layer():
-    uses = {(file, used) for file, code in SOURCES.items() for used in used_under("crate", code)}
-    assert ("cli/serve.rs", "api") in uses and {module_of(file) for file in SOURCES} == set(HEIGHT)
-    upward = {(file, used) for file, used in uses if HEIGHT.get(used, 0) > HEIGHT[module_of(file)]}
-    assert upward == UPWARD
+def test_each_library_stays_in_its_crate():
+    folders = [SRC.parent, *(SRC / crate for crate in CRATES)]
+    for library, owner in OWNERS.items():
+        users = [folder.name for folder in folders if library in dependencies(folder)]
+        assert users == [owner], library
 
 
-def test_each_library_stays_in_its_layer():
-    for mark, owner in OWNERS.items():
-        users = {module_of(file) for file, code in SOURCES.items() if re.search(rf"\b{mark}", code)}
-        assert users == {owner}, mark
+def test_imports_are_followed_to_the_file_that_defines_them():
+    assert paths_in("a::{b as x, c::{d, e}}") == [("a", "b"), ("a", "c", "d"), ("a", "c", "e")]
+    assert "engine/fault.rs" in imported_by("engine/layer.rs")
+
+
+def test_no_files_import_one_another_in_a_circle():
+    assert circles() == []
 
 
 def test_dialects_never_call_one_another():
-    for file, code in SOURCES.items():
-        if file.startswith("api/") and (own := module_of(file[4:])) in DIALECTS:
-            assert (used_under("super", code) | used_under("api", code)) & DIALECTS <= {own}, file
+    def dialect(file):
+        found = re.match(r"api/(?:dialects/(?!mod\.rs)(\w+)|(grpc))", file)
+        return found and (found[1] or found[2])
+
+    files = [file for file in SOURCES if dialect(file)]
+    assert len({dialect(file) for file in files}) > 4
+    for file in files:
+        assert {dialect(used) for used in imported_by(file)} <= {None, dialect(file)}, file
 
 
 def test_the_schedulers_read_no_clock():
-    schedulers = [file for file in SOURCES if file.startswith("schedule/") and "tests" not in file]
+    schedulers = [file for file in SOURCES if file.startswith("runtime/schedule/")]
     assert schedulers and not [file for file in schedulers if "::now()" in SOURCES[file]]
+
+
+def test_the_fuzzer_uses_the_crates():
+    sources = list((SRC.parent / "fuzz/src").glob("*.rs"))
+    assert sources and not [path for path in sources if "#[path" in path.read_text()]

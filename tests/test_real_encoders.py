@@ -2,10 +2,14 @@
 
 import os
 
+import peft
 import pytest
+import torch
 import transformers
+from huggingface_hub import snapshot_download
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from support import encoders
+from support.decoders import shake
 from support.encoders import TEXTS, ask, assert_same
 from support.server import answer, assert_refused
 
@@ -64,3 +68,37 @@ def test_ranking(serve):
     assert_same(
         answer(reply), [{"index": each["corpus_id"], "score": each["score"]} for each in ranked]
     )
+
+
+@pytest.fixture(scope="module")
+def modernbert():
+    files = ["*.json", "model.safetensors"]
+    return snapshot_download("answerdotai/ModernBERT-base", allow_patterns=files)
+
+
+def test_modernbert_fills_masks(berth, modernbert):
+    server, fill = berth.serve(modernbert), transformers.pipeline("fill-mask", modernbert)
+    # Only the layers that see the whole text can reach from the mask to the name.
+    far = f"{TEXTS[0]} {ESSAY[:1180]} Ada Lovelace lives in [MASK]."
+    assert len(fill.tokenizer.encode(far)) > 2 * 128
+    texts = ["The capital of France is [MASK].", "Zoë's  café is in [MASK] , 東京 🙂", far]
+    wanted = fill(texts)
+    assert_same(answer(ask(server, texts)), wanted)
+    assert wanted[0][0]["token_str"] == " Paris" and wanted[2][0]["token_str"] == " London"
+    assert not server.warnings()
+
+
+def test_a_lora_classifier_on_modernbert(berth, tmp_path, modernbert):
+    torch.manual_seed(0)
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    base = load(modernbert, id2label=dict(enumerate(["ham", "spam", "eggs"])))
+    base.config.save_pretrained(tmp_path / "a")
+    targets = encoders.TARGETS["modernbert"]
+    config = peft.LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=0.5, target_modules=targets)
+    adapted = peft.get_peft_model(base, config).eval()
+    shake([each for name, each in adapted.named_parameters() if "lora_" in name], 1)
+    adapted.save_pretrained(tmp_path / "a", save_embedding_layers=False)
+
+    classify = transformers.pipeline("text-classification", adapted, tokenizer=modernbert)
+    server, texts = berth.serve(modernbert, f"--adapter=a={tmp_path}/a"), [*TEXTS, ESSAY[-1500:]]
+    assert_same(answer(ask(server, texts, "a", top_k=None)), classify(texts, top_k=None))

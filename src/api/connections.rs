@@ -6,19 +6,19 @@ use std::{
     time::Duration,
 };
 
+use berth_config::Settings;
+use berth_core::{
+    error::{Error, Kind, Result},
+    units::Limit,
+};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
-use crate::{
-    config::{Limit, Settings},
-    error::{Error, Kind, Result},
-};
 
 /// Connections past the limit are accepted up to this many times over, to be told of it.
 const OVERFLOW: usize = 2;
 
 pub struct Connections {
-    seats: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     limit: Limit<usize>,
     stall_timeout: Duration,
 }
@@ -26,14 +26,14 @@ pub struct Connections {
 /// One that found no seat asks again with each request.
 pub struct Connection {
     all: Arc<Connections>,
-    seat: OnceLock<OwnedSemaphorePermit>,
+    permit: OnceLock<OwnedSemaphorePermit>,
 }
 
 impl Connections {
     pub fn new(settings: &Settings) -> Arc<Self> {
         let limit = settings.max_connections.clone();
-        let seats = Arc::new(Semaphore::new(limit.value.min(Semaphore::MAX_PERMITS)));
-        Arc::new(Self { seats, limit, stall_timeout: settings.stall_timeout })
+        let permits = Arc::new(Semaphore::new(limit.value.min(Semaphore::MAX_PERMITS)));
+        Arc::new(Self { permits, limit, stall_timeout: settings.stall_timeout })
     }
 
     pub fn most_sockets(&self) -> usize {
@@ -57,7 +57,7 @@ impl Connections {
     pub fn open(self: &Arc<Self>, socket: &impl AsFd) -> Connection {
         // The kernel then cuts off a client that has stopped reading, which frees its reply.
         _ = socket2::SockRef::from(socket).set_tcp_user_timeout(Some(self.stall_timeout));
-        let connection = Connection { all: self.clone(), seat: OnceLock::new() };
+        let connection = Connection { all: self.clone(), permit: OnceLock::new() };
         _ = connection.check();
         connection
     }
@@ -65,11 +65,11 @@ impl Connections {
 
 impl Connection {
     pub fn check(&self) -> Result<()> {
-        if self.seat.get().is_none() {
-            let seat = self.all.seats.clone().try_acquire_owned().map_err(|_| {
+        if self.permit.get().is_none() {
+            let permit = self.all.permits.clone().try_acquire_owned().map_err(|_| {
                 Error::new(Kind::Full, format!("the connections are full at {}", self.all.limit))
             })?;
-            _ = self.seat.set(seat);
+            _ = self.permit.set(permit);
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! The functions between a model's layers.
 
-use super::JsonFile;
-use crate::error::Failure;
+use berth_core::error::Result;
+
+use crate::json_file::JsonFile;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Activation {
@@ -16,7 +17,7 @@ pub enum Activation {
 
 impl Activation {
     /// By transformers' name for it, or by the path of its class in PyTorch.
-    pub(super) fn read(config: &JsonFile, key: &str, default: Self) -> Result<Self, Failure> {
+    pub(super) fn read(config: &JsonFile, key: &str, default: Self) -> Result<Self> {
         let Some(name) = config.get::<String>(key)? else { return Ok(default) };
         let class = name.strip_prefix("torch.nn.").and_then(|path| path.rsplit('.').next());
         match class.unwrap_or(&name).to_lowercase().as_str() {
@@ -29,7 +30,7 @@ impl Activation {
             "tanh" => Ok(Self::Tanh),
             _ => Err(config
                 .lack(format_args!("{key} = {name} is not implemented"))
-                .line("berth has silu, gelu, gelu_new, relu, tanh and sigmoid")),
+                .advise("berth has silu, gelu, gelu_new, relu, tanh and sigmoid")),
         }
     }
 }

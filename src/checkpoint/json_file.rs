@@ -5,15 +5,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use berth_core::{
+    error::{Error, Kind, Result},
+    text,
+    units::Size,
+};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
-use crate::{
-    config::Size,
-    error::{Failure, Kind},
-    text,
-};
-
+#[derive(Clone)]
 pub struct JsonFile {
     pub path: PathBuf,
     pub fields: Map<String, Value>,
@@ -22,29 +22,32 @@ pub struct JsonFile {
 /// Several times the largest published tokenizer.
 const MAX_TEXT: Size = Size(128 << 20);
 
-pub fn read_up_to(path: &Path, limit: Size) -> Result<Vec<u8>, Failure> {
-    match Size(path.metadata().map_err(|error| Failure::io(path, error))?.len()) {
+/// Far above any published model, and small enough that products of sizes cannot overflow.
+pub const MAX_SIZE: usize = 1 << 24;
+
+pub fn read_up_to(path: &Path, limit: Size) -> Result<Vec<u8>> {
+    match Size(path.metadata().map_err(|error| Error::io(path, error))?.len()) {
         size if size > limit => {
-            Err(Failure::io(path, format_args!("it has {size}, and at most {limit} is read")))
+            Err(Error::bad_file(path, format_args!("it has {size}, and at most {limit} is read")))
         }
-        _ => std::fs::read(path).map_err(|error| Failure::io(path, error)),
+        _ => std::fs::read(path).map_err(|error| Error::io(path, error)),
     }
 }
 
-pub fn read_text(path: &Path) -> Result<String, Failure> {
+pub fn read_text(path: &Path) -> Result<String> {
     let bytes = read_up_to(path, MAX_TEXT)?;
-    Ok(text::decode(&bytes).map_err(|error| Failure::io(path, error))?.into_owned())
+    Ok(text::decode(&bytes).map_err(|error| Error::bad_file(path, error))?.into_owned())
 }
 
 impl JsonFile {
-    pub fn read(path: &Path) -> Result<Self, Failure> {
+    pub fn read(path: &Path) -> Result<Self> {
         let fields = serde_json::from_str(&read_text(path)?)
-            .map_err(|error| Failure::io(path, format_args!("invalid JSON: {error}")))?;
+            .map_err(|error| Error::bad_file(path, format_args!("invalid JSON: {error}")))?;
         Ok(Self { path: path.to_owned(), fields })
     }
 
     /// A missing file has no keys.
-    pub fn read_if_present(path: &Path) -> Result<Self, Failure> {
+    pub fn read_if_present(path: &Path) -> Result<Self> {
         match path.exists() {
             true => Self::read(path),
             false => Ok(Self { path: path.to_owned(), fields: Map::new() }),
@@ -52,24 +55,63 @@ impl JsonFile {
     }
 
     /// The object under the first of `keys` that has one.
-    pub fn section(&self, keys: &[&str]) -> Result<Self, Failure> {
+    pub fn section(&self, keys: &[&str]) -> Result<Self> {
         let key = keys.iter().find(|key| self.is_set(key));
         let fields = key.map(|key| self.required(key)).transpose()?.unwrap_or_default();
         Ok(Self { path: self.path.clone(), fields })
     }
 
     /// A null counts as missing.
-    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Failure> {
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.fields.get(key).map(Option::<T>::deserialize).transpose();
         value.map(Option::flatten).map_err(|error| self.refuse(format_args!("{key}: {error}")))
     }
 
-    pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T, Failure> {
+    pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
         Ok(self.get(key)?.unwrap_or(default))
     }
 
-    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T, Failure> {
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
         self.get(key)?.ok_or_else(|| self.refuse(format_args!("{key} is missing")))
+    }
+
+    pub fn size(&self, key: &str) -> Result<usize> {
+        self.size_or(key, self.required(key)?)
+    }
+
+    pub fn size_or(&self, key: &str, default: usize) -> Result<usize> {
+        match self.or(key, default)? {
+            size @ 1..=MAX_SIZE => Ok(size),
+            size => Err(self.refuse(format_args!("{key} cannot be {size}"))),
+        }
+    }
+
+    /// With the fields of an object in place of those that are missing or null.
+    pub fn with_defaults(&self, defaults: Value) -> Self {
+        let mut file = self.clone();
+        for (key, default) in defaults.as_object().into_iter().flatten() {
+            let value = file.fields.entry(key).or_insert(Value::Null);
+            if value.is_null() {
+                *value = default.clone();
+            }
+        }
+        file
+    }
+
+    /// The first of `architectures`.
+    pub fn class(&self) -> Result<Option<String>> {
+        Ok(self.or("architectures", Vec::new())?.into_iter().next())
+    }
+
+    /// Fails if any of these keys asks for something.
+    pub fn refuse_set(&self, keys: &[&str]) -> Result<()> {
+        keys.iter().find(|key| self.is_set(key)).map_or(Ok(()), |key| Err(self.unimplemented(key)))
+    }
+
+    /// For a key that it has.
+    pub fn unimplemented(&self, key: &str) -> Error {
+        self.lack(format_args!("{key} = {} is not implemented", self.fields[key]))
+            .advise("serve a checkpoint without it, or a TorchScript trace")
     }
 
     /// Whether it holds something other than null, false or an empty list or object.
@@ -83,11 +125,11 @@ impl JsonFile {
     }
 
     /// For what berth has no code for, and transformers may.
-    pub fn lack(&self, cause: impl Display) -> Failure {
-        self.refuse(cause).of_kind(Kind::Unimplemented)
+    pub fn lack(&self, cause: impl Display) -> Error {
+        self.refuse(cause).with_kind(Kind::Unimplemented)
     }
 
-    pub fn refuse(&self, cause: impl Display) -> Failure {
-        Failure::io(&self.path, cause)
+    pub fn refuse(&self, cause: impl Display) -> Error {
+        Error::bad_file(&self.path, cause)
     }
 }

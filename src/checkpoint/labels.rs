@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::JsonFile;
-use crate::{error::Failure, task::Scoring};
+use berth_core::{error::Result, task::Scoring};
+
+use crate::json_file::JsonFile;
 
 #[derive(Debug, Clone)]
 pub struct Labels {
@@ -17,7 +18,7 @@ impl Labels {
     }
 
     /// As a `config.json` gives them, for a head with `count` outputs.
-    pub(super) fn read(config: &JsonFile, count: usize) -> Result<Self, Failure> {
+    pub(super) fn read(config: &JsonFile, count: usize) -> Result<Self> {
         let names = match config.get::<BTreeMap<usize, serde_json::Value>>("id2label")? {
             None => (0..count).map(|index| format!("LABEL_{index}")).collect(),
             Some(names) if names.keys().copied().eq(0..count) => {

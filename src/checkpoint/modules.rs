@@ -1,36 +1,12 @@
 //! A model's modules under the names that transformers gives them. Checkpoints and adapters are
 //! both matched against this list.
 
-use std::{collections::HashMap, sync::Arc};
-
-use super::Tensors;
-use crate::{
-    error::{Failure, some_of},
-    tensor::{Datatype, HostTensor},
-};
+use std::collections::HashMap;
 
 /// An index into [`Modules::all`].
 pub type ModuleId = usize;
 
-/// Older checkpoints saved these, though they follow from the config, or served only to pretrain.
-const LEFT_OVER: [&str; 7] = [
-    ".attn.bias",
-    ".attn.masked_bias",
-    "rotary_emb.inv_freq",
-    "embeddings.position_ids",
-    "embeddings.token_type_ids",
-    "seq_relationship.weight",
-    "seq_relationship.bias",
-];
-/// Other endings of a tensor's name, and the usual ones.
-const SPELLINGS: [(&str, &str); 4] = [
-    (".gamma", ".weight"),
-    (".beta", ".bias"),
-    ("cls.predictions.bias", "cls.predictions.decoder.bias"),
-    ("lm_head.bias", "lm_head.decoder.bias"),
-];
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Shape {
     /// GPT-2 stores its weights as inputs by outputs.
     Linear {
@@ -44,7 +20,17 @@ pub enum Shape {
     },
     Norm {
         width: usize,
+        norm: Norm,
     },
+}
+
+/// Each with its epsilon.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Norm {
+    Layer(f64),
+    Rms(f64),
+    /// Gemma's, which multiplies by one more than its weight.
+    RmsPlusOne(f64),
 }
 
 #[derive(Debug, Clone)]
@@ -58,10 +44,10 @@ pub struct Module {
     pub has_labels: bool,
 }
 
-pub struct Parameters {
-    /// `None` when it is the embedding's own tensor.
-    pub weight: Option<HostTensor>,
-    pub bias: Option<HostTensor>,
+/// Several parts that are computed from the same input: by a module each, or side by side by one.
+pub struct Projection {
+    pub modules: Vec<ModuleId>,
+    pub widths: Vec<usize>,
 }
 
 #[derive(Debug, Clone)]
@@ -72,18 +58,18 @@ pub struct Modules {
     prefixes: &'static [&'static str],
     pub embedding: ModuleId,
     /// The layer with an output for each token of the vocabulary.
-    pub scorer: ModuleId,
+    pub lm_head: ModuleId,
     /// Whether its weight is the embedding's own tensor.
     pub is_tied: bool,
 }
 
-/// A checkpoint's tensors, by module.
-pub struct Stored {
-    pub modules: Arc<Modules>,
-    /// `None` for an optional module that it lacks.
-    pub parameters: Vec<Option<Parameters>>,
-    /// The half type that they were saved in.
-    pub half: Option<Datatype>,
+/// Adds modules whose paths start alike.
+pub struct Scope<'a> {
+    modules: &'a mut Modules,
+    start: String,
+    is_optional: bool,
+    /// Whether the linear layers' weights are stored as inputs by outputs.
+    pub is_transposed: bool,
 }
 
 impl Shape {
@@ -91,12 +77,26 @@ impl Shape {
         Self::Linear { inputs, outputs, is_transposed: false }
     }
 
+    pub fn is_transposed(self) -> bool {
+        matches!(self, Self::Linear { is_transposed: true, .. })
+    }
+
+    /// As it is stored.
     pub fn of_weight(self) -> Vec<usize> {
         match self {
             Self::Linear { inputs, outputs, is_transposed: true } => vec![inputs, outputs],
             Self::Linear { inputs, outputs, .. } => vec![outputs, inputs],
             Self::Embedding { rows, width } => vec![rows, width],
-            Self::Norm { width } => vec![width],
+            Self::Norm { width, .. } => vec![width],
+        }
+    }
+
+    /// Its weight's rows and columns, where a linear layer has a row for each output.
+    pub fn of_matrix(self) -> [usize; 2] {
+        match self {
+            Self::Linear { inputs, outputs, .. } => [outputs, inputs],
+            Self::Embedding { rows, width } => [rows, width],
+            Self::Norm { width, .. } => [1, width],
         }
     }
 
@@ -105,102 +105,121 @@ impl Shape {
         match self {
             Self::Linear { inputs, outputs, .. } => (inputs, outputs),
             Self::Embedding { rows, width } => (rows, width),
-            Self::Norm { width } => (width, width),
+            Self::Norm { width, .. } => (width, width),
         }
     }
 }
 
 impl Modules {
-    pub(super) fn new(prefixes: &'static [&'static str], embedding: &str, shape: Shape) -> Self {
-        let (all, by_path) = Default::default();
-        let mut modules = Self { all, by_path, prefixes, embedding: 0, scorer: 0, is_tied: false };
-        modules.add(embedding.into(), shape, false);
+    /// It starts with the tokens' embedding.
+    pub fn new(
+        prefixes: &'static [&'static str],
+        embedding: &str,
+        rows: usize,
+        width: usize,
+    ) -> Self {
+        let mut modules = Self {
+            all: Vec::new(),
+            by_path: HashMap::new(),
+            prefixes,
+            embedding: 0,
+            lm_head: 0,
+            is_tied: false,
+        };
+        modules.under("").embedding(embedding, rows, width);
         modules
     }
 
-    pub(super) fn add(&mut self, path: String, shape: Shape, has_bias: bool) -> ModuleId {
-        self.by_path.insert(path.clone(), self.all.len());
-        self.all.push(Module { path, shape, has_bias, is_optional: false, has_labels: false });
-        self.all.len() - 1
+    pub fn under(&mut self, start: impl Into<String>) -> Scope<'_> {
+        Scope { modules: self, start: start.into(), is_optional: false, is_transposed: false }
     }
 
-    pub(super) fn find(&self, path: &str) -> Option<ModuleId> {
-        self.by_path.get(self.without_prefix(path)).copied()
+    /// For an encoder's heads.
+    pub fn optional(&mut self) -> Scope<'_> {
+        Scope { is_optional: true, ..self.under("") }
     }
 
-    fn without_prefix<'a>(&self, path: &'a str) -> &'a str {
-        self.prefixes.iter().find_map(|prefix| path.strip_prefix(prefix)).unwrap_or(path)
+    pub fn set_lm_head(&mut self, module: ModuleId, is_tied: bool) {
+        self.lm_head = module;
+        self.is_tied = is_tied;
     }
 
-    pub(super) fn fill(
-        mut self,
-        Tensors { path, by_name }: Tensors,
-        half: Option<Datatype>,
-    ) -> Result<Stored, Failure> {
-        let mut left: HashMap<_, _> = by_name
-            .iter()
-            .map(|(name, tensor)| (usual_spelling(self.without_prefix(name)), tensor))
-            .collect();
-        let [embedding, scorer] =
-            [self.embedding, self.scorer].map(|id| format!("{}.weight", self.all[id].path));
-        // A head that was saved with other values is its own, whatever the config says.
-        self.is_tied &= left.get(&scorer).is_none_or(|own| Some(own) == left.get(&embedding));
-        if self.is_tied {
-            left.remove(&scorer);
-        }
-        let mut parameters = Vec::new();
-        for (id, module) in self.all.iter_mut().enumerate() {
-            let [weight, bias] = ["weight", "bias"].map(|end| format!("{}.{end}", module.path));
-            if module.is_optional && !left.contains_key(&weight) && !left.contains_key(&bias) {
-                parameters.push(None);
-                continue;
-            }
-            if module.has_labels
-                && let Some(labels @ 1..) = left.get(&weight).and_then(|own| own.rows())
-            {
-                module.shape = Shape::linear(module.shape.sides().0, labels);
-            }
-            let mut take = |name: String, shape: Vec<usize>| {
-                let missing = || Failure::io(&path, format_args!("the tensor {name} is missing"));
-                let tensor = left.remove(&name).ok_or_else(missing)?;
-                check_tensor(&name, tensor, &shape).map_err(|cause| {
-                    Failure::io(&path, cause).line("these weights do not go with this config.json")
-                })?;
-                Ok::<_, Failure>(tensor.clone())
-            };
-            let is_own = !(id == self.scorer && self.is_tied);
-            parameters.push(Some(Parameters {
-                weight: is_own.then(|| take(weight, module.shape.of_weight())).transpose()?,
-                bias: module
-                    .has_bias
-                    .then(|| take(bias, vec![module.shape.sides().1]))
-                    .transpose()?,
-            }));
-        }
-        let is_left_over = |name: &str| LEFT_OVER.iter().any(|ending| name.ends_with(ending));
-        let mut unused: Vec<String> = left.into_keys().filter(|name| !is_left_over(name)).collect();
-        unused.sort();
-        if !unused.is_empty() {
-            let names = some_of(&unused);
-            tracing::warn!("{} has tensors that its config does not use: {names}", path.display());
-        }
-        Ok(Stored { modules: Arc::new(self), parameters, half })
+    pub(crate) fn find(&self, path: &str) -> Option<ModuleId> {
+        self.by_path.get(self.strip_prefix(path).unwrap_or(path)).copied()
+    }
+
+    pub(crate) fn strip_prefix<'a>(&self, path: &'a str) -> Option<&'a str> {
+        self.prefixes.iter().find_map(|prefix| path.strip_prefix(prefix))
     }
 }
 
-pub(super) fn usual_spelling(name: &str) -> String {
-    let respelt = SPELLINGS
-        .iter()
-        .find_map(|(other, usual)| Some([name.strip_suffix(other)?, usual].concat()));
-    respelt.unwrap_or_else(|| name.to_owned())
-}
+impl Scope<'_> {
+    pub fn linear(
+        &mut self,
+        name: &str,
+        inputs: usize,
+        outputs: usize,
+        has_bias: bool,
+    ) -> ModuleId {
+        self.add(
+            name,
+            Shape::Linear { inputs, outputs, is_transposed: self.is_transposed },
+            has_bias,
+        )
+    }
 
-pub(super) fn check_tensor(name: &str, tensor: &HostTensor, shape: &[usize]) -> Result<(), String> {
-    if !tensor.datatype().is_float() {
-        return Err(format!("{name} is {}, so it has been quantised", tensor.datatype()));
+    /// A linear layer with an output for each label.
+    pub fn classifier(&mut self, name: &str, inputs: usize) -> ModuleId {
+        let id = self.linear(name, inputs, 1, true);
+        self.modules.all[id].has_labels = true;
+        id
     }
-    if tensor.shape() != shape {
-        return Err(format!("{name} is {:?}, expected {shape:?}", tensor.shape()));
+
+    /// A module for each part, by its name and its width.
+    pub fn separate(
+        &mut self,
+        parts: &[(&str, usize)],
+        inputs: usize,
+        has_bias: bool,
+    ) -> Projection {
+        let add =
+            |&(name, width): &(&str, usize)| (self.linear(name, inputs, width, has_bias), width);
+        let (modules, widths) = parts.iter().map(add).unzip();
+        Projection { modules, widths }
     }
-    Ok(())
+
+    pub fn fused(
+        &mut self,
+        name: &str,
+        widths: &[usize],
+        inputs: usize,
+        has_bias: bool,
+    ) -> Projection {
+        let module = self.linear(name, inputs, widths.iter().sum(), has_bias);
+        Projection { modules: vec![module], widths: widths.to_vec() }
+    }
+
+    pub fn norm(&mut self, name: &str, width: usize, norm: Norm, has_bias: bool) -> ModuleId {
+        self.add(name, Shape::Norm { width, norm }, has_bias)
+    }
+
+    pub fn embedding(&mut self, name: &str, rows: usize, width: usize) -> ModuleId {
+        self.add(name, Shape::Embedding { rows, width }, false)
+    }
+
+    /// Heads may share a module, which is then added once.
+    fn add(&mut self, name: &str, shape: Shape, has_bias: bool) -> ModuleId {
+        let Modules { all, by_path, .. } = self.modules;
+        let path = format!("{}{name}", self.start);
+        *by_path.entry(path.clone()).or_insert_with(|| {
+            all.push(Module {
+                path,
+                shape,
+                has_bias,
+                is_optional: self.is_optional,
+                has_labels: false,
+            });
+            all.len() - 1
+        })
+    }
 }

@@ -3,14 +3,13 @@
 
 use std::{collections::BTreeMap, fs::File, io::Read, ops::RangeInclusive, path::Path};
 
-use onig::Regex;
-use serde_json::Value;
-
-use crate::{
-    error::Failure,
-    servable::Layout,
+use berth_core::{
+    error::{Error, Result},
+    infer::Layout,
     tensor::{Datatype, HostTensor, MAX_RANK, TensorSpec},
 };
+use onig::Regex;
+use serde_json::Value;
 
 const COMPILED: &str = "data/aotinductor/";
 const MAX_SOURCE: u64 = 256 << 20;
@@ -57,7 +56,7 @@ pub struct Input {
     pub odd_strides: Option<Vec<i64>>,
 }
 
-pub fn inspect(path: &Path) -> Result<Contents, Failure> {
+pub fn inspect(path: &Path) -> Result<Contents> {
     let Some(mut archive) = File::open(path).ok().and_then(|file| zip::ZipArchive::new(file).ok())
     else {
         return Ok(Contents::Script);
@@ -77,28 +76,29 @@ pub fn inspect(path: &Path) -> Result<Contents, Failure> {
         .iter()
         .any(|name| name.contains(COMPILED) && name.ends_with(".so") && !name.starts_with(folder))
     {
-        return Err(Failure::io(path, "it holds several models; package each by itself"));
+        return Err(Error::bad_file(path, "it holds several models; package each by itself"));
     }
     let mut read = |ending: &str| {
         let mut text = String::new();
         for name in names.iter().filter(|name| name.starts_with(folder) && name.ends_with(ending)) {
             archive
                 .by_name(name)
-                .map_err(|error| Failure::io(path, error))?
+                .map_err(|error| Error::bad_file(path, error))?
                 .take(MAX_SOURCE)
                 .read_to_string(&mut text)
-                .map_err(|error| Failure::io(path, error))?;
+                .map_err(|error| Error::io(path, error))?;
         }
-        Ok::<_, Failure>(text)
+        Ok::<_, Error>(text)
     };
     let (wrapper, kernels, metadata) =
         (read("wrapper.cpp")?, read("kernel.cpp")?, read("wrapper_metadata.json")?);
     let metadata: Value = serde_json::from_str(&metadata).unwrap_or_default();
-    check_processor(&metadata)
-        .map_err(|cause| Failure::io(path, cause).line("compile it on this kind of machine"))?;
+    check_processor(&metadata).map_err(|cause| {
+        Error::bad_file(path, cause).advise("compile it on this kind of machine")
+    })?;
     let inputs = read_inputs(&wrapper).ok_or_else(|| {
-        Failure::io(path, "its source does not say which inputs it takes")
-            .line("package it with torch._inductor.aoti_compile_and_package, from tensors with plain strides")
+        Error::bad_file(path, "its source does not say which inputs it takes")
+            .advise("package it with torch._inductor.aoti_compile_and_package, from tensors with plain strides")
     })?;
     Ok(Contents::Compiled(Package {
         name: folder.rsplit('/').next().unwrap_or_default().to_owned(),

@@ -7,9 +7,8 @@ use std::{
     rc::Rc,
 };
 
+use berth_core::tensor::{Datatype, HostTensor};
 use bytes::Bytes;
-
-use crate::tensor::{Datatype, HostTensor};
 
 /// Deeper than any tensor's description. It keeps a drop from overflowing the stack.
 const MAX_DEPTH: usize = 8;

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
+use berth_core::error::{Error, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenizers::{
@@ -10,8 +11,7 @@ use tokenizers::{
     pre_tokenizers::metaspace::{Metaspace, PrependScheme},
 };
 
-use super::{JsonFile, json_file::read_text};
-use crate::error::Failure;
+use crate::json_file::{JsonFile, read_text};
 
 /// How Qwen cuts text into words, which its `vocab.json` does not record.
 const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -47,7 +47,7 @@ impl Style {
 }
 
 /// Reads `tokenizer_config.json`, and notes the special tokens that the folder names.
-pub fn read_config(folder: &Path, special_tokens: &mut SpecialTokens) -> Result<JsonFile, Failure> {
+pub fn read_config(folder: &Path, special_tokens: &mut SpecialTokens) -> Result<JsonFile> {
     let config = JsonFile::read_if_present(&folder.join("tokenizer_config.json"))?;
     let older = JsonFile::read_if_present(&folder.join("special_tokens_map.json"))?;
     for name in SPECIAL_TOKENS {
@@ -78,17 +78,17 @@ pub fn read(
     config: &JsonFile,
     special_tokens: &SpecialTokens,
     style: Style,
-) -> Result<Tokenizer, Failure> {
+) -> Result<Tokenizer> {
     let path = folder.join("tokenizer.json");
     let mut tokenizer = if path.exists() {
-        read_text(&path)?.parse().map_err(|error| Failure::io(&path, error))?
+        read_text(&path)?.parse().map_err(|error| Error::bad_file(&path, error))?
     } else if folder.join("vocab.json").exists() {
         with_added_tokens(from_merges(folder, config, special_tokens, style)?, folder, config)?
     } else if folder.join("vocab.txt").exists() {
         with_added_tokens(from_word_pieces(folder, special_tokens)?, folder, config)?
     } else {
-        return Err(Failure::io(&path, "it is missing")
-            .line("AutoTokenizer.from_pretrained(…).save_pretrained(FOLDER) writes it"));
+        return Err(Error::bad_file(&path, "it is missing")
+            .advise("AutoTokenizer.from_pretrained(…).save_pretrained(FOLDER) writes it"));
     };
     if style == Style::Llama
         && config.or("tokenizer_class", String::new())?.starts_with("LlamaTokenizer")
@@ -117,12 +117,12 @@ pub fn read(
     // Settings left over from training would cut or pad prompts unseen.
     (tokenizer.add_special_tokens(unmarked))
         .and_then(|_| tokenizer.with_padding(None).with_truncation(None).map(drop))
-        .map_err(|error| Failure::io(&path, error))?;
+        .map_err(|error| Error::bad_file(&path, error))?;
     Ok(tokenizer)
 }
 
 /// transformers builds this part anew. The older files put a space after each special token.
-fn mark_spaces_as_llama_2(tokenizer: &mut Tokenizer, config: &JsonFile) -> Result<(), Failure> {
+fn mark_spaces_as_llama_2(tokenizer: &mut Tokenizer, config: &JsonFile) -> Result<()> {
     if !matches!(tokenizer.get_model(), ModelWrapper::BPE(model) if model.byte_fallback) {
         return Ok(());
     }
@@ -139,16 +139,12 @@ fn mark_spaces_as_llama_2(tokenizer: &mut Tokenizer, config: &JsonFile) -> Resul
 }
 
 /// The token that has this role, with its id.
-fn special(
-    role: &str,
-    special_tokens: &SpecialTokens,
-    vocabulary: &JsonFile,
-) -> Result<Value, Failure> {
+fn special(role: &str, special_tokens: &SpecialTokens, vocabulary: &JsonFile) -> Result<Value> {
     let token = special_tokens.get(role).map_or(role, String::as_str);
     Ok(json!([token, vocabulary.required::<u32>(token)?]))
 }
 
-fn from_word_pieces(folder: &Path, special_tokens: &SpecialTokens) -> Result<Tokenizer, Failure> {
+fn from_word_pieces(folder: &Path, special_tokens: &SpecialTokens) -> Result<Tokenizer> {
     let path = folder.join("vocab.txt");
     let fields = read_text(&path)?
         .lines()
@@ -178,7 +174,7 @@ fn from_merges(
     config: &JsonFile,
     special_tokens: &SpecialTokens,
     style: Style,
-) -> Result<Tokenizer, Failure> {
+) -> Result<Tokenizer> {
     let vocabulary = JsonFile::read(&folder.join("vocab.json"))?;
     let merges = read_text(&folder.join("merges.txt"))?;
     let merges: Vec<&str> =
@@ -220,7 +216,7 @@ fn with_added_tokens(
     mut tokenizer: Tokenizer,
     folder: &Path,
     config: &JsonFile,
-) -> Result<Tokenizer, Failure> {
+) -> Result<Tokenizer> {
     let mut added: BTreeMap<u32, Added> = config.or("added_tokens_decoder", BTreeMap::new())?;
     for (content, id) in JsonFile::read_if_present(&folder.join("added_tokens.json"))?.fields {
         let (id, lstrip, rstrip) = (id.as_u64().unwrap_or(0) as u32, false, false);
@@ -238,7 +234,7 @@ fn with_added_tokens(
 
 /// Whether this folder has a tokenizer with tokens that `base` lacks. Most adapters come with a
 /// copy of their base's, which is not worth its memory.
-pub fn adds_tokens(folder: &Path, base: &Tokenizer) -> Result<bool, Failure> {
+pub fn adds_tokens(folder: &Path, base: &Tokenizer) -> Result<bool> {
     #[derive(Deserialize)]
     struct File {
         #[serde(default)]
@@ -249,7 +245,7 @@ pub fn adds_tokens(folder: &Path, base: &Tokenizer) -> Result<bool, Failure> {
         return Ok(false);
     }
     let file: File =
-        serde_json::from_str(&read_text(&path)?).map_err(|error| Failure::io(&path, error))?;
+        serde_json::from_str(&read_text(&path)?).map_err(|error| Error::bad_file(&path, error))?;
     Ok(file.added_tokens.iter().any(|token| base.token_to_id(&token.content) != Some(token.id)))
 }
 

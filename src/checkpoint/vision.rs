@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use serde_json::Value;
-
-use super::{JsonFile, Labels, read_size};
-use crate::{
-    config::{Filter, ImageSettings, Resize},
-    error::Failure,
+use berth_core::{
+    error::{Error, Result},
+    image::{Filter, ImageSettings, Resize},
     task::Scoring,
 };
+use serde_json::Value;
+
+use crate::{json_file::JsonFile, labels::Labels};
 
 const PREPROCESSOR: &str = "preprocessor_config.json";
 const NAMES: &str = "index_to_name.json";
@@ -19,7 +19,7 @@ fn find(folders: &[PathBuf], name: &str) -> Option<PathBuf> {
 }
 
 /// What transformers' image processor would do, if one of these folders describes it.
-pub fn read_preprocessor(folders: &[PathBuf]) -> Result<Option<ImageSettings>, Failure> {
+pub fn read_preprocessor(folders: &[PathBuf]) -> Result<Option<ImageSettings>> {
     let file = find(folders, PREPROCESSOR).as_deref().map(JsonFile::read).transpose()?;
     // Models of sound have a file of the same name.
     file.filter(|file| ["size", "image_mean", "data_config"].iter().any(|key| file.is_set(key)))
@@ -27,7 +27,7 @@ pub fn read_preprocessor(folders: &[PathBuf]) -> Result<Option<ImageSettings>, F
         .transpose()
 }
 
-fn read_steps(file: JsonFile) -> Result<ImageSettings, Failure> {
+fn read_steps(file: JsonFile) -> Result<ImageSettings> {
     let other = [
         "data_config",
         "do_pad",
@@ -39,7 +39,7 @@ fn read_steps(file: JsonFile) -> Result<ImageSettings, Failure> {
     if let Some(key) = other.into_iter().find(|key| file.is_set(key)) {
         return Err(file
             .refuse(format_args!("{key} is not implemented"))
-            .line("remove the file, and give image_resize and the like in berth.toml"));
+            .advise("remove the file, and give image_resize and the like in berth.toml"));
     }
     let class = file
         .get::<String>("image_processor_type")?
@@ -56,13 +56,13 @@ fn read_steps(file: JsonFile) -> Result<ImageSettings, Failure> {
         Some(Value::Object(size))
             if size.contains_key("shortest_edge") && !size.contains_key("longest_edge") =>
         {
-            Some(read_size(&file.section(&["size"])?, "shortest_edge", None)?)
+            Some(file.section(&["size"])?.size("shortest_edge")?)
         }
         // A bare number is a square, unless a crop follows. BEiT and DeiT crop a square.
         Some(Value::Number(_))
             if crop_share.is_some() || (crops && !is_among(&["Beit", "DeiT"])) =>
         {
-            Some(read_size(&file, "size", None)?)
+            Some(file.size("size")?)
         }
         _ => None,
     };
@@ -95,7 +95,7 @@ fn read_steps(file: JsonFile) -> Result<ImageSettings, Failure> {
                 .or_else(|_| file.required(key).map(|all| vec![all; 3]))?,
             false => vec![neutral; 3],
         };
-        Ok::<_, Failure>(Some(given.into_iter().map(|value| (value / factor) as f32).collect()))
+        Ok::<_, Error>(Some(given.into_iter().map(|value| (value / factor) as f32).collect()))
     };
     Ok(ImageSettings {
         resize: Some(resize),
@@ -114,16 +114,16 @@ fn read_steps(file: JsonFile) -> Result<ImageSettings, Failure> {
 }
 
 /// A height and a width.
-fn read_box(file: &JsonFile, key: &str) -> Result<(usize, usize), Failure> {
+fn read_box(file: &JsonFile, key: &str) -> Result<(usize, usize)> {
     if file.fields.get(key).is_some_and(Value::is_object) {
         let size = file.section(&[key])?;
-        return Ok((read_size(&size, "height", None)?, read_size(&size, "width", None)?));
+        return Ok((size.size("height")?, size.size("width")?));
     }
-    read_size(file, key, None).map(|side| (side, side))
+    file.size(key).map(|side| (side, side))
 }
 
 /// TorchServe's file of names, or else the `id2label` of a `config.json`.
-pub fn read_labels(folders: &[PathBuf]) -> Result<Option<Labels>, Failure> {
+pub fn read_labels(folders: &[PathBuf]) -> Result<Option<Labels>> {
     let Some(path) = find(folders, NAMES) else {
         let Some(config) =
             find(folders, "config.json").as_deref().map(JsonFile::read).transpose()?

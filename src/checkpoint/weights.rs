@@ -5,15 +5,17 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use berth_core::{
+    error::{Error, Result},
+    tensor::{Datatype, HostTensor},
+    units::Size,
+};
 use bytes::Bytes;
 use safetensors::{Dtype, SafeTensors};
 
-use super::{JsonFile, json_file, pickle};
 use crate::{
-    config::Size,
-    engine,
-    error::Failure,
-    tensor::{Datatype, HostTensor},
+    json_file::{self, JsonFile},
+    pickle,
 };
 
 /// In order of preference.
@@ -23,6 +25,9 @@ const CHECKPOINT_FILES: [&str; 4] = [
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 ];
+
+/// The file that makes a folder an adapter.
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 pub fn holds_checkpoint(folder: &Path) -> bool {
     CHECKPOINT_FILES.iter().any(|name| folder.join(name).exists())
@@ -34,7 +39,7 @@ pub struct Tensors {
 }
 
 impl Tensors {
-    pub fn map_checkpoint(folder: &Path) -> Result<Self, Failure> {
+    pub fn map_checkpoint(folder: &Path) -> Result<Self> {
         let mut candidates = CHECKPOINT_FILES.into_iter().map(|name| folder.join(name));
         let path = candidates.find(|path| path.exists());
         let path = path.unwrap_or_else(|| folder.join(CHECKPOINT_FILES[0]));
@@ -49,25 +54,27 @@ impl Tensors {
         }
         let mut by_name = BTreeMap::new();
         for file in files {
-            let bytes = engine::map_file(&file).map_err(|error| Failure::io(&file, error))?;
+            let bytes = map_file(&file).map_err(|error| Error::io(&file, error))?;
             by_name.extend(Self::parse(file, &bytes)?.by_name);
         }
         Ok(Self { path, by_name })
     }
 
     /// Copies the file, for one that may be rewritten at any time.
-    pub fn read(path: PathBuf, limit: Size) -> Result<Self, Failure> {
+    pub fn read(path: PathBuf, limit: Size) -> Result<Self> {
         let bytes = json_file::read_up_to(&path, limit)?;
         Self::parse(path, &bytes.into())
     }
 
-    fn parse(path: PathBuf, bytes: &Bytes) -> Result<Self, Failure> {
+    fn parse(path: PathBuf, bytes: &Bytes) -> Result<Self> {
         if bytes.starts_with(b"version https://git-lfs") {
-            return Err(Failure::io(&path, "this is a Git LFS pointer").line("run git lfs pull"));
+            return Err(
+                Error::bad_file(&path, "this is a Git LFS pointer").advise("run git lfs pull")
+            );
         }
         let is_pickle = path.extension().is_some_and(|extension| extension == "bin");
         let by_name = if is_pickle { pickle::read_state_dict(bytes) } else { safetensors(bytes) };
-        Ok(Self { by_name: by_name.map_err(|cause| Failure::io(&path, cause))?, path })
+        Ok(Self { by_name: by_name.map_err(|cause| Error::bad_file(&path, cause))?, path })
     }
 }
 
@@ -95,4 +102,12 @@ fn safetensors(bytes: &Bytes) -> Result<BTreeMap<String, HostTensor>, String> {
         tensors.insert(name.to_owned(), tensor.map_err(|error| format!("{name}: {error}"))?);
     }
     Ok(tensors)
+}
+
+/// A file's bytes, read from disk as they are touched.
+#[allow(unsafe_code)]
+fn map_file(path: &Path) -> std::io::Result<Bytes> {
+    // SAFETY: a checkpoint is mapped only while it loads, and must not be rewritten meanwhile.
+    let map = unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?)? };
+    Ok(Bytes::from_owner(map))
 }

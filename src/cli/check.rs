@@ -2,24 +2,23 @@
 
 use std::{io::Write, sync::Arc};
 
-use super::curl;
-use crate::{
-    config::{Batching, Models, Settings, Size},
-    error::{Failure, listed},
-    generation::Facts,
-    metrics::Metrics,
-    registry::{self, Model},
-    servable::Description,
-    task::Performer,
+use berth_config::{Batching, Settings};
+use berth_core::{
+    error::{Result, listed},
+    units::Size,
 };
+use berth_runtime::service::TensorInfo;
+use berth_serve::registry::{self, Model, Service};
 
-pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
-    let registry = super::load_models(&settings, &Metrics::new(), &Arc::default()).await?;
+use super::curl;
+
+pub async fn run(settings: Arc<Settings>) -> Result<()> {
+    let app = berth_serve::start(settings.clone(), super::handlers::FILES).await?;
     let mut lines = Vec::new();
     lines.extend(
         settings.multi_model.then(|| "a multi-model server starts with no model".to_owned()),
     );
-    for model in registry.all() {
+    for model in app.registry.all() {
         lines.extend(report(&model, &settings).await);
     }
     lines.extend(
@@ -32,24 +31,25 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
 }
 
 async fn report(model: &Model, settings: &Settings) -> Vec<String> {
-    let description = model.servable.describe();
+    let info = &model.services.info;
+    let tensors = model.tensor_info();
     let version =
         model.version.as_ref().map(|version| format!(", version {version}")).unwrap_or_default();
     let mut lines = vec![format!("model {}{version}", model.name)];
     let mut fact =
         |name: &str, value: &dyn std::fmt::Display| lines.push(format!("  {name:<10}{value}"));
-    fact("kind", &description.platform);
-    match model.servable.generation() {
-        Some(facts) => generation_facts(model, facts),
-        None if model.kind != Models::Tensors => vec![("folder", model.file.display().to_string())],
-        None => tensor_facts(model, &description),
+    fact("kind", &info.platform);
+    if model.services.infer.is_some() {
+        let size = Size(model.file.metadata().map_or(0, |about| about.len()));
+        fact("file", &format_args!("{} ({size})", model.file.display()));
+    } else {
+        fact("folder", &model.file.display());
     }
-    .into_iter()
-    .chain(model.servable.performer().into_iter().flat_map(Performer::facts))
-    .chain(description.notes.clone())
-    .chain([("adapters", adapter_names(model))])
-    .for_each(|(name, value)| fact(name, &value));
-    let graph = model.servable.graph();
+    for (name, value) in tensors.iter().flat_map(tensor_facts).chain(info.facts.clone()) {
+        fact(name, &value);
+    }
+    fact("adapters", &adapter_names(model));
+    let graph = model.graph();
     match graph {
         Some(graph) => graph
             .drawing()
@@ -58,7 +58,7 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
             .for_each(|(line, name)| fact(name, line)),
         None => fact("device", &model.placement),
     }
-    for (site, share) in model.placement.sites.iter().cycle().zip(&model.shares) {
+    for (device_id, share) in model.placement.device_ids.iter().cycle().zip(&model.shares) {
         let parts = [
             (share.weights, "weights"),
             (share.kv_cache, "KV cache"),
@@ -68,12 +68,12 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
             .iter()
             .filter(|(size, _)| size.0 > 0)
             .map(|(size, what)| format!("{size} for {what}"));
-        fact("memory", &format_args!("on {site}, {}", listed(parts)));
+        fact("memory", &format_args!("on {device_id}, {}", listed(parts)));
     }
-    match &description.unbatched_because {
+    match &info.unbatched_because {
         _ if graph.is_some() => fact("batching", &"as each of its models has it"),
         Some(reason) => fact("batching", &format_args!("off, because {reason}")),
-        None if model.settings.batching == Batching::On || model.kind != Models::Tensors => {
+        None if model.settings.batching == Batching::On || tensors.is_none() => {
             fact("batching", &"on")
         }
         None => fact("batching", &"on, unless callers' rows turn out to depend on one another"),
@@ -83,17 +83,14 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
         model
             .settings
             .layers
-            .effective(if graph.is_some() { Models::Workflow } else { model.kind })
+            .effective(model.settings.kind)
             .map(|(name, value, origin)| format!("    {name:<20} {value:<12} ({origin})")),
     );
-    let command = match model.kind {
-        Models::Decoder => Some(curl::text_command(model, settings)),
-        Models::Python | Models::Workflow => curl::sample_command(model, settings),
-        Models::Encoder => curl::task_command(model, settings).await,
-        Models::Tensors => description
-            .warmed_with
-            .map(|request| curl::tensor_command(model, &request, settings))
-            .or_else(|| curl::sample_command(model, settings)),
+    let command = match (model.service(), tensors.and_then(|known| known.warmed_with)) {
+        (_, Some(request)) => Some(curl::tensor_command(model, &request, settings)),
+        (Service::Generate, _) => Some(curl::text_command(model, settings)),
+        (Service::Task(_), _) => curl::task_command(model, settings).await,
+        _ => curl::sample_command(model, settings),
     };
     match command {
         Some(command) => lines.extend(["  try it".into(), format!("    {command}")]),
@@ -105,18 +102,13 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
     lines
 }
 
-fn tensor_facts(model: &Model, description: &Description) -> Vec<(&'static str, String)> {
-    let size = Size(model.file.metadata().map_or(0, |about| about.len()));
-    let mut facts = match model.servable.graph() {
-        Some(_) => vec![("folder", model.file.display().to_string())],
-        None => vec![("file", format!("{} ({size})", model.file.display()))],
-    };
-    facts.extend(description.inputs.iter().map(|input| match description.inputs_known {
+fn tensor_facts(known: &TensorInfo) -> Vec<(&'static str, String)> {
+    let mut facts = Vec::from_iter(known.inputs.iter().map(|input| match known.inputs_known {
         true => ("input", input.to_string()),
         false => ("input", format!("{} (shape unknown: set inputs or sample)", input.name)),
     }));
-    facts.extend(description.outputs.iter().map(|output| ("output", output.to_string())));
-    if description.outputs.is_empty() {
+    facts.extend(known.outputs.iter().map(|output| ("output", output.to_string())));
+    if known.outputs.is_empty() {
         facts.push(("output", "unknown until the model has answered".into()));
     }
     facts
@@ -134,21 +126,4 @@ fn adapter_names(model: &Model) -> String {
         names.insert(0, "its own, which answers by default".into());
     }
     if names.is_empty() { "none".into() } else { listed(names) }
-}
-
-fn generation_facts(model: &Model, facts: &Facts) -> Vec<(&'static str, String)> {
-    let Facts { architecture, precision, max_length, weights, kv_cache } = facts;
-    vec![
-        ("folder", model.file.display().to_string()),
-        ("weights", format!("{architecture}, {weights} {precision}")),
-        ("input", format!("text, up to {max_length} tokens with its answer")),
-        (
-            "output",
-            format!(
-                "text, in the {} format on /invocations",
-                model.settings.text.generation_format().name()
-            ),
-        ),
-        ("KV cache", format!("grows up to {kv_cache}")),
-    ]
 }

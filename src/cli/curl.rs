@@ -1,13 +1,12 @@
 //! A shell command that sends a model a request that it answers.
 
-use serde_json::json;
-
-use crate::{
-    config::Settings,
-    registry::Model,
-    servable::{Input, Request},
+use berth_config::Settings;
+use berth_core::{
+    infer::{Input, Request},
     tensor::{Element, HostTensor},
 };
+use berth_serve::registry::Model;
+use serde_json::json;
 
 /// A larger tensor is not spelled out: the command repeats its first value.
 const MAX_PRINTED_VALUES: usize = 512;
@@ -46,14 +45,15 @@ pub fn text_command(model: &Model, settings: &Settings) -> String {
 
 /// It names an adapter if there is one, since the base may have no head.
 pub async fn task_command(model: &Model, settings: &Settings) -> Option<String> {
-    let (performer, adapters) = (model.servable.performer()?, model.adapters.as_ref()?);
+    let service = model.services.task.as_ref()?;
+    let adapters = model.adapters.as_ref()?;
     let first = adapters.list("", 1).pop().map(|(name, _)| name);
     let name = adapters.own.clone().or(first);
     let adapter = match &name {
         Some(name) => Some(adapters.get(name).await.ok()?),
         None => None,
     };
-    let (texts, mut parameters) = performer.example(adapter.as_deref());
+    let (texts, mut parameters) = service.example(adapter.as_deref())?;
     name.into_iter().for_each(|name| parameters["adapter"] = name.into());
     let input =
         json!({"name": "text", "datatype": "BYTES", "shape": [1, texts.len()], "data": texts});

@@ -2,10 +2,10 @@
 
 use std::io::{IsTerminal, Write, stderr};
 
+use berth_config::LogFormat;
+use berth_core::error::Error;
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
-
-use crate::{config::LogFormat, error::Failure};
 
 pub fn start(format: LogFormat, level: Level) {
     // The AWS SDK logs credentials and bodies at its finer levels, and warns of every provider
@@ -25,13 +25,13 @@ pub fn start(format: LogFormat, level: Level) {
 }
 
 /// The last words of a process that could not go on.
-pub fn report(failure: &Failure, format: LogFormat) {
+pub fn report(error: &Error, format: LogFormat) {
     match format {
-        LogFormat::Text => _ = writeln!(stderr(), "error: {failure}"),
+        LogFormat::Text => _ = writeln!(stderr(), "error: {error:#}"),
         LogFormat::Json => {
             // The log settings themselves may be what failed.
             start(format, Level::ERROR);
-            tracing::error!("{failure}");
+            tracing::error!("{error:#}");
         }
     }
 }

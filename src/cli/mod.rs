@@ -2,6 +2,7 @@
 
 mod check;
 mod curl;
+mod handlers;
 mod logging;
 mod serve;
 mod summary;
@@ -9,19 +10,13 @@ mod transform;
 
 use std::{io::IsTerminal, sync::Arc};
 
-use crate::{
-    api,
-    config::{self, Command, Layers, LogFormat, LogSettings, Settings, Variables},
-    error::Failure,
-    health::Health,
-    metrics::Metrics,
-    registry::{self, Registry},
-};
+use berth_config::{Command, Layers, LogFormat, LogSettings, Settings, Variables};
+use berth_core::error::{Error, Result};
 
 /// Returns the exit status.
 pub fn run() -> i32 {
     let arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
-    let (command, mut layers) = config::parse_arguments(arguments);
+    let (command, mut layers) = berth_config::parse_arguments(arguments);
     let variables = Variables::from_environment();
     let variables = if command == Command::Transform { variables.for_a_job() } else { variables };
     variables.add_to(&mut layers);
@@ -35,19 +30,19 @@ pub fn run() -> i32 {
     });
     match outcome {
         Ok(()) => 0,
-        Err(failure) => {
-            logging::report(&failure, format);
+        Err(error) => {
+            logging::report(&error, format);
             1
         }
     }
 }
 
-fn execute(command: Command, layers: Layers, variables: &Variables) -> Result<(), Failure> {
+fn execute(command: Command, layers: Layers, variables: &Variables) -> Result<()> {
     layers.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let settings = Arc::new(Settings::read(layers, variables.platform()?)?);
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    let runtime = runtime.map_err(|error| Failure::new(format!("cannot start: {error}")))?;
+    let runtime = runtime.map_err(|error| Error::internal(format!("cannot start: {error}")))?;
     let outcome = match command {
         Command::Serve => runtime.block_on(serve::run(settings)),
         Command::Transform => runtime.block_on(transform::run(settings)),
@@ -56,14 +51,4 @@ fn execute(command: Command, layers: Layers, variables: &Variables) -> Result<()
     // Dropping it would wait for a download that nobody needs any more.
     std::mem::forget(runtime);
     outcome
-}
-
-/// Ends once every start-up model can answer.
-async fn load_models(
-    settings: &Arc<Settings>,
-    metrics: &Metrics,
-    health: &Arc<Health>,
-) -> Result<Arc<Registry>, Failure> {
-    let registry = registry::load_all(settings, metrics, health).await?;
-    api::probe_workflows(settings, &registry, health).await.map(|()| registry)
 }

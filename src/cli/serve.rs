@@ -2,23 +2,24 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
+use berth_api::Server;
+use berth_config::Settings;
+use berth_core::error::{Error, Result, listed};
+use berth_serve::App;
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::{Instant, sleep, sleep_until, timeout},
 };
 
 use super::summary;
-use crate::{
-    api::Server, config::Settings, engine, error::Failure, health::Health, metrics::Metrics,
-};
 
 /// For the last refusals to reach their callers.
 const FLUSH_TIME: Duration = Duration::from_millis(500);
 
-pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
+pub async fn run(settings: Arc<Settings>) -> Result<()> {
     // First of all, because a container's first process ignores signals that it does not handle.
     let listen = |kind| {
-        signal(kind).map_err(|error| Failure::new(format!("cannot listen for signals: {error}")))
+        signal(kind).map_err(|error| Error::internal(format!("cannot listen for signals: {error}")))
     };
     let (mut terminate, mut interrupt) =
         (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
@@ -26,21 +27,21 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
     let mut rehearsals = listen(SignalKind::user_defined2())?;
     tokio::spawn(async move {
         while rehearsals.recv().await.is_some() {
-            engine::rehearse_panic();
+            berth_engine::rehearse_panic();
         }
     });
 
-    let (metrics, health) = (Metrics::new(), Arc::new(Health::default()));
-    let registry = tokio::select! {
-        registry = super::load_models(&settings, &metrics, &health) => registry?,
-        _ = terminate.recv() => return Ok(()),
-        _ = interrupt.recv() => return Ok(()),
-    };
+    let app = tokio::select! {
+    app = berth_serve::start(settings.clone(), super::handlers::FILES) => app?,
+            _ = terminate.recv() => return Ok(()),
+            _ = interrupt.recv() => return Ok(()),
+        };
 
+    let App { registry, health, .. } = &*app;
     // Only now, because KServe's default probe takes an open port for a ready model.
-    let server = Server::start(settings.clone(), registry.clone(), metrics, health.clone())?;
+    let server = Server::start(app.clone())?;
     let grpc_address = server.grpc_address.map(|address| address.to_string());
-    let models = crate::error::listed(registry.names());
+    let models = listed(registry.names());
     tracing::info!(address = %server.address, grpc_address, models, threads = settings.threads, "ready");
     if settings.platform.is_sagemaker {
         tokio::spawn(summary::log_every_minute(registry.clone()));
@@ -49,7 +50,7 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
     let (delay, outcome) = tokio::select! {
         _ = terminate.recv() => (settings.shutdown_delay, Ok(())),
         _ = interrupt.recv() => (Duration::ZERO, Ok(())),
-        failure = health.broken() => (settings.shutdown_delay, Err(failure)),
+        error = health.broken() => (settings.shutdown_delay, Err(error)),
     };
     health.begin_stopping();
     let deadline = Instant::now() + settings.shutdown_timeout;

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use crate::registry::Registry;
+use berth_serve::registry::Registry;
 
 pub async fn log_every_minute(registry: Arc<Registry>) {
     let rounded = |value: f64| (value * 1e3).round() / 1e3;

@@ -1,7 +1,8 @@
 //! A body's choice of adapters.
 
-use super::Fields;
-use crate::error::{Error, Result};
+use berth_core::error::{Error, Result};
+
+use crate::Fields;
 
 /// Inputs that go to one adapter.
 pub struct Group<T> {

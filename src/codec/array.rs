@@ -1,11 +1,12 @@
 //! Nested JSON arrays of numbers. serde_json would lose the digits of a large integer that is
 //! written as a float, and refuse the `NaN` that Python writes.
 
-use super::numbers::Numbers;
-use crate::{
-    error::{Error, Result, quoted},
+use berth_core::{
+    error::{Error, Place, Result, quoted},
     tensor::MAX_RANK,
 };
+
+use crate::numbers::Numbers;
 
 /// Reads the array or number that `text` starts with. Returns its shape and the rest of the text.
 pub fn read<'a>(text: &'a str, numbers: &mut Numbers) -> Result<(Vec<usize>, &'a str)> {
@@ -13,7 +14,7 @@ pub fn read<'a>(text: &'a str, numbers: &mut Numbers) -> Result<(Vec<usize>, &'a
     match reader.read(numbers) {
         Ok(()) => Ok((reader.shape.into_iter().flatten().collect(), &text[reader.at..])),
         Err(error) if reader.index.is_empty() => Err(error),
-        Err(error) => Err(error.at(format_args!("at index {:?}", reader.index))),
+        Err(error) => Err(error.at(Place::Named(format!("at index {:?}", reader.index)))),
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::{cmp::Reverse, collections::HashMap};
 
-use super::{CsvHeader, csv, numbers::is_number, tasks::pipeline::PAIRS};
-use crate::{
-    config::RecordSettings,
+use berth_core::{
     error::{Error, Result, quoted},
+    format::RecordSettings,
 };
+
+use crate::{CsvHeader, csv, numbers::is_number, tasks::PAIRS};
 
 /// What the Hugging Face container calls a text model's column.
 const TEXT_HEADER: &str = "inputs";
@@ -119,6 +120,13 @@ impl Columns {
 
     pub fn is_header(&self, line: &str) -> bool {
         self.names.as_ref().is_some_and(|names| csv::cells(line, self.delimiter).eq(names))
+    }
+
+    /// A line with the names of the inputs, if the columns have names.
+    pub fn input_header(&self) -> Option<String> {
+        let names = self.names.as_ref()?;
+        let inputs = Vec::from_iter(self.inputs.iter().map(|&column| names[column].as_str()));
+        Some(inputs.join(&char::from(self.delimiter).to_string()) + "\n")
     }
 
     pub fn name_of(&self, column: usize) -> String {

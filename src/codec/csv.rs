@@ -2,14 +2,15 @@
 
 use std::borrow::Cow;
 
-use super::{
+use berth_core::{
+    error::{Error, Kind, Place, Result, quoted},
+    infer::Form,
+    text,
+};
+
+use crate::{
     CsvHeader, Decoded, Hints,
     numbers::{Numbers, is_number},
-};
-use crate::{
-    error::{Error, Kind, Result, quoted},
-    servable::Form,
-    text,
 };
 
 /// A line of one cell. Line breaks are escaped, as in a generator's answers.
@@ -47,23 +48,13 @@ pub fn decode(text: &str, hints: Hints<'_>) -> Result<Decoded> {
     let mut first_grouped = None;
     for record in records {
         let (number, line) = record?;
-        table
-            .push(line, hints.csv_header)
-            .map_err(|error| error.at(format_args!("line {number}")))?;
+        table.push(line, hints.csv_header).map_err(|error| error.at(Place::Line(number)))?;
         first_grouped = first_grouped.or(table.may_be_grouped.as_ref().map(|_| number));
     }
-    if let (Some(number), Some(cell), false) =
-        (first_grouped, &table.may_be_grouped, table.has_clear_decimal)
-    {
-        return Err(ambiguous(cell).at(format_args!("line {number}")));
+    if let Some((number, error)) = first_grouped.zip(table.ambiguity()) {
+        return Err(error.at(Place::Line(number)));
     }
-    let (Some(columns), 1..) = (table.columns, table.rows) else {
-        return Err(Error::bad_input("the CSV has no rows of numbers"));
-    };
-    let mut decoded =
-        Decoded::unnamed(table.numbers.finish(vec![table.rows, columns])?, Form::Records);
-    decoded.framing.csv_header = table.has_header;
-    Ok(decoded)
+    table.finish()
 }
 
 fn delimiter_of(line: &str) -> u8 {
@@ -74,7 +65,7 @@ fn delimiter_of(line: &str) -> u8 {
         .unwrap_or(b',')
 }
 
-struct Table {
+pub struct Table {
     numbers: Numbers,
     delimiter: u8,
     columns: Option<usize>,
@@ -88,7 +79,7 @@ struct Table {
 }
 
 impl Table {
-    fn new(numbers: Numbers, delimiter: u8, columns: Option<usize>) -> Self {
+    pub fn new(numbers: Numbers, delimiter: u8, columns: Option<usize>) -> Self {
         let (rows, has_header, decimal_mark, may_be_grouped, has_clear_decimal) =
             Default::default();
         Self {
@@ -103,7 +94,7 @@ impl Table {
         }
     }
 
-    fn push(&mut self, line: &str, header: CsvHeader<'_>) -> Result<()> {
+    pub fn push(&mut self, line: &str, header: CsvHeader<'_>) -> Result<()> {
         let is_first = self.rows == 0 && !self.has_header;
         let width = self.columns;
         let cells = || cells(line, self.delimiter);
@@ -116,9 +107,7 @@ impl Table {
                 true => self.push_plain(line),
                 false => cells().try_for_each(|cell| self.push_cell(cell)),
             };
-            pushed.map_err(|error| {
-                error.at(format_args!("column {}", self.numbers.len() - before + 1))
-            })?;
+            pushed.map_err(|error| error.at(Place::Column(self.numbers.len() - before + 1)))?;
             self.rows += 1;
             self.numbers.len() - before
         };
@@ -132,6 +121,35 @@ impl Table {
                 Ok(())
             }
         }
+    }
+
+    /// A row of cells that have been picked from a line, each with its place there.
+    pub fn push_cells<'a>(
+        &mut self,
+        cells: impl Iterator<Item = (usize, &'a str)> + Clone,
+    ) -> Result<()> {
+        if self.rows == 0 {
+            is_header(cells.clone().map(|(_, cell)| bare(cell)), CsvHeader::default())?;
+        }
+        self.rows += 1;
+        cells.into_iter().try_for_each(|(index, cell)| {
+            self.push_cell(bare(cell)).map_err(|error| error.at(Place::Column(index + 1)))
+        })
+    }
+
+    /// For a cell whose mark nothing in the whole table has explained.
+    pub fn ambiguity(&self) -> Option<Error> {
+        self.may_be_grouped.as_deref().filter(|_| !self.has_clear_decimal).map(ambiguous)
+    }
+
+    pub fn finish(self) -> Result<Decoded> {
+        let (Some(columns), 1..) = (self.columns, self.rows) else {
+            return Err(Error::bad_input("the CSV has no rows of numbers"));
+        };
+        let mut decoded =
+            Decoded::unnamed(self.numbers.finish(vec![self.rows, columns])?, Form::Records);
+        decoded.framing.csv_header = self.has_header;
+        Ok(decoded)
     }
 
     /// Nearly every line is: it has only commas between its numbers, so no cell needs a closer look.
@@ -222,9 +240,12 @@ fn could_group_thousands(cell: &str) -> bool {
 /// A line's cells, without their quotes and the spaces around them. The csv crate is not used
 /// because it drops blank lines unseen, and reads a quote after a space as text.
 pub fn cells(line: &str, delimiter: u8) -> impl Iterator<Item = &str> + Clone {
-    raw_cells(line, delimiter).map(str::trim).map(|cell| {
-        cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).map_or(cell, str::trim)
-    })
+    raw_cells(line, delimiter).map(bare)
+}
+
+fn bare(cell: &str) -> &str {
+    let cell = cell.trim();
+    cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).map_or(cell, str::trim)
 }
 
 /// The same, as they were written.

@@ -2,15 +2,15 @@
 
 use std::{collections::BTreeSet, ops::RangeInclusive};
 
+use berth_core::{
+    error::{Error, Place, Result, quoted, shortened},
+    text,
+};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::{
-    codec::json::parse,
-    error::{Error, Result, quoted, shortened},
-    text,
-};
+use crate::json::parse;
 
 /// Callers choose the names, so the memory of warnings needs a bound.
 const MAX_WARNINGS: usize = 64;
@@ -88,6 +88,10 @@ impl Fields {
         self.0.into()
     }
 
+    pub fn into_map(self) -> Map<String, Value> {
+        self.0
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.0.contains_key(name)
     }
@@ -98,7 +102,9 @@ impl Fields {
 
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         let value = self.0.shift_remove(name).map(T::deserialize).transpose();
-        value.map_err(|error| Error::bad_input(shortened(&error.to_string(), 200)).at(name))
+        value.map_err(|error| {
+            Error::bad_input(shortened(&error.to_string(), 200)).at(Place::Named(name.to_owned()))
+        })
     }
 
     pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
@@ -163,7 +169,7 @@ impl Fields {
     /// Brings the fields of an inner object up beside these, over any of the same name.
     pub fn open(&mut self, name: &str) -> Result<()> {
         let inner = self.take(name)?.map(|inner| self.add(inner));
-        inner.transpose().map(drop).map_err(|error| error.at(name))
+        inner.transpose().map(drop).map_err(|error| error.at(Place::Named(name.to_owned())))
     }
 
     /// v2's parameters hold no objects, so Triton's clients send one as text.

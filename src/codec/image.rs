@@ -6,14 +6,13 @@ use base64::{
     Engine, alphabet,
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
+use berth_core::{
+    error::{Error, Kind, Result, shortened},
+    units::Limit,
+};
 use bytes::Bytes;
 use image::{
     DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, metadata::Orientation,
-};
-
-use crate::{
-    config::Limit,
-    error::{Error, Kind, Result, shortened},
 };
 
 const FORMATS: [ImageFormat; 3] = [ImageFormat::Jpeg, ImageFormat::Png, ImageFormat::WebP];

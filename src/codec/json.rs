@@ -2,15 +2,15 @@
 
 use std::{collections::HashSet, fmt};
 
+use berth_core::{
+    error::{Error, Place, Result, quoted, shortened},
+    infer::{Form, Input},
+    text,
+};
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::{Decoded, Hints, array, numbers::Numbers};
-use crate::{
-    error::{Error, Result, quoted},
-    servable::{Form, Input},
-    text,
-};
+use crate::{Decoded, Hints, array, numbers::Numbers};
 
 /// More named tensors than any model takes.
 pub const MAX_INPUTS: usize = 1024;
@@ -64,15 +64,25 @@ fn decode_several(text: &str, rest: &str, hints: Hints<'_>) -> Result<Decoded> {
 }
 
 pub fn decode_lines(text: &str, hints: Hints<'_>) -> Result<Decoded> {
-    let (mut rows, mut options) = (Rows::default(), Options::default());
-    for record in text::records(text) {
+    let lines = text::records(text).map(|record| record.map(|(number, line)| (Some(number), line)));
+    decode_records(lines, hints)
+}
+
+/// Each record comes with the line that its error is to name.
+pub fn decode_records<'a>(
+    records: impl Iterator<Item = Result<(Option<usize>, &'a str)>>,
+    hints: Hints<'_>,
+) -> Result<Decoded> {
+    let mut rows = Rows::default();
+    let mut options = Options::default();
+    for record in records {
         let (number, line) = record?;
         let row = match line.trim_ascii_start().starts_with('{') {
             true => parse::<Object<'_>>(line).and_then(|object| object.into_tensors(&mut options)),
             false => Ok(vec![(String::new(), line)]),
         };
         let pushed = row.and_then(|row| rows.push(row, hints));
-        pushed.map_err(|error| error.at(format_args!("line {number}")))?;
+        pushed.map_err(|error| number.map(Place::Line).into_iter().fold(error, Error::at))?;
     }
     let mut decoded = Decoded { options, ..Decoded::new(rows.finish()?, Form::Records) };
     decoded.framing.json_lines = true;
@@ -115,13 +125,13 @@ fn read_instances(text: &str, hints: Hints<'_>) -> Result<Vec<Input>> {
             }
             rows.push(object.flatten()?, hints)
         };
-        push().map_err(|error| error.at(format_args!("instance {index}")))?;
+        push().map_err(|error| error.at(Place::Item("instance", index)))?;
     }
     rows.finish()
 }
 
 fn in_input(error: Error, name: &str) -> Error {
-    if name.is_empty() { error } else { error.at(format_args!("input {}", quoted(name))) }
+    if name.is_empty() { error } else { error.at(Place::Input(name.to_owned())) }
 }
 
 /// Gathers records into one tensor for each name.
@@ -264,7 +274,7 @@ pub fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
 
 fn invalid(error: serde_json::Error, text: &str) -> Error {
     // serde quotes a misplaced string whole, however long it is.
-    let cause = crate::error::shortened(&error.to_string(), 300);
+    let cause = shortened(&error.to_string(), 300);
     // A record's own line is named by whoever reads the records.
     let cause =
         if text.contains('\n') { cause } else { cause.replace(" at line 1 column", " at column") };

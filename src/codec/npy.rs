@@ -1,14 +1,12 @@
 //! NumPy's `.npy` format.
 
-use bytes::Bytes;
-use npyz::{DType, Endianness, NpyHeader, TypeChar, WriterBuilder};
-
-use crate::{
-    error::{Error, Kind, Result, quoted},
+use berth_core::{
+    error::{Error, Place, Result, quoted},
+    format::NPY_MAGIC,
     tensor::{Datatype, Element, HostTensor},
 };
-
-pub const MAGIC: &[u8] = b"\x93NUMPY";
+use bytes::Bytes;
+use npyz::{DType, Endianness, NpyHeader, TypeChar, WriterBuilder};
 
 /// NumPy's own limit on a header that it will read.
 const MAX_HEADER_LENGTH: usize = 10_000;
@@ -21,8 +19,8 @@ pub fn decode(body: &Bytes) -> Result<HostTensor> {
     })?;
     let (datatype, endianness) = datatype_of(&header.dtype())?;
     let shape = header.shape().iter().map(|&size| size as usize).collect();
-    let tensor =
-        HostTensor::new(datatype, shape, body.slice_ref(data)).map_err(|error| error.at("npy"))?;
+    let tensor = HostTensor::new(datatype, shape, body.slice_ref(data))
+        .map_err(|error| error.at(Place::Named("npy".to_owned())))?;
     let mut data = tensor.data().clone();
     if endianness == Endianness::Big {
         data = data.chunks(datatype.size()).flat_map(|bytes| bytes.iter().rev().copied()).collect();
@@ -34,7 +32,7 @@ pub fn decode(body: &Bytes) -> Result<HostTensor> {
 
 /// npyz allocates the length that a header claims, and parses nested brackets recursively.
 fn check_header_is_plain(body: &[u8]) -> Result<()> {
-    let header = match body.strip_prefix(MAGIC) {
+    let header = match body.strip_prefix(NPY_MAGIC) {
         Some([1, _, a, b, rest @ ..]) => rest.get(..u16::from_le_bytes([*a, *b]).into()),
         Some([_, _, a, b, c, d, rest @ ..]) => {
             rest.get(..u32::from_le_bytes([*a, *b, *c, *d]) as usize)
@@ -87,7 +85,7 @@ pub fn encode(tensor: &HostTensor) -> Result<Vec<u8>> {
         datatype if datatype.is_float() => write(tensor, Element::as_f64),
         _ => write(tensor, |element| whole(element) as i64),
     };
-    written.map_err(|error| Error::new(Kind::Internal, format!("cannot write npy: {error}")))
+    written.map_err(|error| Error::internal(format!("cannot write npy: {error}")))
 }
 
 fn write<T: npyz::AutoSerialize>(

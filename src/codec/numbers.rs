@@ -1,8 +1,8 @@
 //! Numbers as text, read straight into a tensor's bytes.
 
-use crate::{
+use berth_core::{
     error::{Error, Result, quoted},
-    servable::Values,
+    infer::Values,
     tensor::{Datatype, Element, HostTensor},
 };
 

@@ -1,28 +1,115 @@
 //! A body as records, one a line, and a reply with exactly one line for each of them.
 
-use std::{borrow::Cow, sync::OnceLock};
+use std::{borrow::Cow, ops::Range, sync::OnceLock};
 
+use berth_core::{
+    error::{Error, Kind, Place, Result},
+    format::Format,
+    task::Item,
+    text,
+};
+use bytes::Bytes;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::{
-    Format,
+use crate::{
+    Decoded, Hints,
     columns::{Columns, Expected},
     csv,
     json::parse,
-    numbers::is_number,
+    numbers::{Numbers, is_number},
+    tasks::{images, item_of},
 };
-use crate::error::{Error, Result};
 
 pub enum Content {
     Header,
-    /// A JSON line, or the input cells of a CSV line of numbers.
-    Input(String),
-    /// The input cells of a line of text.
-    Texts(Vec<String>),
+    Input(Input),
     Bad(Error),
     /// Without its ids and its line's end.
     Answer(Vec<u8>),
+}
+
+/// What a record holds for the model.
+#[derive(Clone)]
+pub enum Input {
+    Json(String),
+    /// A line of CSV, with the places of its input cells unless all are.
+    Numbers(String, Option<Vec<Range<usize>>>),
+    /// The input cells of a line of text.
+    Texts(Vec<String>),
+    Image(Bytes),
+}
+
+impl Input {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Json(text) | Self::Numbers(text, _) => text.len(),
+            Self::Texts(texts) => texts.iter().map(String::len).sum(),
+            Self::Image(file) => file.len(),
+        }
+    }
+
+    pub(crate) fn as_written(&self) -> &str {
+        if let Self::Json(text) | Self::Numbers(text, _) = self { text } else { "" }
+    }
+
+    /// Without the cells that are not the model's.
+    pub fn text(&self, delimiter: u8) -> String {
+        match self {
+            Self::Numbers(line, Some(cells)) => {
+                let cells = Vec::from_iter(cells.iter().map(|cell| line[cell.clone()].trim()));
+                cells.join(&char::from(delimiter).to_string())
+            }
+            Self::Texts(texts) => texts.concat(),
+            _ => self.as_written().to_owned(),
+        }
+    }
+
+    pub fn into_item(self, takes_images: bool) -> Result<Item> {
+        match self {
+            Self::Image(file) => Ok(Item::Image(file)),
+            Self::Texts(texts) if !takes_images => {
+                item_of(texts).ok_or_else(|| Error::bad_input("a line holds one text, or two"))
+            }
+            cell => images::from_bytes(cell.text(b',').replace('"', "").into()),
+        }
+    }
+}
+
+impl Record {
+    fn new(line: usize, input: Result<Input>) -> Self {
+        Self { line, ids: Vec::new(), content: input.map_or_else(Content::Bad, Content::Input) }
+    }
+
+    /// Leaves an empty answer in its place.
+    pub fn take_input(&mut self) -> Option<Input> {
+        match std::mem::replace(&mut self.content, Content::Answer(Vec::new())) {
+            Content::Input(input) => return Some(input),
+            other => self.content = other,
+        }
+        None
+    }
+}
+
+pub(crate) fn decode_csv(rows: &[Input], columns: &Columns, hints: Hints<'_>) -> Result<Decoded> {
+    let numbers = Numbers::new((hints.datatype_of)("", 0));
+    let mut table = csv::Table::new(numbers, columns.delimiter, Some(columns.inputs.len()));
+    for row in rows {
+        let pushed = match row {
+            Input::Numbers(line, Some(cells)) => table.push_cells(
+                columns.inputs.iter().copied().zip(cells.iter().map(|cell| &line[cell.clone()])),
+            ),
+            whole => table.push(whole.as_written(), hints.csv_header),
+        };
+        pushed.map_err(|error| match error.kind {
+            // The file's header is known, so this is not it.
+            Kind::StrayHeader if columns.names.is_some() => {
+                Error::bad_input("its input cells are not numbers")
+            }
+            _ => error,
+        })?;
+    }
+    table.ambiguity().map_or_else(|| table.finish(), Err)
 }
 
 pub struct Record {
@@ -32,8 +119,9 @@ pub struct Record {
     pub content: Content,
 }
 
-pub struct Sheet {
-    pub records: Vec<Record>,
+pub struct Records {
+    pub all: Vec<Record>,
+    pub format: Format,
     /// `None` unless it is CSV.
     pub columns: Option<Columns>,
 }
@@ -41,7 +129,7 @@ pub struct Sheet {
 /// The text, after `offset` lines of its file. With `marks`, a line that is not UTF-8 spoils only
 /// itself, and its number is returned.
 pub fn decode_text(bytes: &[u8], offset: usize, marks: bool) -> Result<(Cow<'_, str>, Vec<usize>)> {
-    match crate::text::decode_after(offset, bytes) {
+    match text::decode_after(offset, bytes) {
         Err(_) if marks && !bytes.contains(&0) => {
             let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
             let ending = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
@@ -59,8 +147,7 @@ pub fn decode_text(bytes: &[u8], offset: usize, marks: bool) -> Result<(Cow<'_, 
 fn lines(text: &str) -> impl Iterator<Item = (usize, Result<&str>)> + Clone {
     let blank = || Error::bad_input("it is blank, and a record is expected");
     (1..).zip(
-        crate::text::records(text)
-            .map(move |record| record.map(|(_, line)| line).map_err(|_| blank())),
+        text::records(text).map(move |record| record.map(|(_, line)| line).map_err(|_| blank())),
     )
 }
 
@@ -75,29 +162,34 @@ pub fn has_several_lines(text: &str) -> bool {
     lines.next().is_some() && first.is_some_and(is_whole)
 }
 
-impl Sheet {
+impl Records {
     pub fn from_json(text: &str) -> Self {
-        let record = |(line, text): (usize, Result<&str>)| Record {
-            line,
-            ids: Vec::new(),
-            content: text.map_or_else(Content::Bad, |text| Content::Input(text.to_owned())),
+        let record = |(line, text): (usize, Result<&str>)| {
+            Record::new(line, text.map(|text| Input::Json(text.to_owned())))
         };
         let is_one_document = !is_whole(text.lines().next().unwrap_or_default()) && is_whole(text);
-        let records = match is_one_document {
-            true => vec![record((1, Ok(&text.replace(['\r', '\n'], " "))))],
-            false => lines(text).map(record).collect(),
+        let all = if is_one_document {
+            vec![record((1, Ok(&text.replace(['\r', '\n'], " "))))]
+        } else {
+            lines(text).map(record).collect()
         };
-        Self { records, columns: None }
+        Self { all, format: Format::JsonLines, columns: None }
+    }
+
+    pub fn from_image(file: Bytes) -> Self {
+        Self {
+            all: vec![Record::new(1, Ok(Input::Image(file)))],
+            format: Format::JsonLines,
+            columns: None,
+        }
     }
 
     /// Each line is one text, whatever it holds.
-    pub fn from_plain(text: &str) -> Self {
-        let record = |(line, text): (usize, Result<&str>)| Record {
-            line,
-            ids: Vec::new(),
-            content: text.map_or_else(Content::Bad, |text| Content::Texts(vec![text.to_owned()])),
+    pub fn from_plain(text: &str, format: Format) -> Self {
+        let record = |(line, text): (usize, Result<&str>)| {
+            Record::new(line, text.map(|text| Input::Texts(vec![text.to_owned()])))
         };
-        Self { records: lines(text).map(record).collect(), columns: None }
+        Self { all: lines(text).map(record).collect(), format, columns: None }
     }
 
     /// The pieces of one file share `known`, which the first of them sets.
@@ -110,7 +202,7 @@ impl Sheet {
             }
         };
         let Columns { delimiter, width, ref ids, ref inputs, is_text, .. } = *columns;
-        let joint = char::from(delimiter).to_string();
+
         let takes_whole_lines =
             !is_text && columns.names.is_none() && !expected.settings.chooses_columns();
         let is_plain = |text: &str| {
@@ -120,11 +212,11 @@ impl Sheet {
         };
         let record = |(line, text): (usize, Result<&str>)| {
             if let Some(&text) = text.as_ref().ok().filter(|text| is_plain(text)) {
-                return Record { line, ids: Vec::new(), content: Content::Input(text.to_owned()) };
+                return Record::new(line, Ok(Input::Numbers(text.to_owned(), None)));
             }
             let cells: Vec<&str> =
                 text.iter().flat_map(|text| csv::raw_cells(text, delimiter)).collect();
-            let own = || inputs.iter().map(|&column| cells[column].trim());
+            let picked = inputs.iter().map(|&column| cells[column]);
             let content = match text {
                 Err(blank) => Content::Bad(blank),
                 Ok(text) if columns.is_header(text) => Content::Header,
@@ -142,20 +234,42 @@ impl Sheet {
                         cells.len()
                     )))
                 }
-                Ok(_) if is_text => Content::Texts(own().map(unquoted).collect()),
-                Ok(_) => Content::Input(own().collect::<Vec<_>>().join(&joint)),
+                Ok(_) if is_text => {
+                    Content::Input(Input::Texts(picked.map(str::trim).map(unquoted).collect()))
+                }
+                Ok(text) => {
+                    let start = |cell: &str| cell.as_ptr().addr() - text.as_ptr().addr();
+                    let places = picked.map(|cell| start(cell)..start(cell) + cell.len());
+                    Content::Input(Input::Numbers(text.to_owned(), Some(places.collect())))
+                }
             };
             let ids =
                 ids.iter().map(|&column| cells.get(column).copied().unwrap_or_default().to_owned());
             Record { line, ids: ids.collect(), content }
         };
-        Ok(Self { records: lines(text).map(record).collect(), columns: Some(columns.clone()) })
+        Ok(Self {
+            all: lines(text).map(record).collect(),
+            format: Format::Csv,
+            columns: Some(columns.clone()),
+        })
+    }
+
+    /// For a model that takes tensors too.
+    pub fn hold_images(&self) -> bool {
+        let delimiter = self.columns.as_ref().map_or(b',', |columns| columns.delimiter);
+        self.all.iter().any(|record| match &record.content {
+            Content::Input(Input::Json(text)) => images::are_in_json(text.as_bytes()),
+            Content::Input(cells @ Input::Numbers(..)) => {
+                images::is_in_cell(&cells.text(delimiter))
+            }
+            Content::Input(Input::Texts(_) | Input::Image(_)) => true,
+            _ => false,
+        })
     }
 
     /// `lines` are in order.
     pub fn spoil(&mut self, lines: &[usize]) {
-        for record in
-            self.records.iter_mut().filter(|record| lines.binary_search(&record.line).is_ok())
+        for record in self.all.iter_mut().filter(|record| lines.binary_search(&record.line).is_ok())
         {
             record.content =
                 Content::Bad(Error::bad_input("it is not UTF-8 text; save it as UTF-8"));
@@ -163,21 +277,21 @@ impl Sheet {
     }
 
     pub fn first_bad(&self) -> Option<Error> {
-        self.records.iter().find_map(|record| match &record.content {
-            Content::Bad(error) => Some(error.clone().at(format_args!("line {}", record.line))),
+        self.all.iter().find_map(|record| match &record.content {
+            Content::Bad(error) => Some(error.clone().at(Place::Line(record.line))),
             _ => None,
         })
     }
 
     pub fn count_bad(&self) -> usize {
-        self.records.iter().filter(|record| matches!(record.content, Content::Bad(_))).count()
+        self.all.iter().filter(|record| matches!(record.content, Content::Bad(_))).count()
     }
 
     /// `columns` name the cells of an answer in CSV. With `marks`, each CSV line ends in an error
     /// cell, which is empty unless the record is bad.
     pub fn write(&self, format: Format, columns: &[String], marks: bool) -> Vec<u8> {
         let mut body = Vec::new();
-        for record in &self.records {
+        for record in &self.all {
             match format {
                 Format::Csv => self.write_csv(record, columns, marks, &mut body),
                 _ => self.write_json(record, columns, &mut body),
@@ -204,7 +318,7 @@ impl Sheet {
                 body.extend(std::iter::repeat_n(b',', columns.len().saturating_sub(1)));
                 cell(&format!("line {}: {cause}", record.line))
             }
-            Content::Header | Content::Input(_) | Content::Texts(_) => {
+            Content::Header | Content::Input(_) => {
                 body.extend(
                     columns
                         .iter()
@@ -235,11 +349,9 @@ impl Sheet {
                 );
             }
             Content::Bad(cause) => {
-                (object["error"], object["line"]) = (cause.message[..].into(), record.line.into())
+                (object["error"], object["line"]) = (cause.to_string().into(), record.line.into())
             }
-            Content::Header | Content::Input(_) | Content::Texts(_) => {
-                object = json!({"header": columns})
-            }
+            Content::Header | Content::Input(_) => object = json!({"header": columns}),
         }
         body.extend(object.to_string().into_bytes());
     }
@@ -254,7 +366,7 @@ pub fn in_quotes(text: &str) -> String {
     format!("\"{}\"", text.replace('"', "\"\""))
 }
 
-pub(super) fn unquoted(cell: &str) -> String {
+pub(crate) fn unquoted(cell: &str) -> String {
     let inner = cell.trim().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
     inner.map_or_else(|| cell.to_owned(), |inner| inner.replace("\"\"", "\""))
 }

@@ -1,7 +1,8 @@
-//! What every reply to text or images has around it.
+//! What every reply has.
 
 use serde_json::{Value, json};
 
+#[derive(Clone)]
 pub struct Heading {
     pub id: String,
     /// The adapter's name where one answered.
@@ -10,23 +11,29 @@ pub struct Heading {
     pub created: u64,
 }
 
-pub struct Whole {
-    pub body: Vec<u8>,
-    /// Set when binary tensors follow the JSON.
-    pub json_length: Option<usize>,
-}
-
-impl From<Value> for Whole {
-    fn from(value: Value) -> Self {
-        Self { body: value.to_string().into_bytes(), json_length: None }
-    }
-}
-
 impl Heading {
     /// The start of a v2 reply.
-    pub(super) fn envelope(&self) -> Value {
+    pub(crate) fn envelope(&self) -> Value {
         let mut reply = json!({"model_name": self.model, "id": self.id});
         self.version.iter().for_each(|version| reply["model_version"] = version[..].into());
         reply
+    }
+}
+
+pub struct Encoded {
+    pub body: Vec<u8>,
+    /// How many numbers were sent as `null`.
+    pub non_finite: u64,
+}
+
+impl From<Vec<u8>> for Encoded {
+    fn from(body: Vec<u8>) -> Self {
+        Self { body, non_finite: 0 }
+    }
+}
+
+impl From<Value> for Encoded {
+    fn from(value: Value) -> Self {
+        value.to_string().into_bytes().into()
     }
 }

@@ -1,13 +1,13 @@
 use std::sync::Arc;
 
+use berth_core::{
+    error::Kind,
+    infer::Layout,
+    tensor::{Element, HostTensor},
+};
 use proptest::prelude::*;
 
 use super::*;
-use crate::error::Kind;
-use crate::{
-    servable::Layout,
-    tensor::{Element, HostTensor},
-};
 
 fn decode_as(format: Format, body: impl Into<Bytes>, datatype: Option<Datatype>) -> Result<Values> {
     let hints = Hints { datatype_of: &|_, _| datatype, csv_header: CsvHeader::default() };
@@ -59,7 +59,7 @@ fn tensors() -> impl Strategy<Value = HostTensor> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(256))]
+    #![proptest_config(ProptestConfig::with_cases(256))]
 
     #[test]
     fn every_format_keeps_every_value(tensor in tensors()) {

@@ -1,10 +1,11 @@
 //! Tensors as JSON, JSON Lines and CSV text.
 
-use super::Encoded;
-use crate::{
-    servable::{Layout, Response},
+use berth_core::{
+    infer::{Layout, Response},
     tensor::{Datatype, Element, HostTensor, TensorSpec},
 };
+
+use crate::Encoded;
 
 pub fn json(response: &Response) -> Encoded {
     let mut writer = Writer::for_response(response);
@@ -130,6 +131,16 @@ impl Writer {
         self.text("]");
     }
 
+    pub fn object<T>(&mut self, entries: &[(String, T)], mut write: impl FnMut(&mut Self, &T)) {
+        self.text("{");
+        self.separated(entries, |writer, (key, item)| {
+            writer.string(key);
+            writer.text(":");
+            write(writer, item);
+        });
+        self.text("}");
+    }
+
     /// A flat array, whose floats are as short as their stated datatype allows.
     pub fn flat(&mut self, tensor: &HostTensor) {
         let is_narrow = tensor.datatype() != Datatype::Fp64;
@@ -158,7 +169,7 @@ impl Writer {
     }
 
     /// Nested arrays, leaving out some leading axes of size 1.
-    fn nested(&mut self, tensor: &HostTensor, skipped_axes: usize) {
+    pub fn nested(&mut self, tensor: &HostTensor, skipped_axes: usize) {
         fn write(
             writer: &mut Writer,
             shape: &[usize],
@@ -187,13 +198,7 @@ impl Writer {
             Layout::Tensor(index) => tensor(self, *index),
             Layout::List(items) => self.array(items, |writer, item| writer.value(item, tensor)),
             Layout::Dict(entries) => {
-                self.text("{");
-                self.separated(entries, |writer, (key, item)| {
-                    writer.string(key);
-                    writer.text(":");
-                    writer.value(item, tensor);
-                });
-                self.text("}");
+                self.object(entries, |writer, item| writer.value(item, tensor))
             }
         }
     }

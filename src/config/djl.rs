@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use java_properties::PropertiesIter;
-
-use super::{Layers, Models, values};
-use crate::{
-    error::{Failure, listed},
+use berth_core::{
+    error::{Error, Result, listed},
+    kind::ModelKind,
     text,
 };
+use java_properties::PropertiesIter;
+
+use crate::{Layers, values};
 
 pub const PROPERTIES_FILE: &str = "serving.properties";
 
@@ -54,10 +55,10 @@ pub struct Properties(BTreeMap<String, (String, String)>);
 
 impl Properties {
     /// A missing file has no keys.
-    pub fn read(path: &Path) -> Result<Self, Failure> {
+    pub fn read(path: &Path) -> Result<Self> {
         let mut keys = BTreeMap::new();
         if path.exists() {
-            let bytes = std::fs::read(path).map_err(|error| Failure::io(path, error))?;
+            let bytes = std::fs::read(path).map_err(|error| Error::io(path, error))?;
             // Java's own encoding for these files is Latin-1.
             let text =
                 text::decode(&bytes).unwrap_or_else(|_| encoding_rs::mem::decode_latin1(&bytes));
@@ -65,7 +66,7 @@ impl Properties {
                 .read_into(|key, value| {
                     keys.insert(key.to_lowercase(), (key, value.trim().to_owned()));
                 });
-            read.map_err(|error| Failure::io(path, error))?;
+            read.map_err(|error| Error::bad_file(path, error))?;
         }
         keys.retain(|_, (_, value)| !value.is_empty());
         Ok(Self(keys))
@@ -82,17 +83,17 @@ impl Properties {
 }
 
 /// As in DJL, the file beats the platform's variables.
-pub fn add_file(path: &Path, kind: Models, layers: &mut Layers) -> Result<(), Failure> {
+pub fn add_file(path: &Path, kind: ModelKind, layers: &mut Layers) -> Result<()> {
     let (mut from_file, mut unused) = (Layers::new(), Vec::new());
     from_file.add("usual-format", "lmi", PROPERTIES_FILE);
     for (key, (spelling, value)) in Properties::read(path)?.0 {
         let origin = format!("{spelling} in {}", path.display());
         let is_used = match (kind, HANDLER_SETTINGS.iter().find(|(known, ..)| *known == key)) {
-            (Models::Python, Some((_, name, unit))) => {
+            (ModelKind::Python, Some((_, name, unit))) => {
                 from_file.add_with_unit(name, &value, unit, &origin);
                 true
             }
-            (Models::Python, None) if key != "option.task" => {
+            (ModelKind::Python, None) if key != "option.task" => {
                 key.starts_with("option.") || key == "engine"
             }
             _ => add(&mut from_file, &key, &value, &origin),

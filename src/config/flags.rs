@@ -5,7 +5,7 @@ use std::io::Write;
 use clap::{Arg, ArgAction, ArgMatches};
 use clap_complete::Shell;
 
-use super::{
+use crate::{
     Layers, reference,
     table::{SETTINGS, Setting},
     values,

@@ -1,11 +1,12 @@
 //! The text of each setting from every source, and which one wins.
 
-use super::{
-    Limit,
-    table::{Models, SETTINGS},
-    values::Parsed,
+use berth_core::{
+    error::{Error, Result},
+    kind::ModelKind,
+    units::Limit,
 };
-use crate::error::Failure;
+
+use crate::{table::SETTINGS, values::Parsed};
 
 const DEFAULT: &str = "default";
 
@@ -17,9 +18,10 @@ struct Entry {
 }
 
 impl Entry {
-    fn parse<T>(&self, parse: fn(&str) -> Parsed<T>) -> Result<T, Failure> {
+    fn parse<T>(&self, parse: fn(&str) -> Parsed<T>) -> Result<T> {
         let Self { value, origin, .. } = self;
-        parse(value).map_err(|why| Failure::new(format!("{origin} cannot be {value:?}")).line(why))
+        parse(value)
+            .map_err(|why| Error::bad_input(format!("{origin} cannot be {value:?}")).advise(why))
     }
 }
 
@@ -77,7 +79,7 @@ impl Layers {
     }
 
     /// Where each setting that was given, but is for other kinds of model, came from.
-    pub fn without_effect_on(&self, kind: Models) -> impl Iterator<Item = &str> {
+    pub fn without_effect_on(&self, kind: ModelKind) -> impl Iterator<Item = &str> {
         let others = SETTINGS.iter().filter(move |setting| !setting.applies_to.contains(&kind));
         let given = others.filter_map(|setting| self.winner(setting.name));
         given.map(|entry| entry.origin.as_str()).filter(|origin| *origin != DEFAULT)
@@ -99,16 +101,12 @@ impl Layers {
         &self,
         name: &str,
         parse: fn(&str) -> Parsed<T>,
-    ) -> Result<Option<T>, Failure> {
+    ) -> Result<Option<T>> {
         self.winner(name).map(|entry| entry.parse(parse)).transpose()
     }
 
     /// Every value of a setting that adds up.
-    pub(super) fn every<T>(
-        &self,
-        name: &str,
-        parse: fn(&str) -> Parsed<T>,
-    ) -> Result<Vec<T>, Failure> {
+    pub(super) fn every<T>(&self, name: &str, parse: fn(&str) -> Parsed<T>) -> Result<Vec<T>> {
         self.given
             .iter()
             .filter(|entry| entry.name == name)
@@ -116,19 +114,12 @@ impl Layers {
             .collect()
     }
 
-    pub(super) fn required<T>(
-        &self,
-        name: &str,
-        parse: fn(&str) -> Parsed<T>,
-    ) -> Result<T, Failure> {
-        self.optional(name, parse)?.ok_or_else(|| Failure::new(format!("--{name} needs a value")))
+    pub(super) fn required<T>(&self, name: &str, parse: fn(&str) -> Parsed<T>) -> Result<T> {
+        self.optional(name, parse)?
+            .ok_or_else(|| Error::bad_input(format!("--{name} needs a value")))
     }
 
-    pub(super) fn limit<T>(
-        &self,
-        name: &str,
-        parse: fn(&str) -> Parsed<T>,
-    ) -> Result<Limit<T>, Failure> {
+    pub(super) fn limit<T>(&self, name: &str, parse: fn(&str) -> Parsed<T>) -> Result<Limit<T>> {
         let wording = match self.winner(name) {
             Some(Entry { value, origin, .. }) if origin != DEFAULT && !origin.starts_with("--") => {
                 // The origin of a key starts with its name and goes on with a path.
@@ -141,7 +132,7 @@ impl Layers {
     }
 
     /// The name, value and origin of each setting that has a value.
-    pub fn effective(&self, kind: Models) -> impl Iterator<Item = (&'static str, &str, &str)> {
+    pub fn effective(&self, kind: ModelKind) -> impl Iterator<Item = (&'static str, &str, &str)> {
         let entries = SETTINGS
             .iter()
             .filter(move |setting| setting.applies_to.contains(&kind))

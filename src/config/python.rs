@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Layers, Limit, values};
-use crate::error::Failure;
+use berth_core::{error::Result, units::Limit};
+
+use crate::{Layers, values};
 
 #[derive(Clone)]
 pub struct PythonSettings {
@@ -16,7 +17,7 @@ pub struct PythonSettings {
 }
 
 impl PythonSettings {
-    pub(super) fn read(layers: &Layers) -> Result<Self, Failure> {
+    pub(super) fn read(layers: &Layers) -> Result<Self> {
         let has_own_timeout = layers.origin_of("worker-timeout").is_some();
         let usual_workers = layers.optional("usual-workers", |text| {
             text.parse().map_err(|_| "give a whole number".into())

@@ -1,31 +1,21 @@
 //! How a body of records is read, and what a batch transform job is told.
 
-use super::{
+use berth_core::{
+    error::Result,
+    format::{Format, RecordSettings},
+};
+
+use crate::{
     Layers,
     values::{self, Parsed},
 };
-use crate::{codec::Format, error::Failure};
 
-#[derive(Clone)]
-pub struct RecordSettings {
-    /// Whether a bad record gets an error line, in place of failing its body.
-    pub marks: bool,
-    pub input_columns: Option<Vec<String>>,
-    pub id_columns: Vec<String>,
-}
-
-impl RecordSettings {
-    pub(super) fn read(layers: &Layers) -> Result<Self, Failure> {
-        Ok(Self {
-            marks: layers.required("on-bad-record", marks)?,
-            input_columns: layers.optional("input-columns", columns)?,
-            id_columns: layers.optional("id-columns", columns)?.unwrap_or_default(),
-        })
-    }
-
-    pub fn chooses_columns(&self) -> bool {
-        self.input_columns.is_some() || !self.id_columns.is_empty()
-    }
+pub(super) fn read(layers: &Layers) -> Result<RecordSettings> {
+    Ok(RecordSettings {
+        marks: layers.required("on-bad-record", marks)?,
+        input_columns: layers.optional("input-columns", columns)?,
+        id_columns: layers.optional("id-columns", columns)?.unwrap_or_default(),
+    })
 }
 
 fn marks(text: &str) -> Parsed<bool> {
@@ -80,7 +70,7 @@ pub struct TransformSettings {
 }
 
 impl TransformSettings {
-    pub fn read(layers: &Layers) -> Result<Self, Failure> {
+    pub fn read(layers: &Layers) -> Result<Self> {
         Ok(Self {
             input: layers.required("input", values::text)?,
             output: layers.required("output", values::text)?,

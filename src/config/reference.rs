@@ -1,17 +1,15 @@
 //! The manual's page of flags, made from the table of settings.
 
-use super::{
-    Models,
-    table::{SETTINGS, Setting},
-};
-use crate::error::listed;
+use berth_core::{error::listed, kind::ModelKind};
 
-const KINDS: [(Models, &str); 5] = [
-    (Models::Tensors, "tensors"),
-    (Models::Decoder, "generators"),
-    (Models::Encoder, "encoders"),
-    (Models::Python, "Python"),
-    (Models::Workflow, "workflows"),
+use crate::table::{SETTINGS, Setting};
+
+const KINDS: [(ModelKind, &str); 5] = [
+    (ModelKind::Tensors, "tensors"),
+    (ModelKind::Decoder, "generators"),
+    (ModelKind::Encoder, "encoders"),
+    (ModelKind::Python, "Python"),
+    (ModelKind::Workflow, "workflows"),
 ];
 
 pub fn markdown() -> String {

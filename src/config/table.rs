@@ -1,32 +1,24 @@
 //! Every setting, once. Flags, `BERTH_*` variables, `berth.toml` keys and the help come from here.
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Models {
-    Tensors,
-    Decoder,
-    Encoder,
-    Python,
-    Workflow,
-}
+use berth_core::kind::ModelKind;
 
-impl Models {
-    /// Whether it gets a body as it came, since only its own code or steps know how to read it.
-    pub fn reads_bodies(self) -> bool {
-        matches!(self, Self::Python | Self::Workflow)
-    }
-}
-
-const ALL: &[Models] =
-    &[Models::Tensors, Models::Decoder, Models::Encoder, Models::Python, Models::Workflow];
-const PLACED: &[Models] = &[Models::Tensors, Models::Decoder, Models::Encoder, Models::Python];
-const SAMPLED: &[Models] = &[Models::Tensors, Models::Python, Models::Workflow];
-const SCRIPTS: &[Models] = &[Models::Tensors];
-const DECODERS: &[Models] = &[Models::Decoder];
-const CHECKPOINTS: &[Models] = &[Models::Decoder, Models::Encoder];
-const PYTHON: &[Models] = &[Models::Python];
-const OPAQUE: &[Models] = &[Models::Tensors, Models::Python];
-const QUEUED: &[Models] = &[Models::Tensors, Models::Encoder, Models::Python];
-const ONE_PASS: &[Models] = &[Models::Tensors, Models::Encoder];
+const ALL: &[ModelKind] = &[
+    ModelKind::Tensors,
+    ModelKind::Decoder,
+    ModelKind::Encoder,
+    ModelKind::Python,
+    ModelKind::Workflow,
+];
+const PLACED: &[ModelKind] =
+    &[ModelKind::Tensors, ModelKind::Decoder, ModelKind::Encoder, ModelKind::Python];
+const SAMPLED: &[ModelKind] = &[ModelKind::Tensors, ModelKind::Python, ModelKind::Workflow];
+const SCRIPTS: &[ModelKind] = &[ModelKind::Tensors];
+const DECODERS: &[ModelKind] = &[ModelKind::Decoder];
+const CHECKPOINTS: &[ModelKind] = &[ModelKind::Decoder, ModelKind::Encoder];
+const PYTHON: &[ModelKind] = &[ModelKind::Python];
+const OPAQUE: &[ModelKind] = &[ModelKind::Tensors, ModelKind::Python];
+const QUEUED: &[ModelKind] = &[ModelKind::Tensors, ModelKind::Encoder, ModelKind::Python];
+const ONE_PASS: &[ModelKind] = &[ModelKind::Tensors, ModelKind::Encoder];
 
 pub struct Setting {
     pub name: &'static str,
@@ -36,7 +28,7 @@ pub struct Setting {
     pub in_model_file: bool,
     /// Each use adds a value, where otherwise the last one wins.
     pub adds_up: bool,
-    pub applies_to: &'static [Models],
+    pub applies_to: &'static [ModelKind],
     pub help: &'static str,
 }
 
@@ -73,7 +65,7 @@ impl Setting {
         Self { adds_up: true, ..self }
     }
 
-    const fn of(self, applies_to: &'static [Models]) -> Self {
+    const fn of(self, applies_to: &'static [ModelKind]) -> Self {
         Self { applies_to, ..self }
     }
 }

@@ -2,32 +2,19 @@
 
 use std::time::Duration;
 
+use berth_core::{
+    error::{Error, Kind, Result, listed},
+    format::{InvocationsFormat, StreamFormat},
+    task::{TASKS, Task},
+    tensor::{Datatype, Quantization},
+    units::{Limit, Size},
+};
 use serde_json::{Map, Value};
 
-use super::{
-    Layers, Limit, Size,
+use crate::{
+    Layers,
     values::{self, Parsed},
 };
-use crate::{
-    error::{Failure, Kind, listed},
-    task::{TASKS, Task},
-    tensor::Datatype,
-};
-
-/// Whose reply shapes `/invocations` gives.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum InvocationsFormat {
-    Pytorch,
-    HuggingFace,
-    Lmi,
-    Tgi,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum StreamFormat {
-    JsonLines,
-    Events,
-}
 
 #[derive(Clone)]
 pub struct TextSettings {
@@ -40,7 +27,7 @@ pub struct TextSettings {
     pub task: Option<String>,
     pub parameters: Map<String, Value>,
     pub dtype: Option<Datatype>,
-    pub is_quantised: bool,
+    pub quantization: Option<Quantization>,
     pub max_model_len: Option<usize>,
     pub max_batch_tokens: Option<usize>,
     pub kv_cache_size: Option<Size>,
@@ -64,7 +51,7 @@ pub struct AdapterSettings {
 }
 
 impl TextSettings {
-    pub(super) fn read(layers: &Layers) -> Result<Self, Failure> {
+    pub(super) fn read(layers: &Layers) -> Result<Self> {
         Ok(Self {
             format: layers.required("invocations-format", invocations_format)?,
             usual_format: layers.optional("usual-format", invocations_format)?.flatten(),
@@ -72,7 +59,7 @@ impl TextSettings {
             task: layers.optional("task", values::text)?,
             parameters: layers.optional("parameters", object)?.unwrap_or_default(),
             dtype: layers.required("dtype", dtype)?,
-            is_quantised: layers.required("quantize", quantisation)?,
+            quantization: layers.required("quantize", quantisation)?,
             max_model_len: layers.optional("max-model-len", values::count)?,
             max_batch_tokens: layers.optional("max-batch-tokens", values::count)?,
             kv_cache_size: layers.optional("kv-cache-size", values::size)?,
@@ -92,22 +79,21 @@ impl TextSettings {
     }
 
     /// The task that is set, which must be one that `is_possible`.
-    pub fn task_among(&self, is_possible: fn(Task) -> bool) -> Result<Option<Task>, Failure> {
+    pub fn task_among(&self, is_possible: fn(Task) -> bool) -> Result<Option<Task>> {
         let Some(name) = &self.task else { return Ok(None) };
         Task::named(name).filter(|&task| is_possible(task)).map(Some).ok_or_else(|| {
             let possible =
                 TASKS.into_iter().map(|(task, _)| task).filter(|&task| is_possible(task));
-            Failure::new(format!(
-                "the task is set to {name}, but this model does {}",
-                listed(possible)
-            ))
-            .of_kind(Kind::Unimplemented)
+            Error::new(
+                Kind::Unimplemented,
+                format!("the task is set to {name}, but this model does {}", listed(possible)),
+            )
         })
     }
 }
 
 impl AdapterSettings {
-    pub(super) fn read(layers: &Layers) -> Result<Self, Failure> {
+    pub(super) fn read(layers: &Layers) -> Result<Self> {
         let platform_manages =
             layers.optional("platform-manages-adapters", values::boolean)? == Some(true);
         Ok(Self {
@@ -121,17 +107,6 @@ impl AdapterSettings {
             may_be_added: platform_manages
                 || layers.required("enable-management", values::boolean)?,
         })
-    }
-}
-
-impl InvocationsFormat {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Pytorch => "pytorch",
-            Self::HuggingFace => "huggingface",
-            Self::Lmi => "lmi",
-            Self::Tgi => "tgi",
-        }
     }
 }
 
@@ -185,10 +160,10 @@ fn named_source(text: &str) -> Parsed<(String, String)> {
     }
 }
 
-fn quantisation(text: &str) -> Parsed<bool> {
+fn quantisation(text: &str) -> Parsed<Option<Quantization>> {
     match text.to_lowercase().as_str() {
-        "none" => Ok(false),
-        "int8" => Ok(true),
+        "none" => Ok(None),
+        "int8" => Ok(Some(Quantization::Int8)),
         _ => Err("other kinds of quantisation are not implemented; give int8 or none".into()),
     }
 }

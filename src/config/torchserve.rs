@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use berth_core::{
+    error::{Error, Result, listed},
+    text,
+};
 use serde_json::{Map, Value};
 use yaml_rust2::{Yaml, YamlLoader};
 
-use super::{Given, Properties};
-use crate::{
-    error::{Failure, listed},
-    text,
-};
+use crate::{Given, Properties};
 
 /// A key of a model's own, the setting that it gives, and the unit of its number. Strongest first.
 const MODEL_KEYS: [(&str, &str, &str); 9] = [
@@ -62,11 +62,11 @@ fn translate(
     keys.iter().filter_map(given).collect()
 }
 
-pub fn read_model_config(path: &Path) -> Result<Vec<Given>, Failure> {
-    let bytes = std::fs::read(path).map_err(|error| Failure::io(path, error))?;
-    let text = text::decode(&bytes).map_err(|error| Failure::io(path, error))?;
+pub fn read_model_config(path: &Path) -> Result<Vec<Given>> {
+    let bytes = std::fs::read(path).map_err(|error| Error::io(path, error))?;
+    let text = text::decode(&bytes).map_err(|error| Error::bad_file(path, error))?;
     let config = YamlLoader::load_from_str(&text)
-        .map_err(|error| Failure::io(path, error))?
+        .map_err(|error| Error::bad_file(path, error))?
         .into_iter()
         .next()
         .unwrap_or(Yaml::Null);
@@ -80,7 +80,7 @@ pub fn read_model_config(path: &Path) -> Result<Vec<Given>, Failure> {
         .into_iter()
         .find(|key| value(key).is_some_and(|value| !["", "none"].contains(&value.as_str())))
     {
-        return Err(Failure::io(path, format_args!("{key} is not supported")));
+        return Err(Error::bad_file(path, format_args!("{key} is not supported")));
     }
     let mut given = translate(&MODEL_KEYS, value, path);
     let ids = config["deviceIds"].as_vec().into_iter().flatten().filter_map(Yaml::as_i64);
@@ -109,7 +109,7 @@ pub struct Listed {
 }
 
 impl ServerConfig {
-    pub fn read(folder: &Path) -> Result<Option<Self>, Failure> {
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
         let Some(path) = ["config.properties", "config/config.properties"]
             .iter()
             .map(|name| folder.join(name))
@@ -122,7 +122,7 @@ impl ServerConfig {
             let parsed =
                 properties.get(key).map(serde_json::from_str::<Map<String, Value>>).transpose();
             parsed.map_err(|error| {
-                Failure::io(&path, format_args!("{key} is not a JSON object: {error}"))
+                Error::bad_file(&path, format_args!("{key} is not a JSON object: {error}"))
             })
         };
         let snapshot = parse("model_snapshot")?

@@ -1,14 +1,14 @@
 //! The kinds of value that settings take. An error says what would be right.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
-use serde::Deserialize;
-
-use crate::{
-    codec::Format,
+use berth_core::{
     error::listed,
+    format::Format,
     tensor::{TensorSpec, element_count},
+    units::{Size, UNITS},
 };
+use serde::Deserialize;
 
 pub type Parsed<T> = Result<T, String>;
 
@@ -23,20 +23,6 @@ pub enum Batching {
 pub enum LogFormat {
     Text,
     Json,
-}
-
-/// A number of bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Size(pub u64);
-
-const UNITS: [&str; 5] = ["B", "KB", "MB", "GB", "TB"];
-
-impl fmt::Display for Size {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let power = (self.0.max(1).ilog2() as usize / 10).min(UNITS.len() - 1);
-        let amount = self.0 as f64 / (1_u64 << (10 * power)) as f64;
-        write!(formatter, "{}{}", (amount * 10.0).round() / 10.0, UNITS[power])
-    }
 }
 
 pub fn size(text: &str) -> Parsed<Size> {

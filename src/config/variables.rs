@@ -2,15 +2,15 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
+use berth_core::error::{Error, Result};
 use serde::Deserialize;
 
-use super::{
+use crate::{
     Layers, djl,
     records::JobSettings,
     table::{self, SETTINGS},
     values,
 };
-use crate::error::Failure;
 
 /// What SageMaker can put in place of an empty value.
 const EMPTY_PLACEHOLDER: &str = "__MAEVE_EMPTY_STRING_PLACEHOLDER__";
@@ -188,12 +188,12 @@ impl Variables {
         }
     }
 
-    pub fn platform(&self) -> Result<Platform, Failure> {
+    pub fn platform(&self) -> Result<Platform> {
         // envy ignores case, so a lower-case twin would look like a repeated field.
         let upper_case =
             self.0.clone().into_iter().filter(|(name, _)| !name.contains(char::is_lowercase));
         let mut platform: Platform = envy::from_iter(upper_case)
-            .map_err(|error| Failure::new(format!("cannot read the environment: {error}")))?;
+            .map_err(|error| Error::bad_input(format!("cannot read the environment: {error}")))?;
         let signs = [
             "SAGEMAKER_",
             "KUBERNETES_",

@@ -2,18 +2,18 @@
 
 use std::{path::Path, sync::Arc};
 
+use berth_checkpoint::package::{self, Package};
+use berth_core::{
+    device::Device,
+    infer::{Layout, Response},
+};
 use tch::Tensor;
 
-use super::{
+use crate::{
     Argument, Fault, Module, ScriptFacts, device,
     script::SMALL_CALL,
     shim::{self, Tag},
     transfer,
-};
-use crate::{
-    checkpoint::package::{self, Package},
-    config::Device,
-    servable::{Layout, Response},
 };
 
 pub struct CompiledModule {

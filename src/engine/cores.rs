@@ -2,25 +2,25 @@
 
 use std::sync::Arc;
 
-use crate::config::{Device, Site};
+use berth_core::device::{Device, DeviceId};
 
 /// Where one copy of a model, or one shard of it, runs.
 #[derive(Clone)]
-pub struct Seat {
-    pub site: Site,
+pub struct DeviceSlot {
+    pub device_id: DeviceId,
     /// How many threads one operation may use.
     pub threads: usize,
     /// Empty for any.
     pub cores: Arc<[usize]>,
 }
 
-impl Seat {
+impl DeviceSlot {
     pub fn whole(device: Device, threads: usize) -> Self {
-        Self { site: Site::Whole(device), threads, cores: Arc::default() }
+        Self { device_id: DeviceId::Whole(device), threads, cores: Arc::default() }
     }
 
     pub fn device(&self) -> Device {
-        self.site.device()
+        self.device_id.device()
     }
 
     /// Keeps a process, or for 0 this thread, on these cores. The threads that it starts follow.
@@ -37,7 +37,7 @@ impl Seat {
         if status != 0 {
             tracing::warn!(
                 "{} is not kept to its cores: {}",
-                self.site,
+                self.device_id,
                 std::io::Error::last_os_error()
             );
         }

@@ -5,10 +5,13 @@ use std::{
     sync::LazyLock,
 };
 
+use berth_core::{
+    device::Device,
+    error::{Error, Result},
+};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
-use super::Fault;
-use crate::{config::Device, error::Failure};
+use crate::Fault;
 
 enum Gpus {
     Absent(String),
@@ -21,7 +24,7 @@ static GPUS: LazyLock<Gpus> = LazyLock::new(find_gpus);
 const USE_THE_CPU: &str = "to serve on the CPU, set --devices cpu";
 
 /// Empty if there is none, and an error if they cannot be used.
-pub fn every_gpu() -> Result<Vec<Device>, Failure> {
+pub fn every_gpu() -> Result<Vec<Device>> {
     let count = match &*GPUS {
         Gpus::Absent(_) => 0,
         Gpus::Unusable(_) => 1,
@@ -31,23 +34,23 @@ pub fn every_gpu() -> Result<Vec<Device>, Failure> {
 }
 
 /// Call this for every model before any is loaded: libtorch looks for CUDA only once.
-pub fn check_gpu(index: u8) -> Result<(), Failure> {
+pub fn check_gpu(index: u8) -> Result<()> {
     let device = Device::Cuda(index);
-    let unusable = || Failure::new(format!("a GPU is present, but {device} cannot be used"));
+    let unusable = || Error::bad_input(format!("a GPU is present, but {device} cannot be used"));
     match &*GPUS {
-        Gpus::Absent(why) => Err(Failure::new("a GPU was asked for, but there is none")
-            .line(why)
-            .line("give the process a GPU (docker run --gpus all), or drop --require-gpu and --devices")),
-        Gpus::Unusable(why) => Err(unusable().line(why).line(USE_THE_CPU)),
+        Gpus::Absent(why) => Err(Error::bad_input("a GPU was asked for, but there is none")
+            .advise(why)
+            .advise("give the process a GPU (docker run --gpus all), or drop --require-gpu and --devices")),
+        Gpus::Unusable(why) => Err(unusable().advise(why).advise(USE_THE_CPU)),
         Gpus::Usable { count, .. } if c_int::from(index) >= *count => {
-            Err(Failure::new(format!("{device} was asked for, but the last GPU is cuda:{}", count - 1)))
+            Err(Error::bad_input(format!("{device} was asked for, but the last GPU is cuda:{}", count - 1)))
         }
         Gpus::Usable { driver_cuda, .. } => run_a_kernel(device).map_err(|fault| {
             let driver = format!("{}.{}", driver_cuda / 1000, driver_cuda % 1000 / 10);
             unusable()
-                .line(fault)
-                .line(format!("the driver supports CUDA {driver}; CUDA 13 needs driver 580 and a Turing or newer GPU"))
-                .line(USE_THE_CPU)
+                .advise(fault)
+                .advise(format!("the driver supports CUDA {driver}; CUDA 13 needs driver 580 and a Turing or newer GPU"))
+                .advise(USE_THE_CPU)
         }),
     }
 }

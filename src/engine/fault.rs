@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::error::shortened;
+use berth_core::error::{Error, Kind, shortened};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Fault {
@@ -10,7 +10,11 @@ pub enum Fault {
     BadInput(String),
     /// The model raised an error, for which either it or the input is to blame.
     Rejected(String),
+    /// It was rejected for the datatype of an input.
+    WrongDatatype(String),
     OutOfMemory,
+    /// Another shard has failed, and its own fault says why.
+    ShardLost,
     /// The device can run nothing more in this process.
     DeviceLost(String),
 }
@@ -29,7 +33,21 @@ impl Fault {
             return Self::OutOfMemory;
         }
         let cause = cause.strip_prefix("builtins.").unwrap_or(cause);
-        Self::Rejected(shortened(cause.strip_prefix("RuntimeError: ").unwrap_or(cause), 600))
+        Self::rejection(shortened(cause.strip_prefix("RuntimeError: ").unwrap_or(cause), 600))
+    }
+
+    /// From PyTorch's own words for an error that a model raised.
+    pub fn rejection(cause: String) -> Self {
+        if cause.contains("same dtype") || cause.contains("should be the same") {
+            Self::WrongDatatype(cause)
+        } else {
+            Self::Rejected(cause)
+        }
+    }
+
+    /// Whether other rows, or other datatypes, might have been answered.
+    pub fn is_rejection(&self) -> bool {
+        matches!(self, Self::Rejected(_) | Self::WrongDatatype(_))
     }
 }
 
@@ -55,7 +73,10 @@ impl From<tch::TchError> for Fault {
 impl fmt::Display for Fault {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::BadInput(cause) | Self::Rejected(cause) => formatter.write_str(cause),
+            Self::ShardLost => formatter.write_str("another shard has failed"),
+            Self::BadInput(cause) | Self::Rejected(cause) | Self::WrongDatatype(cause) => {
+                formatter.write_str(cause)
+            }
             Self::OutOfMemory => formatter.write_str("out of memory"),
             Self::DeviceLost(cause) => write!(formatter, "the GPU has failed: {cause}"),
         }
@@ -64,18 +85,17 @@ impl fmt::Display for Fault {
 
 impl Fault {
     /// For a load that ended in it.
-    pub fn kind(&self) -> crate::error::Kind {
-        use crate::error::Kind;
+    pub fn kind(&self) -> Kind {
         match self {
             Self::OutOfMemory => Kind::OutOfMemory,
-            Self::DeviceLost(_) => Kind::Internal,
-            Self::BadInput(_) | Self::Rejected(_) => Kind::BadInput,
+            Self::DeviceLost(_) | Self::ShardLost => Kind::Internal,
+            Self::BadInput(_) | Self::Rejected(_) | Self::WrongDatatype(_) => Kind::BadInput,
         }
     }
 }
 
-impl From<Fault> for crate::error::Failure {
+impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
-        Self::new(fault.to_string()).of_kind(fault.kind())
+        Self::new(fault.kind(), fault.to_string())
     }
 }

@@ -2,10 +2,10 @@
 
 use std::ffi::c_int;
 
+use berth_core::device::Device;
 use parking_lot::Mutex;
 
-use super::shim;
-use crate::config::Device;
+use crate::shim;
 
 /// The values that glibc would move towards by itself. Activations then reuse their pages.
 const MAP_ABOVE: c_int = 32 << 20;

@@ -11,10 +11,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use berth_core::error::Result;
 use tokio::sync::oneshot;
 
-use super::{Fault, Seat, heap, shim};
-use crate::error::Failure;
+use crate::{DeviceSlot, Fault, heap, shim};
 
 pub trait Task: Send {
     fn step(&mut self) -> Step;
@@ -36,7 +36,7 @@ pub struct Lane {
     arrivals: mpsc::Sender<Box<dyn Task>>,
     /// After `arrivals`, so that the thread finds them closed when it is woken.
     bell: Bell,
-    pub seat: Seat,
+    pub slot: DeviceSlot,
 }
 
 /// Unparking alone is not enough: a step that waits on a channel would use up the wake-up.
@@ -60,21 +60,21 @@ impl Drop for Bell {
 }
 
 impl Lane {
-    pub fn spawn(seat: Seat) -> Result<Self, Fault> {
+    pub fn spawn(slot: DeviceSlot) -> Result<Self, Fault> {
         let (arrivals, pending) = mpsc::channel();
         let has_rung = Arc::new(AtomicBool::new(false));
         let heard = has_rung.clone();
-        let thread = spawn_on(&seat, "lane", move || run(&pending, &heard))?;
-        Ok(Self { arrivals, bell: Bell { thread, has_rung }, seat })
+        let thread = spawn_on(&slot, "lane", move || run(&pending, &heard))?;
+        Ok(Self { arrivals, bell: Bell { thread, has_rung }, slot })
     }
 
     /// Makes a task on a thread of its own, so that the lane's models answer meanwhile.
     pub async fn prepare<T: Send + 'static>(
         &self,
-        load: impl FnOnce() -> Result<T, Failure> + Send + 'static,
-    ) -> Result<T, Failure> {
+        load: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let (report, loaded) = oneshot::channel();
-        spawn_on(&self.seat, "load", move || _ = report.send(heap::while_loading(load)))?;
+        spawn_on(&self.slot, "load", move || _ = report.send(heap::while_loading(load)))?;
         loaded.await.map_err(|_| Fault::Rejected("loading ended in a panic".into()))?
     }
 
@@ -90,15 +90,15 @@ impl Lane {
 }
 
 pub(super) fn spawn_on(
-    seat: &Seat,
+    slot: &DeviceSlot,
     role: &str,
     work: impl FnOnce() + Send + 'static,
 ) -> Result<thread::Thread, Fault> {
-    let (builder, seat) =
-        (thread::Builder::new().name(format!("{role}-{}", seat.site)), seat.clone());
+    let (builder, slot) =
+        (thread::Builder::new().name(format!("{role}-{}", slot.device_id)), slot.clone());
     let spawned = builder.stack_size(STACK_SIZE).spawn(move || {
-        seat.confine(0);
-        shim::berth_use_threads(seat.threads as i32);
+        slot.confine(0);
+        shim::berth_use_threads(slot.threads as i32);
         work();
     });
     let handle =

@@ -3,21 +3,19 @@
 
 use std::collections::HashMap;
 
+use berth_checkpoint::{Change, LowRank, Shape};
 use tch::{Kind, Tensor};
 
-use super::{
-    layer::{Layer, Place, Result},
-    peers::Peers,
-};
-use crate::checkpoint::{
-    Shape,
-    adapter::{Change, LowRank},
+use crate::{
+    all_reduce::AllReduce,
+    layer::Layer,
+    options::{Result, TensorOptions},
 };
 
 /// How many outputs' weights DoRA's lengths are computed for at once.
 const OUTPUTS_AT_ONCE: i64 = 4096;
 
-pub struct Applied {
+pub struct LayerAdapter {
     pub outputs: i64,
     pub weight: Option<Tensor>,
     pub rows: Option<Rows>,
@@ -35,11 +33,17 @@ pub struct Rows {
     pub values: Tensor,
 }
 
-impl Applied {
-    /// `peers` have the rest of each output's weights, if the layer is split by its inputs.
-    pub fn load(change: &Change, layer: &Layer, place: Place, peers: &Peers) -> Result<Self> {
-        let exact = Place { kind: Kind::Float, ..place };
-        let weight = change.weight.as_ref().map(|weight| place.upload_weight(weight, layer.shape));
+impl LayerAdapter {
+    /// `all_reduce` have the rest of each output's weights, if the layer is split by its inputs.
+    pub fn load(
+        change: &Change,
+        layer: &Layer,
+        options: TensorOptions,
+        all_reduce: &AllReduce,
+    ) -> Result<Self> {
+        let exact = TensorOptions { kind: Kind::Float, ..options };
+        let weight =
+            change.weight.as_ref().map(|weight| options.upload_weight(weight, layer.shape));
         let weight = weight.transpose()?;
         let is_table = matches!(layer.shape, Shape::Embedding { .. });
         let outputs = weight
@@ -64,20 +68,20 @@ impl Applied {
             if let Some(magnitude) = magnitude {
                 let matrix = weight
                     .as_ref()
-                    .map_or_else(|| layer.weight.dense(place), |own| Ok(own.shallow_clone()))?;
+                    .map_or_else(|| layer.weight.dense(options), |own| Ok(own.shallow_clone()))?;
                 // Outputs by inputs, for an embedding too.
                 let matrix = if is_table { matrix.f_transpose(0, 1)? } else { matrix };
-                let squares =
-                    peers.sum(Some(merged_lengths(&matrix, &a, &b)?.f_square()?), place.device)?;
+                let squares = all_reduce
+                    .sum(Some(merged_lengths(&matrix, &a, &b)?.f_square()?), options.device)?;
                 gain = Some(exact.upload(magnitude)?.f_div(&squares.f_sqrt()?)?);
             }
             let b = b.f_transpose(0, 1)?.f_contiguous()?;
-            low_rank = Some((a.f_to_kind(place.kind)?, b.f_to_kind(place.kind)?));
+            low_rank = Some((a.f_to_kind(options.kind)?, b.f_to_kind(options.kind)?));
         }
         let rows = change.rows.as_ref().map(|(ids, values)| -> Result<Rows> {
             let ids = || ids.iter().map(|&id| id as usize);
-            let (indices, by_id) = (place.indices(ids())?, ids().zip(0..).collect());
-            Ok(Rows { indices, by_id, values: place.upload(values)? })
+            let (indices, by_id) = (options.indices(ids())?, ids().zip(0..).collect());
+            Ok(Rows { indices, by_id, values: options.upload(values)? })
         });
         Ok(Self { outputs, weight, rows: rows.transpose()?, low_rank, gain, offset })
     }
@@ -88,7 +92,7 @@ impl Applied {
         y: &mut Tensor,
         reduce: impl FnOnce(&Tensor) -> Result<Tensor>,
     ) -> Result<()> {
-        self.low_rank.as_ref().map_or(Ok(()), |(a, b)| y.f_addmm_(&reduce(a)?, b).map(drop))
+        self.low_rank.as_ref().map_or(Ok(()), |(a, b)| Ok(y.f_addmm_(&reduce(a)?, b).map(drop)?))
     }
 
     pub fn is_low_rank_alone(&self) -> bool {
@@ -97,7 +101,7 @@ impl Applied {
 
     pub fn finish(&self, y: &mut Tensor) -> Result<()> {
         self.gain.iter().try_for_each(|gain| y.f_mul_(gain).map(drop))?;
-        self.offset.iter().try_for_each(|offset| y.f_add_(offset).map(drop))
+        Ok(self.offset.iter().try_for_each(|offset| y.f_add_(offset).map(drop))?)
     }
 
     pub fn is_finite(&self) -> Result<bool> {
@@ -105,7 +109,7 @@ impl Applied {
         let rows = self.rows.iter().map(|rows| &rows.values);
         let all = pair.chain(rows).chain(&self.weight).chain(&self.gain).chain(&self.offset);
         // A sum is finite only if each of its terms is.
-        let sums = all.map(|tensor| tensor.f_sum(Kind::Float)).collect::<Result<Vec<_>>>()?;
+        let sums = all.map(|tensor| tensor.f_sum(Kind::Float)).collect::<Result<Vec<_>, _>>()?;
         Ok(sums.is_empty()
             || Tensor::f_stack(&sums, 0)?.f_sum(Kind::Float)?.f_double_value(&[])?.is_finite())
     }
@@ -118,5 +122,5 @@ fn merged_lengths(matrix: &Tensor, a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let lengths = pieces.map(|(matrix, b)| {
         matrix.f_to_kind(Kind::Float)?.f_addmm(&b, a)?.f_norm_scalaropt_dim(2, [1], false)
     });
-    Tensor::f_cat(&lengths.collect::<Result<Vec<_>>>()?, 0)
+    Ok(Tensor::f_cat(&lengths.collect::<Result<Vec<_>, _>>()?, 0)?)
 }

@@ -2,18 +2,18 @@
 
 use std::{collections::BTreeSet, path::Path, sync::Arc};
 
+use berth_core::{
+    device::Device,
+    error::quoted,
+    infer::{Layout, Response},
+    tensor::{Datatype, Element, HostTensor, TensorSpec},
+};
 use tch::{Kind, Tensor};
 
-use super::{
+use crate::{
     Fault, device,
     shim::{self, Event, Tag},
     transfer,
-};
-use crate::{
-    config::Device,
-    error::quoted,
-    servable::{Layout, Response},
-    tensor::{Datatype, Element, HostTensor, TensorSpec},
 };
 
 /// A call whose input values times weights come to less than this runs on one thread: idle OpenMP

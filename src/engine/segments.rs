@@ -7,15 +7,15 @@ use std::{
     ops::Range,
 };
 
+use berth_checkpoint::ModuleId;
+use berth_kernels::{Isa, LowRank};
 use tch::Tensor;
 
-use super::{
-    kernels::{self, Isa, LowRank},
-    layer::{Place, Result},
-    lora::Applied,
+use crate::{
+    lora::LayerAdapter,
+    options::{Result, TensorOptions},
     transfer::{floats, floats_mut},
 };
-use crate::checkpoint::ModuleId;
 
 /// Up to this many rows, a kernel on a CPU beats the cost of calling libtorch.
 const FEW_ROWS: usize = 4;
@@ -27,12 +27,12 @@ const STACKED_ROWS: usize = 128;
 pub struct Segment<'a> {
     pub rows: Range<usize>,
     /// By module.
-    pub changes: &'a [Option<Applied>],
+    pub changes: &'a [Option<LayerAdapter>],
 }
 
 impl Segment<'_> {
     pub fn rows_of(&self, tensor: &Tensor) -> Result<Tensor> {
-        tensor.f_narrow(0, self.rows.start as i64, self.rows.len() as i64)
+        Ok(tensor.f_narrow(0, self.rows.start as i64, self.rows.len() as i64)?)
     }
 }
 
@@ -41,20 +41,20 @@ type Stacking = Vec<(Range<usize>, usize)>;
 
 pub struct Segments<'a> {
     all: Vec<Segment<'a>>,
-    place: Place,
+    options: TensorOptions,
     /// Most modules need the same one.
     masks: RefCell<HashMap<Stacking, Tensor>>,
 }
 
 impl<'a> Segments<'a> {
-    pub fn new(all: Vec<Segment<'a>>, place: Place) -> Self {
-        Self { all, place, masks: RefCell::default() }
+    pub fn new(all: Vec<Segment<'a>>, options: TensorOptions) -> Self {
+        Self { all, options, masks: RefCell::default() }
     }
 
     pub fn changing(
         &self,
         module: ModuleId,
-    ) -> impl Iterator<Item = (&Segment<'a>, &'a Applied)> + Clone {
+    ) -> impl Iterator<Item = (&Segment<'a>, &'a LayerAdapter)> + Clone {
         self.all
             .iter()
             .filter_map(move |segment| Some((segment, segment.changes[module].as_ref()?)))
@@ -68,11 +68,11 @@ impl<'a> Segments<'a> {
         x: &Tensor,
         y: &mut Tensor,
     ) -> Result<impl Fn(&Segment<'_>) -> bool + use<>> {
-        let most_rows = if self.place.is_cpu_fp32() { FEW_ROWS } else { STACKED_ROWS };
+        let most_rows = if self.options.is_cpu_fp32() { FEW_ROWS } else { STACKED_ROWS };
         let short = self.changing(module).filter(|(segment, change)| {
             let is_thin = |(a, _): &(Tensor, Tensor)| a.size()[0] <= LOW_RANK;
             let suits_kernel =
-                self.place.isa.is_some() && change.low_rank.as_ref().is_some_and(is_thin);
+                self.options.isa.is_some() && change.low_rank.as_ref().is_some_and(is_thin);
             (segment.rows.len() <= most_rows || suits_kernel)
                 && change.weight.is_none()
                 && change.rows.is_none()
@@ -82,7 +82,7 @@ impl<'a> Segments<'a> {
             .collect();
         let is_done = match short[..] {
             [] => false,
-            _ if let Some(isa) = self.place.isa => {
+            _ if let Some(isa) = self.options.isa => {
                 add_by_kernel(isa, &short, x, y).map(|()| true)?
             }
             [_] => false,
@@ -111,19 +111,20 @@ impl<'a> Segments<'a> {
                 new.insert(mask)
             }
         };
-        y.f_addmm_(&reduced.f_masked_fill_(mask, 0.0)?, &Tensor::f_cat(&b, 0)?).map(|_| true)
+        Ok(y.f_addmm_(&reduced.f_masked_fill_(mask, 0.0)?, &Tensor::f_cat(&b, 0)?).map(|_| true)?)
     }
 
     /// True where a row meets a rank of an adapter that is not its own.
     fn foreign_ranks(&self, stacking: &Stacking, rows: usize) -> Result<Tensor> {
         let by_rank = |pick: fn(&Range<usize>) -> usize| {
-            self.place.indices(
+            self.options.indices(
                 stacking.iter().flat_map(|(rows, rank)| std::iter::repeat_n(pick(rows), *rank)),
             )
         };
-        let rows = self.place.indices(0..rows)?.f_unsqueeze(1)?;
-        rows.f_lt_tensor(&by_rank(|rows| rows.start)?)?
-            .f_logical_or(&rows.f_ge_tensor(&by_rank(|rows| rows.end)?)?)
+        let rows = self.options.indices(0..rows)?.f_unsqueeze(1)?;
+        Ok(rows
+            .f_lt_tensor(&by_rank(|rows| rows.start)?)?
+            .f_logical_or(&rows.f_ge_tensor(&by_rank(|rows| rows.end)?)?)?)
     }
 }
 
@@ -139,6 +140,6 @@ fn add_by_kernel(isa: Isa, short: &[Short<'_>], x: &Tensor, y: &mut Tensor) -> R
         })
     });
     let (pairs, x) = (pairs.collect::<Result<Vec<_>>>()?, x.f_contiguous()?);
-    kernels::add_low_ranks(isa, x.size2()?.0 as usize, floats(&x)?, floats_mut(y)?, &pairs);
+    berth_kernels::add_low_ranks(isa, x.size2()?.0 as usize, floats(&x)?, floats_mut(y)?, &pairs);
     Ok(())
 }

@@ -6,12 +6,12 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     ptr::NonNull,
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use tch::Tensor;
 
-use super::Fault;
+use crate::Fault;
 
 /// Mirrors `Tag` in `shim.cpp`, which alone makes these values.
 #[allow(dead_code)]
@@ -122,28 +122,21 @@ fn gather<T>(call: impl FnOnce(Sink) -> T) -> Result<(T, Vec<Event>), Fault> {
     }
 }
 
-/// Calls `work` with each number below `count`. A thread takes the next when it is free, so one
-/// that the system has put aside holds up little.
-pub fn spread(count: usize, work: &(dyn Fn(usize) + Sync)) {
+/// Runs `work` on each of libtorch's threads at once.
+pub fn on_every_thread(work: &(dyn Fn() + Sync)) {
     extern "C" fn enter(context: *const c_void) {
-        // SAFETY: `context` is `take_all` below, which outlives the call.
+        // SAFETY: `context` is `guarded` below, which outlives the call.
         unsafe { (*context.cast::<&(dyn Fn() + Sync)>())() }
     }
-
-    if count < 2 {
-        return (0..count).for_each(work);
-    }
-    let (next, has_panicked) = (AtomicUsize::new(0), AtomicBool::new(false));
-    let take_all: &(dyn Fn() + Sync) = &|| {
-        let own = std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
-            .take_while(|&index| index < count);
+    let has_panicked = AtomicBool::new(false);
+    let guarded: &(dyn Fn() + Sync) = &|| {
         // A panic must not unwind into C.
-        if catch_unwind(AssertUnwindSafe(|| own.for_each(work))).is_err() {
+        if catch_unwind(AssertUnwindSafe(work)).is_err() {
             has_panicked.store(true, Relaxed);
         }
     };
     // SAFETY: it returns only when every thread has left `enter`.
-    unsafe { berth_on_threads(enter, (&raw const take_all).cast()) };
+    unsafe { berth_on_threads(enter, (&raw const guarded).cast()) };
     assert!(!has_panicked.into_inner(), "a kernel has failed");
 }
 

@@ -2,10 +2,10 @@
 
 use std::ptr::NonNull;
 
-use tch::{Kind, TchError, Tensor};
+use berth_core::tensor::{Datatype, HostTensor};
+use tch::{Kind, Tensor};
 
-use super::{Fault, shim};
-use crate::tensor::{Datatype, HostTensor};
+use crate::{Fault, shim};
 
 /// `c10::ScalarType`. tch's own `Kind` lacks the wider unsigned types.
 fn scalar_type(datatype: Datatype) -> i32 {
@@ -71,11 +71,11 @@ pub fn to_host(event: &shim::Event) -> Result<HostTensor, Fault> {
             std::slice::from_raw_parts(tensor.data_ptr().cast::<u8>(), length)
         });
     }
-    HostTensor::new(datatype, shape, data).map_err(|error| Fault::Rejected(error.message))
+    HostTensor::new(datatype, shape, data).map_err(|error| Fault::Rejected(error.to_string()))
 }
 
 /// Copies a tensor from any device into the start of `buffer`, which grows to hold it.
-pub fn to_floats<'a>(tensor: &Tensor, buffer: &'a mut Vec<f32>) -> Result<&'a [f32], TchError> {
+pub fn to_floats<'a>(tensor: &Tensor, buffer: &'a mut Vec<f32>) -> Result<&'a [f32], Fault> {
     let (count, shape) = (tensor.numel(), tensor.size());
     buffer.resize(buffer.len().max(count), 0.0);
     // SAFETY: the view covers `count` floats of the buffer, and ends before the buffer is read.
@@ -93,24 +93,24 @@ pub fn to_floats<'a>(tensor: &Tensor, buffer: &'a mut Vec<f32>) -> Result<&'a [f
 }
 
 /// The memory of a contiguous FP32 tensor on the CPU.
-fn memory_of(tensor: &Tensor) -> Result<*mut [f32], TchError> {
+fn memory_of(tensor: &Tensor) -> Result<*mut [f32], Fault> {
     if tensor.f_kind()? != Kind::Float
         || tensor.device() != tch::Device::Cpu
         || !tensor.is_contiguous()
     {
-        return Err(TchError::Torch("a kernel was given a tensor that is not plain memory".into()));
+        return Err(Fault::Rejected("a kernel was given a tensor that is not plain memory".into()));
     }
     let start = NonNull::new(tensor.data_ptr().cast()).unwrap_or(NonNull::dangling());
     Ok(std::ptr::slice_from_raw_parts_mut(start.as_ptr(), tensor.numel()))
 }
 
-pub fn floats(tensor: &Tensor) -> Result<&[f32], TchError> {
+pub fn floats(tensor: &Tensor) -> Result<&[f32], Fault> {
     // SAFETY: it covers the tensor, which is borrowed. Only this thread writes to a model's tensors.
     memory_of(tensor).map(|all| unsafe { &*all })
 }
 
 /// For a tensor of which no view is in use meanwhile, such as a result that was just made.
-pub fn floats_mut(tensor: &mut Tensor) -> Result<&mut [f32], TchError> {
+pub fn floats_mut(tensor: &mut Tensor) -> Result<&mut [f32], Fault> {
     // SAFETY: it covers the tensor, which is borrowed mutably.
     memory_of(tensor).map(|all| unsafe { &mut *all })
 }

@@ -2,22 +2,20 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use tch::TchError;
+use berth_checkpoint::{Change, ModuleId, Part, Shard, Stored, spec::ModelSpec};
+use berth_core::{device::Device, plan::BASE};
 
-use super::{
-    Fault, Seat, device,
-    layer::{self, Layer, Place},
-    lora::Applied,
-    matrix::{Precision, kind_of},
-    peers::Peers,
+use crate::{
+    DeviceSlot, Fault,
+    all_reduce::AllReduce,
+    device,
+    layer::Layer,
+    lora::LayerAdapter,
+    matrix::Matrix,
+    options::{Result, TensorOptions, kind_of},
+    precision::Precision,
     segments::{Segment, Segments},
     shim,
-};
-use crate::{
-    adapter::BASE,
-    checkpoint::{ModuleId, Modules, Slice, Stored, adapter::Change},
-    config::Device,
-    tensor::HostTensor,
 };
 
 /// A pass whose tokens times weights come to less than this runs on one thread.
@@ -34,12 +32,12 @@ pub trait Adaptable {
 }
 
 pub struct Weights {
-    pub(super) modules: Arc<Modules>,
-    pub(super) place: Place,
+    pub(crate) spec: Arc<ModelSpec>,
+    pub(super) options: TensorOptions,
     /// By module, as each adapter's changes are.
     pub(super) layers: Vec<Layer>,
-    adapters: HashMap<u64, Vec<Option<Applied>>>,
-    slice: Slice,
+    adapters: HashMap<u64, Vec<Option<LayerAdapter>>>,
+    pub(crate) shard: Shard,
     device: Device,
     threads: usize,
     count: usize,
@@ -48,40 +46,45 @@ pub struct Weights {
 impl Weights {
     pub fn load(
         stored: &Stored,
-        slice: Slice,
+        shard: Shard,
         precision: Precision,
-        seat: &Seat,
+        slot: &DeviceSlot,
     ) -> Result<Self, Fault> {
-        let (device, threads) = (seat.device(), seat.threads);
+        let (device, threads) = (slot.device(), slot.threads);
         let _mode = shim::InferenceMode::enter();
         shim::berth_prepare_attention();
         shim::berth_use_threads(threads as i32);
-        let place = Place {
+        let options = TensorOptions {
             kind: kind_of(precision.datatype),
             device: device::to_tch(device),
             isa: precision.isa,
         };
-        let (modules, mut layers) = (stored.modules.clone(), Vec::new());
-        for (id, (module, parameters)) in modules.all.iter().zip(&stored.parameters).enumerate() {
-            let own = parameters.as_ref().and_then(|all| slice.parameters(id, module.shape, all));
-            let shape = slice.shape(id, module.shape);
-            let form = |weight: &HostTensor| precision.form_of(stored, id, weight.datatype());
-            layers.push(match own {
-                Some(own) => {
-                    Layer::load(id, shape, &own, layers.get(modules.embedding), form, place)?
+        let spec = stored.spec.clone();
+        let mut layers = Vec::<Layer>::new();
+        let mut count = 0;
+        for (id, module) in spec.modules.all.iter().enumerate() {
+            let shape = shard.shape(id, module.shape);
+            let Some(Part { weight, bias }) = shard.part(stored, id) else {
+                layers.push(Layer::absent(id, shape, options)?);
+                continue;
+            };
+            let matrix = match &weight {
+                Some(weight) => {
+                    Matrix::load(weight, precision.form_of(stored, id, weight.storage()), options)?
                 }
-                None => Layer::absent(id, shape, place)?,
-            });
+                None => layers[spec.modules.embedding].weight.share(),
+            };
+            count += weight.map_or(0, |weight| weight.value_count());
+            layers.push(Layer::new(id, shape, matrix, bias.as_ref(), options)?);
         }
-        let count = slice.counts(stored).map(|(_, _, weights, _)| weights).sum();
-        Ok(Self { modules, place, layers, adapters: HashMap::new(), slice, device, threads, count })
+        Ok(Self { spec, options, layers, adapters: HashMap::new(), shard, device, threads, count })
     }
 
     /// Runs a pass over this many tokens.
     pub(super) fn run<T>(
         &self,
         tokens: usize,
-        pass: impl FnOnce() -> layer::Result<T>,
+        pass: impl FnOnce() -> Result<T>,
     ) -> Result<T, Fault> {
         super::rehearsal::panic_if_due();
         let _mode = shim::InferenceMode::enter();
@@ -90,14 +93,14 @@ impl Weights {
         } else {
             self.threads as i32
         });
-        pass().map_err(|error| device::diagnose(self.device, error.into()))
+        pass().map_err(|error| device::diagnose(self.device, error))
     }
 
     /// Where each adapter's rows are, given the adapter and the number of rows of each sequence.
     pub(super) fn segments(
         &self,
         sequences: impl Iterator<Item = (u64, usize)>,
-    ) -> layer::Result<Segments<'_>> {
+    ) -> Result<Segments<'_>> {
         let (sequences, mut segments, mut start) = (Vec::from_iter(sequences), Vec::new(), 0);
         for run in sequences.chunk_by(|a, b| a.0 == b.0) {
             let rows = start..start + run.iter().map(|(_, rows)| rows).sum::<usize>();
@@ -105,11 +108,11 @@ impl Weights {
             if run[0].0 != BASE && !rows.is_empty() {
                 let changes = self.adapters.get(&run[0].0);
                 let changes =
-                    changes.ok_or_else(|| TchError::Torch("the adapter has gone".into()))?;
+                    changes.ok_or_else(|| Fault::Rejected("the adapter has gone".into()))?;
                 segments.push(Segment { rows, changes });
             }
         }
-        Ok(Segments::new(segments, self.place))
+        Ok(Segments::new(segments, self.options))
     }
 
     /// Every shard is given the same changes, and keeps its own part of them.
@@ -117,20 +120,21 @@ impl Weights {
         &mut self,
         id: u64,
         changes: &Changes,
-        peers: &Peers,
+        all_reduce: &AllReduce,
     ) -> Result<(), Fault> {
-        let (_mode, alone) = (shim::InferenceMode::enter(), Peers::default());
-        let Self { layers, adapters, place, modules, slice, .. } = self;
+        let (_mode, alone) = (shim::InferenceMode::enter(), AllReduce::default());
+        let Self { layers, adapters, options, spec, shard, .. } = self;
+        let modules = &spec.modules;
         let applied = adapters.entry(id).or_insert_with(|| layers.iter().map(|_| None).collect());
         for &(module, ref change) in changes.iter() {
-            let Some(own) = slice.change(module, modules.all[module].shape, change) else {
+            let Some(own) = shard.change(module, modules.all[module].shape, change) else {
                 continue;
             };
-            let peers = if slice.splits_inputs(module) { peers } else { &alone };
-            let loaded = Applied::load(&own, &layers[module], *place, peers)
+            let all_reduce = if shard.splits_inputs(module) { all_reduce } else { &alone };
+            let loaded = LayerAdapter::load(&own, &layers[module], *options, all_reduce)
                 .and_then(|loaded| Ok((loaded.is_finite()?, loaded)));
             let (is_finite, loaded) =
-                loaded.map_err(|error| device::diagnose(self.device, error.into()))?;
+                loaded.map_err(|error| device::diagnose(self.device, error))?;
             if !is_finite {
                 return Err(Fault::BadInput(format!(
                     "its weights for {} are not finite",
@@ -145,7 +149,7 @@ impl Weights {
 
 impl Adaptable for Weights {
     fn install(&mut self, id: u64, changes: &Changes) -> Result<(), Fault> {
-        self.install_with(id, changes, &Peers::default())
+        self.install_with(id, changes, &AllReduce::default())
     }
 
     fn uninstall(&mut self, id: u64) {

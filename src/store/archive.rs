@@ -8,11 +8,16 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use berth_core::{
+    compression::Compression,
+    error::{Error, Result},
+    path::confined,
+    units::Size,
+};
 use flate2::bufread::MultiGzDecoder;
 use tar::EntryType;
 
-use super::{cache::Staging, confined};
-use crate::{codec::compression::Compression, config::Size, error::Failure};
+use crate::cache::Staging;
 
 const EXTENSIONS: [&str; 5] = [".tar.gz", ".tgz", ".tar", ".zip", ".mar"];
 
@@ -36,7 +41,7 @@ pub fn archive_names(stem: &str) -> impl Iterator<Item = String> {
 }
 
 /// `name` is what messages call the archive.
-pub fn unpack(file: &Path, name: &str, staging: &mut Staging) -> Result<(), Failure> {
+pub fn unpack(file: &Path, name: &str, staging: &mut Staging) -> Result<()> {
     let mut unpack = || {
         let mut reader = BufReader::new(File::open(file).map_err(plain)?);
         let packed = reader.get_ref().metadata().map_err(plain)?.len();
@@ -58,14 +63,14 @@ pub fn unpack(file: &Path, name: &str, staging: &mut Staging) -> Result<(), Fail
         }
         target.make_links()
     };
-    unpack().map_err(|failure| failure.under(format!("cannot unpack {name}")))
+    unpack().map_err(|error| error.under(format!("cannot unpack {name}")))
 }
 
-fn plain(error: impl Display) -> Failure {
-    Failure::new(error.to_string())
+fn plain(error: impl Display) -> Error {
+    Error::bad_input(error.to_string())
 }
 
-fn damaged(error: impl Display) -> Failure {
+fn damaged(error: impl Display) -> Error {
     // tar quotes the bytes of a bad header.
     let cause: String = error
         .to_string()
@@ -73,10 +78,11 @@ fn damaged(error: impl Display) -> Failure {
         .take_while(|character| !character.is_control())
         .take(120)
         .collect();
-    Failure::new(cause).line("it is damaged, cut short or not an archive; pack and upload it again")
+    Error::bad_input(cause)
+        .advise("it is damaged, cut short or not an archive; pack and upload it again")
 }
 
-fn unpack_tar(reader: impl Read, target: &mut Target<'_>) -> Result<(), Failure> {
+fn unpack_tar(reader: impl Read, target: &mut Target<'_>) -> Result<()> {
     // tar reads an extended header into memory, whatever length it claims.
     let mut archive = tar::Archive::new(reader.take(target.allowed + MAX_ENTRIES as u64 * BLOCK));
     for entry in archive.entries().map_err(damaged)? {
@@ -91,14 +97,14 @@ fn unpack_tar(reader: impl Read, target: &mut Target<'_>) -> Result<(), Failure>
             EntryType::Symlink => target.link(&name, &name.with_file_name("").join(link))?,
             EntryType::Link => target.link(&name, &link)?,
             EntryType::XGlobalHeader => {}
-            _ => return Err(Failure::io(&name, "it is not a file, a folder or a link")),
+            _ => return Err(Error::bad_file(&name, "it is not a file, a folder or a link")),
         }
     }
     // gzip's checksum comes last.
     io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop).map_err(damaged)
 }
 
-fn unpack_zip(reader: BufReader<File>, target: &mut Target<'_>) -> Result<(), Failure> {
+fn unpack_zip(reader: BufReader<File>, target: &mut Target<'_>) -> Result<()> {
     let mut archive = zip::ZipArchive::new(reader).map_err(damaged)?;
     for index in 0..archive.len() {
         let mut entry = archive.by_index(index).map_err(damaged)?;
@@ -129,35 +135,34 @@ struct Target<'a> {
 
 impl Target<'_> {
     /// Checks an entry against every limit, and makes the folder that it goes in.
-    fn place(&mut self, name: &Path, size: u64) -> Result<PathBuf, Failure> {
+    fn place(&mut self, name: &Path, size: u64) -> Result<PathBuf> {
         let inside = confined(name)
-            .ok_or_else(|| Failure::io(name, "it would be written outside the folder"))?;
+            .ok_or_else(|| Error::bad_file(name, "it would be written outside the folder"))?;
         self.entries += 1;
         self.written = self.written.saturating_add(size);
         if self.entries > MAX_ENTRIES {
-            return Err(Failure::new(format!("it has more than {MAX_ENTRIES} entries")));
+            return Err(Error::bad_input(format!("it has more than {MAX_ENTRIES} entries")));
         }
         if self.written > self.allowed {
             let limit = Size(self.allowed);
-            return Err(Failure::new(format!(
+            return Err(Error::bad_input(format!(
                 "it grows past {limit}, over {MAX_GROWTH} times its size"
             ))
-            .line("if it is sound, unpack it and serve the folder"));
+            .advise("if it is sound, unpack it and serve the folder"));
         }
         self.staging.reserve(size.max(BLOCK))?;
         let path = self.root.join(inside);
         fs::create_dir_all(path.parent().unwrap_or(&self.root))
-            .map_err(|error| Failure::io(name, error))?;
+            .map_err(|error| Error::io(name, error))?;
         Ok(path)
     }
 
-    fn folder(&mut self, name: &Path) -> Result<(), Failure> {
-        fs::create_dir_all(self.place(name, 0)?).map_err(|error| Failure::io(name, error))
+    fn folder(&mut self, name: &Path) -> Result<()> {
+        fs::create_dir_all(self.place(name, 0)?).map_err(|error| Error::io(name, error))
     }
 
-    fn file(&mut self, name: &Path, size: u64, contents: &mut impl Read) -> Result<(), Failure> {
-        let file =
-            File::create(self.place(name, size)?).map_err(|error| Failure::io(name, error))?;
+    fn file(&mut self, name: &Path, size: u64, contents: &mut impl Read) -> Result<()> {
+        let file = File::create(self.place(name, size)?).map_err(|error| Error::io(name, error))?;
         let mut contents =
             BufReader::with_capacity(size.clamp(1, 1 << 20) as usize, contents.take(size + 1));
         match io::copy(&mut contents, &mut &file) {
@@ -166,13 +171,13 @@ impl Target<'_> {
                 "{} is not the size that its header gives",
                 name.display()
             ))),
-            Err(error) if error.raw_os_error().is_some() => Err(Failure::io(name, error)),
+            Err(error) if error.raw_os_error().is_some() => Err(Error::io(name, error)),
             Err(error) => Err(damaged(format_args!("{}: {error}", name.display()))),
         }
     }
 
     /// `points_to` starts from the archive's root.
-    fn link(&mut self, name: &Path, points_to: &Path) -> Result<(), Failure> {
+    fn link(&mut self, name: &Path, points_to: &Path) -> Result<()> {
         let mut resolved = PathBuf::new();
         for step in points_to.components() {
             match step {
@@ -180,8 +185,8 @@ impl Target<'_> {
                 Component::CurDir => {}
                 Component::ParentDir if resolved.pop() => {}
                 _ => {
-                    return Err(Failure::io(name, "it links outside the archive")
-                        .line("pack it again with tar --dereference"));
+                    return Err(Error::bad_file(name, "it links outside the archive")
+                        .advise("pack it again with tar --dereference"));
                 }
             }
         }
@@ -192,13 +197,13 @@ impl Target<'_> {
 
     /// Links become hard links, last, so that no write goes through one. A link to a later link
     /// needs another round.
-    fn make_links(mut self) -> Result<(), Failure> {
+    fn make_links(mut self) -> Result<()> {
         for _ in 0..8 {
             self.links.retain(|(_, place, points_to)| fs::hard_link(points_to, place).is_err());
         }
         match self.links.first() {
-            Some((name, ..)) => Err(Failure::io(name, "it links to no file in the archive")
-                .line("pack it again with tar --dereference")),
+            Some((name, ..)) => Err(Error::bad_file(name, "it links to no file in the archive")
+                .advise("pack it again with tar --dereference")),
             None => Ok(()),
         }
     }

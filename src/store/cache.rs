@@ -13,10 +13,12 @@ use std::{
     time::SystemTime,
 };
 
+use berth_core::{
+    error::{Error, Kind, Result},
+    units::Size,
+};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
-
-use crate::{config::Size, error::Failure};
 
 const LAYOUT: &str = "sources-v1";
 const FILES: &str = "files";
@@ -62,13 +64,13 @@ impl Cache {
     }
 
     /// `identity` must change whenever the source does.
-    pub fn look_up(&self, identity: &str) -> Result<Lookup, Failure> {
+    pub fn look_up(&self, identity: &str) -> Result<Lookup> {
         let root = self.root()?;
         self.look_up_in(&root, identity).map_err(|error| unusable(&root, error))
     }
 
     /// A place that is removed again, even after a crash.
-    pub fn scratch(&self) -> Result<Staging, Failure> {
+    pub fn scratch(&self) -> Result<Staging> {
         loop {
             if let Lookup::Miss(staging) =
                 self.look_up(&format!("scratch {}", fastrand::u128(..)))?
@@ -114,7 +116,7 @@ impl Cache {
         })
     }
 
-    fn root(&self) -> Result<PathBuf, Failure> {
+    fn root(&self) -> Result<PathBuf> {
         let create = |folder: &Path| {
             let root = folder.join(LAYOUT);
             DirBuilder::new().recursive(true).mode(0o700).create(&root).map(|()| root)
@@ -169,15 +171,15 @@ impl Staging {
     }
 
     /// Makes room for `bytes` that are about to be written, or says which limit they would pass.
-    pub fn reserve(&mut self, bytes: u64) -> Result<(), Failure> {
+    pub fn reserve(&mut self, bytes: u64) -> Result<()> {
         self.reserved = self.reserved.saturating_add(bytes);
         let Some(room) = self.limit.0.checked_sub(self.reserved) else {
-            return Err(Failure::new(format!(
+            return Err(Error::bad_input(format!(
                 "it needs {} or more, but the cache holds {}",
                 Size(self.reserved),
                 self.limit
             ))
-            .line("raise --cache-size"));
+            .advise("raise --cache-size"));
         };
         let lacking = bytes.saturating_sub(self.free_space()?);
         if self.others > room || lacking > 0 {
@@ -196,13 +198,13 @@ impl Staging {
         Ok(())
     }
 
-    fn free_space(&self) -> Result<u64, Failure> {
+    fn free_space(&self) -> Result<u64> {
         let disk = rustix::fs::statvfs(&self.root).map_err(|error| unusable(&self.root, error))?;
         let reserve = DISK_RESERVE.min(disk.f_blocks * disk.f_frsize / 10);
         Ok((disk.f_bavail * disk.f_frsize).saturating_sub(reserve))
     }
 
-    pub fn publish(self) -> Result<Entry, Failure> {
+    pub fn publish(self) -> Result<Entry> {
         let publish = || {
             fs::remove_file(self.scratch_file()).or_else(ignore_missing)?;
             fs::write(
@@ -225,9 +227,9 @@ impl Staging {
     }
 }
 
-fn unusable(folder: &Path, cause: impl std::fmt::Display) -> Failure {
-    Failure::new(format!("cannot use the cache in {}: {cause}", folder.display()))
-        .line("point --cache-dir to a writable folder with room")
+fn unusable(folder: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::new(Kind::Unavailable, format!("cannot use the cache in {}: {cause}", folder.display()))
+        .advise("point --cache-dir to a writable folder with room")
 }
 
 fn ignore_missing(error: io::Error) -> io::Result<()> {

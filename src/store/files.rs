@@ -6,8 +6,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Source, Store, cache::Staging, confined};
-use crate::error::Failure;
+use berth_core::{
+    error::{Error, Result},
+    path::confined,
+};
+
+use crate::{Source, Store, cache::Staging};
 
 pub struct Listed {
     pub source: String,
@@ -25,8 +29,8 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
-        self.file.write_all(bytes).map_err(|error| Failure::io(&self.partial, error))
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(|error| Error::io(&self.partial, error))
     }
 }
 
@@ -37,13 +41,13 @@ impl Drop for Output {
     }
 }
 
-fn not_on_the_hub() -> Failure {
-    Failure::new("records come from, and go to, a local path or s3://")
+fn not_on_the_hub() -> Error {
+    Error::bad_input("records come from, and go to, a local path or s3://")
 }
 
 impl Store {
     /// The file, or every file below the folder or prefix that is not hidden, in order of name.
-    pub fn files(&self, source: &str) -> Result<Vec<Listed>, Failure> {
+    pub fn files(&self, source: &str) -> Result<Vec<Listed>> {
         let mut files = match Source::parse(source)? {
             Source::Hub(_) => return Err(not_on_the_hub()),
             Source::S3(location) => self.runtime.block_on(self.buckets.files(location))?,
@@ -51,11 +55,11 @@ impl Store {
                 let mut files = Vec::new();
                 for entry in walkdir::WalkDir::new(root).follow_links(true) {
                     let entry = entry.map_err(|error| match error.io_error() {
-                        Some(cause) => Failure::io(error.path().unwrap_or(root), cause),
-                        None => Failure::new(error.to_string()),
+                        Some(cause) => Error::bad_file(error.path().unwrap_or(root), cause),
+                        None => Error::bad_input(error.to_string()),
                     })?;
                     let path = entry.path();
-                    let about = path.metadata().map_err(|error| Failure::io(path, error))?;
+                    let about = path.metadata().map_err(|error| Error::io(path, error))?;
                     let below = path.strip_prefix(root).ok().filter(|_| path != root);
                     let name = below.unwrap_or(Path::new(entry.file_name())).display().to_string();
                     let listed =
@@ -76,7 +80,7 @@ impl Store {
     }
 
     /// `None` if it exists already.
-    pub fn begin_output(&self, destination: &str) -> Result<Option<Output>, Failure> {
+    pub fn begin_output(&self, destination: &str) -> Result<Option<Output>> {
         let (partial, _staging) = match Source::parse(destination)? {
             Source::Hub(_) => return Err(not_on_the_hub()),
             Source::S3(location) if self.runtime.block_on(self.buckets.has(location))? => {
@@ -98,11 +102,11 @@ impl Store {
             file.try_lock().map_err(|_| std::io::Error::other("another job is writing it"))?;
             file.set_len(0).map(|()| file)
         };
-        let file = open().map_err(|error| Failure::io(&partial, error))?;
+        let file = open().map_err(|error| Error::io(&partial, error))?;
         Ok(Some(Output { file, partial, destination: destination.to_owned(), _staging }))
     }
 
-    pub fn finish_output(&self, output: Output) -> Result<(), Failure> {
+    pub fn finish_output(&self, output: Output) -> Result<()> {
         match Source::parse(&output.destination)? {
             Source::Hub(_) => Err(not_on_the_hub()),
             Source::S3(location) => {
@@ -111,7 +115,7 @@ impl Store {
             Source::Local(path) => {
                 let renamed =
                     output.file.sync_all().and_then(|()| fs::rename(&output.partial, path));
-                renamed.map_err(|error| Failure::io(path, error))
+                renamed.map_err(|error| Error::io(path, error))
             }
         }
     }

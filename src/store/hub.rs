@@ -13,6 +13,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use berth_core::{
+    error::{Error, Kind, Result},
+    path::confined,
+    units::Size,
+};
 use parking_lot::Mutex;
 use serde::{Deserialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
@@ -22,13 +27,9 @@ use ureq::{
     tls::{RootCerts, TlsConfig},
 };
 
-use super::{
-    cache::{Cache, Entry, Lookup},
-    confined, hex, variable,
-};
 use crate::{
-    config::Size,
-    error::{Failure, Kind},
+    cache::{Cache, Entry, Lookup},
+    hex, variable,
 };
 
 const FILES_AT_ONCE: usize = 4;
@@ -72,7 +73,7 @@ pub fn is_repository_name(name: &str) -> bool {
 }
 
 /// `location` is `org/name[@revision]`. A copy in Hugging Face's own cache has no entry.
-pub fn fetch(location: &str, cache: &Cache) -> Result<(PathBuf, Option<Entry>), Failure> {
+pub fn fetch(location: &str, cache: &Cache) -> Result<(PathBuf, Option<Entry>)> {
     #[derive(Deserialize)]
     struct Revision {
         sha: String,
@@ -80,13 +81,14 @@ pub fn fetch(location: &str, cache: &Cache) -> Result<(PathBuf, Option<Entry>), 
     let (repository, revision) = location.split_once('@').unwrap_or((location, "main"));
     let repository = repository.trim_end_matches('/');
     if !is_repository_name(repository) {
-        return Err(Failure::new("a Hub source is hf://org/name, or hf://org/name@revision"));
+        return Err(Error::bad_input("a Hub source is hf://org/name, or hf://org/name@revision"));
     }
     if variable("HF_HUB_OFFLINE")
         .is_some_and(|value| !["0", "false"].contains(&&*value.to_lowercase()))
     {
-        let missing =
-            || Failure::new(format!("HF_HUB_OFFLINE is set, and {repository} is not in HF_HOME"));
+        let missing = || {
+            Error::bad_input(format!("HF_HUB_OFFLINE is set, and {repository} is not in HF_HOME"))
+        };
         return Ok((snapshot(repository, revision).ok_or_else(missing)?, None));
     }
     let hub = Hub::new(repository);
@@ -200,7 +202,7 @@ impl Hub {
         &self,
         what: &str,
         mut attempt: impl FnMut(&mut u64) -> Result<T, ureq::Error>,
-    ) -> Result<T, Failure> {
+    ) -> Result<T> {
         let (mut tries, mut progress) = (0, 0);
         loop {
             let before = progress;
@@ -208,31 +210,31 @@ impl Hub {
                 Ok(done) => return Ok(done),
                 Err(error) => error,
             };
-            let failure = Failure::new(format!(
+            let failure = Error::bad_input(format!(
                 "cannot fetch {what} of {} from {}: {error}",
                 self.repository, self.endpoint
             ));
             tries = if progress > before { 1 } else { tries + 1 };
             if let ureq::Error::StatusCode(400..=428) = error {
-                return Err(failure.line(
+                return Err(failure.advise(
                     "check the name and the revision; a gated or private model needs HF_TOKEN",
                 ));
             }
             if tries == TRIES {
-                return Err(failure.of_kind(Kind::Unavailable));
+                return Err(failure.with_kind(Kind::Unavailable));
             }
             thread::sleep(Duration::from_millis(100 << tries));
         }
     }
 
-    fn ask<T: DeserializeOwned>(&self, question: &str) -> Result<T, Failure> {
+    fn ask<T: DeserializeOwned>(&self, question: &str) -> Result<T> {
         self.persist("the listing", |_| {
             let mut reply = self.get(&format!("api/models/{}/{question}", self.repository), 0)?;
             Ok(serde_json::from_slice(&reply.body_mut().read_to_vec()?).map_err(io::Error::from)?)
         })
     }
 
-    fn download_all(&self, commit: &str, files: &[Listed], folder: &Path) -> Result<(), Failure> {
+    fn download_all(&self, commit: &str, files: &[Listed], folder: &Path) -> Result<()> {
         let (total, url) =
             (Size(files.iter().map(|file| file.size).sum()), format!("hf://{}", self.repository));
         tracing::info!(url, commit, objects = files.len(), size = %total, "downloading");
@@ -255,7 +257,7 @@ impl Hub {
         thread::scope(|scope| {
             let workers = [(); FILES_AT_ONCE].map(|()| scope.spawn(work));
             workers.into_iter().try_for_each(|worker| {
-                worker.join().unwrap_or(Err(Failure::new("a download ended in a panic")))
+                worker.join().unwrap_or(Err(Error::internal("a download ended in a panic")))
             })
         })?;
         tracing::info!(url, "downloaded {total} in {:.1?}", started.elapsed());
@@ -268,13 +270,14 @@ impl Hub {
         file: &Listed,
         folder: &Path,
         count: &impl Fn(u64),
-    ) -> Result<(), Failure> {
-        let outside = || Failure::new(format!("{} would be written outside the folder", file.path));
+    ) -> Result<()> {
+        let outside =
+            || Error::bad_input(format!("{} would be written outside the folder", file.path));
         let path = folder.join(confined(Path::new(&file.path)).ok_or_else(outside)?);
         let created = std::fs::create_dir_all(path.parent().unwrap_or(folder))
             .and_then(|()| File::create(&path));
         let (mut target, mut hash) =
-            (created.map_err(|error| Failure::io(&path, error))?, Sha256::new());
+            (created.map_err(|error| Error::io(&path, error))?, Sha256::new());
         let (url, mut buffer) = (
             format!("{}/resolve/{commit}/{}", self.repository, encoded(&file.path)),
             vec![0; 1 << 20],
@@ -299,10 +302,9 @@ impl Hub {
             Ok(())
         })?;
         match &file.lfs {
-            Some(LargeFile { oid }) if *oid != hex(&hash.finalize()) => Err(Failure::new(format!(
-                "{} of {} arrived with the wrong SHA-256",
-                file.path, self.repository
-            ))),
+            Some(LargeFile { oid }) if *oid != hex(&hash.finalize()) => Err(Error::bad_input(
+                format!("{} of {} arrived with the wrong SHA-256", file.path, self.repository),
+            )),
             _ => Ok(()),
         }
     }

@@ -45,6 +45,27 @@ def rope(kind, **parameters):
 SHORT = {"original_max_position_embeddings": 24}
 # Four shards cannot divide the inner width evenly.
 EIGHT_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 82}
+# Phi-3's own padding token lies outside this vocabulary. Two shards split the inner width unevenly.
+PHI3 = {"pad_token_id": 0, "intermediate_size": 83}
+FACTORS = {"short_factor": [1, 1.5, 2, 3], "long_factor": [2, 4, 8, 9]}
+# Phi-3 starts again when a generation crosses this length, and `logprobs` below does not.
+PHI3_LONG = PHI3 | {"original_max_position_embeddings": 32}
+GEMMA3 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "sliding_window": 7,
+    "head_dim": 12,
+    "query_pre_attn_scalar": 20,
+}
+
+
+def two_ropes(kind="default", **parameters):
+    """Only the layers that see the whole text are scaled."""
+    full = {"rope_type": kind, "rope_theta": 900.0, **parameters}
+    sliding = {"rope_type": "default", "rope_theta": 40.0}
+    return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+
+
 KINDS = {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True}),
@@ -70,6 +91,23 @@ KINDS = {
         {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     ),
     "qwen3": ("qwen3", {"head_dim": 16}),
+    "phi3": ("phi3", PHI3 | {"sliding_window": 11}),
+    "phi3 longrope": ("phi3", PHI3_LONG | {"num_key_value_heads": 6} | rope("longrope", **FACTORS)),
+    "phi4 mini": (
+        "phi3",
+        PHI3_LONG
+        | {"tie_word_embeddings": True}
+        | rope(
+            "longrope", partial_rotary_factor=0.75, short_factor=[1, 2, 3], long_factor=[2, 4, 9]
+        ),
+    ),
+    "gemma3": ("gemma3_text", GEMMA3 | two_ropes("linear", factor=8.0)),
+    "gemma3 one kv head": ("gemma3_text", GEMMA3 | two_ropes() | {"num_key_value_heads": 1}),
+    # Heads as wide as the real ones, and the sixth layer sees the whole text.
+    "gemma3 defaults": (
+        "gemma3_text",
+        {"num_hidden_layers": 7, "sliding_window": 7, **EIGHT_HEADS},
+    ),
     "gpt2": ("gpt2", {}),
     "gpt2 scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 64}),
     # Slow enough, and long enough, to be caught while it works.

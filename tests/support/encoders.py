@@ -18,7 +18,7 @@ import transformers
 from support.decoders import shake
 
 TOLERANCE = 1e-4
-FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta"]
+FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "modernbert"]
 TEXTS = [
     "Ada Lovelace lives in London, and works for the Analytical Engine Company.",
     "Zoë’s café in São Paulo isn't naïve: Dvořák plays at 9.30!",  # noqa: RUF001
@@ -45,6 +45,9 @@ TASK_TYPES = {
     "feature-extraction": "FEATURE_EXTRACTION",
     "fill-mask": None,
 }
+# The first and the last layer see the whole text, and the others five tokens to each side.
+MODERNBERT = {"num_hidden_layers": 4, "local_attention": 10}
+TARGETS = {"distilbert": ["q_lin", "v_lin", "lin1"], "modernbert": ["Wqkv", "Wo", "Wi"]}
 
 
 @functools.cache
@@ -61,6 +64,23 @@ def tokenizer(family):
         raw.train_from_iterator(corpus, 340, 1, special_tokens=[*special, "<mask>"], **options)
         merges = [tuple(pair) for pair in json.loads(raw.to_str())["model"]["merges"]]
         words = transformers.RobertaTokenizer(raw.get_vocab(), merges)
+    elif family == "modernbert":
+        # As the published one: special tokens come last, and a word's offsets include its space.
+        raw = tokenizers.ByteLevelBPETokenizer(unicode_normalizer="nfc")
+        raw.train_from_iterator(corpus, 335, 1, **options)
+        names = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "cls", "sep", "pad")}
+        raw.add_special_tokens([*names.values(), tokenizers.AddedToken("[MASK]", lstrip=True)])
+        ends = [(token, raw.token_to_id(token)) for token in ("[CLS]", "[SEP]")]
+        raw.post_processor = tokenizers.processors.TemplateProcessing(
+            "[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]", ends
+        )
+        words = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizers.Tokenizer.from_str(raw.to_str()),
+            model_input_names=["input_ids", "attention_mask"],
+            clean_up_tokenization_spaces=True,
+            mask_token="[MASK]",
+            **names,
+        )
     else:
         text = "▁" + "▁".join(corpus).replace(" ", "▁")
         pieces = sorted({*text, *(f"▁{word[:4]}" for word in text.split("▁"))})
@@ -77,6 +97,9 @@ def model(family="bert", task="text-classification", labels=None, seed=0, **chan
         sizes["id2label"] = dict(enumerate(labels))
         sizes["label2id"] = {name: index for index, name in enumerate(labels)}
     words = tokenizer(family)
+    if family == "modernbert":
+        sizes |= MODERNBERT | dict.fromkeys(["bos_token_id", "cls_token_id"], words.cls_token_id)
+        sizes |= dict.fromkeys(["eos_token_id", "sep_token_id"], words.sep_token_id)
     config = transformers.AutoConfig.for_model(
         family,
         vocab_size=len(words),
@@ -109,8 +132,16 @@ def save_adapter(folder, base, task, labels=None, seed=1, names=True, **lora):
         own = copy.deepcopy(base)
     if names:
         own.config.save_pretrained(folder)
-    usual = ["q_lin", "v_lin", "lin1"] if family == "distilbert" else ["query", "value"]
+    usual = TARGETS.get(family, ["query", "value"])
     config = {"r": 4, "target_modules": usual, "task_type": TASK_TYPES[task]} | lora
+    if family == "modernbert":
+        if config["target_modules"] == ["word_embeddings"]:
+            config["target_modules"] = ["tok_embeddings"]
+        # Every task shares the layer before the classifier, which PEFT saves only if told to.
+        if hasattr(own, "head") and hasattr(base, "head"):
+            own.head.load_state_dict(base.head.state_dict())
+        elif hasattr(own, "head"):
+            config.setdefault("modules_to_save", ["head"])
     adapted = peft.get_peft_model(own, peft.LoraConfig(**config))
     shake([each for each in adapted.parameters() if each.requires_grad], seed)
     adapted.save_pretrained(folder)

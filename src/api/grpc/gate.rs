@@ -7,6 +7,8 @@ use std::{
     task::{Context, Poll},
 };
 
+use berth_core::error::{Error, Kind, quoted};
+use berth_serve::{App, RequestContext, too_large};
 use futures_util::future::BoxFuture;
 use http_body_util::{BodyExt, Limited};
 use tonic::{
@@ -19,26 +21,16 @@ use tonic::{
     service::Routes,
 };
 
-use super::message;
-use crate::{
-    api::{
-        Shared, State, body,
-        call::{self, Call},
-        connections::Connection,
-        errors::Protocol,
-    },
-    error::{Error, Kind, quoted, shortened},
-};
+use super::{message, status::status_of};
+use crate::{access, connections::Connection};
 
 const INFERENCE: &str = "/inference.GRPCInferenceService/";
 /// Calls without tensors are small, and take no room, so that health answers when there is none.
 const MAX_OTHER_CALL: usize = 64 << 10;
-/// A status travels in a header, and clients refuse long ones.
-const MAX_MESSAGE: usize = 600;
 
 #[derive(Clone)]
 pub struct Gate {
-    pub state: Shared,
+    pub app: Arc<App>,
     pub routes: Routes,
 }
 
@@ -47,27 +39,27 @@ impl Service<Request<Body>> for Gate {
     type Error = Infallible;
     type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
 
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Service::<Request<Body>>::poll_ready(&mut self.routes, context)
+    fn poll_ready(&mut self, task: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Service::<Request<Body>>::poll_ready(&mut self.routes, task)
     }
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         let header = |name: &str| request.headers().get(name).map(HeaderValue::as_bytes);
-        let (state, uri) = (self.state.clone(), request.uri().clone());
-        let (call, is_health) =
-            (Arc::new(Call::new(&state, Protocol::Grpc, header)), is_health(uri.path()));
-        let seat = request.extensions().get::<Arc<Connection>>().map_or(Ok(()), |own| own.check());
-        let access = match is_health {
-            true => Ok(()),
-            false => seat.and_then(|()| call::check_key(&state, header("authorization"))),
-        };
-        request.extensions_mut().insert(call.clone());
+        let app = self.app.clone();
+        let uri = request.uri().clone();
+        let context = access::begin(&app, "grpc", header);
+        let is_health = is_health(uri.path());
+        let connection = request.extensions().get::<Arc<Connection>>();
+        let permit = connection.map_or(Ok(()), |connection| connection.check());
+        let access = permit.and_then(|()| access::check_key(&app, header("authorization")));
+        let access = if is_health { Ok(()) } else { access };
+        request.extensions_mut().insert(context.clone());
         let mut routes = self.routes.clone();
-        let mut unanswered = Unanswered((!is_health).then(|| (call.clone(), state.clone())));
+        let mut unanswered = Unanswered((!is_health).then(|| context.clone()));
         Box::pin(async move {
             let admitted = match access {
                 Ok(()) if uri.path().strip_prefix(INFERENCE) == Some("ModelInfer") => {
-                    message::admit(&state, &call, request).await
+                    message::admit(&context, request).await
                 }
                 Ok(()) if !uri.path().starts_with("/grpc.reflection.") => {
                     Ok(request.map(|body| Body::new(Limited::new(body, MAX_OTHER_CALL))))
@@ -75,33 +67,33 @@ impl Service<Request<Body>> for Gate {
                 access => access.map(|()| request),
             };
             let (mut response, error) = match admitted {
-                Ok(request) => failure_in(routes.call(request).await?, uri.path(), &state),
-                Err(error) => (Status::from(error.clone()).into_http(), Some(error)),
+                Ok(request) => failure_in(routes.call(request).await?, uri.path(), &app),
+                Err(error) => (status_of(error.clone()).into_http(), Some(error)),
             };
             if unanswered.0.take().is_some() {
-                call.record(&state, error.as_ref());
+                context.record(error.as_ref());
             }
-            for (name, value) in call.reply_headers(error.is_none()) {
+            for (name, value) in access::reply_headers(&context, error.is_none()) {
                 if let Ok(value) = HeaderValue::try_from(value) {
                     response.headers_mut().insert(name, value);
                 }
             }
-            let hold = move |data| state.memory.holding(data);
+            let hold = move |data| app.memory.holding(data);
             Ok(response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&hold)))))
         })
     }
 }
 
 /// tonic drops a call whose deadline has passed, or whose caller has left.
-struct Unanswered(Option<(Arc<Call>, Shared)>);
+struct Unanswered(Option<Arc<RequestContext>>);
 
 impl Drop for Unanswered {
     fn drop(&mut self) {
-        if let Some((call, state)) = &self.0 {
-            call.record(
-                state,
-                Some(&Error::new(Kind::Deadline, "the caller's deadline passed, or it left")),
-            );
+        if let Some(context) = &self.0 {
+            context.record(Some(&Error::new(
+                Kind::Deadline,
+                "the caller's deadline passed, or it left",
+            )));
         }
     }
 }
@@ -113,11 +105,7 @@ fn is_health(path: &str) -> bool {
 }
 
 /// The error that a response carries. Those of tonic's own making get berth's words.
-fn failure_in(
-    response: Response<Body>,
-    path: &str,
-    state: &State,
-) -> (Response<Body>, Option<Error>) {
+fn failure_in(response: Response<Body>, path: &str, app: &App) -> (Response<Body>, Option<Error>) {
     let status = response
         .extensions()
         .get::<Status>()
@@ -130,7 +118,7 @@ fn failure_in(
     let error = match (own, status.code()) {
         (Some(error), _) => return (response, Some(error.clone())),
         (None, Code::OutOfRange | Code::ResourceExhausted) => {
-            body::too_large("the message", &state.settings.max_request_size)
+            too_large("the message", &app.settings.max_request_size)
         }
         (None, Code::Internal | Code::Unknown) => {
             Error::bad_input(format!("the message cannot be read: {}", status.message()))
@@ -142,29 +130,5 @@ fn failure_in(
             );
         }
     };
-    (Status::from(error.clone()).into_http(), Some(error))
-}
-
-impl From<Error> for Status {
-    fn from(error: Error) -> Self {
-        let code = match error.kind {
-            Kind::BadInput | Kind::StrayHeader | Kind::NotAcceptable | Kind::UnsupportedMedia => {
-                Code::InvalidArgument
-            }
-            Kind::Unauthenticated => Code::Unauthenticated,
-            Kind::Forbidden => Code::PermissionDenied,
-            Kind::NotFound => Code::NotFound,
-            Kind::WrongMethod => Code::Unimplemented,
-            Kind::Conflict => Code::AlreadyExists,
-            Kind::TooLarge | Kind::OutOfMemory => Code::ResourceExhausted,
-            Kind::Unavailable | Kind::Full => Code::Unavailable,
-            Kind::Deadline => Code::DeadlineExceeded,
-            Kind::Handler(..500) | Kind::Unimplemented => Code::InvalidArgument,
-            Kind::Handler(507) => Code::ResourceExhausted,
-            Kind::Internal | Kind::Handler(_) => Code::Internal,
-        };
-        let mut status = Self::new(code, shortened(&error.message, MAX_MESSAGE));
-        status.set_source(Arc::new(error));
-        status
-    }
+    (status_of(error.clone()).into_http(), Some(error))
 }

@@ -1,22 +1,21 @@
 //! Takes in a call's one message under the same limits as an HTTP body, before tonic decodes it.
 
-use std::pin::pin;
+use std::{pin::pin, sync::Arc};
 
+use berth_codec::kserve::grpc_cost as cost;
+use berth_core::error::{Error, Result};
+use berth_serve::RequestContext;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use http_body_util::{BodyExt, Full};
 use tonic::{body::Body, codegen::http::Request};
 
-use super::cost;
-use crate::{
-    api::{State, body, call::Call, exchange},
-    error::{Error, Result},
-};
+use crate::body;
 
 /// Whether it is compressed, and its length.
 const PREFIX: usize = 5;
 
-pub async fn admit(state: &State, call: &Call, request: Request<Body>) -> Result<Request<Body>> {
+pub async fn admit(context: &Arc<RequestContext>, request: Request<Body>) -> Result<Request<Body>> {
     let (head, frames) = request.into_parts();
     let encoding = head.headers.get("grpc-encoding").and_then(|name| name.to_str().ok());
     let compression = body::compression_named(encoding)?;
@@ -24,9 +23,9 @@ pub async fn admit(state: &State, call: &Call, request: Request<Body>) -> Result
         let mut chunks = pin!(frames.into_data_stream().peekable());
         let first = chunks.as_mut().peek().await.and_then(|first| first.as_ref().ok());
         let stated = first.and_then(|first| length_in(first)).map_or(0, |length| PREFIX + length);
-        body::collect(chunks, stated, PREFIX, state, call).await
+        body::collect(chunks, stated, PREFIX, context).await
     };
-    let framed = exchange::within_longest(state, call, read).await?;
+    let framed = context.within_longest(read).await?;
     let is_compressed = framed.first() == Some(&1);
     if length_in(&framed).is_none_or(|length| PREFIX + length != framed.len()) {
         return Err(Error::bad_input("the call does not hold one whole message"));
@@ -37,14 +36,16 @@ pub async fn admit(state: &State, call: &Call, request: Request<Body>) -> Result
         ));
     }
     let compression = compression.filter(|_| is_compressed);
-    let message = body::Body::new(framed.slice(PREFIX..), compression, state, call);
+    let message =
+        berth_serve::Body { bytes: framed.slice(PREFIX..), compression, context: context.clone() };
     let size = message.size();
     let open = move || {
-        let message = message.open_at(cost::of_message)?;
-        let length = (message.len() as u32).to_be_bytes();
-        Ok(if is_compressed { Bytes::from([&[0][..], &length, &message].concat()) } else { framed })
+        let bytes = message.expand()?;
+        message.context.memory.grow_to(cost::of_message(&bytes))?;
+        let length = (bytes.len() as u32).to_be_bytes();
+        Ok(if is_compressed { Bytes::from([&[0][..], &length, &bytes].concat()) } else { framed })
     };
-    Ok(Request::from_parts(head, Body::new(Full::new(state.pool.admit(size, open).await?))))
+    Ok(Request::from_parts(head, Body::new(Full::new(context.app.pool.admit(size, open).await?))))
 }
 
 fn length_in(framed: &[u8]) -> Option<usize> {

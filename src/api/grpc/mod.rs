@@ -1,21 +1,15 @@
 //! KServe's v2 protocol over gRPC, with the standard health and reflection services.
 
-mod cost;
 mod gate;
 mod message;
 mod service;
 mod socket;
+mod status;
 mod tensors;
-
-#[allow(clippy::enum_variant_names)]
-mod proto {
-    tonic::include_proto!("inference");
-
-    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("inference");
-}
 
 use std::{future::ready, io, net::SocketAddr, sync::Arc};
 
+use berth_serve::App;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use proto::grpc_inference_service_server::{GrpcInferenceServiceServer, SERVICE_NAME};
 use tokio::{sync::oneshot, task::JoinHandle};
@@ -26,7 +20,14 @@ use tonic::{
 };
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use super::{MAX_IO_THREADS, Shared, connections::Connections, cores};
+use crate::connections::Connections;
+
+#[allow(clippy::enum_variant_names)]
+mod proto {
+    tonic::include_proto!("inference");
+
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("inference");
+}
 
 /// The services whose health can be asked for. The empty name is the whole server's.
 const SERVICES: [&str; 2] = ["", SERVICE_NAME];
@@ -43,16 +44,17 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start(state: Shared, connections: Arc<Connections>, port: u16) -> io::Result<Self> {
-        let listener = std::net::TcpListener::bind((state.settings.host.as_str(), port))?;
+    pub fn start(
+        app: Arc<App>,
+        connections: Arc<Connections>,
+        port: u16,
+        threads: usize,
+    ) -> io::Result<Self> {
+        let listener = std::net::TcpListener::bind((app.settings.host.as_str(), port))?;
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
         let mut builder = tokio::runtime::Builder::new_multi_thread();
-        let runtime = builder
-            .worker_threads(cores().min(MAX_IO_THREADS))
-            .thread_name("grpc")
-            .enable_all()
-            .build()?;
+        let runtime = builder.worker_threads(threads).thread_name("grpc").enable_all().build()?;
         // It runs until the process ends.
         let runtime = Box::leak(Box::new(runtime));
         let _entered = runtime.enter();
@@ -67,13 +69,13 @@ impl Server {
         });
         let (health, health_service) = tonic_health::server::health_reporter();
         let gate = gate::Gate {
-            routes: routes(&state)?.add_service(health_service).prepare(),
-            state: state.clone(),
+            routes: routes(&app)?.add_service(health_service).prepare(),
+            app: app.clone(),
         };
-        let (reporter, stall_timeout) = (health.clone(), state.settings.stall_timeout);
+        let (reporter, stall_timeout) = (health.clone(), app.settings.stall_timeout);
         runtime.spawn(async move {
             report(&reporter, ServingStatus::Serving).await;
-            state.health.stopping().await;
+            app.health.stopping().await;
             report(&reporter, ServingStatus::NotServing).await;
         });
         let server = tonic::transport::Server::builder()
@@ -109,11 +111,11 @@ async fn report(reporter: &HealthReporter, status: ServingStatus) {
     }
 }
 
-fn routes(state: &Shared) -> io::Result<Routes> {
-    let inference = GrpcInferenceServiceServer::new(service::Service(state.clone()))
+fn routes(app: &Arc<App>) -> io::Result<Routes> {
+    let inference = GrpcInferenceServiceServer::new(service::Service(app.clone()))
         .accept_compressed(Gzip)
         .accept_compressed(Deflate)
-        .max_decoding_message_size(state.settings.max_request_size.value.0 as usize);
+        .max_decoding_message_size(app.settings.max_request_size.value.0 as usize);
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use berth_serve::{App, RequestContext, dispatch::Target, registry::Listing};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
@@ -10,24 +11,17 @@ use super::{
         grpc_inference_service_server::GrpcInferenceService,
         model_metadata_response::TensorMetadata, repository_index_response::ModelIndex, *,
     },
-    tensors,
+    status::status_of,
 };
-use crate::{
-    api::{Shared, call::Call, exchange, v2},
-    error::{Error, Kind},
-    registry::Listing,
-};
+use crate::{access, v2};
 
-pub struct Service(pub Shared);
+pub struct Service(pub Arc<App>);
 
 type Reply<T> = Result<Response<T>, Status>;
 
-fn open<T>(request: Request<T>) -> Result<(Arc<Call>, T), Error> {
-    let call = request.extensions().get::<Arc<Call>>().cloned();
-    Ok((
-        call.ok_or_else(|| Error::new(Kind::Internal, "the call has no id"))?,
-        request.into_inner(),
-    ))
+fn open<T>(request: Request<T>) -> Result<(Arc<RequestContext>, T), Status> {
+    let context = request.extensions().get::<Arc<RequestContext>>().cloned();
+    Ok((context.ok_or_else(|| Status::internal("the call has no id"))?, request.into_inner()))
 }
 
 fn given(text: &str) -> Option<&str> {
@@ -73,10 +67,9 @@ impl GrpcInferenceService for Service {
         &self,
         request: Request<ModelMetadataRequest>,
     ) -> Reply<ModelMetadataResponse> {
-        let (call, ModelMetadataRequest { name, version }) = open(request)?;
-        let found = exchange::resolve(&self.0, &call, &name, given(&version)).await?;
+        let (context, ModelMetadataRequest { name, version }) = open(request)?;
         let v2::Metadata { name, versions, platform, inputs, outputs } =
-            v2::metadata(&self.0, &call, found).await?;
+            v2::metadata(&context, &name, given(&version)).await.map_err(status_of)?;
         let port = |v2::Port { name, datatype, shape }| TensorMetadata {
             name,
             datatype: datatype.into(),
@@ -89,17 +82,26 @@ impl GrpcInferenceService for Service {
     }
 
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
-        let (state, (call, message)) = (&self.0, open(request)?);
-        given(&message.id).into_iter().for_each(|id| _ = call.body_id.set(id.to_owned()));
-        let found =
-            exchange::resolve(state, &call, &message.model_name, given(&message.model_version))
-                .await?;
-        call.model.get_or_init(|| found.0.clone());
-        let (size, room) = (message.encoded_len(), call.room.clone());
-        let (body, json_length) =
-            state.pool.admit(size, || (tensors::to_body(message), room).0).await?;
-        let whole = v2::infer(state, &call, found, body, Ok(Some(json_length))).await?;
-        Ok(tensors::from_body(whole)?.into())
+        let header = request.metadata().get(access::ADAPTER);
+        let adapter = header
+            .and_then(|value| access::header_text(value.as_encoded_bytes()))
+            .map(String::from);
+        let (context, message) = open(request)?;
+        if let Some(id) = given(&message.id) {
+            context.note_body_id(id.to_owned());
+        }
+        let answer = async {
+            let mut target =
+                Target::named(context, &message.model_name, given(&message.model_version)).await?;
+            if let Some(name) = adapter {
+                target.name_adapter(name)?;
+            }
+            let target = Arc::new(target);
+            target
+                .within_deadline(target.answer(message.encoded_len(), || Ok(v2::Infer(message))))
+                .await
+        };
+        answer.await.map(Response::new).map_err(status_of)
     }
 
     async fn repository_index(
@@ -112,7 +114,7 @@ impl GrpcInferenceService for Service {
             state: state.into(),
             reason,
         };
-        let index = self.0.registry.index(request.into_inner().ready).await?;
+        let index = self.0.registry.index(request.into_inner().ready).await.map_err(status_of)?;
         Ok(RepositoryIndexResponse { models: index.into_iter().map(entry).collect() }.into())
     }
 
@@ -120,10 +122,10 @@ impl GrpcInferenceService for Service {
         &self,
         request: Request<RepositoryModelLoadRequest>,
     ) -> Reply<RepositoryModelLoadResponse> {
-        let RepositoryModelLoadRequest { repository_name, model_name, parameters } =
-            request.into_inner();
+        let (context, RepositoryModelLoadRequest { repository_name, model_name, parameters }) =
+            open(request)?;
         let model_name = name_in([repository_name, model_name]);
-        v2::load(&self.0, &model_name, parameters.keys()).await?;
+        v2::load(&context, &model_name, parameters.keys().next()).await.map_err(status_of)?;
         Ok(RepositoryModelLoadResponse { model_name, is_loaded: true }.into())
     }
 
@@ -131,9 +133,10 @@ impl GrpcInferenceService for Service {
         &self,
         request: Request<RepositoryModelUnloadRequest>,
     ) -> Reply<RepositoryModelUnloadResponse> {
-        let RepositoryModelUnloadRequest { repository_name, model_name, .. } = request.into_inner();
+        let (context, RepositoryModelUnloadRequest { repository_name, model_name, .. }) =
+            open(request)?;
         let model_name = name_in([repository_name, model_name]);
-        v2::unload(&self.0, &model_name).await?;
+        v2::unload(&context, &model_name).await.map_err(status_of)?;
         Ok(RepositoryModelUnloadResponse { model_name, is_unloaded: true }.into())
     }
 }

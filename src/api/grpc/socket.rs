@@ -13,7 +13,7 @@ use tokio::{
 };
 use tonic::transport::server::Connected;
 
-use crate::api::connections::{Connection, Connections};
+use crate::connections::{Connection, Connections};
 
 pub struct Socket(TcpStream, Arc<Connection>);
 

@@ -1,178 +1,203 @@
-//! gRPC's inference messages as v2 bodies with binary tensors, and back. The two say the same, so
-//! one decoder checks both, for every kind of model.
+//! gRPC's inference messages to core's types, and back.
 
 use std::collections::HashMap;
 
+use berth_codec::{
+    Fields, Heading,
+    kserve::{
+        strings::{StringRequest, Strings},
+        v2::{self, TensorRequest, Wanted},
+    },
+};
+use berth_core::{
+    error::{Error, Place, Result},
+    infer::{Form, Input, Request, Values},
+    tensor::{Datatype, Element, HostTensor, Named, check_string_count, split_strings},
+};
+use berth_serve::{Reading, dispatch::Target, registry::Service};
 use bytes::Bytes;
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
 use super::proto::{
     InferParameter, InferTensorContents, ModelInferRequest, ModelInferResponse,
-    infer_parameter::ParameterChoice, model_infer_response::InferOutputTensor,
+    infer_parameter::ParameterChoice, model_infer_request::InferInputTensor,
+    model_infer_response::InferOutputTensor,
 };
-use crate::{
-    codec::{self, Whole},
-    error::{Error, Kind, Result, quoted},
-    tensor::{Datatype, Element, write_strings},
-};
+use crate::v2::Transport;
 
-/// The body, and the length of its JSON.
-pub fn to_body(message: ModelInferRequest) -> Result<(Bytes, usize)> {
-    let ModelInferRequest { parameters, inputs, outputs, raw_input_contents: raw, .. } = message;
-    codec::v2::check_counts(inputs.len(), outputs.len())?;
-    if !raw.is_empty() && raw.len() != inputs.len() {
-        let (raw, inputs) = (raw.len(), inputs.len());
-        return Err(Error::bad_input(format!(
-            "raw_input_contents has {raw} entries for {inputs} inputs"
-        )));
+type Parameters = HashMap<String, InferParameter>;
+
+impl Transport for ModelInferRequest {
+    type Reply = ModelInferResponse;
+
+    /// Its numbers were charged before it was decoded. Its strings may hold JSON.
+    fn cost(&self, _: Service) -> usize {
+        let contents = self
+            .inputs
+            .iter()
+            .flat_map(|input| &input.contents)
+            .flat_map(|all| &all.bytes_contents);
+        let strings = self.raw_input_contents.iter().filter(|_| self.has_strings()).chain(contents);
+        strings.map(|bytes| Reading::Values.cost(bytes)).sum()
     }
-    let (mut described, mut parts, mut raw) = (Vec::new(), Vec::new(), raw.into_iter());
-    for input in inputs {
-        let contents = input.contents.unwrap_or_default();
-        let data = match raw.next() {
-            Some(raw) if count(&contents) == 0 => Ok(raw),
-            Some(_) => Err(Error::bad_input(
-                "it has contents, which cannot be mixed with raw_input_contents",
-            )),
-            None => to_raw(&input.datatype, &contents).map(Bytes::from),
+
+    fn has_strings(&self) -> bool {
+        self.inputs.iter().any(|input| input.datatype == "BYTES")
+    }
+
+    fn tensors(self, _: &Target) -> Result<TensorRequest> {
+        let wanted = wanted(&self)?;
+        let mut fields = fields_of(&self.parameters)?;
+        let adapter = fields.take::<String>("adapter")?.filter(|name| !name.is_empty());
+        let outputs = self.outputs.iter().flat_map(|output| output.parameters.keys());
+        let inputs = self.inputs.iter().flat_map(|input| input.parameters.keys());
+        let names =
+            self.parameters.keys().filter(|name| *name != "adapter").chain(outputs).chain(inputs);
+        v2::pass_over(names.filter(|name| !name.starts_with("binary_data")))?;
+        let inputs = each_input(self, |input, shape, raw| {
+            let datatype = input.datatype.parse()?;
+            let data =
+                raw.map_or_else(|| to_raw(datatype, &input.contents.unwrap_or_default()), Ok)?;
+            Ok(Input {
+                name: input.name,
+                values: Values::typed(HostTensor::new(datatype, shape, data)?),
+            })
+        })?;
+        Ok(TensorRequest { request: Request { inputs, form: Form::Shaped }, adapter, wanted })
+    }
+
+    fn strings(self, _: &Target) -> Result<StringRequest> {
+        let wanted = wanted(&self)?;
+        let mut fields = Fields::default();
+        for parameters in
+            self.inputs.iter().map(|input| &input.parameters).chain([&self.parameters])
+        {
+            fields.add(fields_of(parameters)?.into_value())?;
+        }
+        let inputs = each_input(self, |input, shape, raw| {
+            Strings::check_datatype(&input.datatype)?;
+            let contents = input.contents.unwrap_or_default();
+            check_field(&contents, contents.bytes_contents.len(), "BYTES", "bytes_contents")?;
+            let elements = raw.map_or(Ok(contents.bytes_contents), split_strings)?;
+            Strings::new(input.name, shape, elements)
+        })?;
+        check_string_count(inputs.iter().map(|input| input.elements.len()).sum())?;
+        Ok(StringRequest { inputs, fields, wanted })
+    }
+
+    fn encode(
+        heading: &Heading,
+        outputs: Vec<Named>,
+        wanted: &Wanted,
+    ) -> Result<ModelInferResponse> {
+        let mut response = ModelInferResponse {
+            model_name: heading.model.clone(),
+            model_version: heading.version.clone().unwrap_or_default(),
+            id: heading.id.clone(),
+            ..Default::default()
         };
-        let data = data.map_err(|error| error.at(format_args!("input {}", quoted(&input.name))))?;
-        let parameters = to_json(input.parameters, "binary_data_size", data.len().into());
-        described.push(json!({"name": input.name, "datatype": input.datatype, "shape": input.shape, "parameters": parameters}));
-        parts.push(data);
+        for (Named { name, content }, _) in wanted.choose(&outputs)? {
+            response.raw_output_contents.push(content.to_raw());
+            response.outputs.push(InferOutputTensor {
+                name: name.clone(),
+                datatype: content.datatype_name().into(),
+                shape: content.shape().iter().map(|&size| size as i64).collect(),
+                ..Default::default()
+            });
+        }
+        Ok(response)
     }
-    let outputs = outputs.into_iter().map(|output| {
-        json!({"name": output.name, "parameters": to_json(output.parameters, "binary_data", true.into())})
-    });
-    let parameters = to_json(parameters, "binary_data_output", true.into());
-    let json = json!({"parameters": parameters, "inputs": described, "outputs": outputs.collect::<Value>()}).to_string();
-    let json_length = json.len();
-    parts.insert(0, json.into());
-    Ok((parts.concat().into(), json_length))
 }
 
-/// The parameters, with one of them set.
-fn to_json(
-    parameters: HashMap<String, InferParameter>,
-    name: &str,
-    value: Value,
-) -> Map<String, Value> {
-    let convert = |choice| match choice {
-        ParameterChoice::BoolParam(value) => Value::from(value),
-        ParameterChoice::Int64Param(value) => value.into(),
-        ParameterChoice::StringParam(value) => value.into(),
-        ParameterChoice::DoubleParam(value) => value.into(),
-        ParameterChoice::Uint64Param(value) => value.into(),
+fn wanted(message: &ModelInferRequest) -> Result<Wanted> {
+    v2::check_counts(message.inputs.len(), message.outputs.len())?;
+    let mut wanted = Wanted::all(true);
+    for output in &message.outputs {
+        wanted.add(output.name.clone(), None)?;
+    }
+    Ok(wanted)
+}
+
+/// Gives `read` each input with its shape, and its entry of `raw_input_contents` if there are any.
+fn each_input<T>(
+    message: ModelInferRequest,
+    read: impl Fn(InferInputTensor, Vec<usize>, Option<Bytes>) -> Result<T>,
+) -> Result<Vec<T>> {
+    let ModelInferRequest { inputs, raw_input_contents: raw, .. } = message;
+    if !raw.is_empty() && raw.len() != inputs.len() {
+        let message =
+            format!("raw_input_contents has {} entries for {} inputs", raw.len(), inputs.len());
+        return Err(Error::bad_input(message));
+    }
+    let mut raw = raw.into_iter();
+    let one = |input: InferInputTensor| {
+        let place = Place::Input(input.name.clone());
+        let raw = raw.next();
+        let outcome = if raw.is_some() && input.contents.as_ref().is_some_and(|all| count(all) > 0)
+        {
+            Err(Error::bad_input("it has contents, which cannot be mixed with raw_input_contents"))
+        } else {
+            v2::shape_of(&input.shape).and_then(|shape| read(input, shape, raw))
+        };
+        outcome.map_err(|error| error.at(place))
     };
-    let given = parameters
-        .into_iter()
-        .filter_map(|(name, parameter)| Some((name, convert(parameter.parameter_choice?))));
-    given.chain([(name.to_owned(), value)]).collect()
+    inputs.into_iter().map(one).collect()
+}
+
+/// Without those of REST's binary extension, which some clients send here too.
+fn fields_of(parameters: &Parameters) -> Result<Fields> {
+    let convert = |(name, parameter): (&String, &InferParameter)| {
+        let value = match parameter.parameter_choice.clone()? {
+            ParameterChoice::BoolParam(value) => Value::from(value),
+            ParameterChoice::Int64Param(value) => value.into(),
+            ParameterChoice::StringParam(value) => value.into(),
+            ParameterChoice::DoubleParam(value) => value.into(),
+            ParameterChoice::Uint64Param(value) => value.into(),
+        };
+        (!name.starts_with("binary_data")).then(|| (name.clone(), value))
+    };
+    Fields::of(parameters.iter().filter_map(convert).collect())
 }
 
 fn count(all: &InferTensorContents) -> usize {
-    let whole = all.int_contents.len()
-        + all.int64_contents.len()
-        + all.uint_contents.len()
-        + all.uint64_contents.len();
-    whole
-        + all.bool_contents.len()
-        + all.fp32_contents.len()
-        + all.fp64_contents.len()
-        + all.bytes_contents.len()
+    let signed = all.int_contents.len() + all.int64_contents.len();
+    let unsigned = all.uint_contents.len() + all.uint64_contents.len();
+    let floats = all.fp32_contents.len() + all.fp64_contents.len();
+    signed + unsigned + floats + all.bool_contents.len() + all.bytes_contents.len()
 }
 
-fn to_raw(datatype: &str, all: &InferTensorContents) -> Result<Vec<u8>> {
-    fn whole<T: Copy + Into<i128>>(
-        values: &[T],
-        datatype: Datatype,
-        raw: &mut Vec<u8>,
-    ) -> Result<usize> {
-        match values.iter().position(|&value| !datatype.write(Element::Integer(value.into()), raw))
+/// `field` has this many of the values, and must have them all.
+fn check_field(all: &InferTensorContents, held: usize, datatype: &str, field: &str) -> Result<()> {
+    if held != count(all) {
+        return Err(Error::bad_input(format!(
+            "the values of a {datatype} tensor belong in {field}"
+        )));
+    }
+    Ok(())
+}
+
+fn to_raw(datatype: Datatype, all: &InferTensorContents) -> Result<Bytes> {
+    fn whole<T: Copy + Into<i128>>(values: &[T], datatype: Datatype) -> Result<Vec<u8>> {
+        let mut raw = Vec::new();
+        match values
+            .iter()
+            .position(|&value| !datatype.write(Element::Integer(value.into()), &mut raw))
         {
             Some(index) => Err(Error::bad_input(format!("value {index} does not fit {datatype}"))),
-            None => Ok(values.len()),
+            None => Ok(raw),
         }
     }
-    fn each<T>(values: &[T], write: impl FnMut(&T)) -> usize {
-        values.iter().for_each(write);
-        values.len()
-    }
-    let mut raw = Vec::new();
-    let (field, written) = match (datatype != "BYTES").then(|| datatype.parse()).transpose()? {
-        None => {
-            write_strings(&all.bytes_contents, &mut raw);
-            ("bytes_contents", all.bytes_contents.len())
-        }
-        Some(Datatype::Fp32) => {
-            ("fp32_contents", each(&all.fp32_contents, |value| raw.extend(value.to_le_bytes())))
-        }
-        Some(Datatype::Fp64) => {
-            ("fp64_contents", each(&all.fp64_contents, |value| raw.extend(value.to_le_bytes())))
-        }
-        Some(Datatype::Fp16 | Datatype::Bf16) => ("raw_input_contents", 0),
-        Some(own @ Datatype::Bool) => ("bool_contents", whole(&all.bool_contents, own, &mut raw)?),
-        Some(own @ Datatype::Int64) => {
-            ("int64_contents", whole(&all.int64_contents, own, &mut raw)?)
-        }
-        Some(own @ Datatype::Uint64) => {
-            ("uint64_contents", whole(&all.uint64_contents, own, &mut raw)?)
-        }
-        Some(own @ (Datatype::Int8 | Datatype::Int16 | Datatype::Int32)) => {
-            ("int_contents", whole(&all.int_contents, own, &mut raw)?)
-        }
-        Some(own @ (Datatype::Uint8 | Datatype::Uint16 | Datatype::Uint32)) => {
-            ("uint_contents", whole(&all.uint_contents, own, &mut raw)?)
-        }
+    use Datatype::*;
+    let (field, raw) = match datatype {
+        Fp32 => ("fp32_contents", bytemuck::cast_slice(&all.fp32_contents).to_vec()),
+        Fp64 => ("fp64_contents", bytemuck::cast_slice(&all.fp64_contents).to_vec()),
+        Fp16 | Bf16 => ("raw_input_contents", Vec::new()),
+        Bool => ("bool_contents", whole(&all.bool_contents, datatype)?),
+        Int64 => ("int64_contents", whole(&all.int64_contents, datatype)?),
+        Uint64 => ("uint64_contents", whole(&all.uint64_contents, datatype)?),
+        Int8 | Int16 | Int32 => ("int_contents", whole(&all.int_contents, datatype)?),
+        Uint8 | Uint16 | Uint32 => ("uint_contents", whole(&all.uint_contents, datatype)?),
     };
-    match written == count(all) {
-        true => Ok(raw),
-        false => {
-            Err(Error::bad_input(format!("the values of a {datatype} tensor belong in {field}")))
-        }
-    }
-}
-
-/// `whole` must have only binary outputs.
-pub fn from_body(whole: Whole) -> Result<ModelInferResponse> {
-    #[derive(Deserialize)]
-    struct Reply {
-        model_name: String,
-        #[serde(default)]
-        model_version: String,
-        id: String,
-        outputs: Vec<Output>,
-    }
-    #[derive(Deserialize)]
-    struct Output {
-        name: String,
-        datatype: String,
-        shape: Vec<i64>,
-        parameters: Parameters,
-    }
-    #[derive(Deserialize)]
-    struct Parameters {
-        binary_data_size: usize,
-    }
-
-    let mut binary = Bytes::from(whole.body);
-    let json = binary.split_to(whole.json_length.unwrap_or(binary.len()));
-    let Reply { model_name, model_version, id, outputs } = serde_json::from_slice(&json)
-        .map_err(|error| Error::new(Kind::Internal, format!("the reply is malformed: {error}")))?;
-    let split = |Output { name, datatype, shape, parameters }| {
-        (
-            InferOutputTensor { name, datatype, shape, ..Default::default() },
-            binary.split_to(parameters.binary_data_size),
-        )
-    };
-    let (outputs, raw_output_contents) = outputs.into_iter().map(split).unzip();
-    Ok(ModelInferResponse {
-        model_name,
-        model_version,
-        id,
-        outputs,
-        raw_output_contents,
-        ..Default::default()
-    })
+    check_field(all, raw.len() / datatype.size(), datatype.name(), field)?;
+    Ok(raw.into())
 }

@@ -3,12 +3,11 @@
 
 use std::path::Path;
 
+use berth_core::error::Result;
 use onig::{Regex, RegexOptions, Syntax};
 use serde_json::Value;
 
-use crate::{checkpoint::JsonFile, error::Failure};
-
-pub const FILE: &str = "adapter_config.json";
+use crate::{json_file::JsonFile, weights::ADAPTER_CONFIG};
 
 const OTHER_ARITHMETIC: [&str; 8] = [
     "alora_invocation_tokens",
@@ -40,7 +39,7 @@ struct PerModule {
 }
 
 impl PerModule {
-    fn read(file: &JsonFile, key: &str, patterns_key: &str) -> Result<Self, Failure> {
+    fn read(file: &JsonFile, key: &str, patterns_key: &str) -> Result<Self> {
         let section = file.section(&[patterns_key])?;
         let compile = |pattern: &String| {
             let whole = format!(r"^(.*\.)?({pattern})$");
@@ -49,7 +48,7 @@ impl PerModule {
             let invalid = |error| file.refuse(format_args!("{patterns_key}: {pattern}: {error}"));
             Ok((regex.map_err(invalid)?, section.required(pattern)?))
         };
-        let patterns = section.fields.keys().map(compile).collect::<Result<_, Failure>>()?;
+        let patterns = section.fields.keys().map(compile).collect::<Result<_>>()?;
         Ok(Self { default: file.or(key, 8.0)?, patterns })
     }
 
@@ -64,22 +63,22 @@ impl PerModule {
 }
 
 impl Config {
-    pub fn read(folder: &Path) -> Result<Self, Failure> {
-        let file = JsonFile::read(&folder.join(FILE))?;
+    pub fn read(folder: &Path) -> Result<Self> {
+        let file = JsonFile::read(&folder.join(ADAPTER_CONFIG))?;
         let merge = "merge it into its base with PEFT, and serve the result";
         let kind: String = file.required("peft_type")?;
         if !kind.eq_ignore_ascii_case("lora") {
-            return Err(file.refuse(format_args!("peft_type is {kind}, not LORA")).line(merge));
+            return Err(file.refuse(format_args!("peft_type is {kind}, not LORA")).advise(merge));
         }
         if let Some(key) = OTHER_ARITHMETIC.into_iter().find(|key| file.is_set(key)) {
-            return Err(file.refuse(format_args!("{key} is not implemented")).line(merge));
+            return Err(file.refuse(format_args!("{key} is not implemented")).advise(merge));
         }
         if let Some(Value::String(init)) = file.fields.get("init_lora_weights")
             && !INITS_THAT_KEEP_THE_BASE.contains(&init.to_lowercase().as_str())
         {
             return Err(file
                 .refuse(format_args!("init_lora_weights is {init}, which alters the base"))
-                .line("save it with PEFT's path_initial_model_for_weight_conversion"));
+                .advise("save it with PEFT's path_initial_model_for_weight_conversion"));
         }
         Ok(Self {
             uses_dora: file.or("use_dora", false)?,

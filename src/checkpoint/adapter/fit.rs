@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::{Change, Config, LowRank};
+use berth_core::{error::some_of, tensor::HostTensor};
+
+use super::Config;
 use crate::{
-    checkpoint::{
-        ModuleId, Modules, Shape,
-        modules::{check_tensor, usual_spelling},
-    },
-    error::some_of,
-    tensor::HostTensor,
+    change::{Change, LowRank},
+    modules::{ModuleId, Modules, Shape},
+    unclaimed::{check_floats, usual_spelling},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,17 +72,18 @@ pub fn fit(
     let rows_of = |id| saved.get(&id)?.rows();
     let usual = modules.all[modules.embedding].shape.sides().0;
     let [vocabulary, scored] =
-        [modules.embedding, modules.scorer].map(|id| rows_of(id).unwrap_or(usual));
+        [modules.embedding, modules.lm_head].map(|id| rows_of(id).unwrap_or(usual));
     if scored > vocabulary || scored == 0 {
         return Err(format!("its lm_head has {scored} tokens, and its embedding {vocabulary}"));
     }
+    let embedding = &modules.all[modules.embedding].path[..];
     let change = |(id, saved): (ModuleId, Saved)| {
         let module = &modules.all[id];
         let shape = match module.shape {
             Shape::Embedding { width, .. } if id == modules.embedding => {
                 Shape::Embedding { rows: vocabulary, width }
             }
-            Shape::Linear { inputs, is_transposed, .. } if id == modules.scorer => {
+            Shape::Linear { inputs, is_transposed, .. } if id == modules.lm_head => {
                 Shape::Linear { inputs, outputs: scored, is_transposed }
             }
             Shape::Linear { inputs, outputs, .. } if module.has_labels => {
@@ -91,8 +91,8 @@ pub fn fit(
             }
             shape => shape,
         };
-        let has_rows = id == modules.scorer || matches!(shape, Shape::Embedding { .. });
-        Ok((id, saved.into_change(shape, has_rows, config)?))
+        let has_rows = id == modules.lm_head || matches!(shape, Shape::Embedding { .. });
+        Ok((id, saved.into_change(shape, has_rows.then_some(embedding), config)?))
     };
     Ok((saved.into_iter().map(change).collect::<Result<_, String>>()?, vocabulary))
 }
@@ -110,6 +110,7 @@ fn sort_by_module(
         let is_shadowed = key.contains(".original_module.");
         let key = usual_spelling(
             &key.replace(".original_module.", ".").replace(".modules_to_save.", "."),
+            modules,
         );
         let place = ENDINGS.iter().find_map(|&(ending, role)| {
             let path = key.strip_suffix(ending)?;
@@ -134,7 +135,7 @@ fn sort_by_module(
 
 /// Where the embedding and the head are one tensor, what is written into one is in both.
 fn follow_tie(saved: &mut BTreeMap<ModuleId, Saved>, config: &Config, modules: &Modules) {
-    let (embedding, head) = (modules.embedding, modules.scorer);
+    let (embedding, head) = (modules.embedding, modules.lm_head);
     let is_copy = |id: ModuleId| config.saves_a_copy_of(&modules.all[id].path);
     let shares_weight = config.ties_weights || !(is_copy(embedding) || is_copy(head));
     let shared = [
@@ -163,14 +164,15 @@ impl Saved {
 
     fn take(&mut self, role: Role, shape: &[usize]) -> Result<Option<HostTensor>, String> {
         let check =
-            |(name, tensor): (String, _)| check_tensor(&name, &tensor, shape).map(|()| tensor);
+            |(name, tensor): (String, _)| check_floats(&name, &tensor, shape).map(|()| tensor);
         self.tensors.remove(&role).map(check).transpose()
     }
 
+    /// A module with a row for each token is told the path of the `embedding`.
     fn into_change(
         mut self,
         shape: Shape,
-        has_rows: bool,
+        embedding: Option<&str>,
         config: &Config,
     ) -> Result<Change, String> {
         let mut change =
@@ -184,8 +186,10 @@ impl Saved {
         if !matches!(shape, Shape::Norm { .. }) {
             change.low_rank = self.take_low_rank(shape, config)?;
         }
-        if has_rows && self.tensors.contains_key(&Role::Rows) {
-            change.rows = self.take_rows(&shape.of_weight(), config)?;
+        if let Some(embedding) = embedding
+            && self.tensors.contains_key(&Role::Rows)
+        {
+            change.rows = self.take_rows(&shape.of_weight(), embedding, config)?;
         }
         match self.tensors.into_values().next() {
             Some((name, _)) => Err(format!("{name} does not go with its layer and its config")),
@@ -215,11 +219,10 @@ impl Saved {
     fn take_rows(
         &mut self,
         table: &[usize],
+        embedding: &str,
         config: &Config,
     ) -> Result<Option<(Vec<u32>, HostTensor)>, String> {
-        let ids = config.trainable_tokens(&self.path).or(config.trainable_tokens("embed_tokens"));
-        let ids =
-            ids.or(config.trainable_tokens("wte")).or(config.trainable_tokens("word_embeddings"));
+        let ids = config.trainable_tokens(&self.path).or(config.trainable_tokens(embedding));
         let ids =
             ids.filter(|ids| ids.iter().all(|&id| (id as usize) < table[0])).ok_or(format!(
                 "trainable_token_indices must list rows of {}, which has {}",

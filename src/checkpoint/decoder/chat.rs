@@ -6,6 +6,11 @@ use std::{
     path::Path,
 };
 
+use berth_core::{
+    error::{Error, Result, quoted, shortened},
+    generation::Chat,
+    units::Size,
+};
 use minijinja::{
     Environment, ErrorKind, Value,
     syntax::SyntaxConfig,
@@ -13,12 +18,7 @@ use minijinja::{
 };
 use serde_json::Value as Json;
 
-use crate::{
-    checkpoint::{JsonFile, json_file::read_text},
-    config::Size,
-    error::{Error, Failure, Result, quoted, shortened},
-    generation::Chat,
-};
+use crate::json_file::{JsonFile, read_text};
 
 const NAME: &str = "chat";
 /// Enough for tens of thousands of messages.
@@ -28,7 +28,7 @@ const MAX_TEXT: usize = 64 << 20;
 pub struct ChatTemplate(Environment<'static>);
 
 impl ChatTemplate {
-    pub fn read(folder: &Path, config: &JsonFile) -> Result<Option<Self>, Failure> {
+    pub fn read(folder: &Path, config: &JsonFile) -> Result<Option<Self>> {
         let own_file = folder.join("chat_template.jinja");
         let (source, path) = match config.fields.get("chat_template") {
             _ if own_file.exists() => (read_text(&own_file)?, &own_file),
@@ -43,7 +43,7 @@ impl ChatTemplate {
             _ => return Ok(None),
         };
         Self::compile(&source).map(Some).map_err(|error| {
-            Failure::io(path, format_args!("the chat template cannot be read: {error}"))
+            Error::bad_file(path, format_args!("the chat template cannot be read: {error}"))
         })
     }
 

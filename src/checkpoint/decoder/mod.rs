@@ -1,47 +1,70 @@
 //! Checkpoints that generate text.
 
-mod architecture;
 mod chat;
-mod layout;
-mod rope;
-mod text_kit;
+mod tokenizer;
 
 use std::path::Path;
 
-pub use architecture::Architecture;
-pub use layout::{Block, Layout};
-pub use rope::Rope;
-pub use text_kit::TextKit;
+use berth_core::{
+    error::{Result, listed},
+    generation::SamplingParams,
+};
+pub use tokenizer::DecoderTokenizer;
 
-use super::{JsonFile, Stored, Tensors};
-use crate::{error::Failure, generation::Defaults};
+use crate::{
+    families::{DECODERS, ENCODERS, Family},
+    json_file::JsonFile,
+    stored::Stored,
+    weights::Tensors,
+};
 
 /// A decoder whose files have been checked against one another, and mapped but not yet read.
 pub struct Checkpoint {
-    pub architecture: Architecture,
-    pub layout: Layout,
     pub stored: Stored,
-    pub text: TextKit,
-    pub defaults: Defaults,
+    pub text: DecoderTokenizer,
+    pub defaults: SamplingParams,
 }
 
 impl Checkpoint {
-    pub fn open(folder: &Path) -> Result<Self, Failure> {
+    pub fn open(folder: &Path) -> Result<Self> {
         let config = JsonFile::read(&folder.join("config.json"))?;
-        let architecture = Architecture::read(&config)?;
+        let family = family_of(&config)?;
+        config.refuse_set(&["use_bidirectional_attention"])?;
+        if !config.or("is_causal", true)? {
+            return Err(config.unimplemented("is_causal"));
+        }
+        let spec = family.spec(&config)?;
         let generation = JsonFile::read_if_present(&folder.join("generation_config.json"))?;
-        let (layout, modules) = Layout::of(&architecture);
         Ok(Self {
-            stored: modules.fill(Tensors::map_checkpoint(folder)?, architecture.half)?,
-            text: TextKit::of_model(folder, &config, &generation, architecture.family)?,
+            stored: Stored::new(
+                spec,
+                family.class.into(),
+                &config,
+                Tensors::map_checkpoint(folder)?,
+            )?,
+            text: DecoderTokenizer::of_model(folder, &config, &generation, family.tokenizer)?,
             defaults: read_defaults(&generation)?,
-            architecture,
-            layout,
         })
     }
 }
 
-fn read_defaults(file: &JsonFile) -> Result<Defaults, Failure> {
+fn family_of(config: &JsonFile) -> Result<&'static Family> {
+    let name = config.class()?.map_or_else(|| config.required::<String>("model_type"), Ok)?;
+    let is_named =
+        |family: &&Family| name.eq_ignore_ascii_case(family.class) || name == family.model_type;
+    DECODERS.iter().find(is_named).ok_or_else(|| {
+        config
+            .lack(format_args!("the architecture {name} is not implemented"))
+            .advise(format!("berth runs {}", listed(DECODERS.iter().map(|family| family.class))))
+            .advise(format!(
+                "and encoders of the types {}",
+                listed(ENCODERS.iter().map(|family| family.model_type))
+            ))
+            .advise("another model can be served, for tensors only, as a TorchScript trace")
+    })
+}
+
+fn read_defaults(file: &JsonFile) -> Result<SamplingParams> {
     let neutral = [("num_beams", 1.0), ("no_repeat_ngram_size", 0.0), ("typical_p", 1.0)];
     let numbers = neutral.into_iter().filter(|(key, neutral)| {
         file.get::<f64>(key).is_ok_and(|value| value.is_some_and(|value| value != *neutral))
@@ -50,7 +73,7 @@ fn read_defaults(file: &JsonFile) -> Result<Defaults, Failure> {
     for key in numbers.map(|(key, _)| key).chain(lists) {
         tracing::warn!("{key} in {} has no effect", file.path.display());
     }
-    Ok(Defaults {
+    Ok(SamplingParams {
         sample: file.get("do_sample")?,
         temperature: file.get("temperature")?,
         top_k: file.get::<i64>("top_k")?.map(|count| count.max(0) as usize),

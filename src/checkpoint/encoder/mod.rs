@@ -1,64 +1,82 @@
 //! Checkpoints of the BERT kind, which classify, tag and embed text.
 
-mod architecture;
-mod layout;
-mod lexicon;
 mod sentence;
-mod task_kit;
+mod task_config;
+mod tokenizer;
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
-pub use architecture::Architecture;
-use architecture::Family;
-pub use layout::{Block, Head, Layout, Stage};
-pub use lexicon::{Lexicon, Piece};
-pub use sentence::{Pooling, Sentence};
-pub use task_kit::TaskKit;
+use berth_core::{
+    error::{Result, listed},
+    task::Task,
+};
+pub use sentence::Sentence;
+pub use task_config::TaskConfig;
+pub use tokenizer::{EncoderTokenizer, Piece};
 
-use super::{JsonFile, Stored, Tensors, read_half, tokenizer::Style, weights::holds_checkpoint};
-use crate::{error::Failure, task::Task};
+pub use crate::spec::Stage;
+use crate::{
+    families::{ENCODERS, Family},
+    json_file::JsonFile,
+    spec::{Head, HeadSpec},
+    stored::Stored,
+    weights::{ADAPTER_CONFIG, Tensors, holds_checkpoint},
+};
 
 /// An encoder whose files have been checked against one another, and mapped but not yet read.
 pub struct Checkpoint {
-    pub architecture: Architecture,
     pub stored: Stored,
-    pub kit: TaskKit,
-}
-
-pub(super) fn model_types() -> impl Iterator<Item = &'static str> {
-    architecture::TYPES.into_iter().map(|(name, ..)| name)
+    pub kit: TaskConfig,
 }
 
 pub(super) fn is_in(folder: &Path) -> bool {
-    let is_encoder = |config: JsonFile| architecture::family_of(&config).is_some();
+    let is_encoder = |config: JsonFile| family_of(&config).is_ok();
     match holds_checkpoint(folder) {
         true => JsonFile::read(&folder.join("config.json")).is_ok_and(is_encoder),
         // Older folders keep the encoder in a subfolder. An adapter's has this file too.
-        false => {
-            folder.join(sentence::FILE).exists()
-                && !folder.join(super::adapter::CONFIG_FILE).exists()
-        }
+        false => folder.join(sentence::FILE).exists() && !folder.join(ADAPTER_CONFIG).exists(),
     }
 }
 
 impl Checkpoint {
     /// Without a task, it does the one that it was saved for.
-    pub fn open(whole: &Path, task: Option<Task>) -> Result<Self, Failure> {
+    pub fn open(whole: &Path, task: Option<Task>) -> Result<Self> {
         let chain = sentence::Chain::read(whole)?;
         let folder = chain.transformer().unwrap_or(whole);
         let config = JsonFile::read(&folder.join("config.json"))?;
-        let architecture = Architecture::read(&config)?;
+        let family = family_of(&config)?;
+        // A class with code of its own may share nothing but the name.
+        config.refuse_set(&["is_decoder", "auto_map"])?;
+        let mut spec = family.spec(&config)?;
+        if spec.max_length < 8 {
+            return Err(
+                config.refuse(format_args!("there cannot be only {} positions", spec.max_length))
+            );
+        }
         let sentence = Sentence::read(whole, &chain, &config)?;
-
-        let ((mut layout, mut modules), mut tensors) =
-            (Layout::of(&architecture), Tensors::map_checkpoint(folder)?);
-        let width = architecture.hidden * sentence.pooling.len();
-        layout.heads.push((Head::Pooled, chain.stages(width, &mut modules, &mut tensors)?));
-        let stored = modules.fill(tensors, read_half(&config)?)?;
-        let style =
-            if architecture.family == Family::Roberta { Style::Roberta } else { Style::Bert };
-        let lexicon = Lexicon::read(folder, style)?;
-        let kit = TaskKit::of_model(task, &config, Arc::new(layout), &stored, lexicon, sentence)?;
-        Ok(Self { architecture, stored, kit })
+        let mut tensors = Tensors::map_checkpoint(folder)?;
+        let pooling = sentence.pooling.clone();
+        let stages =
+            chain.stages(spec.hidden() * pooling.len(), &mut spec.modules, &mut tensors)?;
+        spec.heads.push(HeadSpec { head: Head::Pooled, pooling, stages });
+        let class = config.class()?.unwrap_or(format!("{}Model", family.class));
+        let stored = Stored::new(spec, class, &config, tensors)?;
+        let lexicon = EncoderTokenizer::read(folder, family.tokenizer)?;
+        Ok(Self { kit: TaskConfig::of_model(task, &config, &stored, lexicon, sentence)?, stored })
     }
+}
+
+fn family_of(config: &JsonFile) -> Result<&'static Family> {
+    let model_type = config.get::<String>("model_type")?;
+    let class = config.class()?.unwrap_or_default();
+    let is_named = |family: &&Family| match &model_type {
+        Some(model_type) => model_type == family.model_type,
+        None => class.starts_with(family.class),
+    };
+    ENCODERS.iter().find(is_named).ok_or_else(|| {
+        config.lack("this architecture is not implemented as an encoder").advise(format!(
+            "berth has {}",
+            listed(ENCODERS.iter().map(|family| family.model_type))
+        ))
+    })
 }

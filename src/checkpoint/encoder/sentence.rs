@@ -5,28 +5,21 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use berth_core::{
+    error::{Error, Result},
+    path::confined,
+};
 use serde::Deserialize;
 
-use super::layout::Stage;
 use crate::{
-    checkpoint::{Activation, JsonFile, Modules, Shape, Tensors, json_file::read_text, read_size},
-    error::Failure,
-    store::confined,
+    activation::Activation,
+    json_file::{JsonFile, read_text},
+    modules::Modules,
+    spec::{Pooling, Stage},
+    weights::Tensors,
 };
 
 pub const FILE: &str = "modules.json";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Pooling {
-    Cls,
-    Max,
-    Mean,
-    #[serde(rename = "mean_sqrt_len_tokens")]
-    RootMean,
-    WeightedMean,
-    LastToken,
-}
 
 /// The older spelling, in the order in which their vectors are joined.
 const SWITCHES: [(&str, Pooling); 6] = [
@@ -61,7 +54,7 @@ pub struct Chain(Vec<(String, PathBuf)>);
 
 impl Chain {
     /// A folder without the file has none.
-    pub fn read(folder: &Path) -> Result<Self, Failure> {
+    pub fn read(folder: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         struct Entry {
             r#type: String,
@@ -72,7 +65,7 @@ impl Chain {
             return Ok(Self(Vec::new()));
         }
         let entries: Vec<Entry> = serde_json::from_str(&read_text(&path)?)
-            .map_err(|error| Failure::io(&path, format_args!("invalid JSON: {error}")))?;
+            .map_err(|error| Error::bad_file(&path, format_args!("invalid JSON: {error}")))?;
         let step = |(index, Entry { r#type, path: own }): (usize, Entry)| {
             let kind = r#type.rsplit('.').next().unwrap_or_default();
             let expected: &[&str] = match index {
@@ -81,14 +74,14 @@ impl Chain {
                 _ => &["Dense", "Normalize"],
             };
             if !expected.contains(&kind) || !r#type.starts_with("sentence_transformers.") {
-                return Err(Failure::io(
+                return Err(Error::bad_file(
                     &path,
                     format_args!("module {index}, {type}, is not implemented"),
                 )
-                .line("berth runs a Transformer, a Pooling, and then any Dense and Normalize"));
+                .advise("berth runs a Transformer, a Pooling, and then any Dense and Normalize"));
             }
             let outside =
-                || Failure::io(&path, format_args!("module {index} is outside the folder"));
+                || Error::bad_file(&path, format_args!("module {index} is outside the folder"));
             let inside = if own.as_os_str().is_empty() {
                 own
             } else {
@@ -109,7 +102,7 @@ impl Chain {
         mut width: usize,
         modules: &mut Modules,
         tensors: &mut Tensors,
-    ) -> Result<Vec<Stage>, Failure> {
+    ) -> Result<Vec<Stage>> {
         let mut stages = Vec::new();
         for (index, (kind, folder)) in self.0.iter().enumerate().skip(2) {
             if kind == "Normalize" {
@@ -126,10 +119,9 @@ impl Chain {
             }
             let own = Tensors::map_checkpoint(folder)?.by_name.into_iter();
             tensors.by_name.extend(own.map(|(name, tensor)| (format!("{index}.{name}"), tensor)));
-            let outputs = read_size(&config, "out_features", None)?;
-            let mut add = |name, has_bias| {
-                modules.add(format!("{index}.{name}"), Shape::linear(width, outputs), has_bias)
-            };
+            let outputs = config.size("out_features")?;
+            let mut scope = modules.under(format!("{index}."));
+            let mut add = |name, has_bias| scope.linear(name, width, outputs, has_bias);
             let linear = add("linear", config.or("bias", true)?);
             let activation = Activation::read(&config, "activation_function", Activation::Tanh)?;
             stages.push(match config.or("use_residual", false)? {
@@ -148,7 +140,7 @@ impl Chain {
 
 impl Sentence {
     /// `model` is the encoder's `config.json`.
-    pub(super) fn read(folder: &Path, chain: &Chain, model: &JsonFile) -> Result<Self, Failure> {
+    pub(super) fn read(folder: &Path, chain: &Chain, model: &JsonFile) -> Result<Self> {
         let transformer =
             JsonFile::read_if_present(&model.path.with_file_name("sentence_bert_config.json"))?;
         let whole = JsonFile::read_if_present(&folder.join("config_sentence_transformers.json"))?;

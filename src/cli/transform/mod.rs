@@ -10,21 +10,23 @@ use std::{
     time::Instant,
 };
 
+use berth_codec::{image, records::Records};
+use berth_config::{Settings, TransformSettings};
+use berth_core::{
+    compression::Compression,
+    error::{Error, Result, listed},
+    format::Format,
+};
+use berth_serve::{
+    App, RequestContext,
+    dispatch::{RecordLayout, Tally, Target},
+    registry::{Model, Service, blocking},
+};
+use berth_store::{Listed, Output, Store};
 use flate2::bufread::MultiGzDecoder;
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
-use pieces::Pieces;
-
-use crate::{
-    api::{Layout, Offline, Tally},
-    codec::{Format, compression::Compression, image},
-    config::{Settings, TransformSettings},
-    error::{Failure, listed},
-    health::Health,
-    metrics::Metrics,
-    registry::blocking,
-    store::{Listed, Output, Store},
-};
+use pieces::{Piece, Pieces};
 
 /// With this many bad records and no good one, the fault is in the settings, and an output would
 /// make the corrected run skip the file.
@@ -33,12 +35,13 @@ const HOPELESS: usize = 10;
 struct Transform<'a> {
     settings: &'a Settings,
     job: TransformSettings,
-    server: Offline,
+    app: Arc<App>,
+    model: Arc<Model>,
     store: Store,
     progress: ProgressBar,
 }
 
-pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
+pub async fn run(settings: Arc<Settings>) -> Result<()> {
     let job = TransformSettings::read(&settings.layers)?;
     let store = Store::new(settings.cache_dir.clone(), settings.cache_size);
     let (lister, input) = (store.fork(), job.input.clone());
@@ -46,31 +49,31 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
     // The output may be in the input's folder.
     files.retain(|file| file.source == job.input || !file.name.ends_with(".out"));
     if files.is_empty() {
-        return Err(Failure::new(format!("there are no files in {}", job.input)));
+        return Err(Error::bad_input(format!("there are no files in {}", job.input)));
     }
     let layouts = files.iter().map(|file| layout_of(file, &job)).collect::<Result<Vec<_>, _>>()?;
 
-    let (metrics, health) = (Metrics::new(), Arc::new(Health::default()));
-    let registry = super::load_models(&settings, &metrics, &health).await?;
+    let app = berth_serve::start(settings.clone(), super::handlers::FILES).await?;
+    let registry = &app.registry;
     if !registry.has_default() {
-        return Err(Failure::new(format!(
+        return Err(Error::bad_input(format!(
             "there are several models: {}",
             listed(registry.names())
         ))
-        .line("choose one with --default-model"));
+        .advise("choose one with --default-model"));
     }
-    let server = Offline::new(settings.clone(), registry, metrics, health)?;
+    let model = registry.default_model()?;
     let style = ProgressStyle::with_template(
         "{wide_bar} {binary_bytes} of {binary_total_bytes}, {eta} left",
     );
     let progress = ProgressBar::new(files.iter().map(|file| file.size).sum());
     let progress = progress.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-    let transform = Transform { settings: &settings, job, server, store, progress };
+    let transform = Transform { settings: &settings, job, app, model, store, progress };
 
     let (started, mut tally, mut skipped) = (Instant::now(), Tally::default(), 0);
     for (file, layout) in files.iter().zip(layouts) {
         let done = transform.file(file, layout).await.inspect_err(|_| transform.progress.abandon());
-        match done.map_err(|failure| failure.under(format!("cannot transform {}", file.source)))? {
+        match done.map_err(|error| error.under(format!("cannot transform {}", file.source)))? {
             Some(own) => tally += own,
             None => skipped += 1,
         }
@@ -89,7 +92,7 @@ pub async fn run(settings: Arc<Settings>) -> Result<(), Failure> {
 }
 
 /// `None` for an image.
-fn layout_of(file: &Listed, job: &TransformSettings) -> Result<Option<Layout>, Failure> {
+fn layout_of(file: &Listed, job: &TransformSettings) -> Result<Option<RecordLayout>> {
     let name = file.name.to_lowercase();
     let own = name.strip_suffix(".gz").unwrap_or(&name).rsplit('.').next().unwrap_or_default();
     if image::has_image_extension(own) {
@@ -100,20 +103,20 @@ fn layout_of(file: &Listed, job: &TransformSettings) -> Result<Option<Layout>, F
         .or(Format::from_extension(own))
         .filter(|&format| format != Format::Npy)
         .ok_or_else(|| {
-            Failure::new(format!(
+            Error::bad_input(format!(
                 "{} does not end in .csv, .tsv, .json, .jsonl, .jpg, .png or .webp",
                 file.source
             ))
-            .line("set --input-format to csv, tsv or jsonl")
+            .advise("set --input-format to csv, tsv or jsonl")
         })?;
-    let mut layout = Layout::new(format, false);
+    let mut layout = RecordLayout::new(format, false);
     layout.has_tabs = job.has_tabs.unwrap_or(own == "tsv");
     Ok(Some(layout))
 }
 
 impl Transform<'_> {
     /// `None` if its output is there already.
-    async fn file(&self, file: &Listed, layout: Option<Layout>) -> Result<Option<Tally>, Failure> {
+    async fn file(&self, file: &Listed, layout: Option<RecordLayout>) -> Result<Option<Tally>> {
         let destination = format!("{}/{}.out", self.job.output.trim_end_matches('/'), file.name);
         let (mut store, source) = (self.store.fork(), file.source.clone());
         let open = move || {
@@ -127,7 +130,7 @@ impl Transform<'_> {
 
         // Counts what has been read, which runs ahead of what has been answered.
         let read = ProgressBar::hidden().with_position(self.progress.position());
-        let reader = open_file(&path, &read).map_err(|error| Failure::io(&path, error))?;
+        let reader = open_file(&path, &read).map_err(|error| Error::io(&path, error))?;
         let tally = match layout {
             Some(layout) => {
                 self.answer_records(reader, &read, Arc::new(layout), &mut output).await?
@@ -139,23 +142,33 @@ impl Transform<'_> {
         Ok(Some(tally))
     }
 
-    async fn answer_image(
+    /// `records` follow `offset` lines of their file.
+    async fn answer(
         &self,
-        reader: Box<dyn Read>,
-        output: &mut Output,
-    ) -> Result<Tally, Failure> {
+        records: Records,
+        offset: usize,
+        format: Format,
+    ) -> Result<(Vec<u8>, Tally)> {
+        let id = format!("the piece from line {}", offset + 1);
+        let target =
+            Arc::new(Target::new(RequestContext::new(&self.app, "other", id), self.model.clone()));
+        target.within_deadline(target.answer_records(records, format)).await
+    }
+
+    async fn answer_image(&self, reader: Box<dyn Read>, output: &mut Output) -> Result<Tally> {
         let (mut file, limit) = (Vec::new(), &self.settings.max_request_size);
         reader
             .take(limit.value.0 + 1)
             .read_to_end(&mut file)
-            .map_err(|error| Failure::new(error.to_string()))?;
+            .map_err(|error| Error::bad_input(error.to_string()))?;
         if file.len() as u64 > limit.value.0 {
-            return Err(Failure::new(format!("it is larger than the limit of {limit}")));
+            return Err(Error::bad_input(format!("it is larger than the limit of {limit}")));
         }
-        let (line, tally) = self
-            .server
-            .answer_image(file, self.job.output_format.unwrap_or(Format::JsonLines))
-            .await?;
+        if !self.model.service().takes_images() {
+            return Err(Error::bad_input("this is an image, and the model takes none"));
+        }
+        let format = self.job.output_format.unwrap_or(Format::JsonLines);
+        let (line, tally) = self.answer(Records::from_image(file.into()), 0, format).await?;
         output.write(&line).map(|()| tally)
     }
 
@@ -163,19 +176,22 @@ impl Transform<'_> {
         &self,
         reader: Box<dyn Read>,
         read: &ProgressBar,
-        layout: Arc<Layout>,
+        layout: Arc<RecordLayout>,
         output: &mut Output,
-    ) -> Result<Tally, Failure> {
+    ) -> Result<Tally> {
         let mut pieces =
-            Pieces::new(reader, self.server.piece_size(), &self.settings.max_request_size);
+            Pieces::new(reader, piece_size(&self.model), &self.settings.max_request_size);
         let reply_format = self.job.output_format.unwrap_or(layout.format);
         let pieces = std::iter::from_fn(|| Some((pieces.read().transpose()?, read.position())));
         let answers = stream::iter(pieces).map(async |(piece, position)| {
-            let piece = piece.map_err(Failure::new)?;
-            Ok::<_, Failure>((
-                self.server.answer(piece.text, piece.offset, &layout, reply_format).await?,
-                position,
-            ))
+            let Piece { text, offset } = piece.map_err(Error::bad_input)?;
+            // The first piece shows the columns, so it is split at once, before any other is begun.
+            let size = if offset == 0 { 0 } else { text.len() };
+            let layout = layout.clone();
+            let model = self.model.clone();
+            let records =
+                self.app.pool.run(size, move || layout.split(&text, offset, &model)).await?;
+            Ok::<_, Error>((self.answer(records, offset, reply_format).await?, position))
         });
         let (mut answers, mut tally) =
             (answers.buffered(self.settings.threads + 1), Tally::default());
@@ -183,11 +199,11 @@ impl Transform<'_> {
             let ((lines, own), position) = answer?;
             tally += own;
             if tally.answered == 0 && tally.marked >= HOPELESS {
-                return Err(Failure::new(format!(
+                return Err(Error::bad_input(format!(
                     "its first {} records are all bad",
                     tally.marked
                 ))
-                .line(
+                .advise(
                     "the warning above gives the first cause; check the format and the columns",
                 ));
             }
@@ -204,4 +220,13 @@ fn open_file(path: &Path, read: &ProgressBar) -> std::io::Result<Box<dyn Read>> 
         Some(_) => Box::new(MultiGzDecoder::new(reader)),
         None => Box::new(reader),
     })
+}
+
+/// About how many bytes of records a model is given at once.
+fn piece_size(model: &Model) -> usize {
+    match model.service() {
+        Service::Generate => 8 << 10,
+        _ if model.takes_tensors() => 1 << 20,
+        _ => 32 << 10,
+    }
 }

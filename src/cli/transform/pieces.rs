@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use crate::config::{Limit, Size};
+use berth_core::units::{Limit, Size};
 
 pub struct Piece {
     pub text: Vec<u8>,

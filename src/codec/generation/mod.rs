@@ -1,69 +1,76 @@
-//! Requests to generate text, in each dialect's schema, and their replies.
+//! What the dialects' requests to generate text have in common.
 
-pub mod invocations;
-pub mod oip;
-pub mod openai;
-mod options;
+pub mod options;
 
 use std::sync::Arc;
 
-use serde_json::Value;
-
-use super::{Fields, Group, Heading, Whole, adapters};
-use crate::{
+use berth_core::{
     error::{Error, Result},
     generation::{Completion, Finish, Options, Prompt},
 };
+use serde_json::Value;
+
+use crate::{Fields, Group, Heading, adapters};
 
 /// Prompts times `n`.
 const MAX_ANSWERS: usize = 4096;
 const MAX_SIZE: usize = 128 << 20;
 
-/// One body, decoded.
-pub struct Exchange {
+/// A body's prompts, and the way to answer it.
+pub type Decoded = (Prompts, Box<dyn Reply>);
+
+pub struct Prompts {
     /// The name in the body's `model`.
     pub model: Option<String>,
     /// Their completions, in order, make the reply.
-    pub parts: Vec<Part>,
-    pub is_streamed: bool,
-    pub reply: Box<dyn Reply>,
-}
-
-/// Prompts that go to one adapter.
-pub struct Part {
-    /// An empty name asks for the base.
-    pub adapter: Option<String>,
-    pub prompts: Vec<Prompt>,
+    pub groups: Vec<Group<Prompt>>,
     pub options: Arc<Options>,
+    pub is_streamed: bool,
 }
 
-impl Part {
-    /// About the bytes of its prompts, once for each answer.
-    pub fn size(&self) -> usize {
-        fn of_json(value: &Value) -> usize {
-            match value {
-                Value::String(text) => text.len(),
-                Value::Array(items) => items.iter().map(of_json).sum::<usize>() + items.len(),
-                Value::Object(fields) => {
-                    fields.iter().map(|(key, item)| key.len() + of_json(item)).sum()
-                }
-                _ => 8,
-            }
+impl Prompts {
+    /// Takes the choice of adapters from `fields`, which must then hold nothing that matters.
+    pub(crate) fn new(prompts: Vec<Prompt>, options: Options, mut fields: Fields) -> Result<Self> {
+        if prompts.len() * options.n > MAX_ANSWERS {
+            return Err(Error::bad_input(format!(
+                "a request has at most {MAX_ANSWERS} answers: its prompts times n"
+            )));
         }
-        let size = |prompt: &Prompt| match prompt {
-            Prompt::Text(text) => text.len() + 16,
-            Prompt::Tokens(ids) => 4 * ids.len() + 16,
-            Prompt::Chat(chat) => {
-                chat.messages.iter().chain(chat.variables.values()).map(of_json).sum::<usize>()
-                    + 512
-            }
-        };
-        self.prompts.iter().map(size).sum::<usize>() * self.options.n
+        if size_of_prompts(&prompts, &options) > MAX_SIZE {
+            return Err(Error::bad_input(format!(
+                "a request's prompts, times n, have at most {MAX_SIZE} bytes"
+            )));
+        }
+        let groups = adapters::group(prompts, &mut fields)?;
+        fields.finish()?;
+        Ok(Self { model: None, groups, options: Arc::new(options), is_streamed: false })
     }
 }
 
+/// About the bytes of the prompts, once for each answer.
+pub fn size_of_prompts(prompts: &[Prompt], options: &Options) -> usize {
+    fn of_json(value: &Value) -> usize {
+        match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(of_json).sum::<usize>() + items.len(),
+            Value::Object(fields) => {
+                fields.iter().map(|(key, item)| key.len() + of_json(item)).sum()
+            }
+            _ => 8,
+        }
+    }
+    let size = |prompt: &Prompt| match prompt {
+        Prompt::Text(text) => text.len() + 16,
+        Prompt::Tokens(ids) => 4 * ids.len() + 16,
+        Prompt::Chat(chat) => {
+            chat.messages.iter().chain(chat.variables.values()).map(of_json).sum::<usize>() + 512
+        }
+    };
+    prompts.iter().map(size).sum::<usize>() * options.n
+}
+
 pub trait Reply: Send {
-    fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Result<Whole>;
+    fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Value;
 
     /// The events for the latest token of one completion, which brought `text`.
     fn piece(&self, _: &Heading, _index: usize, _: &Completion, _text: String) -> Vec<Value> {
@@ -80,29 +87,8 @@ pub trait Reply: Send {
     }
 }
 
-fn by_adapter(
-    prompts: Vec<Prompt>,
-    options: Arc<Options>,
-    fields: &mut Fields,
-) -> Result<Vec<Part>> {
-    if prompts.len() * options.n > MAX_ANSWERS {
-        return Err(Error::bad_input(format!(
-            "a request has at most {MAX_ANSWERS} answers: its prompts times n"
-        )));
-    }
-    let whole = Part { adapter: None, prompts, options: options.clone() };
-    if whole.size() > MAX_SIZE {
-        return Err(Error::bad_input(format!(
-            "a request's prompts, times n, have at most {MAX_SIZE} bytes"
-        )));
-    }
-    let part =
-        |Group { adapter, items }| Part { adapter, prompts: items, options: options.clone() };
-    Ok(adapters::group(whole.prompts, fields)?.into_iter().map(part).collect())
-}
-
 /// As LMI, TGI and KServe name it.
-fn finish_reason(completion: &Completion) -> Option<&'static str> {
+pub(crate) fn finish_reason(completion: &Completion) -> Option<&'static str> {
     completion.finish.map(|finish| match finish {
         Finish::Length => "length",
         Finish::EndToken => "eos_token",

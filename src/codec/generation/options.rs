@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use berth_core::{
+    error::{Error, Place, Result, quoted},
+    generation::{Chat, Options, SamplingParams},
+};
 use serde_json::{Map, Value};
 
 use super::Fields;
-use crate::{
-    error::{Error, Result, quoted},
-    generation::{Chat, Defaults, Options},
-};
 
-pub const MAX_RIVALS: usize = 20;
+pub const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_N: usize = 128;
 const MAX_BIASES: usize = 4096;
 const MAX_STOPS: usize = 64;
@@ -23,7 +23,7 @@ pub fn read(fields: &mut Fields) -> Result<Options> {
     let mut options = Options {
         presence_penalty: float("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
         frequency_penalty: float("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
-        asked: Defaults {
+        asked: SamplingParams {
             temperature: float("temperature", 0.0..=100.0)?,
             top_p: float("top_p", 0.0..=1.0)?,
             min_p: float("min_p", 0.0..=1.0)?,
@@ -81,7 +81,7 @@ pub fn read(fields: &mut Fields) -> Result<Options> {
 }
 
 /// Whether the request sets something that only sampling uses.
-pub fn shapes_sampling(asked: &Defaults) -> bool {
+pub fn shapes_sampling(asked: &SamplingParams) -> bool {
     asked.temperature.is_some()
         || asked.top_p.is_some_and(|share| share < 1.0)
         || asked.top_k.is_some_and(|count| count > 0)
@@ -93,7 +93,7 @@ pub fn read_chat(messages: Vec<Value>, fields: &mut Fields) -> Result<Chat> {
         return Err(Error::bad_input("messages is empty"));
     }
     let read = |(index, message)| {
-        read_message(message).map_err(|error| error.at(format_args!("messages[{index}]")))
+        read_message(message).map_err(|error| error.at(Place::Named(format!("messages[{index}]"))))
     };
     let messages = messages.into_iter().enumerate().map(read).collect::<Result<_>>()?;
     let mut variables: Map<_, _> = fields.take("chat_template_kwargs")?.unwrap_or_default();

@@ -2,15 +2,15 @@
 
 use std::{collections::BTreeMap, convert::Infallible};
 
+use berth_core::{
+    error::{Error, Result, quoted},
+    task::Item,
+};
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
 use serde_json::{Map, Value, value::RawValue};
 
-use crate::{
-    codec::{Fields, image},
-    error::{Error, Result, quoted},
-    task::Item,
-};
+use crate::image;
 
 /// What TorchServe's and KServe's clients wrap an image in.
 pub const KEYS: [&str; 6] = ["b64", "image", "images", "image_bytes", "data", "body"];
@@ -60,7 +60,7 @@ pub fn is_in_cell(line: &str) -> bool {
 }
 
 /// The files of a `multipart/form-data` body, and its other fields as parameters.
-pub fn from_form(body: Bytes, content_type: &str) -> Result<(Vec<Item>, Fields)> {
+pub fn from_form(body: Bytes, content_type: &str) -> Result<(Vec<Item>, Map<String, Value>)> {
     let invalid = |error: multer::Error| {
         Error::bad_input(format!(
             "the multipart body cannot be read: {}",
@@ -88,10 +88,7 @@ pub fn from_form(body: Bytes, content_type: &str) -> Result<(Vec<Item>, Fields)>
     };
     // The whole body is at hand, so nothing waits.
     read.now_or_never().unwrap_or(Err(multer::Error::IncompleteStream)).map_err(invalid)?;
-    Ok((
-        items.into_iter().map(from_bytes).collect::<Result<_>>()?,
-        super::pipeline::open(others.into())?,
-    ))
+    Ok((items.into_iter().map(from_bytes).collect::<Result<_>>()?, others))
 }
 
 /// A parameter that came as text, in a form or a query.

@@ -1,22 +1,24 @@
-//! Requests for a task on text or images, in each dialect's schema, and their replies.
+//! What the dialects' requests for a task on text or images have in common.
 
 pub mod images;
-pub mod kserve;
-pub mod openai;
 pub mod options;
-pub mod pipeline;
 
-use super::{Fields, Group, Heading, Whole, adapters, write::Writer};
-use crate::{
+use berth_core::{
     error::{Error, Result},
-    servable::Response,
+    infer::Response,
     task::{Answer, Content, Item, Task},
 };
 
+use crate::{Fields, Group, Heading, adapters, workflow::Datum};
+
 const MAX_ITEMS: usize = 100_000;
 
-/// One body, decoded. Its parameters are read later, since each adapter can have its own task.
-pub struct Exchange {
+/// A body's inputs, and the way to answer it.
+pub type Decoded = (Inputs, Reply);
+pub type Reply = Box<dyn FnOnce(&Heading, Answers) -> Datum + Send>;
+
+/// The parameters are read later, since each adapter can have its own task.
+pub struct Inputs {
     /// The name in the body's `model`.
     pub model: Option<String>,
     /// Their answers, in order, make the reply.
@@ -24,7 +26,6 @@ pub struct Exchange {
     pub is_list: bool,
     pub parameters: Fields,
     pub purpose: Purpose,
-    pub reply: Box<dyn Reply>,
 }
 
 /// What a request wants of the model.
@@ -41,18 +42,12 @@ pub enum Purpose {
 /// Each item's answer, with the task that gave it.
 pub type Answers = Vec<(Task, Answer)>;
 
-pub trait Reply: Send {
-    /// Also returns how many numbers were sent as `null`.
-    fn whole(&self, heading: &Heading, answers: Answers) -> Result<(Whole, u64)>;
-}
-
-impl Exchange {
-    fn new(
+impl Inputs {
+    pub(crate) fn new(
         items: Vec<Item>,
         is_list: bool,
         mut fields: Fields,
         purpose: Purpose,
-        reply: impl Reply + 'static,
     ) -> Result<Self> {
         // A search with no hits has nothing to rank.
         let least = usize::from(purpose != Purpose::Ranking);
@@ -63,7 +58,7 @@ impl Exchange {
             )));
         }
         let (model, groups) = (fields.take("model")?, adapters::group(items, &mut fields)?);
-        Ok(Self { model, groups, is_list, parameters: fields, purpose, reply: Box::new(reply) })
+        Ok(Self { model, groups, is_list, parameters: fields, purpose })
     }
 }
 
@@ -88,23 +83,34 @@ impl Purpose {
     }
 }
 
-fn write_answer(writer: &mut Writer, answer: &Answer) {
-    match &answer.content {
-        Content::Json(value) => writer.json(value),
-        Content::Numbers(response) => writer.row(response, 0),
-    }
-}
-
-fn finish(writer: Writer) -> (Whole, u64) {
-    let encoded = writer.finish();
-    (Whole { body: encoded.body, json_length: None }, encoded.non_finite)
-}
-
 /// One tensor for all the answers, if they are numbers of one shape.
-fn joined(answers: &Answers) -> Option<Response> {
+pub(crate) fn joined(answers: &Answers) -> Option<Response> {
     let numbers = answers.iter().map(|(_, answer)| match &answer.content {
         Content::Numbers(response) => Some(response.clone()),
         Content::Json(_) => None,
     });
     Response::join(&numbers.collect::<Option<Vec<_>>>()?)
+}
+
+/// The keys of an input that is two texts.
+pub const PAIRS: [[&str; 2]; 2] = [["text", "text_pair"], ["question", "context"]];
+
+/// `None` unless there are one or two.
+pub fn item_of(mut texts: Vec<String>) -> Option<Item> {
+    match (texts.pop(), texts.pop(), texts.pop()) {
+        (Some(text), None, _) => Some(Item::Text(text)),
+        (Some(second), Some(first), None) => Some(Item::Pair(first, second)),
+        _ => None,
+    }
+}
+
+pub(crate) fn datum_of(answer: Answer) -> Datum {
+    match answer.content {
+        Content::Json(value) => Datum::json(value),
+        Content::Numbers(response) => Datum::of_row(&response),
+    }
+}
+
+pub fn each_answer(answers: Answers) -> Vec<Datum> {
+    answers.into_iter().map(|(_, answer)| datum_of(answer)).collect()
 }

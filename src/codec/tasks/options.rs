@@ -1,15 +1,15 @@
 //! Each task's parameters, under the names that transformers and its servers give them.
 
-use serde_json::{Map, Value, json};
-
-use crate::{
-    codec::Fields,
+use berth_core::{
     error::{Error, Result, listed},
     task::{
         Aggregation, Answering, Cut, Embedding, Options, Scoring, Tagging, Task, Top, Truncation,
         Work,
     },
 };
+use serde_json::{Map, Value, json};
+
+use crate::Fields;
 
 /// Each costs a pass of the model, or an entry in the answer.
 const MAX_CHOICES: usize = 1024;

@@ -1,17 +1,17 @@
 //! The paged KV cache, and attention over it.
 
+use berth_checkpoint::spec::{BlockSpec, ModelSpec, Window};
+use berth_core::{
+    device::Device,
+    plan::{BLOCK_TOKENS, Chunk},
+};
+use berth_kernels::{Heads, Isa, Memory, Span};
 use tch::Tensor;
 
 use crate::{
-    checkpoint::decoder::Architecture,
-    config::Device,
-    engine::{
-        heap,
-        kernels::{self, Heads, Isa, Memory, Span},
-        layer::{Place, Result},
-        transfer::{floats, floats_mut},
-    },
-    schedule::{BLOCK_TOKENS, Chunk},
+    heap,
+    options::{Result, TensorOptions},
+    transfer::{floats, floats_mut},
 };
 
 /// The most cached tokens, padding included, that sequences read in one call together.
@@ -27,12 +27,18 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    pub fn new(model: &Architecture, max_blocks: usize, place: Place) -> Result<Self> {
-        let shape = [0, 2, model.kv_heads as i64, model.head_size as i64];
-        let layers =
-            model.layers.iter().map(|_| Tensor::f_empty(shape, (place.kind, place.device)));
+    pub fn new(
+        spec: &ModelSpec,
+        shards: usize,
+        max_blocks: usize,
+        options: TensorOptions,
+    ) -> Result<Self> {
+        let layers = spec.blocks.iter().map(|BlockSpec { attention, .. }| {
+            let shape = [0, 2, (attention.kv_heads / shards) as i64, attention.head_size as i64];
+            Tensor::f_empty(shape, (options.kind, options.device))
+        });
         Ok(Self {
-            layers: layers.collect::<Result<_>>()?,
+            layers: layers.collect::<Result<_, _>>()?,
             slots: 0,
             max_slots: max_blocks * BLOCK_TOKENS,
         })
@@ -98,7 +104,14 @@ impl KvCache {
             scale: scale as f32,
         };
         let memory = Memory { keys: cache, values: &cache[width..], stride: 2 * width };
-        kernels::attend(isa, heads, floats(queries)?, memory, spans, floats_mut(&mut output)?);
+        berth_kernels::attend(
+            isa,
+            heads,
+            floats(queries)?,
+            memory,
+            spans,
+            floats_mut(&mut output)?,
+        );
         Ok(output)
     }
 
@@ -177,28 +190,29 @@ impl Access {
     /// `sharing` is the number of query heads for each head of keys.
     pub fn new(
         plan: &[Chunk],
-        window: Option<usize>,
+        window: Window,
         sharing: usize,
-        place: Place,
+        options: TensorOptions,
     ) -> Result<Self> {
         let (mut views, mut first_row) = (Vec::new(), 0);
         for chunk in plan {
-            let first_key = window.map_or(0, |window| (chunk.start + 1).saturating_sub(window));
+            let first_key = chunk.start.saturating_sub(window.before);
             views.push(View { chunk, first_row, first_key });
             first_row += chunk.tokens.len();
         }
-        let Some(isa) = place.isa else {
+        let Some(isa) = options.isa else {
             let slots =
                 plan.iter().flat_map(|chunk| (chunk.start..chunk.end()).map(|at| chunk.slot(at)));
             return Ok(Self::Gathered(
-                place.indices(slots)?,
-                group(views, window, sharing, place)?,
+                options.indices(slots)?,
+                group(views, window, sharing, options)?,
             ));
         };
         let span = |View { chunk, first_row, first_key }| Span {
             rows: first_row..first_row + chunk.tokens.len(),
             slots: (first_key..chunk.end()).map(|at| chunk.slot(at)).collect(),
-            window: window.or(Some(usize::MAX)),
+            before: window.before,
+            after: 0,
         };
         Ok(Self::InPlace(isa, views.into_iter().map(span).collect()))
     }
@@ -206,9 +220,9 @@ impl Access {
 
 fn group(
     mut views: Vec<View<'_>>,
-    window: Option<usize>,
+    window: Window,
     sharing: usize,
-    place: Place,
+    options: TensorOptions,
 ) -> Result<Vec<Group>> {
     views.sort_by_key(|view| (view.chunk.tokens.len(), view.keys()));
     let (mut groups, mut rest) = (Vec::new(), &views[..]);
@@ -219,7 +233,7 @@ fn group(
                 && count * view.keys() <= MAX_GATHERED
         };
         let (members, others) = rest.split_at((1..).zip(rest).take_while(fits).count().max(1));
-        groups.push(Group::new(members, window, sharing, place)?);
+        groups.push(Group::new(members, window, sharing, options)?);
         rest = others;
     }
     Ok(groups)
@@ -228,9 +242,9 @@ fn group(
 impl Group {
     fn new(
         views: &[View<'_>],
-        window: Option<usize>,
+        window: Window,
         sharing: usize,
-        place: Place,
+        options: TensorOptions,
     ) -> Result<Self> {
         let (sequences, longest) =
             (views.len() as i64, views.iter().map(View::keys).max().unwrap_or(0));
@@ -248,17 +262,16 @@ impl Group {
                 let keys = view.chunk.start - view.first_key..view.keys();
                 keys.flat_map(|key| std::iter::repeat_n(key, sharing))
             });
-            let own = place.indices(own)?.f_view([sequences, 1, -1, 1])?;
-            let keys = place.indices(0..longest)?;
+            let own = options.indices(own)?.f_view([sequences, 1, -1, 1])?;
+            let keys = options.indices(0..longest)?;
             let mut hidden = keys.f_gt_tensor(&own)?;
-            if let Some(window) = window {
-                hidden =
-                    hidden.f_logical_or(&keys.f_le_tensor(&own.f_sub_scalar(window as i64)?)?)?;
+            if window.before < longest {
+                hidden = hidden
+                    .f_logical_or(&keys.f_lt_tensor(&own.f_sub_scalar(window.before as i64)?)?)?;
             }
-            Tensor::f_zeros(hidden.size(), (place.kind, place.device))?
-                .f_masked_fill_(&hidden, f64::NEG_INFINITY)
+            options.mask(&hidden)
         };
         let mask = (!sees_all).then(mask).transpose()?;
-        Ok(Self { sequences, rows: place.indices(rows)?, slots: place.indices(slots)?, mask })
+        Ok(Self { sequences, rows: options.indices(rows)?, slots: options.indices(slots)?, mask })
     }
 }

@@ -2,20 +2,22 @@
 
 mod attention;
 mod pass;
-mod team;
+mod tensor_parallel;
 
 use std::sync::Arc;
 
 use attention::KvCache;
-use team::Team;
+use berth_checkpoint::{Shard, Stored};
+use berth_core::plan::Chunk;
+use pass::DecoderShard;
+use tensor_parallel::TensorParallelGroup;
 
-use super::{Adaptable, Changes, Fault, Precision, Seat, Weights, shim, transfer};
 use crate::{
-    checkpoint::{
-        Slice, Stored,
-        decoder::{Architecture, Layout},
-    },
-    schedule::Chunk,
+    cores::DeviceSlot,
+    fault::Fault,
+    precision::Precision,
+    shim, transfer,
+    weights::{Adaptable, Changes, Weights},
 };
 
 /// A row for each position that a plan wanted, in the plan's order.
@@ -24,69 +26,54 @@ pub struct Logits<'a> {
     pub width: usize,
 }
 
-/// One device's part. The first also has the embedding and the head.
-struct Shard {
-    weights: Weights,
-    /// With its own share of the heads.
-    model: Architecture,
-    layout: Arc<Layout>,
-    cache: KvCache,
-    is_first: bool,
-}
-
 pub struct Decoder {
-    shards: Team<Shard>,
+    shards: TensorParallelGroup<DecoderShard>,
     /// Kept between steps, since fresh memory of this size costs more than the copy into it.
     logits: Vec<f32>,
 }
 
 impl Decoder {
-    /// It has a shard on each seat. The first runs on the thread that steps it.
+    /// It has a shard on each slot. The first runs on the thread that steps it.
     pub fn load(
         stored: Arc<Stored>,
-        whole: &Architecture,
-        layout: Arc<Layout>,
         precision: Precision,
         cache_blocks: usize,
-        seats: &[Seat],
+        slots: &[DeviceSlot],
     ) -> Result<Self, Fault> {
-        let (count, whole) = (seats.len(), whole.clone());
-        let load = move |index: usize, seat: &Seat| {
-            let (_mode, slice) = (
-                shim::InferenceMode::enter(),
-                Slice::of_decoder(&stored.modules, &layout, index, count),
-            );
-            let weights = Weights::load(&stored, slice, precision, seat)?;
-            let model = Architecture {
-                heads: whole.heads / count,
-                kv_heads: whole.kv_heads / count,
-                ..whole.clone()
-            };
-            let cache = KvCache::new(&model, cache_blocks, weights.place)?;
-            Ok(Shard { weights, model, layout: layout.clone(), cache, is_first: index == 0 })
+        let count = slots.len();
+        let load = move |index: usize, slot: &DeviceSlot| {
+            let _mode = shim::InferenceMode::enter();
+            let weights =
+                Weights::load(&stored, Shard::new(&stored.spec, index, count), precision, slot)?;
+            let cache = KvCache::new(&stored.spec, count, cache_blocks, weights.options)?;
+            Ok(DecoderShard { weights, cache })
         };
-        Ok(Self { shards: Team::start(seats, load)?, logits: Vec::new() })
+        Ok(Self { shards: TensorParallelGroup::start(slots, load)?, logits: Vec::new() })
     }
 
     /// Every token must be in its adapter's vocabulary, and every position in the model's range.
     pub fn step(&mut self, plan: &Arc<[Chunk]>) -> Result<Logits<'_>, Fault> {
-        let (plan, Self { shards, logits }) = (plan.clone(), self);
-        let all = shards.run(move |shard, peers| pass::run(shard, &plan, peers))?;
-        shards.first.weights.run(all.as_ref().map_or(0, |all| all.size()[0] as usize), || match all
-        {
-            Some(all) => Ok(Logits {
-                values: transfer::to_floats(&all, logits)?,
-                width: all.size2()?.1 as usize,
-            }),
-            None => Ok(Logits { values: &[], width: 1 }),
-        })
+        let plan = plan.clone();
+        let Some(logits) =
+            self.shards.run(move |shard, all_reduce| shard.step(&plan, all_reduce))?
+        else {
+            return Ok(Logits { values: &[], width: 1 });
+        };
+        let (rows, width) = logits.size2()?;
+        let values = self
+            .shards
+            .first
+            .weights
+            .run(rows as usize, || transfer::to_floats(&logits, &mut self.logits))?;
+        Ok(Logits { values, width: width as usize })
     }
 }
 
 impl Adaptable for Decoder {
     fn install(&mut self, id: u64, changes: &Changes) -> Result<(), Fault> {
         let changes = changes.clone();
-        self.shards.run(move |shard, peers| shard.weights.install_with(id, &changes, peers))
+        self.shards
+            .run(move |shard, all_reduce| shard.weights.install_with(id, &changes, all_reduce))
     }
 
     fn uninstall(&mut self, id: u64) {

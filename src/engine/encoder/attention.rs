@@ -1,10 +1,13 @@
 //! Attention within each sequence of a batch.
 
+use std::ops::Range;
+
+use berth_checkpoint::spec::Window;
+use berth_kernels::{Heads, Isa, Memory, Span};
 use tch::Tensor;
 
-use crate::engine::{
-    kernels::{self, Heads, Isa, Memory, Span},
-    layer::{Place, Result},
+use crate::{
+    options::{Result, TensorOptions},
     transfer::{floats, floats_mut},
 };
 
@@ -13,14 +16,19 @@ const SHORT: usize = 16;
 /// On a GPU, padding of up to this many tokens costs less than another call.
 const FREE_PADDING: usize = 64;
 
-pub struct Attention {
-    heads: i64,
-    groups: Vec<Group>,
+pub enum Attention {
+    ByKernel(Isa, Vec<Span>),
+    ByGroup(Vec<Group>),
 }
 
-/// Sequences that attend in one call.
-enum Group {
-    ByKernel(Isa, Vec<Span>),
+/// Sequences that attend in one call to libtorch.
+pub struct Group {
+    sequences: i64,
+    mask: Option<Tensor>,
+    rows: Rows,
+}
+
+enum Rows {
     One {
         start: i64,
         length: i64,
@@ -28,7 +36,6 @@ enum Group {
     Padded {
         /// The batch's rows, with each sequence filled up to the longest.
         gathered: Tensor,
-        mask: Tensor,
         /// Which of those are not padding, and their rows in the batch.
         real: Tensor,
         rows: Tensor,
@@ -36,82 +43,64 @@ enum Group {
 }
 
 impl Attention {
-    pub fn new(lengths: &[usize], heads: usize, place: Place) -> Result<Self> {
+    pub fn new(lengths: &[usize], window: Window, options: TensorOptions) -> Result<Self> {
         let starts =
             lengths.iter().scan(0, |next, length| Some(std::mem::replace(next, *next + length)));
-        let mut spans: Vec<(usize, usize)> = lengths.iter().copied().zip(starts).collect();
-        if let Some(isa) = place.isa {
-            let span = |(length, start)| Span {
-                rows: start..start + length,
-                slots: (start..start + length).collect(),
-                window: None,
-            };
-            return Ok(Self {
-                heads: heads as i64,
-                groups: vec![Group::ByKernel(isa, spans.into_iter().map(span).collect())],
-            });
+        let mut sequences =
+            Vec::from_iter(starts.zip(lengths).map(|(start, length)| start..start + length));
+        if let Some(isa) = options.isa {
+            let Window { before, after } = window;
+            let span =
+                |rows: Range<usize>| Span { slots: rows.clone().collect(), rows, before, after };
+            return Ok(Self::ByKernel(isa, sequences.into_iter().map(span).collect()));
         }
-        spans.sort();
-        let (mut groups, mut rest) = (Vec::new(), &spans[..]);
-        while let Some(&(shortest, _)) = rest.first() {
-            let longest =
-                if place.device == tch::Device::Cpu { SHORT } else { 2 * shortest + FREE_PADDING };
+        sequences.sort_by_key(Range::len);
+        let mut groups = Vec::new();
+        let mut rest = &sequences[..];
+        while let Some(shortest) = rest.first() {
+            let longest = if options.device == tch::Device::Cpu {
+                SHORT
+            } else {
+                2 * shortest.len() + FREE_PADDING
+            };
             let (members, others) =
-                rest.split_at(rest.partition_point(|&(length, _)| length <= longest).max(1));
-            groups.push(Group::new(members, place)?);
+                rest.split_at(rest.partition_point(|rows| rows.len() <= longest).max(1));
+            groups.push(Group::new(members, window, options)?);
             rest = others;
         }
-        Ok(Self { heads: heads as i64, groups })
+        Ok(Self::ByGroup(groups))
     }
 
-    /// Queries, keys, values and the answer all have a flat row for each token.
-    pub fn apply(&self, inputs: [&Tensor; 3]) -> Result<Tensor> {
-        let (mut output, width) = (inputs[0].f_empty_like()?, inputs[0].size2()?.1);
-        let size = width / self.heads;
-        let scale = 1.0 / (size as f64).sqrt();
-        let attend = |pick: &dyn Fn(&Tensor) -> Result<Tensor>,
-                      sequences: i64,
-                      mask: Option<&Tensor>| {
-            let [queries, keys, values] = inputs
-                .map(|all| pick(all)?.f_view([sequences, -1, self.heads, size])?.f_transpose(1, 2));
-            Tensor::f_scaled_dot_product_attention(
-                &queries?, &keys?, &values?, mask, 0.0, false, scale, false,
-            )?
-            .f_transpose(1, 2)?
-            .f_reshape([-1, width])
-        };
-        for group in &self.groups {
-            match group {
-                Group::ByKernel(isa, spans) => {
-                    let count = self.heads as usize;
-                    let heads = Heads {
-                        of_queries: count,
-                        of_keys: count,
-                        size: size as usize,
-                        scale: scale as f32,
-                    };
-                    let memory = Memory {
-                        keys: floats(inputs[1])?,
-                        values: floats(inputs[2])?,
-                        stride: width as usize,
-                    };
-                    kernels::attend(
-                        *isa,
-                        heads,
-                        floats(inputs[0])?,
-                        memory,
-                        spans,
-                        floats_mut(&mut output)?,
-                    );
-                }
-                &Group::One { start, length } => {
-                    let own = |all: &Tensor| all.f_narrow(0, start, length);
-                    own(&output)?.f_copy_(&attend(&own, 1, None)?)?;
-                }
-                Group::Padded { gathered, mask, real, rows } => {
-                    let mixed =
-                        attend(&|all| all.f_index_select(0, gathered), mask.size()[0], Some(mask))?;
-                    _ = output.f_index_copy_(0, rows, &mixed.f_index_select(0, real)?)?;
+    /// The inputs are tokens by heads by head size, and the answer has a flat row for each token.
+    pub fn apply(&self, [queries, keys, values]: [&Tensor; 3], scale: f64) -> Result<Tensor> {
+        let (tokens, count, size) = queries.size3()?;
+        let mut output =
+            Tensor::f_empty([tokens, count * size], (queries.kind(), queries.device()))?;
+        match self {
+            Self::ByKernel(isa, spans) => {
+                let heads = Heads {
+                    of_queries: count as usize,
+                    of_keys: count as usize,
+                    size: size as usize,
+                    scale: scale as f32,
+                };
+                let memory = Memory {
+                    keys: floats(keys)?,
+                    values: floats(values)?,
+                    stride: (count * size) as usize,
+                };
+                berth_kernels::attend(
+                    *isa,
+                    heads,
+                    floats(queries)?,
+                    memory,
+                    spans,
+                    floats_mut(&mut output)?,
+                );
+            }
+            Self::ByGroup(groups) => {
+                for group in groups {
+                    group.attend([queries, keys, values], scale, &mut output)?;
                 }
             }
         }
@@ -120,30 +109,63 @@ impl Attention {
 }
 
 impl Group {
-    /// Each member is a length and a first row, and the longest is last.
-    fn new(members: &[(usize, usize)], place: Place) -> Result<Self> {
-        let (longest, start) = members[members.len() - 1];
-        if members.len() == 1 {
-            return Ok(Self::One { start: start as i64, length: longest as i64 });
+    /// The longest of the members is last.
+    fn new(members: &[Range<usize>], window: Window, options: TensorOptions) -> Result<Self> {
+        let last = &members[members.len() - 1];
+        let longest = last.len();
+        let positions = options.indices(0..longest)?;
+        let mut hidden = None;
+        if window.before.min(window.after) < longest {
+            let ahead = positions.f_sub(&positions.f_unsqueeze(1)?)?;
+            let too_early = ahead.f_lt(-(window.before.min(longest) as i64))?;
+            hidden = Some(too_early.f_logical_or(&ahead.f_gt(window.after.min(longest) as i64)?)?);
         }
-        // Padding repeats a sequence's own last row: another's could hold a NaN.
-        let gathered = members
-            .iter()
-            .flat_map(|&(length, start)| (0..longest).map(move |at| start + at.min(length - 1)));
-        let real = members
-            .iter()
-            .enumerate()
-            .flat_map(|(index, (length, _))| index * longest..index * longest + length);
-        let lengths =
-            place.indices(members.iter().map(|(length, _)| *length))?.f_view([-1, 1, 1, 1])?;
-        let hidden = place.indices(0..longest)?.f_ge_tensor(&lengths)?;
-        Ok(Self::Padded {
-            gathered: place.indices(gathered)?,
-            mask: Tensor::f_zeros(hidden.size(), (place.kind, place.device))?
-                .f_masked_fill_(&hidden, f64::NEG_INFINITY)?,
-            real: place.indices(real)?,
-            rows: place
-                .indices(members.iter().flat_map(|&(length, start)| start..start + length))?,
-        })
+        let mut rows = Rows::One { start: last.start as i64, length: longest as i64 };
+        if members.len() > 1 {
+            let lengths = options.indices(members.iter().map(Range::len))?.f_view([-1, 1, 1, 1])?;
+            let padding = positions.f_ge_tensor(&lengths)?;
+            hidden = Some(match hidden {
+                Some(far) => padding.f_logical_or(&far)?,
+                None => padding,
+            });
+            // Padding repeats a sequence's own last row: another's could hold a NaN.
+            let gathered = members.iter().flat_map(|rows| {
+                (rows.start..rows.start + longest).map(|row| row.min(rows.end - 1))
+            });
+            let real = (0..)
+                .step_by(longest)
+                .zip(members)
+                .flat_map(|(start, rows)| start..start + rows.len());
+            rows = Rows::Padded {
+                gathered: options.indices(gathered)?,
+                real: options.indices(real)?,
+                rows: options.indices(members.iter().cloned().flatten())?,
+            };
+        }
+        let mask = hidden.map(|hidden| options.mask(&hidden)).transpose()?;
+        Ok(Self { sequences: members.len() as i64, mask, rows })
+    }
+
+    fn attend(&self, inputs: [&Tensor; 3], scale: f64, output: &mut Tensor) -> Result<()> {
+        let (_, heads, size) = inputs[0].size3()?;
+        let [queries, keys, values] = inputs.map(|all| {
+            let picked = match &self.rows {
+                Rows::One { start, length } => all.f_narrow(0, *start, *length),
+                Rows::Padded { gathered, .. } => all.f_index_select(0, gathered),
+            };
+            picked?.f_view([self.sequences, -1, heads, size])?.f_transpose(1, 2)
+        });
+        let mask = self.mask.as_ref();
+        let mixed = Tensor::f_scaled_dot_product_attention(
+            &queries?, &keys?, &values?, mask, 0.0, false, scale, false,
+        )?;
+        let mixed = mixed.f_transpose(1, 2)?.f_reshape([-1, heads * size])?;
+        match &self.rows {
+            Rows::One { start, length } => output.f_narrow(0, *start, *length)?.f_copy_(&mixed)?,
+            Rows::Padded { real, rows, .. } => {
+                _ = output.f_index_copy_(0, rows, &mixed.f_index_select(0, real)?)?
+            }
+        }
+        Ok(())
     }
 }

@@ -1,18 +1,13 @@
 //! From the last layer's states to what each sequence asked for. Each adapter's head runs by
 //! itself, since it has its own number of labels.
 
+use berth_checkpoint::spec::{Pooling, Stage};
 use tch::{Kind, Tensor};
 
-use super::{Encoder, Matrix, Sequence};
-use crate::{
-    checkpoint::encoder::{Head, Pooling, Stage},
-    engine::{
-        layer::{Result, activate},
-        transfer,
-    },
-};
+use super::{Matrix, Sequence};
+use crate::{layer::activate, options::Result, transfer, weights::Weights};
 
-pub fn read(encoder: &Encoder, states: &Tensor, batch: &[&Sequence]) -> Result<Vec<Matrix>> {
+pub fn read(weights: &Weights, states: &Tensor, batch: &[&Sequence]) -> Result<Vec<Matrix>> {
     let (mut outputs, mut start) = (Vec::new(), 0);
     for run in batch.chunk_by(|a, b| (a.adapter, a.head) == (b.adapter, b.head)) {
         let mut rows = Vec::new();
@@ -20,11 +15,12 @@ pub fn read(encoder: &Encoder, states: &Tensor, batch: &[&Sequence]) -> Result<V
             rows.extend(sequence.read.iter().map(|token| start + token));
             start += sequence.ids.len();
         }
-        let mut x = states.f_index_select(0, &encoder.weights.place.indices(rows)?)?;
-        if run[0].head == Head::Pooled {
-            x = pool(&x, run, &encoder.pooling)?;
+        let mut x = states.f_index_select(0, &weights.options.indices(rows)?)?;
+        let pooling = weights.spec.pooling(run[0].head);
+        if !pooling.is_empty() {
+            x = pool(&x, run, pooling)?;
         }
-        outputs.push((run, apply_stages(encoder, x, run[0])?));
+        outputs.push((run, apply_stages(weights, x, run[0])?));
     }
     // Only now, since a copy from a GPU waits for all that came before it.
     let (mut matrices, mut buffer) = (Vec::new(), Vec::new());
@@ -32,7 +28,11 @@ pub fn read(encoder: &Encoder, states: &Tensor, batch: &[&Sequence]) -> Result<V
         let (width, mut values) =
             (output.size2()?.1 as usize, transfer::to_floats(&output, &mut buffer)?);
         for sequence in run {
-            let rows = if sequence.head == Head::Pooled { 1 } else { sequence.read.len() };
+            let rows = if weights.spec.pooling(sequence.head).is_empty() {
+                sequence.read.len()
+            } else {
+                1
+            };
             matrices.push(Matrix {
                 width,
                 values: values.split_off(..rows * width).unwrap_or_default().to_vec(),
@@ -42,18 +42,15 @@ pub fn read(encoder: &Encoder, states: &Tensor, batch: &[&Sequence]) -> Result<V
     Ok(matrices)
 }
 
-fn apply_stages(encoder: &Encoder, mut x: Tensor, sequence: &Sequence) -> Result<Tensor> {
-    let Encoder { weights, model, layout, .. } = encoder;
+fn apply_stages(weights: &Weights, mut x: Tensor, sequence: &Sequence) -> Result<Tensor> {
     let segments = weights.segments([(sequence.adapter, x.size2()?.0 as usize)].into_iter())?;
     let linear = |module: usize, x: &Tensor| {
-        weights.layers[module].linear_alone(&x.f_to_kind(weights.place.kind)?, &segments)
+        weights.layers[module].linear_alone(&x.f_to_kind(weights.options.kind)?, &segments)
     };
-    for stage in layout.stages(sequence.head) {
+    for stage in weights.spec.stages(sequence.head) {
         x = match *stage {
             Stage::Linear(module, activation) => activate(linear(module, &x)?, activation)?,
-            Stage::Norm(module) => {
-                weights.layers[module].norm(&x, model.norm_epsilon, &segments)?
-            }
+            Stage::Norm(module) => weights.layers[module].norm(&x, &segments)?,
             Stage::Residual(module, activation, None) => {
                 activate(linear(module, &x)?, activation)?.f_add(&x)?
             }
@@ -97,5 +94,5 @@ fn pool(states: &Tensor, run: &[&Sequence], modes: &[Pooling]) -> Result<Tensor>
             });
         }
     }
-    Tensor::f_cat(&vectors, 0)?.f_view([run.len() as i64, -1])
+    Ok(Tensor::f_cat(&vectors, 0)?.f_view([run.len() as i64, -1])?)
 }

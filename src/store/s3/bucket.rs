@@ -4,9 +4,9 @@ use aws_sdk_s3::{
     Client,
     error::{ProvideErrorMetadata, SdkError},
 };
+use berth_core::error::{Error, Kind, Result};
 
 use super::client::{self, Connection};
-use crate::error::{Failure, Kind};
 
 const MAX_OBJECTS: usize = 100_000;
 
@@ -55,9 +55,9 @@ impl Refusal {
 }
 
 impl Bucket {
-    pub async fn open(name: &str) -> Result<Self, Failure> {
+    pub async fn open(name: &str) -> Result<Self> {
         if name.is_empty() {
-            return Err(Failure::new("an S3 source is s3://bucket/key-or-prefix"));
+            return Err(Error::bad_input("an S3 source is s3://bucket/key-or-prefix"));
         }
         Ok(Self { name: name.to_owned(), connection: client::connect(None).await? })
     }
@@ -79,7 +79,7 @@ impl Bucket {
         &mut self,
         key: &str,
         ask: impl AsyncFn(&Self) -> Result<T, Refusal>,
-    ) -> Result<T, Failure> {
+    ) -> Result<T> {
         let mut answer = ask(self).await;
         if let Err(Refusal { region: Some(region), .. }) = &answer
             && self.client().config().region().is_none_or(|current| current.as_ref() != region)
@@ -91,21 +91,21 @@ impl Bucket {
     }
 
     /// The object at `key`, or else every object under `key/`, which may be none.
-    pub async fn find(&mut self, key: &str) -> Result<Vec<Object>, Failure> {
+    pub async fn find(&mut self, key: &str) -> Result<Vec<Object>> {
         let objects =
             self.in_its_region(key, async |bucket| bucket.head_or_list(key).await).await?;
         if objects.len() > MAX_OBJECTS {
-            return Err(Failure::new(format!(
+            return Err(Error::bad_input(format!(
                 "{} has more than {MAX_OBJECTS} objects",
                 self.url(key)
             ))
-            .line("name the model's own prefix"));
+            .advise("name the model's own prefix"));
         }
         Ok(objects)
     }
 
     /// `prefix` is empty, or ends in a slash. A very long listing is cut short.
-    pub async fn children(&mut self, prefix: &str) -> Result<Vec<String>, Failure> {
+    pub async fn children(&mut self, prefix: &str) -> Result<Vec<String>> {
         let list = async |bucket: &Self| {
             let request = bucket.client().list_objects_v2().bucket(&bucket.name).prefix(prefix);
             let (mut pages, mut names) =
@@ -186,32 +186,32 @@ impl Bucket {
         Ok(objects)
     }
 
-    pub fn explain_write(&self, key: &str, refusal: &Refusal) -> Failure {
-        let failure = Failure::new(format!("cannot write {}: {}", self.url(key), refusal.cause));
+    pub fn explain_write(&self, key: &str, refusal: &Refusal) -> Error {
+        let error = Error::bad_input(format!("cannot write {}: {}", self.url(key), refusal.cause));
         if matches!(refusal.status, Some(401 | 403)) {
-            failure.line("the credentials need s3:PutObject")
+            error.advise("the credentials need s3:PutObject")
         } else {
-            failure
+            error
         }
     }
 
-    pub fn explain(&self, key: &str, refusal: &Refusal) -> Failure {
-        let failure = Failure::new(format!("cannot read {}: {}", self.url(key), refusal.cause));
+    pub fn explain(&self, key: &str, refusal: &Refusal) -> Error {
+        let error = Error::bad_input(format!("cannot read {}: {}", self.url(key), refusal.cause));
         let may_pass = matches!(refusal.status, None | Some(429 | 500..));
-        let failure = if may_pass { failure.of_kind(Kind::Unavailable) } else { failure };
+        let error = if may_pass { error.with_kind(Kind::Unavailable) } else { error };
         match (refusal.status, &self.connection.without_credentials) {
-            (Some(401 | 403), Some(why)) => failure.line(why),
+            (Some(401 | 403), Some(why)) => error.advise(why),
             _ if ["SignatureDoesNotMatch", "InvalidAccessKeyId"]
                 .iter()
                 .any(|code| refusal.cause.starts_with(code)) =>
             {
-                failure.line("check the access key and its secret")
+                error.advise("check the access key and its secret")
             }
             (Some(401 | 403), None) => {
-                failure.line("the credentials need s3:GetObject, and s3:ListBucket for a prefix")
+                error.advise("the credentials need s3:GetObject, and s3:ListBucket for a prefix")
             }
-            (None, _) => failure.line(format!("check that {} can be reached", self.endpoint())),
-            _ => failure,
+            (None, _) => error.advise(format!("check that {} can be reached", self.endpoint())),
+            _ => error,
         }
     }
 }

@@ -12,8 +12,9 @@ use aws_sdk_s3::{
     error::DisplayErrorContext,
 };
 use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
+use berth_core::error::{Error, Result};
 
-use crate::{error::Failure, store::variable};
+use crate::variable;
 
 #[derive(Clone)]
 pub struct Connection {
@@ -28,12 +29,11 @@ fn is_set_to(name: &str, spellings: [&str; 2]) -> bool {
     variable(name).is_some_and(|value| spellings.contains(&value.to_lowercase().as_str()))
 }
 
-pub async fn connect(region: Option<String>) -> Result<Connection, Failure> {
+pub async fn connect(region: Option<String>) -> Result<Connection> {
     for name in ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"] {
         if let Some(host) = variable(name).filter(|url| !url.contains("://")) {
-            return Err(
-                Failure::new(format!("{name} is {host}")).line("start it with http:// or https://")
-            );
+            return Err(Error::bad_input(format!("{name} is {host}"))
+                .advise("start it with http:// or https://"));
         }
     }
     let http_client = http_client()?;
@@ -73,8 +73,8 @@ pub async fn connect(region: Option<String>) -> Result<Connection, Failure> {
             aws_credential_types::provider::error::CredentialsError::CredentialsNotLoaded(_)
         ) {
             let cause = DisplayErrorContext(&error).to_string();
-            return Err(Failure::new("cannot get AWS credentials")
-                .line(cause.split(" (").next().unwrap_or(&cause)));
+            return Err(Error::bad_input("cannot get AWS credentials")
+                .advise(cause.split(" (").next().unwrap_or(&cause)));
         }
         without_credentials =
             Some("no AWS credentials were found, so the request was anonymous".to_owned());
@@ -107,7 +107,7 @@ pub async fn connect(region: Option<String>) -> Result<Connection, Failure> {
     Ok(Connection { client: Client::from_conf(config.build()), endpoint, without_credentials })
 }
 
-fn http_client() -> Result<SharedHttpClient, Failure> {
+fn http_client() -> Result<SharedHttpClient> {
     if is_set_to("S3_VERIFY_SSL", ["0", "false"]) {
         tracing::warn!(
             "S3_VERIFY_SSL has no effect: certificates are always checked; name your own in AWS_CA_BUNDLE"
@@ -116,7 +116,7 @@ fn http_client() -> Result<SharedHttpClient, Failure> {
     let mut trusted = TrustStore::default();
     if let Some(bundle) = variable("AWS_CA_BUNDLE") {
         let unusable = |cause: &dyn std::fmt::Display| {
-            Failure::new(format!("AWS_CA_BUNDLE names {bundle}: {cause}"))
+            Error::bad_input(format!("AWS_CA_BUNDLE names {bundle}: {cause}"))
         };
         let pem = std::fs::read_to_string(&bundle).map_err(|error| unusable(&error))?;
         if !pem.contains("BEGIN CERTIFICATE") {
@@ -125,7 +125,8 @@ fn http_client() -> Result<SharedHttpClient, Failure> {
         trusted = trusted.with_pem_certificate(pem);
     }
     let context = TlsContext::builder().with_trust_store(trusted).build();
-    let context = context.map_err(|error| Failure::new(format!("cannot set up TLS: {error}")))?;
+    let context =
+        context.map_err(|error| Error::internal(format!("cannot set up TLS: {error}")))?;
     let builder = aws_smithy_http_client::Builder::new()
         .tls_provider(tls::Provider::Rustls(CryptoMode::Ring));
     Ok(builder.tls_context(context).build_https())

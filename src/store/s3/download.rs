@@ -9,10 +9,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use berth_core::{
+    error::{Error, Result},
+    units::Size,
+};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::bucket::{Bucket, Object, Refusal};
-use crate::{config::Size, error::Failure};
 
 const PART_SIZE: u64 = 8 << 20;
 const PARTS_AT_ONCE: usize = 16;
@@ -24,12 +27,12 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 pub enum Interruption {
     /// This object is no longer the one that was listed.
     Replaced(String),
-    Failed(Failure),
+    Failed(Error),
 }
 
-impl From<Failure> for Interruption {
-    fn from(failure: Failure) -> Self {
-        Self::Failed(failure)
+impl From<Error> for Interruption {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
     }
 }
 
@@ -41,7 +44,7 @@ pub async fn all(
     for (_, path) in targets {
         let created =
             fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| File::create(path));
-        created.map_err(|error| Failure::io(path, error))?;
+        created.map_err(|error| Error::io(path, error))?;
     }
     let total = Size(targets.iter().map(|(object, _)| object.size).sum());
     tracing::info!(url, objects = targets.len(), size = %total, "downloading");
@@ -73,12 +76,12 @@ async fn part(
     mut missing: Range<u64>,
     received: &Cell<u64>,
 ) -> Result<(), Interruption> {
-    let file = File::options().write(true).open(path).map_err(|error| Failure::io(path, error))?;
+    let file = File::options().write(true).open(path).map_err(|error| Error::io(path, error))?;
     let mut tries = 0;
     loop {
         let start = missing.start;
         let outcome = read_range(bucket, object, missing.clone(), |bytes| {
-            file.write_all_at(bytes, missing.start).map_err(|error| Failure::io(path, error))?;
+            file.write_all_at(bytes, missing.start).map_err(|error| Error::io(path, error))?;
             missing.start += bytes.len() as u64;
             received.set(received.get() + bytes.len() as u64);
             Ok(())
@@ -100,7 +103,7 @@ async fn read_range(
     bucket: &Bucket,
     object: &Object,
     range: Range<u64>,
-    mut write: impl FnMut(&[u8]) -> Result<(), Failure>,
+    mut write: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<Option<Refusal>, Interruption> {
     let replaced = || Err(Interruption::Replaced(bucket.url(&object.key)));
     let request = bucket.client().get_object().bucket(&bucket.name).key(&object.key);
@@ -120,7 +123,7 @@ async fn read_range(
     }
     let mut left = range.end - range.start;
     if reply.content_length.is_some_and(|length| length as u64 != left) {
-        return Err(Failure::new(format!(
+        return Err(Error::bad_input(format!(
             "{} did not send the range that was asked for",
             bucket.endpoint()
         ))

@@ -12,17 +12,19 @@ use std::{
     time::Duration,
 };
 
+use berth_core::{
+    error::{Error, Result},
+    path::confined,
+};
 use bucket::{Bucket, Object};
 use download::Interruption;
 use parking_lot::Mutex;
 
-use super::{
+use crate::{
     Listed,
     archive::{self, archive_stem},
     cache::{Cache, Entry, Lookup},
-    confined,
 };
-use crate::error::Failure;
 
 /// How many times to start over when an object is replaced during its download.
 const RESTARTS: usize = 3;
@@ -38,8 +40,8 @@ impl Buckets {
     async fn with<T>(
         &self,
         location: &str,
-        work: impl AsyncFnOnce(&mut Bucket, &str) -> Result<T, Failure>,
-    ) -> Result<T, Failure> {
+        work: impl AsyncFnOnce(&mut Bucket, &str) -> Result<T>,
+    ) -> Result<T> {
         let (name, key) = location.split_once('/').unwrap_or((location, ""));
         let known = self.0.lock().get(name).cloned();
         let mut bucket = match known {
@@ -57,15 +59,15 @@ impl Buckets {
         location: &str,
         only: Option<&[&str]>,
         cache: &Cache,
-    ) -> Result<(Entry, PathBuf), Failure> {
+    ) -> Result<(Entry, PathBuf)> {
         let fetch = async |bucket: &mut Bucket, key: &str| {
             let mut restarts = 0;
             loop {
                 match fetch_once(bucket, key, only, cache).await {
                     Ok(fetched) => return Ok(fetched),
-                    Err(Interruption::Failed(failure)) => return Err(failure),
+                    Err(Interruption::Failed(error)) => return Err(error),
                     Err(Interruption::Replaced(url)) if restarts == RESTARTS => {
-                        return Err(Failure::new(format!(
+                        return Err(Error::bad_input(format!(
                             "{url} keeps changing during its download"
                         )));
                     }
@@ -82,9 +84,9 @@ impl Buckets {
         self.with(location, fetch).await
     }
 
-    pub async fn stamps(&self, location: &str, only: &[&str]) -> Result<Vec<String>, Failure> {
+    pub async fn stamps(&self, location: &str, only: &[&str]) -> Result<Vec<String>> {
         let stamps = async |bucket: &mut Bucket, key: &str| {
-            let silent = Failure::new(format!(
+            let silent = Error::bad_input(format!(
                 "{} gave no answer within {STAMP_TIMEOUT:?}",
                 bucket.endpoint()
             ));
@@ -99,7 +101,7 @@ impl Buckets {
         self.with(location, stamps).await
     }
 
-    pub async fn files(&self, location: &str) -> Result<Vec<Listed>, Failure> {
+    pub async fn files(&self, location: &str) -> Result<Vec<Listed>> {
         let list = async |bucket: &mut Bucket, key: &str| {
             let objects = bucket.find(key).await?;
             let listed = |object: Object| {
@@ -113,28 +115,24 @@ impl Buckets {
         self.with(location, list).await
     }
 
-    pub async fn has(&self, location: &str) -> Result<bool, Failure> {
+    pub async fn has(&self, location: &str) -> Result<bool> {
         self.with(location, async |bucket, key| {
             Ok(bucket.find(key).await?.iter().any(|object| object.key == key))
         })
         .await
     }
 
-    pub async fn upload(&self, path: &Path, location: &str) -> Result<(), Failure> {
+    pub async fn upload(&self, path: &Path, location: &str) -> Result<()> {
         self.with(location, async |bucket, key| upload::file(bucket, path, key).await).await
     }
 
-    pub async fn children(&self, location: &str) -> Result<Vec<String>, Failure> {
+    pub async fn children(&self, location: &str) -> Result<Vec<String>> {
         let folder = format!("{}/", location.trim_end_matches('/'));
         self.with(&folder, async |bucket, prefix| bucket.children(prefix).await).await
     }
 }
 
-async fn find(
-    bucket: &mut Bucket,
-    key: &str,
-    only: Option<&[&str]>,
-) -> Result<Vec<Object>, Failure> {
+async fn find(bucket: &mut Bucket, key: &str, only: Option<&[&str]>) -> Result<Vec<Object>> {
     let mut objects = bucket.find(key).await?;
     objects.retain(|object| {
         let name = object.key[key.len()..].trim_start_matches('/');
@@ -153,9 +151,10 @@ async fn fetch_once(
     let objects = find(bucket, key, only).await?;
     if objects.is_empty() {
         let url = bucket.url(key);
-        return Err(
-            Failure::new(format!("{url} is not an object, and there are none under it")).into()
-        );
+        return Err(Error::bad_input(format!(
+            "{url} is not an object, and there are none under it"
+        ))
+        .into());
     }
     let is_one_object = matches!(&objects[..], [object] if object.key == key);
     let is_archive = is_one_object && archive_stem(key).is_some();
@@ -164,7 +163,10 @@ async fn fetch_once(
     let local_name = |object: &Object| {
         let name = confined(Path::new(object.key[prefix_length..].trim_start_matches('/')));
         name.ok_or_else(|| {
-            Failure::new(format!("{} would be written outside the folder", bucket.url(&object.key)))
+            Error::bad_input(format!(
+                "{} would be written outside the folder",
+                bucket.url(&object.key)
+            ))
         })
     };
 

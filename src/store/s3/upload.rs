@@ -3,16 +3,16 @@
 use std::{fs::File, io::Read, path::Path};
 
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart};
+use berth_core::error::{Error, Result};
 
 use super::bucket::{Bucket, Refusal};
-use crate::error::Failure;
 
 const PART_SIZE: u64 = 16 << 20;
 /// S3's own limit.
 const MAX_PARTS: u64 = 10_000;
 
-pub async fn file(bucket: &Bucket, path: &Path, key: &str) -> Result<(), Failure> {
-    let unreadable = |error| Failure::io(path, error);
+pub async fn file(bucket: &Bucket, path: &Path, key: &str) -> Result<()> {
+    let unreadable = |error| Error::io(path, error);
     let (file, size) =
         (File::open(path).map_err(unreadable)?, path.metadata().map_err(unreadable)?.len());
     let part_size = PART_SIZE.max(size.div_ceil(MAX_PARTS));

@@ -1,0 +1,70 @@
+//! `{"instances": …}` to each service, and `{"predictions": …}` back.
+
+use berth_codec::{
+    CsvHeader, Encoded, Fields, kserve,
+    tasks::{self, images},
+    workflow::Datum,
+};
+use berth_core::{
+    error::Result,
+    format::Format,
+    raw::{Message, Route},
+    task::Task,
+};
+use berth_serve::{
+    Reading,
+    dispatch::{Dialect, Exchange, Target},
+    registry::Service,
+};
+use bytes::Bytes;
+use serde_json::Value;
+
+pub struct Predict(pub Bytes);
+
+impl Dialect for Predict {
+    type Reply = Encoded;
+
+    fn cost(&self, service: Service) -> usize {
+        Reading::for_service(service).cost(&self.0)
+    }
+
+    fn holds_images(&self) -> bool {
+        images::are_in_json(&self.0)
+    }
+
+    fn tensors(self, target: &Target) -> Result<Exchange<Encoded>> {
+        let request = target.decode_tensors(Format::Json, &self.0, CsvHeader::default())?.request;
+        Ok(Exchange::Infer(
+            request,
+            Box::new(|_, response| Ok(berth_codec::predictions(&response))),
+        ))
+    }
+
+    fn prompts(self, _: &Target) -> Result<Exchange<Encoded>> {
+        let (prompts, reply) = kserve::generation::predict(&self.0)?;
+        let encode = move |heading: &_, completions| Ok(reply.whole(heading, completions).into());
+        Ok(Exchange::Generate(prompts, Box::new(encode)))
+    }
+
+    fn task(self, _: &Target, task: Task) -> Result<Exchange<Encoded>> {
+        let inputs = kserve::tasks::predict(&self.0, task.takes_images())?;
+        Ok(Exchange::Task(inputs, Box::new(|_, answers| predictions(tasks::each_answer(answers)))))
+    }
+
+    fn raw(self, target: &Target) -> Result<Exchange<Encoded>> {
+        let message = Message { body: self.0, route: Route::V1, ..target.envelope.clone() };
+        Ok(Exchange::Raw(message, Box::new(|_, reply| Ok(Vec::from(reply.body).into()))))
+    }
+
+    fn workflow(self, _: &Target) -> Result<Exchange<Encoded>> {
+        let mut fields = Fields::parse(&self.0)?;
+        let inputs =
+            fields.required::<Vec<Value>>("instances")?.into_iter().map(Datum::json).collect();
+        let parameters = fields.take("parameters")?.unwrap_or_default();
+        Ok(Exchange::WorkflowEach(inputs, parameters, Box::new(|_, answers| predictions(answers))))
+    }
+}
+
+fn predictions(answers: Vec<Datum>) -> Result<Encoded> {
+    Datum::object([("predictions", Datum::List(answers))]).encode()
+}

@@ -1,0 +1,118 @@
+//! OpenAI's routes.
+
+use std::sync::Arc;
+
+use actix_web::http::Method;
+use berth_codec::{Fields, generation, openai, tasks};
+use berth_core::{
+    error::{Error, Result},
+    format::{InvocationsFormat, StreamFormat},
+};
+use berth_serve::{Reading, dispatch::Exchange, registry::Model};
+use serde_json::{Value, json};
+
+use crate::http::{
+    Incoming, Outgoing, Protocol, Routes, about, generation_exchange, json_reply, reason,
+};
+
+/// A longer list of adapters is cut short; `/adapters` has pages.
+const MAX_LISTED: usize = 10_000;
+
+const PROTOCOL: Protocol = Protocol {
+    name: "openai",
+    owns: |path| matches!(path.split('/').nth(1), Some("v1" | "openai")),
+    is_health: |_| false,
+    error_body,
+    error_schema: "OpenAiError",
+};
+
+pub fn routes(routes: &mut Routes) {
+    routes.claim(PROTOCOL);
+    let both = |end| [format!("/v1/{end}"), format!("/openai/v1/{end}")];
+    let chat = |request| generate(request, openai::generation::chat);
+    routes.at(both("chat/completions")).on(
+        Method::POST,
+        chat,
+        about("Continue a chat", "Choices").taking("Chat"),
+    );
+    let complete = |request| generate(request, openai::generation::completion);
+    routes.at(both("completions")).on(
+        Method::POST,
+        complete,
+        about("Continue a prompt", "Choices").taking("Completion"),
+    );
+    let embed = |request| perform(request, openai::tasks::embeddings);
+    routes.at(both("embeddings")).on(
+        Method::POST,
+        embed,
+        about("Embed texts", "Embeddings").taking("Embeddings"),
+    );
+    let rerank = |request| perform(request, openai::tasks::rerank);
+    routes.at(both("rerank")).on(
+        Method::POST,
+        rerank,
+        about("Rank documents for a query", "Ranked").taking("Rerank"),
+    );
+    let listing = about("Models and adapters, for OpenAI and KServe", "ModelNames");
+    routes.at(both("models")).on(Method::GET, models, listing);
+}
+
+fn error_body(error: &Error, _: bool) -> Value {
+    let kind = if error.status() < 500 { "invalid_request_error" } else { "server_error" };
+    let code = reason(error).to_lowercase().replace(' ', "_");
+    json!({"error": {"message": error.to_string(), "type": kind, "param": null, "code": code}})
+}
+
+async fn generate(
+    mut request: Incoming,
+    decode: fn(Fields) -> Result<generation::Decoded>,
+) -> Result<Outgoing> {
+    let (mut prompts, reply) =
+        request.decode(Reading::Values, move |body| decode(Fields::parse(&body)?)).await?;
+    let model = prompts.model.take();
+    answer(request, model, generation_exchange((prompts, reply), StreamFormat::Events, error_body))
+        .await
+}
+
+async fn perform(
+    mut request: Incoming,
+    decode: fn(Fields) -> Result<tasks::Decoded>,
+) -> Result<Outgoing> {
+    let (mut inputs, reply) =
+        request.decode(Reading::Values, move |body| decode(Fields::parse(&body)?)).await?;
+    let model = inputs.model.take();
+    let encode = move |heading: &_, answers| Ok(Outgoing::json(reply(heading, answers).encode()?));
+    answer(request, model, Exchange::Task(inputs, Box::new(encode))).await
+}
+
+async fn answer(
+    request: Incoming,
+    model: Option<String>,
+    exchange: Exchange<Outgoing>,
+) -> Result<Outgoing> {
+    // TGI's own examples give every model this name.
+    let is_tgi = |model: Arc<Model>| model.settings.text.format == Some(InvocationsFormat::Tgi);
+    let is_placeholder = |name: &str| {
+        name.is_empty()
+            || (name == "tgi" && request.app().registry.default_model().is_ok_and(is_tgi))
+    };
+    let target =
+        Arc::new(request.target(model.as_deref().filter(|name| !is_placeholder(name))).await?);
+    target.within_deadline(target.dispatch(exchange)).await
+}
+
+/// KServe's v1 protocol has the same route, and reads `models`.
+async fn models(request: Incoming) -> Result<Outgoing> {
+    let app = request.app();
+    let entry = |id: &str, root: Option<&str>, parent: Option<&str>| json!({"id": id, "object": "model", "created": app.started, "owned_by": "berth", "root": root, "parent": parent});
+    let mut data = Vec::new();
+    for model in app.registry.latest() {
+        data.push(entry(&model.name, model.alias.as_deref(), None));
+        for (name, known) in
+            model.adapters.iter().flat_map(|adapters| adapters.list("", MAX_LISTED))
+        {
+            data.push(entry(&name, Some(&known.source), Some(&model.name)));
+        }
+    }
+    json_reply(json!({"object": "list", "data": data, "models": app.registry.names()}))
+}

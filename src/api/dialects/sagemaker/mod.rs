@@ -1,0 +1,115 @@
+//! SageMaker's contract: `/ping`, `/invocations` and `/execution-parameters`.
+
+mod invocation;
+mod records;
+mod tasks;
+mod tensors;
+mod text;
+mod translation;
+
+use actix_web::http::{Method, header::HeaderName};
+use berth_codec::media;
+use berth_core::error::{Error, Result};
+use berth_serve::{dispatch::Target, registry::Service};
+use invocation::Invocation;
+use serde_json::json;
+
+use crate::http::{Gzip, Incoming, Outgoing, Protocol, Routes, about, json_reply, usual_error};
+
+const TARGET_MODEL: &str = "x-amzn-sagemaker-target-model";
+const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
+/// The first steps of its paths, with those of multi-model endpoints and of adapters.
+const OWN_PATHS: [&str; 6] =
+    ["invocations", "execution-parameters", "ping", "adapters", "models", "predictions"];
+
+const PROTOCOL: Protocol = Protocol {
+    name: "sagemaker",
+    owns: |path| path.split('/').nth(1).is_some_and(|first| OWN_PATHS.contains(&first)),
+    is_health: |path| path == "/ping",
+    error_body: usual_error,
+    error_schema: "SageMakerError",
+};
+
+pub fn routes(routes: &mut Routes) {
+    routes.claim(PROTOCOL);
+    let invocation = about("Run a model", "Invocation").taking("Invocation");
+    let invocation = invocation.with(&["TargetModel", "AdapterHeader", "Adapter"]);
+    routes.at(["/invocations"]).on(Method::POST, invocations, invocation);
+    // TorchServe's examples use `curl -T`, which sends PUT.
+    routes
+        .at(["/predictions/{name}", "/predictions/{name}/{version}"])
+        .on(Method::POST, invocations, invocation)
+        .on(Method::PUT, invocations, invocation);
+    routes.at(["/models/{name}/invoke"]).on(Method::POST, invoke, invocation);
+    let sizes = about("Sizes for a batch transform job", "ExecutionParameters");
+    routes.at(["/execution-parameters"]).on(Method::GET, execution_parameters, sizes);
+    let resource = routes.at(["/ping"]);
+    for method in [Method::GET, Method::HEAD, Method::POST] {
+        resource.on(method, ping, about("Readiness", "Status"));
+    }
+}
+
+async fn ping(request: Incoming) -> Result<Outgoing> {
+    request.app().health.ready()?;
+    json_reply(json!({"status": "Healthy"}))
+}
+
+/// Sizes that let a batch transform job's requests finish in time.
+async fn execution_parameters(request: Incoming) -> Result<Outgoing> {
+    let settings = &request.app().settings;
+    let is_text = request.app().registry.all().iter().any(|model| !model.takes_tensors());
+    let (payload, concurrency) = if is_text { (1, 1) } else { (6, 2 * settings.threads as u64) };
+    let payload = payload.min(settings.max_request_size.value.0 >> 20);
+    let (concurrency, strategy, payload) = settings.platform.job.offer(payload, concurrency);
+    json_reply(
+        json!({"MaxConcurrentTransforms": concurrency, "BatchStrategy": strategy, "MaxPayloadInMB": payload}),
+    )
+}
+
+async fn invocations(request: Incoming) -> Result<Outgoing> {
+    let in_path = request.in_path("name");
+    let target = request.target(in_path.as_deref().or(request.header(TARGET_MODEL))).await?;
+    answer(request, target).await
+}
+
+/// SageMaker loads the model on a 404, so nothing else may answer to its name.
+async fn invoke(request: Incoming) -> Result<Outgoing> {
+    let model = request.app().registry.get(&request.name(), None)?;
+    let target = request.with_adapter(Target::new(request.context.clone(), model))?;
+    answer(request, target).await
+}
+
+async fn answer(mut request: Incoming, mut target: Target) -> Result<Outgoing> {
+    if request.header("x-amzn-sagemaker-session-id").is_some() {
+        return Err(Error::bad_input("stateful sessions are not supported"));
+    }
+    // Streaming and asynchronous calls send these two under other names.
+    let header =
+        |platforms, usual| request.header(platforms).or(request.header(usual)).map(str::to_owned);
+    let content_type = header("x-amzn-sagemaker-content-type", "content-type");
+    let accept = header("x-amzn-sagemaker-accept", "accept");
+    let service = target.model.service();
+    let mut gzip = Gzip::Recognised;
+    if service.reads_bodies() {
+        target.envelope = request.envelope(content_type.as_deref(), accept.as_deref());
+        // It may be a gzip file that the handler wants as it is.
+        gzip = Gzip::OnlyDeclared;
+    }
+    if let Service::Task(_) = service {
+        target.read_parameters(request.query());
+    }
+    let media = media::content_type(content_type.as_deref());
+    let mut reply = match media.as_ref().ok().and_then(|media| records::layout_of(&target, media)) {
+        Some(layout) => Box::pin(records::answer(&mut request, target, layout, accept)).await?,
+        None => {
+            request
+                .answer(target, gzip, |body| Ok(Invocation { body, content_type, media, accept }))
+                .await?
+        }
+    };
+    if let Some(attributes) = request.http.headers().get(CUSTOM_ATTRIBUTES) {
+        // A handler's own comes later, and so wins.
+        reply.headers.insert(0, (HeaderName::from_static(CUSTOM_ATTRIBUTES), attributes.clone()));
+    }
+    Ok(reply)
+}

@@ -1,0 +1,99 @@
+//! What happens around every HTTP request: its id, access, the log, the counts and its error's body.
+
+use std::{rc::Rc, sync::Arc};
+
+use actix_web::{
+    HttpRequest, HttpResponse,
+    http::{ConnectionType, header::HeaderValue},
+    web,
+};
+use berth_core::error::{Error, Kind, Result, quoted};
+use berth_serve::App;
+
+use super::{
+    incoming::Incoming,
+    outgoing::Outgoing,
+    routes::{Resource, Routes},
+};
+use crate::{access, connections::Connection};
+
+pub fn mount(config: &mut web::ServiceConfig, app: &Arc<App>, routes: Routes) {
+    let routes = Rc::new(routes);
+    let route_to = |resource: Option<usize>| {
+        let gate = Rc::new(Gate { app: app.clone(), routes: routes.clone(), resource });
+        web::to(move |http, payload| gate.clone().answer(http, payload))
+    };
+    for (index, resource) in routes.resources.iter().enumerate() {
+        config.service(web::resource(resource.paths.clone()).route(route_to(Some(index))));
+    }
+    config.app_data(routes.clone()).default_service(route_to(None));
+}
+
+struct Gate {
+    app: Arc<App>,
+    routes: Rc<Routes>,
+    /// `None` for the paths that have no route.
+    resource: Option<usize>,
+}
+
+impl Gate {
+    async fn answer(self: Rc<Self>, http: HttpRequest, payload: web::Payload) -> HttpResponse {
+        // The path as the router reads it, so that an encoded one cannot pass for health.
+        let path = http.match_info().as_str();
+        let protocol = self.routes.protocol_of(path);
+        let is_health = (protocol.is_health)(path);
+        let header = |name: &str| http.headers().get(name).map(HeaderValue::as_bytes);
+        let context = access::begin(&self.app, protocol.name, header);
+        let connection = http.conn_data::<Connection>().map_or(Ok(()), Connection::check);
+        let must_close = connection.is_err();
+        let outcome =
+            match connection.and_then(|()| access::check_key(&self.app, header("authorization"))) {
+                Err(error) if !is_health => Err(error),
+                _ => self.route(Incoming::new(http.clone(), payload, context.clone())).await,
+            };
+
+        if !is_health {
+            // A handler script may send a bad status with a body of its own.
+            let status =
+                outcome.as_ref().ok().map(|reply| reply.status).filter(|&status| status >= 400);
+            let chosen = status
+                .map(|status| Error::new(Kind::Handler(status), "the handler chose this status"));
+            context.record(outcome.as_ref().err().or(chosen.as_ref()));
+        }
+        let model = context.model.get();
+        let headers = access::reply_headers(&context, outcome.is_ok());
+        let mut reply = outcome.unwrap_or_else(|error| {
+            let generates = model.is_some_and(|model| model.services.generate.is_some());
+            Outgoing::error(&error, (protocol.error_body)(&error, generates))
+        });
+        if let Some(model) = model {
+            model.metrics.non_finite.inc_by(reply.non_finite);
+        }
+        for (name, value) in headers {
+            reply = reply.header(name, value);
+        }
+        let mut response = reply.into_response(&self.app);
+        if must_close || self.app.health.is_stopping() {
+            response.head_mut().set_connection_type(ConnectionType::Close);
+        }
+        response
+    }
+
+    async fn route(&self, request: Incoming) -> Result<Outgoing> {
+        let Some(index) = self.resource else { return Err(no_route(&request)) };
+        let Resource { operations, .. } = &self.routes.resources[index];
+        let method = request.http.method();
+        match operations.iter().find(|(known, ..)| known == method) {
+            Some((.., handler)) => handler(request).await,
+            None => {
+                Err(Error::new(Kind::WrongMethod, format!("this route does not take {method}")))
+            }
+        }
+    }
+}
+
+pub fn no_route(request: &Incoming) -> Error {
+    let path = quoted(request.http.path());
+    let message = format!("there is no route {path}; try /invocations or /v2/models/NAME/infer");
+    Error::new(Kind::NotFound, message)
+}

@@ -1,0 +1,92 @@
+//! The table of routes, from which both the router and the OpenAPI document are made.
+
+use actix_web::http::Method;
+use berth_core::error::Result;
+use futures_util::future::LocalBoxFuture;
+
+use super::{
+    incoming::Incoming,
+    outgoing::{Outgoing, usual_error},
+    protocol::Protocol,
+};
+
+/// For a path that no dialect owns.
+const OTHER: Protocol = Protocol {
+    name: "other",
+    owns: |_| true,
+    is_health: |_| false,
+    error_body: usual_error,
+    error_schema: "SageMakerError",
+};
+
+pub type Handler = Box<dyn Fn(Incoming) -> LocalBoxFuture<'static, Result<Outgoing>>>;
+
+/// What the OpenAPI document says of a route. Bodies and parameters are named as in `openapi.json`.
+#[derive(Clone, Copy, Default)]
+pub struct About {
+    pub summary: &'static str,
+    pub takes: Option<&'static str>,
+    pub gives: &'static str,
+    pub parameters: &'static [&'static str],
+}
+
+pub fn about(summary: &'static str, gives: &'static str) -> About {
+    About { summary, gives, ..About::default() }
+}
+
+impl About {
+    pub fn taking(self, body: &'static str) -> Self {
+        Self { takes: Some(body), ..self }
+    }
+
+    pub fn with(self, parameters: &'static [&'static str]) -> Self {
+        Self { parameters, ..self }
+    }
+}
+
+/// Paths that mean the same.
+pub struct Resource {
+    pub section: &'static str,
+    pub paths: Vec<String>,
+    pub operations: Vec<(Method, About, Handler)>,
+}
+
+impl Resource {
+    pub fn on<F: Future<Output = Result<Outgoing>> + 'static>(
+        &mut self,
+        method: Method,
+        handler: impl Fn(Incoming) -> F + 'static,
+        about: About,
+    ) -> &mut Self {
+        self.operations.push((method, about, Box::new(move |request| Box::pin(handler(request)))));
+        self
+    }
+}
+
+#[derive(Default)]
+pub struct Routes {
+    pub resources: Vec<Resource>,
+    protocols: Vec<Protocol>,
+    section: &'static str,
+}
+
+impl Routes {
+    /// `name` heads these routes in the OpenAPI document.
+    pub fn section(&mut self, name: &'static str, add: fn(&mut Self)) {
+        self.section = name;
+        add(self);
+    }
+
+    pub fn claim(&mut self, protocol: Protocol) {
+        self.protocols.push(protocol);
+    }
+
+    pub fn at(&mut self, paths: impl IntoIterator<Item: Into<String>>) -> &mut Resource {
+        let paths = paths.into_iter().map(Into::into).collect();
+        self.resources.push_mut(Resource { section: self.section, paths, operations: Vec::new() })
+    }
+
+    pub fn protocol_of(&self, path: &str) -> &Protocol {
+        self.protocols.iter().find(|protocol| (protocol.owns)(path)).unwrap_or(&OTHER)
+    }
+}

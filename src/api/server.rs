@@ -1,0 +1,77 @@
+//! Opens the ports, and closes them without losing a request.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use actix_web::{HttpServer, dev::ServerHandle};
+use berth_core::error::{Error, Result};
+use berth_serve::App;
+use futures_util::future::{OptionFuture, join};
+
+use crate::{connections::Connections, dialects, grpc, http::gate};
+
+/// Longer than any load balancer's, so that it is never the server that closes under a request.
+const KEEP_ALIVE: Duration = Duration::from_secs(3610);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a client may go on sending a body that has been refused, before it is cut off.
+const LINGER: Duration = Duration::from_secs(5);
+/// More threads than this only contend for the queue.
+const MAX_IO_THREADS: usize = 8;
+
+pub struct Server {
+    pub address: SocketAddr,
+    pub grpc_address: Option<SocketAddr>,
+    handle: ServerHandle,
+    grpc: Option<grpc::Server>,
+}
+
+impl Server {
+    pub fn start(app: Arc<App>) -> Result<Self> {
+        let settings = app.settings.clone();
+        let cannot_listen = |port: u16, flag: &str, error| {
+            Error::internal(format!("cannot listen on {}:{port}: {error}", settings.host))
+                .advise(format!("choose another --host or {flag}"))
+        };
+        let threads =
+            std::thread::available_parallelism().map_or(1, usize::from).min(MAX_IO_THREADS);
+        let connections = Connections::new(&settings);
+        connections.allow_open_files();
+        let start_grpc = |port| {
+            grpc::Server::start(app.clone(), connections.clone(), port, threads)
+                .map_err(|error| cannot_listen(port, "--grpc-port", error))
+        };
+        let grpc = settings.grpc_port.map(start_grpc).transpose()?;
+        let router = move || {
+            actix_web::App::new().configure(|config| gate::mount(config, &app, dialects::routes()))
+        };
+        let server = HttpServer::new(router)
+            .workers(threads)
+            .max_connections(connections.most_sockets().div_ceil(threads))
+            .on_connect(move |socket, data| {
+                if let Some(socket) = socket.downcast_ref::<tokio::net::TcpStream>() {
+                    data.insert(connections.open(socket));
+                }
+            })
+            .backlog(4096)
+            .tcp_nodelay(true)
+            .keep_alive(KEEP_ALIVE)
+            .client_request_timeout(HEADER_TIMEOUT)
+            .client_disconnect_timeout(LINGER)
+            // Otherwise a handler runs on after its client has gone.
+            .h1_allow_half_closed(false)
+            .disable_signals()
+            // The caller of `drain` sets the real limit.
+            .shutdown_timeout(settings.shutdown_timeout.as_secs() + 2)
+            .bind((settings.host.as_str(), settings.http_port))
+            .map_err(|error| cannot_listen(settings.http_port, "--http-port", error))?;
+        let address = server.addrs()[0];
+        let running = server.run();
+        let handle = running.handle();
+        tokio::spawn(running);
+        Ok(Self { address, grpc_address: grpc.as_ref().map(|grpc| grpc.address), handle, grpc })
+    }
+
+    /// Closes the ports, and ends once every request in hand has been answered.
+    pub async fn drain(self) {
+        join(self.handle.stop(true), OptionFuture::from(self.grpc.map(grpc::Server::drain))).await;
+    }
+}

@@ -1,0 +1,148 @@
+//! Named tensors of numbers or of strings to each service, and back.
+
+use berth_codec::{
+    Heading,
+    kserve::{
+        self,
+        strings::StringRequest,
+        v2::{TensorRequest, Wanted},
+    },
+    workflow::Datum,
+};
+use berth_core::{
+    error::Result,
+    infer::{Form, Input},
+    raw::{Message, Route},
+    task::Task,
+    tensor::{Content, Named},
+};
+use berth_serve::{
+    dispatch::{Dialect, Exchange, Target, refuse_adapter},
+    registry::Service,
+};
+use serde_json::Map;
+
+/// How REST, or gRPC, carries a request and its outputs.
+pub trait Transport: Send + 'static {
+    type Reply: Send + 'static;
+
+    fn cost(&self, service: Service) -> usize;
+
+    /// Whether an input has the datatype BYTES.
+    fn has_strings(&self) -> bool;
+
+    fn tensors(self, target: &Target) -> Result<TensorRequest>;
+
+    fn strings(self, target: &Target) -> Result<StringRequest>;
+
+    fn encode(heading: &Heading, outputs: Vec<Named>, wanted: &Wanted) -> Result<Self::Reply>;
+}
+
+pub struct Infer<T>(pub T);
+
+impl<T: Transport> Infer<T> {
+    fn numbers(self, target: &Target) -> Result<TensorRequest> {
+        let decoded = self.0.tensors(target)?;
+        refuse_adapter(decoded.adapter.as_deref())?;
+        Ok(decoded)
+    }
+
+    /// For a model that cannot have adapters.
+    fn strings(self, target: &Target) -> Result<StringRequest> {
+        let mut decoded = self.0.strings(target)?;
+        refuse_adapter(
+            decoded.fields.take::<String>("adapter")?.as_deref().filter(|name| !name.is_empty()),
+        )?;
+        Ok(decoded)
+    }
+}
+
+impl<T: Transport> Dialect for Infer<T> {
+    type Reply = T::Reply;
+
+    fn cost(&self, service: Service) -> usize {
+        self.0.cost(service)
+    }
+
+    fn holds_images(&self) -> bool {
+        self.0.has_strings()
+    }
+
+    fn tensors(self, target: &Target) -> Result<Exchange<T::Reply>> {
+        let TensorRequest { request, wanted, .. } = self.numbers(target)?;
+        Ok(Exchange::Infer(
+            request,
+            Box::new(move |heading, response| T::encode(heading, response.named(), &wanted)),
+        ))
+    }
+
+    fn prompts(self, target: &Target) -> Result<Exchange<T::Reply>> {
+        let StringRequest { inputs, fields, wanted } = self.0.strings(target)?;
+        let (prompts, shape) = kserve::generation::infer(inputs, fields)?;
+        wanted.check_sole(kserve::generation::OUTPUT)?;
+        let encode = move |heading: &_, completions| {
+            T::encode(heading, kserve::generation::outputs(shape, completions), &wanted)
+        };
+        Ok(Exchange::Generate(prompts, Box::new(encode)))
+    }
+
+    fn task(self, target: &Target, task: Task) -> Result<Exchange<T::Reply>> {
+        let StringRequest { inputs, fields, wanted } = self.0.strings(target)?;
+        let inputs = kserve::tasks::infer(inputs, fields, task.takes_images())?;
+        // A model of images may have outputs of its own.
+        if !task.takes_images() {
+            wanted.check_sole(kserve::tasks::OUTPUT)?;
+        }
+        let metrics = target.model.metrics.clone();
+        Ok(Exchange::Task(
+            inputs,
+            Box::new(move |heading, answers| {
+                let (outputs, non_finite) = kserve::tasks::outputs(answers)?;
+                metrics.non_finite.inc_by(non_finite);
+                T::encode(heading, outputs, &wanted)
+            }),
+        ))
+    }
+
+    fn raw(self, target: &Target) -> Result<Exchange<T::Reply>> {
+        let (route, wanted) = if self.0.has_strings() {
+            let StringRequest { inputs, fields, wanted } = self.strings(target)?;
+            (Route::V2(inputs.into_iter().map(Named::from).collect(), fields.into_map()), wanted)
+        } else {
+            let TensorRequest { request, wanted, .. } = self.numbers(target)?;
+            let named =
+                |Input { name, values }| Named { name, content: Content::Numbers(values.tensor) };
+            (Route::V2(request.inputs.into_iter().map(named).collect(), Map::new()), wanted)
+        };
+        let message = Message { route, ..Message::default() };
+        Ok(Exchange::Raw(
+            message,
+            Box::new(move |heading, reply| T::encode(heading, reply.tensors, &wanted)),
+        ))
+    }
+
+    /// Numbers make one run. BYTES make one for each element, as a text model has it.
+    fn workflow(self, target: &Target) -> Result<Exchange<T::Reply>> {
+        if self.0.has_strings() {
+            let StringRequest { inputs, fields, wanted } = self.strings(target)?;
+            let encode = move |heading: &_, answers: Vec<_>| {
+                T::encode(heading, kserve::workflow::as_strings(&answers)?, &wanted)
+            };
+            return Ok(Exchange::WorkflowEach(
+                kserve::workflow::rows_of(&inputs)?,
+                fields.into_map(),
+                Box::new(encode),
+            ));
+        }
+        let TensorRequest { request, wanted, .. } = self.numbers(target)?;
+        // A sole tensor's name means nothing to a handler that gets it as JSON.
+        let input = match Datum::of_inputs(request.inputs) {
+            Datum::Map(mut entries) if entries.len() == 1 => entries.remove(0).1,
+            several => several,
+        };
+        let encode = move |heading: &_, answer| {
+            T::encode(heading, kserve::workflow::outputs(answer)?, &wanted)
+        };
+        Ok(Exchange::Workflow(input, Form::Shaped, Box::new(encode)))
+    }
+}

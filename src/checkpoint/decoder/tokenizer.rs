@@ -1,0 +1,111 @@
+//! Everything between text and a model's tokens. An adapter may bring parts of its own.
+
+use std::{path::Path, sync::Arc};
+
+use berth_core::{
+    error::{Error, Result},
+    generation::Chat,
+};
+use tokenizers::Tokenizer;
+
+use super::chat::ChatTemplate;
+use crate::{
+    json_file::JsonFile,
+    tokenizer::{self, SpecialTokens, Style, read_config},
+};
+
+#[derive(Clone)]
+pub struct DecoderTokenizer {
+    tokenizer: Arc<Tokenizer>,
+    /// A template that cannot be read fails chat alone.
+    template: Result<Option<Arc<ChatTemplate>>>,
+    special_tokens: SpecialTokens,
+    pub end_tokens: Vec<u32>,
+    style: Style,
+}
+
+impl DecoderTokenizer {
+    pub(super) fn of_model(
+        folder: &Path,
+        model: &JsonFile,
+        generation: &JsonFile,
+        style: Style,
+    ) -> Result<Self> {
+        let mut special_tokens = style.special_tokens();
+        let config = read_config(folder, &mut special_tokens)?;
+        let tokenizer = Arc::new(tokenizer::read(folder, &config, &special_tokens, style)?);
+        let template = ChatTemplate::read(folder, &config).map(|found| found.map(Arc::new));
+        if let Err(error) = &template {
+            tracing::warn!("chat requests will fail: {error}");
+        }
+        let source = if generation.is_set("eos_token_id") { generation } else { model };
+        let end_tokens = source.or("eos_token_id", Vec::new()).or_else(|_| {
+            source.required::<i64>("eos_token_id").map(|id| Vec::from_iter(id.try_into()))
+        })?;
+        let mut kit = Self { tokenizer, template, special_tokens, end_tokens, style };
+        if kit.end_tokens.is_empty() {
+            kit.end_tokens.extend(kit.named_end_token());
+        }
+        Ok(kit)
+    }
+
+    /// This kit with what an adapter's folder adds: tokens, a chat template or an end token.
+    pub(crate) fn for_adapter(&self, folder: &Path) -> Result<Self> {
+        let mut kit = self.clone();
+        let config = read_config(folder, &mut kit.special_tokens)?;
+        if tokenizer::adds_tokens(folder, &self.tokenizer)? {
+            let own = tokenizer::read(folder, &config, &kit.special_tokens, self.style)?;
+            kit.tokenizer = Arc::new(own);
+        }
+        if let Some(template) = ChatTemplate::read(folder, &config).transpose() {
+            kit.template = template.map(|template| Some(Arc::new(template)));
+        }
+        let own_end = kit.named_end_token().filter(|&id| Some(id) != self.named_end_token());
+        kit.end_tokens.extend(own_end);
+        Ok(kit)
+    }
+
+    fn named_end_token(&self) -> Option<u32> {
+        self.tokenizer.token_to_id(self.special_tokens.get("eos_token")?)
+    }
+
+    pub fn render(&self, chat: Chat) -> Result<String> {
+        match &self.template {
+            Ok(Some(template)) => template.render(chat, &self.special_tokens),
+            Ok(None) => Err(Error::bad_input(
+                "this model has no chat template; send a prompt, or add a chat_template.jinja",
+            )),
+            Err(error) => Err(error.clone().into()),
+        }
+    }
+
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let encoding = self.tokenizer.encode_fast(text, add_special_tokens);
+        let encoding = encoding.map_err(|error| {
+            Error::bad_input(format!("the prompt cannot be tokenised: {error}"))
+        })?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// Ids that the tokenizer lacks, as the rows that pad a vocabulary do, give no text.
+    pub fn decode(&self, ids: &[u32], keep_special_tokens: bool) -> String {
+        self.tokenizer.decode(ids, !keep_special_tokens).unwrap_or_default()
+    }
+
+    /// One token as it reads after a word, since some decoders drop a leading space.
+    pub fn spell(&self, id: u32) -> Vec<u8> {
+        let anchored = self.tokenizer.token_to_id("a").map(|word| self.decode(&[word, id], true));
+        let after_word = anchored.and_then(|text| text.strip_prefix('a').map(str::to_owned));
+        let text = after_word.unwrap_or_else(|| self.decode(&[id], true));
+        let piece = text
+            .contains(char::REPLACEMENT_CHARACTER)
+            .then(|| self.tokenizer.id_to_token(id))
+            .flatten();
+        piece.and_then(|piece| tokenizer::raw_bytes(&piece)).unwrap_or(text.into_bytes())
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        added.get(&id).is_some_and(|token| token.special)
+    }
+}

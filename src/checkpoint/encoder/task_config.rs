@@ -1,0 +1,205 @@
+//! What an encoder is asked to do, and with which head, labels and tokenizer. An adapter may
+//! change any of them.
+
+use std::{path::Path, sync::Arc};
+
+use berth_core::{
+    error::{Result, listed},
+    task::Task,
+};
+
+use super::{EncoderTokenizer, Sentence};
+use crate::{
+    change::Change,
+    json_file::JsonFile,
+    labels::Labels,
+    modules::ModuleId,
+    spec::{Head, ModelSpec, Stage},
+    stored::Stored,
+};
+
+/// How a class's name ends, PEFT's `task_type` for it, and its task.
+const CLASSES: [(&str, &str, Task); 5] = [
+    ("ForSequenceClassification", "SEQ_CLS", Task::TextClassification),
+    ("ForTokenClassification", "TOKEN_CLS", Task::TokenClassification),
+    ("ForQuestionAnswering", "QUESTION_ANS", Task::QuestionAnswering),
+    ("ForMaskedLM", "", Task::FillMask),
+    ("Model", "FEATURE_EXTRACTION", Task::FeatureExtraction),
+];
+
+#[derive(Clone)]
+pub struct TaskConfig {
+    pub task: Task,
+    pub labels: Arc<Labels>,
+    pub lexicon: Arc<EncoderTokenizer>,
+    pub sentence: Arc<Sentence>,
+    /// Why it cannot do its task, if it cannot.
+    pub lacks: Option<String>,
+    pub spec: Arc<ModelSpec>,
+    /// By module.
+    is_present: Vec<bool>,
+    /// The head that the checkpoint was trained with. Several may end in one `classifier`.
+    trained: Option<Head>,
+}
+
+impl Head {
+    pub fn of(task: Task) -> Self {
+        match task {
+            Task::TextClassification | Task::ZeroShot | Task::Ranking => Self::Sequence,
+            Task::TokenClassification => Self::Token,
+            Task::QuestionAnswering => Self::Span,
+            Task::FillMask => Self::Mask,
+            Task::SentenceEmbedding => Self::Pooled,
+            _ => Self::States,
+        }
+    }
+}
+
+fn task_of_class(class: &str) -> Option<Task> {
+    CLASSES.iter().find(|(ending, ..)| class.ends_with(ending)).map(|(.., task)| *task)
+}
+
+impl TaskConfig {
+    pub(super) fn of_model(
+        asked: Option<Task>,
+        config: &JsonFile,
+
+        stored: &Stored,
+        lexicon: EncoderTokenizer,
+        sentence: Sentence,
+    ) -> Result<Self> {
+        let class = config.class()?;
+        let saved = match class.as_deref().filter(|class| !class.ends_with("ForPreTraining")) {
+            Some(class) => task_of_class(class),
+            None => Some(Task::FeatureExtraction),
+        };
+        let task = match asked.or(sentence.is_defined.then_some(Task::FeatureExtraction)).or(saved)
+        {
+            Some(Task::FeatureExtraction) if sentence.is_defined => Task::SentenceEmbedding,
+            Some(task) => task,
+            None => {
+                return Err(config
+                    .lack(format_args!(
+                        "the architecture {} is not implemented",
+                        class.unwrap_or_default()
+                    ))
+                    .advise(format!(
+                        "berth has the heads {}",
+                        listed(CLASSES[..4].iter().map(|(ending, ..)| ending))
+                    ))
+                    .advise("to serve its states alone, set --task feature-extraction"));
+            }
+        };
+        let mut kit = Self {
+            task,
+            labels: Arc::new(Labels::read(&config.section(&[])?, 0)?),
+            lexicon: Arc::new(lexicon),
+            sentence: Arc::new(sentence),
+            lacks: None,
+            spec: stored.spec.clone(),
+            is_present: stored.parameters.iter().map(Option::is_some).collect(),
+            trained: saved
+                .map(Head::of)
+                .filter(|head| [Head::Sequence, Head::Token, Head::Span].contains(head)),
+        };
+        kit.lacks = kit.missing_part();
+        if let Some(id) = kit.labelled_module().filter(|_| kit.lacks.is_none()) {
+            kit.labels = Arc::new(Labels::read(config, kit.spec.modules.all[id].shape.sides().1)?);
+        }
+        Ok(kit)
+    }
+
+    /// `peft` is the adapter's `adapter_config.json`.
+    pub(crate) fn for_adapter(
+        &self,
+        folder: &Path,
+        peft: &JsonFile,
+        changes: &[(ModuleId, Change)],
+    ) -> Result<Self> {
+        let config = JsonFile::read_if_present(&folder.join("config.json"))?;
+        let mut kit = Self { task: self.task_of_adapter(peft, &config)?, ..self.clone() };
+        let head = Head::of(kit.task);
+        let is_in = |stages: &[Stage], id| stages.iter().any(|stage| stage.module() == Some(id));
+        for (id, change) in changes {
+            let module = &self.spec.modules.all[*id];
+            let is_other_head = module.is_optional && !is_in(self.spec.stages(head), *id);
+            // The pooler is trained along with all else, and the scorer follows the embedding.
+            if is_other_head && module.path != "pooler.dense" && *id != self.spec.modules.lm_head {
+                return Err(peft
+                    .refuse(format_args!(
+                        "it has weights for {}, which {} does not use",
+                        module.path, kit.task
+                    ))
+                    .advise("set task_type to SEQ_CLS, TOKEN_CLS or QUESTION_ANS"));
+            }
+            if let Some(weight) = &change.weight {
+                let keeps_bias = self.is_present[*id] && weight.shape() == module.shape.of_weight();
+                kit.is_present[*id] = !module.has_bias || change.bias.is_some() || keeps_bias;
+                kit.trained = if module.has_labels { Some(head) } else { kit.trained };
+            }
+        }
+        if let Some(part) = kit.missing_part() {
+            return Err(peft
+                .refuse(format_args!(
+                    "{} needs {part}, which neither the adapter nor its base has",
+                    kit.task
+                ))
+                .advise("train it with that module in modules_to_save"));
+        }
+        kit.lacks = None;
+        if let Some(id) = kit.labelled_module() {
+            let own = changes
+                .iter()
+                .find(|(changed, _)| *changed == id)
+                .and_then(|(_, change)| change.weight.as_ref()?.rows());
+            let count = own.unwrap_or(self.spec.modules.all[id].shape.sides().1);
+            let is_like_base = head == Head::of(self.task) && count == self.labels.names.len();
+            if config.is_set("id2label") || config.is_set("problem_type") || !is_like_base {
+                kit.labels = Arc::new(Labels::read(&config, count)?);
+            }
+            if kit.task == Task::Ranking && count > 1 {
+                kit.task = Task::TextClassification;
+            }
+        }
+        kit.lexicon = self.lexicon.of_adapter(folder)?.map_or(kit.lexicon, Arc::new);
+        Ok(kit)
+    }
+
+    /// The base's own task stands where it has the same head, as zero-shot and ranking do.
+    fn task_of_adapter(&self, peft: &JsonFile, config: &JsonFile) -> Result<Task> {
+        let trained = match peft.get::<String>("task_type")? {
+            Some(name) => {
+                let known = CLASSES.iter().find(|(_, known, _)| *known == name);
+                let foreign = || {
+                    peft.refuse(format_args!("task_type is {name}, and this base is an encoder"))
+                };
+                Some(known.ok_or_else(foreign)?.2)
+            }
+            None => {
+                let class = peft.section(&["auto_mapping"])?.get("base_model_class")?;
+                class.or(config.class()?).as_deref().and_then(task_of_class)
+            }
+        };
+        Ok(match trained {
+            Some(Task::FeatureExtraction) if self.task == Task::SentenceEmbedding => self.task,
+            Some(task) if Head::of(task) != Head::of(self.task) => task,
+            _ => self.task,
+        })
+    }
+
+    fn labelled_module(&self) -> Option<ModuleId> {
+        let last = self.spec.stages(Head::of(self.task)).last()?.module();
+        last.filter(|&id| self.spec.modules.all[id].has_labels)
+    }
+
+    fn missing_part(&self) -> Option<String> {
+        let head = Head::of(self.task);
+        let mut needed = self.spec.stages(head).iter().filter_map(Stage::module);
+        match needed.find(|&id| !self.is_present[id]) {
+            Some(id) => Some(format!("the weights of {}", self.spec.modules.all[id].path)),
+            None => (self.labelled_module().is_some()
+                && self.trained.is_some_and(|own| own != head))
+            .then(|| "a classifier that was trained for it".to_owned()),
+        }
+    }
+}

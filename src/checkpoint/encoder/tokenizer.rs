@@ -1,0 +1,135 @@
+//! An encoder's tokenizer, with the special tokens that go around one text or two.
+
+use std::path::Path;
+
+use berth_core::error::{Error, Result};
+use tokenizers::{Decoder, Encoding, ModelWrapper, Tokenizer};
+
+use crate::tokenizer::{self, SpecialTokens, Style};
+
+/// What transformers closes up when a tokenizer's config asks for it.
+const SPACED: [&str; 10] = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Piece {
+    Token(u32),
+    /// The first text's tokens, or the second's.
+    Text(usize),
+}
+
+/// Each piece with its token type.
+pub type Template = Vec<(Piece, u32)>;
+
+pub struct EncoderTokenizer {
+    tokenizer: Tokenizer,
+    special_tokens: SpecialTokens,
+    style: Style,
+    /// For one text, and for a pair.
+    pub templates: [Template; 2],
+    /// Where transformers truncates.
+    pub max_length: usize,
+    pub truncates_start: bool,
+    closes_spaces: bool,
+}
+
+impl EncoderTokenizer {
+    pub(super) fn read(folder: &Path, style: Style) -> Result<Self> {
+        Self::with(folder, style, style.special_tokens())
+    }
+
+    /// An adapter's own, if it has added tokens.
+    pub(super) fn of_adapter(&self, folder: &Path) -> Result<Option<Self>> {
+        let is_own = tokenizer::adds_tokens(folder, &self.tokenizer)?;
+        is_own.then(|| Self::with(folder, self.style, self.special_tokens.clone())).transpose()
+    }
+
+    fn with(folder: &Path, style: Style, mut special_tokens: SpecialTokens) -> Result<Self> {
+        let config = tokenizer::read_config(folder, &mut special_tokens)?;
+        let tokenizer = tokenizer::read(folder, &config, &special_tokens, style)?;
+        let inputs = config.get::<Vec<String>>("model_input_names")?;
+        let has_types =
+            inputs.is_none_or(|names| names.iter().any(|name| name == "token_type_ids"));
+        let template = |example: tokenizers::Result<Encoding>, texts| {
+            example.ok().and_then(|example| template_of(&example, texts, has_types)).ok_or_else(
+                || Error::bad_file(folder, "its tokenizer gives no token for the letter a"),
+            )
+        };
+        Ok(Self {
+            templates: [
+                template(tokenizer.encode("a", true), 1)?,
+                template(tokenizer.encode(("a", "a"), true), 2)?,
+            ],
+            // With no limit, it is 1e30.
+            max_length: config.or("model_max_length", f64::MAX)? as usize,
+            truncates_start: config
+                .get::<String>("truncation_side")?
+                .is_some_and(|side| side == "left"),
+            closes_spaces: config.or("clean_up_tokenization_spaces", false)?,
+            tokenizer,
+            special_tokens,
+            style,
+        })
+    }
+
+    /// With no special tokens around it. Its offsets count characters.
+    pub fn encode(&self, text: &str, needs_offsets: bool) -> Result<Encoding> {
+        let encoding = match needs_offsets {
+            true => self.tokenizer.encode_char_offsets(text, false),
+            false => self.tokenizer.encode_fast(text, false),
+        };
+        encoding.map_err(|error| Error::bad_input(format!("the text cannot be tokenised: {error}")))
+    }
+
+    /// The token with a role such as `mask_token`, and its id.
+    pub fn special(&self, role: &str) -> Option<(&str, u32)> {
+        let token = self.special_tokens.get(role)?;
+        Some((token, self.id_of(token)?))
+    }
+
+    pub fn id_of(&self, token: &str) -> Option<u32> {
+        self.tokenizer.token_to_id(token)
+    }
+
+    pub fn token(&self, id: u32) -> String {
+        self.tokenizer.id_to_token(id).unwrap_or_default()
+    }
+
+    /// Whether a token itself shows that it goes on with a word, as BERT's `##` does.
+    pub fn marks_subwords(&self) -> bool {
+        match self.tokenizer.get_model() {
+            ModelWrapper::WordPiece(model) => !model.continuing_subword_prefix.is_empty(),
+            ModelWrapper::BPE(model) => {
+                model.continuing_subword_prefix.as_ref().is_some_and(|mark| !mark.is_empty())
+            }
+            _ => false,
+        }
+    }
+
+    pub fn join(&self, tokens: Vec<String>) -> String {
+        match self.tokenizer.get_decoder() {
+            Some(decoder) => decoder.decode(tokens).unwrap_or_default(),
+            None => tokens.join(" "),
+        }
+    }
+
+    pub fn decode(&self, ids: &[u32], keep_special_tokens: bool) -> String {
+        let text = self.tokenizer.decode(ids, !keep_special_tokens).unwrap_or_default();
+        let spaced = SPACED.iter().filter(|_| self.closes_spaces);
+        spaced.fold(text, |text, spaced| text.replace(spaced, spaced.trim()))
+    }
+}
+
+/// Read off an example, which works for every kind of post-processor.
+fn template_of(example: &Encoding, texts: usize, has_types: bool) -> Option<Template> {
+    let tokens =
+        example.get_ids().iter().zip(example.get_type_ids()).zip(example.get_sequence_ids());
+    let mut template: Template = tokens
+        .map(|((&id, &kind), text)| {
+            (text.map_or(Piece::Token(id), Piece::Text), if has_types { kind } else { 0 })
+        })
+        .collect();
+    template.dedup_by(|a, b| matches!(a.0, Piece::Text(_)) && a.0 == b.0);
+    (0..texts)
+        .all(|text| template.iter().any(|(piece, _)| *piece == Piece::Text(text)))
+        .then_some(template)
+}

@@ -1,0 +1,157 @@
+//! BERT, and the parts of it that other families start from.
+
+use berth_core::error::Result;
+use serde_json::json;
+
+use super::{
+    family::Family,
+    sizes::{SizeKeys, Sizes},
+};
+use crate::{
+    activation::Activation,
+    json_file::JsonFile,
+    modules::{Modules, Norm},
+    spec::{BlockSpec, Head, HeadSpec, InputSpec, MlpSpec, ModelSpec, Norms, Stage, Window},
+    tokenizer::Style,
+};
+
+pub const FAMILY: Family = Family {
+    model_type: "bert",
+    class: "Bert",
+    tokenizer: Style::Bert,
+    describe: |config| Ok(Bert::read(config, &SizeKeys::BERT)?.spec(&NAMES)),
+};
+
+const PREFIXES: [&str; 5] = ["bert.", "distilbert.", "roberta.", "0.auto_model.", "0.model."];
+
+/// Where a family of this kind keeps its modules.
+pub struct Names {
+    pub layers: &'static str,
+    pub qkv: [&'static str; 3],
+    /// A branch's last linear layer, and its norm.
+    pub attention_output: [&'static str; 2],
+    pub mlp_input: &'static str,
+    pub mlp_output: [&'static str; 2],
+    /// A linear layer, its activation, and the classifier after them.
+    pub sequence_head: (&'static str, Activation, &'static str),
+    /// A linear layer, a norm, and the layer that scores the vocabulary.
+    pub mask_head: [&'static str; 3],
+}
+
+pub const NAMES: Names = Names {
+    layers: "encoder.layer",
+    qkv: ["attention.self.query", "attention.self.key", "attention.self.value"],
+    attention_output: ["attention.output.dense", "attention.output.LayerNorm"],
+    mlp_input: "intermediate.dense",
+    mlp_output: ["output.dense", "output.LayerNorm"],
+    sequence_head: ("pooler.dense", Activation::Tanh, "classifier"),
+    mask_head: [
+        "cls.predictions.transform.dense",
+        "cls.predictions.transform.LayerNorm",
+        "cls.predictions.decoder",
+    ],
+};
+
+pub struct Bert {
+    pub sizes: Sizes,
+    pub norm: Norm,
+    pub activation: Activation,
+    pub mask_activation: Activation,
+    /// How many kinds of segment it tells apart.
+    pub token_types: Option<usize>,
+    pub is_tied: bool,
+}
+
+impl Bert {
+    pub fn read(config: &JsonFile, keys: &SizeKeys) -> Result<Self> {
+        if config.or("position_embedding_type", "absolute".to_owned())? != "absolute" {
+            return Err(config.unimplemented("position_embedding_type"));
+        }
+        let activation = Activation::read(config, "hidden_act", Activation::Gelu)?;
+        Ok(Self {
+            sizes: Sizes::read(
+                &config.with_defaults(json!({"max_position_embeddings": 512})),
+                keys,
+            )?,
+            norm: Norm::Layer(config.or("layer_norm_eps", 1e-12)?),
+            activation,
+            mask_activation: activation,
+            token_types: Some(config.size_or("type_vocab_size", 2)?),
+            is_tied: config.or("tie_word_embeddings", true)?,
+        })
+    }
+
+    pub fn spec(&self, names: &Names) -> ModelSpec {
+        let Sizes { vocabulary, hidden, layers, positions, .. } = self.sizes;
+        let mut modules = Modules::new(&PREFIXES, "embeddings.word_embeddings", vocabulary, hidden);
+        let mut tables = modules.under("embeddings.");
+        let input = InputSpec {
+            positions: Some(tables.embedding("position_embeddings", positions, hidden)),
+            token_types: self
+                .token_types
+                .map(|rows| tables.embedding("token_type_embeddings", rows, hidden)),
+            norm: Some(tables.norm("LayerNorm", hidden, self.norm, true)),
+            ..InputSpec::default()
+        };
+        let blocks = (0..layers).map(|index| self.block(&mut modules, names, index)).collect();
+        let heads = self.heads(&mut modules, names);
+        ModelSpec {
+            modules,
+            input,
+            blocks,
+            final_norm: None,
+            heads,
+            ropes: Vec::new(),
+            max_length: positions,
+        }
+    }
+
+    fn block(&self, modules: &mut Modules, names: &Names, index: usize) -> BlockSpec {
+        let Sizes { hidden, intermediate, .. } = self.sizes;
+        let mut layer = modules.under(format!("{}.{index}.", names.layers));
+        let qkv = layer.separate(&names.qkv.map(|name| (name, hidden)), hidden, true);
+        let output = layer.linear(names.attention_output[0], hidden, hidden, true);
+        BlockSpec {
+            attention: self.sizes.attention(qkv, output, Window::ALL),
+            attention_norms: Norms::post(layer.norm(
+                names.attention_output[1],
+                hidden,
+                self.norm,
+                true,
+            )),
+            mlp: MlpSpec {
+                input: layer.separate(&[(names.mlp_input, intermediate)], hidden, true),
+                activation: self.activation,
+                output: layer.linear(names.mlp_output[0], intermediate, hidden, true),
+            },
+            mlp_norms: Norms::post(layer.norm(names.mlp_output[1], hidden, self.norm, true)),
+        }
+    }
+
+    fn heads(&self, modules: &mut Modules, names: &Names) -> Vec<HeadSpec> {
+        let Sizes { vocabulary, hidden, .. } = self.sizes;
+        let last = |module| Stage::Linear(module, Activation::Identity);
+        let mut head = modules.optional();
+        let (dense, activation, classifier) = names.sequence_head;
+        let sequence = vec![
+            Stage::Linear(head.linear(dense, hidden, hidden, true), activation),
+            last(head.classifier(classifier, hidden)),
+        ];
+        let token = vec![last(head.classifier("classifier", hidden))];
+        let span = vec![last(head.linear("qa_outputs", hidden, 2, true))];
+        let [dense, norm, lm_head] = names.mask_head;
+        let lm_head = head.linear(lm_head, hidden, vocabulary, true);
+        let mask = vec![
+            Stage::Linear(head.linear(dense, hidden, hidden, true), self.mask_activation),
+            Stage::Norm(head.norm(norm, hidden, self.norm, true)),
+            last(lm_head),
+        ];
+        modules.set_lm_head(lm_head, self.is_tied);
+        vec![
+            HeadSpec::new(Head::Sequence, sequence),
+            HeadSpec::new(Head::Token, token),
+            HeadSpec::new(Head::Span, span),
+            HeadSpec::new(Head::Mask, mask),
+        ]
+    }
+}

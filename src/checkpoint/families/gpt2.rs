@@ -1,0 +1,76 @@
+//! GPT-2: learned positions, layer norms, and weights that are stored as inputs by outputs.
+
+use berth_core::error::Result;
+use serde_json::json;
+
+use super::{
+    family::Family,
+    sizes::{SizeKeys, Sizes},
+};
+use crate::{
+    activation::Activation,
+    json_file::JsonFile,
+    modules::{Modules, Norm},
+    spec::{BlockSpec, InputSpec, MlpSpec, ModelSpec, Norms, Window},
+    tokenizer::Style,
+};
+
+pub const FAMILY: Family =
+    Family { model_type: "gpt2", class: "GPT2LMHeadModel", tokenizer: Style::Gpt2, describe };
+
+const KEYS: SizeKeys = SizeKeys {
+    hidden: "n_embd",
+    intermediate: "n_inner",
+    layers: "n_layer",
+    heads: "n_head",
+    positions: "n_positions",
+    has_head_keys: false,
+};
+
+fn describe(config: &JsonFile) -> Result<ModelSpec> {
+    let config = &config.with_defaults(json!({"n_inner": 4 * config.size("n_embd")?}));
+    let sizes = Sizes::read(config, &KEYS)?;
+    let Sizes { vocabulary, hidden, intermediate, positions, .. } = sizes;
+    let norm = Norm::Layer(config.or("layer_norm_epsilon", 1e-5)?);
+    let activation = Activation::read(config, "activation_function", Activation::GeluTanh)?;
+
+    let mut modules = Modules::new(&["model.", "transformer."], "wte", vocabulary, hidden);
+    let table = modules.under("").embedding("wpe", positions, hidden);
+    let mut blocks = Vec::new();
+    for index in 0..sizes.layers {
+        let mut layer = modules.under(format!("h.{index}."));
+        layer.is_transposed = true;
+        let qkv = layer.fused("attn.c_attn", &sizes.qkv_widths(), hidden, true);
+        let output = layer.linear("attn.c_proj", hidden, hidden, true);
+        let mut attention = sizes.attention(qkv, output, Window::CAUSAL);
+        if !config.or("scale_attn_weights", true)? {
+            attention.scale = 1.0;
+        }
+        if config.or("scale_attn_by_inverse_layer_idx", false)? {
+            attention.scale /= (index + 1) as f64;
+        }
+        blocks.push(BlockSpec {
+            attention_norms: Norms::pre(layer.norm("ln_1", hidden, norm, true)),
+            attention,
+            mlp_norms: Norms::pre(layer.norm("ln_2", hidden, norm, true)),
+            mlp: MlpSpec {
+                input: layer.separate(&[("mlp.c_fc", intermediate)], hidden, true),
+                activation,
+                output: layer.linear("mlp.c_proj", intermediate, hidden, true),
+            },
+        });
+    }
+    let final_norm = Some(modules.under("").norm("ln_f", hidden, norm, true));
+    let lm_head = modules.under("").linear("lm_head", hidden, vocabulary, false);
+    modules.set_lm_head(lm_head, config.or("tie_word_embeddings", true)?);
+    let input = InputSpec { positions: Some(table), ..InputSpec::default() };
+    Ok(ModelSpec {
+        modules,
+        input,
+        blocks,
+        final_norm,
+        heads: Vec::new(),
+        ropes: Vec::new(),
+        max_length: positions,
+    })
+}

@@ -1,0 +1,37 @@
+//! Llama with one sliding window for all its layers.
+
+use berth_core::error::Result;
+
+use super::{
+    family::Family,
+    llama::Llama,
+    sizes::{is_sliding, sliding_window},
+};
+use crate::{
+    json_file::JsonFile,
+    rope::Rope,
+    spec::{ModelSpec, Window},
+    tokenizer::Style,
+};
+
+pub const FAMILY: Family = Family {
+    model_type: "mistral",
+    class: "MistralForCausalLM",
+    tokenizer: Style::Plain,
+    describe,
+};
+
+fn describe(config: &JsonFile) -> Result<ModelSpec> {
+    let model = Llama::read(config)?;
+    let window = sliding_window(config)?;
+    model.spec(vec![Rope::read(config, model.sizes.head_size)?], |layer, index| {
+        if is_sliding(config, index)? == Some(false) && window != Window::CAUSAL {
+            return Err(
+                config.lack("layer_types: full_attention is not implemented for this architecture")
+            );
+        }
+        let mut block = model.block(layer);
+        block.attention.window = window;
+        Ok(block)
+    })
+}

@@ -1,0 +1,136 @@
+//! ModernBERT: an encoder with rotary positions and gated MLPs, most of whose layers see only
+//! nearby tokens.
+
+use berth_core::error::Result;
+use serde_json::json;
+
+use super::{
+    family::Family,
+    sizes::{SizeKeys, Sizes, is_sliding},
+};
+use crate::{
+    activation::Activation,
+    json_file::JsonFile,
+    modules::{ModuleId, Modules, Norm, Scope},
+    rope::Rope,
+    spec::{
+        AttentionSpec, BlockSpec, Head, HeadSpec, InputSpec, MlpSpec, ModelSpec, Norms, Pooling,
+        Stage, Window,
+    },
+    tokenizer::Style,
+};
+
+pub const FAMILY: Family =
+    Family { model_type: "modernbert", class: "ModernBert", tokenizer: Style::Plain, describe };
+
+struct ModernBert<'a> {
+    config: &'a JsonFile,
+    sizes: Sizes,
+    norm: Norm,
+    norm_bias: bool,
+}
+
+fn describe(config: &JsonFile) -> Result<ModelSpec> {
+    let config =
+        &config.with_defaults(json!({"vocab_size": 50_368, "max_position_embeddings": 8192}));
+    let model = ModernBert {
+        config,
+        sizes: Sizes::read(config, &SizeKeys::BERT)?,
+        norm: Norm::Layer(config.or("norm_eps", 1e-5)?),
+        norm_bias: config.or("norm_bias", false)?,
+    };
+    let Sizes { vocabulary, hidden, layers, positions, .. } = model.sizes;
+    let prefixes = &["model.", "0.auto_model.", "0.model."];
+    let mut modules = Modules::new(prefixes, "embeddings.tok_embeddings", vocabulary, hidden);
+    let norm = Some(model.norm(&mut modules.under(""), "embeddings.norm"));
+    let blocks = (0..layers).map(|index| model.block(&mut modules, index));
+    Ok(ModelSpec {
+        input: InputSpec { norm, ..InputSpec::default() },
+        blocks: blocks.collect::<Result<_>>()?,
+        final_norm: Some(model.norm(&mut modules.under(""), "final_norm")),
+        heads: model.heads(&mut modules)?,
+        ropes: vec![
+            model.rope("full_attention", "global_rope_theta", 1.6e5)?,
+            model.rope("sliding_attention", "local_rope_theta", 1e4)?,
+        ],
+        max_length: positions,
+        modules,
+    })
+}
+
+impl ModernBert<'_> {
+    fn norm(&self, scope: &mut Scope<'_>, name: &str) -> ModuleId {
+        scope.norm(name, self.sizes.hidden, self.norm, self.norm_bias)
+    }
+
+    fn rope(&self, layer_type: &str, older_key: &str, theta: f64) -> Result<Rope> {
+        let config = self.config;
+        let mut parameters =
+            Rope::layer_parameters(config, layer_type, config.or(older_key, theta)?)?;
+        parameters.fields.extend(config.section(&["rope_scaling"])?.fields);
+        Rope::of_whole_heads(config, &parameters, self.sizes.head_size)
+    }
+
+    fn block(&self, modules: &mut Modules, index: usize) -> Result<BlockSpec> {
+        let config = self.config;
+        let Sizes { hidden, intermediate, .. } = self.sizes;
+        let pattern = config.size_or("global_attn_every_n_layers", 3)?;
+        let is_sliding = is_sliding(config, index)?.unwrap_or(!index.is_multiple_of(pattern));
+        let radius = config.or("sliding_window", config.size_or("local_attention", 128)? / 2)?;
+        let window =
+            if is_sliding { Window { before: radius, after: radius } } else { Window::ALL };
+        let attention_bias = config.or("attention_bias", false)?;
+        let mlp_bias = config.or("mlp_bias", false)?;
+
+        let mut layer = modules.under(format!("layers.{index}."));
+        let qkv = layer.fused("attn.Wqkv", &self.sizes.qkv_widths(), hidden, attention_bias);
+        let output = layer.linear("attn.Wo", hidden, hidden, attention_bias);
+        Ok(BlockSpec {
+            // The embeddings' own norm comes just before the first.
+            attention_norms: Norms {
+                input: (index > 0).then(|| self.norm(&mut layer, "attn_norm")),
+                ..Norms::default()
+            },
+            attention: AttentionSpec {
+                rope: Some(usize::from(is_sliding)),
+                ..self.sizes.attention(qkv, output, window)
+            },
+            mlp_norms: Norms::pre(self.norm(&mut layer, "mlp_norm")),
+            mlp: MlpSpec {
+                input: layer.fused("mlp.Wi", &[intermediate; 2], hidden, mlp_bias),
+                activation: Activation::read(config, "hidden_activation", Activation::Gelu)?,
+                output: layer.linear("mlp.Wo", intermediate, hidden, mlp_bias),
+            },
+        })
+    }
+
+    /// They all start alike.
+    fn heads(&self, modules: &mut Modules) -> Result<Vec<HeadSpec>> {
+        let config = self.config;
+        let Sizes { vocabulary, hidden, .. } = self.sizes;
+        let mut head = modules.optional();
+        let dense = head.linear("head.dense", hidden, hidden, config.or("classifier_bias", false)?);
+        let activation = Activation::read(config, "classifier_activation", Activation::Gelu)?;
+        let norm = self.norm(&mut head, "head.norm");
+        let classifier = head.classifier("classifier", hidden);
+        let lm_head = head.linear("decoder", hidden, vocabulary, config.or("decoder_bias", true)?);
+        modules.set_lm_head(lm_head, config.or("tie_word_embeddings", true)?);
+        let ending_in = |head, last| {
+            HeadSpec::new(
+                head,
+                vec![
+                    Stage::Linear(dense, activation),
+                    Stage::Norm(norm),
+                    Stage::Linear(last, Activation::Identity),
+                ],
+            )
+        };
+        let pooling = vec![config.or("classifier_pooling", Pooling::Cls)?];
+        Ok(vec![
+            HeadSpec { pooling, ..ending_in(Head::Sequence, classifier) },
+            ending_in(Head::Token, classifier),
+            ending_in(Head::Span, classifier),
+            ending_in(Head::Mask, lm_head),
+        ])
+    }
+}

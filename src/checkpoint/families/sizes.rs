@@ -1,0 +1,119 @@
+//! The sizes that every family has, under its own keys.
+
+use berth_core::error::Result;
+
+use crate::{
+    json_file::{JsonFile, MAX_SIZE},
+    modules::{ModuleId, Projection},
+    spec::{AttentionSpec, Window},
+};
+
+const MAX_LAYERS: usize = 4096;
+
+pub struct Sizes {
+    pub vocabulary: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub positions: usize,
+}
+
+pub struct SizeKeys {
+    pub hidden: &'static str,
+    pub intermediate: &'static str,
+    pub layers: &'static str,
+    pub heads: &'static str,
+    pub positions: &'static str,
+    /// Whether `num_key_value_heads` and `head_dim` mean anything to the family.
+    pub has_head_keys: bool,
+}
+
+impl SizeKeys {
+    pub const LLAMA: Self = Self {
+        hidden: "hidden_size",
+        intermediate: "intermediate_size",
+        layers: "num_hidden_layers",
+        heads: "num_attention_heads",
+        positions: "max_position_embeddings",
+        has_head_keys: true,
+    };
+    pub const BERT: Self = Self { has_head_keys: false, ..Self::LLAMA };
+}
+
+impl Sizes {
+    pub fn read(config: &JsonFile, keys: &SizeKeys) -> Result<Self> {
+        let hidden = config.size(keys.hidden)?;
+        let heads = config.size(keys.heads)?;
+        let layers = config.size(keys.layers)?;
+        let (kv_heads, head_size) = if keys.has_head_keys {
+            (
+                config.size_or("num_key_value_heads", heads)?,
+                config.size_or("head_dim", hidden / heads)?,
+            )
+        } else {
+            (heads, hidden / heads)
+        };
+        let fills_width = keys.has_head_keys || heads * head_size == hidden;
+        if !fills_width
+            || heads % kv_heads != 0
+            || heads * head_size > MAX_SIZE
+            || layers > MAX_LAYERS
+        {
+            return Err(config.refuse(format_args!(
+                "there cannot be {layers} layers of {heads} heads, with {kv_heads} for keys, in a width of {hidden}"
+            )));
+        }
+        Ok(Self {
+            vocabulary: config.size("vocab_size")?,
+            hidden,
+            intermediate: config.size(keys.intermediate)?,
+            layers,
+            heads,
+            kv_heads,
+            head_size,
+            positions: config.size(keys.positions)?,
+        })
+    }
+
+    /// Of the queries, the keys and the values.
+    pub fn qkv_widths(&self) -> [usize; 3] {
+        [self.heads, self.kv_heads, self.kv_heads].map(|heads| heads * self.head_size)
+    }
+
+    /// With the usual scale, and neither norms nor rotation.
+    pub fn attention(&self, qkv: Projection, output: ModuleId, window: Window) -> AttentionSpec {
+        let Self { heads, kv_heads, head_size, .. } = *self;
+        let scale = 1.0 / (head_size as f64).sqrt();
+        AttentionSpec {
+            qkv,
+            qk_norms: None,
+            rope: None,
+            heads,
+            kv_heads,
+            head_size,
+            scale,
+            window,
+            output,
+        }
+    }
+}
+
+/// Whether `layer_types` gives this layer a sliding window. `None` if it does not say.
+pub fn is_sliding(config: &JsonFile, layer: usize) -> Result<Option<bool>> {
+    match config.fields.get("layer_types").and_then(|types| types.get(layer)) {
+        None => Ok(None),
+        Some(kind) if kind == "sliding_attention" => Ok(Some(true)),
+        Some(kind) if kind == "full_attention" => Ok(Some(false)),
+        Some(other) => Err(config
+            .lack(format_args!("layer_types: {other} is not implemented for this architecture"))),
+    }
+}
+
+/// An absent `sliding_window` is 4096, and a null one is none.
+pub fn sliding_window(config: &JsonFile) -> Result<Window> {
+    let is_given = config.fields.contains_key("sliding_window");
+    Ok(Window::sliding(if is_given { config.get("sliding_window")? } else { Some(4096) }))
+}

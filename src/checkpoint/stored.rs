@@ -1,0 +1,166 @@
+//! Gives each of a checkpoint's tensors its module. One that the model's body has no use for is an error.
+
+use std::sync::Arc;
+
+use berth_core::{
+    error::{Error, Result, some_of},
+    tensor::{Datatype, HostTensor, Quantization},
+};
+
+use crate::{
+    formats::{self, StoredWeight},
+    json_file::JsonFile,
+    modules::{Module, ModuleId, Modules, Shape},
+    spec::ModelSpec,
+    unclaimed::{Saved, Unclaimed},
+    weights::Tensors,
+};
+
+/// Older checkpoints saved these, though they follow from the config, or served only to pretrain.
+const LEFT_OVER: [&str; 9] = [
+    ".attn.bias",
+    ".attn.masked_bias",
+    "rotary_emb.inv_freq",
+    "rotary_emb.cos_cached",
+    "rotary_emb.sin_cached",
+    "embeddings.position_ids",
+    "embeddings.token_type_ids",
+    "seq_relationship.weight",
+    "seq_relationship.bias",
+];
+/// Parts that are saved beside a model's layers, though text never passes through them.
+const UNUSED_PARTS: [&str; 4] = ["pooler", "mtp", "vision_tower", "mm_projector"];
+
+pub struct Parameters {
+    /// `None` when it is the embedding's own.
+    pub weight: Option<Arc<dyn StoredWeight>>,
+    pub bias: Option<HostTensor>,
+}
+
+/// A checkpoint's tensors, by module. They are mapped, and not yet read.
+pub struct Stored {
+    pub spec: Arc<ModelSpec>,
+    /// The transformers class that saved it.
+    pub class: String,
+    /// `None` for an optional module that it lacks.
+    pub parameters: Vec<Option<Parameters>>,
+    /// The half type that they were saved in.
+    pub half: Option<Datatype>,
+}
+
+impl Stored {
+    pub(crate) fn new(
+        mut spec: ModelSpec,
+        class: String,
+        config: &JsonFile,
+        tensors: Tensors,
+    ) -> Result<Self> {
+        let format = formats::of(config)?;
+        let modules = &mut spec.modules;
+        let mut tensors = Unclaimed::new(tensors, modules);
+        let embedding = format!("{}.weight", modules.all[modules.embedding].path);
+        let lm_head = format!("{}.weight", modules.all[modules.lm_head].path);
+        // A head that was saved with other values is its own, whatever the config says.
+        modules.is_tied &=
+            tensors.get(&lm_head).is_none_or(|head| Some(head) == tensors.get(&embedding));
+        if modules.is_tied {
+            tensors.by_name.remove(&lm_head);
+        }
+        let mut parameters = Vec::new();
+        for (id, module) in modules.all.iter_mut().enumerate() {
+            let is_tied = modules.is_tied && id == modules.lm_head;
+            let weight = tensors.get(&format!("{}.weight", module.path));
+            let bias = format!("{}.bias", module.path);
+            let needs_nothing = is_tied && !module.has_bias;
+            if module.is_optional
+                && weight.is_none()
+                && tensors.get(&bias).is_none()
+                && !needs_nothing
+            {
+                parameters.push(None);
+                continue;
+            }
+            if module.has_labels
+                && let Some(labels @ 1..) = weight.and_then(HostTensor::rows)
+            {
+                module.shape = Shape::linear(module.shape.sides().0, labels);
+            }
+            let outputs = module.shape.sides().1;
+            parameters.push(Some(Parameters {
+                weight: (!is_tied)
+                    .then(|| (format.take)(config, module, &mut tensors))
+                    .transpose()?,
+                bias: module
+                    .has_bias
+                    .then(|| tensors.take_floats(&bias, &[outputs]))
+                    .transpose()?,
+            }));
+        }
+        report_unused(&spec, &tensors)?;
+        let half = match config.get::<String>("dtype")?.or(config.get("torch_dtype")?).as_deref() {
+            Some("bfloat16") => Some(Datatype::Bf16),
+            Some("float16") => Some(Datatype::Fp16),
+            _ => None,
+        };
+        Ok(Self { spec: Arc::new(spec), class, parameters, half })
+    }
+
+    /// The module that decides how a weight is kept. A tied embedding is also multiplied by.
+    pub fn main_user(&self, id: ModuleId) -> &Module {
+        let Modules { all, embedding, lm_head, is_tied, .. } = &self.spec.modules;
+        let is_shared = id == *embedding && *is_tied && self.parameters[*lm_head].is_some();
+        &all[if is_shared { *lm_head } else { id }]
+    }
+
+    pub fn quantize(&mut self, quantization: Quantization) {
+        for id in 0..self.parameters.len() {
+            // An encoder's heads are small, and their errors would reach the scores undamped.
+            if let Module { shape: Shape::Linear { .. }, is_optional: false, .. } =
+                self.main_user(id)
+                && let Some(Parameters { weight: Some(weight), .. }) = &mut self.parameters[id]
+            {
+                *weight = formats::quantized(weight.clone(), quantization);
+            }
+        }
+    }
+}
+
+/// What lies outside the body, such as another task's head, changes no answer, and gets a warning.
+fn report_unused(spec: &ModelSpec, tensors: &Unclaimed) -> Result<()> {
+    let mut within = Vec::new();
+    let mut outside = Vec::new();
+    for (name, saved) in &tensors.by_name {
+        let is_zero_bias =
+            name.ends_with(".bias") && saved.tensor.data().iter().all(|&byte| byte == 0);
+        if !is_zero_bias && !LEFT_OVER.iter().any(|ending| name.ends_with(ending)) {
+            if is_in_body(spec, saved) { &mut within } else { &mut outside }.push(&saved.name);
+        }
+    }
+    if !within.is_empty() {
+        let cause = format!("its config does not use these tensors: {}", some_of(&within));
+        return Err(Error::bad_file(&tensors.path, cause).advise(
+            "serve them with the config.json that they were trained with, or remove them",
+        ));
+    }
+    if !outside.is_empty() {
+        let path = tensors.path.display();
+        tracing::warn!("{path} has tensors that its config does not use: {}", some_of(&outside));
+    }
+    Ok(())
+}
+
+fn is_in_body(spec: &ModelSpec, Saved { name, .. }: &Saved) -> bool {
+    let modules = &spec.modules;
+    let inner = modules.strip_prefix(name);
+    let path = inner.unwrap_or(name);
+    let part = path.split('.').next().unwrap_or_default();
+    // A config may ask for fewer layers than were saved.
+    let layer = path.split('.').find_map(|step| step.parse::<usize>().ok());
+    if UNUSED_PARTS.contains(&part) || layer.is_some_and(|layer| layer >= spec.blocks.len()) {
+        return false;
+    }
+    let mut required = modules.all.iter().filter(|module| !module.is_optional);
+    inner.is_some()
+        || required.any(|module| module.path.split('.').next() == Some(part))
+        || path.rsplit_once('.').is_some_and(|(module, _)| modules.find(module).is_some())
+}

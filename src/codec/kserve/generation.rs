@@ -1,0 +1,136 @@
+//! Generation in the Open Inference Protocol: `generate`, `generate_stream`, and `infer` with a
+//! BYTES input.
+
+use berth_core::{
+    error::{Error, Result},
+    generation::{Completion, Options, Prompt, Token},
+    tensor::Named,
+};
+use serde_json::{Value, json};
+
+use super::strings::Strings;
+use crate::{
+    Fields, Heading,
+    generation::{Decoded, Prompts, Reply, finish_reason, options},
+};
+
+pub const INPUT: &str = "text_input";
+pub const OUTPUT: &str = "text_output";
+
+fn read_options(fields: &mut Fields) -> Result<Options> {
+    fields.open("parameters")?;
+    fields.open("sampling_parameters")?;
+    // Triton's clients send it; here the route decides.
+    fields.flag("stream")?;
+    let mut options = options::read(fields)?;
+    options.dialect_defaults.max_tokens = Some(20);
+    options.dialect_defaults.sample = Some(options::shapes_sampling(&options.asked));
+    Ok(options)
+}
+
+/// The caller's id goes to `note_id` as soon as it is known.
+pub fn generate(body: &[u8], is_streamed: bool, note_id: impl FnOnce(String)) -> Result<Decoded> {
+    let mut fields = Fields::parse(body)?;
+    if let Some(id) = fields.take("id")? {
+        note_id(id);
+    }
+    let prompts = vec![Prompt::Text(fields.required(INPUT)?)];
+    let mut options = read_options(&mut fields)?;
+    if options.n > 1 {
+        return Err(Error::bad_input("generate gives one answer; for n of them, use infer"));
+    }
+    let has_details = fields.flag("details")?;
+    options.logprobs = has_details.then_some(0);
+    Ok((
+        Prompts { is_streamed, ..Prompts::new(prompts, options, fields)? },
+        Box::new(Generated { has_details }),
+    ))
+}
+
+struct Generated {
+    has_details: bool,
+}
+
+fn token(token: &Token) -> Value {
+    json!({"id": token.id, "text": token.text(), "logprob": token.logprob, "special": token.is_special})
+}
+
+impl Reply for Generated {
+    fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Value {
+        let mut reply = heading.envelope();
+        for completion in completions {
+            if self.has_details {
+                let logprobs: Value = completion.tokens.iter().map(token).collect();
+                reply["details"] =
+                    json!({"finish_reason": finish_reason(&completion), "logprobs": logprobs});
+            }
+            reply[OUTPUT] = completion.text.into();
+        }
+        reply
+    }
+
+    fn piece(
+        &self,
+        heading: &Heading,
+        _: usize,
+        completion: &Completion,
+        text: String,
+    ) -> Vec<Value> {
+        if text.is_empty() && !self.has_details && completion.finish.is_none() {
+            return Vec::new();
+        }
+        let mut event = heading.envelope();
+        event[OUTPUT] = text.into();
+        if let Some(last) = completion.tokens.last() {
+            event["details"] =
+                json!({"finish_reason": finish_reason(completion), "token": token(last)});
+        }
+        vec![event]
+    }
+}
+
+/// Also returns the shape of the output.
+pub fn infer(inputs: Vec<Strings>, mut fields: Fields) -> Result<(Prompts, Vec<usize>)> {
+    let Ok::<[_; 1], _>([input]) = inputs.try_into() else {
+        return Err(Error::bad_input(format!("this model takes one BYTES input, {INPUT}")));
+    };
+    let prompts = input.texts()?.into_iter().map(Prompt::Text).collect();
+    let options = read_options(&mut fields)?;
+    let mut shape = input.shape;
+    shape.extend((options.n > 1).then_some(options.n));
+    Ok((Prompts::new(prompts, options, fields)?, shape))
+}
+
+pub fn outputs(shape: Vec<usize>, completions: Vec<Completion>) -> Vec<Named> {
+    let elements = completions.into_iter().map(|completion| completion.text.into()).collect();
+    vec![Strings { name: OUTPUT.into(), shape, elements }.into()]
+}
+
+/// KServe v1, whose instances are prompts.
+pub fn predict(body: &[u8]) -> Result<Decoded> {
+    let mut fields = Fields::parse(body)?;
+    let texts: Vec<String> = [fields.list("instances")?, fields.list("inputs")?].concat();
+    if texts.is_empty() {
+        return Err(Error::bad_input("instances is missing or empty"));
+    }
+    let options = read_options(&mut fields)?;
+    let reply = Box::new(Predicted { n: options.n });
+    Ok((Prompts::new(texts.into_iter().map(Prompt::Text).collect(), options, fields)?, reply))
+}
+
+struct Predicted {
+    n: usize,
+}
+
+impl Reply for Predicted {
+    fn whole(&self, _: &Heading, completions: Vec<Completion>) -> Value {
+        let texts: Vec<String> =
+            completions.into_iter().map(|completion| completion.text).collect();
+        let predictions: Value = if self.n == 1 {
+            texts.into()
+        } else {
+            texts.chunks(self.n).map(Value::from).collect()
+        };
+        json!({"predictions": predictions})
+    }
+}

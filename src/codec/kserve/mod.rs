@@ -1,0 +1,8 @@
+//! KServe's protocols: v1, and v2, which is the Open Inference Protocol.
+
+pub mod generation;
+pub mod grpc_cost;
+pub mod strings;
+pub mod tasks;
+pub mod v2;
+pub mod workflow;

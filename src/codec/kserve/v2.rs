@@ -1,0 +1,321 @@
+//! Open Inference Protocol bodies over REST, with the binary tensor extension.
+
+use std::{collections::BTreeMap, sync::Once};
+
+use berth_core::{
+    error::{Error, Place, Result, listed, quoted},
+    infer::{Form, Input, Request, Values},
+    tensor::{Content, Datatype, HostTensor, Named, TensorSpec, element_count},
+    text,
+};
+use bytes::Bytes;
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+
+use crate::{
+    Encoded, Fields, Heading, array,
+    json::{MAX_INPUTS, parse},
+    numbers::Numbers,
+    write::Writer,
+};
+
+#[derive(Deserialize)]
+struct Body<'a> {
+    id: Option<String>,
+    #[serde(borrow)]
+    parameters: Option<Parameters<'a>>,
+    #[serde(borrow)]
+    inputs: Vec<BodyInput<'a>>,
+    #[serde(borrow)]
+    outputs: Option<Vec<BodyOutput<'a>>>,
+}
+
+#[derive(Deserialize)]
+struct BodyInput<'a> {
+    name: String,
+    shape: Vec<i64>,
+    datatype: String,
+    #[serde(borrow)]
+    parameters: Option<Parameters<'a>>,
+    #[serde(borrow)]
+    data: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct BodyOutput<'a> {
+    name: String,
+    #[serde(borrow)]
+    parameters: Option<Parameters<'a>>,
+}
+
+#[derive(Deserialize, Default)]
+struct Parameters<'a>(#[serde(borrow)] BTreeMap<String, &'a RawValue>);
+
+impl<'a> Parameters<'a> {
+    fn take<T: Deserialize<'a>>(&mut self, name: &str) -> Result<Option<T>> {
+        let value = self.0.remove(name).map(|value| parse::<Option<T>>(value.get()));
+        Ok(value
+            .transpose()
+            .map_err(|error| error.at(Place::Named(format!("parameter {name}"))))?
+            .flatten())
+    }
+
+    fn finish(self) -> Result<()> {
+        pass_over(self.0.keys())
+    }
+}
+
+/// Refuses parameters that would have changed the answer, and warns of the others once.
+pub fn pass_over<'a>(names: impl Iterator<Item = &'a String>) -> Result<()> {
+    static WARNING: Once = Once::new();
+    for name in names {
+        if ["classification", "sequence_id", "shared_memory_region"].contains(&name.as_str()) {
+            return Err(Error::bad_input(format!("the parameter {name} is not supported")));
+        }
+        WARNING.call_once(|| {
+            tracing::warn!(
+                parameter = quoted(name),
+                "v2 parameters that berth does not know have no effect"
+            )
+        });
+    }
+    Ok(())
+}
+
+pub struct TensorRequest {
+    pub request: Request,
+    pub adapter: Option<String>,
+    pub wanted: Wanted,
+}
+
+/// Which outputs the caller asked for, and whether in binary.
+pub struct Wanted {
+    /// Empty for all of them.
+    outputs: Vec<(String, bool)>,
+    binary: bool,
+}
+
+impl Wanted {
+    pub fn all(binary: bool) -> Self {
+        Self { outputs: Vec::new(), binary }
+    }
+
+    pub(crate) fn take(fields: &mut Fields) -> Result<Self> {
+        let mut wanted = Self::all(fields.flag("binary_data_output")?);
+        for output in fields.take::<Vec<Value>>("outputs")?.unwrap_or_default() {
+            let name = output["name"].as_str().unwrap_or_default();
+
+            wanted.add(name.to_owned(), output["parameters"]["binary_data"].as_bool())?;
+        }
+        Ok(wanted)
+    }
+
+    /// For a model whose only output is known before it has run.
+    pub fn check_sole(&self, sole: &str) -> Result<()> {
+        let other = self.outputs.iter().find(|(name, _)| name != sole);
+        other.map_or(Ok(()), |(name, _)| Err(no_output(name, [sole])))
+    }
+
+    /// Each with whether it is wanted in binary.
+    pub fn choose<'a>(&self, all: &'a [Named]) -> Result<Vec<(&'a Named, bool)>> {
+        if self.outputs.is_empty() {
+            return Ok(all.iter().map(|output| (output, self.binary)).collect());
+        }
+        let find = |(name, binary): &(String, bool)| {
+            let output = all.iter().find(|known| known.name == *name);
+            Ok((
+                output.ok_or_else(|| no_output(name, all.iter().map(|known| &known.name[..])))?,
+                *binary,
+            ))
+        };
+        self.outputs.iter().map(find).collect()
+    }
+
+    pub fn add(&mut self, name: String, is_binary: Option<bool>) -> Result<()> {
+        check_counts(0, self.outputs.len() + 1)?;
+        if self.outputs.iter().any(|(earlier, _)| *earlier == name) {
+            return Err(Error::bad_input(format!("output {} is asked for twice", quoted(&name))));
+        }
+        self.outputs.push((name, is_binary.unwrap_or(self.binary)));
+        Ok(())
+    }
+}
+
+fn no_output<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
+    Error::bad_input(format!(
+        "there is no output {}; the model has {}",
+        quoted(name),
+        listed(known)
+    ))
+}
+
+/// `json_length` is the `Inference-Header-Content-Length` header. The caller's id goes to
+/// `note_id` as soon as it is known, so that it can be logged with any later error.
+pub fn decode(
+    body: &Bytes,
+    json_length: Option<usize>,
+    note_id: impl FnOnce(String),
+) -> Result<TensorRequest> {
+    let (json, mut binary) = split(body, json_length)?;
+    let json = text::decode(&json)?;
+    let Body { id, parameters, inputs, outputs } = parse(&json)?;
+    if let Some(id) = id {
+        note_id(id);
+    }
+    let outputs = outputs.unwrap_or_default();
+    check_counts(inputs.len(), outputs.len())?;
+
+    let mut parameters = parameters.unwrap_or_default();
+    let adapter = parameters.take::<String>("adapter")?.filter(|name| !name.is_empty());
+    let mut wanted = Wanted::all(parameters.take("binary_data_output")?.unwrap_or(false));
+    parameters.finish()?;
+    for BodyOutput { name, parameters } in outputs {
+        let mut parameters = parameters.unwrap_or_default();
+        wanted.add(name, parameters.take("binary_data")?)?;
+        parameters.finish()?;
+    }
+
+    let read = |mut input: BodyInput<'_>| match read_tensor(&mut input, &mut binary) {
+        Ok(tensor) => Ok(Input { name: input.name, values: Values::typed(tensor) }),
+        Err(error) => Err(error.at(Place::Input(input.name.to_owned()))),
+    };
+    let inputs = inputs.into_iter().map(read).collect::<Result<_>>()?;
+    check_nothing_follows(&binary)?;
+    Ok(TensorRequest { request: Request { inputs, form: Form::Shaped }, adapter, wanted })
+}
+
+pub fn check_counts(inputs: usize, outputs: usize) -> Result<()> {
+    let too_many = || {
+        Error::bad_input(format!("a request names at most {MAX_INPUTS} inputs and as many outputs"))
+    };
+    (inputs.max(outputs) <= MAX_INPUTS).then_some(()).ok_or_else(too_many)
+}
+
+/// The JSON, and the binary tensors after it.
+pub(crate) fn split(body: &Bytes, json_length: Option<usize>) -> Result<(Bytes, Bytes)> {
+    let (json_length, length) = (json_length.unwrap_or(body.len()), body.len());
+    if json_length > length {
+        return Err(Error::bad_input(format!(
+            "Inference-Header-Content-Length is {json_length}, but the body has {length} bytes"
+        )));
+    }
+    Ok((body.slice(..json_length), body.slice(json_length..)))
+}
+
+pub(crate) fn check_nothing_follows(binary: &Bytes) -> Result<()> {
+    match binary.len() {
+        0 => Ok(()),
+        left => Err(Error::bad_input(format!("{left} bytes follow the last binary input"))),
+    }
+}
+
+pub fn shape_of(sizes: &[i64]) -> Result<Vec<usize>> {
+    let shape: Result<_, _> = sizes.iter().map(|&size| size.try_into()).collect();
+    shape.map_err(|_| Error::bad_input("its shape has a negative size; give the real one"))
+}
+
+fn read_tensor(input: &mut BodyInput<'_>, binary: &mut Bytes) -> Result<HostTensor> {
+    let datatype: Datatype = input.datatype.parse()?;
+    let shape = shape_of(&input.shape)?;
+    let count = element_count(&shape)?;
+    let mut parameters = input.parameters.take().unwrap_or_default();
+    let binary_size = parameters.take::<usize>("binary_data_size")?;
+    parameters.finish()?;
+    match (input.data, binary_size) {
+        (Some(data), None) => {
+            let mut numbers = Numbers::new(Some(datatype));
+            let nesting = array::read_all(data.get(), &mut numbers)?;
+            if numbers.len() != count {
+                return Err(Error::bad_input(format!(
+                    "shape {shape:?} holds {count} values, but data has {}",
+                    numbers.len()
+                )));
+            }
+            if nesting.len() == shape.len() && nesting != shape {
+                return Err(Error::bad_input(format!(
+                    "its shape is {shape:?}, but data is nested as {nesting:?}"
+                )));
+            }
+            Ok(numbers.finish(shape)?.tensor)
+        }
+        (None, Some(size)) if size <= binary.len() => {
+            HostTensor::new(datatype, shape, binary.split_to(size))
+        }
+        (None, Some(size)) => Err(Error::bad_input(format!(
+            "binary_data_size is {size}, but {} bytes are left after the JSON that Inference-Header-Content-Length measures",
+            binary.len()
+        ))),
+        _ => Err(Error::bad_input(
+            "it needs either data or the parameter binary_data_size, and not both",
+        )),
+    }
+}
+
+/// A body with no JSON at all: one row of the model's only input.
+pub fn decode_raw(body: Bytes, inputs: &[TensorSpec]) -> Result<TensorRequest> {
+    let needs = "a raw binary request needs a model with one known input (see --inputs), whose rows have at most one axis of unknown size";
+    let [TensorSpec { name, datatype, shape }] = inputs else {
+        return Err(Error::bad_input(needs));
+    };
+    let mut shape = shape.clone();
+    if let [rows @ -1, _, ..] = &mut shape[..] {
+        *rows = 1;
+    }
+    if shape.iter().filter(|&&size| size < 0).count() > 1 {
+        return Err(Error::bad_input(needs));
+    }
+    let known: usize = shape.iter().map(|size| size.unsigned_abs() as usize).product();
+    let unknown = body.len() / (known * datatype.size()).max(1);
+    let shape = shape.into_iter().map(|size| size.try_into().unwrap_or(unknown)).collect();
+    let values = Values::typed(HostTensor::new(*datatype, shape, body)?);
+    let request =
+        Request { inputs: vec![Input { name: name.clone(), values }], form: Form::Shaped };
+    Ok(TensorRequest { request, adapter: None, wanted: Wanted::all(true) })
+}
+
+/// Also returns the length of the JSON, if binary tensors follow it.
+pub fn encode(
+    heading: &Heading,
+    all: &[Named],
+    wanted: &Wanted,
+) -> Result<(Encoded, Option<usize>)> {
+    let outputs = wanted.choose(all)?;
+    let mut writer = Writer::default();
+    let mut raw = Vec::new();
+    writer.text(r#"{"model_name":"#);
+    writer.string(&heading.model);
+    if let Some(version) = &heading.version {
+        writer.text(r#","model_version":"#);
+        writer.string(version);
+    }
+    writer.text(r#","id":"#);
+    writer.string(&heading.id);
+    writer.text(r#","outputs":"#);
+    writer.array(outputs, |writer, (Named { name, content }, binary)| {
+        writer.text(r#"{"name":"#);
+        writer.string(name);
+        writer.text(&format!(r#","datatype":"{}","shape":"#, content.datatype_name()));
+        writer.json(content.shape());
+        if binary {
+            writer.text(&format!(
+                r#","parameters":{{"binary_data_size":{}}}"#,
+                raw.push_mut(content.to_raw()).len()
+            ));
+        } else {
+            writer.text(r#","data":"#);
+            match content {
+                Content::Numbers(tensor) => writer.flat(tensor),
+                Content::Strings { elements, .. } => writer.array(elements, |writer, element| {
+                    writer.string(&String::from_utf8_lossy(element))
+                }),
+            }
+        }
+        writer.text("}");
+    });
+    writer.text("}");
+
+    let Encoded { mut body, non_finite } = writer.finish();
+    let json_length = (!raw.is_empty()).then_some(body.len());
+    raw.iter().for_each(|part| body.extend_from_slice(part));
+    Ok((Encoded { body, non_finite }, json_length))
+}

@@ -1,0 +1,245 @@
+//! OpenAI's completions and chat completions.
+
+use berth_core::{
+    error::{Error, Result},
+    generation::{Completion, Finish, Options, Prompt, Token},
+};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    Fields, Heading,
+    generation::{
+        Decoded, Prompts, Reply,
+        options::{self, MAX_TOP_LOGPROBS},
+    },
+};
+
+/// What stands for minus infinity, which JSON lacks.
+const LEAST_LOGPROB: f32 = -9999.0;
+
+struct Answers {
+    is_chat: bool,
+    n: usize,
+    /// The prompts, if each answer starts with its own.
+    echoed: Vec<Prompt>,
+    has_logprobs: bool,
+    spells_ids: bool,
+    streams_usage: bool,
+}
+
+pub fn completion(mut fields: Fields) -> Result<Decoded> {
+    fields.open("parameters")?;
+    let prompts = read_prompts(fields.required("prompt")?)?;
+    let mut options = options::read(&mut fields)?;
+    options.dialect_defaults.max_tokens = Some(16);
+    options.logprobs = fields.count(&["logprobs"], 0, MAX_TOP_LOGPROBS)?;
+    let echoed = if fields.flag("echo")? { prompts.clone() } else { Vec::new() };
+    options.scores_prompt = !echoed.is_empty() && options.logprobs.is_some();
+    exchange(fields, prompts, options, echoed)
+}
+
+pub fn chat(mut fields: Fields) -> Result<Decoded> {
+    fields.open("parameters")?;
+    let chat = options::read_chat(fields.required("messages")?, &mut fields)?;
+    let mut options = options::read(&mut fields)?;
+    let top_logprobs = fields.count(&["top_logprobs"], 0, MAX_TOP_LOGPROBS)?;
+    options.logprobs = if fields.flag("logprobs")? {
+        top_logprobs.or(Some(0))
+    } else {
+        top_logprobs.filter(|&count| count > 0)
+    };
+    exchange(fields, vec![Prompt::Chat(chat)], options, Vec::new())
+}
+
+fn exchange(
+    mut fields: Fields,
+    prompts: Vec<Prompt>,
+    mut options: Options,
+    echoed: Vec<Prompt>,
+) -> Result<Decoded> {
+    options.asked.sample.get_or_insert(true);
+    options.uses_checkpoint_defaults = true;
+    fields.open("stream_options")?;
+    let reply = Box::new(Answers {
+        is_chat: matches!(prompts[..], [Prompt::Chat(_)]),
+        n: options.n,
+        echoed,
+        has_logprobs: options.logprobs.is_some(),
+        spells_ids: fields.flag("return_tokens_as_token_ids")?,
+        streams_usage: fields.flag("include_usage")?,
+    });
+    let model = fields.take("model")?;
+    let is_streamed = fields.flag("stream")?;
+    Ok((Prompts { model, is_streamed, ..Prompts::new(prompts, options, fields)? }, reply))
+}
+
+fn read_prompts(prompt: Value) -> Result<Vec<Prompt>> {
+    let one = |prompt: Value| match prompt {
+        Value::String(text) => Some(Prompt::Text(text)),
+        ids => serde_json::from_value(ids).ok().map(Prompt::Tokens),
+    };
+    let prompts = match prompt {
+        Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => {
+            items.into_iter().map(one).collect()
+        }
+        prompt => one(prompt).map(|prompt| vec![prompt]),
+    };
+    prompts.ok_or_else(|| {
+        Error::bad_input("prompt is a string, a list of token ids, or a list of either")
+    })
+}
+
+impl Answers {
+    fn envelope(&self, heading: &Heading, is_chunk: bool, choices: Vec<Value>) -> Value {
+        let (prefix, object) = match (self.is_chat, is_chunk) {
+            (true, true) => ("chatcmpl", "chat.completion.chunk"),
+            (true, false) => ("chatcmpl", "chat.completion"),
+            (false, _) => ("cmpl", "text_completion"),
+        };
+        let Heading { id, model, created, .. } = heading;
+        json!({"id": format!("{prefix}-{id}"), "object": object, "created": created, "model": model, "choices": choices})
+    }
+
+    fn usage(&self, completions: &[Completion]) -> Value {
+        let firsts = || completions.iter().step_by(self.n);
+        let prompt: usize = firsts().map(|first| first.prompt_tokens).sum();
+        let cached: usize = firsts().map(|first| first.cached_tokens).sum();
+        let generated: usize =
+            completions.iter().map(|completion| completion.generated_tokens).sum();
+        json!({
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        })
+    }
+
+    fn echo<'a>(&'a self, index: usize, completion: &'a Completion) -> &'a str {
+        match self.echoed.get(index / self.n) {
+            Some(Prompt::Text(text)) => text,
+            Some(_) => &completion.decoded_prompt,
+            None => "",
+        }
+    }
+
+    /// The tokens are the scored prompt's and then the generated ones, from `first` on.
+    fn choice(
+        &self,
+        index: usize,
+        completion: &Completion,
+        (key, content): (&str, Value),
+        first: usize,
+    ) -> Value {
+        let finish = completion
+            .finish
+            .map(|finish| if finish == Finish::Length { "length" } else { "stop" });
+        let tokens = completion.scored_prompt.iter().chain(&completion.tokens);
+        let logprobs = match (self.has_logprobs, self.is_chat) {
+            (false, _) => Value::Null,
+            (true, true) => {
+                json!({"content": tokens.skip(first).map(|token| self.chat_token(token, true)).collect::<Value>()})
+            }
+            (true, false) => {
+                let start = tokens.clone().take(first).map(characters_begun).sum();
+                self.completion_tokens(&tokens.skip(first).collect::<Vec<_>>(), start)
+            }
+        };
+        json!({"index": index, key: content, "logprobs": logprobs, "finish_reason": finish})
+    }
+
+    fn spelling(&self, token: &Token) -> String {
+        match str::from_utf8(&token.bytes) {
+            _ if self.spells_ids => format!("token_id:{}", token.id),
+            Ok(text) => text.to_owned(),
+            Err(_) => format!("bytes:{}", token.bytes.escape_ascii()),
+        }
+    }
+
+    fn chat_token(&self, token: &Token, with_top_logprobs: bool) -> Value {
+        let mut entry =
+            json!({"token": self.spelling(token), "logprob": logprob(token), "bytes": token.bytes});
+        if with_top_logprobs {
+            entry["top_logprobs"] =
+                token.top_logprobs.iter().map(|rival| self.chat_token(rival, false)).collect();
+        }
+        entry
+    }
+
+    fn completion_tokens(&self, tokens: &[&Token], mut offset: usize) -> Value {
+        let top_logprobs = |token: &Token| {
+            let mut by_text = Map::new();
+            for rival in token.top_logprobs.iter().chain([token]) {
+                by_text.entry(self.spelling(rival)).or_insert(json!(logprob(rival)));
+            }
+            token.logprob.map(|_| by_text)
+        };
+        let mut advance = |token: &Token| {
+            let next = offset + characters_begun(token);
+            std::mem::replace(&mut offset, next)
+        };
+        json!({
+            "tokens": tokens.iter().map(|token| self.spelling(token)).collect::<Value>(),
+            "token_logprobs": tokens.iter().map(|token| logprob(token)).collect::<Value>(),
+            "top_logprobs": tokens.iter().map(|token| top_logprobs(token)).collect::<Value>(),
+            "text_offset": tokens.iter().map(|token| advance(token)).collect::<Value>(),
+        })
+    }
+}
+
+fn characters_begun(token: &Token) -> usize {
+    token.bytes.iter().filter(|&&byte| !token.is_special && byte & 0xc0 != 0x80).count()
+}
+
+fn logprob(token: &Token) -> Option<f32> {
+    token.logprob.map(|logprob| logprob.max(LEAST_LOGPROB))
+}
+
+impl Reply for Answers {
+    fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Value {
+        let choices = completions.iter().enumerate().map(|(index, completion)| {
+            let content = match self.is_chat {
+                true => ("message", json!({"role": "assistant", "content": completion.text})),
+                false => ("text", [self.echo(index, completion), &completion.text].concat().into()),
+            };
+            self.choice(index, completion, content, 0)
+        });
+        let mut reply = self.envelope(heading, false, choices.collect());
+        reply["usage"] = self.usage(&completions);
+        reply
+    }
+
+    fn piece(
+        &self,
+        heading: &Heading,
+        index: usize,
+        completion: &Completion,
+        text: String,
+    ) -> Vec<Value> {
+        let is_first = completion.generated_tokens == 1;
+        if text.is_empty() && !is_first && !self.has_logprobs && completion.finish.is_none() {
+            return Vec::new();
+        }
+        let content = match (self.is_chat, is_first) {
+            (true, true) => ("delta", json!({"role": "assistant", "content": text})),
+            (true, false) => ("delta", json!({"content": text})),
+            (false, true) => ("text", [self.echo(index, completion), &text].concat().into()),
+            (false, false) => ("text", text.into()),
+        };
+        let first = if is_first {
+            0
+        } else {
+            completion.scored_prompt.len() + completion.generated_tokens - 1
+        };
+        vec![self.envelope(heading, true, vec![self.choice(index, completion, content, first)])]
+    }
+
+    fn last_piece(&self, heading: &Heading, completions: &[Completion]) -> Option<Value> {
+        let mut chunk = self.streams_usage.then(|| self.envelope(heading, true, Vec::new()))?;
+        chunk["usage"] = self.usage(completions);
+        Some(chunk)
+    }
+
+    fn says_done(&self) -> bool {
+        true
+    }
+}

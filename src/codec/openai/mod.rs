@@ -1,0 +1,4 @@
+//! OpenAI's API, with vLLM's additions.
+
+pub mod generation;
+pub mod tasks;

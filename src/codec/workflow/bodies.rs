@@ -1,0 +1,76 @@
+//! What travels along an edge, as the body of a reply or of a request to a Python handler.
+
+use berth_core::{
+    error::{Error, Kind, Result},
+    format::Format,
+};
+use bytes::Bytes;
+
+use super::datum::Datum;
+use crate::{Encoded, Framing, csv, media::Accept, write::Writer};
+
+impl Datum {
+    /// As JSON.
+    pub fn encode(&self) -> Result<Encoded> {
+        let mut writer = Writer::default();
+        self.write(&mut writer)?;
+        Ok(writer.finish())
+    }
+
+    fn write(&self, writer: &mut Writer) -> Result<()> {
+        let mut outcome = Ok(());
+        let write_item = |writer: &mut Writer, item: &Self| {
+            if outcome.is_ok() {
+                outcome = item.write(writer);
+            }
+        };
+        match self {
+            Self::Json(value, _) => writer.json(&**value),
+            Self::Tensor(values) => writer.nested(values.exact(), 0),
+            Self::Array(array) => writer.nested(array, 0),
+            Self::List(items) => writer.array(items, write_item),
+            Self::Map(entries) => writer.object(entries, write_item),
+            Self::File(..) | Self::Skipped => writer.json(self.to_json()?),
+        }
+        outcome
+    }
+
+    /// A content type and a body. A file goes as it is, and all else as JSON unless another type is
+    /// `chosen`.
+    pub fn to_body(&self, chosen: Option<String>) -> Result<(String, Bytes)> {
+        if let Self::File(content_type, body) = self {
+            return Ok((chosen.unwrap_or(content_type.clone()), body.clone()));
+        }
+        let content_type = chosen.unwrap_or(Format::Json.media_type().into());
+        let body = match Format::from_media_type(&content_type) {
+            Some(Format::Json | Format::JsonLines) => self.encode()?.body,
+            Some(format) => {
+                let response =
+                    self.to_response().ok().filter(|response| crate::can_encode(format, response));
+                let unfit = || {
+                    Error::new(
+                        Kind::NotAcceptable,
+                        format!("this cannot be sent as {content_type}"),
+                    )
+                };
+                crate::encode(format, &response.ok_or_else(unfit)?, Framing::default())?.body
+            }
+            None => self.to_text()?.into_bytes(),
+        };
+        Ok((content_type, body.into()))
+    }
+
+    /// In a type that the caller takes. In CSV, an answer that is not numbers is one cell.
+    pub fn to_reply(&self, accept: &Accept) -> Result<(String, Bytes)> {
+        if let Self::File(..) = self {
+            return self.to_body(None);
+        }
+        let (format, _) = accept.choose(Format::Json, |_| true)?;
+        match self.to_body(Some(format.media_type().into())) {
+            Err(_) if format == Format::Csv => {
+                Ok((format.media_type().into(), csv::as_line(&self.to_text()?).into()))
+            }
+            body => body,
+        }
+    }
+}

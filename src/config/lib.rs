@@ -1,0 +1,220 @@
+//! Flags, variables and `berth.toml` become typed settings.
+
+mod devices;
+mod djl;
+mod flags;
+mod images;
+mod layers;
+mod model_file;
+mod python;
+mod records;
+mod reference;
+mod table;
+mod text_models;
+pub mod torchserve;
+mod values;
+mod variables;
+
+use std::{path::PathBuf, time::Duration};
+
+use berth_core::{
+    device::DeviceId,
+    error::Result,
+    format::{Format, RecordSettings},
+    image::ImageSettings,
+    kind::ModelKind,
+    tensor::TensorSpec,
+    units::{Limit, Size},
+};
+pub use devices::Degree;
+pub use djl::{PROPERTIES_FILE, Properties};
+pub use flags::{Command, parse_arguments};
+pub use layers::Layers;
+pub use model_file::{MODEL_FILE, read_graph, read_weights};
+pub use records::TransformSettings;
+pub use text_models::{AdapterSettings, TextSettings};
+pub use values::{Batching, LogFormat, signature};
+pub use variables::{Platform, Variables};
+
+/// The settings of the process.
+pub struct Settings {
+    pub model_dir: Option<String>,
+    pub model_name: Option<String>,
+    pub default_model: Option<String>,
+    pub example_if_empty: bool,
+    pub multi_model: bool,
+    pub host: String,
+    pub http_port: u16,
+    pub grpc_port: Option<u16>,
+    pub max_request_size: Limit<Size>,
+    pub request_memory: Option<Size>,
+    pub max_connections: Limit<usize>,
+    pub stall_timeout: Duration,
+    pub default_accept: Option<Format>,
+    pub shutdown_delay: Duration,
+    pub shutdown_timeout: Duration,
+    pub require_gpu: bool,
+    pub threads: usize,
+    pub cpu_lanes: Option<usize>,
+    pub memory_limit: Option<Size>,
+    pub enable_management: bool,
+    pub allowed_sources: Vec<String>,
+    pub cache_dir: Option<PathBuf>,
+    pub cache_size: Size,
+    pub api_key: Option<String>,
+    pub python: String,
+    pub trusts_remote_code: bool,
+    /// For where no model's own `berth.toml` can be read yet.
+    pub usual: ModelSettings,
+    pub platform: Platform,
+    pub layers: Layers,
+}
+
+/// The settings that a model's `berth.toml` can also give.
+#[derive(Clone)]
+pub struct ModelSettings {
+    /// That of the model that they were read for.
+    pub kind: ModelKind,
+    pub batching: Batching,
+    pub max_batch_size: usize,
+    pub max_batch_requests: Option<usize>,
+    pub max_batch_delay: Duration,
+    pub max_queue: Limit<usize>,
+    pub request_timeout: Limit<Duration>,
+    pub load_timeout: Limit<Duration>,
+    pub inputs: Option<Vec<TensorSpec>>,
+    pub sample: Option<String>,
+    pub csv_header: Option<Vec<String>>,
+    /// Empty for the usual ones.
+    pub devices: Vec<DeviceId>,
+    pub tensor_parallel: Degree,
+    pub records: RecordSettings,
+    pub text: TextSettings,
+    pub python: python::PythonSettings,
+    pub images: ImageSettings,
+    pub max_image_pixels: Limit<usize>,
+    pub adapters: AdapterSettings,
+    pub layers: Layers,
+}
+
+/// A setting from another server's file, which beats `berth.toml`.
+#[derive(Clone)]
+pub struct Given {
+    pub name: &'static str,
+    pub value: String,
+    pub origin: String,
+}
+
+/// Read ahead of the other settings, so that their errors are logged in the right form.
+pub struct LogSettings {
+    pub format: Option<LogFormat>,
+    pub level: tracing::Level,
+}
+
+impl LogSettings {
+    pub fn read(layers: &Layers) -> Result<Self> {
+        Ok(Self {
+            format: layers.optional("log-format", values::log_format)?,
+            level: layers.required("log-level", values::log_level)?,
+        })
+    }
+}
+
+impl Settings {
+    pub fn read(layers: Layers, platform: Platform) -> Result<Self> {
+        Ok(Self {
+            model_dir: layers.optional("model-dir", values::text)?,
+            model_name: layers.optional("model-name", values::model_name)?,
+            default_model: layers.optional("default-model", values::text)?,
+            example_if_empty: layers.required("example-if-empty", values::boolean)?,
+            host: layers.required("host", values::text)?,
+            http_port: layers.required("http-port", values::port)?,
+            grpc_port: layers.required("grpc-port", values::port_or_off)?,
+            multi_model: layers.required("multi-model", values::boolean)?,
+            max_request_size: layers.limit("max-request-size", values::size)?,
+            request_memory: layers.optional("request-memory", values::size)?,
+            max_connections: layers.limit("max-connections", values::count)?,
+            stall_timeout: layers.required("stall-timeout", values::timeout)?,
+            default_accept: layers.optional("default-accept", values::format)?,
+            shutdown_delay: layers.required("shutdown-delay", values::duration)?,
+            shutdown_timeout: layers.required("shutdown-timeout", values::duration)?,
+            require_gpu: layers.required("require-gpu", values::boolean)?,
+            threads: layers.required("threads", values::threads)?,
+            cpu_lanes: layers.optional("cpu-lanes", values::threads)?,
+            memory_limit: layers.optional("memory-limit", values::size)?,
+            enable_management: layers.required("enable-management", values::boolean)?,
+            allowed_sources: layers.every("allow-source", values::text)?,
+            cache_dir: layers.optional("cache-dir", values::text)?.map(PathBuf::from),
+            cache_size: layers.required("cache-size", values::size)?,
+            api_key: layers.optional("api-key", values::text)?,
+            python: layers.required("python", values::text)?,
+            trusts_remote_code: layers.required("trust-remote-code", values::boolean)?,
+            usual: ModelSettings::read(layers.clone(), ModelKind::Tensors)?,
+            platform,
+            layers,
+        })
+    }
+
+    /// `folders` may hold the model's settings files, and the first is the strongest. The adapter
+    /// flags are left out unless it `takes_adapter_flags`.
+    pub fn for_model(
+        &self,
+        folders: &[PathBuf],
+        given: &[Given],
+        kind: ModelKind,
+        takes_adapter_flags: bool,
+    ) -> Result<ModelSettings> {
+        let mut layers = self.layers.clone();
+        let files =
+            |name| folders.iter().map(move |folder| folder.join(name)).filter(|file| file.exists());
+        files(PROPERTIES_FILE).try_for_each(|file| djl::add_file(&file, kind, &mut layers))?;
+        given.iter().for_each(|Given { name, value, origin }| layers.add(name, value, origin));
+        if !takes_adapter_flags {
+            ["adapter", "adapters", "pin-adapters"]
+                .into_iter()
+                .for_each(|name| layers.forget(name));
+        }
+        files(MODEL_FILE).try_for_each(|file| model_file::read(&file, kind, &mut layers))?;
+        if kind == ModelKind::Decoder && !self.platform.is_batch_job {
+            layers.set_default("request-timeout", "15m");
+        }
+        // A worker's time leaves out the queue, and the others of its batch need time for a retry.
+        if let Some(timeout) = layers
+            .optional("worker-timeout", values::timeout)?
+            .filter(|_| !self.platform.is_batch_job)
+        {
+            layers.set_default(
+                "request-timeout",
+                &humantime::format_duration((3 * timeout).max(Duration::from_secs(60))).to_string(),
+            );
+        }
+        ModelSettings::read(layers, kind)
+    }
+}
+
+impl ModelSettings {
+    fn read(layers: Layers, kind: ModelKind) -> Result<Self> {
+        Ok(Self {
+            kind,
+            batching: layers.required("batching", values::batching)?,
+            max_batch_size: layers.required("max-batch-size", values::count)?,
+            max_batch_requests: layers.optional("max-batch-requests", values::count)?,
+            max_batch_delay: layers.required("max-batch-delay", values::duration)?,
+            max_queue: layers.limit("max-queue", values::count)?,
+            request_timeout: layers.limit("request-timeout", values::timeout)?,
+            load_timeout: layers.limit("load-timeout", values::timeout)?,
+            inputs: layers.optional("inputs", values::signature)?,
+            sample: layers.optional("sample", values::text)?,
+            csv_header: layers.optional("csv-header", values::names)?,
+            devices: layers.optional("devices", devices::device_ids)?.unwrap_or_default(),
+            tensor_parallel: layers.required("tensor-parallel", devices::degree)?,
+            records: records::read(&layers)?,
+            text: TextSettings::read(&layers)?,
+            python: python::PythonSettings::read(&layers)?,
+            images: images::read(&layers)?,
+            max_image_pixels: layers.limit("max-image-pixels", values::count)?,
+            adapters: AdapterSettings::read(&layers)?,
+            layers,
+        })
+    }
+}

@@ -1,0 +1,161 @@
+//! What crosses the seam when a model generates text, as plain data.
+
+use std::{borrow::Cow, sync::Arc};
+
+use serde_json::{Map, Value};
+use tokio::sync::mpsc;
+
+use crate::error::Result;
+
+pub struct Request {
+    pub prompts: Vec<Prompt>,
+    pub options: Arc<Options>,
+}
+
+#[derive(Clone)]
+pub enum Prompt {
+    Text(String),
+    Tokens(Vec<u32>),
+    Chat(Chat),
+}
+
+#[derive(Clone)]
+pub struct Chat {
+    pub messages: Vec<Value>,
+    /// For the template, beside the messages.
+    pub variables: Map<String, Value>,
+}
+
+/// The choices that a checkpoint's `generation_config.json` can make too.
+#[derive(Debug, Clone, Default)]
+pub struct SamplingParams {
+    pub sample: Option<bool>,
+    pub temperature: Option<f32>,
+    /// Zero is no limit.
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    pub max_tokens: Option<usize>,
+}
+
+impl SamplingParams {
+    pub fn or(&self, weaker: &Self) -> Self {
+        Self {
+            sample: self.sample.or(weaker.sample),
+            temperature: self.temperature.or(weaker.temperature),
+            top_k: self.top_k.or(weaker.top_k),
+            top_p: self.top_p.or(weaker.top_p),
+            min_p: self.min_p.or(weaker.min_p),
+            repetition_penalty: self.repetition_penalty.or(weaker.repetition_penalty),
+            max_tokens: self.max_tokens.or(weaker.max_tokens),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    /// Strongest first: what the caller asked, the checkpoint's if the dialect uses them, and
+    /// the dialect's own.
+    pub asked: SamplingParams,
+    pub uses_checkpoint_defaults: bool,
+    pub dialect_defaults: SamplingParams,
+    /// The prompt and the answer together, where no `max_tokens` is asked for.
+    pub max_total: Option<usize>,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub logit_bias: Vec<(u32, f32)>,
+    pub seed: Option<u64>,
+    /// Answers for each prompt.
+    pub n: usize,
+    pub min_tokens: usize,
+    pub ignores_end_token: bool,
+    pub stop: Vec<String>,
+    pub stop_tokens: Vec<u32>,
+    pub keeps_stop: bool,
+    pub keeps_special_tokens: bool,
+    pub omits_special_tokens_from_prompt: bool,
+    /// Keep only this many tokens from the end of the prompt.
+    pub truncate: Option<usize>,
+    /// Describe each token, with this many of its likeliest rivals.
+    pub logprobs: Option<usize>,
+    pub scores_prompt: bool,
+}
+
+/// Dropping it cancels whatever is left.
+pub struct Generation {
+    /// One for each prompt and each of its `n` answers, in order.
+    pub completions: Vec<Completion>,
+    /// Never waits for its reader. It is bounded by the tokens that were asked for.
+    pub events: mpsc::UnboundedReceiver<Result<Event>>,
+}
+
+/// One more token of one completion.
+pub struct Event {
+    pub completion: usize,
+    /// Whole characters that no stop sequence can take back. It may be empty.
+    pub text: String,
+    pub token: Option<Token>,
+    /// With the first token only, as is `scored_prompt`.
+    pub cached_tokens: usize,
+    pub scored_prompt: Vec<Token>,
+    pub finish: Option<Finish>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Finish {
+    Length,
+    EndToken,
+    Stop,
+}
+
+#[derive(Debug, Clone)]
+pub struct Token {
+    pub id: u32,
+    /// They may be only part of a character.
+    pub bytes: Vec<u8>,
+    /// Under the model's own distribution, before penalties and temperature. A prompt's first
+    /// token has none.
+    pub logprob: Option<f32>,
+    pub is_special: bool,
+    pub top_logprobs: Vec<Token>,
+}
+
+impl Token {
+    pub fn text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.bytes)
+    }
+}
+
+/// One answer, so far.
+#[derive(Debug, Default)]
+pub struct Completion {
+    /// A prompt of token ids as text; else empty.
+    pub decoded_prompt: String,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub scored_prompt: Vec<Token>,
+    pub seed: Option<u64>,
+    pub text: String,
+    pub generated_tokens: usize,
+    pub tokens: Vec<Token>,
+    pub finish: Option<Finish>,
+}
+
+impl Completion {
+    /// About how many bytes encoding it goes through.
+    pub fn size(&self) -> usize {
+        self.text.len() + 1024 * (self.tokens.len() + self.scored_prompt.len())
+    }
+
+    /// Returns the text that is new.
+    pub fn absorb(&mut self, event: Event) -> String {
+        self.text += &event.text;
+        self.generated_tokens += 1;
+        self.tokens.extend(event.token);
+        self.cached_tokens += event.cached_tokens;
+        self.scored_prompt.extend(event.scored_prompt);
+        self.finish = event.finish;
+        event.text
+    }
+}

@@ -1,0 +1,17 @@
+//! The plain data that every other crate shares: errors, units, tensors, requests and replies.
+
+pub mod compression;
+pub mod device;
+pub mod error;
+pub mod format;
+pub mod generation;
+pub mod image;
+pub mod infer;
+pub mod kind;
+pub mod path;
+pub mod plan;
+pub mod raw;
+pub mod task;
+pub mod tensor;
+pub mod text;
+pub mod units;

@@ -1,0 +1,30 @@
+//! Sizes and limits, which print as users write them.
+
+use std::fmt;
+
+/// A number of bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Size(pub u64);
+
+pub const UNITS: [&str; 5] = ["B", "KB", "MB", "GB", "TB"];
+
+impl fmt::Display for Size {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let power = (self.0.max(1).ilog2() as usize / 10).min(UNITS.len() - 1);
+        let amount = self.0 as f64 / (1_u64 << (10 * power)) as f64;
+        write!(formatter, "{}{}", (amount * 10.0).round() / 10.0, UNITS[power])
+    }
+}
+
+/// A limit that prints itself with the setting that raises it.
+#[derive(Debug, Clone)]
+pub struct Limit<T> {
+    pub value: T,
+    pub wording: String,
+}
+
+impl<T> fmt::Display for Limit<T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.wording)
+    }
+}

@@ -1,0 +1,65 @@
+//! Runs models. The only crate that names tch.
+
+#![allow(unsafe_code)]
+
+mod all_reduce;
+mod compiled;
+mod cores;
+mod decoder;
+mod device;
+mod encoder;
+mod fault;
+mod heap;
+#[cfg(test)]
+mod kernel_tests;
+mod lane;
+mod layer;
+mod lora;
+mod matrix;
+mod options;
+mod pass;
+mod precision;
+mod rehearsal;
+mod rotation;
+mod script;
+mod segments;
+mod shim;
+mod transfer;
+mod weights;
+
+pub use compiled::CompiledModule;
+pub use cores::{DeviceSlot, allowed_cores};
+pub use decoder::{Decoder, Logits};
+pub use device::{check_gpu, every_gpu, free_gpu_memory};
+pub use encoder::{Encoder, Matrix, Sequence};
+pub use fault::Fault;
+pub use heap::return_memory;
+pub use lane::{Lane, Step, Task};
+pub use precision::Precision;
+pub use rehearsal::rehearse_panic;
+pub use script::{Argument, Container, Module, Parameter, ScriptFacts, ScriptModule, Slot};
+pub use weights::{Adaptable, Changes, Weights};
+
+/// Call this first, while the process has one thread.
+pub fn prepare() {
+    heap::prepare();
+    berth_kernels::use_thread_pool(shim::on_every_thread);
+    // TF32 convolutions are off by 1e-3, and by a different amount at each batch size. libtorch's
+    // own switch is not enough, because a trace fixes its value in each convolution.
+    const TF32: &str = "NVIDIA_TF32_OVERRIDE";
+    if std::env::var_os(TF32).is_none() {
+        // SAFETY: no other thread can be reading the environment yet.
+        unsafe { std::env::set_var(TF32, "0") }
+    }
+}
+
+/// For the pools that libtorch shares among all threads.
+pub fn limit_threads(count: usize) {
+    tch::set_num_threads(count as i32);
+}
+
+/// Ends the process without libtorch's destructors, which crash while a lane is still running.
+pub fn exit(code: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code) }
+}

@@ -1,0 +1,96 @@
+//! What a model computes in, and how it keeps each weight.
+
+use std::fmt;
+
+use berth_checkpoint::{ModuleId, Shape, Shard, Storage, Stored};
+use berth_core::{
+    error::{Error, Result},
+    tensor::{Datatype, Quantization},
+};
+use berth_kernels::{Isa, Storage as Packing};
+
+#[derive(Clone, Copy)]
+pub struct Precision {
+    pub datatype: Datatype,
+    quantization: Option<Quantization>,
+    /// `None` where libtorch does all the work.
+    pub(crate) isa: Option<Isa>,
+}
+
+/// How one weight is kept.
+#[derive(Clone, Copy)]
+pub enum Form {
+    Dense(Datatype),
+    Packed(Isa, Packing),
+}
+
+impl Precision {
+    pub fn new(
+        datatype: Datatype,
+        quantization: Option<Quantization>,
+        is_on_cpu: bool,
+    ) -> Result<Self> {
+        let isa = (is_on_cpu && datatype == Datatype::Fp32).then(Isa::best).flatten();
+        if isa.is_some() || quantization.is_none() {
+            return Ok(Self { datatype, quantization, isa });
+        }
+        let reason = match datatype {
+            _ if !is_on_cpu => "it is for CPUs, and the model is on a GPU",
+            Datatype::Fp32 => "it needs a CPU with AVX2 or NEON",
+            _ => "it goes only with --dtype fp32",
+        };
+        Err(Error::bad_input(format!("--quantize int8 cannot be used: {reason}")))
+    }
+
+    /// With kernels, a weight stays as its format has it, which loses nothing and is less to read.
+    pub(crate) fn form_of(self, stored: &Stored, id: ModuleId, storage: Storage) -> Form {
+        let Some(isa) = self.isa else { return Form::Dense(self.datatype) };
+        match (stored.main_user(id).shape, storage) {
+            (Shape::Linear { .. }, Storage::Int8) => Form::Packed(isa, Packing::Int8),
+            (Shape::Linear { .. }, Storage::Float(Datatype::Bf16)) => {
+                Form::Packed(isa, Packing::Bf16)
+            }
+            (Shape::Linear { .. }, Storage::Float(Datatype::Fp16)) => {
+                Form::Packed(isa, Packing::Fp16)
+            }
+            (Shape::Linear { .. }, Storage::Float(_)) => Form::Packed(isa, Packing::Fp32),
+            (Shape::Embedding { .. }, Storage::Float(half @ (Datatype::Bf16 | Datatype::Fp16))) => {
+                Form::Dense(half)
+            }
+            _ => Form::Dense(self.datatype),
+        }
+    }
+
+    /// The bytes that a shard's weights take.
+    pub fn size_of(self, stored: &Stored, shard: &Shard) -> u64 {
+        let mut size = 0;
+        for id in 0..stored.parameters.len() {
+            let Some(part) = shard.part(stored, id) else { continue };
+            size += part.bias.map_or(0, |bias| bias.elements().len() * self.datatype.size());
+            size +=
+                part.weight.map_or(0, |weight| match self.form_of(stored, id, weight.storage()) {
+                    Form::Dense(datatype) => weight.value_count() * datatype.size(),
+                    Form::Packed(_, packing) => packing.size_of(weight.value_count()),
+                });
+        }
+        size as u64
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kept = match self.quantization {
+            Some(Quantization::Int8) => "in 8 bits",
+            None => "as saved",
+        };
+        match self.isa {
+            Some(isa) => write!(
+                formatter,
+                "{kept}, with sums in {} by {} kernels",
+                self.datatype,
+                isa.name()
+            ),
+            None => write!(formatter, "in {}", self.datatype),
+        }
+    }
+}

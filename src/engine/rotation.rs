@@ -1,0 +1,73 @@
+//! Rotary positions: turns each pair of a head's two halves by its token's angle.
+
+use berth_checkpoint::Rope;
+use berth_kernels::Isa;
+use tch::Tensor;
+
+use crate::{
+    options::{Result, TensorOptions},
+    transfer::{floats, floats_mut},
+};
+
+#[derive(Clone, Copy)]
+pub struct Position {
+    pub index: usize,
+    /// How long its sequence is taken to be, on which some ropes' frequencies depend.
+    pub length: usize,
+}
+
+pub struct Rotation {
+    cosines: Tensor,
+    /// Negative in the first half.
+    sines: Tensor,
+    /// How many of a head's first values are turned.
+    size: i64,
+    isa: Option<Isa>,
+}
+
+impl Rotation {
+    pub fn new(rope: &Rope, positions: &[Position], options: TensorOptions) -> Result<Self> {
+        let mut angles = Vec::new();
+        for position in positions {
+            let frequencies = rope.frequencies(position.length);
+            for sign in [-1.0, 1.0] {
+                angles.extend(frequencies.iter().map(|each| sign * position.index as f32 * each));
+            }
+        }
+        let size = (angles.len() / positions.len()) as i64;
+        let angles =
+            Tensor::f_from_slice(&angles)?.f_to_device(options.device)?.f_view([-1, 1, size])?;
+        let finish =
+            |wave: Tensor| wave.f_mul_scalar(f64::from(rope.amplitude))?.f_to_kind(options.kind);
+        Ok(Self {
+            cosines: finish(angles.f_cos()?)?,
+            sines: finish(angles.f_sin()?)?,
+            size,
+            isa: options.isa,
+        })
+    }
+
+    pub fn apply(&self, mut heads: Tensor) -> Result<Tensor> {
+        let head_size = heads.size3()?.2;
+        if let Some(isa) = self.isa {
+            let waves = [floats(&self.cosines)?, floats(&self.sines)?];
+            berth_kernels::rotate(
+                isa,
+                floats_mut(&mut heads)?,
+                head_size as usize,
+                self.size as usize,
+                waves,
+            );
+            return Ok(heads);
+        }
+        let mut part = heads.f_narrow(2, 0, self.size)?;
+        let turned = part
+            .f_mul(&self.cosines)?
+            .f_addcmul_(&part.f_roll([self.size / 2], [2])?, &self.sines)?;
+        if self.size == head_size {
+            return Ok(turned);
+        }
+        part.f_copy_(&turned)?;
+        Ok(heads)
+    }
+}

@@ -1,0 +1,154 @@
+//! Puts adapters on a model's lane.
+
+use std::{
+    collections::VecDeque,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc::{Receiver, TryRecvError},
+    },
+};
+
+use berth_checkpoint::{Change, ModuleId, Tokenization, adapter::AdapterFiles, spec::ModelSpec};
+use berth_core::{
+    error::{Error, Kind, Result},
+    plan::BASE,
+    tensor::Datatype,
+    units::Size,
+};
+use berth_engine::{Adaptable, Changes, Fault, Step};
+use futures_util::future::try_join_all;
+use tokio::sync::oneshot;
+
+use crate::{Context, adapter::Adapter, link::Link};
+
+/// How many weights one step of an adapter's installation may go through.
+const INSTALLED_AT_ONCE: usize = 1 << 24;
+
+enum Command {
+    Install(Installation),
+    Uninstall(u64),
+}
+
+struct Installation {
+    id: u64,
+    portions: Vec<Changes>,
+    done: oneshot::Sender<Result<(), Fault>>,
+}
+
+/// Callers' end.
+#[derive(Clone)]
+pub struct AdapterLoader {
+    /// One for each replica.
+    links: Vec<Link<Command>>,
+    spec: Arc<ModelSpec>,
+    kit: Tokenization,
+    datatype: Datatype,
+}
+
+/// The lane's end.
+pub struct Installer {
+    commands: Receiver<Command>,
+    pending: VecDeque<Installation>,
+}
+
+struct Installed(u64, Vec<Link<Command>>);
+
+impl Drop for Installed {
+    fn drop(&mut self) {
+        self.1.iter().for_each(|link| link.send(Command::Uninstall(self.0)));
+    }
+}
+
+impl AdapterLoader {
+    pub(super) fn new(
+        context: &Context,
+        spec: Arc<ModelSpec>,
+        kit: Tokenization,
+        datatype: Datatype,
+    ) -> (Self, Vec<Installer>) {
+        let ends = context.replicas.iter().map(|replica| Link::to(&replica.lane));
+        let (links, installers) = ends
+            .map(|(link, commands)| (link, Installer { commands, pending: VecDeque::new() }))
+            .unzip();
+        (Self { links, spec, kit, datatype }, installers)
+    }
+
+    /// So that a large adapter never holds up a step for long.
+    fn portions(&self, changes: Vec<(ModuleId, Change)>) -> Vec<Changes> {
+        let (mut portions, mut last, mut work) = (Vec::new(), Vec::new(), 0);
+        for (id, change) in changes {
+            if work >= INSTALLED_AT_ONCE {
+                portions.push(std::mem::take(&mut last).into());
+                work = 0;
+            }
+            let reads_base = change.low_rank.as_ref().is_some_and(|pair| pair.magnitude.is_some());
+            let (inputs, outputs) = self.spec.modules.all[id].shape.sides();
+            work += change.weight_count() + usize::from(reads_base) * inputs * outputs;
+            last.push((id, change));
+        }
+        portions.push(last.into());
+        portions
+    }
+
+    /// This blocks. `memory` is what all adapters may take.
+    pub fn read(&self, folder: &Path, memory: Size) -> Result<AdapterFiles> {
+        AdapterFiles::read(folder, &self.spec.modules, &self.kit, memory)
+    }
+
+    /// The bytes that it will take on the device.
+    pub fn size_of(&self, files: &AdapterFiles) -> u64 {
+        (files.weight_count() * self.datatype.size()) as u64
+    }
+
+    /// `room` is dropped when the adapter is.
+    pub async fn install(
+        &self,
+        files: AdapterFiles,
+        room: impl Send + Sync + 'static,
+    ) -> Result<Adapter> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(BASE + 1);
+        let (id, AdapterFiles { changes, vocabulary, kit }) =
+            (NEXT_ID.fetch_add(1, Relaxed), files);
+        let (holds, portions) =
+            (Box::new((Installed(id, self.links.clone()), room)), self.portions(changes));
+        let outcomes = self.links.iter().map(|link| {
+            let (done, outcome) = oneshot::channel();
+            link.send(Command::Install(Installation { id, portions: portions.clone(), done }));
+            outcome
+        });
+        match try_join_all(Vec::from_iter(outcomes)).await.map(|all| all.into_iter().collect()) {
+            Ok(Ok(())) => Ok(Adapter { id, vocabulary, kit, _holds: holds }),
+            Ok(Err(Fault::OutOfMemory)) => {
+                Err(Error::new(Kind::OutOfMemory, "the device has no room for it"))
+            }
+            Ok(Err(Fault::BadInput(cause))) => Err(Error::bad_input(cause)),
+            Ok(Err(fault)) => Err(Error::internal(fault.to_string())),
+            Err(_) => Err(Error::internal("the model stopped while it was loading")),
+        }
+    }
+}
+
+impl Installer {
+    /// Installs a part of one adapter. It has finished once no loader and no adapter is left.
+    pub fn step(&mut self, weights: &mut impl Adaptable, context: &Context) -> Step {
+        let at_rest = loop {
+            match self.commands.try_recv() {
+                Ok(Command::Install(installation)) => self.pending.push_back(installation),
+                Ok(Command::Uninstall(id)) => {
+                    self.pending.retain(|installation| installation.id != id);
+                    weights.uninstall(id);
+                }
+                Err(TryRecvError::Empty) => break Step::Idle(None),
+                Err(TryRecvError::Disconnected) => break Step::Finished,
+            }
+        };
+        let Some(mut next) = self.pending.pop_front() else { return at_rest };
+        match weights.install(next.id, &next.portions.pop().unwrap_or_default()) {
+            Ok(()) if !next.portions.is_empty() => self.pending.push_back(next),
+            outcome => _ = next.done.send(outcome.inspect_err(|fault| context.note(fault))),
+        }
+        Step::Worked
+    }
+}

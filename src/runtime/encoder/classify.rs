@@ -1,0 +1,87 @@
+//! The tasks that read one set of labels off a text: classification, ranking and zero-shot.
+
+use berth_checkpoint::{Activation, spec::Head};
+use berth_core::{
+    error::{Error, Result},
+    infer::Response,
+    task::{Content, Item, Scoring, Top, Truncation},
+    tensor::HostTensor,
+};
+use berth_engine::Matrix;
+use serde_json::json;
+
+use super::{
+    Plan,
+    reader::{Reader, TruncationPolicy},
+};
+use crate::scores;
+
+pub fn labels(reader: &Reader<'_>, item: Item, top: Top, scoring: Option<Scoring>) -> Result<Plan> {
+    let labels = reader.kit.labels.clone();
+    Ok(Plan::of_one(
+        reader.sequence(item, Head::Sequence, TruncationPolicy::STRICT)?,
+        move |logits| {
+            Ok(Content::Json(scores::classify(
+                &logits.values,
+                &labels.names,
+                scoring.unwrap_or(labels.scoring),
+                top,
+            )))
+        },
+    ))
+}
+
+/// As sentence-transformers' CrossEncoder scores a pair.
+pub fn relevance(reader: &Reader<'_>, pair: Item, is_raw: bool) -> Result<Plan> {
+    let (sentence, count) = (&reader.kit.sentence, reader.kit.labels.names.len());
+    if count != 1 {
+        return Err(Error::bad_input(format!(
+            "ranking needs a model with one output, and this one has {count} labels"
+        )));
+    }
+    let is_raw = is_raw || sentence.ranks_with == Activation::Identity;
+    let sequence = reader.sequence(
+        pair,
+        Head::Sequence,
+        TruncationPolicy { truncates: sentence.truncates, ..TruncationPolicy::STRICT },
+    )?;
+    Ok(Plan::of_one(sequence, move |logits| {
+        let score = if is_raw { logits.values[0] } else { scores::sigmoid(logits.values[0]) };
+        Ok(Content::Numbers(Response::of(HostTensor::from_floats(vec![1], &[score])?)))
+    }))
+}
+
+/// Asks an entailment model whether the text implies each label's hypothesis.
+pub fn zero_shot(
+    reader: &Reader<'_>,
+    text: String,
+    labels: Vec<String>,
+    template: &str,
+    is_multi_label: bool,
+) -> Result<Plan> {
+    let last = reader.kit.labels.names.len().saturating_sub(1);
+    let entails = reader.kit.labels.entailment().unwrap_or(last);
+    let contradicts = if entails == 0 { last } else { 0 };
+
+    let premise = reader.encode(&text, false)?;
+    let sequence = |label: &String| {
+        let hypothesis = reader.encode(&template.replacen("{}", label, 1), false)?;
+        let policy = TruncationPolicy { shortens: Truncation::First, ..TruncationPolicy::STRICT };
+        reader.fitted(&[premise.get_ids(), hypothesis.get_ids()], Head::Sequence, policy)
+    };
+    let sequences = labels.iter().map(sequence).collect::<Result<_>>()?;
+    let finish = move |outputs: Vec<Matrix>| {
+        let logits = outputs.iter().map(|output| &output.values);
+        let scores: Vec<f32> = match is_multi_label || labels.len() == 1 {
+            true => {
+                logits.map(|own| scores::softmax(&[own[contradicts], own[entails]])[1]).collect()
+            }
+            false => scores::softmax(&logits.map(|own| own[entails]).collect::<Vec<_>>()),
+        };
+        let ranked = scores::best(&scores, usize::MAX).into_iter();
+        let (labels, scores): (Vec<_>, Vec<_>) =
+            ranked.map(|index| (&labels[index], scores[index])).unzip();
+        Ok(Content::Json(json!({"sequence": text, "labels": labels, "scores": scores})))
+    };
+    Ok(Plan { sequences, finish: Box::new(finish) })
+}

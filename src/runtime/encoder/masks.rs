@@ -1,0 +1,78 @@
+//! The likeliest tokens in place of each mask.
+
+use berth_checkpoint::spec::Head;
+use berth_core::{
+    error::{Error, Result},
+    task::{Content, Item},
+};
+use serde_json::{Value, json};
+
+use super::{
+    Plan,
+    reader::{Reader, TruncationPolicy},
+};
+use crate::scores;
+
+/// Each takes a score for the whole vocabulary.
+const MAX_MASKS: usize = 32;
+/// Each proposal spells out the whole text.
+const MAX_PROPOSED_TOKENS: usize = 1 << 19;
+
+pub fn plan(reader: &Reader<'_>, text: String, top_k: usize, targets: &[String]) -> Result<Plan> {
+    let lexicon = reader.kit.lexicon.clone();
+    let (mask, mask_id) = lexicon
+        .special("mask_token")
+        .ok_or_else(|| Error::bad_input("the model's tokenizer has no mask token"))?;
+    let mut sequence = reader.sequence(Item::Text(text), Head::Mask, TruncationPolicy::STRICT)?;
+    sequence.read.retain(|&token| sequence.ids[token] == mask_id);
+    let (ids, masks) = (sequence.ids.clone(), sequence.read.clone());
+    if !(1..=MAX_MASKS).contains(&masks.len()) {
+        return Err(Error::bad_input(format!(
+            "the text has {mask} {} times, and needs it 1 to {MAX_MASKS} times",
+            masks.len()
+        )));
+    }
+    if masks.len() * top_k * ids.len() > MAX_PROPOSED_TOKENS {
+        return Err(Error::bad_input(format!(
+            "the masks, times top_k, times the text's tokens come to more than {MAX_PROPOSED_TOKENS}"
+        )));
+    }
+    // A word that the vocabulary lacks stands for its first token.
+    let mut wanted = Vec::new();
+    for target in targets {
+        let first = reader.encode(target, false)?.get_ids().first().copied();
+        wanted.push(
+            lexicon
+                .id_of(target)
+                .or(first)
+                .ok_or_else(|| Error::bad_input("a target has no tokens"))? as usize,
+        );
+    }
+    wanted.sort();
+    wanted.dedup();
+
+    Ok(Plan::of_one(sequence, move |logits| {
+        let padding = lexicon.special("pad_token").map(|(_, id)| id);
+        let proposals = |(&place, logits): (&usize, &[f32])| {
+            let scores = scores::softmax(logits);
+            let of_wanted: Vec<f32> =
+                wanted.iter().map(|&id| scores.get(id).copied().unwrap_or(0.0)).collect();
+            let candidates = if wanted.is_empty() { &scores } else { &of_wanted };
+            let proposal = |index: usize| {
+                let (token, mut filled) =
+                    (wanted.get(index).copied().unwrap_or(index) as u32, ids.clone());
+                filled[place] = token;
+                filled.retain(|&id| Some(id) != padding);
+                json!({
+                    "score": candidates[index],
+                    "token": token,
+                    "token_str": lexicon.decode(&[token], true),
+                    "sequence": lexicon.decode(&filled, masks.len() > 1),
+                })
+            };
+            scores::best(candidates, top_k).into_iter().map(proposal).collect::<Value>()
+        };
+        let mut all: Vec<Value> = masks.iter().zip(logits.rows()).map(proposals).collect();
+        Ok(Content::Json(if all.len() == 1 { all.remove(0) } else { all.into() }))
+    }))
+}

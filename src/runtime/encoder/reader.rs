@@ -1,0 +1,223 @@
+//! From one request's texts to sequences that the model can take.
+
+use std::{ops::Range, sync::Arc};
+
+use berth_checkpoint::{
+    encoder::{Piece, TaskConfig},
+    spec::Head,
+};
+use berth_core::{
+    error::{Error, Kind, Result, quoted},
+    task::{Cut, Item, Truncation},
+    units::Size,
+};
+use berth_engine::Sequence;
+use tokenizers::Encoding;
+
+/// A tokenizer needs over a hundred times a text's size.
+const MAX_TEXT: Size = Size(1 << 20);
+/// In all the windows of one text.
+const MAX_WINDOW_TOKENS: usize = 1 << 19;
+
+pub struct Reader<'a> {
+    pub kit: &'a Arc<TaskConfig>,
+    pub adapter: u64,
+    pub vocabulary: usize,
+    pub max_length: usize,
+    pub cut: &'a Cut,
+}
+
+/// What a task does with text that is too long.
+#[derive(Clone, Copy)]
+pub struct TruncationPolicy {
+    /// Whether it truncates without being asked.
+    pub truncates: bool,
+    pub shortens: Truncation,
+    /// What else a caller can set.
+    pub advice: &'static str,
+}
+
+impl TruncationPolicy {
+    pub const STRICT: Self = Self { truncates: false, shortens: Truncation::Longest, advice: "" };
+}
+
+impl Reader<'_> {
+    pub fn encode(&self, text: &str, needs_offsets: bool) -> Result<Encoding> {
+        if text.len() as u64 > MAX_TEXT.0 {
+            let size = Size(text.len() as u64);
+            return Err(Error::new(
+                Kind::TooLarge,
+                format!("the text has {size}, and the limit is {MAX_TEXT}"),
+            ));
+        }
+        self.kit.lexicon.encode(text, needs_offsets)
+    }
+
+    /// Where text is truncated, or cut into windows.
+    pub fn usual_length(&self) -> usize {
+        self.cut
+            .max_length
+            .unwrap_or(self.kit.sentence.max_length.unwrap_or(self.kit.lexicon.max_length))
+            .min(self.max_length)
+    }
+
+    /// The special tokens around this many texts.
+    pub fn added_tokens(&self, texts: usize) -> usize {
+        self.kit.lexicon.templates[texts - 1].len() - texts
+    }
+
+    /// A text or a pair, whole or truncated.
+    pub fn sequence(&self, item: Item, head: Head, policy: TruncationPolicy) -> Result<Sequence> {
+        let texts = match item {
+            Item::Text(text) => vec![text],
+            Item::Pair(first, second) => vec![first, second],
+            Item::Tokens(ids) if ids.len() > self.max_length => {
+                return Err(Error::bad_input(format!(
+                    "it has {} tokens, and the limit is {}",
+                    ids.len(),
+                    self.max_length
+                )));
+            }
+            Item::Tokens(ids) => return self.checked(vec![0; ids.len()], ids, head),
+            Item::Image(_) => return Err(Error::bad_input("this model takes text, not images")),
+        };
+        let encodings =
+            texts.iter().map(|text| self.encode(text, false)).collect::<Result<Vec<_>>>()?;
+        self.fitted(&encodings.iter().map(Encoding::get_ids).collect::<Vec<_>>(), head, policy)
+    }
+
+    pub fn fitted(
+        &self,
+        texts: &[&[u32]],
+        head: Head,
+        policy: TruncationPolicy,
+    ) -> Result<Sequence> {
+        let kept = self.keep(&texts.iter().map(|ids| ids.len()).collect::<Vec<_>>(), policy)?;
+        let texts: Vec<&[u32]> = texts.iter().zip(kept).map(|(ids, kept)| &ids[kept]).collect();
+        Ok(self.join(&texts, head)?.0)
+    }
+
+    /// Which tokens stay, of texts with these lengths.
+    pub fn keep(&self, lengths: &[usize], policy: TruncationPolicy) -> Result<Vec<Range<usize>>> {
+        let truncates = policy.truncates || self.cut.max_length.is_some();
+        let truncation = match self.cut.truncation {
+            None if !truncates => Truncation::Never,
+            None | Some(Truncation::Usual) => policy.shortens,
+            Some(asked) => asked,
+        };
+        let is_whole = truncation == Truncation::Never && !policy.truncates;
+        let (limit, added) = (
+            if is_whole { self.max_length } else { self.usual_length() },
+            self.added_tokens(lengths.len()),
+        );
+        let (room, total) = (limit.saturating_sub(added), lengths.iter().sum::<usize>());
+        let kept = match (truncation, lengths) {
+            _ if total + added <= limit => Some(lengths.to_vec()),
+            (Truncation::Never, _) => None,
+            _ if room == 0 => None,
+            (Truncation::First, &[_, second]) => {
+                (second < room).then(|| vec![room - second, second])
+            }
+            (Truncation::Second, &[first, _]) => (first < room).then(|| vec![first, room - first]),
+            (Truncation::Second, _) => None,
+            (_, &[first, second]) => {
+                let shorter = first.min(second).min(room / 2);
+                Some(if first > second {
+                    vec![room - shorter, shorter]
+                } else {
+                    vec![shorter, room - shorter]
+                })
+            }
+            _ => Some(vec![room]),
+        };
+        let kept = kept.ok_or_else(|| {
+            let advice = match truncation {
+                Truncation::Never => {
+                    format!("shorten it, or set the parameter truncation{}", policy.advice)
+                }
+                _ => "this truncation cannot shorten it enough".to_owned(),
+            };
+            Error::bad_input(format!(
+                "the text has {} tokens, and the limit is {limit}; {advice}",
+                total + added
+            ))
+        })?;
+        let from_start = self.cut.from_start.unwrap_or(self.kit.lexicon.truncates_start);
+        Ok(lengths
+            .iter()
+            .zip(kept)
+            .map(|(&length, kept)| if from_start { length - kept..length } else { 0..kept })
+            .collect())
+    }
+
+    /// Adds the special tokens. Also returns where the last text starts.
+    pub fn join(&self, texts: &[&[u32]], head: Head) -> Result<(Sequence, usize)> {
+        let (mut ids, mut types, mut start) = (Vec::new(), Vec::new(), 0);
+        for &(piece, kind) in &self.kit.lexicon.templates[texts.len() - 1] {
+            match piece {
+                Piece::Token(id) => ids.push(id),
+                Piece::Text(index) => {
+                    start = if index + 1 == texts.len() { ids.len() } else { start };
+                    ids.extend(texts[index]);
+                }
+            }
+            types.resize(ids.len(), kind);
+        }
+        Ok((self.checked(types, ids, head)?, start))
+    }
+
+    fn checked(&self, types: Vec<u32>, ids: Vec<u32>, head: Head) -> Result<Sequence> {
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= self.vocabulary) {
+            let (id, count) = (quoted(&id.to_string()), self.vocabulary);
+            return Err(Error::bad_input(format!(
+                "token {id} is not among the {count} of this model's vocabulary"
+            )));
+        }
+        if ids.is_empty() {
+            return Err(Error::bad_input("it has no tokens"));
+        }
+        let reads_first = head == Head::Sequence && self.kit.spec.pooling(head).is_empty();
+        let read = (0..if reads_first { 1 } else { ids.len() }).collect();
+        Ok(Sequence { ids, types, adapter: self.adapter, head, read })
+    }
+}
+
+/// Windows of `room` tokens over `length`, each of which repeats `stride` of the one before.
+pub fn windows(
+    length: usize,
+    room: usize,
+    stride: usize,
+    parameter: &str,
+) -> Result<Vec<Range<usize>>> {
+    if length > room && stride >= room {
+        return Err(Error::bad_input(format!(
+            "{parameter} is {stride}, and must be less than the {room} tokens that a window has room for"
+        )));
+    }
+    let step = room.saturating_sub(stride).max(1);
+    let count = 1 + length.saturating_sub(room).div_ceil(step);
+    if count * room > MAX_WINDOW_TOKENS {
+        return Err(Error::bad_input(format!(
+            "its {count} windows have more than {MAX_WINDOW_TOKENS} tokens; lower {parameter}, or split the text"
+        )));
+    }
+    Ok((0..count).map(|index| index * step..length.min(index * step + room)).collect())
+}
+
+/// Text that is sliced by character, as Python slices it.
+pub struct Characters {
+    text: String,
+    starts: Vec<u32>,
+}
+
+impl Characters {
+    pub fn new(text: String) -> Self {
+        Self { starts: text.char_indices().map(|(start, _)| start as u32).collect(), text }
+    }
+
+    pub fn slice(&self, start: usize, end: usize) -> &str {
+        let byte =
+            |index: usize| self.starts.get(index).map_or(self.text.len(), |&start| start as usize);
+        self.text.get(byte(start)..byte(end)).unwrap_or_default()
+    }
+}

@@ -1,0 +1,312 @@
+//! Callers' side of text generation.
+
+mod answer;
+mod arrivals;
+mod prompts;
+mod sampler;
+mod stepper;
+mod text_stream;
+
+use std::{sync::Arc, time::Instant};
+
+use answer::{Answer, Caller};
+use arrivals::Arrivals;
+use berth_checkpoint::{
+    Rope, Shard, Tokenization,
+    decoder::{Checkpoint, DecoderTokenizer},
+    spec::ModelSpec,
+};
+use berth_config::Batching;
+use berth_core::{
+    error::{Error, Place, Result},
+    generation::{Completion, Generation, Options, Prompt, Request, SamplingParams},
+    plan::{BASE, BLOCK_TOKENS},
+    units::Size,
+};
+use berth_engine::{Decoder, DeviceSlot, Precision};
+use parking_lot::Mutex;
+use prompts::Limits;
+use sampler::Sampler;
+use stepper::Stepper;
+use tokio::sync::{Semaphore, mpsc};
+
+use crate::{
+    AdapterLoader, Context,
+    adapter::Adapter,
+    schedule::{Blocks, Budget, Scheduler, Sequence},
+    service::{Call, GenerateService, Info, Services},
+};
+
+/// The prompt tokens of all the answers to one request.
+const MAX_REQUEST_TOKENS: usize = 1 << 24;
+const LEAST_PREFIX_CACHE: u64 = 64 << 20;
+
+/// What the registry has decided about a decoder's memory.
+pub struct Allowance {
+    pub precision: Precision,
+    pub kv_cache: Size,
+}
+
+pub struct Generator {
+    context: Arc<Context>,
+    arrivals: Arc<Mutex<Arrivals>>,
+    spec: Arc<ModelSpec>,
+    text: Arc<DecoderTokenizer>,
+    defaults: SamplingParams,
+    max_length: usize,
+    facts: Vec<(&'static str, String)>,
+    /// One for each request that can run, and each that can wait.
+    places: Arc<Semaphore>,
+    pub adapter_loader: AdapterLoader,
+}
+
+impl Generator {
+    pub async fn load(
+        checkpoint: Checkpoint,
+        allowance: Allowance,
+        context: Context,
+    ) -> Result<Self> {
+        let metrics = context.metrics.with_generation();
+        let (precision, context) = (allowance.precision, Arc::new(context));
+        let Checkpoint { stored, text, defaults } = checkpoint;
+        let spec = stored.spec.clone();
+        let class = stored.class.clone();
+        let (datatype, weights) =
+            (precision.datatype, Size(precision.size_of(&stored, &Shard::whole(&spec))));
+        let block_bytes = (spec.cached_values() * datatype.size() * BLOCK_TOKENS) as u64;
+        let cache_blocks = (allowance.kv_cache.0 / block_bytes) as usize;
+        let max_length = choose_max_length(&spec, cache_blocks, block_bytes, &context)?;
+        let replicas = context.replicas.len();
+        metrics.cache_capacity.set((replicas * cache_blocks * BLOCK_TOKENS) as i64);
+
+        let settings = &context.settings;
+        let is_alone = settings.batching == Batching::Off;
+        let budget = Budget {
+            // A CPU is no faster on more, and every sequence waits for the whole step.
+            tokens: settings.text.max_batch_tokens.unwrap_or(if context.is_on_cpu() {
+                256
+            } else {
+                2048
+            }),
+            sequences: if is_alone {
+                1
+            } else {
+                settings.max_batch_size.min(settings.max_batch_requests.unwrap_or(usize::MAX))
+            },
+        };
+        let prefix_cache = settings
+            .text
+            .prefix_cache_size
+            .map_or((weights.0 / 2).max(LEAST_PREFIX_CACHE), |size| size.0);
+        let idle_blocks = if is_alone { 0 } else { (prefix_cache / block_bytes) as usize };
+        let places = settings
+            .max_queue
+            .value
+            .saturating_add(budget.sequences.saturating_mul(replicas))
+            .min(Semaphore::MAX_PERMITS);
+
+        let (text, arrivals) = (Arc::new(text), Arc::new(Mutex::new(Arrivals::new(replicas))));
+        let (adapter_loader, installers) = AdapterLoader::new(
+            &context,
+            spec.clone(),
+            Tokenization::Decoder(text.clone()),
+            datatype,
+        );
+        let on_lane = context.clone();
+        let shared = arrivals.clone();
+        let stored = Arc::new(stored);
+        let load = move |(replica, installer), slots: &[DeviceSlot]| {
+            let stepper = Stepper {
+                decoder: Decoder::load(stored.clone(), precision, cache_blocks, slots)?,
+                scheduler: Scheduler::new(Blocks::new(cache_blocks, idle_blocks)),
+                budget,
+                replica,
+                arrivals: shared.clone(),
+                context: on_lane.clone(),
+                metrics: metrics.clone(),
+                installer,
+                reduced: None,
+                reported: [0; 3],
+            };
+            Ok((Box::new(stepper) as _, ()))
+        };
+        context.start(installers.into_iter().enumerate(), load).await?;
+
+        let format = settings.text.generation_format().name();
+        Ok(Self {
+            max_length,
+            facts: vec![
+                ("weights", format!("{class}, {weights} {precision}")),
+                ("input", format!("text, up to {max_length} tokens with its answer")),
+                ("output", format!("text, in the {format} format on /invocations")),
+                ("KV cache", format!("grows up to {}", allowance.kv_cache)),
+            ],
+            adapter_loader,
+            arrivals,
+            text,
+            places: Arc::new(Semaphore::new(places)),
+            context,
+            spec,
+            defaults,
+        })
+    }
+
+    pub fn into_services(self) -> Services {
+        let unbatched_because = self.context.unbatched_because();
+        let info =
+            Info { platform: "huggingface_decoder", facts: self.facts.clone(), unbatched_because };
+        Services { info, generate: Some(Arc::new(self)), ..Services::default() }
+    }
+
+    /// Runs a prefill and a decode step, under an adapter if one is given.
+    pub async fn probe(&self, adapter: Option<Arc<Adapter>>) -> Result<()> {
+        let dialect_defaults = SamplingParams { max_tokens: Some(2), ..SamplingParams::default() };
+        let options =
+            Options { n: 1, dialect_defaults, ignores_end_token: true, ..Options::default() };
+        let (options, deadline) =
+            (Arc::new(options), Instant::now() + self.context.settings.load_timeout.value);
+        for replica in 0..self.context.replicas.len() {
+            let prompts = vec![Prompt::Tokens(vec![0; 2.min(self.max_length - 1)])];
+            let request = Request { prompts, options: options.clone() };
+            let call = Call { deadline, adapter: adapter.clone() };
+            let mut generation = self.submit(request, call, Some(replica))?;
+            while let Some(event) = generation.events.recv().await {
+                event?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A probe names the replica that it is for.
+    fn submit(&self, request: Request, call: Call, probed: Option<usize>) -> Result<Generation> {
+        let Request { prompts, options } = request;
+        let Call { deadline, adapter } = call;
+        self.context.health.live()?;
+        let place = self.places.clone().try_acquire_owned();
+        let place = place.map_err(|_| Error::queue_full(&self.context.settings.max_queue))?;
+        let (id, vocabulary, text) = match adapter.as_deref() {
+            Some(Adapter { id, vocabulary, kit: Tokenization::Decoder(text), .. }) => {
+                (*id, *vocabulary, text.clone())
+            }
+            _ => (BASE, self.spec.vocabulary(), self.text.clone()),
+        };
+        let limits = Limits { vocabulary, max_length: self.max_length };
+        limits.check_ids("logit_bias", options.logit_bias.iter().map(|(id, _)| *id))?;
+        let mut chosen = options.asked.clone();
+        if options.uses_checkpoint_defaults {
+            chosen = chosen.or(&self.defaults);
+        }
+        let chosen = chosen.or(&options.dialect_defaults);
+
+        let own_ends = text.end_tokens.iter().filter(|_| !options.ignores_end_token);
+        let end_tokens = own_ends.chain(&options.stop_tokens).copied().collect();
+        let (sender, events) = mpsc::unbounded_channel();
+        let (arrived, _holds) = (Instant::now(), (adapter, place));
+        let caller = Arc::new(Caller {
+            options: options.clone(),
+            text,
+            end_tokens,
+            events: sender,
+            arrived,
+            deadline,
+            is_probe: probed.is_some(),
+            _holds,
+        });
+
+        let (mut sequences, mut completions, mut total) = (Vec::new(), Vec::new(), 0);
+        let is_list = prompts.len() > 1;
+        for (index, prompt) in prompts.into_iter().enumerate() {
+            let locate = |error: Error| {
+                if is_list { error.at(Place::Item("prompt", index)) } else { error }
+            };
+            let is_ids = matches!(prompt, Prompt::Tokens(_));
+            let tokens = limits.tokenise(prompt, &caller.text, &options).map_err(locate)?;
+            let max_tokens =
+                limits.max_tokens(tokens.len(), &options, chosen.max_tokens).map_err(locate)?;
+            total += tokens.len() * options.n;
+            if total > MAX_REQUEST_TOKENS {
+                return Err(Error::bad_input(format!(
+                    "a request's prompts, times n, have at most {MAX_REQUEST_TOKENS} tokens"
+                )));
+            }
+            let is_stretched = self.spec.ropes.iter().any(|rope| rope.is_stretched(tokens.len()));
+            let recomputed_at =
+                self.spec.ropes.iter().find_map(Rope::recomputed_at).filter(|_| !is_stretched);
+            let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
+            let mut streams = fastrand::Rng::with_seed(seed);
+            for _ in 0..options.n {
+                let sampler = Sampler::new(options.clone(), &chosen, &tokens, streams.fork());
+                completions.push(Completion {
+                    decoded_prompt: if is_ids {
+                        caller.text.decode(&tokens, false)
+                    } else {
+                        String::new()
+                    },
+                    prompt_tokens: tokens.len(),
+                    seed: sampler.is_random().then_some(seed),
+                    ..Completion::default()
+                });
+                let answer =
+                    Answer::new(caller.clone(), sequences.len(), &tokens, max_tokens, sampler);
+                let mut sequence = Sequence::new(
+                    tokens.clone(),
+                    id,
+                    if is_stretched { tokens.len() } else { 0 },
+                    answer,
+                );
+                sequence.recomputed_at = recomputed_at;
+                if options.scores_prompt {
+                    sequence.want_every_logit();
+                }
+                sequences.push(sequence);
+            }
+        }
+        self.context.metrics.queue_depth.inc_by(sequences.len() as i64);
+        self.arrivals.lock().push(probed, sequences);
+        self.context.wake();
+        Ok(Generation { completions, events })
+    }
+}
+
+/// One sequence at its longest must fit the cache.
+fn choose_max_length(
+    model: &ModelSpec,
+    blocks: usize,
+    block_bytes: u64,
+    context: &Context,
+) -> Result<usize> {
+    let (asked, fitting) = (context.settings.text.max_model_len, blocks * BLOCK_TOKENS);
+    let wanted = asked.unwrap_or(model.max_length);
+    if wanted > model.max_length || wanted < 2 {
+        return Err(Error::bad_input(format!(
+            "--max-model-len is {wanted}, but this model takes 2 to {} tokens",
+            model.max_length
+        )));
+    }
+    if wanted > fitting {
+        let needed = Size(wanted.div_ceil(BLOCK_TOKENS) as u64 * block_bytes);
+        let problem = format!(
+            "{wanted} tokens need a KV cache of {needed}, and it has {}",
+            Size(blocks as u64 * block_bytes)
+        );
+        if asked.is_some() || fitting == 0 {
+            return Err(Error::bad_input(problem)
+                .advise("lower --max-model-len, or raise --kv-cache-size or --memory-limit"));
+        }
+        tracing::warn!(model = context.name, "{problem}, so a sequence is limited to {fitting}");
+    }
+    Ok(wanted.min(fitting))
+}
+
+impl GenerateService for Generator {
+    fn generate(&self, request: Request, call: Call) -> Result<Generation> {
+        self.submit(request, call, None)
+    }
+}
+
+impl Drop for Generator {
+    fn drop(&mut self) {
+        self.arrivals.lock().is_closed = true;
+        self.context.wake();
+    }
+}

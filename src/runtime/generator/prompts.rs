@@ -1,0 +1,92 @@
+//! Turns a prompt into tokens, and holds it to the model's limits.
+
+use berth_checkpoint::decoder::DecoderTokenizer;
+use berth_core::{
+    error::{Error, Result},
+    generation::{Options, Prompt},
+};
+
+/// No real text has this many bytes to a token. It spares the tokenizer a hopeless prompt.
+const MAX_BYTES_PER_TOKEN: usize = 32;
+const BYTES_ALWAYS_READ: usize = 1 << 20;
+
+pub struct Limits {
+    pub vocabulary: usize,
+    pub max_length: usize,
+}
+
+impl Limits {
+    pub fn check_ids(&self, what: &str, mut ids: impl Iterator<Item = u32>) -> Result<()> {
+        match ids.find(|&id| id as usize >= self.vocabulary) {
+            Some(id) => Err(Error::bad_input(format!(
+                "{what} has the token id `{id}`, but the vocabulary has {} tokens",
+                self.vocabulary
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn tokenise(
+        &self,
+        prompt: Prompt,
+        kit: &DecoderTokenizer,
+        options: &Options,
+    ) -> Result<Vec<u32>> {
+        let mut tokens = match prompt {
+            Prompt::Tokens(ids) => ids,
+            Prompt::Text(text) if text.is_empty() => Vec::new(),
+            Prompt::Text(text) => kit.encode(
+                self.readable(&text, options)?,
+                !options.omits_special_tokens_from_prompt,
+            )?,
+            // The template has put in the special tokens.
+            Prompt::Chat(chat) => kit.encode(self.readable(&kit.render(chat)?, options)?, false)?,
+        };
+        tokens.drain(..tokens.len().saturating_sub(options.truncate.unwrap_or(usize::MAX)));
+        if tokens.is_empty() {
+            return Err(Error::bad_input("the prompt is empty"));
+        }
+        self.check_ids("the prompt", tokens.iter().copied())?;
+        Ok(tokens)
+    }
+
+    fn readable<'a>(&self, text: &'a str, options: &Options) -> Result<&'a str> {
+        let most = (self.max_length * MAX_BYTES_PER_TOKEN).max(BYTES_ALWAYS_READ);
+        if text.len() > most && options.truncate.is_none() {
+            return Err(Error::bad_input(format!(
+                "the prompt has {} bytes, far more than the model's {} tokens can hold",
+                text.len(),
+                self.max_length
+            )));
+        }
+        Ok(&text[text.ceil_char_boundary(text.len().saturating_sub(most))..])
+    }
+
+    /// A default gives way to the room that is left. What the caller asked for does not.
+    pub fn max_tokens(
+        &self,
+        prompt: usize,
+        options: &Options,
+        default: Option<usize>,
+    ) -> Result<usize> {
+        let asked = options
+            .asked
+            .max_tokens
+            .or(options.max_total.map(|total| total.saturating_sub(prompt)));
+
+        let (limit, room) = (self.max_length, self.max_length.saturating_sub(prompt));
+        match asked {
+            _ if room == 0 => Err(Error::bad_input(format!(
+                "the prompt has {prompt} tokens, but the model holds {limit} with its answer (--max-model-len)"
+            ))),
+            Some(asked) if asked > room => Err(Error::bad_input(format!(
+                "the prompt has {prompt} tokens and asks for {asked} more, but the model holds {limit} in all (--max-model-len)"
+            ))),
+            Some(0) => Err(Error::bad_input(format!(
+                "the prompt has {prompt} tokens, so max_length leaves no room"
+            ))),
+            Some(asked) => Ok(asked),
+            None => Ok(default.unwrap_or(room).clamp(1, room)),
+        }
+    }
+}

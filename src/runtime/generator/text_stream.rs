@@ -1,0 +1,65 @@
+//! Tokens become text that is safe to send: whole characters, and no part of a stop sequence.
+
+use berth_checkpoint::decoder::DecoderTokenizer;
+use berth_core::generation::Options;
+
+/// What a decoder gives for the bytes of a character that has not ended yet.
+const UNFINISHED: char = char::REPLACEMENT_CHARACTER;
+const PROMPT_CONTEXT: usize = 8;
+
+pub struct TextStream {
+    /// The latest tokens. How one reads can depend on those before it.
+    window: Vec<u32>,
+    /// How many of them are there only for that reason.
+    context: usize,
+    /// How many bytes of the window's text have been taken.
+    taken: usize,
+    /// Text that may turn out to start a stop sequence.
+    held: String,
+}
+
+impl TextStream {
+    pub fn after(prompt: &[u32], kit: &DecoderTokenizer, options: &Options) -> Self {
+        let decode = |ids| kit.decode(ids, options.keeps_special_tokens);
+        let starts = prompt.len().saturating_sub(PROMPT_CONTEXT)..prompt.len();
+        let mut windows = starts.map(|start| &prompt[start..]);
+        let window = windows.find(|ids| !decode(ids).starts_with(UNFINISHED)).unwrap_or_default();
+        let taken = decode(window).len();
+        Self { window: window.to_vec(), context: window.len(), taken, held: String::new() }
+    }
+
+    /// Returns what can be sent now, and whether a stop sequence has ended the text. An end token
+    /// is given as `None`.
+    pub fn push(
+        &mut self,
+        id: Option<u32>,
+        is_last: bool,
+        kit: &DecoderTokenizer,
+        options: &Options,
+    ) -> (String, bool) {
+        self.window.extend(id);
+        let text = kit.decode(&self.window, options.keeps_special_tokens);
+        let whole = if is_last { &text } else { text.trim_end_matches(UNFINISHED) };
+        if whole.len() > self.taken {
+            self.held += &whole[whole.floor_char_boundary(self.taken)..];
+            self.taken = whole.len();
+            if whole.len() == text.len() {
+                self.window.drain(..self.context);
+                self.context = self.window.len();
+                self.taken = kit.decode(&self.window, options.keeps_special_tokens).len();
+            }
+        }
+
+        let found =
+            options.stop.iter().filter_map(|stop| Some((self.held.find(stop)?, stop.len())));
+        if let Some((start, length)) = found.min() {
+            self.held.truncate(start + if options.keeps_stop { length } else { 0 });
+            return (std::mem::take(&mut self.held), true);
+        }
+        let may_start_stop = |&at: &usize| {
+            !is_last && options.stop.iter().any(|stop| stop.starts_with(&self.held[at..]))
+        };
+        let safe = self.held.char_indices().map(|(at, _)| at).find(may_start_stop);
+        (self.held.drain(..safe.unwrap_or(self.held.len())).collect(), false)
+    }
+}

@@ -1,0 +1,128 @@
+//! A model's queue, which callers fill and its replicas empty.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Instant,
+};
+
+use berth_config::Batching;
+use berth_core::error::{Error, Result};
+use berth_engine::Step;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use crate::{
+    Context,
+    schedule::{Limits, Next, Queue, Waiting},
+};
+
+pub struct Inbox<T> {
+    pub context: Context,
+    /// Each with the replica that it is for.
+    probes: Mutex<Vec<(usize, T)>>,
+    queue: Mutex<Queue<T>>,
+    closed: AtomicBool,
+}
+
+impl<T: Waiting> Inbox<T> {
+    /// `batch_bytes` is in the unit of [`Waiting::bytes`].
+    pub fn new(context: Context, batch_bytes: usize) -> Self {
+        let settings = &context.settings;
+        let is_alone = settings.batching == Batching::Off;
+        let limits = Limits {
+            queue_length: settings.max_queue.value,
+            batch_rows: settings.max_batch_size,
+            batch_bytes,
+            batch_requests: if is_alone {
+                1
+            } else {
+                settings.max_batch_requests.unwrap_or(usize::MAX)
+            },
+            delay: settings.max_batch_delay,
+        };
+        Self {
+            context,
+            probes: Mutex::default(),
+            queue: Mutex::new(Queue::new(limits)),
+            closed: AtomicBool::new(false),
+        }
+    }
+
+    fn with_queue<R>(&self, change: impl FnOnce(&mut Queue<T>) -> R) -> R {
+        let mut queue = self.queue.lock();
+        let result = change(&mut queue);
+        self.context.metrics.queue_depth.set(queue.len() as i64);
+        result
+    }
+
+    pub fn push(&self, job: T) -> Result<()> {
+        self.context.health.live()?;
+        let now = job.arrived();
+        let pushed = self.with_queue(|queue| queue.push(job, now));
+        self.context.wake();
+        pushed.map_err(|_| Error::queue_full(&self.context.settings.max_queue))
+    }
+
+    /// Every replica must be probed, so this passes the queue.
+    pub fn push_probe(&self, replica: usize, job: T) {
+        self.probes.lock().push((replica, job));
+        self.context.wake();
+    }
+
+    /// For the next piece of a request that is under way.
+    pub fn readmit(&self, job: T) {
+        self.with_queue(|queue| queue.readmit(job));
+        self.context.wake();
+    }
+
+    /// For a job that was taken, and must be run again before any other.
+    pub fn put_back(&self, job: T) {
+        self.with_queue(|queue| queue.put_back(job));
+        self.context.wake();
+    }
+
+    /// The queue drops a job whose deadline has passed.
+    pub async fn answer<R>(
+        &self,
+        answer: oneshot::Receiver<Result<R>>,
+        deadline: Instant,
+    ) -> Result<R> {
+        answer.await.map_err(|_| match Instant::now() >= deadline {
+            true => Error::deadline(&self.context.settings.request_timeout),
+            false => Error::dropped(),
+        })?
+    }
+
+    /// The next batch, or else what its task is to do.
+    pub fn take(&self, replica: usize) -> Result<Vec<T>, Step> {
+        if let Some((_, probe)) =
+            self.probes.lock().extract_if(.., |(own, _)| *own == replica).next()
+        {
+            return Ok(vec![probe]);
+        }
+        match self.with_queue(|queue| queue.next(Instant::now())) {
+            Next::Batch(jobs) => Ok(jobs),
+            Next::WaitUntil(due) => Err(Step::Idle(Some(due))),
+            Next::Empty if self.is_closed() => Err(Step::Finished),
+            Next::Empty => Err(Step::Idle(None)),
+        }
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.queue.lock().limits
+    }
+
+    pub fn change_limits(&self, change: impl FnOnce(&mut Limits)) {
+        change(&mut self.queue.lock().limits);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
+    }
+
+    /// Call it once nobody can add a job.
+    pub fn close(&self) {
+        self.closed.store(true, Relaxed);
+        self.context.wake();
+    }
+}

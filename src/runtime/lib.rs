@@ -1,0 +1,26 @@
+//! What stands between a request and the engine. The default handler takes tensors and returns
+//! tensors, in shared batches. `generator` generates text, `encoder` does tasks on text, and
+//! `vision` takes images. `python` runs users' own code.
+
+pub mod adapter;
+mod adapters;
+mod context;
+mod encoder;
+mod generator;
+pub mod health;
+mod inbox;
+mod link;
+pub mod metrics;
+pub mod python;
+mod schedule;
+mod scores;
+pub mod service;
+mod tensors;
+mod vision;
+
+pub use adapters::AdapterLoader;
+pub use context::{Context, Replica};
+pub use encoder::EncoderModel;
+pub use generator::{Allowance, Generator};
+pub use tensors::TensorModel;
+pub use vision::{Preprocessor, VisionModel};

@@ -1,0 +1,133 @@
+//! The headers of the frames that carry requests and replies. `handlers/berth/_worker.py` is the
+//! other side.
+
+use std::collections::BTreeMap;
+
+use berth_core::{
+    error::{Error, Kind, Result},
+    raw::{Message, Route},
+    tensor::{Content, Named},
+};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::{Map, Value};
+
+#[derive(Serialize)]
+pub struct Batch<'a> {
+    pub batch: u64,
+    pub requests: Vec<Entry<'a>>,
+}
+
+#[derive(Serialize, Default)]
+pub struct Entry<'a> {
+    id: &'a str,
+    size: usize,
+    #[serde(serialize_with = "as_object")]
+    headers: &'a [(String, String)],
+    #[serde(serialize_with = "as_object", skip_serializing_if = "<[_]>::is_empty")]
+    query: &'a [(String, String)],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    route: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tensors: Option<Vec<Spec>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parameters: Option<&'a Map<String, Value>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Spec {
+    name: String,
+    datatype: String,
+    shape: Vec<usize>,
+    size: usize,
+}
+
+#[derive(Deserialize)]
+pub struct Replies {
+    pub replies: Vec<Outcome>,
+}
+
+/// A reply, a piece of one, or an error.
+#[derive(Deserialize)]
+pub struct Outcome {
+    pub index: usize,
+    pub status: u16,
+    error: Option<String>,
+    #[serde(default)]
+    pub headers: BTreeMap<String, String>,
+    #[serde(default)]
+    size: usize,
+    #[serde(default)]
+    pub goes_on: bool,
+    #[serde(default)]
+    tensors: Vec<Spec>,
+    #[serde(default)]
+    pub layout: Value,
+}
+
+fn as_object<S: Serializer>(pairs: &&[(String, String)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(pairs.iter().map(|(name, value)| (name, value)))
+}
+
+fn specs(tensors: &[Named], parts: &mut Vec<Bytes>) -> Option<Vec<Spec>> {
+    let spec = |Named { name, content }: &Named| Spec {
+        name: name.clone(),
+        datatype: content.datatype_name().to_owned(),
+        shape: content.shape().to_vec(),
+        size: parts.push_mut(content.to_raw()).len(),
+    };
+    Some(tensors.iter().map(spec).collect())
+}
+
+impl<'a> Entry<'a> {
+    /// Its bytes are added to `parts`.
+    pub fn of(
+        Message { id, headers, query, body, route }: &'a Message,
+        parts: &mut Vec<Bytes>,
+    ) -> Self {
+        let plain = Self {
+            id,
+            size: parts.push_mut(body.clone()).len(),
+            headers,
+            query,
+            ..Self::default()
+        };
+        match route {
+            Route::Plain => plain,
+            Route::Record => Self { route: Some("record"), ..plain },
+            Route::V1 => Self { route: Some("v1"), ..plain },
+            Route::V2(tensors, parameters) => Self {
+                route: Some("v2"),
+                tensors: specs(tensors, parts),
+                parameters: Some(parameters),
+                ..plain
+            },
+        }
+    }
+
+    /// One forward call of an exported program.
+    pub fn of_call(tensors: &[Named], parts: &mut Vec<Bytes>) -> Self {
+        Self { route: Some("forward"), tensors: specs(tensors, parts), ..Self::default() }
+    }
+}
+
+impl Outcome {
+    /// Its body and its tensors, from the front of its frame's `parts`.
+    pub fn take(&mut self, parts: &mut Bytes) -> Result<(Bytes, Vec<Named>)> {
+        let mut take = |size: usize| parts.split_to(size.min(parts.len()));
+        let body = take(self.size);
+        let tensor = |Spec { name, datatype, shape, size }| {
+            Ok(Named { name, content: Content::from_raw(&datatype, shape, take(size))? })
+        };
+        let tensors: Vec<Result<Named>> = self.tensors.drain(..).map(tensor).collect();
+        match (self.error.take(), self.status) {
+            (Some(message), status @ 400..600) => Err(Error::new(Kind::Handler(status), message)),
+            (Some(message), _) => Err(Error::new(Kind::Handler(500), message)),
+            (None, 200..600) => Ok((body, tensors.into_iter().collect::<Result<_>>()?)),
+            (None, status) => Err(Error::new(
+                Kind::Handler(500),
+                format!("the handler chose the status {status}"),
+            )),
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! A request on its way to a worker, and its reply on the way back.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use berth_core::{
+    error::{Error, Kind, Result},
+    raw::{Message, Reply},
+    tensor::Named,
+    units::{Limit, Size},
+};
+use bytes::Bytes;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+
+use super::frames::Outcome;
+use crate::schedule::Waiting;
+
+/// How far a stream may run ahead of its reader, which never holds up the worker.
+const MAX_BACKLOG: Size = Size(64 << 20);
+/// What a piece costs to hold, besides its bytes.
+const PIECE_OVERHEAD: usize = 128;
+
+pub struct Job {
+    pub message: Message,
+    pub arrived: Instant,
+    deadline: Instant,
+    pub is_alone: bool,
+    /// Its stream has lost its reader, or its time.
+    pub is_abandoned: bool,
+    /// Until the reply has begun.
+    reply: Option<oneshot::Sender<Result<Reply>>>,
+    stream: Option<(mpsc::UnboundedSender<Result<Bytes>>, Arc<Semaphore>)>,
+}
+
+/// A piece that holds its part of the backlog until it has been written.
+struct Counted(Bytes, #[allow(dead_code, reason = "dropping it is its use")] OwnedSemaphorePermit);
+
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Job {
+    pub fn new(message: Message, deadline: Instant) -> (Self, oneshot::Receiver<Result<Reply>>) {
+        let (reply, answer) = oneshot::channel();
+        let arrived = Instant::now();
+        (
+            Self {
+                message,
+                arrived,
+                deadline,
+                is_alone: false,
+                is_abandoned: false,
+                reply: Some(reply),
+                stream: None,
+            },
+            answer,
+        )
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.reply.is_none()
+    }
+
+    pub fn fail(&mut self, error: Error) {
+        // The caller may have gone.
+        match (self.reply.take(), self.stream.take()) {
+            (Some(reply), _) => _ = reply.send(Err(error)),
+            (None, Some((stream, _))) => _ = stream.send(Err(error)),
+            (None, None) => {}
+        }
+        self.is_abandoned = true;
+    }
+
+    pub fn deliver(
+        &mut self,
+        outcome: Outcome,
+        content: Result<(Bytes, Vec<Named>)>,
+        timeout: &Limit<Duration>,
+    ) {
+        let (body, tensors) = match content {
+            Ok(content) => content,
+            Err(error) => return self.fail(error),
+        };
+        if let Some(reply) = self.reply.take() {
+            let (stream, rest) = outcome.goes_on.then(mpsc::unbounded_channel).unzip();
+            self.stream =
+                stream.map(|stream| (stream, Arc::new(Semaphore::new(MAX_BACKLOG.0 as usize))));
+            let headers = outcome.headers.into_iter().collect();
+            self.is_abandoned = reply
+                .send(Ok(Reply { status: outcome.status, headers, body, rest, tensors }))
+                .is_err();
+        } else if let Some((stream, backlog)) = &self.stream {
+            match backlog.clone().try_acquire_many_owned(
+                (body.len() + PIECE_OVERHEAD).min(MAX_BACKLOG.0 as usize) as u32,
+            ) {
+                _ if Instant::now() >= self.deadline => self.fail(Error::deadline(timeout)),
+                Ok(room) => {
+                    self.is_abandoned =
+                        stream.send(Ok(Bytes::from_owner(Counted(body, room)))).is_err()
+                }
+                Err(_) => self.fail(Error::new(
+                    Kind::TooLarge,
+                    format!("the stream's reader is over {MAX_BACKLOG} behind"),
+                )),
+            }
+        }
+    }
+}
+
+impl Waiting for Job {
+    fn rows(&self) -> usize {
+        1
+    }
+
+    fn bytes(&self) -> usize {
+        self.message.body.len()
+    }
+
+    fn arrived(&self) -> Instant {
+        self.arrived
+    }
+
+    fn is_wanted(&self, now: Instant) -> bool {
+        now < self.deadline && self.reply.as_ref().is_some_and(|reply| !reply.is_closed())
+    }
+
+    fn is_mergeable(&self) -> bool {
+        !self.is_alone
+    }
+
+    fn matches(&self, _: &Self) -> bool {
+        true
+    }
+}

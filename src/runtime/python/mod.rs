@@ -1,0 +1,100 @@
+//! Users' own code. It runs in worker processes, and the queue stays here.
+
+mod exported;
+mod frames;
+mod job;
+mod package;
+mod process;
+mod supervisor;
+
+use std::sync::{Arc, atomic::AtomicUsize};
+
+use berth_core::{
+    error::{Error, Result},
+    raw::{Message, Reply},
+};
+pub use exported::ExportedModule;
+use futures_util::future::{BoxFuture, try_join_all};
+use job::Job;
+pub use package::{Interpreter, Package, absolute};
+pub use process::Launch;
+use process::Process;
+use supervisor::{Supervisor, WorkerPool};
+
+use crate::{
+    Context,
+    inbox::Inbox,
+    service::{Call, Info, RawService, Services},
+};
+
+const MAX_BATCH_BYTES: usize = 64 << 20;
+
+pub struct PythonModel {
+    pool: Arc<WorkerPool>,
+    platform: &'static str,
+    notes: Vec<(&'static str, String)>,
+}
+
+impl PythonModel {
+    /// It has a worker for each launch.
+    pub async fn load(
+        platform: &'static str,
+        launches: Vec<Launch>,
+        is_vital: bool,
+        mut context: Context,
+    ) -> Result<Self> {
+        let start = async |launch: Launch| {
+            let started = tokio::task::spawn_blocking(move || Process::start(&launch)).await;
+            started.map_err(|_| Error::internal("starting Python ended in a panic"))?
+        };
+        // The first may download or unpack what the others then find.
+        let (first, facts) = start(launches[0].clone()).await?;
+        let others = try_join_all(launches[1..].iter().cloned().map(start)).await?;
+        context.move_to_own_lanes(launches.iter().map(|launch| launch.slot.clone()))?;
+
+        let is_chosen = context.settings.max_batch_requests.is_some();
+        let inbox = Inbox::new(context, MAX_BATCH_BYTES);
+        if facts["gains_from_batches"] != true && !is_chosen {
+            inbox.change_limits(|limits| limits.batch_requests = 1);
+        }
+        inbox.context.metrics.worker_restarts();
+        let (Launch { setup, slot, .. }, workers) = (&launches[0], launches.len());
+        let notes = vec![
+            ("handler", setup["entry"].as_str().unwrap_or_default().to_owned()),
+            ("workers", format!("{workers}, each with {} threads", slot.threads)),
+        ];
+        let pool = Arc::new(WorkerPool { inbox, alive: AtomicUsize::new(workers), is_vital });
+        let processes = [first].into_iter().chain(others.into_iter().map(|(process, _)| process));
+        for ((replica, launch), process) in
+            pool.inbox.context.replicas.iter().zip(launches).zip(processes)
+        {
+            replica.lane.add(Box::new(Supervisor::new(process, launch, pool.clone())));
+        }
+        Ok(Self { pool, platform, notes })
+    }
+
+    pub fn into_services(self) -> Services {
+        let inbox = &self.pool.inbox;
+        let one_at_a_time = (inbox.limits().batch_requests == 1)
+            .then(|| "the handler takes one request at a time".to_owned());
+        let unbatched_because = inbox.context.unbatched_because().or(one_at_a_time);
+        let info = Info { platform: self.platform, facts: self.notes.clone(), unbatched_because };
+        Services { info, raw: Some(Arc::new(self)), ..Services::default() }
+    }
+}
+
+impl RawService for PythonModel {
+    fn call(&self, message: Message, call: Call) -> BoxFuture<'_, Result<Reply>> {
+        Box::pin(async move {
+            let (job, answer) = Job::new(message, call.deadline);
+            self.pool.inbox.push(job)?;
+            self.pool.inbox.answer(answer, call.deadline).await
+        })
+    }
+}
+
+impl Drop for PythonModel {
+    fn drop(&mut self) {
+        self.pool.inbox.close();
+    }
+}

@@ -1,0 +1,259 @@
+//! One worker process, and the frames on its socket. Everything here blocks.
+
+use std::{
+    io::{self, BufRead, BufReader, ErrorKind, Read, Write},
+    os::{
+        fd::OwnedFd,
+        unix::{net::UnixStream, process::CommandExt},
+    },
+    path::PathBuf,
+    process::Child,
+    time::{Duration, Instant},
+};
+
+use berth_core::{
+    device::Device,
+    error::{Error, Kind, Result},
+    units::Limit,
+};
+use berth_engine::DeviceSlot;
+use bytes::{Bytes, BytesMut};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::package::{Interpreter, RIGHT_IMAGE};
+
+/// A worker's children may hold its socket open, so its exit does not always end a read.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const MAX_LOG_LINE: u64 = 64 << 10;
+/// Below this, one write costs less than a write for each part.
+const JOINED_UP_TO: usize = 256 << 10;
+const THREAD_VARIABLES: [&str; 4] =
+    ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"];
+
+/// All that it takes to start a worker, as often as need be.
+#[derive(Clone)]
+pub struct Launch {
+    pub interpreter: Interpreter,
+    pub model: String,
+    pub folder: PathBuf,
+    pub slot: DeviceSlot,
+    pub load_timeout: Limit<Duration>,
+    /// The first frame, which `_dialect.Setup` reads.
+    pub setup: Value,
+}
+
+/// Why a worker cannot go on.
+pub enum Lost {
+    Died(String),
+    Late,
+}
+
+impl Lost {
+    pub fn as_error(&self, timeout: &Limit<Duration>) -> Error {
+        match self {
+            Self::Died(how) => {
+                Error::new(Kind::Handler(500), format!("the Python worker ended with {how}"))
+            }
+            Self::Late => Error::new(
+                Kind::Deadline,
+                format!("the Python worker gave no answer within {timeout}"),
+            ),
+        }
+    }
+}
+
+/// Dropping it kills the worker and its children.
+pub struct Process {
+    child: Child,
+    socket: BufReader<UnixStream>,
+    /// The kernel kills them too when this closes, which it does however the server ends.
+    _lifeline: UnixStream,
+}
+
+impl Process {
+    /// Also returns what the worker says about its handler, once that is loaded.
+    pub fn start(launch: &Launch) -> Result<(Self, Value)> {
+        let mut process = Self::spawn(launch).map_err(|error| {
+            Error::internal(format!("cannot start Python: {error}")).advise(RIGHT_IMAGE)
+        })?;
+        let deadline = Instant::now() + launch.load_timeout.value;
+        let loaded = process
+            .send(&launch.setup, &[], deadline)
+            .and_then(|()| process.receive::<Value>(deadline));
+        let (facts, _) = loaded.map_err(|lost| match lost {
+            Lost::Died(how) => {
+                Error::bad_input(format!("Python ended while it was loading, with {how}"))
+                    .advise("it must be Python 3.10 or newer; the log has what it printed")
+            }
+            Lost::Late => Error::new(
+                Kind::Deadline,
+                format!("loading took longer than {}", launch.load_timeout),
+            ),
+        })?;
+        match facts["error"].as_str() {
+            Some(cause) if facts["lacks_package"] == true => Err(Error::bad_input(cause).advise(
+                format!("add the package to the model's requirements.txt; or {RIGHT_IMAGE}"),
+            )),
+            Some(cause) => Err(Error::bad_input(cause)),
+            None => Ok((process, facts)),
+        }
+    }
+
+    fn spawn(launch: &Launch) -> io::Result<Self> {
+        let ((socket, theirs), (_lifeline, their_lifeline), (log, printed)) =
+            (UnixStream::pair()?, UnixStream::pair()?, io::pipe()?);
+        socket.set_read_timeout(Some(LOOK_EVERY))?;
+        socket.set_write_timeout(Some(LOOK_EVERY))?;
+        let mut command = launch.interpreter.command("_worker", "main", &launch.folder);
+        command
+            .stdin(OwnedFd::from(theirs))
+            .stdout(OwnedFd::from(their_lifeline))
+            .stderr(printed)
+            .process_group(0);
+        for name in THREAD_VARIABLES.into_iter().filter(|name| std::env::var_os(name).is_none()) {
+            command.env(name, launch.slot.threads.to_string());
+        }
+        let child =
+            command.env("CUDA_VISIBLE_DEVICES", visible_gpu(launch.slot.device())).spawn()?;
+        launch.slot.confine(child.id());
+        let (model, worker) = (launch.model.clone(), child.id());
+        let process = Self { child, socket: BufReader::with_capacity(64 << 10, socket), _lifeline };
+        std::thread::Builder::new()
+            .name("worker-log".into())
+            .spawn(move || relay(log, &model, worker))?;
+        Ok(process)
+    }
+
+    /// How it ended, if it has. It is left unreaped, so that its group's id stays its own.
+    pub fn ending(&self) -> Option<String> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let status = waitid(WaitId::Pid(Pid::from_child(&self.child)), options).ok()??;
+        Some(match (status.exit_status(), status.terminating_signal()) {
+            (_, Some(9)) => "signal 9, which often means that memory ran out".to_owned(),
+            (_, Some(signal)) => format!("signal {signal}"),
+            (code, None) => format!("exit status {}", code.unwrap_or_default()),
+        })
+    }
+
+    /// Repeats a read or a write until it has moved `length` bytes.
+    fn transfer(
+        &mut self,
+        length: usize,
+        deadline: Instant,
+        mut step: impl FnMut(&mut BufReader<UnixStream>, usize) -> io::Result<usize>,
+    ) -> Result<(), Lost> {
+        let mut done = 0;
+        while done < length {
+            match step(&mut self.socket, done) {
+                Ok(count @ 1..) => done += count,
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+                {
+                    match self.ending() {
+                        Some(how) => return Err(Lost::Died(how)),
+                        None if Instant::now() >= deadline => return Err(Lost::Late),
+                        None => {}
+                    }
+                }
+                _ => {
+                    // Its socket closes a moment before its status is known.
+                    let how = (0..200).find_map(|_| {
+                        self.ending().or_else(|| {
+                            std::thread::sleep(Duration::from_millis(5));
+                            None
+                        })
+                    });
+                    return Err(Lost::Died(how.unwrap_or("its socket closed".into())));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn send(
+        &mut self,
+        header: &impl Serialize,
+        parts: &[Bytes],
+        deadline: Instant,
+    ) -> Result<(), Lost> {
+        let (header, size) = (
+            serde_json::to_vec(header).unwrap_or_default(),
+            parts.iter().map(Bytes::len).sum::<usize>(),
+        );
+        let mut start =
+            [&(header.len() as u32).to_le_bytes()[..], &(size as u64).to_le_bytes(), &header]
+                .concat();
+        let (joined, separate) = parts.split_at(if size < JOINED_UP_TO { parts.len() } else { 0 });
+        joined.iter().for_each(|part| start.extend_from_slice(part));
+        let mut pieces = [&start[..]].into_iter().chain(separate.iter().map(|part| &part[..]));
+        pieces.try_for_each(|piece| {
+            self.transfer(piece.len(), deadline, |socket, done| {
+                socket.get_mut().write(&piece[done..])
+            })
+        })
+    }
+
+    /// A frame's header, and its parts in one piece.
+    pub fn receive<T: DeserializeOwned>(&mut self, deadline: Instant) -> Result<(T, Bytes), Lost> {
+        const MAX_FRAME: u64 = 16 << 30;
+        let mut read = |length: u64| {
+            let garbled = || Lost::Died("a frame that cannot be read".into());
+            let mut bytes = BytesMut::zeroed(
+                Some(length).filter(|&length| length < MAX_FRAME).ok_or_else(garbled)? as usize,
+            );
+            self.transfer(bytes.len(), deadline, |socket, done| socket.read(&mut bytes[done..]))
+                .map(|()| bytes.freeze())
+        };
+        let mut lengths = read(12)?;
+        let (header, parts) = (
+            read(bytes::Buf::get_u32_le(&mut lengths).into())?,
+            read(bytes::Buf::get_u64_le(&mut lengths))?,
+        );
+        let header = serde_json::from_slice(&header)
+            .map_err(|error| Lost::Died(format!("a frame that cannot be read: {error}")))?;
+        Ok((header, parts))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        _ = self.child.wait();
+        // Where berth is a container's first process, the worker's children become its own.
+        while let Ok(Some(_)) =
+            waitid(WaitId::Pgid(Some(Pid::from_child(&self.child))), WaitIdOptions::EXITED)
+        {
+        }
+    }
+}
+
+/// A worker sees only its own GPU, as number 0.
+fn visible_gpu(device: Device) -> String {
+    let own = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+    let name = |index: u8| {
+        own.and_then(|own| Some(own.split(',').nth(index.into())?.to_owned()))
+            .unwrap_or(index.to_string())
+    };
+    device.gpu().map(name).unwrap_or_default()
+}
+
+/// Logs each line that a worker prints. One that starts with this mark holds a whole log record.
+fn relay(log: io::PipeReader, model: &str, worker: u32) {
+    let (mut log, mut line) = (BufReader::new(log), Vec::new());
+    while let Ok(1..) = log.by_ref().take(MAX_LOG_LINE).read_until(b'\n', &mut line) {
+        let text = String::from_utf8_lossy(&line);
+        let record = text
+            .split_once('\x1e')
+            .and_then(|(_, record)| serde_json::from_str::<(u32, String)>(record).ok());
+        match record.unwrap_or((20, text.trim_end().to_owned())) {
+            (_, text) if text.is_empty() => {}
+            (40.., text) => tracing::error!(model, worker, "{text}"),
+            (30.., text) => tracing::warn!(model, worker, "{text}"),
+            (20.., text) => tracing::info!(model, worker, "{text}"),
+            (_, text) => tracing::debug!(model, worker, "{text}"),
+        }
+        line.clear();
+    }
+}

@@ -1,0 +1,46 @@
+//! From logits to labelled scores.
+
+use berth_core::task::{Scoring, Top};
+use serde_json::{Value, json};
+
+pub fn softmax(logits: &[f32]) -> Vec<f32> {
+    let most = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let mut scores: Vec<f32> = logits.iter().map(|logit| (logit - most).exp()).collect();
+    let sum: f64 = scores.iter().copied().map(f64::from).sum();
+    scores.iter_mut().for_each(|score| *score /= sum as f32);
+    scores
+}
+
+pub fn sigmoid(logit: f32) -> f32 {
+    1.0 / (1.0 + (-logit).exp())
+}
+
+/// The indices of up to `count` scores, best first. The earlier of two equals wins.
+pub fn best(scores: &[f32], count: usize) -> Vec<usize> {
+    let mut indices: Vec<usize> = (0..scores.len()).collect();
+    let order = |a: &usize, b: &usize| scores[*b].total_cmp(&scores[*a]).then(a.cmp(b));
+    if count < indices.len() {
+        indices.select_nth_unstable_by(count, order);
+        indices.truncate(count);
+    }
+    indices.sort_unstable_by(order);
+    indices
+}
+
+/// With no `names`, a label is its index.
+pub fn classify(logits: &[f32], names: &[String], scoring: Scoring, top: Top) -> Value {
+    let scores = match scoring {
+        Scoring::Softmax => softmax(logits),
+        Scoring::Sigmoid => logits.iter().copied().map(sigmoid).collect(),
+        Scoring::Raw => logits.to_vec(),
+    };
+    let entry = |index: usize| {
+        let label = names.get(index).cloned().unwrap_or_else(|| index.to_string());
+        json!({"label": label, "score": scores[index]})
+    };
+    match top {
+        Top::One => best(&scores, 1).pop().map_or(Value::Null, entry),
+        Top::Best(count) => best(&scores, count).into_iter().map(entry).collect(),
+        Top::All => (0..scores.len()).map(entry).collect(),
+    }
+}

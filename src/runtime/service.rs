@@ -1,0 +1,92 @@
+//! What a model can be asked to do. It has the services that it has, and nothing asks for its kind.
+
+use std::{sync::Arc, time::Instant};
+
+use berth_core::{
+    error::Result,
+    generation::{self, Generation},
+    infer, raw,
+    task::{self, Outputs, Task},
+    tensor::{Datatype, TensorSpec},
+};
+use futures_util::future::BoxFuture;
+use serde_json::Value;
+
+use crate::adapter::Adapter;
+
+#[derive(Default)]
+pub struct Services {
+    pub info: Info,
+    pub infer: Option<Arc<dyn InferService>>,
+    pub generate: Option<Arc<dyn GenerateService>>,
+    pub task: Option<Arc<dyn TaskService>>,
+    pub raw: Option<Arc<dyn RawService>>,
+}
+
+#[derive(Default)]
+pub struct Info {
+    /// As v2's model metadata names it.
+    pub platform: &'static str,
+    /// For `berth check`, each with its name.
+    pub facts: Vec<(&'static str, String)>,
+    /// Why every request runs alone, if that is known once it has loaded.
+    pub unbatched_because: Option<String>,
+}
+
+/// What goes with a request, whatever it asks for. Dropping a service's answer cancels the work.
+#[derive(Clone)]
+pub struct Call {
+    pub deadline: Instant,
+    pub adapter: Option<Arc<Adapter>>,
+}
+
+/// Tensors to tensors.
+pub trait InferService: Send + Sync {
+    fn info(&self) -> TensorInfo;
+
+    /// The datatype for untyped numbers sent under this name, at this position, if it is known.
+    fn datatype_of(&self, name: &str, position: usize) -> Option<Datatype>;
+
+    fn infer(&self, request: infer::Request, call: Call) -> BoxFuture<'_, Result<infer::Response>>;
+}
+
+/// What is known so far of a model's tensors.
+#[derive(Debug, Clone, Default)]
+pub struct TensorInfo {
+    pub inputs: Vec<TensorSpec>,
+    /// False when only the names of the inputs are known.
+    pub inputs_known: bool,
+    /// Empty until the model has answered once.
+    pub outputs: Vec<TensorSpec>,
+    /// A request that the model has answered, with each input's full name and real datatype.
+    pub warmed_with: Option<infer::Request>,
+}
+
+/// Prompts to tokens.
+pub trait GenerateService: Send + Sync {
+    /// Tokenises on the caller's thread, and then queues the work.
+    fn generate(&self, request: generation::Request, call: Call) -> Result<Generation>;
+}
+
+/// Texts or images to labels, spans or vectors.
+pub trait TaskService: Send + Sync {
+    /// What it does under this adapter, or with none.
+    fn task(&self, adapter: Option<&Adapter>) -> Task;
+
+    /// Tokenises or decodes on the caller's thread, and then queues the work.
+    fn begin(
+        &self,
+        request: task::Request,
+        call: Call,
+    ) -> Result<BoxFuture<'static, Result<Outputs>>>;
+
+    /// The one or two texts, and the parameters, of a request that it answers, if it takes text.
+    fn example(&self, _: Option<&Adapter>) -> Option<(Vec<String>, Value)> {
+        None
+    }
+}
+
+/// A body as it came, to users' own code.
+pub trait RawService: Send + Sync {
+    fn call(&self, message: raw::Message, call: Call) -> BoxFuture<'_, Result<raw::Reply>>;
+}

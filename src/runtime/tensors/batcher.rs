@@ -1,0 +1,333 @@
+//! Takes a batch from the queue and gives each of its requests one answer.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Instant,
+};
+
+use berth_config::Batching;
+use berth_core::{
+    error::{Error, Kind},
+    infer::Response,
+};
+use berth_engine::{Fault, Module, Step, Task};
+
+use super::{
+    executor::Executor,
+    independence::{self, NO_BATCH_AXIS, Verdict},
+    job::{Job, RowSignature},
+    model::Shared,
+    signature::Column,
+};
+use crate::schedule::Waiting;
+
+/// Callers choose the signatures, so what is known about them needs a bound.
+const MAX_SIGNATURES: usize = 4096;
+
+/// One bad request can spoil a probe, so a signature gets a few.
+const MAX_PROBES: u8 = 3;
+
+/// What is left to do for the batch in hand. Each step is one forward call, or one probe.
+enum Work {
+    /// Requests that share a call.
+    Merged(Vec<Job>),
+    /// One request, exactly as it was sent.
+    Whole(Job),
+    /// One request, this many rows at a time.
+    Split { job: Job, rows_at_once: usize, answers: Vec<Response>, done: usize },
+}
+
+#[derive(Clone, Copy)]
+enum Trust {
+    Independent,
+    Alone,
+    /// This many probes were inconclusive, though the model answered the requests themselves.
+    Unknown(u8),
+}
+
+pub struct Batcher {
+    replica: usize,
+    executor: Executor,
+    shared: Arc<Shared>,
+    backlog: VecDeque<Work>,
+    /// Failures wait for the rest of their batch, which may show that the model works.
+    failed: Vec<(Job, Fault)>,
+    trust: HashMap<RowSignature, Trust>,
+    /// The signature of the batch in hand, if its probe was inconclusive.
+    inconclusive: Option<RowSignature>,
+}
+
+impl Task for Batcher {
+    fn step(&mut self) -> Step {
+        if self.backlog.is_empty() {
+            self.inconclusive = None;
+            match self.shared.inbox.take(self.replica) {
+                Ok(jobs) => self.plan(jobs),
+                Err(rest) => return rest,
+            }
+        }
+        let now = Instant::now();
+        match self.backlog.pop_front() {
+            Some(Work::Merged(mut jobs)) => {
+                jobs.retain(|job| job.is_wanted(now));
+                self.run_merged(jobs);
+            }
+            // Its sender halves it, down to single records, each of which gets a whole answer.
+            Some(Work::Whole(job)) if job.has_separate_rows => {
+                job.answer(Err(Error::bad_input("the model's answer has no row for each record")));
+            }
+            Some(Work::Whole(job)) if job.is_wanted(now) => self.run_whole(job),
+            Some(Work::Split { job, rows_at_once, answers, done }) if job.is_wanted(now) => {
+                self.run_slice(job, rows_at_once, answers, done);
+            }
+            _ => {}
+        }
+        if self.executor.has_answered || self.backlog.is_empty() {
+            for (job, fault) in self.failed.drain(..) {
+                job.answer(Err(blame(fault, self.executor.has_answered)));
+            }
+        }
+        Step::Worked
+    }
+}
+
+impl Batcher {
+    pub fn new(module: Box<dyn Module>, shared: Arc<Shared>, replica: usize) -> Self {
+        Self {
+            replica,
+            executor: Executor { module, shared: shared.clone(), has_answered: false },
+            shared,
+            backlog: VecDeque::new(),
+            failed: Vec::new(),
+            trust: HashMap::new(),
+            inconclusive: None,
+        }
+    }
+
+    fn plan(&mut self, mut jobs: Vec<Job>) {
+        if jobs[0].is_warm_up {
+            return jobs.into_iter().for_each(|job| self.warm_up(job));
+        }
+        jobs.iter().for_each(|job| self.shared.context().metrics.queue.record_since(job.arrived));
+        let rows_at_once = self.shared.inbox.limits().rows_at_once(&jobs[0]);
+        let is_oversized = jobs[0].rows() > rows_at_once;
+        if (jobs.len() == 1 && !is_oversized && !jobs[0].has_separate_rows)
+            || !self.may_regroup(&jobs)
+        {
+            self.backlog.extend(jobs.into_iter().map(|job| match job.has_separate_rows {
+                true if job.rows.is_some() => {
+                    Work::Split { job, rows_at_once: 1, answers: Vec::new(), done: 0 }
+                }
+                _ => Work::Whole(job),
+            }));
+        } else if is_oversized {
+            self.backlog.push_back(Work::Split {
+                job: jobs.remove(0),
+                rows_at_once,
+                answers: Vec::new(),
+                done: 0,
+            });
+        } else {
+            jobs.iter_mut().for_each(|job| job.has_separate_rows = false);
+            self.backlog.push_back(Work::Merged(jobs));
+        }
+    }
+
+    /// Whether rows like these may be merged or split. The first time, that takes a probe.
+    fn may_regroup(&mut self, jobs: &[Job]) -> bool {
+        if !self.shared.is_batching() {
+            return false;
+        }
+        let signature = jobs[0].row_signature();
+        match self.trust.get(&signature) {
+            Some(Trust::Independent) => return true,
+            Some(Trust::Alone | Trust::Unknown(MAX_PROBES..)) => return false,
+            _ if self.shared.context().settings.batching == Batching::On => return true,
+            _ => {}
+        }
+        match independence::probe(&mut self.executor, jobs) {
+            Verdict::Independent => {
+                self.record(signature, Trust::Independent);
+                return true;
+            }
+            Verdict::Dependent(reason) => self.distrust(&jobs[0], reason),
+            Verdict::Unknown => self.inconclusive = Some(signature),
+        }
+        false
+    }
+
+    fn record(&mut self, signature: RowSignature, trust: Trust) {
+        if self.trust.len() >= MAX_SIGNATURES {
+            self.trust.clear();
+        }
+        self.trust.insert(signature, trust);
+    }
+
+    fn distrust(&mut self, job: &Job, reason: &str) {
+        // The only axis of a 1-D input may be its features, which says nothing about other shapes.
+        if job.columns.iter().all(|column| column.values.tensor.shape().len() == 1) {
+            tracing::warn!(
+                model = self.shared.context().name,
+                "1-D inputs are served unbatched, because {reason}"
+            );
+            self.record(job.row_signature(), Trust::Alone);
+        } else {
+            self.shared.stop_batching(reason);
+        }
+    }
+
+    /// The model answered a request whose single rows it would not.
+    fn count_inconclusive(&mut self, signature: RowSignature) {
+        let probes = if let Some(Trust::Unknown(probes)) = self.trust.get(&signature) {
+            probes + 1
+        } else {
+            1
+        };
+        if probes == MAX_PROBES {
+            let row_shapes: Vec<_> = signature.iter().map(|(.., shape)| shape).collect();
+            let model = &self.shared.context().name;
+            tracing::warn!(
+                model,
+                ?row_shapes,
+                "these inputs are served unbatched, because their rows cannot be run one at a time"
+            );
+        }
+        self.record(signature, Trust::Unknown(probes));
+    }
+
+    fn run_measured(&mut self, parts: &[&[Column]], rows: usize) -> Result<Response, Fault> {
+        let metrics = &self.shared.context().metrics;
+        metrics.batch_requests.observe(parts.len() as f64);
+        metrics.batch_rows.observe(rows as f64);
+        metrics.inference.time(|| self.executor.run(parts))
+    }
+
+    fn run_whole(&mut self, job: Job) {
+        match self.run_measured(&[&job.columns], job.rows()) {
+            Ok(response) => {
+                if let Some(signature) = self.inconclusive.take() {
+                    self.count_inconclusive(signature);
+                }
+                job.answer(Ok(response));
+            }
+            Err(Fault::OutOfMemory)
+                if job.rows() > 1 && self.may_regroup(std::slice::from_ref(&job)) =>
+            {
+                self.backlog.push_front(Work::Split {
+                    rows_at_once: job.rows() / 2,
+                    job,
+                    answers: Vec::new(),
+                    done: 0,
+                });
+            }
+            Err(fault) => self.failed.push((job, fault)),
+        }
+    }
+
+    fn run_merged(&mut self, mut jobs: Vec<Job>) {
+        if jobs.len() < 2 || !self.shared.is_batching() {
+            return self.run_apart(jobs);
+        }
+        let rows = jobs.iter().map(Job::rows).sum();
+        match self.run_measured(&jobs.iter().map(|job| &job.columns[..]).collect::<Vec<_>>(), rows)
+        {
+            Ok(response) if response.rows() == Some(rows) => {
+                let mut start = 0;
+                for job in jobs {
+                    let end = start + job.rows();
+                    job.answer(Ok(response.slice_rows(start..end)));
+                    start = end;
+                }
+            }
+            Ok(_) => {
+                self.distrust(&jobs[0], NO_BATCH_AXIS);
+                self.run_apart(jobs);
+            }
+            // Halving finds the guilty request, and also fits a batch into less memory.
+            Err(_) => {
+                self.backlog.push_front(Work::Merged(jobs.split_off(jobs.len() / 2)));
+                self.backlog.push_front(Work::Merged(jobs));
+            }
+        }
+    }
+
+    fn run_apart(&mut self, jobs: Vec<Job>) {
+        jobs.into_iter().rev().for_each(|job| self.backlog.push_front(Work::Whole(job)));
+    }
+
+    fn run_slice(
+        &mut self,
+        job: Job,
+        mut rows_at_once: usize,
+        mut answers: Vec<Response>,
+        mut done: usize,
+    ) {
+        let rows = rows_at_once.min(job.rows() - done);
+        match self.run_measured(&[&job.slice_rows(done..done + rows)], rows) {
+            Ok(answer) if answer.rows() == Some(rows) => {
+                answers.push(answer);
+                done += rows;
+            }
+            Ok(_) => {
+                self.distrust(&job, NO_BATCH_AXIS);
+                return self.run_apart(vec![job]);
+            }
+            Err(Fault::OutOfMemory) if rows > 1 => rows_at_once = rows / 2,
+            Err(fault) => return self.failed.push((job, fault)),
+        }
+        if done < job.rows() {
+            self.backlog.push_front(Work::Split { job, rows_at_once, answers, done });
+        } else if let Some(response) = Response::join(&answers) {
+            job.answer(Ok(response));
+        } else {
+            self.distrust(&job, "the shape of its output changes with the other rows");
+            self.run_apart(vec![job]);
+        }
+    }
+
+    /// A probe that passes here is not recorded: callers' rows can show what made-up ones do not.
+    fn warm_up(&mut self, job: Job) {
+        let twice = self
+            .executor
+            .run(&[&job.columns])
+            .and_then(|first| Ok((first, self.executor.run(&[&job.columns])?)));
+        let (first, second) = match twice {
+            Ok(answers) => answers,
+            Err(fault) => return job.answer(Err(Error::internal(fault.to_string()))),
+        };
+        if !independence::agree(&first, &second) {
+            let model = &self.shared.context().name;
+            tracing::warn!(model, "the same input gives varying answers, even in eval mode");
+            if self.shared.context().settings.batching == Batching::Auto {
+                self.shared.stop_batching("its answers vary from call to call");
+            }
+        } else if job.rows.is_some()
+            && self.shared.context().settings.batching == Batching::Auto
+            && let Verdict::Dependent(reason) =
+                independence::probe(&mut self.executor, std::slice::from_ref(&job))
+        {
+            self.distrust(&job, reason);
+        }
+        job.answer(Ok(second));
+    }
+}
+
+fn blame(fault: Fault, model_has_answered: bool) -> Error {
+    match fault {
+        Fault::BadInput(cause) => Error::bad_input(cause),
+        Fault::WrongDatatype(cause) => Error::bad_input(format!(
+            "the model takes another datatype: {cause}; send that one, or declare it with --inputs"
+        )),
+        Fault::Rejected(cause) if model_has_answered => {
+            Error::bad_input(format!("the model rejected the input: {cause}"))
+        }
+        Fault::Rejected(cause) => {
+            Error::internal(format!("the model failed, and has answered no input yet: {cause}"))
+        }
+        Fault::OutOfMemory => {
+            Error::new(Kind::OutOfMemory, "the model ran out of memory on this input")
+        }
+        Fault::DeviceLost(_) | Fault::ShardLost => Error::internal(fault.to_string()),
+    }
+}

@@ -1,0 +1,11 @@
+//! Models that take tensors and return tensors, in shared batches.
+
+mod batcher;
+mod executor;
+mod independence;
+mod job;
+mod model;
+mod signature;
+mod synthetic;
+
+pub use model::TensorModel;

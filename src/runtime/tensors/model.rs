@@ -1,0 +1,278 @@
+//! Callers' side of a model of tensors.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
+
+use berth_config::Batching;
+use berth_core::{
+    error::{Error, Result, listed},
+    infer::{Form, Input, Request, Response, Values},
+    tensor::{Datatype, TensorSpec},
+};
+use berth_engine::{DeviceSlot, Module, Slot};
+use futures_util::future::{BoxFuture, try_join_all};
+use parking_lot::RwLock;
+use tokio::sync::oneshot;
+
+use super::{
+    batcher::Batcher,
+    job::Job,
+    signature::{Column, Signature},
+    synthetic,
+};
+use crate::{
+    Context,
+    inbox::Inbox,
+    service::{Call, InferService, Info, Services, TensorInfo},
+};
+
+/// The most input that is merged into one batch, or taken from a large request at once.
+const MAX_BATCH_BYTES: usize = 64 << 20;
+
+/// What callers and the lane both see.
+pub(super) struct Shared {
+    pub inbox: Inbox<Job>,
+    pub learned: RwLock<Learned>,
+    unbatched_because: OnceLock<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Learned {
+    /// The datatype in which the model accepted each input's untyped numbers.
+    pub datatypes: HashMap<Slot, Datatype>,
+    pub outputs: Vec<TensorSpec>,
+}
+
+impl Shared {
+    fn new(context: Context) -> Self {
+        let is_alone = context.settings.batching == Batching::Off;
+        let (learned, unbatched_because) = Default::default();
+        let shared =
+            Self { inbox: Inbox::new(context, MAX_BATCH_BYTES), learned, unbatched_because };
+        if is_alone {
+            shared.stop_batching("batching is set to off");
+        }
+        shared
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.inbox.context
+    }
+
+    pub fn is_batching(&self) -> bool {
+        self.unbatched_because.get().is_none()
+    }
+
+    pub fn stop_batching(&self, reason: &str) {
+        self.inbox.change_limits(|limits| limits.batch_requests = 1);
+        if self.unbatched_because.set(reason.to_owned()).is_ok()
+            && self.context().settings.batching != Batching::Off
+        {
+            tracing::warn!(
+                model = self.context().name,
+                "the model is served unbatched, because {reason}"
+            );
+        }
+    }
+}
+
+pub struct TensorModel {
+    platform: &'static str,
+    shared: Arc<Shared>,
+    signature: Signature,
+    warmed_with: Option<Request>,
+}
+
+impl TensorModel {
+    pub fn context(&self) -> &Context {
+        self.shared.context()
+    }
+
+    pub fn into_services(self: Arc<Self>) -> Services {
+        let unbatched_because = self.shared.unbatched_because.get().cloned();
+        let info = Info { platform: self.platform, facts: Vec::new(), unbatched_because };
+        Services { info, infer: Some(self), ..Services::default() }
+    }
+
+    /// `open` runs on a thread of its own, for each replica.
+    pub async fn load(
+        platform: &'static str,
+        open: impl Fn(&DeviceSlot) -> Result<Box<dyn Module>> + Send + Sync + 'static,
+        context: Context,
+    ) -> Result<Self> {
+        let shared = Arc::new(Shared::new(context));
+        let on_lane = shared.clone();
+        let load = move |replica, slots: &[DeviceSlot]| {
+            let module = open(&slots[0])?;
+            let facts = module.facts().clone();
+            Ok((Box::new(Batcher::new(module, on_lane.clone(), replica)) as _, facts))
+        };
+        let facts = shared.context().start(0.., load).await?;
+        shared.inbox.change_limits(|limits| {
+            limits.batch_rows = limits.batch_rows.min(facts.max_rows.unwrap_or(usize::MAX))
+        });
+        if !facts.fixed_in_training.is_empty() {
+            tracing::warn!(
+                model = shared.context().name,
+                "the model was traced in training mode, which eval mode cannot undo for {}; call eval() and trace it again",
+                listed(&facts.fixed_in_training)
+            );
+        }
+        let signature = Signature::new(
+            &facts,
+            shared.context().settings.inputs.as_deref().or(facts.declared.as_deref()),
+        );
+        let signature = signature.inspect_err(|_| shared.inbox.close())?;
+        Ok(Self { platform, shared, signature, warmed_with: None })
+    }
+
+    /// Runs `sample`, or else made-up inputs of the known shapes, and probes the model with them.
+    pub async fn warm_up(&mut self, sample: Option<Request>) -> Result<()> {
+        let answered =
+            self.find_warm_up(sample).await?.and_then(|request| self.signature.bind(request).ok());
+        self.warmed_with = answered.map(|bound| {
+            let datatypes = &self.shared.learned.read().datatypes;
+            let input = |Column { slot, values }| {
+                let fallback = values
+                    .fallback
+                    .filter(|fallback| datatypes.get(&slot) == Some(&fallback.datatype()));
+                Input {
+                    name: self.signature.name_of(&slot),
+                    values: Values::typed(fallback.unwrap_or(values.tensor)),
+                }
+            };
+            Request { inputs: bound.columns.into_iter().map(input).collect(), form: Form::Shaped }
+        });
+        Ok(())
+    }
+
+    async fn find_warm_up(&self, sample: Option<Request>) -> Result<Option<Request>> {
+        let (model, settings) = (&self.shared.context().name, &self.shared.context().settings);
+        let deadline = Instant::now() + settings.load_timeout.value + Duration::from_secs(1);
+        if let Some(sample) = sample {
+            let answer = self.probe(&sample, deadline).await;
+            return answer
+                .map(|_| Some(sample))
+                .map_err(|error| Error::bad_input("it cannot answer its sample").advise(error));
+        }
+        let mut refusal = None;
+        for request in
+            [0, 1].into_iter().filter_map(|whole| synthetic::request(&self.signature.known, whole))
+        {
+            match self.probe(&request, deadline).await {
+                Ok(_) => return Ok(Some(request)),
+                Err(error) => refusal = Some(error),
+            }
+        }
+        self.shared.context().health.live()?;
+        match refusal {
+            Some(error) if self.signature.is_declared => {
+                return Err(Error::bad_input(
+                    "it cannot answer made-up inputs of the declared signature",
+                )
+                .advise(error)
+                .advise("correct the signature, or give a real request as sample"));
+            }
+            Some(error) => {
+                tracing::warn!(model, %error, "loaded, but not warmed or probed: it refuses made-up inputs; set sample")
+            }
+            None => tracing::warn!(
+                model,
+                "loaded, but not warmed or probed: no input shape is known; set inputs or sample"
+            ),
+        }
+        Ok(None)
+    }
+
+    async fn probe(&self, request: &Request, deadline: Instant) -> Result<()> {
+        let replicas = 0..self.context().replicas.len();
+        try_join_all(replicas.map(|replica| self.submit(request.clone(), deadline, Some(replica))))
+            .await
+            .map(drop)
+    }
+
+    /// A probe names the replica that it is for.
+    async fn submit(
+        &self,
+        request: Request,
+        deadline: Instant,
+        probed: Option<usize>,
+    ) -> Result<Response> {
+        let is_records = request.form == Form::SeparateRecords;
+        let rows = request.inputs.first().and_then(|input| input.values.tensor.rows());
+        let (has_separate_rows, bound) =
+            (is_records && rows > Some(1), self.signature.bind(request)?);
+        let (reply, answer) = oneshot::channel();
+        let arrived = Instant::now();
+        let job = Job {
+            columns: bound.columns,
+            rows: bound.rows,
+            arrived,
+            deadline,
+            is_warm_up: probed.is_some(),
+            has_separate_rows,
+            reply,
+        };
+        match probed {
+            Some(replica) => self.shared.inbox.push_probe(replica, job),
+            None => self.shared.inbox.push(job)?,
+        }
+        let mut response = self.shared.inbox.answer(answer, deadline).await?;
+        if bound.added_batch_axis {
+            for tensor in response.tensors.iter_mut().filter(|tensor| tensor.rows() == Some(1)) {
+                *tensor = tensor.reshaped(tensor.row_shape().to_vec())?;
+            }
+        }
+        Ok(response)
+    }
+}
+
+impl InferService for TensorModel {
+    fn info(&self) -> TensorInfo {
+        let spec = |Input { name, values }: &Input| {
+            TensorSpec::with_any_rows(name, values.tensor.datatype(), values.tensor.shape())
+        };
+        let learned = self.shared.learned.read();
+        let with_learned_datatype = |(position, spec): (usize, TensorSpec)| {
+            let slot = self.signature.slot_for(&spec.name, position).ok();
+            let datatype = slot.and_then(|slot| learned.datatypes.get(&slot).copied());
+            TensorSpec { datatype: datatype.unwrap_or(spec.datatype), ..spec }
+        };
+        let sample = self.warmed_with.as_ref().filter(|_| self.signature.known.is_empty());
+        TensorInfo {
+            inputs: sample.map_or_else(
+                || {
+                    self.signature
+                        .specs()
+                        .into_iter()
+                        .enumerate()
+                        .map(with_learned_datatype)
+                        .collect()
+                },
+                |sample| sample.inputs.iter().map(spec).collect(),
+            ),
+            inputs_known: sample.is_some() || !self.signature.known.is_empty(),
+            warmed_with: self.warmed_with.clone(),
+            outputs: learned.outputs.clone(),
+        }
+    }
+
+    fn datatype_of(&self, name: &str, position: usize) -> Option<Datatype> {
+        let slot = self.signature.slot_for(name, position).ok()?;
+        let known = self.signature.known_input(&slot).map(|input| input.spec.datatype);
+        known.or_else(|| self.shared.learned.read().datatypes.get(&slot).copied())
+    }
+
+    fn infer(&self, request: Request, call: Call) -> BoxFuture<'_, Result<Response>> {
+        Box::pin(self.submit(request, call.deadline, None))
+    }
+}
+
+impl Drop for TensorModel {
+    fn drop(&mut self) {
+        self.shared.inbox.close();
+    }
+}

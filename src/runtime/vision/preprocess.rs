@@ -1,0 +1,214 @@
+//! Resizes, crops and normalises an image as torchvision and transformers do with Pillow.
+
+use std::fmt;
+
+use berth_core::{
+    error::{Error, Kind, Result},
+    image::{Filter, ImageSettings, Resize},
+    tensor::{Datatype, Element, HostTensor},
+};
+use fast_image_resize::{
+    FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer,
+    images::{Image, ImageRef},
+};
+use image::DynamicImage;
+
+const IMAGENET_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
+const IMAGENET_DEVIATION: [f32; 3] = [0.229, 0.224, 0.225];
+/// A long, thin image grows without bound when its shorter side is fixed.
+const MAX_INPUT_PIXELS: usize = 1 << 24;
+
+pub struct Preprocessor {
+    resize: Resize,
+    crop: Option<(usize, usize)>,
+    filter: Filter,
+    /// A mean and a deviation for each.
+    channels: Vec<(f32, f32)>,
+    rounds_crop_down: bool,
+}
+
+/// Along one axis: what is read from the image, and where in the model's input it goes.
+struct Stretch {
+    from: f64,
+    extent: f64,
+    offset: usize,
+    length: usize,
+    whole: usize,
+}
+
+impl Preprocessor {
+    /// What is not given is as for ImageNet.
+    pub fn new(given: ImageSettings) -> Result<Self> {
+        let (resize, crop) = match (given.resize, given.crop) {
+            (Some(resize), Some(crop)) => (resize, crop),
+            (Some(Resize::Shorter(side)), None) => (Resize::Shorter(side), Some((side, side))),
+            (Some(resize), None) => (resize, None),
+            (None, Some(Some((height, width)))) => {
+                (Resize::Shorter(height.max(width) * 8 / 7), Some((height, width)))
+            }
+            (None, crop) => (Resize::Shorter(256), crop.unwrap_or(Some((224, 224)))),
+        };
+        let (mean, deviation) = (
+            given.mean.unwrap_or(IMAGENET_MEAN.into()),
+            given.deviation.unwrap_or(IMAGENET_DEVIATION.into()),
+        );
+        if mean.len() != deviation.len()
+            || ![1, 3].contains(&mean.len())
+            || deviation.contains(&0.0)
+        {
+            return Err(Error::bad_input(format!(
+                "the images' mean is {mean:?}, and their deviation {deviation:?}"
+            ))
+            .advise(
+                "give three of each, or one of each for grey images; no deviation can be zero",
+            ));
+        }
+        let (filter, channels) =
+            (given.filter.unwrap_or(Filter::Bilinear), mean.into_iter().zip(deviation).collect());
+        Ok(Self { resize, crop, filter, channels, rounds_crop_down: given.rounds_crop_down })
+    }
+
+    pub fn blank(&self, datatype: Option<Datatype>) -> Result<HostTensor> {
+        let (height, width) = self.crop.unwrap_or((224, 224));
+        let shade = |x: u32, y: u32| image::Rgb([x as u8, y as u8, (x ^ y) as u8]);
+        self.apply(
+            image::RgbImage::from_fn(width.min(1024) as u32, height.min(1024) as u32, shade).into(),
+            datatype,
+        )
+    }
+
+    /// One image with its batch axis, channels first, in the model's own type of float.
+    pub fn apply(&self, image: DynamicImage, datatype: Option<Datatype>) -> Result<HostTensor> {
+        let (height, width, count) =
+            (image.height() as usize, image.width() as usize, self.channels.len());
+        let scaled = match self.resize {
+            Resize::Off => (height, width),
+            Resize::Exact(height, width) => (height, width),
+            Resize::Shorter(side) if width <= height => (side * height / width, side),
+            Resize::Shorter(side) => (side, side * width / height),
+        };
+        let wanted = self.crop.unwrap_or(scaled);
+        if wanted.0 * wanted.1 > MAX_INPUT_PIXELS {
+            let message = format!(
+                "the model's input would be {}×{}, and the limit is {MAX_INPUT_PIXELS} pixels",
+                wanted.1, wanted.0
+            );
+            return Err(Error::new(Kind::TooLarge, message));
+        }
+        let (down, across) =
+            (self.stretch(height, scaled.0, wanted.0), self.stretch(width, scaled.1, wanted.1));
+        let pixels = self.resample(image, &down, &across)?;
+
+        let mut values = Vec::with_capacity(count * down.whole * across.whole);
+        for (channel, &(mean, deviation)) in self.channels.iter().enumerate() {
+            let levels: [f32; 256] =
+                std::array::from_fn(|level| (level as f32 / 255.0 - mean) / deviation);
+            let start = values.len() + down.offset * across.whole + across.offset;
+            // A crop that is larger than the image has black edges.
+            values.resize(values.len() + down.whole * across.whole, levels[0]);
+            for (line, row) in values[start..]
+                .chunks_mut(across.whole)
+                .zip(pixels.chunks_exact(count * across.length))
+            {
+                line.iter_mut()
+                    .zip(row.chunks_exact(count))
+                    .for_each(|(value, pixel)| *value = levels[usize::from(pixel[channel])]);
+            }
+        }
+        let shape = vec![1, count, down.whole, across.whole];
+        match datatype.filter(|&datatype| datatype.is_float() && datatype != Datatype::Fp32) {
+            Some(other) => HostTensor::from_elements(
+                other,
+                shape,
+                values.into_iter().map(|value| Element::Float(value.into())),
+            )
+            .ok_or_else(|| Error::internal(format!("the image's values do not fit {other}"))),
+            None => HostTensor::from_floats(shape, &values),
+        }
+    }
+
+    fn stretch(&self, size: usize, scaled: usize, whole: usize) -> Stretch {
+        let (spare, length, step) = (
+            scaled.saturating_sub(whole) as f64 / 2.0,
+            whole.min(scaled),
+            size as f64 / scaled as f64,
+        );
+        let from =
+            if self.rounds_crop_down { spare.floor() } else { spare.round_ties_even() } * step;
+        let offset = (whole - length + usize::from(self.rounds_crop_down)) / 2;
+        Stretch {
+            from,
+            extent: (length as f64 * step).min(size as f64 - from),
+            offset,
+            length,
+            whole,
+        }
+    }
+
+    /// Only the part that the crop keeps is computed.
+    fn resample(&self, image: DynamicImage, down: &Stretch, across: &Stretch) -> Result<Vec<u8>> {
+        let (width, height, colour) = (image.width(), image.height(), image.into_rgb8().into_raw());
+        // Pillow's weights.
+        let grey = |pixel: &[u8]| {
+            ((19595 * u32::from(pixel[0])
+                + 38470 * u32::from(pixel[1])
+                + 7471 * u32::from(pixel[2])
+                + 0x8000)
+                >> 16) as u8
+        };
+        let (pixels, kind) = match self.channels.len() {
+            1 => (colour.chunks_exact(3).map(grey).collect(), PixelType::U8),
+            _ => (colour, PixelType::U8x3),
+        };
+        let algorithm = match self.filter {
+            Filter::Nearest => ResizeAlg::Nearest,
+            Filter::Bilinear => ResizeAlg::Convolution(FilterType::Bilinear),
+            Filter::Bicubic => ResizeAlg::Convolution(FilterType::CatmullRom),
+            Filter::Lanczos => ResizeAlg::Convolution(FilterType::Lanczos3),
+        };
+        let resize =
+            |pixels: &[u8], (height, width): (u32, u32), down: &Stretch, across: &Stretch| {
+                let failed = |error: &dyn fmt::Display| {
+                    Error::bad_input(format!("the image cannot be resized: {error}"))
+                };
+                let source =
+                    ImageRef::new(width, height, pixels, kind).map_err(|error| failed(&error))?;
+                let mut target = Image::new(across.length as u32, down.length as u32, kind);
+                let options = ResizeOptions::new().resize_alg(algorithm).crop(
+                    across.from,
+                    down.from,
+                    across.extent,
+                    down.extent,
+                );
+                Resizer::new()
+                    .resize(&source, &mut target, &options)
+                    .map_err(|error| failed(&error))?;
+                Ok(target.into_vec())
+            };
+        if height as usize * across.length > MAX_INPUT_PIXELS {
+            return resize(&pixels, (height, width), down, across);
+        }
+        // Pillow rounds after scaling the rows. The other order moves a ResNet's scores by up to 0.02.
+        let unchanged = |size: usize| self.stretch(size, size, size);
+        let narrow = resize(&pixels, (height, width), &unchanged(height as usize), across)?;
+        resize(&narrow, (height, across.length as u32), down, &unchanged(across.length))
+    }
+}
+
+impl fmt::Display for Preprocessor {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let filter = format!("{:?}", self.filter).to_lowercase();
+        match self.resize {
+            Resize::Off => write!(formatter, "no resize"),
+            Resize::Shorter(side) => write!(formatter, "shorter side to {side}, {filter}"),
+            Resize::Exact(height, width) => {
+                write!(formatter, "resize to {height}x{width}, {filter}")
+            }
+        }?;
+        self.crop
+            .iter()
+            .try_for_each(|(height, width)| write!(formatter, "; crop {height}x{width}"))?;
+        let (mean, deviation): (Vec<_>, Vec<_>) = self.channels.iter().copied().unzip();
+        write!(formatter, "; mean {mean:?}, std {deviation:?}")
+    }
+}

@@ -1,0 +1,154 @@
+//! One request on any protocol: its id, its memory, its time, and its line in the log.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
+
+use berth_core::{
+    error::{Error, Result, shortened},
+    units::Limit,
+};
+use parking_lot::Mutex;
+
+use crate::{app::App, registry::Model, request_memory::MemoryPermit};
+
+pub const MAX_ID_LENGTH: usize = 128;
+/// Proxies refuse long headers.
+const MAX_NAMED_ADAPTERS: usize = 16;
+
+pub struct RequestContext {
+    pub app: Arc<App>,
+    /// Its label in the metrics and the log.
+    pub protocol: &'static str,
+    pub started: Instant,
+    /// From a header, or made up.
+    pub id: String,
+    /// The id in a v2 body.
+    body_id: OnceLock<String>,
+    pub model: OnceLock<Arc<Model>>,
+    pub memory: MemoryPermit,
+    answered_by: Mutex<Vec<String>>,
+}
+
+impl RequestContext {
+    pub fn new(app: &Arc<App>, protocol: &'static str, id: String) -> Arc<Self> {
+        Arc::new(Self {
+            app: app.clone(),
+            protocol,
+            started: Instant::now(),
+            id,
+            body_id: OnceLock::new(),
+            model: OnceLock::new(),
+            memory: app.memory.permit(),
+            answered_by: Mutex::default(),
+        })
+    }
+
+    pub fn note_body_id(&self, id: String) {
+        self.body_id.get_or_init(|| id);
+    }
+
+    pub fn reply_id(&self) -> &str {
+        self.body_id.get().unwrap_or(&self.id)
+    }
+
+    pub(crate) fn note_adapter(&self, name: &str) {
+        let mut names = self.answered_by.lock();
+        let is_new = !names.iter().any(|known| known == name);
+        if is_new && names.len() < MAX_NAMED_ADAPTERS && !name.contains(char::is_control) {
+            names.push(name.to_owned());
+        }
+    }
+
+    /// The first few adapters that it went to.
+    pub fn answered_by(&self) -> String {
+        self.answered_by.lock().join(", ")
+    }
+
+    /// Gives up on `work` when the request's time, or the server's, is over.
+    pub async fn within<T>(
+        &self,
+        timeout: &Limit<Duration>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let deadline = self.started + timeout.value;
+        tokio::select! {
+            biased;
+            done = work => done,
+            () = tokio::time::sleep_until(deadline.into()) => Err(Error::deadline(timeout)),
+            error = self.app.health.given_up() => Err(error),
+        }
+    }
+
+    /// Limits `work` by the model's timeout or, while no model is known, by the longest of all.
+    pub async fn within_longest<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let longest = || {
+            self.app
+                .registry
+                .all()
+                .into_iter()
+                .max_by_key(|model| model.settings.request_timeout.value)
+        };
+        let model = self.model.get().cloned().or_else(longest);
+        let settings = model.as_ref().map_or(&self.app.settings.usual, |model| &model.settings);
+        let timeout = settings.request_timeout.clone();
+        // Holding it would delay its unloading.
+        drop(model);
+        self.within(&timeout, work).await
+    }
+
+    /// For a load or an unload, which has deadlines of its own.
+    pub async fn until_stopped(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        tokio::select! {
+            done = work => done,
+            error = self.app.health.given_up() => Err(error),
+        }
+    }
+
+    /// For a stream that fails after it has been counted as answered.
+    pub fn record_late(&self, error: &Error) {
+        let Some(model) = self.model.get() else { return };
+        tracing::warn!(
+            id = self.id,
+            protocol = self.protocol,
+            model = model.name,
+            status = error.status(),
+            error = error.redacted(),
+            "request failed while it streamed"
+        );
+        model.metrics.requests.count_error(self.protocol, error.status());
+    }
+
+    /// Logs and counts it, unless it has succeeded without reaching a model.
+    pub fn record(&self, error: Option<&Error>) {
+        let Self { id, protocol, .. } = self;
+        let model = self.model.get();
+        let name = model.map(|model| &model.name);
+        let body_id = || self.body_id.get().map(|id| shortened(id, MAX_ID_LENGTH));
+        let ms = || (self.started.elapsed().as_secs_f64() * 1e6).round() / 1e3;
+        let status = error.map_or(200, Error::status);
+        match error {
+            Some(error) => tracing::warn!(
+                id,
+                body_id = body_id(),
+                protocol,
+                model = name,
+                status,
+                ms = ms(),
+                error = error.redacted(),
+                "request failed"
+            ),
+            None if model.is_some() => tracing::debug!(
+                id,
+                body_id = body_id(),
+                protocol,
+                model = name,
+                ms = ms(),
+                "request answered"
+            ),
+            None => return,
+        }
+        self.app.metrics.requests(model.map(|model| &*model.metrics)).count(protocol, status);
+    }
+}

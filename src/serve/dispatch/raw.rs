@@ -1,0 +1,35 @@
+//! Calls a model's own code, which reads bodies itself and may answer with a stream.
+
+use berth_core::{
+    error::{Error, Kind, Result, shortened},
+    raw::{Message, Reply},
+};
+
+use super::target::{Target, refuse_adapter};
+
+impl Target {
+    pub(super) async fn call_handler(&self, message: Message) -> Result<Reply> {
+        refuse_adapter(self.adapter.as_deref())?;
+        let service = self.model.services.raw.as_ref();
+        let service =
+            service.ok_or_else(|| Error::bad_input("this model has no handler script"))?;
+        service.call(Message { id: self.context.id.clone(), ..message }, self.call(None)).await
+    }
+
+    /// Joins a stream, and takes a bad status for an error.
+    pub(super) async fn call_handler_whole(&self, message: Message) -> Result<Reply> {
+        let mut reply = self.call_handler(message).await?;
+        if let Some(mut rest) = reply.rest.take() {
+            let mut body = Vec::from(reply.body);
+            while let Some(piece) = rest.recv().await {
+                body.extend_from_slice(&piece?);
+            }
+            reply.body = body.into();
+        }
+        if reply.status >= 400 {
+            let message = shortened(&String::from_utf8_lossy(&reply.body), 600);
+            return Err(Error::new(Kind::Handler(reply.status), message));
+        }
+        Ok(reply)
+    }
+}

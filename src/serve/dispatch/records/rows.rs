@@ -1,0 +1,128 @@
+//! Records for a model that takes tensors.
+
+use std::{ops::Range, sync::Arc};
+
+use berth_codec::{
+    Framing, column_names_of,
+    columns::Columns,
+    records::{Content, Input, Records},
+};
+use berth_core::{
+    error::{Error, Kind, Place, Result},
+    format::Format,
+    infer::Response,
+};
+
+use super::blame::{blame, patiently};
+use crate::{
+    dispatch::{
+        dialect::Exchange,
+        target::{Target, refuse_adapter},
+    },
+    registry::Model,
+};
+
+/// The inputs of a body's records, which the pool's threads read.
+struct Rows {
+    inputs: Vec<Input>,
+    columns: Option<Columns>,
+}
+
+/// A line for each row of a run, and the names of a line's cells.
+type Answer = (Vec<Vec<u8>>, Vec<String>);
+
+impl Target {
+    /// Runs all the rows as one request, and halves any run that fails until one row is left.
+    /// Returns the names of an answer's cells.
+    pub(super) async fn answer_rows(
+        self: &Arc<Self>,
+        records: &mut Records,
+        format: Format,
+    ) -> Result<Vec<String>> {
+        refuse_adapter(self.adapter.as_deref())?;
+        let (mut pending, inputs): (Vec<_>, Vec<_>) = records
+            .all
+            .iter_mut()
+            .filter_map(|record| {
+                let input = record.take_input()?;
+                Some((record, input))
+            })
+            .unzip();
+        let rows = Arc::new(Rows { inputs, columns: records.columns.clone() });
+        let mut runs = Vec::from_iter((!pending.is_empty()).then_some(0..pending.len()));
+        let mut names = None;
+        // Rows that failed before the model had answered any, which may not be their fault.
+        let mut doubts = Vec::new();
+        while let Some(run) = runs.pop() {
+            match patiently(|| self.answer_run(&rows, run.clone(), format)).await {
+                Ok((lines, columns)) => {
+                    names.get_or_insert(columns);
+                    for (record, line) in pending[run].iter_mut().zip(lines) {
+                        record.content = Content::Answer(line);
+                    }
+                    runs.extend(doubts.drain(..).rev().map(|(run, _)| run));
+                }
+                Err(error) if !may_be_a_rows_fault(&error) => return Err(error),
+                Err(_) if run.len() > 1 => {
+                    let middle = run.start.midpoint(run.end);
+                    runs.extend([middle..run.end, run.start..middle]);
+                }
+                Err(error) if error.kind == Kind::Internal && names.is_none() => {
+                    doubts.push((run, error))
+                }
+                Err(error) => {
+                    let record = &mut pending[run.start];
+                    record.content = blame(&self.model, record.line, error)?;
+                }
+            }
+            // Small runs never wait, and other connections share this thread.
+            tokio::task::yield_now().await;
+        }
+        if let Some((run, error)) = doubts.into_iter().next() {
+            return Err(error.at(Place::Line(pending[run.start].line)));
+        }
+        Ok(names.unwrap_or_else(|| {
+            column_names_of(&self.model.tensor_info().unwrap_or_default().outputs)
+        }))
+    }
+
+    async fn answer_run(
+        self: &Arc<Self>,
+        rows: &Arc<Rows>,
+        run: Range<usize>,
+        format: Format,
+    ) -> Result<Answer> {
+        let size = rows.inputs[run.clone()].iter().map(Input::size).sum();
+        let count = run.len();
+        let rows = rows.clone();
+        let model = self.model.clone();
+        let decode = move || {
+            let datatype_of = |name: &str, position| model.datatype_of(name, position);
+            let decoded =
+                berth_codec::decode_rows(&rows.inputs[run], rows.columns.as_ref(), &datatype_of)?;
+            refuse_adapter(decoded.options.adapter.as_deref())?;
+            let encode = move |_: &_, response| encode(&model, response, count, format);
+            Ok(Exchange::Infer(decoded.request, Box::new(encode)))
+        };
+        self.dispatch(self.context.app.pool.run(size, decode).await?).await
+    }
+}
+
+fn may_be_a_rows_fault(error: &Error) -> bool {
+    matches!(error.kind, Kind::BadInput | Kind::StrayHeader | Kind::Internal | Kind::NotFound)
+}
+
+fn encode(model: &Model, mut response: Response, count: usize, format: Format) -> Result<Answer> {
+    if response.rows() != Some(count) {
+        if count > 1 || response.tensors.is_empty() {
+            return Err(Error::internal("the model's answer has no row for each record"));
+        }
+        // One record gets the whole answer, whether or not that has a batch axis.
+        response.give_one_row()?;
+    }
+    let format = if format == Format::Csv { format } else { Format::JsonLines };
+    let encoded = berth_codec::encode(format, &response, Framing::default())?;
+    model.metrics.non_finite.inc_by(encoded.non_finite);
+    let lines = encoded.body.split(|&byte| byte == b'\n').take(count).map(<[u8]>::to_vec);
+    Ok((lines.collect(), column_names_of(&response.specs())))
+}

@@ -1,0 +1,125 @@
+//! A workflow's step as a dialect. It reads and answers as `/invocations` does, with no text between.
+
+use berth_codec::{image, sagemaker, tasks::images, workflow::Datum};
+use berth_core::{
+    error::{Error, Result},
+    format::Format,
+    infer::{Form, Request},
+    raw::{self, Message},
+    task::Task,
+};
+
+use super::{
+    dialect::{Dialect, Exchange},
+    target::Target,
+};
+use crate::registry::Model;
+
+pub struct StepInput {
+    pub datum: Datum,
+    pub form: Form,
+    /// What a Python handler is told that it gets.
+    pub content_type: Option<String>,
+}
+
+impl Dialect for StepInput {
+    type Reply = Datum;
+
+    fn holds_images(&self) -> bool {
+        holds_images(&self.datum)
+    }
+
+    fn tensors(self, target: &Target) -> Result<Exchange<Datum>> {
+        let model = &target.model;
+        // A nested workflow's own steps convert what they read.
+        if model.workflow.is_some() {
+            return self.workflow(target);
+        }
+        let inputs = by_name(self.datum, model)
+            .to_inputs(&|name, position| model.datatype_of(name, position))?;
+        let request = Request { inputs, form: self.form };
+        Ok(Exchange::Infer(request, Box::new(|_, response| Ok(Datum::of_response(&response)))))
+    }
+
+    fn prompts(self, target: &Target) -> Result<Exchange<Datum>> {
+        let format = target.model.settings.text.generation_format();
+        let (mut prompts, reply) = sagemaker::generation::decode(self.datum.to_json()?, format)?;
+        if prompts.is_streamed {
+            return Err(Error::bad_input("a step cannot stream"));
+        }
+        // The step has named its model.
+        prompts.model = None;
+        Ok(Exchange::Generate(
+            prompts,
+            Box::new(move |heading, completions| {
+                Ok(Datum::json(reply.whole(heading, completions)))
+            }),
+        ))
+    }
+
+    fn task(self, target: &Target, task: Task) -> Result<Exchange<Datum>> {
+        let style = target.task_style(task, Format::Json);
+        let (mut inputs, reply) = match self.datum {
+            Datum::File(kind, body) if style.takes_images && kind.starts_with("multipart/") => {
+                sagemaker::tasks::of_form(body, &kind, style)?
+            }
+            Datum::File(_, file) if style.takes_images => {
+                sagemaker::tasks::of_item(images::from_bytes(file)?, style)?
+            }
+            other => sagemaker::tasks::decode(other.to_json()?, style)?,
+        };
+        inputs.model = None;
+        Ok(Exchange::Task(
+            inputs,
+            Box::new(move |heading, answers| reply(heading, answers).merged()),
+        ))
+    }
+
+    fn raw(self, target: &Target) -> Result<Exchange<Datum>> {
+        let (content_type, body) = self.datum.to_body(self.content_type)?;
+        let is_npy = Format::from_media_type(&content_type) == Some(Format::Npy);
+        let accept = if is_npy { Format::Npy } else { Format::Json };
+        let mut message = Message { body, ..target.envelope.clone() };
+        message.set_header("content-type", &content_type);
+        message.set_header("accept", accept.media_type());
+        Ok(Exchange::Raw(message, Box::new(|_, reply| Ok(read_reply(reply)))))
+    }
+
+    fn workflow(self, _: &Target) -> Result<Exchange<Datum>> {
+        Ok(Exchange::Workflow(self.datum, self.form, Box::new(|_, answer| Ok(answer))))
+    }
+}
+
+/// Handlers send JSON under any type, and other things under JSON's.
+fn read_reply(reply: raw::Reply) -> Datum {
+    let header = reply.headers.iter().find(|(name, _)| name.eq_ignore_ascii_case("content-type"));
+    let content_type = header.map_or("", |(_, value)| value);
+    if content_type.starts_with("text/plain") {
+        return Datum::of_element(reply.body);
+    }
+    Datum::of_body(content_type, reply.body.clone())
+        .unwrap_or_else(|_| Datum::of_element(reply.body))
+}
+
+/// A list of tensors fills a model's several inputs in order.
+fn by_name(input: Datum, model: &Model) -> Datum {
+    let Datum::List(items) = input else { return input };
+    let specs = model.tensor_info().unwrap_or_default().inputs;
+    if specs.len() > 1 && specs.len() == items.len() {
+        Datum::Map(specs.into_iter().map(|spec| spec.name).zip(items).collect())
+    } else {
+        Datum::List(items)
+    }
+}
+
+fn holds_images(input: &Datum) -> bool {
+    match input {
+        Datum::File(kind, body) => image::is_image(body) || Format::from_media_type(kind).is_none(),
+        Datum::Json(value, _) => {
+            value.is_string() || images::are_in_json(value.to_string().as_bytes())
+        }
+        Datum::List(items) => items.iter().any(holds_images),
+        Datum::Map(entries) => entries.iter().any(|(_, item)| holds_images(item)),
+        Datum::Tensor(_) | Datum::Array(_) | Datum::Skipped => false,
+    }
+}

@@ -1,0 +1,181 @@
+//! One request to one model, and the adapter that it names.
+
+use std::sync::Arc;
+
+use berth_codec::{
+    CsvHeader, Decoded, Group, Heading, Hints, sagemaker::tasks::Style, tasks::images,
+};
+use berth_core::{
+    error::{Error, Kind, Result, quoted},
+    format::Format,
+    raw::Message,
+    task::Task,
+};
+use berth_runtime::{adapter::Adapter, service::Call};
+use bytes::Bytes;
+use serde_json::{Map, Value};
+
+use crate::{app::seconds_since_1970, context::RequestContext, registry::Model};
+
+/// How many of one request's records, or adapters, are worked on together.
+const AT_ONCE: usize = 64;
+
+pub struct Target {
+    pub context: Arc<RequestContext>,
+    pub model: Arc<Model>,
+    /// Named outside the body, or in place of the model.
+    pub adapter: Option<String>,
+    /// A task's parameters that were given outside the body.
+    pub(super) parameters: Map<String, Value>,
+    /// What a Python handler is told besides the body.
+    pub envelope: Message,
+    /// How many workflows it is a step of.
+    pub(super) depth: usize,
+}
+
+impl Target {
+    pub fn new(context: Arc<RequestContext>, model: Arc<Model>) -> Self {
+        context.model.get_or_init(|| model.clone());
+        let parameters = model.settings.text.parameters.clone();
+        Self { context, model, adapter: None, parameters, envelope: Message::default(), depth: 0 }
+    }
+
+    /// `name` is a model's or an adapter's. Finding an adapter may take a load.
+    pub async fn named(
+        context: Arc<RequestContext>,
+        name: &str,
+        version: Option<&str>,
+    ) -> Result<Self> {
+        let registry = &context.app.registry;
+        if let Some(model) = registry.find(name, version)? {
+            return Ok(Self::new(context, model));
+        }
+        let base = Box::pin(context.within_longest(registry.base_of(name, version))).await?;
+        Ok(Self { adapter: Some(name.to_owned()), ..Self::new(context, base) })
+    }
+
+    pub fn default_model(context: Arc<RequestContext>) -> Result<Self> {
+        let model = context.app.registry.default_model()?;
+        Ok(Self::new(context, model))
+    }
+
+    pub fn name_adapter(&mut self, name: String) -> Result<()> {
+        self.adapter = agree(Some(name), self.adapter.take())?;
+        Ok(())
+    }
+
+    pub fn read_parameters(&mut self, query: Vec<(String, String)>) {
+        let parameters = query.into_iter().filter(|(name, _)| name != "adapter");
+        self.parameters.extend(parameters.map(|(name, text)| (name, images::as_parameter(&text))));
+    }
+
+    pub async fn within_deadline<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.context.within(&self.model.settings.request_timeout, work).await
+    }
+
+    /// Reads a body of tensors, in the datatypes that the model is known to take.
+    pub fn decode_tensors(
+        &self,
+        format: Format,
+        body: &Bytes,
+        csv_header: CsvHeader<'_>,
+    ) -> Result<Decoded> {
+        let datatype_of = &|name: &str, position| self.model.datatype_of(name, position);
+        let decoded = berth_codec::decode(format, body, Hints { datatype_of, csv_header })?;
+        refuse_adapter(decoded.options.adapter.as_deref())?;
+        Ok(decoded)
+    }
+
+    /// How `/invocations`, records and steps read a body for this task, to be answered in `format`.
+    pub fn task_style(&self, task: Task, format: Format) -> Style {
+        let settings = &self.model.settings.text;
+        let names_pooling =
+            settings.task.as_deref().and_then(Task::named) == Some(Task::SentenceEmbedding);
+        Style::new(task, settings.format_for(task), names_pooling, format)
+    }
+
+    /// A request must not fill the queue by itself.
+    pub(super) fn at_once(&self) -> usize {
+        AT_ONCE.min(self.model.settings.max_queue.value)
+    }
+
+    pub(super) fn call(&self, adapter: Option<Arc<Adapter>>) -> Call {
+        Call { deadline: self.context.started + self.model.settings.request_timeout.value, adapter }
+    }
+
+    /// Settles the adapter of each group of a body, which all the ways of naming one must agree on.
+    pub(super) async fn address<T>(
+        &self,
+        groups: &mut [Group<T>],
+        model_field: Option<String>,
+    ) -> Result<Heading> {
+        let named = agree(self.adapter.clone(), self.adapter_in(model_field).await?)?;
+        if let Some(name) = named.as_ref().filter(|_| groups.len() > 1) {
+            let name = quoted(name);
+            return Err(Error::bad_input(format!(
+                "the request names {name}, and other adapters in its list"
+            )));
+        }
+        let default = self.model.adapters.as_ref().and_then(|adapters| adapters.own.as_ref());
+        for Group { adapter, .. } in groups.iter_mut() {
+            let wants_base = adapter.take_if(|name| name.is_empty()).is_some();
+            *adapter =
+                agree(named.clone(), adapter.take())?.or(default.filter(|_| !wants_base).cloned());
+            if let Some(name) = adapter {
+                self.context.note_adapter(name);
+            }
+        }
+        let sole = if let [only] = groups { only.adapter.as_ref() } else { None };
+        Ok(self.heading(sole))
+    }
+
+    /// Clients put anything in `model`, so an unknown name matters only where it could be a
+    /// mistyped adapter.
+    async fn adapter_in(&self, model_field: Option<String>) -> Result<Option<String>> {
+        let Some(name) = model_field.filter(|name| !name.is_empty()) else { return Ok(None) };
+        let has_adapters = self.model.adapters.as_ref().is_some_and(|all| all.may_have_any());
+        match Self::named(self.context.clone(), &name, None).await {
+            Ok(named) if named.model.name == self.model.name => Ok(named.adapter),
+            Ok(other) => Err(Error::bad_input(format!(
+                "to reach model {}, name it in X-Amzn-SageMaker-Target-Model",
+                other.model.name
+            ))),
+            Err(error) if error.kind == Kind::NotFound && !has_adapters => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn load_adapter(&self, name: Option<&str>) -> Result<Option<Arc<Adapter>>> {
+        match (name, &self.model.adapters) {
+            (Some(name), Some(adapters)) => adapters.get(name).await.map(Some),
+            _ => refuse_adapter(name).map(|()| None),
+        }
+    }
+
+    pub(super) fn heading(&self, adapter: Option<&String>) -> Heading {
+        Heading {
+            id: self.context.reply_id().to_owned(),
+            model: adapter.unwrap_or(&self.model.name).clone(),
+            version: self.model.version.clone(),
+            created: seconds_since_1970(),
+        }
+    }
+}
+
+fn agree(first: Option<String>, second: Option<String>) -> Result<Option<String>> {
+    match (first, second) {
+        (Some(first), Some(second)) if first != second => Err(Error::bad_input(format!(
+            "the request names two adapters, {} and {}",
+            quoted(&first),
+            quoted(&second)
+        ))),
+        (first, second) => Ok(first.or(second)),
+    }
+}
+
+/// The base model must never answer in an adapter's place.
+pub fn refuse_adapter(name: Option<&str>) -> Result<()> {
+    let Some(name) = name else { return Ok(()) };
+    let message = format!("there is no adapter {}; this model has none", quoted(name));
+    Err(Error::new(Kind::NotFound, message))
+}

@@ -1,0 +1,171 @@
+//! From a source to the lane, and again when the source changes.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use berth_checkpoint::adapter::{AdapterFiles, CONFIG_FILE, FILES};
+use berth_core::{
+    error::{Error, Kind, Place, Result, quoted},
+    units::Size,
+};
+use berth_runtime::AdapterLoader;
+use berth_store::Store;
+use futures_util::{StreamExt, future::OptionFuture, stream};
+
+use super::{Adapters, residency::Resident};
+use crate::registry::discover::{entries, is_archive};
+
+/// How often to start over when the files change while they are read.
+const RESTARTS: usize = 3;
+const CHECKS_AT_ONCE: usize = 4;
+const ROOM_CHECK_EVERY: Duration = Duration::from_millis(10);
+
+fn unavailable(error: Error) -> Error {
+    error.with_kind(Kind::Unavailable).into()
+}
+
+/// The adapter's own folder, which an archive may have wrapped in others.
+fn descend(folder: PathBuf) -> PathBuf {
+    match entries(&folder).as_deref() {
+        Ok([only]) if folder.join(only).symlink_metadata().is_ok_and(|about| about.is_dir()) => {
+            descend(folder.join(only))
+        }
+        _ => folder,
+    }
+}
+
+fn missing(source: &str) -> Error {
+    Error::new(Kind::NotFound, format!("there is no {CONFIG_FILE} in {source}"))
+}
+
+/// `stamp` is the latest that is known. Returns the stamp of what was read.
+fn read(
+    mut store: Store,
+    loader: &AdapterLoader,
+    source: &str,
+    stamp: String,
+    memory: Size,
+) -> Result<(AdapterFiles, String)> {
+    let mut before = Some(stamp);
+    for _ in 0..RESTARTS {
+        let version = before.ok_or_else(|| missing(source))?;
+        let path = store.fetch(source, Some(&FILES)).map_err(unavailable)?;
+        let folder = if is_archive(&path) { store.unpack(&path) } else { Ok(path) };
+        let files = folder.and_then(|folder| loader.read(&descend(folder), memory));
+        before = store.stamp(source, &FILES).map_err(unavailable)?;
+        if before.as_ref() == Some(&version) {
+            return Ok((files?, version));
+        }
+    }
+    Err(Error::new(Kind::Unavailable, format!("{source} keeps changing")))
+}
+
+impl Adapters {
+    async fn off_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Store) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let store = self.store.fork();
+        let done = tokio::task::spawn_blocking(|| work(store)).await;
+        done.map_err(|_| Error::internal("reading it ended in a panic"))?
+    }
+
+    pub(super) async fn stamp_of(&self, source: &str) -> Result<Option<String>> {
+        let source = source.to_owned();
+        self.off_thread(move |store| store.stamp(&source, &FILES).map_err(unavailable)).await
+    }
+
+    /// An adapter that is refused is `BadInput`, and one that is not there is `NotFound`.
+    pub(super) async fn load(&self, name: &str, source: &str) -> Result<Resident> {
+        let loaded = self.try_load(name, source).await;
+        match &loaded {
+            Ok(_) => {
+                tracing::info!(adapter = name, source, "adapter loaded");
+                self.metrics.loads.inc();
+            }
+            Err(error) if error.kind != Kind::NotFound => _ = self.metrics.failures.inc(),
+            Err(_) => {}
+        }
+        loaded.map_err(|error| {
+            error.at(Place::Named(format!("adapter {} cannot be loaded", quoted(name))))
+        })
+    }
+
+    async fn try_load(&self, name: &str, source: &str) -> Result<Resident> {
+        let stamp = self.stamp_of(source).await?.ok_or_else(|| missing(source))?;
+        let (is_cold, memory) = {
+            let resident = &mut self.state.lock().resident;
+            (resident.peek(name).is_none(), resident.max_bytes)
+        };
+        // It also bounds the files that wait in memory for room. A replacement never waits.
+        let _turn = OptionFuture::from(is_cold.then(|| self.loads.acquire())).await;
+        let (loader, owned) = (self.loader.clone(), source.to_owned());
+        let (files, stamp) =
+            self.off_thread(move |store| read(store, &loader, &owned, stamp, memory)).await?;
+        let bytes = self.loader.size_of(&files);
+        let room = loop {
+            let room = self.state.lock().make_room(name, bytes)?;
+            match room {
+                Some(room) => break room,
+                None => tokio::time::sleep(ROOM_CHECK_EVERY).await,
+            }
+        };
+        let adapter = Arc::new(self.loader.install(files, room).await?);
+        Ok(Resident { adapter, source: source.to_owned(), stamp, change: (None, 0), bytes })
+    }
+
+    /// Two looks settle a change, which leaves a third of the period for loading it.
+    pub(super) async fn keep_fresh(adapters: Weak<Self>, period: Duration) {
+        loop {
+            tokio::time::sleep(period / 3).await;
+            let Some(adapters) = adapters.upgrade() else { return };
+            let names: Vec<String> =
+                adapters.state.lock().resident.all().map(|(name, _)| name.clone()).collect();
+            let checks = stream::iter(names).map(|name| adapters.clone().refresh(name));
+            let outcomes: Vec<Result<()>> = checks.buffer_unordered(CHECKS_AT_ONCE).collect().await;
+            let mut errors = outcomes.into_iter().filter_map(Result::err);
+            if let Some(error) = errors.next() {
+                let count = 1 + errors.count();
+                tracing::warn!(count, %error, "adapters could not be refreshed, and go on as they were");
+            }
+        }
+    }
+
+    async fn refresh(self: Arc<Self>, name: String) -> Result<()> {
+        let known =
+            self.state.lock().resident.peek(&name).map(|old| (old.adapter.id, old.source.clone()));
+        let Some((id, source)) = known else { return Ok(()) };
+        let latest = self.stamp_of(&source).await?;
+        // It may be evicted or replaced at any wait.
+        let is_same = |old: &&mut Resident| old.adapter.id == id;
+        let looks = self.state.lock().resident.peek(&name).filter(is_same).map_or(0, |old| {
+            let earlier = if old.change.0 == latest { old.change.1 } else { 0 };
+            old.change =
+                (latest.clone(), if latest.as_ref() == Some(&old.stamp) { 0 } else { earlier + 1 });
+            old.change.1
+        });
+        // Its files arrive one by one, so a change must first stand still. One that fails is tried
+        // again, less and less often.
+        if looks < 2 || !looks.is_power_of_two() {
+            return Ok(());
+        }
+        let loaded =
+            OptionFuture::from(latest.map(|_| self.load(&name, &source))).await.transpose()?;
+        let mut state = self.state.lock();
+        match loaded {
+            _ if state.resident.peek(&name).filter(is_same).is_none() => {}
+            Some(resident) => state.resident.insert(&name, resident),
+            // A platform may tidy away the files of an adapter that it has registered.
+            None if state.registered.contains_key(&name) => {}
+            None => {
+                self.check_source_is_there()?;
+                state.resident.remove(&name);
+                state.listed.remove(&name);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,326 @@
+//! One model's adapters: which names exist, where each comes from, and loading on first use.
+
+mod loading;
+mod residency;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use berth_config::AdapterSettings;
+use berth_core::{
+    error::{Error, Kind, Result, quoted},
+    units::Size,
+};
+use berth_runtime::{AdapterLoader, adapter::Adapter, metrics::AdapterMetrics};
+use berth_store::{MAX_NAME_LENGTH, Store, is_entry_name, local_path};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use parking_lot::Mutex;
+use residency::{AdapterPermit, Residency};
+use tokio::{sync::Semaphore, task};
+
+use super::waiting::blocking;
+
+/// How long a missing or refused adapter is not looked for again.
+const REMEMBER_FAILURE: Duration = Duration::from_secs(5);
+const LOADS_AT_ONCE: usize = 4;
+/// Callers choose the names, so each collection of them needs a bound.
+const MAX_PENDING: usize = 4096;
+const MAX_NAMES: usize = 100_000;
+
+#[derive(Debug, Clone)]
+pub struct Registration {
+    pub source: String,
+    pub preload: bool,
+    pub pin: bool,
+    /// It came through a route, so a reload of the model would not find it again.
+    pub is_late: bool,
+}
+
+type Load = Shared<BoxFuture<'static, Result<Arc<Adapter>>>>;
+
+struct State {
+    registered: BTreeMap<String, Registration>,
+    /// The names seen under the source. It is for listings, and never decides a 404.
+    listed: BTreeSet<String>,
+    resident: Residency,
+    /// Each with its task, so that a load can tell when it has been disowned.
+    loading: HashMap<String, (task::Id, Load)>,
+    failed: HashMap<String, (Instant, Error)>,
+}
+
+impl State {
+    /// Whoever asks from now on gets nothing that came from the name's earlier source.
+    fn forget(&mut self, name: &str) {
+        self.loading.remove(name);
+        self.failed.remove(name);
+        self.resident.remove(name);
+    }
+
+    fn make_room(&mut self, name: &str, bytes: u64) -> Result<Option<AdapterPermit>> {
+        let is_pinned = |name: &str| self.registered.get(name).is_some_and(|known| known.pin);
+        self.resident.make_room(name, bytes, is_pinned)
+    }
+}
+
+pub struct Adapters {
+    /// The adapter that was given as the model, under the model's name.
+    pub own: Option<String>,
+    /// The folder or prefix whose adapters load on first use.
+    source: Option<String>,
+    loader: AdapterLoader,
+    store: Store,
+    metrics: Arc<AdapterMetrics>,
+    state: Mutex<State>,
+    loads: Semaphore,
+    /// One registration at a time.
+    management: tokio::sync::Mutex<()>,
+    /// Loads run here, and so outlive the request that began them.
+    runtime: tokio::runtime::Handle,
+}
+
+fn unknown(name: &str) -> Error {
+    Error::new(Kind::NotFound, format!("there is no adapter {}", quoted(name)))
+}
+
+impl Adapters {
+    pub(super) async fn open(
+        loader: AdapterLoader,
+        store: Store,
+        settings: AdapterSettings,
+        memory: Size,
+        own: Option<String>,
+        metrics: Arc<AdapterMetrics>,
+    ) -> Result<Arc<Self>> {
+        let mut listed = BTreeSet::new();
+        if let Some(source) = settings.source.clone() {
+            let (store, what) = (store.fork(), format!("cannot list the adapters in {source}"));
+            if local_path(&source).is_some_and(|folder| folder.join("adapter_config.json").exists())
+            {
+                return Err(Error::bad_input(format!(
+                    "{source} is one adapter, and --adapters takes a folder of them"
+                ))
+                .advise(format!("use --adapter NAME={source}")));
+            }
+            let names = blocking(move || store.children(&source))
+                .await
+                .map_err(|error| error.under(what))?;
+            let folders = names.iter().filter_map(|name| name.strip_suffix('/'));
+            listed.extend(folders.filter(|name| is_entry_name(name)).map(str::to_owned));
+            tracing::info!(source = settings.source, count = listed.len(), "adapters listed");
+        }
+        let resident = Residency::new(settings.max_count, memory, metrics.clone());
+        let (registered, loading, failed) = Default::default();
+        let adapters = Arc::new(Self {
+            own,
+            source: settings.source,
+            loader,
+            store,
+            metrics,
+            state: Mutex::new(State { registered, listed, resident, loading, failed }),
+            loads: Semaphore::new(LOADS_AT_ONCE),
+            management: tokio::sync::Mutex::new(()),
+            runtime: tokio::runtime::Handle::current(),
+        });
+        tokio::spawn(Self::keep_fresh(Arc::downgrade(&adapters), settings.refresh));
+        Ok(adapters)
+    }
+
+    /// Whether any name could be an adapter's.
+    pub fn may_have_any(&self) -> bool {
+        self.source.is_some()
+            || self.state.lock().registered.keys().any(|name| Some(name) != self.own.as_ref())
+    }
+
+    pub fn knows(&self, name: &str) -> bool {
+        let state = self.state.lock();
+        state.registered.contains_key(name) || state.listed.contains(name)
+    }
+
+    /// Asks the source about a name that is not known yet, by loading it.
+    pub async fn exists(self: &Arc<Self>, name: &str) -> Result<bool> {
+        if self.knows(name) {
+            return Ok(true);
+        }
+        match self.get(name).await {
+            Err(error) if error.kind == Kind::NotFound => Ok(false),
+            found => found.map(|_| true),
+        }
+    }
+
+    /// In order of name, after `after`.
+    pub fn list(&self, after: &str, limit: usize) -> Vec<(String, Registration)> {
+        let state = self.state.lock();
+        let names = state.registered.keys().chain(&state.listed);
+        let names: BTreeSet<_> = names
+            .filter(|name| name.as_str() > after && Some(*name) != self.own.as_ref())
+            .collect();
+        names
+            .into_iter()
+            .take(limit)
+            .filter_map(|name| Some((name.clone(), self.registration(&state, name)?)))
+            .collect()
+    }
+
+    pub async fn describe(self: &Arc<Self>, name: &str) -> Result<Registration> {
+        let exists = self.exists(name).await?;
+        self.registration(&self.state.lock(), name).filter(|_| exists).ok_or_else(|| unknown(name))
+    }
+
+    pub(super) fn source_of(&self, name: &str) -> Option<String> {
+        self.registration(&self.state.lock(), name).map(|known| known.source)
+    }
+
+    fn registration(&self, state: &State, name: &str) -> Option<Registration> {
+        state.registered.get(name).cloned().or_else(|| {
+            let folder = self.source.as_ref().filter(|_| is_entry_name(name))?;
+            let source = format!("{}/{name}/", folder.trim_end_matches('/'));
+            Some(Registration { source, preload: false, pin: false, is_late: false })
+        })
+    }
+
+    /// A volume that has gone must not look like deleted adapters.
+    fn check_source_is_there(&self) -> Result<()> {
+        match self.source.as_deref().and_then(local_path).filter(|folder| !folder.exists()) {
+            Some(folder) => {
+                Err(Error::new(Kind::Unavailable, format!("{} is missing", folder.display())))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Callers that want the same cold adapter share one load.
+    pub async fn get(self: &Arc<Self>, name: &str) -> Result<Arc<Adapter>> {
+        let load = {
+            let mut state = self.state.lock();
+            if let Some(adapter) = state.resident.touch(name) {
+                return Ok(adapter);
+            }
+            if let Some((_, error)) =
+                state.failed.get(name).filter(|(at, _)| at.elapsed() < REMEMBER_FAILURE)
+            {
+                return Err(error.clone());
+            }
+            let source = self.registration(&state, name).ok_or_else(|| unknown(name))?.source;
+            if state.loading.len() >= MAX_PENDING && !state.loading.contains_key(name) {
+                return Err(Error::new(Kind::Unavailable, "too many adapters wait to be loaded"));
+            }
+            let start = || {
+                let task = self.runtime.spawn(self.clone().load_on_demand(name.to_owned(), source));
+                let panicked = Err(Error::internal("loading ended in a panic"));
+                (task.id(), task.map(|done| done.unwrap_or(panicked)).boxed().shared())
+            };
+            state.loading.entry(name.to_owned()).or_insert_with(start).1.clone()
+        };
+        load.await
+    }
+
+    async fn load_on_demand(self: Arc<Self>, name: String, source: String) -> Result<Arc<Adapter>> {
+        let loaded = self.load(&name, &source).await;
+        let mut state = self.state.lock();
+        let is_current = state.loading.get(&name).is_some_and(|(id, _)| *id == task::id());
+        if is_current {
+            state.loading.remove(&name);
+        }
+        let is_registered = state.registered.contains_key(&name);
+        let error = match loaded {
+            Ok(resident) => {
+                let adapter = resident.adapter.clone();
+                if is_current {
+                    state.resident.insert(&name, resident);
+                }
+                if is_current && !is_registered && state.listed.len() < MAX_NAMES {
+                    state.listed.insert(name);
+                }
+                return Ok(adapter);
+            }
+            Err(error) if error.kind == Kind::NotFound && !is_registered => {
+                self.check_source_is_there()?;
+                state.listed.remove(&name);
+                unknown(&name)
+            }
+            // Whoever asks for a stored adapter is not to blame for what is in it.
+            Err(error) if matches!(error.kind, Kind::NotFound | Kind::BadInput) => {
+                error.with_kind(Kind::Internal)
+            }
+            Err(passing) => return Err(passing),
+        };
+        state.failed.retain(|_, (at, _)| at.elapsed() < REMEMBER_FAILURE);
+        if is_current && state.failed.len() < MAX_PENDING {
+            state.failed.insert(name, (Instant::now(), error.clone()));
+        }
+        Err(error)
+    }
+
+    /// The old version serves until the new one is loaded, and stays if that fails.
+    pub async fn register(
+        &self,
+        name: &str,
+        registration: Registration,
+        may_replace: bool,
+    ) -> Result<()> {
+        if name.len() > MAX_NAME_LENGTH || name.contains(char::is_control) || name.trim() != name {
+            let rule = format!(
+                "at most {MAX_NAME_LENGTH} bytes, with no control characters or outer spaces"
+            );
+            return Err(Error::bad_input(format!("an adapter's name has {rule}")));
+        }
+        if registration.pin && !registration.preload {
+            return Err(Error::bad_input("a pinned adapter must be preloaded"));
+        }
+        let _managing = self.management.lock().await;
+        if !may_replace && self.knows(name) {
+            return Err(Error::new(
+                Kind::Conflict,
+                format!("adapter {} is already loaded", quoted(name)),
+            ));
+        }
+        if self.state.lock().registered.len() >= MAX_NAMES {
+            return Err(Error::new(
+                Kind::OutOfMemory,
+                format!("at most {MAX_NAMES} adapters can be registered"),
+            ));
+        }
+        let source = &registration.source;
+        let resident = match registration.preload {
+            true => self.load(name, source).await.map(Some),
+            false => (self.stamp_of(source).await?.map(|_| None))
+                .ok_or(Error::bad_input(format!("there is no adapter in {source}"))),
+        };
+        let resident = resident.map_err(|error| match error.kind {
+            Kind::NotFound => error.with_kind(Kind::BadInput),
+            _ => error,
+        })?;
+        let mut state = self.state.lock();
+        state.forget(name);
+        state.registered.insert(name.to_owned(), registration);
+        resident.into_iter().for_each(|resident| state.resident.insert(name, resident));
+        Ok(())
+    }
+
+    /// Takes over what was registered with the model that this one replaces.
+    pub(super) async fn inherit(&self, old: &Self) -> Result<()> {
+        let _managing = old.management.lock().await;
+        let registered = old.state.lock().registered.clone();
+        for (name, registration) in registered.into_iter().filter(|(_, known)| known.is_late) {
+            self.register(&name, registration, true).await?;
+        }
+        Ok(())
+    }
+
+    /// Requests that have it finish with it. One under the source comes back on its next use.
+    pub fn unregister(&self, name: &str) -> Result<()> {
+        let mut state = self.state.lock();
+        let is_own = self.own.as_deref() == Some(name);
+        if is_own || (state.registered.remove(name).is_none() && !state.listed.contains(name)) {
+            return Err(unknown(name));
+        }
+        state.forget(name);
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! Which adapters are in memory, within a count and a size.
+//!
+//! An adapter that is evicted while requests use it keeps its room until they end.
+
+use std::{collections::HashMap, sync::Arc};
+
+use berth_core::{
+    error::{Error, Kind, Result},
+    units::{Limit, Size},
+};
+use berth_runtime::{adapter::Adapter, metrics::AdapterMetrics};
+use parking_lot::Mutex;
+
+pub struct Resident {
+    pub adapter: Arc<Adapter>,
+    pub source: String,
+    /// Of the files that it was read from.
+    pub stamp: String,
+    /// What the source has had instead, and for how many looks in a row.
+    pub change: (Option<String>, u32),
+    pub bytes: u64,
+}
+
+/// The count and the bytes of every adapter that is still alive.
+type Taken = Mutex<(usize, u64)>;
+
+/// One adapter's part of the limits.
+pub struct AdapterPermit(Arc<Taken>, u64);
+
+impl Drop for AdapterPermit {
+    fn drop(&mut self) {
+        let mut taken = self.0.lock();
+        *taken = (taken.0 - 1, taken.1 - self.1);
+    }
+}
+
+pub struct Residency {
+    max_count: Limit<usize>,
+    pub max_bytes: Size,
+    /// Each with the time of its last use.
+    by_name: HashMap<String, (Resident, u64)>,
+    clock: u64,
+    taken: Arc<Taken>,
+    metrics: Arc<AdapterMetrics>,
+}
+
+impl Residency {
+    pub fn new(max_count: Limit<usize>, max_bytes: Size, metrics: Arc<AdapterMetrics>) -> Self {
+        Self {
+            max_count,
+            max_bytes,
+            by_name: HashMap::new(),
+            clock: 0,
+            taken: Arc::default(),
+            metrics,
+        }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (&String, &Resident)> {
+        self.by_name.iter().map(|(name, (resident, _))| (name, resident))
+    }
+
+    pub fn peek(&mut self, name: &str) -> Option<&mut Resident> {
+        self.by_name.get_mut(name).map(|(resident, _)| resident)
+    }
+
+    pub fn touch(&mut self, name: &str) -> Option<Arc<Adapter>> {
+        let (resident, used) = self.by_name.get_mut(name)?;
+        self.clock += 1;
+        *used = self.clock;
+        Some(resident.adapter.clone())
+    }
+
+    /// A new version keeps the old one's place in the order.
+    pub fn insert(&mut self, name: &str, resident: Resident) {
+        self.clock += 1;
+        let used = self.by_name.get(name).map_or(self.clock, |(_, used)| *used);
+        self.by_name.insert(name.to_owned(), (resident, used));
+        self.metrics.resident.set(self.by_name.len() as i64);
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.by_name.remove(name);
+        self.metrics.resident.set(self.by_name.len() as i64);
+    }
+
+    fn fits_beside(&self, (count, taken): (usize, u64), bytes: u64) -> bool {
+        count < self.max_count.value && taken + bytes <= self.max_bytes.0
+    }
+
+    fn total(&self, counts: impl Fn(&str) -> bool) -> (usize, u64) {
+        let counted = self.all().filter(|(name, _)| counts(name));
+        counted.fold((0, 0), |(count, bytes), (_, resident)| (count + 1, bytes + resident.bytes))
+    }
+
+    /// Evicts for an adapter of this name and size: idle ones first, and the least recently used.
+    /// `None` means that requests still hold the room. An older version of it serves meanwhile,
+    /// over the limits.
+    pub fn make_room(
+        &mut self,
+        name: &str,
+        bytes: u64,
+        is_pinned: impl Fn(&str) -> bool,
+    ) -> Result<Option<AdapterPermit>> {
+        if !self.fits_beside((0, 0), bytes) {
+            let (size, limit) = (Size(bytes), self.max_bytes);
+            return Err(Error::bad_input(format!(
+                "it takes {size}, and all adapters may take {limit} (--adapter-memory raises it)"
+            )));
+        }
+        if !self.fits_beside(self.total(|other| other != name && is_pinned(other)), bytes) {
+            let (count, size) = (&self.max_count, self.max_bytes);
+            let message = format!(
+                "pinned adapters leave no room within {count} and {size} (--adapter-memory raises it)"
+            );
+            return Err(Error::new(Kind::OutOfMemory, message));
+        }
+        let is_replacement = self.by_name.contains_key(name);
+        loop {
+            let fits_later = self.fits_beside(self.total(|other| other != name), bytes);
+            let taken = *self.taken.lock();
+            if fits_later && (is_replacement || self.fits_beside(taken, bytes)) {
+                break;
+            }
+            let others =
+                self.by_name.iter().filter(|(other, _)| *other != name && !is_pinned(other));
+            let ranked = others.map(|(name, (resident, used))| {
+                (Arc::strong_count(&resident.adapter) > 1, *used, name)
+            });
+            // A busy one goes only if it must: it gives no room until its requests end.
+            let Some((.., evicted)) =
+                ranked.min().filter(|&(is_busy, ..)| !(is_busy && fits_later))
+            else {
+                return Ok(None);
+            };
+            self.remove(&evicted.clone());
+            self.metrics.evictions.inc();
+        }
+        let mut taken = self.taken.lock();
+        *taken = (taken.0 + 1, taken.1 + bytes);
+        Ok(Some(AdapterPermit(self.taken.clone(), bytes)))
+    }
+}

@@ -1,0 +1,250 @@
+//! Loading, reloading and unloading while the server runs.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use berth_core::error::{Error, Kind, Result, listed, quoted};
+use berth_store::{MAX_NAME_LENGTH, is_entry_name};
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore};
+
+use super::{
+    Model, Registry, access,
+    found::Found,
+    load::Wanted,
+    locate::{self, Origin},
+    memory::Share,
+    waiting::{blocking, within},
+};
+
+const LOADS_AT_ONCE: usize = 4;
+/// Callers choose the names, so the changes that wait need a bound.
+const MAX_PENDING: usize = 1024;
+
+#[derive(Clone, Copy)]
+pub enum Change {
+    Loading,
+    Unloading,
+}
+
+pub struct Changes {
+    /// A name has one change at a time.
+    pub under_way: Mutex<BTreeMap<String, Change>>,
+    /// Models of the server's source that are not loaded, with the reason.
+    pub absent: Mutex<BTreeMap<String, (Origin, String)>>,
+    finished: Notify,
+    pending: Arc<Semaphore>,
+    loads: Semaphore,
+    /// Changes run here, and so outlive the request that began them.
+    runtime: tokio::runtime::Handle,
+}
+
+impl Changes {
+    pub fn new() -> Self {
+        let (under_way, absent, finished) = Default::default();
+        let (pending, loads) =
+            (Arc::new(Semaphore::new(MAX_PENDING)), Semaphore::new(LOADS_AT_ONCE));
+        Self {
+            under_way,
+            absent,
+            finished,
+            pending,
+            loads,
+            runtime: tokio::runtime::Handle::current(),
+        }
+    }
+
+    async fn take_turn<'a>(&'a self, name: &'a str, change: Change) -> Turn<'a> {
+        loop {
+            let finished = self.finished.notified();
+            let mut is_mine = false;
+            self.under_way.lock().entry(name.to_owned()).or_insert_with(|| {
+                is_mine = true;
+                change
+            });
+            if is_mine {
+                return Turn(self, name);
+            }
+            finished.await;
+        }
+    }
+}
+
+struct Turn<'a>(&'a Changes, &'a str);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.under_way.lock().remove(self.1);
+        self.0.finished.notify_waiters();
+    }
+}
+
+impl Registry {
+    /// Loads a model under a name that is free.
+    pub async fn add(self: &Arc<Self>, name: &str, url: String) -> Result<()> {
+        if !is_entry_name(name) {
+            let rule = format!(
+                "1 to {MAX_NAME_LENGTH} bytes, with no slash, control character or leading dot"
+            );
+            return Err(Error::bad_input(format!("a model's name has {rule}")));
+        }
+        self.change(name, Change::Loading, async |registry, name| {
+            if registry.has(&name) {
+                return Err(Error::new(
+                    Kind::Conflict,
+                    format!("model {} is already loaded", quoted(&name)),
+                ));
+            }
+            registry.replace(&name, Origin { url: Some(url), ..Origin::default() }).await
+        })
+        .await
+    }
+
+    /// Loads a model of the server's source, or reads a loaded one again. The old one serves until
+    /// the new one is warm, and stays if that fails.
+    pub async fn load(self: &Arc<Self>, name: &str) -> Result<()> {
+        self.change(name, Change::Loading, async |registry, name| {
+            let origin = registry.origin_of(&name).await?;
+            let outcome = registry.replace(&name, origin.clone()).await;
+            if let Some(error) = outcome.as_ref().err().filter(|_| !registry.has(&name)) {
+                registry.changes.absent.lock().insert(name, (origin, error.to_string()));
+            }
+            outcome
+        })
+        .await
+    }
+
+    /// Ends once the model's requests have, and its memory is free.
+    pub async fn unload(self: &Arc<Self>, name: &str) -> Result<()> {
+        self.change(name, Change::Unloading, async |registry, name| {
+            let origin = registry.get(&name, None)?.origin.clone();
+            if origin.url.is_none() {
+                registry.changes.absent.lock().insert(name.clone(), (origin, "unloaded".into()));
+            }
+            let old = registry.models.write().remove(&name);
+            drain(old.unwrap_or_default()).await;
+            tracing::info!(model = name, "unloaded");
+            Ok(())
+        })
+        .await
+    }
+
+    async fn change<F: Future<Output = Result<()>> + Send>(
+        self: &Arc<Self>,
+        name: &str,
+        change: Change,
+        work: impl FnOnce(Arc<Self>, String) -> F + Send + 'static,
+    ) -> Result<()> {
+        let full =
+            |_| Error::new(Kind::Full, format!("{MAX_PENDING} loads and unloads wait already"));
+        let place = self.changes.pending.clone().try_acquire_owned().map_err(full)?;
+        let (registry, name) = (self.clone(), name.to_owned());
+        let task = self.changes.runtime.spawn(async move {
+            let _held = (place, registry.changes.take_turn(&name, change).await);
+            work(registry.clone(), name.clone()).await
+        });
+        task.await.map_err(|_| Error::internal("the change ended in a panic"))?
+    }
+
+    async fn origin_of(&self, name: &str) -> Result<Origin> {
+        let unknown = match self.get(name, None) {
+            Ok(model) => return Ok(model.origin.clone()),
+            Err(error) => error,
+        };
+        let remembered = self.changes.absent.lock().get(name).map(|(origin, _)| origin.clone());
+        match remembered {
+            Some(origin) => Ok(origin),
+            None if self.repository().await?.contains(name) => {
+                access::confine_entry(name, &self.loader.settings)?;
+                Ok(Origin { entry: Some(name.to_owned()), ..Origin::default() })
+            }
+            None => Err(Error::new(
+                unknown.kind,
+                format!("{unknown}, and its source holds no other of that name"),
+            )),
+        }
+    }
+
+    /// Load, warm, switch, drain.
+    async fn replace(&self, name: &str, origin: Origin) -> Result<()> {
+        let old = self.versions_of(name);
+        if old.is_empty() && self.is_adapter(name) {
+            return Err(Error::bad_input(format!("{} is the name of an adapter", quoted(name))));
+        }
+        let new = self.load_versions(name, origin, &old).await?;
+        for model in &new {
+            // A version that is new takes the place of the highest, for callers who name none.
+            let before = old.iter().find(|old| old.version == model.version).or(old.last());
+            if let Some((new, old)) =
+                model.adapters.as_ref().zip(before.and_then(|old| old.adapters.as_ref()))
+            {
+                new.inherit(old).await?;
+            }
+        }
+        self.models.write().insert(name.to_owned(), new);
+        self.changes.absent.lock().remove(name);
+        drain(old).await;
+        Ok(())
+    }
+
+    async fn load_versions(
+        &self,
+        name: &str,
+        origin: Origin,
+        old: &[Arc<Model>],
+    ) -> Result<Vec<Arc<Model>>> {
+        let _turn = self.changes.loads.acquire().await;
+        let (settings, mut store) = (self.loader.settings.clone(), self.loader.store.fork());
+        let Origin { url, entry, .. } = origin.clone();
+        let fetching = blocking(move || {
+            let found = match url {
+                Some(url) => locate::locate_at(&url, &settings.platform, &mut store),
+                None => locate::locate(&settings, &mut store, entry.as_deref()),
+            };
+            Ok((found?, store))
+        });
+        let (mut found, store) =
+            within(&self.loader.settings.usual.load_timeout, "fetching the model", fetching)
+                .await?;
+        found.retain(|model| !origin.has_siblings || model.steps.iter().any(|step| step == name));
+        check_is_one_model(&found, name)?;
+        let wanted = found.into_iter().map(|found| Wanted {
+            found,
+            name: name.to_owned(),
+            origin: origin.clone(),
+        });
+        let shares: Vec<_> = old.iter().flat_map(|model| model.shares.clone()).collect();
+        let others = self.all().into_iter().filter(|model| model.name != name).collect();
+        self.loader.load(wanted.collect(), store, others, Some(&shares)).await
+    }
+}
+
+fn check_is_one_model(found: &[Found], name: &str) -> Result<()> {
+    let is_repeated = |(index, model): (usize, &Found)| {
+        found[..index]
+            .iter()
+            .any(|other| other.name != model.name || other.version == model.version)
+    };
+    if found.is_empty() {
+        return Err(Error::bad_input(format!("model {name:?} is no longer in its source")));
+    }
+    if found.iter().enumerate().any(is_repeated) {
+        return Err(Error::bad_input(format!("the source of model {name:?} holds several models"))
+            .advise(listed(found.iter().map(|model| model.file.display()))));
+    }
+    Ok(())
+}
+
+/// Waits for the memory of models that no new request can reach.
+async fn drain(models: Vec<Arc<Model>>) {
+    let Some(last) = models.last() else { return };
+    let (name, longest) = (last.name.clone(), last.settings.request_timeout.value * 2);
+    let returns: Vec<_> =
+        models.into_iter().flat_map(|model| model.shares.clone()).map(Share::returned).collect();
+    if tokio::time::timeout(longest, join_all(returns)).await.is_err() {
+        tracing::warn!(
+            model = name,
+            "a request outlasts its deadline, and holds the old model until it ends"
+        );
+    }
+}

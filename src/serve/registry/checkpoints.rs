@@ -1,0 +1,262 @@
+//! Loads and probes a Hugging Face checkpoint, and the adapters that are checked at start.
+
+use std::{collections::BTreeMap, path::Path, sync::Arc};
+
+use berth_checkpoint::{Shard, Stored, decoder, encoder};
+use berth_codec::tasks::options;
+use berth_config::{AdapterSettings, ModelSettings};
+use berth_core::{
+    device::DeviceId,
+    error::{Error, Place, Result},
+    format::InvocationsFormat,
+    kind::ModelKind,
+    task::Task,
+    tensor::Datatype,
+    units::Size,
+};
+use berth_engine::Precision;
+use berth_runtime::{
+    Allowance, Context, EncoderModel, Generator, adapter::Adapter, service::Services,
+};
+use berth_store::{Store, archive_stem};
+
+use super::{
+    Adapters, Registration,
+    discover::{entries, is_archive},
+    found::Found,
+    memory::{Demand, Share, Want},
+    placement::Placement,
+};
+
+pub enum Checkpoint {
+    Decoder(Box<decoder::Checkpoint>),
+    Encoder(Box<encoder::Checkpoint>),
+}
+
+enum Loaded {
+    Decoder(Box<Generator>),
+    Encoder(Box<EncoderModel>),
+}
+
+impl Checkpoint {
+    pub fn open(found: &Found, settings: &ModelSettings) -> Result<Self> {
+        let text = &settings.text;
+        let quantize = |stored: &mut Stored| {
+            text.quantization.into_iter().for_each(|kind| stored.quantize(kind))
+        };
+        if found.kind == ModelKind::Encoder {
+            let task =
+                text.task_among(|task| task != Task::TextGeneration && !task.takes_images())?;
+            let mut checkpoint = encoder::Checkpoint::open(&found.file, task)?;
+            quantize(&mut checkpoint.stored);
+            return Ok(Self::Encoder(checkpoint.into()));
+        }
+        let mut checkpoint = decoder::Checkpoint::open(&found.file)?;
+        text.task_among(|task| task == Task::TextGeneration)?;
+        quantize(&mut checkpoint.stored);
+        Ok(Self::Decoder(checkpoint.into()))
+    }
+
+    fn stored(&self) -> &Stored {
+        match self {
+            Self::Decoder(checkpoint) => &checkpoint.stored,
+            Self::Encoder(checkpoint) => &checkpoint.stored,
+        }
+    }
+
+    fn precision(&self, settings: &ModelSettings, is_on_cpu: bool) -> Result<Precision> {
+        let datatype = settings.text.dtype.or(self.stored().half.filter(|_| !is_on_cpu));
+        Precision::new(datatype.unwrap_or(Datatype::Fp32), settings.text.quantization, is_on_cpu)
+    }
+
+    pub fn demands(
+        &self,
+        name: &str,
+        settings: &ModelSettings,
+        placement: &Placement,
+    ) -> Result<Vec<Demand>> {
+        let precision = self.precision(settings, placement.is_on_cpu())?;
+        let stored = self.stored();
+        let degree = placement.degree;
+        Shard::check_count(&stored.spec, degree)?;
+        let kv_cache = match (self, settings.text.kv_cache_size) {
+            (Self::Encoder(_), _) => Want::Nothing,
+            (Self::Decoder(_), Some(size)) => Want::Exactly(Size(size.0 / degree as u64)),
+            (Self::Decoder(_), None) => Want::Spare,
+        };
+        let demand = |(index, device_id): (usize, &DeviceId)| {
+            let shard = Shard::new(&stored.spec, index % degree, degree);
+            Demand {
+                can_halve: precision.datatype == Datatype::Fp32
+                    && stored.half.is_none()
+                    && settings.text.quantization.is_none(),
+                kv_cache,
+                adapters: settings.adapters.memory.map_or(Want::Spare, Want::Exactly),
+                ..Demand::of_weights(name, device_id.device(), precision.size_of(stored, &shard))
+            }
+        };
+        Ok(placement.device_ids.iter().enumerate().map(demand).collect())
+    }
+
+    /// `has_adapters` says whether any could bring a head that the checkpoint lacks.
+    async fn load(self, shares: &[Share], context: Context, has_adapters: bool) -> Result<Loaded> {
+        let (settings, precision) =
+            (&context.settings.text, self.precision(&context.settings, context.is_on_cpu())?);
+        let task = match &self {
+            Self::Decoder(_) => Task::TextGeneration,
+            Self::Encoder(checkpoint) => checkpoint.kit.task,
+        };
+        let format = settings.format_for(task);
+        if format == InvocationsFormat::Pytorch {
+            return Err(Error::bad_input(format!(
+                "the pytorch format is for tensors, and this model does {task}"
+            ))
+            .advise("set --invocations-format to lmi, huggingface or tgi"));
+        }
+        tracing::info!(model = context.name, %task, "/invocations answers in the {} format", format.name());
+        Ok(match self {
+            Self::Decoder(checkpoint) => {
+                // Each shard caches its own heads of every token.
+                let shards = context.replicas[0].slots.len() as u64;
+                let allowance = Allowance {
+                    precision,
+                    kv_cache: Size(least(shares, |share| share.kv_cache).0 * shards),
+                };
+                Loaded::Decoder(Generator::load(*checkpoint, allowance, context).await?.into())
+            }
+            Self::Encoder(checkpoint) => {
+                if let Some(part) = checkpoint.kit.lacks.as_ref().filter(|_| !has_adapters) {
+                    return Err(Error::bad_input(format!("{task} needs {part}, which this checkpoint lacks"))
+                        .advise("serve a checkpoint that was fine-tuned for it, add adapters that bring a head, or set another --task"));
+                }
+                options::check_defaults(&settings.parameters, task)
+                    .map_err(|error| error.at(Place::Named("the setting parameters".to_owned())))?;
+                if task == Task::ZeroShot && checkpoint.kit.labels.entailment().is_none() {
+                    tracing::warn!(
+                        model = context.name,
+                        "no label is named entailment, so the last one is taken for it"
+                    );
+                }
+                Loaded::Encoder(EncoderModel::load(*checkpoint, precision, context).await?.into())
+            }
+        })
+    }
+}
+
+/// What the device with the least room allows.
+fn least(shares: &[Share], part: fn(&Share) -> Size) -> Size {
+    shares.iter().map(part).min().unwrap_or(Size(0))
+}
+
+impl Loaded {
+    async fn probe(&self, adapter: Option<Arc<Adapter>>) -> Result<()> {
+        match self {
+            Self::Decoder(model) => model.probe(adapter).await,
+            Self::Encoder(model) => model.probe(adapter).await,
+        }
+    }
+}
+
+/// `model_names` are those that no adapter may take.
+pub async fn load(
+    found: &Found,
+    checkpoint: Checkpoint,
+    shares: &[Share],
+    context: Context,
+    store: &Store,
+    model_names: &[String],
+) -> Result<(Services, Option<Arc<Adapters>>)> {
+    let (name, settings) = (context.name.clone(), context.settings.clone());
+    let mut start_up = start_up_adapters(found, &settings.adapters)?;
+    if let Some(taken) = model_names.iter().find(|name| start_up.contains_key(*name)) {
+        return Err(Error::bad_input(format!("an adapter and a model are both named {taken:?}")));
+    }
+    let own = found.own_adapter.as_ref().map(|folder| (name.clone(), folder.display().to_string()));
+    start_up.extend(own.clone());
+
+    let metrics = context.metrics.with_adapters();
+    let has_adapters = !start_up.is_empty()
+        || settings.adapters.source.is_some()
+        || settings.adapters.may_be_added;
+    let model = checkpoint.load(shares, context, has_adapters).await?;
+    model.probe(None).await?;
+
+    let loader = match &model {
+        Loaded::Decoder(model) => model.adapter_loader.clone(),
+        Loaded::Encoder(model) => model.adapter_loader.clone(),
+    };
+    let own_name = own.map(|(name, _)| name);
+    let pinned: Vec<_> = settings.adapters.pinned.iter().chain(&own_name).cloned().collect();
+    let adapters = Adapters::open(
+        loader,
+        store.fork(),
+        settings.adapters,
+        least(shares, |share| share.adapters),
+        own_name,
+        metrics,
+    )
+    .await?;
+    for name in &pinned {
+        let unknown = || {
+            Error::bad_input(format!("--pin-adapters names {name:?}, and there is no such adapter"))
+        };
+        if !start_up.contains_key(name) {
+            start_up.insert(name.clone(), adapters.source_of(name).ok_or_else(unknown)?);
+        }
+    }
+    // Pinned ones last, so that they cannot keep the others from being checked.
+    let mut start_up = Vec::from_iter(start_up);
+    start_up.sort_by_key(|(name, _)| pinned.contains(name));
+    for (name, source) in start_up {
+        let registration =
+            Registration { source, preload: true, pin: pinned.contains(&name), is_late: false };
+        adapters.register(&name, registration, true).await?;
+        let probe = model.probe(Some(adapters.get(&name).await?)).await;
+        probe
+            .map_err(|error| Error::from(error).under(format!("adapter {name:?} cannot answer")))?;
+    }
+    let services = match model {
+        Loaded::Decoder(model) => model.into_services(),
+        Loaded::Encoder(model) => model.into_services(),
+    };
+    Ok((services, Some(adapters)))
+}
+
+/// Sources by name. `--adapter` beats the `adapters/` folders.
+fn start_up_adapters(
+    found: &Found,
+    settings: &AdapterSettings,
+) -> Result<BTreeMap<String, String>> {
+    let mut sources = BTreeMap::new();
+    for (name, source) in &settings.named {
+        if sources.insert(name.clone(), source.clone()).is_some_and(|earlier| earlier != *source) {
+            return Err(Error::bad_input(format!("--adapter gives two sources for {name:?}")));
+        }
+    }
+    let on_demand = settings.source.as_ref().and_then(|source| std::fs::canonicalize(source).ok());
+    let folders = found.folders.iter().map(|folder| folder.join("adapters"));
+    for folder in
+        folders.filter(|folder| folder.is_dir() && folder.canonicalize().ok() != on_demand)
+    {
+        for entry in entries(&folder)? {
+            let path = folder.join(&entry);
+            if entry.starts_with("adapter_") && path.is_file() {
+                return Err(Error::bad_file(
+                    &path,
+                    "each adapter needs its own folder: adapters/NAME/",
+                ));
+            }
+            if path.is_dir() || is_archive(&path) {
+                let name = archive_stem(&entry).filter(|_| !path.is_dir()).unwrap_or(&entry);
+                let source = sources.entry(name.to_owned()).or_insert(path.display().to_string());
+                if Path::new(source) != path {
+                    tracing::warn!(
+                        "adapter {name:?} comes from {source}, and not from {}",
+                        path.display()
+                    );
+                }
+            }
+        }
+    }
+    Ok(sources)
+}

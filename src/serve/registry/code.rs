@@ -1,0 +1,152 @@
+//! Finds the code that a model's folder brings. It outranks native loading, since the weights
+//! without it would give other answers.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use berth_config::{Platform, Properties};
+use berth_core::error::{Error, Result};
+
+use super::discover::entries;
+
+const OWN_HANDLER: &str = "berth_handler.py";
+const USUAL_PROGRAM: &str = "inference.py";
+const HOOKS: [&str; 5] = ["model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn"];
+
+/// Each has a module in `handlers/berth/_dialects`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    Own,
+    SageMaker,
+    TorchServe,
+    Djl,
+    Pipeline,
+    Exported,
+}
+
+#[derive(Clone)]
+pub struct Code {
+    pub dialect: Dialect,
+    /// A script's path, or TorchServe's name for a handler.
+    pub entry: String,
+    pub folder: PathBuf,
+    pub requirements: Option<PathBuf>,
+    pub options: BTreeMap<String, String>,
+}
+
+impl Dialect {
+    /// Its module, and the platform that model metadata names.
+    pub fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Own => ("own", "python_berth"),
+            Self::SageMaker => ("sagemaker", "python_sagemaker"),
+            Self::TorchServe => ("torchserve", "python_torchserve"),
+            Self::Djl => ("djl", "python_djl"),
+            Self::Pipeline => ("pipeline", "python_transformers"),
+            Self::Exported => ("exported", "pytorch_export"),
+        }
+    }
+}
+
+impl Code {
+    pub fn built_in(dialect: Dialect, entry: &Path, folder: &Path) -> Self {
+        let entry = std::path::absolute(entry).unwrap_or(entry.to_owned()).display().to_string();
+        Self {
+            dialect,
+            entry,
+            folder: folder.to_owned(),
+            requirements: None,
+            options: BTreeMap::new(),
+        }
+    }
+
+    fn of_script(dialect: Dialect, script: &Path, folder: &Path) -> Self {
+        let mut files =
+            [script.with_file_name("requirements.txt"), folder.join("code/requirements.txt")]
+                .into_iter();
+        Self {
+            requirements: files.find(|file| file.is_file()),
+            ..Self::built_in(dialect, script, folder)
+        }
+    }
+}
+
+fn mentions(script: &Path, words: &[&str]) -> bool {
+    std::fs::read(script).is_ok_and(|bytes| {
+        words.iter().any(|word| memchr::memmem::find(&bytes, word.as_bytes()).is_some())
+    })
+}
+
+/// Any but a TorchServe archive's, which its manifest names.
+pub fn find(folder: &Path, platform: &Platform, properties: &Properties) -> Result<Option<Code>> {
+    let in_folder = |name: &str| {
+        [folder.join("code").join(name), folder.join(name)].into_iter().find(|path| path.is_file())
+    };
+    if let Some(script) = in_folder(OWN_HANDLER) {
+        return Ok(Some(Code::of_script(Dialect::Own, &script, folder)));
+    }
+    let program = platform.program.as_deref().unwrap_or(USUAL_PROGRAM);
+    if let Some(script) = in_folder(program).or_else(|| in_folder(&format!("{program}.py"))) {
+        // Published models often come with a demonstration of this name.
+        if script != folder.join(USUAL_PROGRAM) || mentions(&script, &HOOKS) {
+            return Ok(Some(Code::of_script(Dialect::SageMaker, &script, folder)));
+        }
+        tracing::warn!("{} has none of SageMaker's hooks, so it is not run", script.display());
+    }
+    let named = properties.get("option.entrypoint").or(platform.option_entrypoint.as_deref());
+    let script = match named {
+        // DJL's own handlers do what berth does natively.
+        Some(name) if name.starts_with("djl_python.") => None,
+        Some(name)
+            if properties.get("option.entrypoint").is_some() && !folder.join(name).is_file() =>
+        {
+            return Err(Error::bad_input(format!(
+                "option.entryPoint names {name}, which {} lacks",
+                folder.display()
+            )));
+        }
+        Some(name) => Some(folder.join(name)).filter(|script| script.is_file()),
+        None => Some(folder.join("model.py")).filter(|script| mentions(script, &["def handle("])),
+    };
+    if let Some(script) = script {
+        let own = properties.all().filter_map(|(key, value)| {
+            Some((key.strip_prefix("option.")?.to_owned(), value.to_owned()))
+        });
+        let options = platform.options.iter().cloned().chain(own).collect();
+        return Ok(Some(Code { options, ..Code::of_script(Dialect::Djl, &script, folder) }));
+    }
+    let code = folder.join("code");
+    if entries(&code).is_ok_and(|names| names.iter().any(|name| name.ends_with(".py"))) {
+        tracing::warn!(
+            "the scripts in {} are not run; SAGEMAKER_PROGRAM can name one",
+            code.display()
+        );
+    }
+    Ok(None)
+}
+
+/// Call this with the dialects of every model in a source.
+pub fn report_missing(platform: &Platform, found: &[Dialect]) -> Result<()> {
+    let entry_point =
+        platform.option_entrypoint.as_deref().filter(|name| !name.starts_with("djl_python."));
+    if let Some(name) = entry_point.filter(|_| !found.contains(&Dialect::Djl)) {
+        return Err(Error::bad_input(format!(
+            "OPTION_ENTRYPOINT names {name}, which the model lacks"
+        )));
+    }
+    match platform.program.as_deref().filter(|_| !found.contains(&Dialect::SageMaker)) {
+        // The platform sets this name whether or not there is a script.
+        Some(USUAL_PROGRAM) => tracing::warn!(
+            "SAGEMAKER_PROGRAM names {USUAL_PROGRAM}, which the model lacks, so the default handler is used"
+        ),
+        Some(other) => {
+            return Err(Error::bad_input(format!(
+                "SAGEMAKER_PROGRAM names {other}, which the model lacks"
+            )));
+        }
+        None => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,414 @@
+//! Finds the models, and their versions, in a folder.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use berth_checkpoint::adapter;
+use berth_codec::workflow::Graph;
+use berth_config::{
+    MODEL_FILE, PROPERTIES_FILE, Platform, Properties, read_graph, read_weights,
+    torchserve::{Listed, ServerConfig},
+};
+use berth_core::{
+    error::{Error, Result, listed},
+    kind::ModelKind,
+};
+use berth_store::{Store, archive_names, archive_stem, is_entry_name, is_repository_name};
+
+use super::{
+    code::{self, Code, Dialect},
+    found::{Found, Version},
+    torchserve,
+};
+
+const WEIGHTS_EXTENSIONS: [&str; 5] = [".pt", ".pth", ".pt2", ".ts", ".torchscript"];
+const LITTER: [&str; 6] =
+    ["__MACOSX", "__pycache__", "lost+found", "pax_global_header", "Thumbs.db", "desktop.ini"];
+const NOT_MODELS: [&str; 2] = ["code", "adapters"];
+
+/// Enough for an archive of a whole path. It also ends loops of links and of archives.
+const MAX_DEPTH: usize = 8;
+
+pub struct Search<'a> {
+    pub platform: &'a Platform,
+    pub store: &'a mut Store,
+    /// Where the platform says that the weights are.
+    pub weights: Option<&'a str>,
+    /// The one subfolder or archive of the source to look in.
+    pub only: Option<&'a str>,
+}
+
+/// The names in a folder, sorted, without hidden entries and litter.
+pub fn entries(folder: &Path) -> Result<Vec<String>> {
+    let names = std::fs::read_dir(folder).and_then(|entries| {
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    });
+    let mut names: Vec<String> = names.map_err(|error| Error::io(folder, error))?;
+    names.retain(|name| !name.starts_with('.') && !LITTER.contains(&name.as_str()));
+    names.sort();
+    Ok(names)
+}
+
+impl Search<'_> {
+    /// With no `source`, there must be `weights`.
+    pub fn run(&mut self, source: Option<&str>) -> Result<Vec<Found>> {
+        let archives: Vec<String> = self.only.into_iter().flat_map(archive_names).collect();
+        let needed = archives.iter().map(String::as_str).chain(self.only);
+        let needed: Vec<_> =
+            needed.chain([MODEL_FILE, PROPERTIES_FILE, "code", "adapters"]).collect();
+        let path = source
+            .map(|source| self.store.fetch(source, self.only.map(|_| &needed[..])))
+            .transpose()?;
+        let mut found = match (path, self.weights) {
+            (Some(path), weights) if path.is_dir() || is_archive(&path) => {
+                self.search(&path, weights, 0)?
+            }
+            (_, Some(weights)) => self.follow(weights, None, Path::new("."), 0)?,
+            (Some(file), None) => {
+                let beside = [MODEL_FILE, "inference.py", "code"];
+                for name in beside.into_iter().filter(|name| file.with_file_name(name).exists()) {
+                    tracing::warn!(
+                        "the {name} beside {} applies only when its folder is served",
+                        file.display()
+                    );
+                }
+                vec![Found::script(file)]
+            }
+            (None, None) => Vec::new(),
+        };
+        for model in &mut found {
+            model.is_from_hub |= source.is_some_and(|source| source.starts_with("hf://"));
+            model.version = model
+                .version
+                .take()
+                .or(model.label.as_ref().and_then(|label| label.version.clone()));
+        }
+        code::report_missing(
+            self.platform,
+            &Vec::from_iter(found.iter().filter_map(|model| Some(model.code.as_ref()?.dialect))),
+        )?;
+        Ok(found)
+    }
+
+    /// `weights` is a URL, a Hub id, or a path from `folder` or from here.
+    fn source_of(&self, weights: &str, revision: Option<&str>, folder: &Path) -> String {
+        let source = match local_weights(weights, folder) {
+            Some(path) => path.display().to_string(),
+            None if is_repository_name(weights) => format!(
+                "hf://{weights}@{}",
+                revision.or(self.platform.revision()).unwrap_or("main")
+            ),
+            None => weights.to_owned(),
+        };
+        tracing::info!("the weights come from {source}");
+        source
+    }
+
+    /// The folder's code, with the weights that it is to load.
+    fn with_weights(
+        &mut self,
+        mut code: Code,
+        weights: Option<&str>,
+        revision: Option<&str>,
+    ) -> Result<Found> {
+        let mut file = code.folder.clone();
+        match weights {
+            // A DJL handler fetches a Hub id itself.
+            Some(id)
+                if code.dialect == Dialect::Djl
+                    && is_repository_name(id)
+                    && local_weights(id, &file).is_none() =>
+            {
+                code.options.insert("model_id".into(), id.to_owned());
+            }
+            Some(weights) => {
+                let fetched = self.store.fetch(&self.source_of(weights, revision, &file), None);
+                let fetched = fetched.and_then(|path| {
+                    if is_archive(&path) { self.store.unpack(&path) } else { Ok(path) }
+                });
+                let path = fetched.map_err(|error| {
+                    error.under(format!("cannot load the weights from {weights}"))
+                })?;
+                file = if path.is_dir() { path } else { path.with_file_name("") };
+                code.options.insert(
+                    "model_id".into(),
+                    std::path::absolute(&file).unwrap_or(file.clone()).display().to_string(),
+                );
+            }
+            None => {}
+        }
+        Ok(Found { kind: ModelKind::Python, code: Some(code), ..Found::script(file) })
+    }
+
+    /// The models in `weights`.
+    fn follow(
+        &mut self,
+        weights: &str,
+        revision: Option<&str>,
+        folder: &Path,
+        depth: usize,
+    ) -> Result<Vec<Found>> {
+        let source = self.source_of(weights, revision, folder);
+        let found = match self.store.fetch(&source, None) {
+            Ok(path) if path.is_dir() || is_archive(&path) => self.search(&path, None, depth + 1),
+            file => file.map(|file| vec![Found::script(file)]),
+        };
+        let mut found = found
+            .map_err(|error| error.under(format!("cannot load the weights from {weights}")))?;
+        if found.is_empty() {
+            return Err(Error::bad_input(format!("there is no model in {weights}")));
+        }
+        for model in &mut found {
+            model.alias = Some(weights.to_owned());
+            model.is_from_hub |= source.starts_with("hf://");
+            // A sole model's steps would be taken for those of the folder that points to it.
+            model.steps.retain(|_| model.name.is_some());
+        }
+        Ok(found)
+    }
+
+    /// `weights` is where the platform says that this folder's weights are.
+    fn search(&mut self, path: &Path, weights: Option<&str>, depth: usize) -> Result<Vec<Found>> {
+        if depth > MAX_DEPTH {
+            return Ok(Vec::new());
+        }
+        let folder = if path.is_dir() { path.to_owned() } else { self.store.unpack(path)? };
+        let properties = Properties::read(&folder.join(PROPERTIES_FILE))?;
+        let is_here = |weights: &&str| {
+            local_weights(weights, &folder)
+                .is_some_and(|path| path.canonicalize().ok() == folder.canonicalize().ok())
+        };
+        let own = read_weights(&folder)?;
+        let weights = properties
+            .get("option.model_id")
+            .or(weights)
+            .or(own.as_deref())
+            .filter(|weights| !is_here(weights));
+        let is_adapter = folder.join(adapter::CONFIG_FILE).exists();
+        let kind = berth_checkpoint::kind_in(&folder).filter(|_| !folder.join("model.pt").exists());
+
+        let is_elsewhere = weights.is_some() || (is_adapter && kind.is_none());
+        let (archive, config) = (torchserve::find(&folder)?, ServerConfig::read(&folder)?);
+        let code =
+            if archive.is_none() { code::find(&folder, self.platform, &properties)? } else { None };
+        // Its code loads the adapter, if that is what the folder holds.
+        let is_adapter = is_adapter && archive.is_none() && code.is_none();
+        let mut found = match weights {
+            _ if let Some(archive) = archive => vec![archive],
+            _ if let Some(code) = code => {
+                vec![self.with_weights(code, weights, properties.get("option.revision"))?]
+            }
+            Some(weights) => {
+                self.follow(weights, properties.get("option.revision"), &folder, depth)?
+            }
+            None if let Some(kind) = kind => vec![Found { kind, ..Found::script(folder.clone()) }],
+            None if is_adapter => self.find_base(&folder, depth)?,
+            None if let Some(config) = &config
+                && let Some(found) = self.search_store(&folder, config, depth)? =>
+            {
+                found
+            }
+            None => self.search_entries(&folder, depth)?,
+        };
+        config.iter().for_each(|config| torchserve::configure(&mut found, config));
+        for model in &mut found {
+            // A folder that points to weights is stronger than theirs; one that holds them is weaker.
+            model
+                .folders
+                .insert(if is_elsewhere { 0 } else { model.folders.len() }, folder.clone());
+            // The base's name must not get the adapter's answers.
+            model.alias.take_if(|_| is_adapter);
+            if is_adapter && model.own_adapter.replace(folder.clone()).is_some() {
+                return Err(Error::bad_file(
+                    &folder,
+                    "the base of this adapter is itself an adapter",
+                )
+                .advise("merge that one into its own base with PEFT"));
+            }
+        }
+        Ok(found)
+    }
+
+    fn find_base(&mut self, folder: &Path, depth: usize) -> Result<Vec<Found>> {
+        let found = match adapter::recorded_base(folder)? {
+            Some(base) => self.follow(&base, Some("main"), folder, depth),
+            None => Err(Error::bad_input("it records no base_model_name_or_path")),
+        };
+        let shown = folder.display();
+        found.map_err(|error| {
+            error
+                .under(format!("{shown} is an adapter, and its base cannot be found"))
+                .advise(format!("name the base yourself: berth serve BASE --adapter NAME={shown}"))
+        })
+    }
+
+    /// `None` if the folder has no archives.
+    fn search_store(
+        &mut self,
+        folder: &Path,
+        config: &ServerConfig,
+        depth: usize,
+    ) -> Result<Option<Vec<Found>>> {
+        let store = config.store(folder);
+        let all = entries(&store)?
+            .into_iter()
+            .filter(|name| name.ends_with(".mar"))
+            .map(|file| Listed { file, name: None });
+        let (listed, mut found) = (config.listed().unwrap_or(all.collect()), Vec::new());
+        for Listed { file, name } in listed {
+            let path = store.join(Path::new(&file).file_name().unwrap_or_default());
+            if !path.exists() {
+                return Err(Error::bad_file(
+                    &config.path,
+                    format_args!("it lists {file}, which is not in {}", store.display()),
+                ));
+            }
+            for mut model in self.search(&path, None, depth + 1)? {
+                if let (Some(label), Some(name)) = (&mut model.label, &name) {
+                    (label.name, label.is_fixed) = (name.clone(), true);
+                }
+                found.push(model);
+            }
+        }
+        let are_several = found.len() > 1;
+        found.iter_mut().filter(|_| are_several).for_each(Found::name_after_label);
+        Ok((!found.is_empty()).then_some(found))
+    }
+
+    fn search_entries(&mut self, folder: &Path, depth: usize) -> Result<Vec<Found>> {
+        let mut names = entries(folder)?;
+        if let Some(only) = self.only.filter(|_| depth == 0) {
+            names.retain(|name| name == only || archive_stem(name) == Some(only));
+        }
+        let (subfolders, files): (Vec<&str>, Vec<&str>) = names
+            .iter()
+            .map(String::as_str)
+            .filter(|name| !NOT_MODELS.contains(name))
+            .partition(|name| folder.join(name).is_dir());
+        if let Some(file) = choose_weights(folder, &files)? {
+            return Ok(vec![Found::script(file)]);
+        }
+        let graph = Graph::read(read_graph(folder)?);
+        if let Some(graph) = graph.map_err(|why| Error::bad_file(&folder.join(MODEL_FILE), why))? {
+            let graph = Some(Arc::new(graph));
+            return Ok(vec![Found {
+                kind: ModelKind::Workflow,
+                graph,
+                ..Found::script(folder.to_owned())
+            }]);
+        }
+        refuse_other_weights(folder, &files)?;
+        let found =
+            self.search_each(folder, subfolders.into_iter().map(|name| (name, name)), depth)?;
+        if !found.is_empty() {
+            return Ok(found);
+        }
+        let archives = files.into_iter().filter_map(|name| Some((name, archive_stem(name)?)));
+        self.search_each(folder, archives, depth)
+    }
+
+    /// `children` are entries of `folder`, each with the name that it gives its model.
+    fn search_each<'n>(
+        &mut self,
+        folder: &Path,
+        children: impl Iterator<Item = (&'n str, &'n str)>,
+        depth: usize,
+    ) -> Result<Vec<Found>> {
+        let (mut groups, mut without_model) = (Vec::new(), Vec::new());
+        for (entry, name) in children {
+            match self.search(&folder.join(entry), None, depth + 1)? {
+                found if found.is_empty() => without_model.push(entry),
+                found => groups.push((name, entry.ends_with(".mar"), found)),
+            }
+        }
+        if !groups.is_empty() && !without_model.is_empty() {
+            tracing::warn!(
+                "these hold no model, and are left out of {}: {}",
+                folder.display(),
+                listed(without_model)
+            );
+        }
+        let are_several = groups.len() > 1;
+        let mut all = Vec::new();
+        for (name, is_labelled, group) in groups {
+            let version = name.parse::<u64>().ok().map(|number| Version::new(&number.to_string()));
+            for mut found in group {
+                if is_labelled && are_several {
+                    found.name_after_label();
+                }
+                if version.is_some() && found.version.is_none() {
+                    found.version = version.clone();
+                } else {
+                    found.steps.insert(0, name.to_owned());
+                    found.name = found.name.or(are_several.then(|| name.to_owned()));
+                }
+                all.push(found);
+            }
+        }
+        Ok(all)
+    }
+}
+
+fn local_weights(weights: &str, folder: &Path) -> Option<PathBuf> {
+    [folder, Path::new(""), &folder.join("..")]
+        .into_iter()
+        .map(|start| start.join(weights))
+        .find(|path| path.exists())
+}
+
+/// Whether a subfolder of this name is searched as a model of its own.
+pub fn may_name_a_model(name: &str) -> bool {
+    is_entry_name(name)
+        && !LITTER.contains(&name)
+        && !NOT_MODELS.contains(&name)
+        && name.parse::<u64>().is_err()
+}
+
+pub fn is_archive(path: &Path) -> bool {
+    !path.is_dir() && archive_stem(&path.to_string_lossy()).is_some()
+}
+
+fn choose_weights(folder: &Path, files: &[&str]) -> Result<Option<PathBuf>> {
+    let is_weights = |name: &&str| {
+        WEIGHTS_EXTENSIONS.iter().any(|extension| name.to_lowercase().ends_with(extension))
+    };
+    match &files.iter().copied().filter(is_weights).collect::<Vec<_>>()[..] {
+        [] => Ok(None),
+        [only] => Ok(Some(folder.join(only))),
+        several if several.contains(&"model.pt") => Ok(Some(folder.join("model.pt"))),
+        several => Err(Error::bad_file(
+            folder,
+            format_args!("any of these could be the model: {}", listed(several)),
+        )
+        .advise(
+            "name one model.pt, give each its own subfolder, or add the script that loads them",
+        )),
+    }
+}
+
+/// For a folder with no weights that berth reads.
+fn refuse_other_weights(folder: &Path, files: &[&str]) -> Result<()> {
+    let save = "serve the folder that transformers' save_pretrained writes, or add a code/inference.py that loads it";
+    let kinds = [
+        (".safetensors", "these weights have no model.safetensors.index.json", save),
+        (".gguf", "this is a GGUF file, which berth does not read", save),
+        (
+            ".onnx",
+            "this is an ONNX model, which berth does not run",
+            "add a code/inference.py that loads it",
+        ),
+        (
+            ".pkl",
+            "this is a pickle, and no code comes with it",
+            "add a code/inference.py that loads it",
+        ),
+    ];
+    for (ending, problem, fix) in kinds {
+        if let Some(file) = files.iter().find(|file| file.ends_with(ending)) {
+            return Err(Error::bad_file(&folder.join(file), problem).advise(fix));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,90 @@
+//! A model that has been found, and not yet loaded.
+
+use std::{path::PathBuf, sync::Arc};
+
+use berth_codec::workflow::Graph;
+use berth_config::Given;
+use berth_core::kind::ModelKind;
+
+use super::{code::Code, torchserve::Label};
+
+/// A folder's number, or what a manifest calls a version, in the order of its numbers.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Version(Vec<u64>, String);
+
+impl Version {
+    pub fn new(text: &str) -> Self {
+        Self(
+            text.split(|letter: char| !letter.is_ascii_digit())
+                .filter_map(|part| part.parse().ok())
+                .collect(),
+            text.to_owned(),
+        )
+    }
+}
+
+impl std::fmt::Display for Version {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.1)
+    }
+}
+
+pub struct Found {
+    /// `None` for a sole model.
+    pub name: Option<String>,
+    pub version: Option<Version>,
+    pub kind: ModelKind,
+    /// A model's file, or the folder of its weights.
+    pub file: PathBuf,
+    /// The folders whose settings and adapters apply to it, strongest first.
+    pub folders: Vec<PathBuf>,
+    /// The adapter that was given as the model, and so answers when no other is named.
+    pub own_adapter: Option<PathBuf>,
+    /// What its weights were called where they were asked for.
+    pub alias: Option<String>,
+    /// The subfolders and archives on the way to it, without its version's.
+    pub steps: Vec<String>,
+    pub code: Option<Code>,
+    /// Its files, and any code among them, are from the Hub.
+    pub is_from_hub: bool,
+    /// From a TorchServe archive.
+    pub label: Option<Label>,
+    pub given: Vec<Given>,
+    pub graph: Option<Arc<Graph>>,
+}
+
+impl Found {
+    /// The name is also a step, by which a reload finds it among its siblings.
+    pub fn name_after_label(&mut self) {
+        if let Some(label) = self.label.as_ref().filter(|_| self.name.is_none()) {
+            self.name = Some(label.name.clone());
+            self.steps.push(label.name.clone());
+        }
+    }
+
+    /// Where its sample may be: beside its file, or beside its settings.
+    pub fn sample_folders(&self) -> Vec<PathBuf> {
+        let own = self.file.is_file().then(|| self.file.with_file_name(""));
+        own.into_iter().chain(self.folders.clone()).collect()
+    }
+
+    pub fn script(file: PathBuf) -> Self {
+        let (name, version, folders, own_adapter, alias, steps, code, is_from_hub, label, given) =
+            Default::default();
+        Self {
+            name,
+            version,
+            kind: ModelKind::Tensors,
+            file,
+            folders,
+            own_adapter,
+            alias,
+            steps,
+            code,
+            is_from_hub,
+            label,
+            given,
+            graph: None,
+        }
+    }
+}

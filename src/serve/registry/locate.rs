@@ -1,0 +1,159 @@
+//! Decides which source a model comes from.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use berth_config::{Platform, Settings};
+use berth_core::error::{Error, Result, listed};
+use berth_store::{Store, archive_stem, is_repository_name, local_path};
+
+use super::{
+    discover::{self, Search},
+    found::Found,
+};
+
+const EXAMPLE: &[u8] = include_bytes!("../../../examples/iris/model.pt");
+
+/// Where a model came from, so that it can be found again.
+#[derive(Clone, Default)]
+pub struct Origin {
+    /// Its own source. Without one, it is from the server's.
+    pub url: Option<String>,
+    /// The subfolder or archive of the server's source that holds it.
+    pub entry: Option<String>,
+    /// Other models are in the same place.
+    pub has_siblings: bool,
+    pub takes_adapter_flags: bool,
+}
+
+impl Origin {
+    pub fn at_start(found: &Found, settings: &Settings, takes_adapter_flags: bool) -> Self {
+        let is_packed = settings.model_dir.as_deref().and_then(archive_stem).is_some();
+        let entry = found
+            .steps
+            .first()
+            .filter(|_| !is_packed && settings.platform.weights_source().is_none())
+            // An archive in a store may be named otherwise than its file.
+            .filter(|&first| {
+                found.label.is_none()
+                    || found.name.is_none()
+                    || (found.name.as_ref() == Some(first) && found.steps.len() != 1)
+            })
+            .cloned();
+        let has_siblings = found.name.is_some() && found.name != entry && !found.steps.is_empty();
+        Self { url: None, entry, has_siblings, takes_adapter_flags }
+    }
+}
+
+/// MODEL, else the first default folder that is not empty.
+pub fn server_source(settings: &Settings) -> Option<String> {
+    settings.model_dir.clone().or_else(|| {
+        let has_entries = |folder: &PathBuf| {
+            discover::entries(folder).map_or(folder.exists(), |entries| !entries.is_empty())
+        };
+        settings
+            .platform
+            .default_folders()
+            .into_iter()
+            .find(has_entries)
+            .map(|folder| folder.display().to_string())
+    })
+}
+
+pub fn wait_for_late_link(settings: &Settings) {
+    if settings.platform.model_comes_late {
+        let [_, usual] = settings.platform.default_folders();
+        settings
+            .model_dir
+            .as_deref()
+            .map_or(Some(usual.as_path()), local_path)
+            .into_iter()
+            .for_each(wait_for);
+    }
+}
+
+/// Fetches the server's source, or `only` one entry of it, and finds one or more models there.
+pub fn locate(settings: &Settings, store: &mut Store, only: Option<&str>) -> Result<Vec<Found>> {
+    let (platform, folder) = (&settings.platform, server_source(settings));
+    let Some(source) = folder.as_deref().or(platform.weights_source()) else {
+        return example_or_failure(settings, platform, store);
+    };
+    let weights = platform.weights_source().filter(|_| !settings.multi_model);
+    let mut found = search(Search { platform, store, weights, only }, folder.as_deref(), source)?;
+    if let ([sole], None) = (&mut found[..], only) {
+        sole.alias.get_or_insert_with(|| source.trim_start_matches("hf://").to_owned());
+    }
+    Ok(found)
+}
+
+/// The same, for a model with a source of its own.
+pub fn locate_at(url: &str, platform: &Platform, store: &mut Store) -> Result<Vec<Found>> {
+    search(Search { platform, store, weights: None, only: None }, Some(url), url)
+}
+
+fn search(mut search: Search<'_>, folder: Option<&str>, source: &str) -> Result<Vec<Found>> {
+    let found = search.run(folder).map_err(|error| {
+        let error = error.under(format!("cannot load a model from {source}"));
+        let may_be_on_hub = folder.is_some() && source.contains('/') && is_repository_name(source);
+        match may_be_on_hub && !Path::new(source).exists() {
+            true => error.advise(format!("if it is on the Hugging Face Hub, write hf://{source}")),
+            false => error,
+        }
+    });
+    let found = found?;
+    if found.is_empty() {
+        let place = search
+            .only
+            .map_or(source.to_owned(), |entry| format!("{}/{entry}", source.trim_end_matches('/')));
+        return Err(Error::bad_input(format!("there is no model in {place}")).advise(
+            "a model is a Hugging Face checkpoint, a folder with code/inference.py, a .mar, or a folder's model.pt or only .pt, .pth or .pt2",
+        ));
+    }
+    Ok(found)
+}
+
+/// The load's deadline ends the process if it never comes.
+fn wait_for(path: &Path) {
+    let is_there =
+        || path.is_file() || discover::entries(path).is_ok_and(|entries| !entries.is_empty());
+    if !is_there() {
+        tracing::info!("waiting for {} to appear", path.display());
+    }
+    while !is_there() {
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+fn example_or_failure(
+    settings: &Settings,
+    platform: &Platform,
+    store: &mut Store,
+) -> Result<Vec<Found>> {
+    let folders = platform.default_folders();
+    let mut error = Error::bad_input("there is no model to serve").advise(format!(
+        "MODEL was not given, and these are missing or empty: {}",
+        listed(folders.iter().map(|folder| folder.display()))
+    ));
+    if settings.example_if_empty {
+        // A misconfigured endpoint must never answer.
+        let folder = folders.iter().find(|folder| folder.symlink_metadata().is_ok());
+        let folder = folder.map(|folder| format!("{} exists", folder.display()));
+        match folder
+            .or_else(|| platform.evidence.as_ref().map(|variable| format!("{variable} is set")))
+        {
+            Some(reason) => {
+                error = error
+                    .advise(format!("the example is not served in its place, because {reason}"))
+            }
+            None => {
+                tracing::warn!("no model was given, so the embedded example is served");
+                let file = store.keep("model.pt", EXAMPLE)?.join("model.pt");
+                return Ok(vec![Found { name: Some("example".into()), ..Found::script(file) }]);
+            }
+        }
+    }
+    Err(error
+        .advise("run `berth serve MODEL` with a folder, a model file, an archive, s3://bucket/key or hf://org/name"))
+}

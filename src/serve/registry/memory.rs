@@ -1,0 +1,295 @@
+//! The memory budget of each device. A model takes its part before it is loaded.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use berth_core::{
+    device::Device,
+    error::{Error, Kind, Result, listed},
+    units::Size,
+};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+/// libtorch and the server on a CPU; libraries' workspaces on a GPU.
+const CPU_OVERHEAD: u64 = 160 << 20;
+const GPU_OVERHEAD: u64 = 512 << 20;
+/// The rest of the spare memory is for activations and for requests in flight.
+const PLANNED_PERCENT: u64 = 80;
+const LEAST_LATE_CACHE: u64 = 64 << 20;
+const LEAST_FOR_REQUESTS: u64 = 64 << 20;
+/// Where the size of the memory cannot be read.
+const USUAL_FOR_REQUESTS: u64 = 1 << 30;
+
+/// What one replica or shard asks for.
+pub struct Demand {
+    pub name: String,
+    pub device: Device,
+    pub weights: u64,
+    /// Its weights would be half the size in another datatype.
+    pub can_halve: bool,
+    /// Users' code may load less than its folder holds, so this alone never stops a start-up.
+    pub is_guess: bool,
+    pub kv_cache: Want,
+    pub adapters: Want,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Want {
+    Nothing,
+    Exactly(Size),
+    Spare,
+}
+
+impl Want {
+    fn fixed(self) -> u64 {
+        if let Self::Exactly(size) = self { size.0 } else { 0 }
+    }
+
+    fn or(self, size: u64) -> Self {
+        if self == Self::Spare { Self::Exactly(Size(size)) } else { self }
+    }
+}
+
+/// What it was given.
+#[derive(Clone)]
+pub struct Share {
+    pub device: Device,
+    pub weights: Size,
+    pub kv_cache: Size,
+    pub adapters: Size,
+    returned: watch::Receiver<()>,
+}
+
+impl Share {
+    fn total(&self) -> u64 {
+        self.weights.0 + self.kv_cache.0 + self.adapters.0
+    }
+
+    /// Ends when its lease has.
+    pub async fn returned(mut self) {
+        _ = self.returned.changed().await;
+    }
+}
+
+/// Drop it after the model's tensors.
+pub struct Lease {
+    accounts: Accounts,
+    pub share: Share,
+    _alive: watch::Sender<()>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        berth_engine::return_memory(self.share.device);
+        let mut accounts = self.accounts.lock();
+        accounts
+            .entry(self.share.device)
+            .and_modify(|account| account.leased -= self.share.total());
+    }
+}
+
+struct Account {
+    capacity: Option<u64>,
+    leased: u64,
+}
+
+type Accounts = Arc<Mutex<HashMap<Device, Account>>>;
+
+pub struct Budget {
+    limit: Option<Size>,
+    accounts: Accounts,
+}
+
+impl Budget {
+    pub fn new(limit: Option<Size>) -> Self {
+        Self { limit, accounts: Accounts::default() }
+    }
+
+    /// A lease for each demand, or none at all. At start-up, `replaced` is `None`, and the models
+    /// divide the spare memory among them. Later it holds the shares that these take over.
+    pub fn lease(
+        &self,
+        mut demands: Vec<Demand>,
+        replaced: Option<&[Share]>,
+    ) -> Result<Vec<Lease>> {
+        if let Some(replaced) = replaced {
+            demands.iter_mut().for_each(|demand| demand.settle(replaced));
+        }
+        let (mut accounts, mut spare_each) = (self.accounts.lock(), HashMap::new());
+        for device in demands.iter().map(|demand| demand.device) {
+            if spare_each.contains_key(&device) {
+                continue;
+            }
+            let account = accounts
+                .entry(device)
+                .or_insert_with(|| Account { capacity: self.capacity(device), leased: 0 });
+            let neighbours: Vec<_> =
+                demands.iter().filter(|other| other.device == device).collect();
+            let takers = neighbours
+                .iter()
+                .filter(|other| [other.kv_cache, other.adapters].contains(&Want::Spare))
+                .count();
+            let spare = self.spare(account, &neighbours, replaced)?;
+            spare_each.insert(device, spare / takers.max(1) as u64 / 100 * PLANNED_PERCENT);
+        }
+        let lease = |Demand { device, weights, kv_cache, adapters, .. }| {
+            let own = spare_each[&device];
+            let rest = own - if adapters == Want::Spare { own / 4 } else { 0 };
+            let (kv_cache, adapters) =
+                (Size(kv_cache.or(rest).fixed()), Size(adapters.or(own / 4).fixed()));
+            let (_alive, returned) = watch::channel(());
+            let share = Share { device, weights: Size(weights), kv_cache, adapters, returned };
+            accounts.entry(device).and_modify(|account| account.leased += share.total());
+            Lease { accounts: self.accounts.clone(), share, _alive }
+        };
+        Ok(demands.into_iter().map(lease).collect())
+    }
+
+    /// Half of what no model has been promised. Activations and replies need the rest.
+    pub fn for_requests(&self) -> Size {
+        let leased = self.accounts.lock().get(&Device::Cpu).map_or(0, |account| account.leased);
+        let used = (leased + CPU_OVERHEAD).max(resident_memory().map_or(0, |size| size.0));
+        let left = host_capacity(self.limit).map(|capacity| capacity.saturating_sub(used));
+        Size(left.map_or(USUAL_FOR_REQUESTS, |left| (left / 2).max(LEAST_FOR_REQUESTS)))
+    }
+
+    fn capacity(&self, device: Device) -> Option<u64> {
+        match device {
+            Device::Cpu => host_capacity(self.limit),
+            Device::Cuda(index) => berth_engine::free_gpu_memory(index),
+        }
+    }
+
+    /// What is left after the weights, and after the sizes that are fixed.
+    fn spare(
+        &self,
+        account: &Account,
+        demands: &[&Demand],
+        replaced: Option<&[Share]>,
+    ) -> Result<u64> {
+        let device = demands[0].device;
+        let is_only_a_check =
+            replaced.is_none() && demands.iter().all(|demand| demand.adapters == Want::Nothing);
+        let demands =
+            Vec::from_iter(demands.iter().filter(|demand| !(is_only_a_check && demand.is_guess)));
+        if is_only_a_check && (demands.is_empty() || account.capacity.is_none()) {
+            return Ok(0);
+        }
+        let capacity = account.capacity.ok_or_else(|| {
+            Error::bad_input(format!("cannot tell how much memory {device} has"))
+                .advise("set --memory-limit")
+        })?;
+        let weights: u64 = demands.iter().map(|demand| demand.weights).sum();
+        let fixed = demands.iter().flat_map(|demand| [demand.kv_cache, demand.adapters]);
+        let fixed = fixed.map(Want::fixed).fold(0, u64::saturating_add);
+        let overhead = if device == Device::Cpu { CPU_OVERHEAD } else { GPU_OVERHEAD };
+        let needed = fixed.saturating_add(weights + overhead);
+        let names = || {
+            listed(BTreeSet::from_iter(demands.iter().map(|demand| format!("{:?}", demand.name))))
+        };
+        let Some(spare) = capacity.checked_sub(needed) else {
+            let mut options = vec!["use a device with more memory, or a smaller model"];
+            options.extend(
+                demands
+                    .iter()
+                    .any(|demand| demand.can_halve)
+                    .then_some("halve the weights with --dtype bf16"),
+            );
+            options.extend((fixed > 0).then_some("lower --kv-cache-size or --adapter-memory"));
+            options.extend(
+                (device == Device::Cpu && self.limit.is_some()).then_some("raise --memory-limit"),
+            );
+            return Err(Error::bad_input(format!(
+                "{device} has {}, but serving {} needs {}",
+                Size(capacity),
+                names(),
+                Size(needed)
+            ))
+            .advise(format!("of that, the weights take {}", Size(weights)))
+            .advise(options.join("; or ")));
+        };
+        let Some(replaced) = replaced else { return Ok(spare) };
+
+        let no_room = |needed, free| {
+            Error::bad_input(format!(
+                "{} needs {}, and {device} has {} left of {}",
+                names(),
+                Size(needed),
+                Size(free),
+                Size(capacity)
+            ))
+            .advise("unload a model")
+            .with_kind(Kind::OutOfMemory)
+        };
+        let taken_over: u64 =
+            replaced.iter().filter(|share| share.device == device).map(Share::total).sum();
+        let others = account.leased - taken_over;
+        if others > spare {
+            return Err(no_room(needed - overhead, capacity.saturating_sub(others + overhead)));
+        }
+        // What it replaces is still there, and any model may take more than was estimated.
+        match free_now(device, capacity) {
+            Some(free) if free < weights => Err(no_room(weights, free)),
+            _ => Ok(spare - others),
+        }
+    }
+}
+
+impl Demand {
+    pub fn of_weights(name: &str, device: Device, weights: u64) -> Self {
+        let (kv_cache, adapters) = (Want::Nothing, Want::Nothing);
+        Self {
+            name: name.to_owned(),
+            device,
+            weights,
+            can_halve: false,
+            is_guess: false,
+            kv_cache,
+            adapters,
+        }
+    }
+
+    /// A model that comes later gets sizes that depend on neither the order nor the other models.
+    fn settle(&mut self, replaced: &[Share]) {
+        let usual = self.weights.max(LEAST_LATE_CACHE);
+        let old = replaced.iter().rfind(|old| old.device == self.device);
+        let kept = |size: Option<Size>| size.map(|size| size.0).filter(|&size| size > 0);
+        self.kv_cache = self.kv_cache.or(kept(old.map(|old| old.kv_cache)).unwrap_or(usual));
+        self.adapters = self.adapters.or(kept(old.map(|old| old.adapters)).unwrap_or(usual / 4));
+    }
+}
+
+fn free_now(device: Device, capacity: u64) -> Option<u64> {
+    berth_engine::return_memory(device);
+    match device {
+        Device::Cpu => resident_memory().map(|resident| capacity.saturating_sub(resident.0)),
+        Device::Cuda(index) => berth_engine::free_gpu_memory(index),
+    }
+}
+
+pub fn host_capacity(limit: Option<Size>) -> Option<u64> {
+    limit.map(|limit| limit.0).or_else(host_memory)
+}
+
+pub fn resident_memory() -> Option<Size> {
+    kilobytes_in("/proc/self/status", "VmRSS:").map(Size)
+}
+
+/// The machine's memory, or the container's limit if that is less.
+fn host_memory() -> Option<u64> {
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limits = limits
+        .into_iter()
+        .filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok());
+    limits.chain(kilobytes_in("/proc/meminfo", "MemTotal:")).min()
+}
+
+/// In bytes.
+fn kilobytes_in(file: &str, key: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(file).ok()?;
+    let value = text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?;
+    Some(value.parse::<u64>().ok()? << 10)
+}

@@ -1,0 +1,199 @@
+//! Which models are loaded, and under what names.
+
+pub mod access;
+mod adapters;
+mod changes;
+mod checkpoints;
+mod code;
+mod discover;
+mod found;
+mod index;
+mod load;
+mod locate;
+mod memory;
+mod model;
+mod placement;
+mod python;
+pub mod sample;
+mod scripts;
+mod start;
+mod torchserve;
+mod waiting;
+mod workflows;
+
+use std::{collections::BTreeMap, ops::Bound, sync::Arc};
+
+pub use adapters::{Adapters, Registration};
+use berth_config::Settings;
+use berth_core::{
+    error::{Error, Kind, Result, listed, quoted, some_of},
+    units::Size,
+};
+pub use index::Listing;
+pub use memory::resident_memory;
+pub use model::{Model, Service, Workflow};
+use parking_lot::RwLock;
+pub use start::load_all;
+pub use waiting::blocking;
+
+pub struct Registry {
+    /// Each model's versions, lowest first, and never none.
+    models: RwLock<BTreeMap<String, Vec<Arc<Model>>>>,
+    default: Option<String>,
+    /// The server's source is a folder of models, and not itself one.
+    has_repository: bool,
+    loader: load::Loader,
+    changes: changes::Changes,
+}
+
+impl Registry {
+    fn new(loader: load::Loader, loaded: Vec<Arc<Model>>, default: Option<String>) -> Arc<Self> {
+        let has_repository = loaded.iter().all(|model| model.origin.entry.is_some());
+        let mut models: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for model in loaded {
+            models.entry(model.name.clone()).or_default().push(model);
+        }
+        Arc::new(Self {
+            models: RwLock::new(models),
+            default,
+            has_repository,
+            loader,
+            changes: changes::Changes::new(),
+        })
+    }
+
+    pub fn request_memory(&self, settings: &Settings) -> Size {
+        settings.request_memory.unwrap_or_else(|| self.loader.budget.for_requests())
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.models.read().keys().cloned().collect()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Model>> {
+        self.models.read().values().flatten().cloned().collect()
+    }
+
+    /// Each model's highest version.
+    pub fn latest(&self) -> Vec<Arc<Model>> {
+        self.page("", usize::MAX)
+    }
+
+    /// The same, in order of name, after `after`.
+    pub fn page(&self, after: &str, limit: usize) -> Vec<Arc<Model>> {
+        let models = self.models.read();
+        let rest = models.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        rest.filter_map(|(_, versions)| versions.last().cloned()).take(limit).collect()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.models.read().contains_key(name)
+    }
+
+    fn versions_of(&self, name: &str) -> Vec<Arc<Model>> {
+        self.models.read().get(name).cloned().unwrap_or_default()
+    }
+
+    pub fn versions(&self, name: &str) -> Vec<String> {
+        self.versions_of(name).iter().filter_map(|model| model.version.clone()).collect()
+    }
+
+    /// With no version, the highest.
+    pub fn get(&self, name: &str, version: Option<&str>) -> Result<Arc<Model>> {
+        let found = self.models.read().get(name).map(|versions| choose_version(versions, version));
+        found.unwrap_or_else(|| Err(self.no_model(name, "")))
+    }
+
+    /// As [`Self::get`], but also by alias, and `None` if no model goes by this name.
+    pub fn find(&self, name: &str, version: Option<&str>) -> Result<Option<Arc<Model>>> {
+        let has_alias =
+            |model: &Arc<Model>| model.alias.as_deref() == Some(name) && !model.takes_tensors();
+        let models = self.models.read();
+        let aliased = || models.values().find(|versions| versions.last().is_some_and(has_alias));
+        models
+            .get(name)
+            .or_else(aliased)
+            .map(|versions| choose_version(versions, version))
+            .transpose()
+    }
+
+    fn no_model(&self, name: &str, more: &str) -> Error {
+        let names = or_none(some_of(&self.names()));
+        Error::new(
+            Kind::NotFound,
+            format!("there is no model {}; the server has {names}{more}", quoted(name)),
+        )
+    }
+
+    /// Whether a model other than one of that name has an adapter of that name.
+    fn is_adapter(&self, name: &str) -> bool {
+        let others = self.all().into_iter().filter(|model| model.name != name);
+        others.filter_map(|model| model.adapters.clone()).any(|adapters| adapters.knows(name))
+    }
+
+    /// Whether it names a model or a known adapter. Health needs no API key, so this loads nothing.
+    pub fn check_known(&self, name: &str, version: Option<&str>) -> Result<()> {
+        let model = match self.get(name, version) {
+            Ok(model) => model,
+            Err(error) => return self.is_adapter(name).then_some(()).ok_or(error),
+        };
+        let mut steps = model.graph().into_iter().flat_map(|graph| &graph.steps);
+        match steps.find(|step| !self.has(&step.model)) {
+            Some(step) => Err(Error::new(
+                Kind::Unavailable,
+                format!("its model {} is not loaded", step.model),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The model that has an adapter of this name. Finding out may take a load.
+    pub async fn base_of(&self, adapter: &str, version: Option<&str>) -> Result<Arc<Model>> {
+        let with_adapters = |name: String| {
+            let model = self.get(&name, version).ok()?;
+            Some((model.adapters.clone()?, model))
+        };
+        let mut bases: Vec<_> = self.names().into_iter().filter_map(with_adapters).collect();
+        let has_any = bases.iter().any(|(adapters, _)| adapters.may_have_any());
+        bases.sort_by_key(|(adapters, model)| {
+            (!adapters.knows(adapter), Some(&model.name) != self.default.as_ref())
+        });
+        for (adapters, model) in bases {
+            if adapters.exists(adapter).await? {
+                return Ok(model);
+            }
+        }
+        Err(self.no_model(adapter, if has_any { ", and no adapter of that name" } else { "" }))
+    }
+
+    pub fn has_default(&self) -> bool {
+        self.default.is_some()
+    }
+
+    /// The model for a request that names none.
+    pub fn default_model(&self) -> Result<Arc<Model>> {
+        let problem = match &self.default {
+            Some(name) => return self.get(name, None),
+            None if self.loader.settings.multi_model => "this is a multi-model server".to_owned(),
+            None => format!("there are several models: {}", listed(self.names())),
+        };
+        Err(Error::bad_input(format!(
+            "{problem}; name one in X-Amzn-SageMaker-Target-Model, or set --default-model"
+        )))
+    }
+}
+
+fn choose_version(versions: &[Arc<Model>], version: Option<&str>) -> Result<Arc<Model>> {
+    let found =
+        versions.iter().rfind(|model| version.is_none() || model.version.as_deref() == version);
+    found.cloned().ok_or_else(|| {
+        let name = &versions[0].name;
+        let wanted = quoted(version.unwrap_or_default());
+        let others = or_none(listed(versions.iter().flat_map(|model| &model.version)));
+        Error::new(Kind::NotFound, format!("model {name} has no version {wanted}; it has {others}"))
+    })
+}
+
+fn or_none(names: String) -> String {
+    if names.is_empty() { "none".to_owned() } else { names }
+}

@@ -1,0 +1,238 @@
+//! Plans, starts and warms the workers of a model that runs in Python.
+
+use std::{path::Path, time::Instant};
+
+use berth_config::{ModelSettings, Settings};
+use berth_core::{
+    device::{Device, DeviceId},
+    error::{Error, Result, shortened},
+    format::{Format, InvocationsFormat},
+    raw::Message,
+};
+use berth_engine::DeviceSlot;
+use berth_runtime::{
+    Context,
+    python::{Interpreter, Launch, Package, PythonModel, absolute},
+    service::{Call, RawService, Services},
+};
+use berth_store::Store;
+use serde_json::json;
+
+use super::{
+    code::{Code, Dialect},
+    found::Found,
+    memory::{self, Demand},
+    placement::Placement,
+    sample,
+};
+
+/// An interpreter with torch, before any weights.
+const WORKER_OVERHEAD: u64 = 300 << 20;
+
+pub struct Plan {
+    /// For any seat.
+    launch: Launch,
+    pub platform: &'static str,
+    /// Where each worker runs.
+    workers: Vec<DeviceId>,
+    bytes_each: u64,
+    is_vital: bool,
+    /// Why berth does not run the model itself, for a pipeline.
+    pub instead_of: Option<Error>,
+}
+
+pub fn nor_transformers(first: Error, second: &Error) -> Error {
+    first.advise(format!("nor can transformers run it: {second}"))
+}
+
+fn size_of(path: &Path) -> u64 {
+    let entries = walkdir::WalkDir::new(path).follow_links(true).max_depth(3).into_iter().flatten();
+    entries
+        .filter_map(|entry| entry.path().metadata().ok())
+        .filter(|about| about.is_file())
+        .map(|about| about.len())
+        .sum()
+}
+
+fn count_workers(
+    dialect: Dialect,
+    bytes_each: u64,
+    placement: &Placement,
+    settings: &ModelSettings,
+    server: &Settings,
+) -> usize {
+    let fitting = memory::host_capacity(server.memory_limit)
+        .map_or(usize::MAX, |capacity| (capacity * 3 / 4 / bytes_each) as usize);
+    let most = server.threads.min(fitting).max(1);
+    match (&settings.python.workers, &settings.python.usual_workers) {
+        _ if dialect == Dialect::Exported => 1,
+        (Some(count), _) => *count,
+        _ if server.multi_model => 1,
+        (None, Some((count, origin))) => {
+            if *count > most {
+                tracing::warn!(
+                    "{origin} asks for {count} workers, and the cores and memory allow {most}; --python-workers is never cut"
+                );
+            }
+            (*count).clamp(1, most)
+        }
+        _ if placement.device_ids == [DeviceId::Whole(Device::Cpu)]
+            && [Dialect::SageMaker, Dialect::TorchServe].contains(&dialect) =>
+        {
+            most
+        }
+        _ => 1,
+    }
+}
+
+impl Plan {
+    /// This blocks, and may install packages, which `store` then holds in the cache.
+    #[expect(clippy::too_many_arguments)]
+    pub fn new(
+        code: &Code,
+        found: &Found,
+        name: &str,
+        placement: &Placement,
+        settings: &ModelSettings,
+        server: &Settings,
+        package: Package,
+        store: &mut Store,
+    ) -> Result<Self> {
+        if found.is_from_hub && code.dialect != Dialect::Pipeline && !server.trusts_remote_code {
+            return Err(Error::bad_input(format!("{} is code from the Hub", code.entry))
+                .advise("read it, and then set --trust-remote-code"));
+        }
+        if settings.adapters.source.is_some()
+            || !settings.adapters.named.is_empty()
+            || found.own_adapter.is_some()
+        {
+            return Err(Error::bad_input(
+                "adapters cannot be applied to a model that runs in Python",
+            )
+            .advise("merge them, or load them in its handler"));
+        }
+        let mut interpreter = Interpreter::find(&server.python, package, store)?;
+        if let Some(file) = &code.requirements {
+            interpreter.add_requirements(file, &code.folder, store)?;
+        }
+        let bytes_each = WORKER_OVERHEAD + size_of(&found.file);
+        let count = count_workers(code.dialect, bytes_each, placement, settings, server);
+        // Every device has one, and the rest go round.
+        let workers = placement
+            .device_ids
+            .iter()
+            .copied()
+            .cycle()
+            .take(count.max(placement.device_ids.len()))
+            .collect();
+        let (module, platform) = code.dialect.names();
+        let is_hugging_face = match settings.text.format {
+            Some(format) => format != InvocationsFormat::Pytorch,
+            None => {
+                settings.text.task.is_some() || berth_checkpoint::kind_in(&found.file).is_some()
+            }
+        };
+        let folder = absolute(&code.folder);
+        let setup = json!({
+            "name": name,
+            "dialect": module,
+            "entry": code.entry,
+            "folder": folder.to_string_lossy(),
+            "weights": absolute(&found.file).to_string_lossy(),
+            "has_gpu": !placement.is_on_cpu(),
+            "batch_size": settings.max_batch_requests.unwrap_or(1),
+            "batching": format!("{:?}", settings.batching).to_lowercase(),
+            "default_accept": server.default_accept.unwrap_or(Format::Json).media_type(),
+            "task": settings.text.task,
+            "is_hugging_face": is_hugging_face,
+            "trusts_remote_code": server.trusts_remote_code,
+            "options": code.options,
+        });
+        let (slot, load_timeout) =
+            (DeviceSlot::whole(Device::Cpu, 1), settings.load_timeout.clone());
+        let launch =
+            Launch { interpreter, model: name.to_owned(), folder, slot, load_timeout, setup };
+        Ok(Self {
+            launch,
+            platform,
+            workers,
+            bytes_each,
+            is_vital: !server.multi_model,
+            instead_of: None,
+        })
+    }
+
+    pub fn demands(&self) -> Vec<Demand> {
+        let demand = |device_id: &DeviceId| {
+            Demand::of_weights(&self.launch.model, device_id.device(), self.bytes_each)
+        };
+        self.workers
+            .iter()
+            .map(|device_id| Demand { is_guess: true, ..demand(device_id) })
+            .collect()
+    }
+
+    pub fn launch_on(&self, slot: DeviceSlot) -> Launch {
+        Launch { slot, ..self.launch.clone() }
+    }
+
+    /// The workers that may run on the same cores divide the threads.
+    fn launches(&self, context: &Context) -> Vec<Launch> {
+        let slots = context.replicas.iter().map(|replica| &replica.lane.slot).cycle();
+        let launch = |slot: &DeviceSlot| {
+            let sharing = self
+                .workers
+                .iter()
+                .filter(|device_id| slot.cores.is_empty() || **device_id == slot.device_id);
+            self.launch_on(DeviceSlot {
+                threads: (slot.threads / sharing.count()).max(1),
+                ..slot.clone()
+            })
+        };
+        slots.take(self.workers.len()).map(launch).collect()
+    }
+
+    pub async fn load(self, found: &Found, context: Context) -> Result<Services> {
+        let (name, sample, timeout) = (
+            context.name.clone(),
+            context.settings.sample.clone(),
+            context.settings.load_timeout.value,
+        );
+        tracing::info!(
+            model = name,
+            kind = self.platform,
+            handler = self.launch.setup["entry"].as_str(),
+            workers = self.workers.len(),
+            "it runs in Python"
+        );
+        let model =
+            PythonModel::load(self.platform, self.launches(&context), self.is_vital, context).await;
+        let model = model.map_err(|error| match self.instead_of {
+            Some(first) => nor_transformers(first, &error),
+            None => error.under(format!(
+                "its handler {} cannot be loaded",
+                self.launch.setup["entry"].as_str().unwrap_or_default()
+            )),
+        })?;
+        let Some(sample) = sample else {
+            tracing::info!(
+                model = name,
+                "loaded, but not warmed or probed: no request is known; set sample"
+            );
+            return Ok(model.into_services());
+        };
+        let (content_type, body) = sample::with_content_type(&sample, &found.sample_folders())?;
+        let message = Message {
+            body,
+            headers: vec![("content-type".into(), content_type)],
+            ..Message::default()
+        };
+        let call = Call { deadline: Instant::now() + timeout, adapter: None };
+        let refusal = match model.call(message, call).await {
+            Ok(reply) if reply.status < 400 => return Ok(model.into_services()),
+            Ok(reply) => shortened(&String::from_utf8_lossy(&reply.body), 300),
+            Err(error) => error.to_string(),
+        };
+        Err(Error::bad_input("it cannot answer its sample").advise(refusal))
+    }
+}

@@ -1,0 +1,45 @@
+//! From settings to models that can all answer.
+
+use std::sync::Arc;
+
+use berth_codec::workflow::Datum;
+use berth_config::Settings;
+use berth_core::{
+    error::{Error, Result},
+    infer::Form,
+};
+use berth_runtime::{health::Health, metrics::Metrics, python::Package};
+
+use crate::{
+    app::App,
+    context::RequestContext,
+    dispatch::Target,
+    registry::{self, Model, sample},
+};
+
+/// `package` is what Python workers run.
+pub async fn start(settings: Arc<Settings>, package: Package) -> Result<Arc<App>> {
+    let metrics = Metrics::new();
+    let health = Arc::new(Health::default());
+    let registry = registry::load_all(&settings, package, &metrics, &health).await?;
+    let app = Arc::new(App::new(settings, registry, metrics, health));
+    for model in app.registry.all() {
+        probe_workflow(&app, model).await?;
+    }
+    Ok(app)
+}
+
+/// Each model has been probed by itself, but only a request can show that the steps fit together.
+async fn probe_workflow(app: &Arc<App>, model: Arc<Model>) -> Result<()> {
+    let (Some(_), Some(sample)) = (&model.workflow, &model.settings.sample) else { return Ok(()) };
+    let (content_type, body) = sample::with_content_type(sample, &model.folders)?;
+    let target = Target::new(RequestContext::new(app, "other", String::new()), model);
+    let answer =
+        async { target.run_workflow(Datum::of_body(&content_type, body)?, Form::Arrays).await };
+    let heading = format!("model {:?} cannot answer its sample", target.model.name);
+    target
+        .within_deadline(answer)
+        .await
+        .map(drop)
+        .map_err(|error| Error::bad_input(heading).advise(error))
+}
