@@ -110,6 +110,13 @@ impl Config {
         self.saved_modules.iter().any(|ending| path.ends_with(ending))
     }
 
+    /// Every PEFT copies a module that is named in whole parts. Only older ones take `norm` to
+    /// mean `input_layernorm` too.
+    pub fn must_bring(&self, path: &str) -> bool {
+        let path = format!(".{path}");
+        self.saved_modules.iter().any(|name| path.ends_with(&format!(".{name}")))
+    }
+
     pub fn trainable_tokens(&self, path: &str) -> Option<Vec<u32>> {
         let ids = match self.file.fields.get("trainable_token_indices")? {
             Value::Object(by_module) => by_module.iter().find(|(key, _)| path.ends_with(*key))?.1,

@@ -65,7 +65,7 @@ pub fn fit(
         .all
         .iter()
         .enumerate()
-        .filter(|(_, module)| !module.is_optional && config.saves_a_copy_of(&module.path));
+        .filter(|(_, module)| !module.is_optional && config.must_bring(&module.path));
     if let Some((_, module)) = copies.find(|&(id, _)| !has_weight(id)) {
         return Err(format!("modules_to_save names {}, and its weight is missing", module.path));
     }
