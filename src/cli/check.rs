@@ -15,16 +15,15 @@ use super::curl;
 pub async fn run(settings: Arc<Settings>) -> Result<()> {
     let app = berth_serve::start(settings.clone(), super::handlers::FILES).await?;
     let mut lines = Vec::new();
-    lines.extend(
-        settings.multi_model.then(|| "a multi-model server starts with no model".to_owned()),
-    );
+    if settings.multi_model {
+        lines.push("a multi-model server starts with no model".to_owned());
+    }
     for model in app.registry.all() {
         lines.extend(report(&model, &settings).await);
     }
-    lines.extend(
-        registry::resident_memory()
-            .map(|memory| format!("memory: {memory} resident with every model loaded")),
-    );
+    if let Some(memory) = registry::resident_memory() {
+        lines.push(format!("memory: {memory} resident with every model loaded"));
+    }
     // A closed pipe is the reader's choice.
     _ = writeln!(std::io::stdout(), "{}", lines.join("\n"));
     Ok(())
@@ -51,11 +50,11 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
     fact("adapters", &adapter_names(model));
     let graph = model.graph();
     match graph {
-        Some(graph) => graph
-            .drawing()
-            .iter()
-            .zip(["graph"].into_iter().chain(std::iter::repeat("")))
-            .for_each(|(line, name)| fact(name, line)),
+        Some(graph) => {
+            for (index, line) in graph.drawing().iter().enumerate() {
+                fact(if index == 0 { "graph" } else { "" }, line);
+            }
+        }
         None => fact("device", &model.placement),
     }
     for (device_id, share) in model.placement.device_ids.iter().cycle().zip(&model.shares) {
@@ -64,10 +63,8 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
             (share.kv_cache, "KV cache"),
             (share.adapters, "adapters"),
         ];
-        let parts = parts
-            .iter()
-            .filter(|(size, _)| size.0 > 0)
-            .map(|(size, what)| format!("{size} for {what}"));
+        let parts = parts.iter().filter(|(size, _)| size.0 > 0);
+        let parts = parts.map(|(size, what)| format!("{size} for {what}"));
         fact("memory", &format_args!("on {device_id}, {}", listed(parts)));
     }
     match &info.unbatched_because {
@@ -79,13 +76,9 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
         None => fact("batching", &"on, unless callers' rows turn out to depend on one another"),
     }
     lines.push("  settings".into());
-    lines.extend(
-        model
-            .settings
-            .layers
-            .effective(model.settings.kind)
-            .map(|(name, value, origin)| format!("    {name:<20} {value:<12} ({origin})")),
-    );
+    for (name, value, origin) in model.settings.layers.effective(model.settings.kind) {
+        lines.push(format!("    {name:<20} {value:<12} ({origin})"));
+    }
     let command = match (model.service(), tensors.and_then(|known| known.warmed_with)) {
         (_, Some(request)) => Some(curl::tensor_command(model, &request, settings)),
         (Service::Generate, _) => Some(curl::text_command(model, settings)),
@@ -103,10 +96,11 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
 }
 
 fn tensor_facts(known: &TensorInfo) -> Vec<(&'static str, String)> {
-    let mut facts = Vec::from_iter(known.inputs.iter().map(|input| match known.inputs_known {
-        true => ("input", input.to_string()),
-        false => ("input", format!("{} (shape unknown: set inputs or sample)", input.name)),
-    }));
+    let mut facts = Vec::new();
+    for input in &known.inputs {
+        let unknown = format!("{} (shape unknown: set inputs or sample)", input.name);
+        facts.push(("input", if known.inputs_known { input.to_string() } else { unknown }));
+    }
     facts.extend(known.outputs.iter().map(|output| ("output", output.to_string())));
     if known.outputs.is_empty() {
         facts.push(("output", "unknown until the model has answered".into()));

@@ -19,23 +19,16 @@ fn post(model: &Model, route: &str, settings: &Settings) -> String {
         host if host.contains(':') => format!("[{host}]"),
         host => host.to_owned(),
     };
-    let (name, version) = (model.name.replace(' ', "%20"), model.version.as_ref());
-    let path = match route {
-        "" => format!(
-            "predictions/{name}{}",
-            version.map(|version| format!("/{version}")).unwrap_or_default()
-        ),
-        _ => format!(
-            "v2/models/{name}{}/{route}",
-            version.map(|version| format!("/versions/{version}")).unwrap_or_default()
-        ),
+    let name = model.name.replace(' ', "%20");
+    let path = match (route, &model.version) {
+        ("", None) => format!("predictions/{name}"),
+        ("", Some(version)) => format!("predictions/{name}/{version}"),
+        (_, None) => format!("v2/models/{name}/{route}"),
+        (_, Some(version)) => format!("v2/models/{name}/versions/{version}/{route}"),
     };
     let url = format!("http://{host}:{}/{path}", settings.http_port);
-    let key = if settings.api_key.is_some() {
-        r#" -H "Authorization: Bearer $BERTH_API_KEY""#
-    } else {
-        ""
-    };
+    let key =
+        settings.api_key.as_ref().map_or("", |_| r#" -H "Authorization: Bearer $BERTH_API_KEY""#);
     format!("curl '{}'{key} -d @-", within_quotes(&url))
 }
 
@@ -54,7 +47,9 @@ pub async fn task_command(model: &Model, settings: &Settings) -> Option<String> 
         None => None,
     };
     let (texts, mut parameters) = service.example(adapter.as_deref())?;
-    name.into_iter().for_each(|name| parameters["adapter"] = name.into());
+    if let Some(name) = name {
+        parameters["adapter"] = name.into();
+    }
     let input =
         json!({"name": "text", "datatype": "BYTES", "shape": [1, texts.len()], "data": texts});
     let body = json!({"inputs": [input], "parameters": parameters}).to_string();
@@ -63,23 +58,18 @@ pub async fn task_command(model: &Model, settings: &Settings) -> Option<String> 
 
 pub fn sample_command(model: &Model, settings: &Settings) -> Option<String> {
     let sample = model.settings.sample.as_ref().filter(|sample| sample.starts_with(['[', '{']))?;
-    Some(format!(
-        "printf %s '{}' | {} -H 'Content-Type: application/json'",
-        within_quotes(sample),
-        post(model, "", settings)
-    ))
+    let sample = within_quotes(sample);
+    let post = post(model, "", settings);
+    Some(format!("printf %s '{sample}' | {post} -H 'Content-Type: application/json'"))
 }
 
 pub fn tensor_command(model: &Model, request: &Request, settings: &Settings) -> String {
     let input = |Input { name, values }: &Input| {
-        let tensor = &values.tensor;
-        let start = format!(
-            r#"{{"name":{},"datatype":"{}","shape":{},"data":["#,
-            json!(name),
-            tensor.datatype(),
-            json!(tensor.shape())
-        );
-        format!("{}{}]}}", within_quotes(&start), data(tensor))
+        let name = json!(name);
+        let datatype = values.tensor.datatype();
+        let shape = json!(values.tensor.shape());
+        let start = format!(r#"{{"name":{name},"datatype":"{datatype}","shape":{shape},"data":["#);
+        format!("{}{}]}}", within_quotes(&start), data(&values.tensor))
     };
     let inputs: Vec<String> = request.inputs.iter().map(input).collect();
     format!(r#"echo '{{"inputs":[{}]}}' | {}"#, inputs.join(","), post(model, "infer", settings))

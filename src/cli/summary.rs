@@ -13,10 +13,8 @@ pub async fn log_every_minute(registry: Arc<Registry>) {
         tokio::time::sleep(Duration::from_secs(60)).await;
         for model in registry.all() {
             let metrics = &model.metrics;
-            let (answered, failed) = (
-                metrics.requests.answered.swap(0, Relaxed),
-                metrics.requests.failed.swap(0, Relaxed),
-            );
+            let answered = metrics.requests.answered.swap(0, Relaxed);
+            let failed = metrics.requests.failed.swap(0, Relaxed);
             // A multi-model endpoint may hold thousands.
             if !registry.has_default() && answered + failed == 0 {
                 continue;
@@ -32,10 +30,11 @@ pub async fn log_every_minute(registry: Arc<Registry>) {
                 mean_queue_ms = rounded(1e3 * metrics.queue.take_mean()),
                 mean_inference_ms = rounded(1e3 * metrics.inference.take_mean()),
                 mean_first_token_ms =
-                    generation.map(|own| rounded(1e3 * own.first_token.take_mean())),
-                mean_tokens_per_second = generation.map(|own| rounded(own.token_rate.take_mean())),
-                kv_cache_used_tokens = generation.map(|own| own.cache_used.get()),
-                adapters_resident = metrics.adapters.get().map(|own| own.resident.get()),
+                    generation.map(|text| rounded(1e3 * text.first_token.take_mean())),
+                mean_tokens_per_second =
+                    generation.map(|text| rounded(text.token_rate.take_mean())),
+                kv_cache_used_tokens = generation.map(|text| text.cache_used.get()),
+                adapters_resident = metrics.adapters.get().map(|adapters| adapters.resident.get()),
                 "the last minute"
             );
         }

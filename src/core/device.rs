@@ -1,18 +1,21 @@
 //! Where a model runs.
 
-use std::fmt;
+use derive_more::Display;
 
 /// Where tensors live.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Display)]
 pub enum Device {
+    #[display("cpu")]
     Cpu,
+    #[display("cuda:{_0}")]
     Cuda(u8),
 }
 
 /// An entry of `devices`: a whole device, or one of the CPU's lanes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Display)]
 pub enum DeviceId {
     Whole(Device),
+    #[display("cpu:{_0}")]
     CpuLane(u8),
 }
 
@@ -25,23 +28,5 @@ impl Device {
 impl DeviceId {
     pub fn device(self) -> Device {
         if let Self::Whole(device) = self { device } else { Device::Cpu }
-    }
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu => formatter.write_str("cpu"),
-            Self::Cuda(index) => write!(formatter, "cuda:{index}"),
-        }
-    }
-}
-
-impl fmt::Display for DeviceId {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Whole(device) => device.fmt(formatter),
-            Self::CpuLane(index) => write!(formatter, "cpu:{index}"),
-        }
     }
 }

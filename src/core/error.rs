@@ -5,6 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use derive_more::Display;
+
 /// Why something failed. Each dialect gives it its own status and body.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -32,16 +34,21 @@ pub enum Kind {
 }
 
 /// Where a fault is.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Display)]
 pub enum Place {
+    #[display("{}", _0.display())]
     File(PathBuf),
     /// Counted from 1.
+    #[display("line {_0}")]
     Line(usize),
     /// Counted from 1.
+    #[display("column {_0}")]
     Column(usize),
     /// An input tensor, by the caller's name for it.
+    #[display("input {}", quoted(_0))]
     Input(String),
     /// One of a list, such as `prompt 2`, counted from 0.
+    #[display("{_0} {_1}")]
     Item(&'static str, usize),
     /// A field, a parameter or a step.
     Named(String),
@@ -95,11 +102,9 @@ impl Error {
 
     /// Whoever named the file is to blame, unless the machine has run out of something.
     pub fn io(path: &Path, cause: io::Error) -> Self {
-        use io::ErrorKind::{
-            OutOfMemory, QuotaExceeded, StaleNetworkFileHandle, StorageFull, TimedOut,
-        };
+        use io::ErrorKind::{QuotaExceeded, StaleNetworkFileHandle, StorageFull, TimedOut};
         let kind = match cause.kind() {
-            OutOfMemory => Kind::OutOfMemory,
+            io::ErrorKind::OutOfMemory => Kind::OutOfMemory,
             QuotaExceeded | StaleNetworkFileHandle | StorageFull | TimedOut => Kind::Unavailable,
             _ => Kind::BadInput,
         };
@@ -184,19 +189,6 @@ impl Error {
             Kind::Deadline => 504,
             Kind::OutOfMemory => 507,
             Kind::Handler(status) => status,
-        }
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::File(path) => write!(formatter, "{}", path.display()),
-            Self::Line(number) => write!(formatter, "line {number}"),
-            Self::Column(number) => write!(formatter, "column {number}"),
-            Self::Input(name) => write!(formatter, "input {}", quoted(name)),
-            Self::Item(noun, index) => write!(formatter, "{noun} {index}"),
-            Self::Named(name) => formatter.write_str(name),
         }
     }
 }

@@ -77,7 +77,7 @@ pub struct Options {
     pub omits_special_tokens_from_prompt: bool,
     /// Keep only this many tokens from the end of the prompt.
     pub truncate: Option<usize>,
-    /// Describe each token, with this many of its likeliest rivals.
+    /// Describe each token, with this many of the likeliest tokens at its position.
     pub logprobs: Option<usize>,
     pub scores_prompt: bool,
 }

@@ -22,7 +22,7 @@ pub enum Form {
     Arrays,
     /// Axis 0 counts records, and a record may be a flattened row.
     Records,
-    /// The same, and each record must get the answer that it would get alone.
+    /// Axis 0 counts records, and each must get the answer that it would get alone.
     SeparateRecords,
 }
 
@@ -111,20 +111,15 @@ impl Response {
 
     pub fn named(&self) -> Vec<Named> {
         let tensors = self.tensors.iter().cloned().map(Content::Numbers);
-        self.names()
-            .into_iter()
-            .zip(tensors)
-            .map(|(name, content)| Named { name, content })
-            .collect()
+        let named = self.names().into_iter().zip(tensors);
+        named.map(|(name, content)| Named { name, content }).collect()
     }
 
     pub fn specs(&self) -> Vec<TensorSpec> {
-        let named = self.names().into_iter().zip(&self.tensors);
-        named
-            .map(|(name, tensor)| {
-                TensorSpec::with_any_rows(&name, tensor.datatype(), tensor.shape())
-            })
-            .collect()
+        let spec = |(name, tensor): (String, &HostTensor)| {
+            TensorSpec::with_any_rows(&name, tensor.datatype(), tensor.shape())
+        };
+        self.names().into_iter().zip(&self.tensors).map(spec).collect()
     }
 
     /// The number of rows, if all the tensors have the same.

@@ -11,7 +11,7 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     decode_after(0, bytes)
 }
 
-/// The same, for a piece of a file that follows this many of its lines.
+/// Decodes a piece of a file that follows this many of its lines.
 pub fn decode_after(lines: usize, bytes: &[u8]) -> Result<Cow<'_, str>> {
     let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
     let bytes = &bytes[mark..];

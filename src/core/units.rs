@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use derive_more::Display;
+
 /// A number of bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Size(pub u64);
@@ -17,14 +19,9 @@ impl fmt::Display for Size {
 }
 
 /// A limit that prints itself with the setting that raises it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Display)]
+#[display("{wording}")]
 pub struct Limit<T> {
     pub value: T,
     pub wording: String,
-}
-
-impl<T> fmt::Display for Limit<T> {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.wording)
-    }
 }

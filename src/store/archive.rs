@@ -42,44 +42,36 @@ pub fn archive_names(stem: &str) -> impl Iterator<Item = String> {
 
 /// `name` is what messages call the archive.
 pub fn unpack(file: &Path, name: &str, staging: &mut Staging) -> Result<()> {
-    let mut unpack = || {
-        let mut reader = BufReader::new(File::open(file).map_err(plain)?);
-        let packed = reader.get_ref().metadata().map_err(plain)?.len();
-        let allowed = packed.saturating_mul(MAX_GROWTH).max(SIZE_ALWAYS_ALLOWED);
-        let mut target = Target {
-            root: staging.files(),
-            staging,
-            allowed,
-            written: 0,
-            entries: 0,
-            links: Vec::new(),
-        };
-        match reader.fill_buf().map_err(plain)? {
-            [b'P', b'K', 3 | 5, 4 | 6, ..] => unpack_zip(reader, &mut target)?,
-            start if Compression::recognise(start).is_some() => {
-                unpack_tar(MultiGzDecoder::new(reader), &mut target)?
-            }
-            _ => unpack_tar(reader, &mut target)?,
-        }
-        target.make_links()
-    };
-    unpack().map_err(|error| error.under(format!("cannot unpack {name}")))
+    unpack_any(file, staging).map_err(|error| error.under(format!("cannot unpack {name}")))
 }
 
-fn plain(error: impl Display) -> Error {
-    Error::bad_input(error.to_string())
+fn unpack_any(file: &Path, staging: &mut Staging) -> Result<()> {
+    let plain = |error: io::Error| Error::bad_input(error.to_string());
+    let mut reader = BufReader::new(File::open(file).map_err(plain)?);
+    let packed = reader.get_ref().metadata().map_err(plain)?.len();
+    let allowed = packed.saturating_mul(MAX_GROWTH).max(SIZE_ALWAYS_ALLOWED);
+    let root = staging.files();
+    let mut target = Target { staging, root, allowed, written: 0, entries: 0, links: Vec::new() };
+    match reader.fill_buf().map_err(plain)? {
+        [b'P', b'K', 3 | 5, 4 | 6, ..] => unpack_zip(reader, &mut target)?,
+        start if Compression::recognise(start).is_some() => {
+            unpack_tar(MultiGzDecoder::new(reader), &mut target)?
+        }
+        _ => unpack_tar(reader, &mut target)?,
+    }
+    target.make_links()
 }
 
 fn damaged(error: impl Display) -> Error {
     // tar quotes the bytes of a bad header.
-    let cause: String = error
-        .to_string()
-        .chars()
-        .take_while(|character| !character.is_control())
-        .take(120)
-        .collect();
-    Error::bad_input(cause)
+    let text = error.to_string();
+    let printable = text.chars().take_while(|character| !character.is_control());
+    Error::bad_input(printable.take(120).collect::<String>())
         .advise("it is damaged, cut short or not an archive; pack and upload it again")
+}
+
+fn bad_link(name: &Path, cause: &str) -> Error {
+    Error::bad_file(name, cause).advise("pack it again with tar --dereference")
 }
 
 fn unpack_tar(reader: impl Read, target: &mut Target<'_>) -> Result<()> {
@@ -129,8 +121,14 @@ struct Target<'a> {
     allowed: u64,
     written: u64,
     entries: usize,
-    /// Each link's name, its place, and the place of what it points to.
-    links: Vec<(PathBuf, PathBuf, PathBuf)>,
+    links: Vec<Link>,
+}
+
+struct Link {
+    /// As the archive has it.
+    name: PathBuf,
+    place: PathBuf,
+    points_to: PathBuf,
 }
 
 impl Target<'_> {
@@ -145,10 +143,9 @@ impl Target<'_> {
         }
         if self.written > self.allowed {
             let limit = Size(self.allowed);
-            return Err(Error::bad_input(format!(
-                "it grows past {limit}, over {MAX_GROWTH} times its size"
-            ))
-            .advise("if it is sound, unpack it and serve the folder"));
+            let cause = format!("it grows past {limit}, over {MAX_GROWTH} times its size");
+            let advice = "if it is sound, unpack it and serve the folder";
+            return Err(Error::bad_input(cause).advise(advice));
         }
         self.staging.reserve(size.max(BLOCK))?;
         let path = self.root.join(inside);
@@ -165,14 +162,12 @@ impl Target<'_> {
         let file = File::create(self.place(name, size)?).map_err(|error| Error::io(name, error))?;
         let mut contents =
             BufReader::with_capacity(size.clamp(1, 1 << 20) as usize, contents.take(size + 1));
+        let shown = name.display();
         match io::copy(&mut contents, &mut &file) {
             Ok(copied) if copied == size => Ok(()),
-            Ok(_) => Err(damaged(format_args!(
-                "{} is not the size that its header gives",
-                name.display()
-            ))),
+            Ok(_) => Err(damaged(format!("{shown} is not the size that its header gives"))),
             Err(error) if error.raw_os_error().is_some() => Err(Error::io(name, error)),
-            Err(error) => Err(damaged(format_args!("{}: {error}", name.display()))),
+            Err(error) => Err(damaged(format!("{shown}: {error}"))),
         }
     }
 
@@ -184,14 +179,11 @@ impl Target<'_> {
                 Component::Normal(step) => resolved.push(step),
                 Component::CurDir => {}
                 Component::ParentDir if resolved.pop() => {}
-                _ => {
-                    return Err(Error::bad_file(name, "it links outside the archive")
-                        .advise("pack it again with tar --dereference"));
-                }
+                _ => return Err(bad_link(name, "it links outside the archive")),
             }
         }
         let place = self.place(name, 0)?;
-        self.links.push((name.to_owned(), place, self.root.join(resolved)));
+        self.links.push(Link { name: name.to_owned(), place, points_to: self.root.join(resolved) });
         Ok(())
     }
 
@@ -199,11 +191,10 @@ impl Target<'_> {
     /// needs another round.
     fn make_links(mut self) -> Result<()> {
         for _ in 0..8 {
-            self.links.retain(|(_, place, points_to)| fs::hard_link(points_to, place).is_err());
+            self.links.retain(|link| fs::hard_link(&link.points_to, &link.place).is_err());
         }
         match self.links.first() {
-            Some((name, ..)) => Err(Error::bad_file(name, "it links to no file in the archive")
-                .advise("pack it again with tar --dereference")),
+            Some(link) => Err(bad_link(&link.name, "it links to no file in the archive")),
             None => Ok(()),
         }
     }

@@ -15,6 +15,7 @@ use std::{
 
 use berth_core::{
     error::{Error, Kind, Result},
+    path::confined,
     units::Size,
 };
 use sha2::{Digest, Sha256};
@@ -32,8 +33,8 @@ type Manifest = BTreeMap<String, (u64, u32)>;
 
 #[derive(Clone)]
 pub struct Cache {
-    folder: Option<PathBuf>,
-    limit: Size,
+    pub folder: Option<PathBuf>,
+    pub limit: Size,
 }
 
 pub enum Lookup {
@@ -59,29 +60,36 @@ pub struct Staging {
 }
 
 impl Cache {
-    pub fn new(folder: Option<PathBuf>, limit: Size) -> Self {
-        Self { folder, limit }
-    }
-
     /// `identity` must change whenever the source does.
     pub fn look_up(&self, identity: &str) -> Result<Lookup> {
         let root = self.root()?;
         self.look_up_in(&root, identity).map_err(|error| unusable(&root, error))
     }
 
+    /// The entry that `fill` has filled, now or for an earlier call with the same `identity`.
+    pub fn get_or_fill(
+        &self,
+        identity: &str,
+        fill: impl FnOnce(&mut Staging) -> Result<()>,
+    ) -> Result<Entry> {
+        match self.look_up(identity)? {
+            Lookup::Hit(entry) => Ok(entry),
+            Lookup::Miss(mut staging) => fill(&mut staging).and_then(|()| staging.publish()),
+        }
+    }
+
     /// A place that is removed again, even after a crash.
     pub fn scratch(&self) -> Result<Staging> {
         loop {
-            if let Lookup::Miss(staging) =
-                self.look_up(&format!("scratch {}", fastrand::u128(..)))?
-            {
+            let identity = format!("scratch {}", fastrand::u128(..));
+            if let Lookup::Miss(staging) = self.look_up(&identity)? {
                 return Ok(staging);
             }
         }
     }
 
     fn look_up_in(&self, root: &Path, identity: &str) -> io::Result<Lookup> {
-        let destination = root.join(super::hex(&Sha256::digest(identity)[..16]));
+        let destination = root.join(hex::encode(&Sha256::digest(identity)[..16]));
         let existing = exclusively(root, || Ok(Entry::open(&destination).ok()))?;
         if let Some(entry) = existing {
             if entry.is_whole() {
@@ -103,13 +111,12 @@ impl Cache {
             let folder = tempfile::Builder::new().prefix("partial-").tempdir_in(root)?;
             fs::create_dir(folder.path().join(FILES))?;
             let in_use = Entry::open(folder.path())?.in_use;
-            let (root, limit) = (root.to_owned(), self.limit);
             Ok(Lookup::Miss(Staging {
                 folder,
                 in_use,
-                root,
+                root: root.to_owned(),
                 destination,
-                limit,
+                limit: self.limit,
                 reserved: 0,
                 others,
             }))
@@ -126,10 +133,10 @@ impl Cache {
         }
         let variable =
             |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-        let users_own =
+        let user_cache =
             variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
-        let users_own = users_own.and_then(|folder| create(&folder.join("berth")).ok());
-        if let Some(root) = users_own.filter(|root| tempfile::tempfile_in(root).is_ok()) {
+        let user_cache = user_cache.and_then(|folder| create(&folder.join("berth")).ok());
+        if let Some(root) = user_cache.filter(|root| tempfile::tempfile_in(root).is_ok()) {
             return Ok(root);
         }
         // Anyone can write to the temp folder, so a cache there is trusted only if it is ours.
@@ -174,25 +181,20 @@ impl Staging {
     pub fn reserve(&mut self, bytes: u64) -> Result<()> {
         self.reserved = self.reserved.saturating_add(bytes);
         let Some(room) = self.limit.0.checked_sub(self.reserved) else {
-            return Err(Error::bad_input(format!(
-                "it needs {} or more, but the cache holds {}",
-                Size(self.reserved),
-                self.limit
-            ))
-            .advise("raise --cache-size"));
+            let needed = Size(self.reserved);
+            let cause = format!("it needs {needed} or more, but the cache holds {}", self.limit);
+            return Err(Error::bad_input(cause).advise("raise --cache-size"));
         };
         let lacking = bytes.saturating_sub(self.free_space()?);
         if self.others > room || lacking > 0 {
             let keep = room.min(self.others.saturating_sub(lacking));
             self.others = exclusively(&self.root, || evict(&self.root, keep))
                 .map_err(|error| unusable(&self.root, error))?;
-            let free = self.free_space()?;
-            if bytes > free {
-                let (needed, free) = (Size(bytes), Size(free));
-                return Err(unusable(
-                    &self.root,
-                    format!("{needed} more would fill its disk, which can spare {free}"),
-                ));
+            let free = Size(self.free_space()?);
+            let needed = Size(bytes);
+            if needed > free {
+                let cause = format!("{needed} more would fill its disk, which can spare {free}");
+                return Err(unusable(&self.root, cause));
             }
         }
         Ok(())
@@ -207,24 +209,31 @@ impl Staging {
     pub fn publish(self) -> Result<Entry> {
         let publish = || {
             fs::remove_file(self.scratch_file()).or_else(ignore_missing)?;
-            fs::write(
-                self.folder.path().join(MANIFEST),
-                serde_json::to_vec(&survey(&self.files())?)?,
-            )?;
+            let manifest = serde_json::to_vec(&survey(&self.files())?)?;
+            fs::write(self.folder.path().join(MANIFEST), manifest)?;
             exclusively(&self.root, || {
                 // Another process may have got there first, with the same files.
-                if !self.destination.exists() {
-                    fs::rename(self.folder.path(), &self.destination)?;
-                    return Ok(Entry {
-                        folder: self.destination.clone(),
-                        in_use: self.in_use.try_clone()?,
-                    });
+                if self.destination.exists() {
+                    return Entry::open(&self.destination);
                 }
-                Entry::open(&self.destination)
+                fs::rename(self.folder.path(), &self.destination)?;
+                Ok(Entry { folder: self.destination.clone(), in_use: self.in_use.try_clone()? })
             })
         };
         publish().map_err(|error| unusable(&self.root, error))
     }
+}
+
+/// Creates the file, and the folders above it.
+pub fn create_file(path: &Path) -> Result<File> {
+    let folder = fs::create_dir_all(path.parent().unwrap_or(path));
+    folder.and_then(|()| File::create(path)).map_err(|error| Error::io(path, error))
+}
+
+/// `name` as a path within an entry. `shown` is what messages call it.
+pub fn inside(name: &str, shown: &str) -> Result<PathBuf> {
+    confined(Path::new(name))
+        .ok_or_else(|| Error::bad_input(format!("{shown} would be written outside the folder")))
 }
 
 fn unusable(folder: &Path, cause: impl std::fmt::Display) -> Error {
@@ -251,13 +260,9 @@ fn evict(root: &Path, keep: u64) -> io::Result<u64> {
         let folder = entry?.path();
         let size =
             read_manifest(&folder).map(|files| files.values().map(|(size, _)| size).sum::<u64>());
-        entries.extend(
-            folder
-                .metadata()
-                .and_then(|about| about.modified())
-                .ok()
-                .map(|used| (used, size, folder)),
-        );
+        if let Ok(used) = folder.metadata().and_then(|about| about.modified()) {
+            entries.push((used, size, folder));
+        }
     }
     entries.sort();
     let mut total = entries.iter().filter_map(|(_, size, _)| *size).sum();
@@ -283,7 +288,8 @@ fn survey(files: &Path) -> io::Result<Manifest> {
             continue;
         }
         let mut reader = BufReader::with_capacity(1 << 20, File::open(path)?);
-        let (mut size, mut checksum) = (0, crc32fast::Hasher::new());
+        let mut size = 0;
+        let mut checksum = crc32fast::Hasher::new();
         while let block @ [_, ..] = reader.fill_buf()? {
             let length = block.len();
             checksum.update(block);

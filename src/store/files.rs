@@ -11,14 +11,7 @@ use berth_core::{
     path::confined,
 };
 
-use crate::{Source, Store, cache::Staging};
-
-pub struct Listed {
-    pub source: String,
-    /// Its path below what was listed.
-    pub name: String,
-    pub size: u64,
-}
+use crate::{Listed, Store, cache::Staging, source::Source};
 
 pub struct Output {
     file: File,
@@ -45,29 +38,31 @@ fn not_on_the_hub() -> Error {
     Error::bad_input("records come from, and go to, a local path or s3://")
 }
 
+fn local_files(root: &Path) -> Result<Vec<Listed>> {
+    let mut files = Vec::new();
+    for entry in walkdir::WalkDir::new(root).follow_links(true) {
+        let entry = entry.map_err(|error| match error.io_error() {
+            Some(cause) => Error::bad_file(error.path().unwrap_or(root), cause),
+            None => Error::bad_input(error.to_string()),
+        })?;
+        let path = entry.path();
+        let about = path.metadata().map_err(|error| Error::io(path, error))?;
+        let below = path.strip_prefix(root).ok().filter(|_| path != root);
+        let name = below.unwrap_or(Path::new(entry.file_name())).display().to_string();
+        if !about.is_dir() {
+            files.push(Listed { source: path.display().to_string(), name, size: about.len() });
+        }
+    }
+    Ok(files)
+}
+
 impl Store {
     /// The file, or every file below the folder or prefix that is not hidden, in order of name.
     pub fn files(&self, source: &str) -> Result<Vec<Listed>> {
         let mut files = match Source::parse(source)? {
             Source::Hub(_) => return Err(not_on_the_hub()),
-            Source::S3(location) => self.runtime.block_on(self.buckets.files(location))?,
-            Source::Local(root) => {
-                let mut files = Vec::new();
-                for entry in walkdir::WalkDir::new(root).follow_links(true) {
-                    let entry = entry.map_err(|error| match error.io_error() {
-                        Some(cause) => Error::bad_file(error.path().unwrap_or(root), cause),
-                        None => Error::bad_input(error.to_string()),
-                    })?;
-                    let path = entry.path();
-                    let about = path.metadata().map_err(|error| Error::io(path, error))?;
-                    let below = path.strip_prefix(root).ok().filter(|_| path != root);
-                    let name = below.unwrap_or(Path::new(entry.file_name())).display().to_string();
-                    let listed =
-                        Listed { source: path.display().to_string(), name, size: about.len() };
-                    files.extend((!about.is_dir()).then_some(listed));
-                }
-                files
-            }
+            Source::S3(location) => self.buckets.files(location)?,
+            Source::Local(root) => local_files(root)?,
         };
         // Spark leaves _SUCCESS beside its parts.
         let is_litter =
@@ -83,9 +78,7 @@ impl Store {
     pub fn begin_output(&self, destination: &str) -> Result<Option<Output>> {
         let (partial, _staging) = match Source::parse(destination)? {
             Source::Hub(_) => return Err(not_on_the_hub()),
-            Source::S3(location) if self.runtime.block_on(self.buckets.has(location))? => {
-                return Ok(None);
-            }
+            Source::S3(location) if self.buckets.has(location)? => return Ok(None),
             Source::S3(_) => {
                 self.cache.scratch().map(|staging| (staging.scratch_file(), Some(staging)))?
             }
@@ -109,13 +102,10 @@ impl Store {
     pub fn finish_output(&self, output: Output) -> Result<()> {
         match Source::parse(&output.destination)? {
             Source::Hub(_) => Err(not_on_the_hub()),
-            Source::S3(location) => {
-                self.runtime.block_on(self.buckets.upload(&output.partial, location))
-            }
+            Source::S3(location) => self.buckets.upload(&output.partial, location),
             Source::Local(path) => {
-                let renamed =
-                    output.file.sync_all().and_then(|()| fs::rename(&output.partial, path));
-                renamed.map_err(|error| Error::io(path, error))
+                output.file.sync_all().map_err(|error| Error::io(path, error))?;
+                fs::rename(&output.partial, path).map_err(|error| Error::io(path, error))
             }
         }
     }

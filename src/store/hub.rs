@@ -2,7 +2,6 @@
 //! reads.
 
 use std::{
-    fs::File,
     io::{self, Read, Write},
     path::{Path, PathBuf},
     sync::{
@@ -19,6 +18,7 @@ use berth_core::{
     units::Size,
 };
 use parking_lot::Mutex;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
 use ureq::{
@@ -28,22 +28,26 @@ use ureq::{
 };
 
 use crate::{
-    cache::{Cache, Entry, Lookup},
-    hex, variable,
+    cache::{Cache, Entry, create_file, inside},
+    source::variable,
 };
 
 const FILES_AT_ONCE: usize = 4;
 /// Tries in a row that bring no bytes.
 const TRIES: u32 = 4;
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
-const SMALL_FILES: [&str; 7] =
-    [".model", ".spm", ".json", ".jinja", ".txt", ".toml", ".properties"];
-/// The first kind of weights that a repository has is the only one fetched.
+const SMALL_FILES: [&str; 8] =
+    [".py", ".model", ".spm", ".json", ".jinja", ".txt", ".toml", ".properties"];
+const ADAPTER: (&str, &str) = ("adapter_model.", "");
+/// How their names start and end. The first kind that a repository has is the only one fetched.
 const WEIGHTS: [(&str, &str); 4] =
     [("model", ".safetensors"), ("pytorch_model", ".bin"), ("", ".pt"), ("", ".pth")];
+/// What is escaped in one segment of a URL's path, and in a whole path.
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const PATH: &AsciiSet = &SEGMENT.remove(b'/');
 
 #[derive(Deserialize)]
-struct Listed {
+struct HubFile {
     path: String,
     #[serde(default)]
     size: u64,
@@ -64,11 +68,9 @@ struct Hub {
 }
 
 pub fn is_repository_name(name: &str) -> bool {
-    let is_part = |part: &str| {
-        let is_plain =
-            |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
-        !part.is_empty() && !part.starts_with('.') && part.chars().all(is_plain)
-    };
+    let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
+    let is_part =
+        |part: &str| !part.is_empty() && !part.starts_with('.') && part.chars().all(is_plain);
     name.splitn(2, '/').all(is_part)
 }
 
@@ -83,60 +85,36 @@ pub fn fetch(location: &str, cache: &Cache) -> Result<(PathBuf, Option<Entry>)> 
     if !is_repository_name(repository) {
         return Err(Error::bad_input("a Hub source is hf://org/name, or hf://org/name@revision"));
     }
-    if variable("HF_HUB_OFFLINE")
-        .is_some_and(|value| !["0", "false"].contains(&&*value.to_lowercase()))
-    {
-        let missing = || {
-            Error::bad_input(format!("HF_HUB_OFFLINE is set, and {repository} is not in HF_HOME"))
-        };
-        return Ok((snapshot(repository, revision).ok_or_else(missing)?, None));
+    let offline = variable("HF_HUB_OFFLINE").map(|value| value.to_lowercase());
+    if !matches!(offline.as_deref(), None | Some("0" | "false")) {
+        let missing = format!("HF_HUB_OFFLINE is set, and {repository} is not in HF_HOME");
+        let folder = snapshot(repository, revision).ok_or_else(|| Error::bad_input(missing))?;
+        return Ok((folder, None));
     }
     let hub = Hub::new(repository);
     let Revision { sha } =
-        hub.ask(&format!("revision/{}", encoded(revision).replace('/', "%2F")))?;
-    let mut staging = match cache.look_up(&format!("{} {repository} {sha}", hub.endpoint))? {
-        Lookup::Hit(entry) => return Ok((entry.files(), Some(entry))),
-        Lookup::Miss(staging) => staging,
-    };
-    let mut files: Vec<Listed> = hub.ask(&format!("tree/{sha}"))?;
-    // sentence-transformers keeps its modules in folders such as 1_Pooling.
-    let has_modules = files.iter().any(|file| file.path == "modules.json");
-    let is_module = |name: &str| {
-        has_modules
-            && name
-                .split_once('_')
-                .is_some_and(|(index, kind)| index.parse::<u8>().is_ok() && !kind.contains('.'))
-    };
-    let folders: Vec<String> = files
-        .iter()
-        .map(|file| file.path.clone())
-        .filter(|name| name == "code" || is_module(name))
-        .collect();
-    files = choose(files);
-    for folder in folders {
-        files.extend(choose(hub.ask(&format!("tree/{sha}/{}", encoded(&folder)))?));
-    }
-    staging.reserve(files.iter().map(|file| file.size).fold(0, u64::saturating_add))?;
-    hub.download_all(&sha, &files, &staging.files())?;
-    let entry = staging.publish()?;
+        hub.ask(&format!("revision/{}", utf8_percent_encode(revision, SEGMENT)))?;
+    let entry = cache.get_or_fill(&format!("{} {repository} {sha}", hub.endpoint), |staging| {
+        let files = hub.files_to_serve(&sha)?;
+        staging.reserve(files.iter().map(|file| file.size).fold(0, u64::saturating_add))?;
+        hub.download_all(&sha, &files, &staging.files())
+    })?;
     Ok((entry.files(), Some(entry)))
 }
 
-fn choose(mut files: Vec<Listed>) -> Vec<Listed> {
-    let is_of = |file: &Listed, (start, end): (&str, &str)| {
+fn choose(mut files: Vec<HubFile>) -> Vec<HubFile> {
+    let is_of = |file: &HubFile, (start, end): (&str, &str)| {
         file.path.rsplit('/').next().is_some_and(|name| name.starts_with(start))
             && file.path.ends_with(end)
     };
     let weights = WEIGHTS.into_iter().find(|&kind| files.iter().any(|file| is_of(file, kind)));
-    let is_adapter = files.iter().any(|file| is_of(file, ("adapter_model.", "")));
+    let is_adapter = files.iter().any(|file| is_of(file, ADAPTER));
     let weights = weights.filter(|(start, _)| !(is_adapter && start.is_empty()));
     files.retain(|file| match file.path.strip_suffix(".index.json") {
         Some(indexed) => weights.is_some_and(|(_, end)| indexed.ends_with(end)),
         None => {
-            let others = [("adapter_model.", ""), ("", ".py")]
-                .into_iter()
-                .chain(SMALL_FILES.map(|end| ("", end)));
-            others.chain(weights).any(|kind| is_of(file, kind))
+            let small = SMALL_FILES.iter().any(|end| file.path.ends_with(end));
+            small || is_of(file, ADAPTER) || weights.is_some_and(|kind| is_of(file, kind))
         }
     });
     files
@@ -150,14 +128,6 @@ fn snapshot(repository: &str, revision: &str) -> Option<PathBuf> {
     let commit = std::fs::read_to_string(folder.join("refs").join(&revision));
     let commit = commit.map_or(revision, |commit| commit.trim().into());
     Some(folder.join("snapshots").join(commit)).filter(|snapshot| snapshot.is_dir())
-}
-
-fn encoded(path: &str) -> String {
-    let encode = |byte: u8| match byte.is_ascii_alphanumeric() || b"-_./".contains(&byte) {
-        true => char::from(byte).to_string(),
-        false => format!("%{byte:02X}"),
-    };
-    path.bytes().map(encode).collect()
 }
 
 impl Hub {
@@ -203,7 +173,8 @@ impl Hub {
         what: &str,
         mut attempt: impl FnMut(&mut u64) -> Result<T, ureq::Error>,
     ) -> Result<T> {
-        let (mut tries, mut progress) = (0, 0);
+        let mut tries = 0;
+        let mut progress = 0;
         loop {
             let before = progress;
             let error = match attempt(&mut progress) {
@@ -234,15 +205,36 @@ impl Hub {
         })
     }
 
-    fn download_all(&self, commit: &str, files: &[Listed], folder: &Path) -> Result<()> {
-        let (total, url) =
-            (Size(files.iter().map(|file| file.size).sum()), format!("hf://{}", self.repository));
+    fn files_to_serve(&self, commit: &str) -> Result<Vec<HubFile>> {
+        let top: Vec<HubFile> = self.ask(&format!("tree/{commit}"))?;
+        // sentence-transformers keeps its modules in folders such as 1_Pooling.
+        let has_modules = top.iter().any(|file| file.path == "modules.json");
+        let is_module = |name: &str| match name.split_once('_') {
+            Some((index, kind)) => {
+                has_modules && index.parse::<u8>().is_ok() && !kind.contains('.')
+            }
+            None => false,
+        };
+        let mut below = Vec::new();
+        for folder in top.iter().filter(|file| file.path == "code" || is_module(&file.path)) {
+            let folder = utf8_percent_encode(&folder.path, PATH);
+            below.extend(choose(self.ask(&format!("tree/{commit}/{folder}"))?));
+        }
+        Ok(choose(top).into_iter().chain(below).collect())
+    }
+
+    fn download_all(&self, commit: &str, files: &[HubFile], folder: &Path) -> Result<()> {
+        let total = Size(files.iter().map(|file| file.size).sum());
+        let url = format!("hf://{}", self.repository);
         tracing::info!(url, commit, objects = files.len(), size = %total, "downloading");
-        let (started, received, has_failed) =
-            (Instant::now(), AtomicU64::new(0), AtomicBool::new(false));
-        let (left, reported) = (Mutex::new(files.iter()), Mutex::new(started));
+        let started = Instant::now();
+        let received = AtomicU64::new(0);
+        let has_failed = AtomicBool::new(false);
+        let left = Mutex::new(files.iter());
+        let reported = Mutex::new(started);
         let count = |bytes: u64| {
-            let (received, mut reported) = (received.fetch_add(bytes, Relaxed), reported.lock());
+            let received = received.fetch_add(bytes, Relaxed);
+            let mut reported = reported.lock();
             if reported.elapsed() > PROGRESS_EVERY {
                 *reported = Instant::now();
                 tracing::info!(url, "downloaded {} of {total}", Size(received));
@@ -251,7 +243,7 @@ impl Hub {
         let next = || left.lock().next().filter(|_| !has_failed.load(Relaxed));
         let work = || {
             let done = std::iter::from_fn(next)
-                .try_for_each(|file| self.download(commit, file, folder, &count));
+                .try_for_each(|file| self.download(commit, file, folder, count));
             done.inspect_err(|_| has_failed.store(true, Relaxed))
         };
         thread::scope(|scope| {
@@ -267,21 +259,15 @@ impl Hub {
     fn download(
         &self,
         commit: &str,
-        file: &Listed,
+        file: &HubFile,
         folder: &Path,
-        count: &impl Fn(u64),
+        count: impl Fn(u64),
     ) -> Result<()> {
-        let outside =
-            || Error::bad_input(format!("{} would be written outside the folder", file.path));
-        let path = folder.join(confined(Path::new(&file.path)).ok_or_else(outside)?);
-        let created = std::fs::create_dir_all(path.parent().unwrap_or(folder))
-            .and_then(|()| File::create(&path));
-        let (mut target, mut hash) =
-            (created.map_err(|error| Error::io(&path, error))?, Sha256::new());
-        let (url, mut buffer) = (
-            format!("{}/resolve/{commit}/{}", self.repository, encoded(&file.path)),
-            vec![0; 1 << 20],
-        );
+        let mut target = create_file(&folder.join(inside(&file.path, &file.path)?))?;
+        let name = utf8_percent_encode(&file.path, PATH);
+        let url = format!("{}/resolve/{commit}/{name}", self.repository);
+        let mut hash = Sha256::new();
+        let mut buffer = vec![0; 1 << 20];
         self.persist(&file.path, |done| {
             let reply = self.get(&url, *done)?;
             // Not every mirror honours Range.
@@ -301,11 +287,11 @@ impl Hub {
             }
             Ok(())
         })?;
-        match &file.lfs {
-            Some(LargeFile { oid }) if *oid != hex(&hash.finalize()) => Err(Error::bad_input(
-                format!("{} of {} arrived with the wrong SHA-256", file.path, self.repository),
-            )),
-            _ => Ok(()),
+        if file.lfs.as_ref().is_some_and(|lfs| lfs.oid != hex::encode(hash.finalize())) {
+            let cause =
+                format!("{} of {} arrived with the wrong SHA-256", file.path, self.repository);
+            return Err(Error::bad_input(cause));
         }
+        Ok(())
     }
 }

@@ -7,6 +7,7 @@ mod cache;
 mod files;
 mod hub;
 mod s3;
+mod source;
 
 use std::{
     io::ErrorKind::{NotADirectory, NotFound},
@@ -20,8 +21,10 @@ use berth_core::{
     units::Size,
 };
 use cache::{Cache, Entry};
-pub use files::{Listed, Output};
+pub use files::Output;
 pub use hub::is_repository_name;
+use source::Source;
+pub use source::{Listed, local_path};
 
 pub const MAX_NAME_LENGTH: usize = 255;
 
@@ -30,28 +33,6 @@ pub struct Store {
     cache: Cache,
     buckets: s3::Buckets,
     in_use: Vec<Entry>,
-    runtime: tokio::runtime::Handle,
-}
-
-enum Source<'a> {
-    Local(&'a Path),
-    S3(&'a str),
-    Hub(&'a str),
-}
-
-impl<'a> Source<'a> {
-    fn parse(source: &'a str) -> Result<Self> {
-        match source.split_once("://") {
-            None => Ok(Self::Local(Path::new(source))),
-            Some(("file", path)) => Ok(Self::Local(Path::new(path))),
-            Some(("s3", location)) => Ok(Self::S3(location)),
-            Some(("hf", location)) => Ok(Self::Hub(location)),
-            Some((scheme, _)) => {
-                Err(Error::bad_input(format!("{scheme}:// sources are not supported"))
-                    .advise("give a local path, s3:// or hf://"))
-            }
-        }
-    }
 }
 
 /// A name from a request is one entry's, and never a path.
@@ -60,25 +41,15 @@ pub fn is_entry_name(name: &str) -> bool {
     (1..=MAX_NAME_LENGTH).contains(&name.len()) && !name.starts_with('.') && !name.contains(is_odd)
 }
 
-/// `None` for a source that is elsewhere.
-pub fn local_path(source: &str) -> Option<&Path> {
-    if let Ok(Source::Local(path)) = Source::parse(source) { Some(path) } else { None }
-}
-
 impl Store {
     pub fn new(cache_dir: Option<PathBuf>, cache_size: Size) -> Self {
-        Self {
-            cache: Cache::new(cache_dir, cache_size),
-            buckets: s3::Buckets::default(),
-            in_use: Vec::new(),
-            runtime: tokio::runtime::Handle::current(),
-        }
+        let cache = Cache { folder: cache_dir, limit: cache_size };
+        Self { cache, buckets: s3::Buckets::new(), in_use: Vec::new() }
     }
 
     /// The same cache and connections, holding nothing in place.
     pub fn fork(&self) -> Self {
-        let (cache, buckets) = (self.cache.clone(), self.buckets.clone());
-        Self { cache, buckets, in_use: Vec::new(), runtime: self.runtime.clone() }
+        Self { cache: self.cache.clone(), buckets: self.buckets.clone(), in_use: Vec::new() }
     }
 
     /// The local file or folder that `source` stands for. With `only`, other entries of an S3 prefix
@@ -90,8 +61,7 @@ impl Store {
                 (path.to_owned(), None)
             }
             Source::S3(location) => {
-                let (entry, path) =
-                    self.runtime.block_on(self.buckets.fetch(location, only, &self.cache))?;
+                let (path, entry) = self.buckets.fetch(location, only, &self.cache)?;
                 (path, Some(entry))
             }
             Source::Hub(location) => hub::fetch(location, &self.cache)?,
@@ -103,45 +73,29 @@ impl Store {
     /// Text that changes whenever the source's archive, or any of these `files` in it, does.
     /// `None` only when the source is known to lack the first of them.
     pub fn stamp(&self, source: &str, files: &[&str]) -> Result<Option<String>> {
-        let stamps: Vec<String> = match Source::parse(source)? {
-            Source::Hub(_) => vec![source.to_owned()],
-            Source::S3(location) => self.runtime.block_on(self.buckets.stamps(location, files))?,
-            Source::Local(path) => {
-                let is_archive = archive_stem(source).is_some() && !path.is_dir();
-                let paths = if is_archive {
-                    vec![path.to_owned()]
-                } else {
-                    files.iter().map(|name| path.join(name)).collect()
-                };
-                let stamp = |path: PathBuf| match identity(&path) {
-                    Ok(identity) => Some(Ok(identity)),
-                    Err(error) if matches!(error.kind(), NotFound | NotADirectory) => None,
-                    Err(error) => Some(Err(Error::io(&path, error))),
-                };
-                let mut stamps = paths.into_iter().map(stamp).peekable();
-                if stamps.peek().is_some_and(Option::is_none) {
-                    return Ok(None);
-                }
-                stamps.flatten().collect::<Result<_, _>>()?
+        let stamp = match Source::parse(source)? {
+            Source::Hub(_) => source.to_owned(),
+            Source::S3(location) => self.buckets.stamp(location, files)?,
+            Source::Local(path) if archive_stem(source).is_some() && !path.is_dir() => {
+                local_stamp([path.to_owned()])?
             }
+            Source::Local(path) => local_stamp(files.iter().map(|name| path.join(name)))?,
         };
-        Ok((!stamps.is_empty()).then(|| stamps.concat()))
+        Ok((!stamp.is_empty()).then_some(stamp))
     }
 
     /// The names in a folder or under a prefix. Those of folders end in a slash.
     pub fn children(&self, source: &str) -> Result<Vec<String>> {
         match Source::parse(source)? {
-            Source::S3(location) => self.runtime.block_on(self.buckets.children(location)),
+            Source::S3(location) => self.buckets.children(location),
             Source::Hub(_) => {
                 Err(Error::bad_input("the Hub cannot be listed; give a folder or s3://"))
             }
             Source::Local(path) => {
                 let entries = std::fs::read_dir(path).map_err(|error| Error::io(path, error))?;
                 let name = |entry: std::fs::DirEntry| {
-                    Some(
-                        entry.file_name().into_string().ok()?
-                            + if entry.path().is_dir() { "/" } else { "" },
-                    )
+                    let slash = if entry.path().is_dir() { "/" } else { "" };
+                    Some(entry.file_name().into_string().ok()? + slash)
                 };
                 Ok(entries.flatten().filter_map(name).collect())
             }
@@ -151,18 +105,21 @@ impl Store {
     /// The folder that holds an archive's contents.
     pub fn unpack(&mut self, file: &Path) -> Result<PathBuf> {
         let identity = identity(file).map_err(|error| Error::io(file, error))?;
-        self.cached(&format!("archive {identity}"), |staging| {
+        let entry = self.cache.get_or_fill(&format!("archive {identity}"), |staging| {
             archive::unpack(file, &file.display().to_string(), staging)
-        })
+        })?;
+        Ok(self.hold(entry))
     }
 
     /// A folder that holds `contents` under `name`.
     pub fn keep(&mut self, name: &str, contents: &[u8]) -> Result<PathBuf> {
-        self.cached(&format!("embedded {name} {}", crc32fast::hash(contents)), |staging| {
+        let identity = format!("embedded {name} {}", crc32fast::hash(contents));
+        let entry = self.cache.get_or_fill(&identity, |staging| {
             staging.reserve(contents.len() as u64)?;
             let path = staging.files().join(name);
             std::fs::write(&path, contents).map_err(|error| Error::io(&path, error))
-        })
+        })?;
+        Ok(self.hold(entry))
     }
 
     /// A folder that `fill` has filled, now or for an earlier call with the same `identity`.
@@ -171,24 +128,14 @@ impl Store {
         identity: &str,
         fill: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        self.cached(identity, |staging| fill(&staging.files()))
+        let entry = self.cache.get_or_fill(identity, |staging| fill(&staging.files()))?;
+        Ok(self.hold(entry))
     }
 
-    fn cached(
-        &mut self,
-        identity: &str,
-        fill: impl FnOnce(&mut cache::Staging) -> Result<()>,
-    ) -> Result<PathBuf> {
-        let entry = match self.cache.look_up(identity)? {
-            cache::Lookup::Hit(entry) => entry,
-            cache::Lookup::Miss(mut staging) => {
-                fill(&mut staging)?;
-                staging.publish()?
-            }
-        };
+    fn hold(&mut self, entry: Entry) -> PathBuf {
         let files = entry.files();
         self.in_use.push(entry);
-        Ok(files)
+        files
     }
 }
 
@@ -199,10 +146,18 @@ fn identity(file: &Path) -> std::io::Result<String> {
     Ok(format!("{} {marks:?}", file.display()))
 }
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+/// Empty if the first of `paths` is missing.
+fn local_stamp(paths: impl IntoIterator<Item = PathBuf>) -> Result<String> {
+    let mut stamp = String::new();
+    for path in paths {
+        match identity(&path) {
+            Ok(identity) => stamp += &identity,
+            Err(error) if !matches!(error.kind(), NotFound | NotADirectory) => {
+                return Err(Error::io(&path, error));
+            }
+            Err(_) if stamp.is_empty() => break,
+            Err(_) => {}
+        }
+    }
+    Ok(stamp)
 }

@@ -31,6 +31,7 @@ use pieces::{Piece, Pieces};
 /// With this many bad records and no good one, the fault is in the settings, and an output would
 /// make the corrected run skip the file.
 const HOPELESS: usize = 10;
+const PROGRESS_BAR: &str = "{wide_bar} {binary_bytes} of {binary_total_bytes}, {eta} left";
 
 struct Transform<'a> {
     settings: &'a Settings,
@@ -44,7 +45,8 @@ struct Transform<'a> {
 pub async fn run(settings: Arc<Settings>) -> Result<()> {
     let job = TransformSettings::read(&settings.layers)?;
     let store = Store::new(settings.cache_dir.clone(), settings.cache_size);
-    let (lister, input) = (store.fork(), job.input.clone());
+    let lister = store.fork();
+    let input = job.input.clone();
     let mut files = blocking(move || lister.files(&input)).await?;
     // The output may be in the input's folder.
     files.retain(|file| file.source == job.input || !file.name.ends_with(".out"));
@@ -56,30 +58,28 @@ pub async fn run(settings: Arc<Settings>) -> Result<()> {
     let app = berth_serve::start(settings.clone(), super::handlers::FILES).await?;
     let registry = &app.registry;
     if !registry.has_default() {
-        return Err(Error::bad_input(format!(
-            "there are several models: {}",
-            listed(registry.names())
-        ))
-        .advise("choose one with --default-model"));
+        let cause = format!("there are several models: {}", listed(registry.names()));
+        return Err(Error::bad_input(cause).advise("choose one with --default-model"));
     }
     let model = registry.default_model()?;
-    let style = ProgressStyle::with_template(
-        "{wide_bar} {binary_bytes} of {binary_total_bytes}, {eta} left",
-    );
+    let style = ProgressStyle::with_template(PROGRESS_BAR);
     let progress = ProgressBar::new(files.iter().map(|file| file.size).sum());
     let progress = progress.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
     let transform = Transform { settings: &settings, job, app, model, store, progress };
 
-    let (started, mut tally, mut skipped) = (Instant::now(), Tally::default(), 0);
+    let started = Instant::now();
+    let mut tally = Tally::default();
+    let mut skipped = 0;
     for (file, layout) in files.iter().zip(layouts) {
         let done = transform.file(file, layout).await.inspect_err(|_| transform.progress.abandon());
         match done.map_err(|error| error.under(format!("cannot transform {}", file.source)))? {
-            Some(own) => tally += own,
+            Some(file_tally) => tally += file_tally,
             None => skipped += 1,
         }
     }
     transform.progress.finish_and_clear();
-    let (Tally { answered, marked }, seconds) = (tally, started.elapsed().as_secs_f64());
+    let Tally { answered, marked } = tally;
+    let seconds = started.elapsed().as_secs_f64();
     // A closed pipe is the reader's choice.
     _ = writeln!(
         std::io::stdout(),
@@ -94,23 +94,19 @@ pub async fn run(settings: Arc<Settings>) -> Result<()> {
 /// `None` for an image.
 fn layout_of(file: &Listed, job: &TransformSettings) -> Result<Option<RecordLayout>> {
     let name = file.name.to_lowercase();
-    let own = name.strip_suffix(".gz").unwrap_or(&name).rsplit('.').next().unwrap_or_default();
-    if image::has_image_extension(own) {
+    let extension =
+        name.strip_suffix(".gz").unwrap_or(&name).rsplit('.').next().unwrap_or_default();
+    if image::has_image_extension(extension) {
         return Ok(None);
     }
-    let format = job
-        .input_format
-        .or(Format::from_extension(own))
-        .filter(|&format| format != Format::Npy)
-        .ok_or_else(|| {
-            Error::bad_input(format!(
-                "{} does not end in .csv, .tsv, .json, .jsonl, .jpg, .png or .webp",
-                file.source
-            ))
-            .advise("set --input-format to csv, tsv or jsonl")
-        })?;
+    let format = job.input_format.or(Format::from_extension(extension));
+    let Some(format) = format.filter(|&format| format != Format::Npy) else {
+        let endings = ".csv, .tsv, .json, .jsonl, .jpg, .png or .webp";
+        let error = Error::bad_input(format!("{} does not end in {endings}", file.source));
+        return Err(error.advise("set --input-format to csv, tsv or jsonl"));
+    };
     let mut layout = RecordLayout::new(format, false);
-    layout.has_tabs = job.has_tabs.unwrap_or(own == "tsv");
+    layout.has_tabs = job.has_tabs.unwrap_or(extension == "tsv");
     Ok(Some(layout))
 }
 
@@ -118,7 +114,8 @@ impl Transform<'_> {
     /// `None` if its output is there already.
     async fn file(&self, file: &Listed, layout: Option<RecordLayout>) -> Result<Option<Tally>> {
         let destination = format!("{}/{}.out", self.job.output.trim_end_matches('/'), file.name);
-        let (mut store, source) = (self.store.fork(), file.source.clone());
+        let mut store = self.store.fork();
+        let source = file.source.clone();
         let open = move || {
             let Some(output) = store.begin_output(&destination)? else { return Ok(None) };
             Ok(Some((store.fetch(&source, None)?, output, store)))
@@ -156,11 +153,10 @@ impl Transform<'_> {
     }
 
     async fn answer_image(&self, reader: Box<dyn Read>, output: &mut Output) -> Result<Tally> {
-        let (mut file, limit) = (Vec::new(), &self.settings.max_request_size);
-        reader
-            .take(limit.value.0 + 1)
-            .read_to_end(&mut file)
-            .map_err(|error| Error::bad_input(error.to_string()))?;
+        let limit = &self.settings.max_request_size;
+        let mut file = Vec::new();
+        let read = reader.take(limit.value.0 + 1).read_to_end(&mut file);
+        read.map_err(|error| Error::bad_input(error.to_string()))?;
         if file.len() as u64 > limit.value.0 {
             return Err(Error::bad_input(format!("it is larger than the limit of {limit}")));
         }
@@ -193,19 +189,16 @@ impl Transform<'_> {
                 self.app.pool.run(size, move || layout.split(&text, offset, &model)).await?;
             Ok::<_, Error>((self.answer(records, offset, reply_format).await?, position))
         });
-        let (mut answers, mut tally) =
-            (answers.buffered(self.settings.threads + 1), Tally::default());
+        let mut answers = answers.buffered(self.settings.threads + 1);
+        let mut tally = Tally::default();
         while let Some(answer) = answers.next().await {
-            let ((lines, own), position) = answer?;
-            tally += own;
+            let ((lines, piece_tally), position) = answer?;
+            tally += piece_tally;
             if tally.answered == 0 && tally.marked >= HOPELESS {
-                return Err(Error::bad_input(format!(
-                    "its first {} records are all bad",
-                    tally.marked
-                ))
-                .advise(
-                    "the warning above gives the first cause; check the format and the columns",
-                ));
+                let cause = format!("its first {} records are all bad", tally.marked);
+                let advice =
+                    "the warning above gives the first cause; check the format and the columns";
+                return Err(Error::bad_input(cause).advise(advice));
             }
             output.write(&lines)?;
             self.progress.set_position(position);

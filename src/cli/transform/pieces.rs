@@ -45,17 +45,15 @@ impl<'a, R: Read> Pieces<'a, R> {
             match self.end_of_last_record() {
                 Some(end) => break end,
                 None if self.unused.len() as u64 > self.limit.value.0 => {
-                    return Err(format!(
-                        "the record at line {} is longer than {}",
-                        self.offset + 1,
-                        self.limit
-                    ));
+                    let line = self.offset + 1;
+                    return Err(format!("the record at line {line} is longer than {}", self.limit));
                 }
                 None => {}
             }
         };
         let rest = self.unused.split_off(end);
-        let (text, offset) = (std::mem::replace(&mut self.unused, rest), self.offset);
+        let text = std::mem::replace(&mut self.unused, rest);
+        let offset = self.offset;
         self.offset += memchr::memchr_iter(self.ending.unwrap_or(b'\n'), &text).count();
         Ok((!text.trim_ascii().is_empty()).then_some(Piece { text, offset }))
     }

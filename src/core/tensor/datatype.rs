@@ -1,12 +1,14 @@
 //! The types of a tensor's elements, and their bytes.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
+use derive_more::Display;
 use half::{bf16, f16};
 
 use crate::error::{Error, Result, listed, quoted};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Display)]
+#[display("{}", self.name())]
 pub enum Datatype {
     Bool,
     Uint8,
@@ -156,18 +158,13 @@ impl Datatype {
     }
 }
 
-impl fmt::Display for Datatype {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(self.name())
-    }
-}
-
 impl FromStr for Datatype {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
         Self::ALL.into_iter().find(|datatype| datatype.name() == name).ok_or_else(|| {
-            let (name, choices) = (quoted(name), listed(Self::ALL));
+            let name = quoted(name);
+            let choices = listed(Self::ALL);
             Error::bad_input(format!("a tensor cannot have datatype {name}; use one of {choices}"))
         })
     }

@@ -3,10 +3,11 @@
 mod datatype;
 mod named;
 
-use std::{fmt, ops::Range};
+use std::ops::Range;
 
 use bytes::Bytes;
 pub use datatype::{Datatype, Element, Quantization};
+use derive_more::Display;
 pub use named::{Content, Named, check_string_count, split_strings};
 
 use crate::error::{Error, Result};
@@ -56,11 +57,8 @@ impl HostTensor {
     }
 
     pub fn from_floats(shape: Vec<usize>, values: &[f32]) -> Result<Self> {
-        Self::new(
-            Datatype::Fp32,
-            shape,
-            values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>(),
-        )
+        let data: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        Self::new(Datatype::Fp32, shape, data)
     }
 
     /// `None` when the datatype cannot hold an element, or their number does not fit the shape.
@@ -81,7 +79,8 @@ impl HostTensor {
         strides: &[usize],
         data: &Bytes,
     ) -> Option<Self> {
-        let (count, size) = (element_count(&shape).ok()?, datatype.size());
+        let count = element_count(&shape).ok()?;
+        let size = datatype.size();
         if strides.len() != shape.len() || count * size > data.len() {
             return None;
         }
@@ -93,7 +92,8 @@ impl HostTensor {
         }
         let mut picked = Vec::with_capacity(count * size);
         for index in 0..count {
-            let (mut rest, mut offset) = (index, 0_usize);
+            let mut rest = index;
+            let mut offset = 0_usize;
             for (length, stride) in shape.iter().zip(strides).rev() {
                 offset = offset.saturating_add(stride.saturating_mul(rest % length));
                 rest /= length;
@@ -159,12 +159,13 @@ impl HostTensor {
             return self.slice_rows(rows.clone());
         }
         let step = self.shape[axis + 1..].iter().product::<usize>() * self.datatype.size();
-        let (mut shape, mut data) = (self.shape.clone(), Vec::new());
+        let mut data = Vec::new();
         for outer in self.data.chunks_exact((self.shape[axis] * step).max(1)) {
-            ranges
-                .iter()
-                .for_each(|own| data.extend_from_slice(&outer[own.start * step..own.end * step]));
+            for range in ranges {
+                data.extend_from_slice(&outer[range.start * step..range.end * step]);
+            }
         }
+        let mut shape = self.shape.clone();
         shape[axis] = ranges.iter().map(Range::len).sum();
         Self { datatype: self.datatype, shape, data: data.into() }
     }
@@ -190,7 +191,8 @@ impl HostTensor {
 }
 
 /// What is known of an input or output. An axis of -1 has any size.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Display)]
+#[display("{name} {datatype} {shape:?}")]
 pub struct TensorSpec {
     pub name: String,
     pub datatype: Datatype,
@@ -208,11 +210,5 @@ impl TensorSpec {
     pub fn allows(&self, shape: &[usize]) -> bool {
         self.shape.len() == shape.len()
             && self.shape.iter().zip(shape).all(|(&want, &got)| want < 0 || want as usize == got)
-    }
-}
-
-impl fmt::Display for TensorSpec {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} {} {:?}", self.name, self.datatype, self.shape)
     }
 }

@@ -76,6 +76,9 @@ pub fn split_strings(mut raw: Bytes) -> Result<Vec<Bytes>> {
 
 /// Four bytes make an empty string, which takes many times that.
 pub fn check_string_count(count: usize) -> Result<()> {
-    let message = || format!("a request has at most {MAX_STRINGS} BYTES elements");
-    (count <= MAX_STRINGS).then_some(()).ok_or_else(|| Error::new(Kind::TooLarge, message()))
+    if count > MAX_STRINGS {
+        let cause = format!("a request has at most {MAX_STRINGS} BYTES elements");
+        return Err(Error::new(Kind::TooLarge, cause));
+    }
+    Ok(())
 }

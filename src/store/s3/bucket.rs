@@ -1,5 +1,7 @@
 //! Finds the objects that a key or prefix stands for, and explains S3's refusals.
 
+use std::collections::BTreeSet;
+
 use aws_sdk_s3::{
     Client,
     error::{ProvideErrorMetadata, SdkError},
@@ -14,6 +16,13 @@ pub struct Object {
     pub key: String,
     pub size: u64,
     pub etag: Option<String>,
+}
+
+impl Object {
+    /// What follows `prefix`, which its key starts with.
+    pub fn name_after(&self, prefix: &str) -> &str {
+        self.key[prefix.len()..].trim_start_matches('/')
+    }
 }
 
 #[derive(Clone)]
@@ -95,11 +104,8 @@ impl Bucket {
         let objects =
             self.in_its_region(key, async |bucket| bucket.head_or_list(key).await).await?;
         if objects.len() > MAX_OBJECTS {
-            return Err(Error::bad_input(format!(
-                "{} has more than {MAX_OBJECTS} objects",
-                self.url(key)
-            ))
-            .advise("name the model's own prefix"));
+            let cause = format!("{} has more than {MAX_OBJECTS} objects", self.url(key));
+            return Err(Error::bad_input(cause).advise("name the model's own prefix"));
         }
         Ok(objects)
     }
@@ -108,8 +114,8 @@ impl Bucket {
     pub async fn children(&mut self, prefix: &str) -> Result<Vec<String>> {
         let list = async |bucket: &Self| {
             let request = bucket.client().list_objects_v2().bucket(&bucket.name).prefix(prefix);
-            let (mut pages, mut names) =
-                (request.delimiter("/").into_paginator().send(), Vec::new());
+            let mut pages = request.delimiter("/").into_paginator().send();
+            let mut names = Vec::new();
             while names.len() < MAX_OBJECTS
                 && let Some(page) = pages.try_next().await?
             {
@@ -128,70 +134,54 @@ impl Bucket {
             return self.list(key).await;
         }
         let head = self.client().head_object().bucket(&self.name).key(key).send().await;
+        // The slash keeps a/1 from matching a/10.
+        let folder = format!("{key}/");
         match head.map_err(Refusal::from) {
-            Ok(head) if head.content_length > Some(0) => Ok(vec![Object {
-                key: key.to_owned(),
-                size: head.content_length.unwrap_or(0) as u64,
-                etag: head.e_tag,
-            }]),
-            // Some tools mark a folder with an empty object. The slash keeps a/1 from matching a/10.
             Ok(head) => {
-                let below = self.list(&format!("{key}/")).await?;
-                let own = Object { key: key.to_owned(), size: 0, etag: head.e_tag };
-                Ok(if below.is_empty() { vec![own] } else { below })
+                let size = head.content_length.unwrap_or(0).max(0) as u64;
+                // Some tools mark a folder with an empty object.
+                let below = if size == 0 { self.list(&folder).await? } else { Vec::new() };
+                let object = Object { key: key.to_owned(), size, etag: head.e_tag };
+                Ok(if below.is_empty() { vec![object] } else { below })
             }
-            Err(Refusal { status: Some(404), .. }) => self.list(&format!("{key}/")).await,
+            Err(Refusal { status: Some(404), .. }) => self.list(&folder).await,
             // A policy may allow the prefix and not the bare key.
             Err(denied @ Refusal { status: Some(403), .. }) => {
-                Some(self.list(&format!("{key}/")).await?)
-                    .filter(|objects| !objects.is_empty())
-                    .ok_or(denied)
+                let below = self.list(&folder).await?;
+                if below.is_empty() { Err(denied) } else { Ok(below) }
             }
             Err(refusal) => Err(refusal),
         }
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<Object>, Refusal> {
-        let mut pages = self
-            .client()
-            .list_objects_v2()
-            .bucket(&self.name)
-            .prefix(prefix)
-            .into_paginator()
-            .send();
+        let request = self.client().list_objects_v2().bucket(&self.name).prefix(prefix);
+        let mut pages = request.into_paginator().send();
         let mut objects = Vec::new();
         while objects.len() <= MAX_OBJECTS
             && let Some(page) = pages.try_next().await?
         {
             for listed in page.contents.unwrap_or_default() {
                 let key = listed.key.filter(|key| key.starts_with(prefix) && !key.ends_with('/'));
-                objects.extend(key.map(|key| Object {
-                    key,
-                    size: listed.size.unwrap_or(0) as u64,
-                    etag: listed.e_tag,
-                }));
+                let size = listed.size.unwrap_or(0) as u64;
+                objects.extend(key.map(|key| Object { key, size, etag: listed.e_tag }));
             }
         }
         // An empty object with others under its name is a folder marker.
-        let keys: std::collections::BTreeSet<_> =
-            objects.iter().map(|object| object.key.clone()).collect();
+        let keys: BTreeSet<_> = objects.iter().map(|object| object.key.clone()).collect();
         objects.retain(|object| {
             let folder = format!("{}/", object.key);
-            object.size > 0
-                || !keys
-                    .range(folder.clone()..)
-                    .next()
-                    .is_some_and(|next| next.starts_with(&folder))
+            let next = keys.range(folder.clone()..).next();
+            object.size > 0 || !next.is_some_and(|next| next.starts_with(&folder))
         });
         Ok(objects)
     }
 
     pub fn explain_write(&self, key: &str, refusal: &Refusal) -> Error {
         let error = Error::bad_input(format!("cannot write {}: {}", self.url(key), refusal.cause));
-        if matches!(refusal.status, Some(401 | 403)) {
-            error.advise("the credentials need s3:PutObject")
-        } else {
-            error
+        match refusal.status {
+            Some(401 | 403) => error.advise("the credentials need s3:PutObject"),
+            _ => error,
         }
     }
 
@@ -199,18 +189,18 @@ impl Bucket {
         let error = Error::bad_input(format!("cannot read {}: {}", self.url(key), refusal.cause));
         let may_pass = matches!(refusal.status, None | Some(429 | 500..));
         let error = if may_pass { error.with_kind(Kind::Unavailable) } else { error };
-        match (refusal.status, &self.connection.without_credentials) {
-            (Some(401 | 403), Some(why)) => error.advise(why),
-            _ if ["SignatureDoesNotMatch", "InvalidAccessKeyId"]
-                .iter()
-                .any(|code| refusal.cause.starts_with(code)) =>
-            {
-                error.advise("check the access key and its secret")
+        let has_bad_key = ["SignatureDoesNotMatch", "InvalidAccessKeyId"]
+            .iter()
+            .any(|code| refusal.cause.starts_with(code));
+        match refusal.status {
+            Some(401 | 403) if self.connection.lacks_credentials => {
+                error.advise("no AWS credentials were found, so the request was anonymous")
             }
-            (Some(401 | 403), None) => {
+            _ if has_bad_key => error.advise("check the access key and its secret"),
+            Some(401 | 403) => {
                 error.advise("the credentials need s3:GetObject, and s3:ListBucket for a prefix")
             }
-            (None, _) => error.advise(format!("check that {} can be reached", self.endpoint())),
+            None => error.advise(format!("check that {} can be reached", self.endpoint())),
             _ => error,
         }
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use aws_config::{BehaviorVersion, Region, retry::RetryConfig, timeout::TimeoutConfig};
+use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_s3::{
     Client,
     config::{
@@ -14,15 +15,15 @@ use aws_sdk_s3::{
 use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
 use berth_core::error::{Error, Result};
 
-use crate::variable;
+use crate::source::variable;
 
 #[derive(Clone)]
 pub struct Connection {
     pub client: Client,
     /// `None` for AWS itself.
     pub endpoint: Option<String>,
-    /// Why requests go unsigned, when nobody asked for that.
-    pub without_credentials: Option<String>,
+    /// Whether requests go unsigned, though nobody asked for that.
+    pub lacks_credentials: bool,
 }
 
 fn is_set_to(name: &str, spellings: [&str; 2]) -> bool {
@@ -40,22 +41,20 @@ pub async fn connect(region: Option<String>) -> Result<Connection> {
     let timeouts = TimeoutConfig::builder()
         .connect_timeout(Duration::from_secs(5))
         .read_timeout(Duration::from_secs(30));
+    let retries = RetryConfig::standard()
+        .with_max_attempts(4)
+        .with_initial_backoff(Duration::from_millis(200));
     let loader = || {
-        let loader = aws_config::defaults(BehaviorVersion::latest())
+        let mut loader = aws_config::defaults(BehaviorVersion::latest())
             .http_client(http_client.clone())
             .timeout_config(timeouts.clone().build());
-        let loader = match variable("AWS_MAX_ATTEMPTS") {
-            Some(_) => loader,
-            None => loader.retry_config(
-                RetryConfig::standard()
-                    .with_max_attempts(4)
-                    .with_initial_backoff(Duration::from_millis(200)),
-            ),
-        };
-        match &region {
-            Some(region) => loader.region(Region::new(region.clone())),
-            None => loader,
+        if variable("AWS_MAX_ATTEMPTS").is_none() {
+            loader = loader.retry_config(retries.clone());
         }
+        if let Some(region) = &region {
+            loader = loader.region(Region::new(region.clone()));
+        }
+        loader
     };
     let is_anonymous = is_set_to("awsAnonymousCredential", ["true", "1"]);
     let mut shared = if is_anonymous { loader().no_credentials() } else { loader() }.load().await;
@@ -64,31 +63,23 @@ pub async fn connect(region: Option<String>) -> Result<Connection> {
     if shared.region().is_none() && !is_anonymous {
         shared = loader().region(region.clone()).load().await;
     }
-    let mut without_credentials = None;
+    let mut lacks_credentials = false;
     if let Some(chain) = shared.credentials_provider()
         && let Err(error) = chain.provide_credentials().await
     {
-        if !matches!(
-            error,
-            aws_credential_types::provider::error::CredentialsError::CredentialsNotLoaded(_)
-        ) {
+        if !matches!(error, CredentialsError::CredentialsNotLoaded(_)) {
             let cause = DisplayErrorContext(&error).to_string();
             return Err(Error::bad_input("cannot get AWS credentials")
                 .advise(cause.split(" (").next().unwrap_or(&cause)));
         }
-        without_credentials =
-            Some("no AWS credentials were found, so the request was anonymous".to_owned());
+        lacks_credentials = true;
         tracing::info!("no AWS credentials were found, so S3 is read anonymously");
         shared = loader().region(region.clone()).no_credentials().load().await;
     }
 
-    let kserve_endpoint = variable("S3_ENDPOINT").map(|host| match host.contains("://") {
-        true => host,
-        false => format!(
-            "{}://{host}",
-            if is_set_to("S3_USE_HTTPS", ["0", "false"]) { "http" } else { "https" }
-        ),
-    });
+    let scheme = if is_set_to("S3_USE_HTTPS", ["0", "false"]) { "http" } else { "https" };
+    let kserve_endpoint = variable("S3_ENDPOINT")
+        .map(|host| if host.contains("://") { host } else { format!("{scheme}://{host}") });
     let endpoint = variable("AWS_ENDPOINT_URL_S3")
         .or(shared.endpoint_url().map(str::to_owned))
         .or(kserve_endpoint);
@@ -104,7 +95,7 @@ pub async fn connect(region: Option<String>) -> Result<Connection> {
             .endpoint_url(endpoint)
             .force_path_style(!is_set_to("S3_USER_VIRTUAL_BUCKET", ["true", "1"]));
     }
-    Ok(Connection { client: Client::from_conf(config.build()), endpoint, without_credentials })
+    Ok(Connection { client: Client::from_conf(config.build()), endpoint, lacks_credentials })
 }
 
 fn http_client() -> Result<SharedHttpClient> {

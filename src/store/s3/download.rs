@@ -2,7 +2,7 @@
 
 use std::{
     cell::Cell,
-    fs::{self, File},
+    fs::File,
     ops::Range,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
@@ -16,6 +16,7 @@ use berth_core::{
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::bucket::{Bucket, Object, Refusal};
+use crate::cache::create_file;
 
 const PART_SIZE: u64 = 8 << 20;
 const PARTS_AT_ONCE: usize = 16;
@@ -42,13 +43,12 @@ pub async fn all(
     targets: &[(&Object, PathBuf)],
 ) -> Result<(), Interruption> {
     for (_, path) in targets {
-        let created =
-            fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| File::create(path));
-        created.map_err(|error| Error::io(path, error))?;
+        create_file(path)?;
     }
     let total = Size(targets.iter().map(|(object, _)| object.size).sum());
     tracing::info!(url, objects = targets.len(), size = %total, "downloading");
-    let (started, received) = (Instant::now(), Cell::new(0));
+    let started = Instant::now();
+    let received = Cell::new(0);
     let parts = targets.iter().flat_map(|(object, path)| {
         let starts = (0..object.size).step_by(PART_SIZE as usize);
         starts.map(|start| {
@@ -123,25 +123,19 @@ async fn read_range(
     }
     let mut left = range.end - range.start;
     if reply.content_length.is_some_and(|length| length as u64 != left) {
-        return Err(Error::bad_input(format!(
-            "{} did not send the range that was asked for",
-            bucket.endpoint()
-        ))
-        .into());
+        let cause = format!("{} did not send the range that was asked for", bucket.endpoint());
+        return Err(Error::bad_input(cause).into());
     }
+    let broken = |error: &dyn std::error::Error| Ok(Some(Refusal::broken(error)));
     while left > 0 {
         match tokio::time::timeout(STALL_TIMEOUT, reply.body.try_next()).await {
             Ok(Ok(Some(bytes))) if bytes.len() as u64 <= left => {
                 write(&bytes)?;
                 left -= bytes.len() as u64;
             }
-            Ok(Ok(_)) => {
-                return Ok(Some(Refusal::broken(&std::io::Error::other(
-                    "the body has the wrong length",
-                ))));
-            }
-            Ok(Err(error)) => return Ok(Some(Refusal::broken(&error))),
-            Err(stalled) => return Ok(Some(Refusal::broken(&stalled))),
+            Ok(Ok(_)) => return broken(&std::io::Error::other("the body has the wrong length")),
+            Ok(Err(error)) => return broken(&error),
+            Err(stalled) => return broken(&stalled),
         }
     }
     Ok(None)

@@ -12,18 +12,16 @@ use std::{
     time::Duration,
 };
 
-use berth_core::{
-    error::{Error, Result},
-    path::confined,
-};
+use berth_core::error::{Error, Result};
 use bucket::{Bucket, Object};
 use download::Interruption;
 use parking_lot::Mutex;
+use tokio::{runtime::Handle, time::timeout};
 
 use crate::{
     Listed,
     archive::{self, archive_stem},
-    cache::{Cache, Entry, Lookup},
+    cache::{Cache, Entry, Lookup, inside},
 };
 
 /// How many times to start over when an object is replaced during its download.
@@ -31,111 +29,102 @@ const RESTARTS: usize = 3;
 /// A caller may be waiting to hear that S3 is down.
 const STAMP_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Connections by bucket, so that credentials and regions are looked up once.
-#[derive(Clone, Default)]
-pub struct Buckets(Arc<Mutex<HashMap<String, Bucket>>>);
+#[derive(Clone)]
+pub struct Buckets {
+    /// Connections by bucket, so that credentials and regions are looked up once.
+    known: Arc<Mutex<HashMap<String, Bucket>>>,
+    runtime: Handle,
+}
 
 /// Each `location` is `bucket/key-or-prefix`.
 impl Buckets {
-    async fn with<T>(
+    pub fn new() -> Self {
+        Self { known: Arc::default(), runtime: Handle::current() }
+    }
+
+    fn with<T>(
         &self,
         location: &str,
         work: impl AsyncFnOnce(&mut Bucket, &str) -> Result<T>,
     ) -> Result<T> {
         let (name, key) = location.split_once('/').unwrap_or((location, ""));
-        let known = self.0.lock().get(name).cloned();
-        let mut bucket = match known {
-            Some(bucket) => bucket,
-            None => Bucket::open(name).await?,
-        };
-        let done = work(&mut bucket, key).await?;
-        self.0.lock().insert(name.to_owned(), bucket);
+        let known = self.known.lock().get(name).cloned();
+        let mut bucket = known.map_or_else(|| self.runtime.block_on(Bucket::open(name)), Ok)?;
+        let done = self.runtime.block_on(work(&mut bucket, key))?;
+        self.known.lock().insert(name.to_owned(), bucket);
         Ok(done)
     }
 
-    /// Returns the entry, and the file or folder within it.
-    pub async fn fetch(
+    /// Returns the file or folder, and the entry that holds it.
+    pub fn fetch(
         &self,
         location: &str,
         only: Option<&[&str]>,
         cache: &Cache,
-    ) -> Result<(Entry, PathBuf)> {
-        let fetch = async |bucket: &mut Bucket, key: &str| {
+    ) -> Result<(PathBuf, Entry)> {
+        self.with(location, async |bucket, key| {
             let mut restarts = 0;
             loop {
-                match fetch_once(bucket, key, only, cache).await {
+                let url = match fetch_once(bucket, key, only, cache).await {
                     Ok(fetched) => return Ok(fetched),
                     Err(Interruption::Failed(error)) => return Err(error),
-                    Err(Interruption::Replaced(url)) if restarts == RESTARTS => {
-                        return Err(Error::bad_input(format!(
-                            "{url} keeps changing during its download"
-                        )));
-                    }
-                    Err(Interruption::Replaced(url)) => {
-                        tracing::warn!(
-                            url,
-                            "the object changed during its download, which starts over"
-                        )
-                    }
+                    Err(Interruption::Replaced(url)) => url,
+                };
+                if restarts == RESTARTS {
+                    let cause = format!("{url} keeps changing during its download");
+                    return Err(Error::bad_input(cause));
                 }
+                tracing::warn!(url, "the object changed during its download, which starts over");
                 restarts += 1;
             }
-        };
-        self.with(location, fetch).await
+        })
     }
 
-    pub async fn stamps(&self, location: &str, only: &[&str]) -> Result<Vec<String>> {
-        let stamps = async |bucket: &mut Bucket, key: &str| {
-            let silent = Error::bad_input(format!(
-                "{} gave no answer within {STAMP_TIMEOUT:?}",
-                bucket.endpoint()
-            ));
-            let objects = tokio::time::timeout(STAMP_TIMEOUT, find(bucket, key, Some(only)))
-                .await
-                .map_err(|_| silent)??;
+    /// Empty if the first of `only` is missing.
+    pub fn stamp(&self, location: &str, only: &[&str]) -> Result<String> {
+        self.with(location, async |bucket, key| {
+            let silent = format!("{} gave no answer within {STAMP_TIMEOUT:?}", bucket.endpoint());
+            let found = timeout(STAMP_TIMEOUT, find(bucket, key, Some(only))).await;
+            let objects = found.map_err(|_| Error::bad_input(silent))??;
             let has_first =
                 objects.iter().any(|object| object.key == key || object.key.ends_with(only[0]));
             let objects = objects.into_iter().filter(|_| has_first);
             Ok(objects.map(|Object { key, size, etag }| format!("{key} {size} {etag:?}")).collect())
-        };
-        self.with(location, stamps).await
+        })
     }
 
-    pub async fn files(&self, location: &str) -> Result<Vec<Listed>> {
-        let list = async |bucket: &mut Bucket, key: &str| {
+    pub fn files(&self, location: &str) -> Result<Vec<Listed>> {
+        self.with(location, async |bucket, key| {
             let objects = bucket.find(key).await?;
             let listed = |object: Object| {
-                let below = Some(object.key[key.len()..].trim_start_matches('/'))
-                    .filter(|name| !name.is_empty());
+                let below = Some(object.name_after(key)).filter(|name| !name.is_empty());
                 let name = below.or(key.rsplit('/').next()).unwrap_or_default().to_owned();
                 Listed { source: bucket.url(&object.key), name, size: object.size }
             };
             Ok(objects.into_iter().map(listed).collect())
-        };
-        self.with(location, list).await
+        })
     }
 
-    pub async fn has(&self, location: &str) -> Result<bool> {
+    pub fn has(&self, location: &str) -> Result<bool> {
         self.with(location, async |bucket, key| {
             Ok(bucket.find(key).await?.iter().any(|object| object.key == key))
         })
-        .await
     }
 
-    pub async fn upload(&self, path: &Path, location: &str) -> Result<()> {
-        self.with(location, async |bucket, key| upload::file(bucket, path, key).await).await
+    pub fn upload(&self, path: &Path, location: &str) -> Result<()> {
+        self.with(location, async |bucket, key| upload::file(bucket, path, key).await)
     }
 
-    pub async fn children(&self, location: &str) -> Result<Vec<String>> {
+    pub fn children(&self, location: &str) -> Result<Vec<String>> {
         let folder = format!("{}/", location.trim_end_matches('/'));
-        self.with(&folder, async |bucket, prefix| bucket.children(prefix).await).await
+        self.with(&folder, async |bucket, prefix| bucket.children(prefix).await)
     }
 }
 
 async fn find(bucket: &mut Bucket, key: &str, only: Option<&[&str]>) -> Result<Vec<Object>> {
     let mut objects = bucket.find(key).await?;
     objects.retain(|object| {
-        let name = object.key[key.len()..].trim_start_matches('/');
+        let name = object.name_after(key);
         name.is_empty()
             || only.is_none_or(|names| names.contains(&name.split('/').next().unwrap_or(name)))
     });
@@ -147,63 +136,45 @@ async fn fetch_once(
     key: &str,
     only: Option<&[&str]>,
     cache: &Cache,
-) -> Result<(Entry, PathBuf), Interruption> {
+) -> Result<(PathBuf, Entry), Interruption> {
     let objects = find(bucket, key, only).await?;
+    let url = bucket.url(key);
     if objects.is_empty() {
-        let url = bucket.url(key);
-        return Err(Error::bad_input(format!(
-            "{url} is not an object, and there are none under it"
-        ))
-        .into());
+        let cause = format!("{url} is not an object, and there are none under it");
+        return Err(Error::bad_input(cause).into());
     }
     let is_one_object = matches!(&objects[..], [object] if object.key == key);
     let is_archive = is_one_object && archive_stem(key).is_some();
-    let prefix_length =
-        if is_one_object { key.rfind('/').map_or(0, |slash| slash + 1) } else { key.len() };
-    let local_name = |object: &Object| {
-        let name = confined(Path::new(object.key[prefix_length..].trim_start_matches('/')));
-        name.ok_or_else(|| {
-            Error::bad_input(format!(
-                "{} would be written outside the folder",
-                bucket.url(&object.key)
-            ))
-        })
-    };
+    let prefix =
+        if is_one_object { key.rsplit_once('/').map_or("", |(folder, _)| folder) } else { key };
+    let local_name = |object: &Object| inside(object.name_after(prefix), &bucket.url(&object.key));
 
     let versions: Vec<_> =
         objects.iter().map(|object| (&object.key, object.size, &object.etag)).collect();
-    let entry =
-        match cache.look_up(&format!("{} {} {versions:?}", bucket.endpoint(), bucket.url(key)))? {
-            Lookup::Hit(entry) => {
-                tracing::info!(url = bucket.url(key), "the cached copy is whole and current");
-                entry
-            }
-            Lookup::Miss(mut staging) => {
-                staging.reserve(
-                    objects.iter().map(|object| object.size).fold(0, u64::saturating_add),
-                )?;
+    let entry = match cache.look_up(&format!("{} {url} {versions:?}", bucket.endpoint()))? {
+        Lookup::Hit(entry) => {
+            tracing::info!(url, "the cached copy is whole and current");
+            entry
+        }
+        Lookup::Miss(mut staging) => {
+            let sizes = objects.iter().map(|object| object.size);
+            staging.reserve(sizes.fold(0, u64::saturating_add))?;
+            if is_archive {
+                download::all(bucket, &url, &[(&objects[0], staging.scratch_file())]).await?;
+                archive::unpack(&staging.scratch_file(), &url, &mut staging)?;
+            } else {
                 let mut targets = Vec::new();
                 for object in &objects {
-                    targets.push((
-                        object,
-                        if is_archive {
-                            staging.scratch_file()
-                        } else {
-                            staging.files().join(local_name(object)?)
-                        },
-                    ));
+                    targets.push((object, staging.files().join(local_name(object)?)));
                 }
-                download::all(bucket, &bucket.url(key), &targets).await?;
-                if is_archive {
-                    archive::unpack(&staging.scratch_file(), &bucket.url(key), &mut staging)?;
-                }
-                staging.publish()?
+                download::all(bucket, &url, &targets).await?;
             }
-        };
-    let path = if is_one_object && !is_archive {
-        entry.files().join(local_name(&objects[0])?)
-    } else {
-        entry.files()
+            staging.publish()?
+        }
     };
-    Ok((entry, path))
+    let mut path = entry.files();
+    if is_one_object && !is_archive {
+        path.push(local_name(&objects[0])?);
+    }
+    Ok((path, entry))
 }
