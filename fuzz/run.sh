@@ -7,6 +7,7 @@ shift
 (($#)) || set -- $(ls seeds)
 export SCRATCH=$(mktemp -d)
 trap 'rm -rf "$SCRATCH"' EXIT
+# The crates are fuzzed with the versions that berth is built with.
 cp ../Cargo.lock .
 
 for parser; do

@@ -6,25 +6,27 @@ use std::{
     sync::{LazyLock, OnceLock},
 };
 
-use bytes::Bytes;
-use serde_json::{Value, json};
-
-use crate::{
-    codec::{
-        self, CsvHeader, Fields, Format, Hints,
-        columns::{Cells, Expected},
-        generation::{invocations, oip},
-        records::{self, Sheet},
-        tasks::{self, Purpose, images, pipeline},
-        v2,
-    },
-    config::{self, InvocationsFormat, Models, Platform, RecordSettings, Settings},
-    grpc_cost, media, package, pickle,
+use berth_checkpoint::{package, pickle};
+use berth_codec::{
+    self as codec, CsvHeader, Fields, Hints,
+    columns::{Cells, Expected},
+    kserve::{self, grpc_cost, strings},
+    media, openai,
+    records::{self, Records},
+    sagemaker::{self, tasks::Style},
+    tasks::{self, Purpose, images},
+    workflow::{Datum, Graph, Template},
+};
+use berth_config::{self as config, Platform, Settings};
+use berth_core::{
+    format::{Format, InvocationsFormat, RecordSettings},
+    kind::ModelKind,
     task::Task,
     tensor::Datatype,
     text,
-    workflow::{Datum, Template},
 };
+use bytes::Bytes;
+use serde_json::{Value, json};
 
 pub fn named(name: &str) -> fn(&[u8]) {
     match name {
@@ -52,7 +54,8 @@ fn tensors(data: &[u8]) {
         let hints = Hints { datatype_of: &|_, _| datatype, csv_header: CsvHeader::default() };
         let Ok(decoded) = codec::decode(format, &body, hints) else { continue };
         let Ok(response) = Datum::of_inputs(decoded.request.inputs).to_response() else { continue };
-        for format in Format::ALL.into_iter().filter(|&own| codec::can_encode(own, &response)) {
+        for format in Format::ALL.into_iter().filter(|&format| codec::can_encode(format, &response))
+        {
             _ = codec::encode(format, &response, decoded.framing);
         }
     }
@@ -62,43 +65,50 @@ fn tensors(data: &[u8]) {
 fn lines(data: &[u8]) {
     let [choice, data @ ..] = data else { return };
     let Ok((text, spoiled)) = records::decode_text(data, 0, true) else { return };
-    let (names, is_set) = (["id", "a", "b"].map(String::from), |bit: u8| choice >> bit & 1 == 1);
+    let names = ["id", "a", "b"].map(String::from);
+    let is_set = |bit: u8| choice >> bit & 1 == 1;
     let settings = RecordSettings {
         marks: true,
         input_columns: is_set(0).then(|| vec!["2-3".into()]),
         id_columns: Vec::from_iter(is_set(1).then(|| "1".into())),
     };
     let header = CsvHeader { names: is_set(2).then_some(&names), is_present: is_set(3) };
-    let sheets = [Cells::Numbers, Cells::Text, Cells::TextOrPair, Cells::Pair].map(|takes| {
+    let readings = [Cells::Numbers, Cells::Text, Cells::TextOrPair, Cells::Pair].map(|takes| {
         let expected = Expected { header, settings: &settings, takes, has_tabs: is_set(4) };
-        Sheet::from_csv(&text, expected, &OnceLock::new()).ok()
+        Records::from_csv(&text, expected, &OnceLock::new()).ok()
     });
-    for mut sheet in sheets.into_iter().flatten().chain([Sheet::from_json(&text)]) {
-        sheet.spoil(&spoiled);
+    for mut records in readings.into_iter().flatten().chain([Records::from_json(&text)]) {
+        records.spoil(&spoiled);
         for format in [Format::Csv, Format::JsonLines] {
-            let body = sheet.write(format, &names, true);
-            assert_eq!(memchr::memchr_iter(b'\n', &body).count(), sheet.records.len());
+            let body = records.write(format, &names, true);
+            assert_eq!(memchr::memchr_iter(b'\n', &body).count(), records.all.len());
         }
     }
 }
 
 /// Binary tensors follow the first line.
-fn with_json_length(data: &[u8]) -> (Bytes, Option<usize>) {
-    (Bytes::copy_from_slice(data), memchr::memchr(b'\n', data).map(|end| end + 1))
-}
-
 fn open_inference(data: &[u8]) {
-    let (body, json_length) = with_json_length(data);
-    _ = v2::decode_any(&body, json_length, drop);
-    _ = oip::infer(&body, json_length, drop);
-    _ = [true, false].map(|images| tasks::kserve::infer(&body, json_length, images, drop));
+    let body = Bytes::copy_from_slice(data);
+    let json_length = memchr::memchr(b'\n', data).map(|end| end + 1);
+    _ = strings::are_in(&body, json_length);
+    _ = kserve::v2::decode(&body, json_length, drop);
+    let decode = || strings::decode(&body, json_length, drop);
+    if let Ok(request) = decode() {
+        _ = request.wanted.check_sole(kserve::generation::OUTPUT);
+        _ = kserve::generation::infer(request.inputs, request.fields);
+    }
+    for takes_images in [true, false] {
+        let Ok(request) = decode() else { return };
+        _ = kserve::tasks::infer(request.inputs, request.fields, takes_images);
+    }
 }
 
 fn generation(data: &[u8]) {
-    _ = (oip::generate(data, false, drop), oip::predict(data));
+    _ = kserve::generation::generate(data, false, drop);
+    _ = kserve::generation::predict(data);
     let Ok(body) = serde_json::from_slice::<Value>(data) else { return };
     for format in [InvocationsFormat::Lmi, InvocationsFormat::Tgi] {
-        _ = invocations::decode_value(body.clone(), format);
+        _ = sagemaker::generation::decode(body.clone(), format);
     }
 }
 
@@ -114,15 +124,14 @@ fn task(data: &[u8]) {
     _ = (images::are_in_json(data), images::from_bytes(Bytes::copy_from_slice(data)));
     _ = images::from_form(Bytes::copy_from_slice(data), "multipart/form-data; boundary=b");
     _ = codec::image::decode(data, &USUAL.usual.max_image_pixels);
-    _ = Fields::parse(data)
-        .map(|own| (tasks::openai::embeddings(own.clone()), tasks::openai::rerank(own)));
+    _ = Fields::parse(data).and_then(openai::tasks::embeddings);
+    _ = Fields::parse(data).and_then(openai::tasks::rerank);
     for takes_images in [true, false] {
-        _ = tasks::kserve::predict(data, takes_images);
+        _ = kserve::tasks::predict(data, takes_images);
         let Ok(body) = serde_json::from_slice(data) else { return };
-        let (purpose, format) = (Purpose::Own, Format::Json);
-        let style = pipeline::Style { takes_images, purpose, format, is_record: false };
-        if let Ok(exchange) = pipeline::decode(body, style) {
-            _ = TASKS.map(|task| tasks::options::read(exchange.parameters.clone(), task));
+        let style = Style { takes_images, purpose: Purpose::Own, format: Format::Json };
+        if let Ok((inputs, _)) = sagemaker::tasks::decode(body, style) {
+            _ = TASKS.map(|task| tasks::options::read(inputs.parameters.clone(), task));
         }
     }
 }
@@ -147,7 +156,7 @@ fn folder_with(name: &str, data: &[u8]) -> PathBuf {
 fn settings(data: &[u8]) {
     for name in [config::MODEL_FILE, config::PROPERTIES_FILE] {
         let folders = [folder_with(name, data)];
-        _ = [Models::Tensors, Models::Decoder]
+        _ = [ModelKind::Tensors, ModelKind::Decoder]
             .map(|kind| USUAL.for_model(&folders, &[], kind, true));
     }
     _ = config::torchserve::read_model_config(&folder_with("a.yaml", data).join("a.yaml"));
@@ -158,7 +167,8 @@ fn settings(data: &[u8]) {
 }
 
 fn workflows(data: &[u8]) {
-    if let Ok(Some(graph)) = config::read_graph(&folder_with(config::MODEL_FILE, data)) {
+    let keys = config::read_graph(&folder_with(config::MODEL_FILE, data));
+    if let Ok(Ok(Some(graph))) = keys.map(Graph::read) {
         _ = graph.drawing();
     }
     let Ok(Ok(template)) = text::decode(data).map(|text| Template::read(text.into())) else {

@@ -23,7 +23,7 @@ pub struct Connections {
     stall_timeout: Duration,
 }
 
-/// One that found no seat asks again with each request.
+/// One that found no permit asks again with each request.
 pub struct Connection {
     all: Arc<Connections>,
     permit: OnceLock<OwnedSemaphorePermit>,

@@ -1,6 +1,6 @@
 //! A body's choice of adapters.
 
-use berth_core::error::{Error, Result};
+use berth_core::error::Result;
 
 use crate::Fields;
 
@@ -21,23 +21,16 @@ pub fn group<T>(items: Vec<T>, fields: &mut Fields) -> Result<Vec<Group<T>>> {
             continue;
         };
         if names.iter().any(|name| *name != other) {
-            return Err(Error::bad_input("the body names two adapters"));
+            bail!("the body names two adapters");
         }
         names = vec![other];
     }
     if names.len() > 1 && names.len() != items.len() {
-        return Err(Error::bad_input(format!(
-            "adapters has {} names for {} inputs",
-            names.len(),
-            items.len()
-        )));
+        bail!("adapters has {} names for {} inputs", names.len(), items.len());
     }
     if names.windows(2).all(|pair| pair[0] == pair[1]) {
         return Ok(vec![Group { adapter: names.pop(), items }]);
     }
-    Ok(names
-        .into_iter()
-        .zip(items)
-        .map(|(name, item)| Group { adapter: Some(name), items: vec![item] })
-        .collect())
+    let alone = |(name, item)| Group { adapter: Some(name), items: vec![item] };
+    Ok(names.into_iter().zip(items).map(alone).collect())
 }

@@ -2,7 +2,7 @@
 //! written as a float, and refuse the `NaN` that Python writes.
 
 use berth_core::{
-    error::{Error, Place, Result, quoted},
+    error::{Place, Result, quoted},
     tensor::MAX_RANK,
 };
 
@@ -20,12 +20,11 @@ pub fn read<'a>(text: &'a str, numbers: &mut Numbers) -> Result<(Vec<usize>, &'a
 
 /// Reads text that holds nothing else.
 pub fn read_all(text: &str, numbers: &mut Numbers) -> Result<Vec<usize>> {
-    match read(text, numbers)? {
-        (shape, rest) if rest.trim_ascii().is_empty() => Ok(shape),
-        (_, rest) => {
-            Err(Error::bad_input(format!("{} follows the value", quoted(rest.trim_ascii()))))
-        }
+    let (shape, rest) = read(text, numbers)?;
+    if !rest.trim_ascii().is_empty() {
+        bail!("{} follows the value", quoted(rest.trim_ascii()));
     }
+    Ok(shape)
 }
 
 struct Reader<'a> {
@@ -62,10 +61,10 @@ impl Reader<'_> {
                 } else if self.take(b']') {
                     self.close(position + 1)?;
                 } else if self.at == self.text.len() {
-                    return Err(Error::bad_input("the JSON ends before its array does"));
+                    bail!("the JSON ends before its array does");
                 } else {
                     let found = quoted(&self.text[self.at..]);
-                    return Err(Error::bad_input(format!("expected a comma or ] before {found}")));
+                    bail!("expected a comma or ] before {found}");
                 }
             }
         }
@@ -90,8 +89,8 @@ impl Reader<'_> {
         let token = &rest[..rest.bytes().position(ends).unwrap_or(rest.len())];
         self.at += token.len();
         match token.as_bytes().first() {
-            Some(b'"') => Err(Error::bad_input("expected a number, and found a string")),
-            Some(b'{') => Err(Error::bad_input("expected a number, and found an object")),
+            Some(b'"') => Err(bad_input!("expected a number, and found a string")),
+            Some(b'{') => Err(bad_input!("expected a number, and found an object")),
             _ => Ok(token),
         }
     }
@@ -99,7 +98,7 @@ impl Reader<'_> {
     fn open(&mut self) -> Result<()> {
         if self.index.len() == MAX_RANK {
             self.index.clear();
-            return Err(Error::bad_input(format!("arrays nest at most {MAX_RANK} deep")));
+            bail!("arrays nest at most {MAX_RANK} deep");
         }
         self.index.push(0);
         if self.shape.len() < self.index.len() {
@@ -113,17 +112,15 @@ impl Reader<'_> {
         if *self.rank.get_or_insert(self.index.len()) == self.index.len() {
             return Ok(());
         }
-        Err(Error::bad_input("numbers and arrays are mixed at one depth"))
+        Err(bad_input!("numbers and arrays are mixed at one depth"))
     }
 
     fn close(&mut self, length: usize) -> Result<()> {
         self.index.pop();
         let expected = *self.shape[self.index.len()].get_or_insert(length);
-        if expected == length {
-            return Ok(());
+        if expected != length {
+            bail!("this array has {length} items, but those before it have {expected}");
         }
-        Err(Error::bad_input(format!(
-            "this array has {length} items, but those before it have {expected}"
-        )))
+        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::HashMap};
 
 use berth_core::{
-    error::{Error, Result, quoted},
+    error::{Result, quoted},
     format::RecordSettings,
 };
 
@@ -77,8 +77,8 @@ impl Columns {
 
     fn with(delimiter: u8, lines: &[&str], expected: Expected<'_>) -> Result<Self> {
         let Expected { settings, takes, .. } = expected;
-        let (is_text, takes_pairs) =
-            (takes != Cells::Numbers, matches!(takes, Cells::TextOrPair | Cells::Pair));
+        let is_text = takes != Cells::Numbers;
+        let takes_pairs = matches!(takes, Cells::TextOrPair | Cells::Pair);
         let names = read_names(lines.first().unwrap_or(&""), delimiter, expected)?;
         let width = match &names {
             Some(names) => names.len(),
@@ -91,17 +91,14 @@ impl Columns {
             None => usual_width(lines, delimiter),
         };
         let ids = choose(&settings.id_columns, names.as_deref(), width, "--id-columns")?;
+        let names_second = |name: &str| PAIRS.iter().any(|pair| name.eq_ignore_ascii_case(pair[1]));
         let is_second = |&column: &usize| {
-            takes_pairs
-                && names.as_ref().is_some_and(|names| {
-                    PAIRS.iter().any(|pair| names[column].eq_ignore_ascii_case(pair[1]))
-                })
+            takes_pairs && names.as_ref().is_some_and(|names| names_second(&names[column]))
         };
         let inputs = match &settings.input_columns {
             Some(chosen) => choose(chosen, names.as_deref(), width, "--input-columns")?,
             None => {
-                let mut others: Vec<usize> =
-                    (0..width).filter(|column| !ids.contains(column)).collect();
+                let mut others = Vec::from_iter((0..width).filter(|column| !ids.contains(column)));
                 others.sort_by_key(is_second);
                 others
             }
@@ -111,9 +108,7 @@ impl Columns {
             || inputs.iter().any(is_second);
         if inputs.is_empty() || (is_text && inputs.len() > 1 + usize::from(is_pair)) {
             let count = inputs.len();
-            return Err(Error::bad_input(format!(
-                "the lines have {count} input cells; choose the model's with --input-columns"
-            )));
+            bail!("the lines have {count} input cells; choose the model's with --input-columns");
         }
         Ok(Self { delimiter, width, names, ids, inputs, is_text })
     }
@@ -140,22 +135,18 @@ fn read_names(
     delimiter: u8,
     Expected { header, takes, .. }: Expected<'_>,
 ) -> Result<Option<Vec<String>>> {
-    let own: Vec<String> = csv::cells(first, delimiter).map(str::to_owned).collect();
+    let cells: Vec<String> = csv::cells(first, delimiter).map(str::to_owned).collect();
     let Some(names) = header.names else {
-        let lower: Vec<String> = own.iter().map(|cell| cell.to_lowercase()).collect();
+        let lower: Vec<String> = cells.iter().map(|cell| cell.to_lowercase()).collect();
         let is_pair = matches!(takes, Cells::TextOrPair | Cells::Pair)
             && PAIRS.iter().any(|&[a, b]| lower == [a, b] || lower == [b, a]);
-        return Ok((header.is_present
-            || is_pair
-            || (takes != Cells::Numbers && lower == [TEXT_HEADER]))
-        .then_some(own));
+        let is_text = takes != Cells::Numbers && lower == [TEXT_HEADER];
+        return Ok((header.is_present || is_pair || is_text).then_some(cells));
     };
     let is_named = |cell: &&String| names.iter().any(|name| name.eq_ignore_ascii_case(cell));
-    if own != names && (header.is_present || 2 * own.iter().filter(is_named).count() > own.len()) {
-        return Err(Error::bad_input(format!(
-            "line 1: this is not the header that --csv-header declares, {}",
-            names.join(",")
-        )));
+    let is_mostly_named = 2 * cells.iter().filter(is_named).count() > cells.len();
+    if cells != names && (header.is_present || is_mostly_named) {
+        bail!("line 1: this is not the header that --csv-header declares, {}", names.join(","));
     }
     Ok(Some(names.to_vec()))
 }
@@ -187,9 +178,9 @@ fn choose(
             }
             _ => {
                 let choice = quoted(choice);
-                return Err(Error::bad_input(format!(
+                bail!(
                     "{setting} names {choice}, which is not among the {width} columns; a name needs --csv-header"
-                )));
+                );
             }
         }
     }

@@ -13,20 +13,15 @@ use crate::{
     numbers::{Numbers, is_number},
 };
 
-/// A line of one cell. Line breaks are escaped, as in a generator's answers.
-pub fn as_line(text: &str) -> String {
-    super::records::cell(text) + "\n"
-}
-
 /// The text of a body that is one cell.
 pub fn sole_cell(text: &str) -> Result<String> {
     let line = text.trim_end_matches(['\r', '\n']);
     match raw_cells(line, b',').collect::<Vec<_>>()[..] {
         [cell] if !line.contains('\n') && line.matches('"').count().is_multiple_of(2) => {
-            Ok(super::records::unquoted(cell))
+            Ok(unquoted(cell))
         }
-        _ => Err(Error::bad_input(
-            "a text in CSV is one cell on one line; quote it if it has commas or quotes",
+        _ => Err(bad_input!(
+            "a text in CSV is one cell on one line; quote it if it has commas or quotes"
         )),
     }
 }
@@ -80,47 +75,41 @@ pub struct Table {
 
 impl Table {
     pub fn new(numbers: Numbers, delimiter: u8, columns: Option<usize>) -> Self {
-        let (rows, has_header, decimal_mark, may_be_grouped, has_clear_decimal) =
-            Default::default();
         Self {
             numbers,
             delimiter,
             columns,
-            rows,
-            has_header,
-            decimal_mark,
-            may_be_grouped,
-            has_clear_decimal,
+            rows: 0,
+            has_header: false,
+            decimal_mark: None,
+            may_be_grouped: None,
+            has_clear_decimal: false,
         }
     }
 
     pub fn push(&mut self, line: &str, header: CsvHeader<'_>) -> Result<()> {
         let is_first = self.rows == 0 && !self.has_header;
-        let width = self.columns;
         let cells = || cells(line, self.delimiter);
         let count = if is_first && is_header(cells(), header)? {
             self.has_header = true;
             cells().count()
         } else {
             let before = self.numbers.len();
-            let pushed = match self.is_plain(line) {
-                true => self.push_plain(line),
-                false => cells().try_for_each(|cell| self.push_cell(cell)),
+            let pushed = if self.is_plain(line) {
+                self.push_plain(line)
+            } else {
+                cells().try_for_each(|cell| self.push_cell(cell))
             };
             pushed.map_err(|error| error.at(Place::Column(self.numbers.len() - before + 1)))?;
             self.rows += 1;
             self.numbers.len() - before
         };
-        match width.filter(|&width| width != count) {
-            Some(width) => {
-                let first = if is_first { "the declared header" } else { "the first line" };
-                Err(Error::bad_input(format!("it has {count} cells, but {first} has {width}")))
-            }
-            None => {
-                self.columns = Some(count);
-                Ok(())
-            }
+        if let Some(width) = self.columns.filter(|&width| width != count) {
+            let first = if is_first { "the declared header" } else { "the first line" };
+            bail!("it has {count} cells, but {first} has {width}");
         }
+        self.columns = Some(count);
+        Ok(())
     }
 
     /// A row of cells that have been picked from a line, each with its place there.
@@ -144,7 +133,7 @@ impl Table {
 
     pub fn finish(self) -> Result<Decoded> {
         let (Some(columns), 1..) = (self.columns, self.rows) else {
-            return Err(Error::bad_input("the CSV has no rows of numbers"));
+            bail!("the CSV has no rows of numbers");
         };
         let mut decoded =
             Decoded::unnamed(self.numbers.finish(vec![self.rows, columns])?, Form::Records);
@@ -178,10 +167,9 @@ impl Table {
 
     fn push_cell(&mut self, cell: &str) -> Result<()> {
         if cell.is_empty() {
-            return Err(Error::bad_input("the cell is empty"));
+            bail!("the cell is empty");
         }
-        let Some(mark) = cell.chars().find(|&character| character == '.' || character == ',')
-        else {
+        let Some(mark) = cell.chars().find(|mark| matches!(mark, '.' | ',')) else {
             return self.numbers.push(cell);
         };
         let number =
@@ -201,10 +189,10 @@ impl Table {
 }
 
 fn ambiguous(cell: &str) -> Error {
-    Error::bad_input(format!(
+    bad_input!(
         "{} is ambiguous; use one decimal mark throughout, and no thousands separators",
         quoted(cell)
-    ))
+    )
 }
 
 /// Headers are declared, never guessed: a line that only looks like one is an error.
@@ -248,11 +236,12 @@ fn bare(cell: &str) -> &str {
     cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).map_or(cell, str::trim)
 }
 
-/// The same, as they were written.
+/// A line's cells, as they were written.
 pub fn raw_cells(line: &str, delimiter: u8) -> impl Iterator<Item = &str> + Clone {
     let mut rest = Some(line);
     std::iter::from_fn(move || {
-        let (text, mut in_quotes) = (rest?, false);
+        let text = rest?;
+        let mut in_quotes = false;
         let end = text.bytes().position(|byte| {
             in_quotes ^= byte == b'"';
             !in_quotes && byte == delimiter
@@ -260,4 +249,23 @@ pub fn raw_cells(line: &str, delimiter: u8) -> impl Iterator<Item = &str> + Clon
         rest = end.and_then(|end| text.get(end + 1..));
         Some(end.and_then(|end| text.get(..end)).unwrap_or(text))
     })
+}
+
+pub fn in_quotes(text: &str) -> String {
+    format!("\"{}\"", text.replace('"', "\"\""))
+}
+
+pub fn unquoted(cell: &str) -> String {
+    let inner = cell.trim().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    inner.map_or_else(|| cell.to_owned(), |inner| inner.replace("\"\"", "\""))
+}
+
+/// Text as one cell on one line: a line's end becomes `\n`, and so a backslash is doubled. One is
+/// also put before what a spreadsheet would run as a formula.
+pub fn cell(text: &str) -> String {
+    let text = text.replace('\\', r"\\").replace('\n', r"\n").replace('\r', r"\r");
+    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@']) && !is_number(text.trim());
+    let text = if is_formula { format!("\\{text}") } else { text };
+    let needs_quotes = text.is_empty() || text.contains([',', '"']) || text.trim() != text;
+    if needs_quotes { in_quotes(&text) } else { text }
 }

@@ -70,7 +70,7 @@ pub struct Fields(Map<String, Value>);
 impl Fields {
     pub fn parse(body: &[u8]) -> Result<Self> {
         if body.trim_ascii().is_empty() {
-            return Err(Error::bad_input("the body is empty"));
+            bail!("the body is empty");
         }
         Self::of(parse(&text::decode(body)?)?)
     }
@@ -78,7 +78,7 @@ impl Fields {
     /// A null counts as missing.
     pub fn of(value: Value) -> Result<Self> {
         let Value::Object(mut fields) = value else {
-            return Err(Error::bad_input("a JSON object is expected"));
+            bail!("a JSON object is expected");
         };
         fields.retain(|_, value| !value.is_null());
         Ok(Self(fields))
@@ -108,7 +108,7 @@ impl Fields {
     }
 
     pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
-        self.take(name)?.ok_or_else(|| Error::bad_input(format!("{name} is missing")))
+        self.take(name)?.ok_or_else(|| bad_input!("{name} is missing"))
     }
 
     pub fn flag(&mut self, name: &str) -> Result<bool> {
@@ -122,24 +122,23 @@ impl Fields {
             Some(Value::Bool(is_on)) => Ok(is_on),
             Some(Value::String(text)) if text.eq_ignore_ascii_case("true") => Ok(true),
             Some(Value::String(text)) if text.eq_ignore_ascii_case("false") => Ok(false),
-            Some(_) => Err(Error::bad_input(format!("{name} is true or false"))),
+            Some(_) => Err(bad_input!("{name} is true or false")),
         }
     }
 
     /// Text that is neither missing nor empty.
     pub fn text(&mut self, name: &str) -> Result<String> {
         let text = self.take::<String>(name)?.filter(|text| !text.is_empty());
-        text.ok_or_else(|| Error::bad_input(format!("{name} is missing")))
+        text.ok_or_else(|| bad_input!("{name} is missing"))
     }
 
     pub fn number(&mut self, name: &str, range: RangeInclusive<f64>) -> Result<Option<f64>> {
-        let (least, most) = (range.start(), range.end());
         if self.0.get(name).is_some_and(|value| !value.is_number()) {
-            return Err(Error::bad_input(format!("{name} must be a number")));
+            bail!("{name} must be a number");
         }
         match self.take(name)? {
             Some(number) if !range.contains(&number) => {
-                Err(Error::bad_input(format!("{name} must be from {least} to {most}")))
+                Err(bad_input!("{name} must be from {} to {}", range.start(), range.end()))
             }
             number => Ok(number),
         }
@@ -151,7 +150,7 @@ impl Fields {
         for name in names {
             let number = self.number(name, least as f64..=most as f64)?;
             if number.is_some_and(|number| number.fract() != 0.0) {
-                return Err(Error::bad_input(format!("{name} must be a whole number")));
+                bail!("{name} must be a whole number");
             }
             first = first.or(number.map(|number| number as usize));
         }
@@ -191,9 +190,10 @@ impl Fields {
         static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
         for (name, value) in &self.0 {
             match is_off(name, value) {
-                Some(false) => return Err(Error::bad_input(format!("{name} is not supported"))),
+                Some(false) => bail!("{name} is not supported"),
                 None if !WITHOUT_MEANING.contains(&name.as_str()) => {
-                    let (mut warned, parameter) = (WARNED.lock(), quoted(name));
+                    let parameter = quoted(name);
+                    let mut warned = WARNED.lock();
                     if warned.len() < MAX_WARNINGS && warned.insert(parameter.clone()) {
                         tracing::warn!(
                             parameter,

@@ -32,29 +32,22 @@ pub fn from_base64(text: &[u8]) -> Result<Bytes> {
         GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
     );
     if ["http://", "https://", "s3://"].iter().any(|scheme| text.starts_with(scheme.as_bytes())) {
-        return Err(Error::bad_input(
-            "berth fetches no URLs; send the image itself, or its base64",
-        ));
+        bail!("berth fetches no URLs; send the image itself, or its base64");
     }
-    let start = text
-        .starts_with(b"data:")
-        .then(|| memchr::memchr(b',', text))
-        .flatten()
-        .map_or(0, |comma| comma + 1);
+    let comma = if text.starts_with(b"data:") { memchr::memchr(b',', text) } else { None };
+    let start = comma.map_or(0, |comma| comma + 1);
     let standard = |&letter: &u8| match letter {
         b'-' => Some(b'+'),
         b'_' => Some(b'/'),
         _ => (!letter.is_ascii_whitespace()).then_some(letter),
     };
     let letters: Vec<u8> = text[start..].iter().filter_map(standard).collect();
-    ENGINE
-        .decode(letters)
-        .map(Bytes::from)
-        .map_err(|_| Error::bad_input("an image is expected, and this text is not base64"))
+    let file = ENGINE.decode(letters).map(Bytes::from);
+    file.map_err(|_| bad_input!("an image is expected, and this text is not base64"))
 }
 
 fn damaged(error: ImageError) -> Error {
-    Error::bad_input(format!("the image cannot be decoded: {}", shortened(&error.to_string(), 200)))
+    bad_input!("the image cannot be decoded: {}", shortened(&error.to_string(), 200))
 }
 
 /// Reads only its header.
@@ -63,9 +56,9 @@ fn open(file: &[u8], max_pixels: &Limit<usize>) -> Result<(ImageFormat, impl Ima
         Ok(format) if FORMATS.contains(&format) => format,
         Ok(other) => {
             let name = format!("{other:?}").to_uppercase();
-            return Err(Error::bad_input(format!("this image is {name}; send JPEG, PNG or WebP")));
+            bail!("this image is {name}; send JPEG, PNG or WebP");
         }
-        Err(_) => return Err(Error::bad_input("this is not a JPEG, PNG or WebP image")),
+        Err(_) => bail!("this is not a JPEG, PNG or WebP image"),
     };
     let decoder =
         ImageReader::with_format(Cursor::new(file), format).into_decoder().map_err(damaged)?;
@@ -90,7 +83,7 @@ pub fn decode(file: &[u8], max_pixels: &Limit<usize>) -> Result<DynamicImage> {
     let (width, height) = decoder.dimensions();
     // The decoder would paint the rest grey.
     if width == 0 || height == 0 || (format == ImageFormat::Jpeg && !is_whole_jpeg(file)) {
-        return Err(Error::bad_input("the image is cut short"));
+        bail!("the image is cut short");
     }
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
     let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;

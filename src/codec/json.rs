@@ -10,26 +10,19 @@ use berth_core::{
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use crate::{Decoded, Hints, array, numbers::Numbers};
+use crate::{Decoded, Hints, Options, array, numbers::Numbers};
 
 /// More named tensors than any model takes.
 pub const MAX_INPUTS: usize = 1024;
 const MAX_NAME_LENGTH: usize = 1024;
 
-/// What a JSON object may hold beside its tensors.
-#[derive(Debug, Default)]
-pub struct Options {
-    pub model: Option<String>,
-    pub adapter: Option<String>,
-}
-
 pub fn decode_document(text: &str, hints: Hints<'_>) -> Result<Decoded> {
     let start = text.trim_ascii_start();
     if start.starts_with('{') {
         let mut documents = serde_json::Deserializer::from_str(text).into_iter::<Object<'_>>();
-        let object = documents.next().ok_or_else(|| Error::bad_input("the body is empty"))?;
-        let (object, rest) =
-            (object.map_err(|error| invalid(error, text))?, &text[documents.byte_offset()..]);
+        let object = documents.next().ok_or_else(|| bad_input!("the body is empty"))?;
+        let object = object.map_err(|error| invalid(error, text))?;
+        let rest = &text[documents.byte_offset()..];
         if !rest.trim_ascii().is_empty() {
             return decode_several(text, rest, hints);
         }
@@ -57,10 +50,10 @@ fn decode_several(text: &str, rest: &str, hints: Hints<'_>) -> Result<Decoded> {
     }
     let rest = rest.trim_ascii_start();
     let line = text::line_at(text.as_bytes(), text.len() - rest.len());
-    Err(Error::bad_input(format!(
+    Err(bad_input!(
         "line {line}: {} follows the JSON value; send one value, or one record a line",
         quoted(rest.trim_ascii())
-    )))
+    ))
 }
 
 pub fn decode_lines(text: &str, hints: Hints<'_>) -> Result<Decoded> {
@@ -77,9 +70,10 @@ pub fn decode_records<'a>(
     let mut options = Options::default();
     for record in records {
         let (number, line) = record?;
-        let row = match line.trim_ascii_start().starts_with('{') {
-            true => parse::<Object<'_>>(line).and_then(|object| object.into_tensors(&mut options)),
-            false => Ok(vec![(String::new(), line)]),
+        let row = if line.trim_ascii_start().starts_with('{') {
+            parse::<Object<'_>>(line).and_then(|object| object.into_tensors(&mut options))
+        } else {
+            Ok(vec![(String::new(), line)])
         };
         let pushed = row.and_then(|row| rows.push(row, hints));
         pushed.map_err(|error| number.map(Place::Line).into_iter().fold(error, Error::at))?;
@@ -119,9 +113,7 @@ fn read_instances(text: &str, hints: Hints<'_>) -> Result<Vec<Input>> {
             let object = parse::<Object<'_>>(instance.get())?;
             if ["datatype", "shape"].iter().all(|key| object.0.iter().any(|(name, _)| name == key))
             {
-                return Err(Error::bad_input(
-                    "this is a KServe v2 body; send it to /v2/models/NAME/infer",
-                ));
+                bail!("this is a KServe v2 body; send it to /v2/models/NAME/infer");
             }
             rows.push(object.flatten()?, hints)
         };
@@ -137,24 +129,30 @@ fn in_input(error: Error, name: &str) -> Error {
 /// Gathers records into one tensor for each name.
 #[derive(Default)]
 struct Rows {
-    columns: Vec<(String, Numbers, Vec<usize>)>,
+    columns: Vec<Column>,
     count: usize,
+}
+
+struct Column {
+    name: String,
+    numbers: Numbers,
+    row_shape: Vec<usize>,
 }
 
 impl Rows {
     fn push(&mut self, row: Texts<'_>, hints: Hints<'_>) -> Result<()> {
-        let other_names = || Error::bad_input("this record names other inputs than the first does");
+        let other_names = || bad_input!("this record names other inputs than the first does");
         if self.count == 0 {
             for (position, (name, _)) in row.iter().enumerate() {
                 let numbers = Numbers::new((hints.datatype_of)(name, position));
-                self.columns.push((name.clone(), numbers, Vec::new()));
+                self.columns.push(Column { name: name.clone(), numbers, row_shape: Vec::new() });
             }
         } else if row.len() != self.columns.len() {
             return Err(other_names());
         }
         for (name, text) in row {
-            let column = self.columns.iter_mut().find(|(known, ..)| *known == name);
-            let (_, numbers, row_shape) = column.ok_or_else(other_names)?;
+            let column = self.columns.iter_mut().find(|column| column.name == name);
+            let Column { numbers, row_shape, .. } = column.ok_or_else(other_names)?;
             let shape = array::read_all(text, numbers).map_err(|error| in_input(error, &name))?;
             if self.count == 0 {
                 *row_shape = shape;
@@ -169,7 +167,7 @@ impl Rows {
     }
 
     fn finish(self) -> Result<Vec<Input>> {
-        let finish = |(name, numbers, row_shape): (String, Numbers, Vec<usize>)| {
+        let finish = |Column { name, numbers, row_shape }| {
             Ok(Input { name, values: numbers.finish([vec![self.count], row_shape].concat())? })
         };
         self.columns.into_iter().map(finish).collect()
@@ -197,23 +195,20 @@ impl<'a> Object<'a> {
                 }
                 ("parameters", b'{') => {
                     if let Some((name, _)) = parse::<Object<'_>>(value)?.0.first() {
-                        let name = quoted(name);
-                        return Err(Error::bad_input(format!(
-                            "this model takes no parameters, but got {name}"
-                        )));
+                        bail!("this model takes no parameters, but got {}", quoted(name));
                     }
                 }
                 _ => tensors.push((key, value)),
             }
         }
-        match &tensors[..] {
-            [(key, value)] if key == "inputs" || key == "instances" => match value.starts_with('{')
-            {
-                true => parse::<Object<'_>>(value)?.flatten(),
-                false => Ok(vec![(String::new(), value)]),
-            },
-            _ => Object(tensors).flatten(),
+        let content = match &tensors[..] {
+            [(key, value)] if key == "inputs" || key == "instances" => *value,
+            _ => return Object(tensors).flatten(),
+        };
+        if content.starts_with('{') {
+            return parse::<Object<'_>>(content)?.flatten();
         }
+        Ok(vec![(String::new(), content)])
     }
 
     /// Names the tensors of an inner object `outer.inner`.
@@ -227,16 +222,14 @@ impl<'a> Object<'a> {
                 tensors.push((name, value));
             }
             if tensors.len() > MAX_INPUTS {
-                return Err(Error::bad_input(format!("a request has at most {MAX_INPUTS} inputs")));
+                bail!("a request has at most {MAX_INPUTS} inputs");
             }
         }
         let mut seen = HashSet::new();
-        match tensors.iter().find(|(name, _)| !seen.insert(name)) {
-            Some((name, _)) => {
-                Err(Error::bad_input(format!("input {} is given twice", quoted(name))))
-            }
-            None => Ok(tensors),
+        if let Some((name, _)) = tensors.iter().find(|(name, _)| !seen.insert(name)) {
+            bail!("input {} is given twice", quoted(name));
         }
+        Ok(tensors)
     }
 }
 
@@ -284,5 +277,5 @@ fn invalid(error: serde_json::Error, text: &str) -> Error {
     let is_non_finite = rest.starts_with("NaN") || rest.starts_with("Infinity");
     let hint =
         if is_non_finite { "; JSON has no NaN or Infinity, so send binary or npy" } else { "" };
-    Error::bad_input(format!("invalid JSON: {cause}{hint}"))
+    bad_input!("invalid JSON: {cause}{hint}")
 }

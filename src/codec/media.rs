@@ -35,10 +35,8 @@ pub fn content_type(header: Option<&str>) -> Result<ContentType> {
     if format.is_none() && !UNSPECIFIC.contains(&media.essence_str()) {
         return Err(unsupported());
     }
-    Ok(ContentType {
-        format,
-        has_header: media.get_param("header").is_some_and(|value| value == "present"),
-    })
+    let has_header = media.get_param("header").is_some_and(|value| value == "present");
+    Ok(ContentType { format, has_header })
 }
 
 pub fn unsupported(problem: &str) -> Error {
@@ -109,11 +107,8 @@ impl Accept {
                 Some(family) if usual.starts_with(family) => 1,
                 _ => return None,
             };
-            Some(Rating {
-                quality: *quality,
-                rank: (vagueness, position),
-                name: exact.unwrap_or(&usual),
-            })
+            let name = exact.copied().unwrap_or(usual);
+            Some(Rating { quality: *quality, rank: (vagueness, position), name })
         });
         matches.min_by_key(|rating| rating.rank).filter(|rating| rating.quality > 0.0)
     }

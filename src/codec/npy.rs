@@ -14,9 +14,8 @@ const MAX_HEADER_LENGTH: usize = 10_000;
 pub fn decode(body: &Bytes) -> Result<HostTensor> {
     check_header_is_plain(body)?;
     let mut data = &body[..];
-    let header = NpyHeader::from_reader(&mut data).map_err(|error| {
-        Error::bad_input(format!("invalid npy header: {}", quoted(&error.to_string())))
-    })?;
+    let header = NpyHeader::from_reader(&mut data)
+        .map_err(|error| bad_input!("invalid npy header: {}", quoted(&error.to_string())))?;
     let (datatype, endianness) = datatype_of(&header.dtype())?;
     let shape = header.shape().iter().map(|&size| size as usize).collect();
     let tensor = HostTensor::new(datatype, shape, body.slice_ref(data))
@@ -27,7 +26,7 @@ pub fn decode(body: &Bytes) -> Result<HostTensor> {
     }
     let strides = Vec::from_iter(header.strides().iter().map(|&stride| stride as usize));
     HostTensor::strided(datatype, tensor.shape().to_vec(), &strides, &data)
-        .ok_or_else(|| Error::bad_input("npy: its order does not fit its data"))
+        .ok_or_else(|| bad_input!("npy: its order does not fit its data"))
 }
 
 /// npyz allocates the length that a header claims, and parses nested brackets recursively.
@@ -37,15 +36,12 @@ fn check_header_is_plain(body: &[u8]) -> Result<()> {
         Some([_, _, a, b, c, d, rest @ ..]) => {
             rest.get(..u32::from_le_bytes([*a, *b, *c, *d]) as usize)
         }
-        _ => return Err(Error::bad_input("the body is not an npy file")),
+        _ => bail!("the body is not an npy file"),
     };
     let header = header.filter(|header| header.len() <= MAX_HEADER_LENGTH);
-    let header =
-        header.ok_or_else(|| Error::bad_input("the npy header is cut short or too long"))?;
+    let header = header.ok_or_else(|| bad_input!("the npy header is cut short or too long"))?;
     if header.iter().filter(|byte| b"([{".contains(byte)).count() > 2 {
-        return Err(Error::bad_input(
-            "a structured npy array is not a tensor; send a plain array of numbers",
-        ));
+        bail!("a structured npy array is not a tensor; send a plain array of numbers");
     }
     Ok(())
 }
@@ -53,9 +49,7 @@ fn check_header_is_plain(body: &[u8]) -> Result<()> {
 fn datatype_of(dtype: &DType) -> Result<(Datatype, Endianness)> {
     let unsupported = || {
         let dtype = quoted(&dtype.descr());
-        Error::bad_input(format!(
-            "npy dtype {dtype} is not a tensor's; send booleans, integers or floats"
-        ))
+        bad_input!("npy dtype {dtype} is not a tensor's; send booleans, integers or floats")
     };
     let DType::Plain(plain) = dtype else { return Err(unsupported()) };
     let datatype = match (plain.type_char(), plain.size_field()) {

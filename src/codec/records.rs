@@ -5,6 +5,7 @@ use std::{borrow::Cow, ops::Range, sync::OnceLock};
 use berth_core::{
     error::{Error, Kind, Place, Result},
     format::Format,
+    infer::Form,
     task::Item,
     text,
 };
@@ -12,12 +13,14 @@ use bytes::Bytes;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+pub use crate::csv::cell;
 use crate::{
-    Decoded, Hints,
+    CsvHeader, Decoded, Hints,
     columns::{Columns, Expected},
-    csv,
-    json::parse,
-    numbers::{Numbers, is_number},
+    csv::{self, in_quotes, unquoted},
+    decoded::DatatypeOf,
+    json::{decode_records, parse},
+    numbers::Numbers,
     tasks::{images, item_of},
 };
 
@@ -49,7 +52,7 @@ impl Input {
         }
     }
 
-    pub(crate) fn as_written(&self) -> &str {
+    fn as_written(&self) -> &str {
         if let Self::Json(text) | Self::Numbers(text, _) = self { text } else { "" }
     }
 
@@ -69,11 +72,18 @@ impl Input {
         match self {
             Self::Image(file) => Ok(Item::Image(file)),
             Self::Texts(texts) if !takes_images => {
-                item_of(texts).ok_or_else(|| Error::bad_input("a line holds one text, or two"))
+                item_of(texts).ok_or_else(|| bad_input!("a line holds one text, or two"))
             }
             cell => images::from_bytes(cell.text(b',').replace('"', "").into()),
         }
     }
+}
+
+pub struct Record {
+    pub line: usize,
+    /// As they were written.
+    ids: Vec<String>,
+    pub content: Content,
 }
 
 impl Record {
@@ -91,7 +101,30 @@ impl Record {
     }
 }
 
-pub(crate) fn decode_csv(rows: &[Input], columns: &Columns, hints: Hints<'_>) -> Result<Decoded> {
+pub struct Records {
+    pub all: Vec<Record>,
+    pub format: Format,
+    /// `None` unless it is CSV.
+    pub columns: Option<Columns>,
+}
+
+/// Reads a batch job's rows, each of which must get the answer that it would get alone. They are
+/// CSV if they have `columns`. An error names no line, since a failed run is halved to find it.
+pub fn decode_rows(
+    rows: &[Input],
+    columns: Option<&Columns>,
+    datatype_of: DatatypeOf<'_>,
+) -> Result<Decoded> {
+    let hints = Hints { datatype_of, csv_header: CsvHeader::default() };
+    let mut decoded = match columns {
+        Some(columns) => decode_csv(rows, columns, hints)?,
+        None => decode_records(rows.iter().map(|row| Ok((None, row.as_written()))), hints)?,
+    };
+    decoded.request.form = Form::SeparateRecords;
+    Ok(decoded)
+}
+
+fn decode_csv(rows: &[Input], columns: &Columns, hints: Hints<'_>) -> Result<Decoded> {
     let numbers = Numbers::new((hints.datatype_of)("", 0));
     let mut table = csv::Table::new(numbers, columns.delimiter, Some(columns.inputs.len()));
     for row in rows {
@@ -104,26 +137,12 @@ pub(crate) fn decode_csv(rows: &[Input], columns: &Columns, hints: Hints<'_>) ->
         pushed.map_err(|error| match error.kind {
             // The file's header is known, so this is not it.
             Kind::StrayHeader if columns.names.is_some() => {
-                Error::bad_input("its input cells are not numbers")
+                bad_input!("its input cells are not numbers")
             }
             _ => error,
         })?;
     }
     table.ambiguity().map_or_else(|| table.finish(), Err)
-}
-
-pub struct Record {
-    pub line: usize,
-    /// As they were written.
-    ids: Vec<String>,
-    pub content: Content,
-}
-
-pub struct Records {
-    pub all: Vec<Record>,
-    pub format: Format,
-    /// `None` unless it is CSV.
-    pub columns: Option<Columns>,
 }
 
 /// The text, after `offset` lines of its file. With `marks`, a line that is not UTF-8 spoils only
@@ -134,10 +153,8 @@ pub fn decode_text(bytes: &[u8], offset: usize, marks: bool) -> Result<(Cow<'_, 
             let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
             let ending = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
             let lines = (1..).zip(bytes.split(|&byte| byte == ending));
-            let spoiled = lines
-                .filter(|(_, line)| std::str::from_utf8(line).is_err())
-                .map(|(number, _)| number);
-            Ok((String::from_utf8_lossy(bytes), spoiled.collect()))
+            let spoiled = lines.filter(|(_, line)| str::from_utf8(line).is_err());
+            Ok((String::from_utf8_lossy(bytes), spoiled.map(|(number, _)| number).collect()))
         }
         text => Ok((text?, Vec::new())),
     }
@@ -145,10 +162,9 @@ pub fn decode_text(bytes: &[u8], offset: usize, marks: bool) -> Result<(Cow<'_, 
 
 /// Blank lines at the end are nothing, and any other is a bad record.
 fn lines(text: &str) -> impl Iterator<Item = (usize, Result<&str>)> + Clone {
-    let blank = || Error::bad_input("it is blank, and a record is expected");
-    (1..).zip(
-        text::records(text).map(move |record| record.map(|(_, line)| line).map_err(|_| blank())),
-    )
+    let blank = || bad_input!("it is blank, and a record is expected");
+    let lines = text::records(text).map(move |record| record.map_err(|_| blank()));
+    (1..).zip(lines.map(|record| record.map(|(_, line)| line)))
 }
 
 fn is_whole(text: &str) -> bool {
@@ -177,11 +193,8 @@ impl Records {
     }
 
     pub fn from_image(file: Bytes) -> Self {
-        Self {
-            all: vec![Record::new(1, Ok(Input::Image(file)))],
-            format: Format::JsonLines,
-            columns: None,
-        }
+        let all = vec![Record::new(1, Ok(Input::Image(file)))];
+        Self { all, format: Format::JsonLines, columns: None }
     }
 
     /// Each line is one text, whatever it holds.
@@ -220,19 +233,16 @@ impl Records {
             let content = match text {
                 Err(blank) => Content::Bad(blank),
                 Ok(text) if columns.is_header(text) => Content::Header,
-                Ok(text) if text.matches('"').count() % 2 == 1 => Content::Bad(Error::bad_input(
-                    "a quote is not closed, and a record is one line",
-                )),
+                Ok(text) if text.matches('"').count() % 2 == 1 => {
+                    Content::Bad(bad_input!("a quote is not closed, and a record is one line"))
+                }
                 Ok(_) if cells.len() != width => {
-                    let advice = if is_text && cells.len() > width {
-                        "; quote text that has commas, or set --input-columns"
-                    } else {
-                        ""
-                    };
-                    Content::Bad(Error::bad_input(format!(
+                    let advice = "; quote text that has commas, or set --input-columns";
+                    let advice = if is_text && cells.len() > width { advice } else { "" };
+                    Content::Bad(bad_input!(
                         "it has {} cells, and needs {width}{advice}",
                         cells.len()
-                    )))
+                    ))
                 }
                 Ok(_) if is_text => {
                     Content::Input(Input::Texts(picked.map(str::trim).map(unquoted).collect()))
@@ -247,11 +257,8 @@ impl Records {
                 ids.iter().map(|&column| cells.get(column).copied().unwrap_or_default().to_owned());
             Record { line, ids: ids.collect(), content }
         };
-        Ok(Self {
-            all: lines(text).map(record).collect(),
-            format: Format::Csv,
-            columns: Some(columns.clone()),
-        })
+        let all = lines(text).map(record).collect();
+        Ok(Self { all, format: Format::Csv, columns: Some(columns.clone()) })
     }
 
     /// For a model that takes tensors too.
@@ -269,10 +276,9 @@ impl Records {
 
     /// `lines` are in order.
     pub fn spoil(&mut self, lines: &[usize]) {
-        for record in self.all.iter_mut().filter(|record| lines.binary_search(&record.line).is_ok())
-        {
-            record.content =
-                Content::Bad(Error::bad_input("it is not UTF-8 text; save it as UTF-8"));
+        let is_spoiled = |record: &&mut Record| lines.binary_search(&record.line).is_ok();
+        for record in self.all.iter_mut().filter(is_spoiled) {
+            record.content = Content::Bad(bad_input!("it is not UTF-8 text; save it as UTF-8"));
         }
     }
 
@@ -304,9 +310,8 @@ impl Records {
     fn write_csv(&self, record: &Record, columns: &[String], marks: bool, body: &mut Vec<u8>) {
         for id in &record.ids {
             let is_one_cell = !id.contains([',', '"']) || in_quotes(&unquoted(id)) == *id;
-            body.extend(
-                if is_one_cell { id.clone() } else { in_quotes(&unquoted(id)) }.into_bytes(),
-            );
+            let id = if is_one_cell { id } else { &in_quotes(&unquoted(id)) };
+            body.extend_from_slice(id.as_bytes());
             body.push(b',');
         }
         let error = match &record.content {
@@ -319,14 +324,8 @@ impl Records {
                 cell(&format!("line {}: {cause}", record.line))
             }
             Content::Header | Content::Input(_) => {
-                body.extend(
-                    columns
-                        .iter()
-                        .map(|name| cell(name))
-                        .collect::<Vec<_>>()
-                        .join(",")
-                        .into_bytes(),
-                );
+                let names = Vec::from_iter(columns.iter().map(|name| cell(name)));
+                body.extend(names.join(",").into_bytes());
                 "error".to_owned()
             }
         };
@@ -349,7 +348,8 @@ impl Records {
                 );
             }
             Content::Bad(cause) => {
-                (object["error"], object["line"]) = (cause.to_string().into(), record.line.into())
+                object["error"] = cause.to_string().into();
+                object["line"] = record.line.into();
             }
             Content::Header | Content::Input(_) => object = json!({"header": columns}),
         }
@@ -360,25 +360,4 @@ impl Records {
 /// The names in a reply's header line.
 pub fn names_in(line: &[u8]) -> Vec<String> {
     csv::raw_cells(String::from_utf8_lossy(line).trim_end(), b',').map(unquoted).collect()
-}
-
-pub fn in_quotes(text: &str) -> String {
-    format!("\"{}\"", text.replace('"', "\"\""))
-}
-
-pub(crate) fn unquoted(cell: &str) -> String {
-    let inner = cell.trim().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-    inner.map_or_else(|| cell.to_owned(), |inner| inner.replace("\"\"", "\""))
-}
-
-/// Text as one cell on one line: a line's end becomes `\n`, and so a backslash is doubled. One is
-/// also put before what a spreadsheet would run as a formula.
-pub fn cell(text: &str) -> String {
-    let text = text.replace('\\', r"\\").replace('\n', r"\n").replace('\r', r"\r");
-    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@']) && !is_number(text.trim());
-    let text = if is_formula { format!("\\{text}") } else { text };
-    match text.is_empty() || text.contains([',', '"']) || text.trim() != text {
-        true => in_quotes(&text),
-        false => text,
-    }
 }

@@ -1,10 +1,12 @@
 use std::sync::Arc;
 
 use berth_core::{
-    error::Kind,
-    infer::Layout,
-    tensor::{Element, HostTensor},
+    error::{Error, Kind, Result},
+    format::Format,
+    infer::{Layout, Response, Values},
+    tensor::{Datatype, Element, HostTensor},
 };
+use bytes::Bytes;
 use proptest::prelude::*;
 
 use super::*;

@@ -5,11 +5,11 @@ use berth_core::{
     tensor::{Datatype, Element, HostTensor, TensorSpec},
 };
 
-use crate::Encoded;
+use crate::{Encoded, csv::in_quotes};
 
 pub fn json(response: &Response) -> Encoded {
     let mut writer = Writer::for_response(response);
-    writer.value(&response.layout, &mut |writer, index| writer.nested(&response.tensors[index], 0));
+    writer.whole(response);
     writer.finish()
 }
 
@@ -34,9 +34,7 @@ pub fn predictions(response: &Response) -> Encoded {
     writer.text(r#"{"predictions":"#);
     match response.rows() {
         Some(rows) => writer.array(0..rows, |writer, row| writer.row(response, row)),
-        None => writer.value(&response.layout, &mut |writer, index| {
-            writer.nested(&response.tensors[index], 0)
-        }),
+        None => writer.whole(response),
     }
     writer.text("}");
     writer.finish()
@@ -57,10 +55,9 @@ pub fn csv(response: &Response, with_header: bool) -> Encoded {
     let mut writer = Writer::for_response(response);
     let width = |tensor: &HostTensor| tensor.row_shape().iter().product::<usize>();
     if with_header {
-        let columns = column_names_of(&response.specs());
-        writer.separated(columns, |writer, column| match column.contains([',', '"', '\r', '\n']) {
-            true => writer.text(&format!("\"{}\"", column.replace('"', "\"\""))),
-            false => writer.text(&column),
+        writer.separated(column_names_of(&response.specs()), |writer, column| {
+            let needs_quotes = column.contains([',', '"', '\r', '\n']);
+            writer.text(&if needs_quotes { in_quotes(&column) } else { column });
         });
         writer.text("\n");
     }
@@ -99,10 +96,6 @@ impl Writer {
         self.body.extend_from_slice(text.as_bytes());
     }
 
-    pub fn string(&mut self, string: &str) {
-        self.json(string);
-    }
-
     pub fn json(&mut self, value: impl serde::Serialize) {
         // Writing to a vector cannot fail.
         _ = serde_json::to_writer(&mut self.body, &value);
@@ -134,7 +127,7 @@ impl Writer {
     pub fn object<T>(&mut self, entries: &[(String, T)], mut write: impl FnMut(&mut Self, &T)) {
         self.text("{");
         self.separated(entries, |writer, (key, item)| {
-            writer.string(key);
+            writer.json(key);
             writer.text(":");
             write(writer, item);
         });
@@ -186,7 +179,13 @@ impl Writer {
         write(self, &tensor.shape()[skipped_axes..], &mut tensor.elements());
     }
 
-    pub fn row(&mut self, response: &Response, row: usize) {
+    fn whole(&mut self, response: &Response) {
+        self.value(&response.layout, &mut |writer, index| {
+            writer.nested(&response.tensors[index], 0)
+        });
+    }
+
+    fn row(&mut self, response: &Response, row: usize) {
         self.value(&response.layout, &mut |writer, index| {
             writer.nested(&response.tensors[index].slice_rows(row..row + 1), 1);
         });

@@ -59,20 +59,13 @@ impl Management {
     async fn begin(request: &mut Incoming) -> Result<Self> {
         let (model, adapters) = adapters_of(request)?;
         access::may_manage_adapters(&request.app().settings, &model)?;
-        Ok(Self {
-            context: request.context.clone(),
-            model,
-            adapters,
-            fields: request.fields().await?,
-        })
+        let fields = request.fields().await?;
+        Ok(Self { context: request.context.clone(), model, adapters, fields })
     }
 
     fn source(&mut self, name: &str) -> Result<String> {
-        access::confine_adapter_source(
-            &self.fields.text(name)?,
-            &self.context.app.settings,
-            &self.model,
-        )
+        let source = self.fields.text(name)?;
+        access::confine_adapter_source(&source, &self.context.app.settings, &self.model)
     }
 
     async fn register(

@@ -42,27 +42,18 @@ const PROTOCOL: Protocol = Protocol {
 pub fn routes(routes: &mut Routes) {
     routes.claim(PROTOCOL);
     let of_model = |end| {
-        [
-            format!("/v2/models/{{name}}{end}"),
-            format!("/v2/models/{{name}}/versions/{{version}}{end}"),
-        ]
+        ["", "/versions/{version}"].map(|version| format!("/v2/models/{{name}}{version}{end}"))
     };
     let inference = about("Run a model", "Inference").taking("Inference");
-    routes.at(of_model("/infer")).on(
-        Method::POST,
-        infer,
-        inference.with(&["JsonLength", "Adapter"]),
-    );
+    let inference = inference.with(&["JsonLength", "Adapter"]);
+    routes.at(of_model("/infer")).on(Method::POST, infer, inference);
     for (end, is_streamed, about) in [
         ("/generate", false, about("Generate text", "Generated")),
         ("/generate_stream", true, about("Generate text, as it comes", "Events")),
     ] {
         let about = about.taking("Generate").with(&["Adapter"]);
-        routes.at(of_model(end)).on(
-            Method::POST,
-            move |request| generate(request, is_streamed),
-            about,
-        );
+        let handler = move |request| generate(request, is_streamed);
+        routes.at(of_model(end)).on(Method::POST, handler, about);
     }
     let readiness = about("A model's readiness", "Health");
     routes.at(of_model("/ready")).on(Method::GET, model_ready, readiness);

@@ -30,29 +30,17 @@ pub fn routes(routes: &mut Routes) {
     routes.claim(PROTOCOL);
     let both = |end| [format!("/v1/{end}"), format!("/openai/v1/{end}")];
     let chat = |request| generate(request, openai::generation::chat);
-    routes.at(both("chat/completions")).on(
-        Method::POST,
-        chat,
-        about("Continue a chat", "Choices").taking("Chat"),
-    );
+    let chatting = about("Continue a chat", "Choices").taking("Chat");
+    routes.at(both("chat/completions")).on(Method::POST, chat, chatting);
     let complete = |request| generate(request, openai::generation::completion);
-    routes.at(both("completions")).on(
-        Method::POST,
-        complete,
-        about("Continue a prompt", "Choices").taking("Completion"),
-    );
+    let completing = about("Continue a prompt", "Choices").taking("Completion");
+    routes.at(both("completions")).on(Method::POST, complete, completing);
     let embed = |request| perform(request, openai::tasks::embeddings);
-    routes.at(both("embeddings")).on(
-        Method::POST,
-        embed,
-        about("Embed texts", "Embeddings").taking("Embeddings"),
-    );
+    let embedding = about("Embed texts", "Embeddings").taking("Embeddings");
+    routes.at(both("embeddings")).on(Method::POST, embed, embedding);
     let rerank = |request| perform(request, openai::tasks::rerank);
-    routes.at(both("rerank")).on(
-        Method::POST,
-        rerank,
-        about("Rank documents for a query", "Ranked").taking("Rerank"),
-    );
+    let ranking = about("Rank documents for a query", "Ranked").taking("Rerank");
+    routes.at(both("rerank")).on(Method::POST, rerank, ranking);
     let listing = about("Models and adapters, for OpenAI and KServe", "ModelNames");
     routes.at(both("models")).on(Method::GET, models, listing);
 }
@@ -70,8 +58,8 @@ async fn generate(
     let (mut prompts, reply) =
         request.decode(Reading::Values, move |body| decode(Fields::parse(&body)?)).await?;
     let model = prompts.model.take();
-    answer(request, model, generation_exchange((prompts, reply), StreamFormat::Events, error_body))
-        .await
+    let exchange = generation_exchange((prompts, reply), StreamFormat::Events, error_body);
+    answer(request, model, exchange).await
 }
 
 async fn perform(
@@ -108,9 +96,8 @@ async fn models(request: Incoming) -> Result<Outgoing> {
     let mut data = Vec::new();
     for model in app.registry.latest() {
         data.push(entry(&model.name, model.alias.as_deref(), None));
-        for (name, known) in
-            model.adapters.iter().flat_map(|adapters| adapters.list("", MAX_LISTED))
-        {
+        let adapters = model.adapters.iter().flat_map(|adapters| adapters.list("", MAX_LISTED));
+        for (name, known) in adapters {
             data.push(entry(&name, Some(&known.source), Some(&model.name)));
         }
     }

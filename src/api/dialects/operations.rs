@@ -25,11 +25,8 @@ pub fn routes(routes: &mut Routes) {
     routes.at(["/metrics"]).on(Method::GET, metrics, about("Prometheus metrics", "Text"));
     routes.at(["/openapi.json"]).on(Method::GET, document, about("This document", "Document"));
     routes.at(["/docs"]).on(Method::GET, docs, about("This document as a page", "Text"));
-    routes.at(["/docs/{file}"]).on(
-        Method::GET,
-        docs_file,
-        about("The page's script and style", "Text"),
-    );
+    let files = about("The page's script and style", "Text");
+    routes.at(["/docs/{file}"]).on(Method::GET, docs_file, files);
 }
 
 async fn metrics(request: Incoming) -> Result<Outgoing> {

@@ -25,7 +25,7 @@ use super::{message, status::status_of};
 use crate::{access, connections::Connection};
 
 const INFERENCE: &str = "/inference.GRPCInferenceService/";
-/// Calls without tensors are small, and take no room, so that health answers when there is none.
+/// Calls without tensors are small and not charged, so that health answers when memory is full.
 const MAX_OTHER_CALL: usize = 64 << 10;
 
 #[derive(Clone)]
@@ -90,32 +90,27 @@ struct Unanswered(Option<Arc<RequestContext>>);
 impl Drop for Unanswered {
     fn drop(&mut self) {
         if let Some(context) = &self.0 {
-            context.record(Some(&Error::new(
-                Kind::Deadline,
-                "the caller's deadline passed, or it left",
-            )));
+            let error = Error::new(Kind::Deadline, "the caller's deadline passed, or it left");
+            context.record(Some(&error));
         }
     }
 }
 
 fn is_health(path: &str) -> bool {
-    let own = path.strip_prefix(INFERENCE);
+    let method = path.strip_prefix(INFERENCE);
     path.starts_with("/grpc.health.v1.Health/")
-        || matches!(own, Some("ServerLive" | "ServerReady" | "ModelReady"))
+        || matches!(method, Some("ServerLive" | "ServerReady" | "ModelReady"))
 }
 
 /// The error that a response carries. Those of tonic's own making get berth's words.
 fn failure_in(response: Response<Body>, path: &str, app: &App) -> (Response<Body>, Option<Error>) {
-    let status = response
-        .extensions()
-        .get::<Status>()
-        .cloned()
-        .or_else(|| Status::from_header_map(response.headers()));
+    let status = response.extensions().get::<Status>().cloned();
+    let status = status.or_else(|| Status::from_header_map(response.headers()));
     let Some(status) = status.filter(|status| status.code() != Code::Ok) else {
         return (response, None);
     };
-    let own = std::error::Error::source(&status).and_then(|source| source.downcast_ref::<Error>());
-    let error = match (own, status.code()) {
+    let ours = std::error::Error::source(&status).and_then(|source| source.downcast_ref::<Error>());
+    let error = match (ours, status.code()) {
         (Some(error), _) => return (response, Some(error.clone())),
         (None, Code::OutOfRange | Code::ResourceExhausted) => {
             too_large("the message", &app.settings.max_request_size)
@@ -124,10 +119,8 @@ fn failure_in(response: Response<Body>, path: &str, app: &App) -> (Response<Body
             Error::bad_input(format!("the message cannot be read: {}", status.message()))
         }
         (None, _) => {
-            return (
-                response,
-                Some(Error::new(Kind::NotFound, format!("{} is not supported", quoted(path)))),
-            );
+            let message = format!("{} is not supported", quoted(path));
+            return (response, Some(Error::new(Kind::NotFound, message)));
         }
     };
     (status_of(error.clone()).into_http(), Some(error))

@@ -2,6 +2,7 @@
 
 mod gate;
 mod message;
+mod proto;
 mod service;
 mod socket;
 mod status;
@@ -21,13 +22,6 @@ use tonic::{
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::connections::Connections;
-
-#[allow(clippy::enum_variant_names)]
-mod proto {
-    tonic::include_proto!("inference");
-
-    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("inference");
-}
 
 /// The services whose health can be asked for. The empty name is the whole server's.
 const SERVICES: [&str; 2] = ["", SERVICE_NAME];
@@ -68,11 +62,10 @@ impl Server {
             Some((open.next().await?, open))
         });
         let (health, health_service) = tonic_health::server::health_reporter();
-        let gate = gate::Gate {
-            routes: routes(&app)?.add_service(health_service).prepare(),
-            app: app.clone(),
-        };
-        let (reporter, stall_timeout) = (health.clone(), app.settings.stall_timeout);
+        let routes = routes(&app)?.add_service(health_service).prepare();
+        let gate = gate::Gate { routes, app: app.clone() };
+        let reporter = health.clone();
+        let stall_timeout = app.settings.stall_timeout;
         runtime.spawn(async move {
             report(&reporter, ServingStatus::Serving).await;
             app.health.stopping().await;

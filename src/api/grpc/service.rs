@@ -29,7 +29,7 @@ fn given(text: &str) -> Option<&str> {
 }
 
 /// Triton has the model's name in the second field, and KServe in the first.
-fn name_in([first, second]: [String; 2]) -> String {
+fn name_in(first: String, second: String) -> String {
     if second.is_empty() { first } else { second }
 }
 
@@ -54,13 +54,11 @@ impl GrpcInferenceService for Service {
         &self,
         _: Request<ServerMetadataRequest>,
     ) -> Reply<ServerMetadataResponse> {
-        let extensions = v2::EXTENSIONS.map(String::from).into();
-        Ok(ServerMetadataResponse {
+        Ok(Response::new(ServerMetadataResponse {
             name: v2::SERVER_NAME.into(),
             version: v2::VERSION.into(),
-            extensions,
-        }
-        .into())
+            extensions: v2::EXTENSIONS.map(String::from).into(),
+        }))
     }
 
     async fn model_metadata(
@@ -70,22 +68,21 @@ impl GrpcInferenceService for Service {
         let (context, ModelMetadataRequest { name, version }) = open(request)?;
         let v2::Metadata { name, versions, platform, inputs, outputs } =
             v2::metadata(&context, &name, given(&version)).await.map_err(status_of)?;
-        let port = |v2::Port { name, datatype, shape }| TensorMetadata {
+        let tensor = |v2::TensorMetadata { name, datatype, shape }| TensorMetadata {
             name,
             datatype: datatype.into(),
             shape,
         };
-        let [inputs, outputs] =
-            [inputs, outputs].map(|ports| ports.into_iter().map(port).collect());
-        Ok(ModelMetadataResponse { name, versions, platform: platform.into(), inputs, outputs }
-            .into())
+        let inputs = inputs.into_iter().map(tensor).collect();
+        let outputs = outputs.into_iter().map(tensor).collect();
+        let platform = platform.into();
+        Ok(ModelMetadataResponse { name, versions, platform, inputs, outputs }.into())
     }
 
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
         let header = request.metadata().get(access::ADAPTER);
-        let adapter = header
-            .and_then(|value| access::header_text(value.as_encoded_bytes()))
-            .map(String::from);
+        let adapter = header.and_then(|value| access::header_text(value.as_encoded_bytes()));
+        let adapter = adapter.map(String::from);
         let (context, message) = open(request)?;
         if let Some(id) = given(&message.id) {
             context.note_body_id(id.to_owned());
@@ -97,9 +94,8 @@ impl GrpcInferenceService for Service {
                 target.name_adapter(name)?;
             }
             let target = Arc::new(target);
-            target
-                .within_deadline(target.answer(message.encoded_len(), || Ok(v2::Infer(message))))
-                .await
+            let size = message.encoded_len();
+            target.within_deadline(target.answer(size, || Ok(v2::Infer(message)))).await
         };
         answer.await.map(Response::new).map_err(status_of)
     }
@@ -124,7 +120,7 @@ impl GrpcInferenceService for Service {
     ) -> Reply<RepositoryModelLoadResponse> {
         let (context, RepositoryModelLoadRequest { repository_name, model_name, parameters }) =
             open(request)?;
-        let model_name = name_in([repository_name, model_name]);
+        let model_name = name_in(repository_name, model_name);
         v2::load(&context, &model_name, parameters.keys().next()).await.map_err(status_of)?;
         Ok(RepositoryModelLoadResponse { model_name, is_loaded: true }.into())
     }
@@ -135,7 +131,7 @@ impl GrpcInferenceService for Service {
     ) -> Reply<RepositoryModelUnloadResponse> {
         let (context, RepositoryModelUnloadRequest { repository_name, model_name, .. }) =
             open(request)?;
-        let model_name = name_in([repository_name, model_name]);
+        let model_name = name_in(repository_name, model_name);
         v2::unload(&context, &model_name).await.map_err(status_of)?;
         Ok(RepositoryModelUnloadResponse { model_name, is_unloaded: true }.into())
     }

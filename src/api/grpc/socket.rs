@@ -1,4 +1,4 @@
-//! A socket that holds its seat among the connections, and shows it to each call.
+//! A socket that holds its connection's permit, and shows it to each call.
 
 use std::{
     io::{self, IoSlice},

@@ -32,11 +32,8 @@ impl Transport for ModelInferRequest {
 
     /// Its numbers were charged before it was decoded. Its strings may hold JSON.
     fn cost(&self, _: Service) -> usize {
-        let contents = self
-            .inputs
-            .iter()
-            .flat_map(|input| &input.contents)
-            .flat_map(|all| &all.bytes_contents);
+        let contents = self.inputs.iter().flat_map(|input| &input.contents);
+        let contents = contents.flat_map(|all| &all.bytes_contents);
         let strings = self.raw_input_contents.iter().filter(|_| self.has_strings()).chain(contents);
         strings.map(|bytes| Reading::Values.cost(bytes)).sum()
     }
@@ -58,10 +55,8 @@ impl Transport for ModelInferRequest {
             let datatype = input.datatype.parse()?;
             let data =
                 raw.map_or_else(|| to_raw(datatype, &input.contents.unwrap_or_default()), Ok)?;
-            Ok(Input {
-                name: input.name,
-                values: Values::typed(HostTensor::new(datatype, shape, data)?),
-            })
+            let values = Values::typed(HostTensor::new(datatype, shape, data)?);
+            Ok(Input { name: input.name, values })
         })?;
         Ok(TensorRequest { request: Request { inputs, form: Form::Shaped }, adapter, wanted })
     }
@@ -69,9 +64,8 @@ impl Transport for ModelInferRequest {
     fn strings(self, _: &Target) -> Result<StringRequest> {
         let wanted = wanted(&self)?;
         let mut fields = Fields::default();
-        for parameters in
-            self.inputs.iter().map(|input| &input.parameters).chain([&self.parameters])
-        {
+        let of_inputs = self.inputs.iter().map(|input| &input.parameters);
+        for parameters in of_inputs.chain([&self.parameters]) {
             fields.add(fields_of(parameters)?.into_value())?;
         }
         let inputs = each_input(self, |input, shape, raw| {
@@ -179,13 +173,12 @@ fn check_field(all: &InferTensorContents, held: usize, datatype: &str, field: &s
 fn to_raw(datatype: Datatype, all: &InferTensorContents) -> Result<Bytes> {
     fn whole<T: Copy + Into<i128>>(values: &[T], datatype: Datatype) -> Result<Vec<u8>> {
         let mut raw = Vec::new();
-        match values
-            .iter()
-            .position(|&value| !datatype.write(Element::Integer(value.into()), &mut raw))
-        {
-            Some(index) => Err(Error::bad_input(format!("value {index} does not fit {datatype}"))),
-            None => Ok(raw),
+        for (index, &value) in values.iter().enumerate() {
+            if !datatype.write(Element::Integer(value.into()), &mut raw) {
+                return Err(Error::bad_input(format!("value {index} does not fit {datatype}")));
+            }
         }
+        Ok(raw)
     }
     use Datatype::*;
     let (field, raw) = match datatype {

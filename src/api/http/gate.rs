@@ -46,11 +46,12 @@ impl Gate {
         let context = access::begin(&self.app, protocol.name, header);
         let connection = http.conn_data::<Connection>().map_or(Ok(()), Connection::check);
         let must_close = connection.is_err();
-        let outcome =
-            match connection.and_then(|()| access::check_key(&self.app, header("authorization"))) {
-                Err(error) if !is_health => Err(error),
-                _ => self.route(Incoming::new(http.clone(), payload, context.clone())).await,
-            };
+        let admitted =
+            connection.and_then(|()| access::check_key(&self.app, header("authorization")));
+        let outcome = match admitted {
+            Err(error) if !is_health => Err(error),
+            _ => self.route(Incoming::new(http.clone(), payload, context.clone())).await,
+        };
 
         if !is_health {
             // A handler script may send a bad status with a body of its own.
@@ -83,8 +84,8 @@ impl Gate {
         let Some(index) = self.resource else { return Err(no_route(&request)) };
         let Resource { operations, .. } = &self.routes.resources[index];
         let method = request.http.method();
-        match operations.iter().find(|(known, ..)| known == method) {
-            Some((.., handler)) => handler(request).await,
+        match operations.iter().find(|operation| operation.method == method) {
+            Some(operation) => (operation.handler)(request).await,
             None => {
                 Err(Error::new(Kind::WrongMethod, format!("this route does not take {method}")))
             }

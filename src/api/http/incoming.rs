@@ -47,13 +47,8 @@ impl Incoming {
 
     /// A header's value, unless it is empty or not text.
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.http
-            .headers()
-            .get(name)?
-            .to_str()
-            .ok()
-            .map(str::trim)
-            .filter(|value| !value.is_empty())
+        let value = self.http.headers().get(name)?.to_str().ok()?.trim();
+        (!value.is_empty()).then_some(value)
     }
 
     /// A part of the path, in which the router has left `/`, `+` and `%` encoded.

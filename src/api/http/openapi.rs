@@ -5,7 +5,7 @@ use berth_core::error::Result;
 use berth_serve::App;
 use serde_json::{Value, json};
 
-use super::routes::{About, Routes};
+use super::routes::{About, Operation, Routes};
 
 pub fn document(routes: &Routes, app: &App) -> Result<Value> {
     let mut document = json!({
@@ -18,7 +18,7 @@ pub fn document(routes: &Routes, app: &App) -> Result<Value> {
     for resource in &routes.resources {
         for path in &resource.paths {
             let protocol = routes.protocol_of(path);
-            for (method, about, _) in &resource.operations {
+            for Operation { method, about, .. } in &resource.operations {
                 let mut operation = operation(path, about, example_model.as_deref());
                 operation["responses"]["default"] = reference("responses", protocol.error_schema);
                 operation["tags"] = json!([resource.section]);

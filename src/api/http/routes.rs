@@ -48,7 +48,13 @@ impl About {
 pub struct Resource {
     pub section: &'static str,
     pub paths: Vec<String>,
-    pub operations: Vec<(Method, About, Handler)>,
+    pub operations: Vec<Operation>,
+}
+
+pub struct Operation {
+    pub method: Method,
+    pub about: About,
+    pub handler: Handler,
 }
 
 impl Resource {
@@ -58,7 +64,8 @@ impl Resource {
         handler: impl Fn(Incoming) -> F + 'static,
         about: About,
     ) -> &mut Self {
-        self.operations.push((method, about, Box::new(move |request| Box::pin(handler(request)))));
+        let handler: Handler = Box::new(move |request| Box::pin(handler(request)));
+        self.operations.push(Operation { method, about, handler });
         self
     }
 }

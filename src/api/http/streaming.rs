@@ -70,8 +70,8 @@ impl EventStream {
     }
 
     fn write_token(&mut self, index: usize, text: String) {
-        for piece in self.reply.piece(&self.heading, index, &self.tokens.completions()[index], text)
-        {
+        let completion = &self.tokens.completions()[index];
+        for piece in self.reply.piece(&self.heading, index, completion, text) {
             self.write(piece);
         }
         if !self.tokens.is_finished() {

@@ -11,8 +11,8 @@ use berth_codec::{
 };
 use berth_core::{
     error::Result,
-    infer::{Form, Input},
-    raw::{Message, Route},
+    infer::{Form, Input, Response},
+    raw::{Message, Reply, Route},
     task::Task,
     tensor::{Content, Named},
 };
@@ -50,9 +50,8 @@ impl<T: Transport> Infer<T> {
     /// For a model that cannot have adapters.
     fn strings(self, target: &Target) -> Result<StringRequest> {
         let mut decoded = self.0.strings(target)?;
-        refuse_adapter(
-            decoded.fields.take::<String>("adapter")?.as_deref().filter(|name| !name.is_empty()),
-        )?;
+        let adapter = decoded.fields.take::<String>("adapter")?;
+        refuse_adapter(adapter.as_deref().filter(|name| !name.is_empty()))?;
         Ok(decoded)
     }
 }
@@ -70,10 +69,9 @@ impl<T: Transport> Dialect for Infer<T> {
 
     fn tensors(self, target: &Target) -> Result<Exchange<T::Reply>> {
         let TensorRequest { request, wanted, .. } = self.numbers(target)?;
-        Ok(Exchange::Infer(
-            request,
-            Box::new(move |heading, response| T::encode(heading, response.named(), &wanted)),
-        ))
+        let encode =
+            move |heading: &_, response: Response| T::encode(heading, response.named(), &wanted);
+        Ok(Exchange::Infer(request, Box::new(encode)))
     }
 
     fn prompts(self, target: &Target) -> Result<Exchange<T::Reply>> {
@@ -94,14 +92,12 @@ impl<T: Transport> Dialect for Infer<T> {
             wanted.check_sole(kserve::tasks::OUTPUT)?;
         }
         let metrics = target.model.metrics.clone();
-        Ok(Exchange::Task(
-            inputs,
-            Box::new(move |heading, answers| {
-                let (outputs, non_finite) = kserve::tasks::outputs(answers)?;
-                metrics.non_finite.inc_by(non_finite);
-                T::encode(heading, outputs, &wanted)
-            }),
-        ))
+        let encode = move |heading: &_, answers| {
+            let (outputs, non_finite) = kserve::tasks::outputs(answers)?;
+            metrics.non_finite.inc_by(non_finite);
+            T::encode(heading, outputs, &wanted)
+        };
+        Ok(Exchange::Task(inputs, Box::new(encode)))
     }
 
     fn raw(self, target: &Target) -> Result<Exchange<T::Reply>> {
@@ -114,11 +110,8 @@ impl<T: Transport> Dialect for Infer<T> {
                 |Input { name, values }| Named { name, content: Content::Numbers(values.tensor) };
             (Route::V2(request.inputs.into_iter().map(named).collect(), Map::new()), wanted)
         };
-        let message = Message { route, ..Message::default() };
-        Ok(Exchange::Raw(
-            message,
-            Box::new(move |heading, reply| T::encode(heading, reply.tensors, &wanted)),
-        ))
+        let encode = move |heading: &_, reply: Reply| T::encode(heading, reply.tensors, &wanted);
+        Ok(Exchange::Raw(Message { route, ..Message::default() }, Box::new(encode)))
     }
 
     /// Numbers make one run. BYTES make one for each element, as a text model has it.
@@ -128,11 +121,8 @@ impl<T: Transport> Dialect for Infer<T> {
             let encode = move |heading: &_, answers: Vec<_>| {
                 T::encode(heading, kserve::workflow::as_strings(&answers)?, &wanted)
             };
-            return Ok(Exchange::WorkflowEach(
-                kserve::workflow::rows_of(&inputs)?,
-                fields.into_map(),
-                Box::new(encode),
-            ));
+            let rows = kserve::workflow::rows_of(&inputs)?;
+            return Ok(Exchange::WorkflowEach(rows, fields.into_map(), Box::new(encode)));
         }
         let TensorRequest { request, wanted, .. } = self.numbers(target)?;
         // A sole tensor's name means nothing to a handler that gets it as JSON.

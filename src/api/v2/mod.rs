@@ -4,4 +4,6 @@ mod infer;
 mod models;
 
 pub use infer::{Infer, Transport};
-pub use models::{EXTENSIONS, Metadata, Port, SERVER_NAME, VERSION, load, metadata, unload};
+pub use models::{
+    EXTENSIONS, Metadata, SERVER_NAME, TensorMetadata, VERSION, load, metadata, unload,
+};

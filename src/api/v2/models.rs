@@ -26,25 +26,28 @@ pub struct Metadata {
     pub name: String,
     pub versions: Vec<String>,
     pub platform: &'static str,
-    pub inputs: Vec<Port>,
-    pub outputs: Vec<Port>,
+    pub inputs: Vec<TensorMetadata>,
+    pub outputs: Vec<TensorMetadata>,
 }
 
 #[derive(Serialize)]
-pub struct Port {
+pub struct TensorMetadata {
     pub name: String,
     pub datatype: &'static str,
     pub shape: Vec<i64>,
 }
 
-fn text(name: &str) -> Port {
-    Port { name: name.to_owned(), datatype: "BYTES", shape: vec![-1] }
+fn text(name: &str) -> TensorMetadata {
+    TensorMetadata { name: name.to_owned(), datatype: "BYTES", shape: vec![-1] }
 }
 
-fn ports(specs: Vec<TensorSpec>) -> Vec<Port> {
-    let port =
-        |TensorSpec { name, datatype, shape }| Port { name, datatype: datatype.name(), shape };
-    specs.into_iter().map(port).collect()
+fn tensors(specs: Vec<TensorSpec>) -> Vec<TensorMetadata> {
+    let tensor = |spec: TensorSpec| TensorMetadata {
+        name: spec.name,
+        datatype: spec.datatype.name(),
+        shape: spec.shape,
+    };
+    specs.into_iter().map(tensor).collect()
 }
 
 /// A model of images is described by the tensors that it takes too.
@@ -59,7 +62,7 @@ pub async fn metadata(
         None => (context.within_longest(registry.base_of(name, version)).await?, Some(name)),
     };
     let (inputs, outputs) = match (model.tensor_info(), &model.services.task, &model.adapters) {
-        (Some(info), ..) => (ports(info.inputs), ports(info.outputs)),
+        (Some(info), ..) => (tensors(info.inputs), tensors(info.outputs)),
         (_, Some(service), Some(adapters)) => {
             let adapter = match adapter.or(adapters.own.as_deref()) {
                 Some(name) => Some(context.within_longest(adapters.get(name)).await?),
@@ -68,9 +71,9 @@ pub async fn metadata(
             let task = service.task(adapter.as_deref());
             let output = match task {
                 Task::SentenceEmbedding => {
-                    Port { datatype: "FP32", shape: vec![-1, -1], ..text(tasks::OUTPUT) }
+                    TensorMetadata { datatype: "FP32", shape: vec![-1, -1], ..text(tasks::OUTPUT) }
                 }
-                Task::Ranking => Port { datatype: "FP32", ..text(tasks::OUTPUT) },
+                Task::Ranking => TensorMetadata { datatype: "FP32", ..text(tasks::OUTPUT) },
                 _ => text(tasks::OUTPUT),
             };
             (tasks::input_names(task).iter().copied().map(text).collect(), vec![output])

@@ -5,10 +5,10 @@ pub mod options;
 use std::sync::Arc;
 
 use berth_core::{
-    error::{Error, Result},
-    generation::{Completion, Finish, Options, Prompt},
+    error::Result,
+    generation::{Completion, Finish, Options, Prompt, Token},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Fields, Group, Heading, adapters};
 
@@ -32,14 +32,10 @@ impl Prompts {
     /// Takes the choice of adapters from `fields`, which must then hold nothing that matters.
     pub(crate) fn new(prompts: Vec<Prompt>, options: Options, mut fields: Fields) -> Result<Self> {
         if prompts.len() * options.n > MAX_ANSWERS {
-            return Err(Error::bad_input(format!(
-                "a request has at most {MAX_ANSWERS} answers: its prompts times n"
-            )));
+            bail!("a request has at most {MAX_ANSWERS} answers: its prompts times n");
         }
         if size_of_prompts(&prompts, &options) > MAX_SIZE {
-            return Err(Error::bad_input(format!(
-                "a request's prompts, times n, have at most {MAX_SIZE} bytes"
-            )));
+            bail!("a request's prompts, times n, have at most {MAX_SIZE} bytes");
         }
         let groups = adapters::group(prompts, &mut fields)?;
         fields.finish()?;
@@ -94,4 +90,9 @@ pub(crate) fn finish_reason(completion: &Completion) -> Option<&'static str> {
         Finish::EndToken => "eos_token",
         Finish::Stop => "stop_sequence",
     })
+}
+
+/// As TGI and KServe describe it.
+pub(crate) fn token_json(token: &Token) -> Value {
+    json!({"id": token.id, "text": token.text(), "logprob": token.logprob, "special": token.is_special})
 }

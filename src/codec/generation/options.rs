@@ -8,7 +8,7 @@ use berth_core::{
 };
 use serde_json::{Map, Value};
 
-use super::Fields;
+use crate::Fields;
 
 pub const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_N: usize = 128;
@@ -54,28 +54,23 @@ pub fn read(fields: &mut Fields) -> Result<Options> {
     };
     if let Some(seed) = fields.take::<serde_json::Number>("seed")? {
         let whole = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
-        options.seed = Some(whole.ok_or_else(|| Error::bad_input("seed must be a whole number"))?);
+        options.seed = Some(whole.ok_or_else(|| bad_input!("seed must be a whole number"))?);
     }
     options.stop.retain(|stop| !stop.is_empty());
     if options.stop.len().max(options.stop_tokens.len()) > MAX_STOPS
         || options.stop.iter().any(|stop| stop.len() > MAX_STOP_LENGTH)
     {
-        return Err(Error::bad_input(format!(
-            "stop takes at most {MAX_STOPS} sequences of {MAX_STOP_LENGTH} bytes"
-        )));
+        bail!("stop takes at most {MAX_STOPS} sequences of {MAX_STOP_LENGTH} bytes");
     }
     for (id, bias) in fields.take::<BTreeMap<String, f32>>("logit_bias")?.unwrap_or_default() {
         let entry = id.parse().ok().zip(Some(bias).filter(|bias| bias.abs() <= 100.0));
-        let invalid = || {
-            format!(
-                "logit_bias maps token ids to numbers from -100 to 100, but has {}",
-                quoted(&id)
-            )
+        let Some(entry) = entry else {
+            bail!("logit_bias maps token ids to numbers from -100 to 100, but has {}", quoted(&id));
         };
-        options.logit_bias.push(entry.ok_or_else(|| Error::bad_input(invalid()))?);
+        options.logit_bias.push(entry);
     }
     if options.logit_bias.len() > MAX_BIASES {
-        return Err(Error::bad_input(format!("logit_bias takes at most {MAX_BIASES} tokens")));
+        bail!("logit_bias takes at most {MAX_BIASES} tokens");
     }
     Ok(options)
 }
@@ -90,7 +85,7 @@ pub fn shapes_sampling(asked: &SamplingParams) -> bool {
 
 pub fn read_chat(messages: Vec<Value>, fields: &mut Fields) -> Result<Chat> {
     if messages.is_empty() {
-        return Err(Error::bad_input("messages is empty"));
+        bail!("messages is empty");
     }
     let read = |(index, message)| {
         read_message(message).map_err(|error| error.at(Place::Named(format!("messages[{index}]"))))
@@ -106,26 +101,23 @@ pub fn read_chat(messages: Vec<Value>, fields: &mut Fields) -> Result<Chat> {
 /// Gives it the plain role and text that templates are written for.
 fn read_message(mut message: Value) -> Result<Value> {
     let role = message.get("role").and_then(Value::as_str);
-    if role.ok_or_else(|| Error::bad_input("role is missing"))? == "developer" {
+    if role.ok_or_else(|| bad_input!("role is missing"))? == "developer" {
         message["role"] = "system".into();
     }
     message["content"] = match message["content"].take() {
         Value::Null if message["role"] == "assistant" => "".into(),
-        Value::Null => return Err(Error::bad_input("content is missing")),
+        Value::Null => bail!("content is missing"),
         text @ Value::String(_) => text,
         Value::Array(parts) => {
             let texts: Option<Vec<&str>> =
                 parts.iter().map(|part| part["text"].as_str().or(part.as_str())).collect();
-            texts
-                .ok_or_else(|| Error::bad_input("content has a part that is not text"))?
-                .join("\n")
-                .into()
+            let Some(texts) = texts else { bail!("content has a part that is not text") };
+            texts.join("\n").into()
         }
-        _ => return Err(Error::bad_input("content is a string, or a list of text parts")),
+        _ => bail!("content is a string, or a list of text parts"),
     };
-    message
-        .as_object_mut()
-        .into_iter()
-        .for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    if let Some(fields) = message.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
     Ok(message)
 }

@@ -2,8 +2,8 @@
 //! BYTES input.
 
 use berth_core::{
-    error::{Error, Result},
-    generation::{Completion, Options, Prompt, Token},
+    error::Result,
+    generation::{Completion, Options, Prompt},
     tensor::Named,
 };
 use serde_json::{Value, json};
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::strings::Strings;
 use crate::{
     Fields, Heading,
-    generation::{Decoded, Prompts, Reply, finish_reason, options},
+    generation::{Decoded, Prompts, Reply, finish_reason, options, token_json},
 };
 
 pub const INPUT: &str = "text_input";
@@ -37,22 +37,16 @@ pub fn generate(body: &[u8], is_streamed: bool, note_id: impl FnOnce(String)) ->
     let prompts = vec![Prompt::Text(fields.required(INPUT)?)];
     let mut options = read_options(&mut fields)?;
     if options.n > 1 {
-        return Err(Error::bad_input("generate gives one answer; for n of them, use infer"));
+        bail!("generate gives one answer; for n of them, use infer");
     }
     let has_details = fields.flag("details")?;
     options.logprobs = has_details.then_some(0);
-    Ok((
-        Prompts { is_streamed, ..Prompts::new(prompts, options, fields)? },
-        Box::new(Generated { has_details }),
-    ))
+    let reply = Box::new(Generated { has_details });
+    Ok((Prompts { is_streamed, ..Prompts::new(prompts, options, fields)? }, reply))
 }
 
 struct Generated {
     has_details: bool,
-}
-
-fn token(token: &Token) -> Value {
-    json!({"id": token.id, "text": token.text(), "logprob": token.logprob, "special": token.is_special})
 }
 
 impl Reply for Generated {
@@ -60,7 +54,7 @@ impl Reply for Generated {
         let mut reply = heading.envelope();
         for completion in completions {
             if self.has_details {
-                let logprobs: Value = completion.tokens.iter().map(token).collect();
+                let logprobs: Value = completion.tokens.iter().map(token_json).collect();
                 reply["details"] =
                     json!({"finish_reason": finish_reason(&completion), "logprobs": logprobs});
             }
@@ -83,7 +77,7 @@ impl Reply for Generated {
         event[OUTPUT] = text.into();
         if let Some(last) = completion.tokens.last() {
             event["details"] =
-                json!({"finish_reason": finish_reason(completion), "token": token(last)});
+                json!({"finish_reason": finish_reason(completion), "token": token_json(last)});
         }
         vec![event]
     }
@@ -92,7 +86,7 @@ impl Reply for Generated {
 /// Also returns the shape of the output.
 pub fn infer(inputs: Vec<Strings>, mut fields: Fields) -> Result<(Prompts, Vec<usize>)> {
     let Ok::<[_; 1], _>([input]) = inputs.try_into() else {
-        return Err(Error::bad_input(format!("this model takes one BYTES input, {INPUT}")));
+        bail!("this model takes one BYTES input, {INPUT}");
     };
     let prompts = input.texts()?.into_iter().map(Prompt::Text).collect();
     let options = read_options(&mut fields)?;
@@ -111,7 +105,7 @@ pub fn predict(body: &[u8]) -> Result<Decoded> {
     let mut fields = Fields::parse(body)?;
     let texts: Vec<String> = [fields.list("instances")?, fields.list("inputs")?].concat();
     if texts.is_empty() {
-        return Err(Error::bad_input("instances is missing or empty"));
+        bail!("instances is missing or empty");
     }
     let options = read_options(&mut fields)?;
     let reply = Box::new(Predicted { n: options.n });
@@ -124,13 +118,10 @@ struct Predicted {
 
 impl Reply for Predicted {
     fn whole(&self, _: &Heading, completions: Vec<Completion>) -> Value {
-        let texts: Vec<String> =
-            completions.into_iter().map(|completion| completion.text).collect();
-        let predictions: Value = if self.n == 1 {
-            texts.into()
-        } else {
-            texts.chunks(self.n).map(Value::from).collect()
-        };
-        json!({"predictions": predictions})
+        let texts = Vec::from_iter(completions.into_iter().map(|completion| completion.text));
+        if self.n == 1 {
+            return json!({"predictions": texts});
+        }
+        json!({"predictions": Vec::from_iter(texts.chunks(self.n))})
     }
 }

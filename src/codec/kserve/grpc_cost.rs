@@ -42,9 +42,8 @@ fn of_fields(mut rest: &[u8], part: Part) -> usize {
 fn next_field<'a>(rest: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
     let (tag, wire_type) = decode_key(rest).ok()?;
     if wire_type != WireType::LengthDelimited {
-        return skip_field(wire_type, tag, rest, DecodeContext::default())
-            .ok()
-            .map(|()| (tag, &[][..]));
+        skip_field(wire_type, tag, rest, DecodeContext::default()).ok()?;
+        return Some((tag, &[][..]));
     }
     let length = usize::try_from(decode_varint(rest).ok()?).ok()?;
     Some((tag, rest.split_off(..length)?))

@@ -1,7 +1,7 @@
 //! v2 bodies whose tensors have the datatype BYTES, and so hold text or images.
 
 use berth_core::{
-    error::{Error, Place, Result, quoted},
+    error::{Place, Result, quoted},
     tensor::{Content, Named, check_string_count, element_count, split_strings},
 };
 use bytes::Bytes;
@@ -43,21 +43,18 @@ impl From<Strings> for Named {
 impl Strings {
     pub fn new(name: String, shape: Vec<usize>, elements: Vec<Bytes>) -> Result<Self> {
         match element_count(&shape)? {
-            0 => Err(Error::bad_input("it is empty")),
-            count if count != elements.len() => Err(Error::bad_input(format!(
+            0 => Err(bad_input!("it is empty")),
+            count if count != elements.len() => Err(bad_input!(
                 "shape {shape:?} holds {count} values, but it has {}",
                 elements.len()
-            ))),
+            )),
             _ => Ok(Self { name, shape, elements }),
         }
     }
 
     pub fn check_datatype(datatype: &str) -> Result<()> {
         if datatype != "BYTES" {
-            return Err(Error::bad_input(format!(
-                "it is {}, but the model takes BYTES",
-                quoted(datatype)
-            )));
+            bail!("it is {}, but the model takes BYTES", quoted(datatype));
         }
         Ok(())
     }
@@ -65,10 +62,7 @@ impl Strings {
     pub fn texts(&self) -> Result<Vec<String>> {
         let text = |(index, element): (usize, &Bytes)| {
             String::from_utf8(element.to_vec()).map_err(|_| {
-                Error::bad_input(format!(
-                    "input {}: element {index} is not UTF-8",
-                    quoted(&self.name)
-                ))
+                bad_input!("input {}: element {index} is not UTF-8", quoted(&self.name))
             })
         };
         self.elements.iter().enumerate().map(text).collect()
@@ -89,7 +83,7 @@ pub fn decode(
     let mut inputs = Vec::new();
     let mut count = 0;
     for mut input in fields.required::<Vec<Input>>("inputs")? {
-        let size = input.parameters.as_object_mut().and_then(|own| own.remove("binary_data_size"));
+        let size = input.parameters.as_object_mut().and_then(|all| all.remove("binary_data_size"));
         if input.parameters.is_object() {
             fields.add(input.parameters.take())?;
         }
@@ -112,11 +106,7 @@ fn read_strings(input: Input, binary_size: Option<u64>, binary: &mut Bytes) -> R
         (None, Some(size)) if size <= binary.len() as u64 => {
             elements = split_strings(binary.split_to(size as usize))?
         }
-        _ => {
-            return Err(Error::bad_input(
-                "it needs either data, or a binary_data_size that the body holds",
-            ));
-        }
+        _ => bail!("it needs either data, or a binary_data_size that the body holds"),
     }
     Strings::new(input.name, input.shape, elements)
 }
@@ -125,7 +115,7 @@ fn flatten(data: Value, elements: &mut Vec<Bytes>) -> Result<()> {
     match data {
         Value::String(text) => elements.push(text.into()),
         Value::Array(items) => items.into_iter().try_for_each(|item| flatten(item, elements))?,
-        _ => return Err(Error::bad_input("BYTES data holds strings")),
+        _ => bail!("BYTES data holds strings"),
     }
     Ok(())
 }

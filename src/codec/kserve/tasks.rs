@@ -1,7 +1,7 @@
 //! Tasks in KServe's v1 protocol, and in v2 with BYTES inputs.
 
 use berth_core::{
-    error::{Error, Result},
+    error::Result,
     task::{Item, Task},
     tensor::Named,
     text,
@@ -45,24 +45,16 @@ pub fn infer(mut inputs: Vec<Strings>, fields: Fields, takes_images: bool) -> Re
         [files] if takes_images => {
             files.elements.iter().cloned().map(images::from_bytes).collect::<Result<_>>()?
         }
-        _ if takes_images => {
-            return Err(Error::bad_input("this model takes its images in one BYTES input"));
-        }
+        _ if takes_images => bail!("this model takes its images in one BYTES input"),
         [pairs @ Strings { shape, .. }] if matches!(shape[..], [_, 2]) => {
             pairs.texts()?.chunks(2).filter_map(|pair| item_of(pair.to_vec())).collect()
         }
         [texts] => texts.texts()?.into_iter().map(Item::Text).collect(),
-        [first, second] if first.elements.len() == second.elements.len() => first
-            .texts()?
-            .into_iter()
-            .zip(second.texts()?)
-            .map(|(first, second)| Item::Pair(first, second))
-            .collect(),
-        _ => {
-            return Err(Error::bad_input(
-                "this model takes one BYTES input, or two of the same length for pairs",
-            ));
+        [first, second] if first.elements.len() == second.elements.len() => {
+            let pairs = first.texts()?.into_iter().zip(second.texts()?);
+            pairs.map(|(first, second)| Item::Pair(first, second)).collect()
         }
+        _ => bail!("this model takes one BYTES input, or two of the same length for pairs"),
     };
     inputs_of(items, fields)
 }

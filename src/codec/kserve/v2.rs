@@ -53,11 +53,8 @@ struct Parameters<'a>(#[serde(borrow)] BTreeMap<String, &'a RawValue>);
 
 impl<'a> Parameters<'a> {
     fn take<T: Deserialize<'a>>(&mut self, name: &str) -> Result<Option<T>> {
-        let value = self.0.remove(name).map(|value| parse::<Option<T>>(value.get()));
-        Ok(value
-            .transpose()
-            .map_err(|error| error.at(Place::Named(format!("parameter {name}"))))?
-            .flatten())
+        let Some(value) = self.0.remove(name) else { return Ok(None) };
+        parse(value.get()).map_err(|error| error.at(Place::Named(format!("parameter {name}"))))
     }
 
     fn finish(self) -> Result<()> {
@@ -70,7 +67,7 @@ pub fn pass_over<'a>(names: impl Iterator<Item = &'a String>) -> Result<()> {
     static WARNING: Once = Once::new();
     for name in names {
         if ["classification", "sequence_id", "shared_memory_region"].contains(&name.as_str()) {
-            return Err(Error::bad_input(format!("the parameter {name} is not supported")));
+            bail!("the parameter {name} is not supported");
         }
         WARNING.call_once(|| {
             tracing::warn!(
@@ -104,7 +101,6 @@ impl Wanted {
         let mut wanted = Self::all(fields.flag("binary_data_output")?);
         for output in fields.take::<Vec<Value>>("outputs")?.unwrap_or_default() {
             let name = output["name"].as_str().unwrap_or_default();
-
             wanted.add(name.to_owned(), output["parameters"]["binary_data"].as_bool())?;
         }
         Ok(wanted)
@@ -123,10 +119,8 @@ impl Wanted {
         }
         let find = |(name, binary): &(String, bool)| {
             let output = all.iter().find(|known| known.name == *name);
-            Ok((
-                output.ok_or_else(|| no_output(name, all.iter().map(|known| &known.name[..])))?,
-                *binary,
-            ))
+            let unknown = || no_output(name, all.iter().map(|known| &known.name[..]));
+            Ok((output.ok_or_else(unknown)?, *binary))
         };
         self.outputs.iter().map(find).collect()
     }
@@ -134,7 +128,7 @@ impl Wanted {
     pub fn add(&mut self, name: String, is_binary: Option<bool>) -> Result<()> {
         check_counts(0, self.outputs.len() + 1)?;
         if self.outputs.iter().any(|(earlier, _)| *earlier == name) {
-            return Err(Error::bad_input(format!("output {} is asked for twice", quoted(&name))));
+            bail!("output {} is asked for twice", quoted(&name));
         }
         self.outputs.push((name, is_binary.unwrap_or(self.binary)));
         Ok(())
@@ -142,11 +136,7 @@ impl Wanted {
 }
 
 fn no_output<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
-    Error::bad_input(format!(
-        "there is no output {}; the model has {}",
-        quoted(name),
-        listed(known)
-    ))
+    bad_input!("there is no output {}; the model has {}", quoted(name), listed(known))
 }
 
 /// `json_length` is the `Inference-Header-Content-Length` header. The caller's id goes to
@@ -185,19 +175,18 @@ pub fn decode(
 }
 
 pub fn check_counts(inputs: usize, outputs: usize) -> Result<()> {
-    let too_many = || {
-        Error::bad_input(format!("a request names at most {MAX_INPUTS} inputs and as many outputs"))
-    };
-    (inputs.max(outputs) <= MAX_INPUTS).then_some(()).ok_or_else(too_many)
+    if inputs.max(outputs) > MAX_INPUTS {
+        bail!("a request names at most {MAX_INPUTS} inputs and as many outputs");
+    }
+    Ok(())
 }
 
 /// The JSON, and the binary tensors after it.
 pub(crate) fn split(body: &Bytes, json_length: Option<usize>) -> Result<(Bytes, Bytes)> {
-    let (json_length, length) = (json_length.unwrap_or(body.len()), body.len());
+    let length = body.len();
+    let json_length = json_length.unwrap_or(length);
     if json_length > length {
-        return Err(Error::bad_input(format!(
-            "Inference-Header-Content-Length is {json_length}, but the body has {length} bytes"
-        )));
+        bail!("Inference-Header-Content-Length is {json_length}, but the body has {length} bytes");
     }
     Ok((body.slice(..json_length), body.slice(json_length..)))
 }
@@ -205,13 +194,13 @@ pub(crate) fn split(body: &Bytes, json_length: Option<usize>) -> Result<(Bytes, 
 pub(crate) fn check_nothing_follows(binary: &Bytes) -> Result<()> {
     match binary.len() {
         0 => Ok(()),
-        left => Err(Error::bad_input(format!("{left} bytes follow the last binary input"))),
+        left => Err(bad_input!("{left} bytes follow the last binary input")),
     }
 }
 
 pub fn shape_of(sizes: &[i64]) -> Result<Vec<usize>> {
     let shape: Result<_, _> = sizes.iter().map(|&size| size.try_into()).collect();
-    shape.map_err(|_| Error::bad_input("its shape has a negative size; give the real one"))
+    shape.map_err(|_| bad_input!("its shape has a negative size; give the real one"))
 }
 
 fn read_tensor(input: &mut BodyInput<'_>, binary: &mut Bytes) -> Result<HostTensor> {
@@ -226,28 +215,23 @@ fn read_tensor(input: &mut BodyInput<'_>, binary: &mut Bytes) -> Result<HostTens
             let mut numbers = Numbers::new(Some(datatype));
             let nesting = array::read_all(data.get(), &mut numbers)?;
             if numbers.len() != count {
-                return Err(Error::bad_input(format!(
-                    "shape {shape:?} holds {count} values, but data has {}",
-                    numbers.len()
-                )));
+                bail!("shape {shape:?} holds {count} values, but data has {}", numbers.len());
             }
             if nesting.len() == shape.len() && nesting != shape {
-                return Err(Error::bad_input(format!(
-                    "its shape is {shape:?}, but data is nested as {nesting:?}"
-                )));
+                bail!("its shape is {shape:?}, but data is nested as {nesting:?}");
             }
             Ok(numbers.finish(shape)?.tensor)
         }
         (None, Some(size)) if size <= binary.len() => {
             HostTensor::new(datatype, shape, binary.split_to(size))
         }
-        (None, Some(size)) => Err(Error::bad_input(format!(
+        (None, Some(size)) => Err(bad_input!(
             "binary_data_size is {size}, but {} bytes are left after the JSON that Inference-Header-Content-Length measures",
             binary.len()
-        ))),
-        _ => Err(Error::bad_input(
-            "it needs either data or the parameter binary_data_size, and not both",
         )),
+        _ => {
+            Err(bad_input!("it needs either data or the parameter binary_data_size, and not both"))
+        }
     }
 }
 
@@ -283,30 +267,28 @@ pub fn encode(
     let mut writer = Writer::default();
     let mut raw = Vec::new();
     writer.text(r#"{"model_name":"#);
-    writer.string(&heading.model);
+    writer.json(&heading.model);
     if let Some(version) = &heading.version {
         writer.text(r#","model_version":"#);
-        writer.string(version);
+        writer.json(version);
     }
     writer.text(r#","id":"#);
-    writer.string(&heading.id);
+    writer.json(&heading.id);
     writer.text(r#","outputs":"#);
     writer.array(outputs, |writer, (Named { name, content }, binary)| {
         writer.text(r#"{"name":"#);
-        writer.string(name);
+        writer.json(name);
         writer.text(&format!(r#","datatype":"{}","shape":"#, content.datatype_name()));
         writer.json(content.shape());
         if binary {
-            writer.text(&format!(
-                r#","parameters":{{"binary_data_size":{}}}"#,
-                raw.push_mut(content.to_raw()).len()
-            ));
+            let size = raw.push_mut(content.to_raw()).len();
+            writer.text(&format!(r#","parameters":{{"binary_data_size":{size}}}"#));
         } else {
             writer.text(r#","data":"#);
             match content {
                 Content::Numbers(tensor) => writer.flat(tensor),
                 Content::Strings { elements, .. } => writer.array(elements, |writer, element| {
-                    writer.string(&String::from_utf8_lossy(element))
+                    writer.json(String::from_utf8_lossy(element))
                 }),
             }
         }

@@ -1,9 +1,6 @@
 //! A workflow's inputs and answers as v2 tensors.
 
-use berth_core::{
-    error::{Error, Result},
-    tensor::Named,
-};
+use berth_core::{error::Result, tensor::Named};
 
 use super::{strings::Strings, tasks::OUTPUT};
 use crate::workflow::Datum;
@@ -12,15 +9,14 @@ use crate::workflow::Datum;
 pub fn rows_of(columns: &[Strings]) -> Result<Vec<Datum>> {
     let count = columns.first().map_or(0, |first| first.elements.len());
     if columns.iter().any(|column| column.elements.len() != count) {
-        return Err(Error::bad_input("each input needs the same number of elements"));
+        bail!("each input needs the same number of elements");
     }
     let row = |index: usize| {
         let element = |column: &Strings| Datum::of_element(column.elements[index].clone());
+        let field = |column: &Strings| (column.name.clone(), element(column));
         match columns {
             [only] => element(only),
-            _ => Datum::Map(
-                columns.iter().map(|column| (column.name.clone(), element(column))).collect(),
-            ),
+            _ => Datum::Map(columns.iter().map(field).collect()),
         }
     };
     Ok((0..count).map(row).collect())

@@ -1,7 +1,7 @@
 //! OpenAI's completions and chat completions.
 
 use berth_core::{
-    error::{Error, Result},
+    error::Result,
     generation::{Completion, Finish, Options, Prompt, Token},
 };
 use serde_json::{Map, Value, json};
@@ -84,9 +84,8 @@ fn read_prompts(prompt: Value) -> Result<Vec<Prompt>> {
         }
         prompt => one(prompt).map(|prompt| vec![prompt]),
     };
-    prompts.ok_or_else(|| {
-        Error::bad_input("prompt is a string, a list of token ids, or a list of either")
-    })
+    prompts
+        .ok_or_else(|| bad_input!("prompt is a string, a list of token ids, or a list of either"))
 }
 
 impl Answers {
@@ -130,9 +129,8 @@ impl Answers {
         (key, content): (&str, Value),
         first: usize,
     ) -> Value {
-        let finish = completion
-            .finish
-            .map(|finish| if finish == Finish::Length { "length" } else { "stop" });
+        let reason = |finish| if finish == Finish::Length { "length" } else { "stop" };
+        let finish = completion.finish.map(reason);
         let tokens = completion.scored_prompt.iter().chain(&completion.tokens);
         let logprobs = match (self.has_logprobs, self.is_chat) {
             (false, _) => Value::Null,
@@ -159,8 +157,8 @@ impl Answers {
         let mut entry =
             json!({"token": self.spelling(token), "logprob": logprob(token), "bytes": token.bytes});
         if with_top_logprobs {
-            entry["top_logprobs"] =
-                token.top_logprobs.iter().map(|rival| self.chat_token(rival, false)).collect();
+            let top = token.top_logprobs.iter().map(|candidate| self.chat_token(candidate, false));
+            entry["top_logprobs"] = top.collect();
         }
         entry
     }
@@ -168,8 +166,8 @@ impl Answers {
     fn completion_tokens(&self, tokens: &[&Token], mut offset: usize) -> Value {
         let top_logprobs = |token: &Token| {
             let mut by_text = Map::new();
-            for rival in token.top_logprobs.iter().chain([token]) {
-                by_text.entry(self.spelling(rival)).or_insert(json!(logprob(rival)));
+            for candidate in token.top_logprobs.iter().chain([token]) {
+                by_text.entry(self.spelling(candidate)).or_insert(json!(logprob(candidate)));
             }
             token.logprob.map(|_| by_text)
         };
@@ -197,9 +195,10 @@ fn logprob(token: &Token) -> Option<f32> {
 impl Reply for Answers {
     fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Value {
         let choices = completions.iter().enumerate().map(|(index, completion)| {
-            let content = match self.is_chat {
-                true => ("message", json!({"role": "assistant", "content": completion.text})),
-                false => ("text", [self.echo(index, completion), &completion.text].concat().into()),
+            let content = if self.is_chat {
+                ("message", json!({"role": "assistant", "content": completion.text}))
+            } else {
+                ("text", [self.echo(index, completion), &completion.text].concat().into())
             };
             self.choice(index, completion, content, 0)
         });
@@ -225,11 +224,8 @@ impl Reply for Answers {
             (false, true) => ("text", [self.echo(index, completion), &text].concat().into()),
             (false, false) => ("text", text.into()),
         };
-        let first = if is_first {
-            0
-        } else {
-            completion.scored_prompt.len() + completion.generated_tokens - 1
-        };
+        let known = completion.scored_prompt.len() + completion.generated_tokens;
+        let first = if is_first { 0 } else { known - 1 };
         vec![self.envelope(heading, true, vec![self.choice(index, completion, content, first)])]
     }
 

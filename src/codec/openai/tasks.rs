@@ -2,7 +2,7 @@
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use berth_core::{
-    error::{Error, Result},
+    error::Result,
     task::{Answer, Content, Item},
     tensor::Element,
 };
@@ -41,7 +41,7 @@ pub fn embeddings(mut fields: Fields) -> Result<Decoded> {
     let is_base64 = match fields.take::<String>("encoding_format")?.as_deref() {
         None | Some("float") => false,
         Some("base64") => true,
-        Some(_) => return Err(Error::bad_input("encoding_format is float or base64")),
+        Some(_) => bail!("encoding_format is float or base64"),
     };
     let is_list = items.len() > 1;
     let inputs = Inputs::new(items, is_list, fields, Purpose::Embedding)?;
@@ -78,16 +78,13 @@ pub fn rerank(mut fields: Fields) -> Result<Decoded> {
         Text(String),
         Object { text: String },
     }
-    let (query, is_tei) = (fields.required::<String>("query")?, fields.has("texts"));
+    let query: String = fields.required("query")?;
+    let is_tei = fields.has("texts");
     let documents = fields.required::<Vec<Document>>(if is_tei { "texts" } else { "documents" })?;
-    let documents: Vec<String> = documents
-        .into_iter()
-        .map(|(Document::Text(text) | Document::Object { text })| text)
-        .collect();
+    let text_of = |(Document::Text(text) | Document::Object { text })| text;
+    let documents: Vec<String> = documents.into_iter().map(text_of).collect();
     if query.len() * documents.len() > MAX_QUERY_COPIES {
-        return Err(Error::bad_input(format!(
-            "the query, times the documents, has at most {MAX_QUERY_COPIES} bytes"
-        )));
+        bail!("the query, times the documents, has at most {MAX_QUERY_COPIES} bytes");
     }
     let items =
         documents.iter().map(|document| Item::Pair(query.clone(), document.clone())).collect();

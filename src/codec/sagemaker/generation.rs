@@ -2,7 +2,7 @@
 //! container would. A body with `messages` or `prompt` is OpenAI's.
 
 use berth_core::{
-    error::{Error, Result},
+    error::Result,
     format::InvocationsFormat::{self, HuggingFace, Lmi, Tgi},
     generation::{Completion, Options, Prompt, Token},
 };
@@ -13,22 +13,22 @@ use crate::{
     generation::{
         Decoded, Prompts, Reply, finish_reason,
         options::{self, MAX_TOP_LOGPROBS},
+        token_json,
     },
     openai::generation as openai,
 };
 
 pub fn decode(body: Value, format: InvocationsFormat) -> Result<Decoded> {
     let mut fields = Fields::of(if body.is_object() { body } else { json!({"inputs": body}) })?;
-    if fields.has("messages") || (fields.has("prompt") && !fields.has("inputs")) {
-        return if fields.has("messages") {
-            openai::chat(fields)
-        } else {
-            openai::completion(fields)
-        };
+    if fields.has("messages") {
+        return openai::chat(fields);
     }
-    let inputs = fields
-        .take("inputs")?
-        .ok_or_else(|| Error::bad_input("the body needs inputs, messages or prompt"))?;
+    if fields.has("prompt") && !fields.has("inputs") {
+        return openai::completion(fields);
+    }
+    let Some(inputs) = fields.take("inputs")? else {
+        bail!("the body needs inputs, messages or prompt");
+    };
     fields.open("parameters")?;
     let (prompts, is_list) = read_inputs(inputs, &mut fields)?;
     let mut options = options::read(&mut fields)?;
@@ -60,10 +60,10 @@ fn read_inputs(inputs: Value, fields: &mut Fields) -> Result<(Vec<Prompt>, bool)
         Value::Array(messages) if is_chat(&messages) => {
             options::read_chat(messages, fields).map(Prompt::Chat)
         }
-        _ => Err(Error::bad_input("inputs is a string, or a list of strings")),
+        _ => Err(bad_input!("inputs is a string, or a list of strings")),
     };
     match inputs {
-        Value::Array(items) if items.is_empty() => Err(Error::bad_input("inputs is empty")),
+        Value::Array(items) if items.is_empty() => Err(bad_input!("inputs is empty")),
         Value::Array(items) if !is_chat(&items) => {
             Ok((items.into_iter().map(one).collect::<Result<_>>()?, true))
         }
@@ -72,12 +72,13 @@ fn read_inputs(inputs: Value, fields: &mut Fields) -> Result<(Vec<Prompt>, bool)
 }
 
 fn apply_defaults(options: &mut Options, format: InvocationsFormat) {
-    let (is_shaped, defaults) =
-        (options::shapes_sampling(&options.asked), &mut options.dialect_defaults);
+    let is_shaped = options::shapes_sampling(&options.asked);
+    let defaults = &mut options.dialect_defaults;
     match format {
         HuggingFace => {
             options.uses_checkpoint_defaults = true;
-            (defaults.max_tokens, defaults.top_k) = (Some(20), Some(50));
+            defaults.max_tokens = Some(20);
+            defaults.top_k = Some(50);
         }
         Tgi => {
             defaults.max_tokens = Some(100);
@@ -88,7 +89,10 @@ fn apply_defaults(options: &mut Options, format: InvocationsFormat) {
             options.asked.sample =
                 Some(options.asked.sample == Some(true) || (is_shaped && !is_neutral));
         }
-        _ => (defaults.max_tokens, defaults.sample) = (Some(30), Some(is_shaped)),
+        _ => {
+            defaults.max_tokens = Some(30);
+            defaults.sample = Some(is_shaped);
+        }
     }
 }
 
@@ -116,7 +120,7 @@ impl Answers {
     }
 
     fn token(&self, token: &Token) -> Value {
-        let mut entry = json!({"id": token.id, "text": token.text(), "logprob": token.logprob, "special": token.is_special});
+        let mut entry = token_json(token);
         // LMI's two modes spell it differently.
         if self.format == Lmi {
             entry["log_prob"] = json!(token.logprob);
@@ -148,11 +152,8 @@ impl Answers {
             answer["details"] = self.details(index, completion);
             answer["details"]["tokens"] = self.tokens(&completion.tokens);
             if completion.tokens.iter().any(|token| !token.top_logprobs.is_empty()) {
-                answer["details"]["top_tokens"] = completion
-                    .tokens
-                    .iter()
-                    .map(|token| self.tokens(&token.top_logprobs))
-                    .collect();
+                let top = completion.tokens.iter().map(|token| self.tokens(&token.top_logprobs));
+                answer["details"]["top_tokens"] = top.collect();
             }
         }
         answer
@@ -185,8 +186,9 @@ impl Reply for Answers {
         let mut line = json!({"token": self.token(token)});
         line["token"]["text"] = text.into();
         if self.format != Lmi {
-            (line["index"], line["generated_text"], line["details"]) =
-                (completion.generated_tokens.into(), Value::Null, Value::Null);
+            line["index"] = completion.generated_tokens.into();
+            line["generated_text"] = Value::Null;
+            line["details"] = Value::Null;
         }
         if !token.top_logprobs.is_empty() {
             line["top_tokens"] = self.tokens(&token.top_logprobs);

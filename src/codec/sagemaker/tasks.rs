@@ -9,9 +9,8 @@ use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Encoded, Fields, Framing, Heading,
+    Encoded, Fields, Framing, Heading, csv,
     openai::tasks as openai,
-    records,
     tasks::{
         Answers, Decoded, Inputs, PAIRS, Purpose, Reply, datum_of, each_answer, images, item_of,
         joined, options::EVERY_LABEL,
@@ -31,11 +30,8 @@ pub struct Style {
 impl Style {
     /// `names_pooling` says that the task was set to sentence embeddings by name.
     pub fn new(task: Task, shape: InvocationsFormat, names_pooling: bool, format: Format) -> Self {
-        let purpose = if shape == InvocationsFormat::HuggingFace && !names_pooling {
-            Purpose::Unpooled
-        } else {
-            Purpose::Own
-        };
+        let is_unpooled = shape == InvocationsFormat::HuggingFace && !names_pooling;
+        let purpose = if is_unpooled { Purpose::Unpooled } else { Purpose::Own };
         Self { takes_images: task.takes_images(), purpose, format }
     }
 }
@@ -50,11 +46,8 @@ pub fn decode(body: Value, style: Style) -> Result<Decoded> {
                 "a body with input or query is answered in JSON",
             ));
         }
-        return if fields.has("input") {
-            openai::embeddings(fields)
-        } else {
-            openai::rerank(fields)
-        };
+        let decode = if fields.has("input") { openai::embeddings } else { openai::rerank };
+        return decode(fields);
     }
     let (items, is_list) = read_inputs(&mut fields, style.takes_images)?;
     of_items(items, is_list, fields, style)
@@ -91,10 +84,9 @@ pub fn of_form(body: Bytes, content_type: &str, style: Style) -> Result<Decoded>
 /// A body's fields, with its parameters among them.
 pub(crate) fn open(mut body: Value) -> Result<Fields> {
     for path in ["/top_k", "/parameters/top_k"] {
-        body.pointer_mut(path)
-            .filter(|count| count.is_null())
-            .into_iter()
-            .for_each(|count| *count = EVERY_LABEL.into());
+        if let Some(count) = body.pointer_mut(path).filter(|count| count.is_null()) {
+            *count = EVERY_LABEL.into();
+        }
     }
     let mut fields = Fields::of(body)?;
     fields.open("parameters").map(|()| fields)
@@ -105,14 +97,14 @@ pub(crate) fn read_inputs(fields: &mut Fields, takes_images: bool) -> Result<(Ve
     let mut inputs = fields.take("inputs")?.or(fields.take("instances")?);
     if inputs.is_none() {
         let keys = if takes_images { &images::KEYS[..] } else { PAIRS.as_flattened() };
-        let mut own = Map::new();
+        let mut object = Map::new();
         for key in keys {
-            own.extend(fields.take::<Value>(key)?.map(|value| (key.to_string(), value)));
+            object.extend(fields.take::<Value>(key)?.map(|value| (key.to_string(), value)));
         }
-        inputs = (!own.is_empty()).then(|| own.into());
+        inputs = (!object.is_empty()).then(|| object.into());
     }
     let one = |input| if takes_images { images::from_json(input) } else { read_item(input) };
-    let items = match inputs.ok_or_else(|| Error::bad_input("the body needs inputs"))? {
+    let items = match inputs.ok_or_else(|| bad_input!("the body needs inputs"))? {
         Value::Array(items) => items,
         Value::Object(columns) if columns.values().any(Value::is_array) => by_row(&columns)?,
         input => return Ok((vec![one(input)?], false)),
@@ -133,27 +125,23 @@ fn by_row(columns: &Map<String, Value>) -> Result<Vec<Value>> {
     if lengths().any(|length| length != count)
         || count.saturating_mul(repeated.sum::<usize>() + 64) > MAX_REPEATED
     {
-        return Err(Error::bad_input(format!(
-            "the lists in inputs must be equally long, and come to at most {MAX_REPEATED} bytes"
-        )));
+        bail!("the lists in inputs must be equally long, and come to at most {MAX_REPEATED} bytes");
     }
-    let row = |row| {
-        columns
-            .iter()
-            .map(move |(key, column)| (key.as_str(), column.get(row).unwrap_or(column).clone()))
-            .collect()
+    let row = |row: usize| {
+        let cell = |column: &Value| column.get(row).unwrap_or(column).clone();
+        columns.iter().map(|(key, column)| (key.as_str(), cell(column))).collect::<Value>()
     };
     Ok((0..count).map(row).collect())
 }
 
 fn read_item(input: Value) -> Result<Item> {
     let texts = match input {
-        Value::Object(mut own) => {
-            own.retain(|_, value| !value.is_null());
-            let keys = PAIRS.iter().find(|[first, _]| own.contains_key(*first));
+        Value::Object(mut object) => {
+            object.retain(|_, value| !value.is_null());
+            let keys = PAIRS.iter().find(|[first, _]| object.contains_key(*first));
             let texts: Vec<Value> =
-                keys.into_iter().flatten().filter_map(|key| own.remove(*key)).collect();
-            if own.is_empty() { texts } else { Vec::new() }
+                keys.into_iter().flatten().filter_map(|key| object.remove(*key)).collect();
+            if object.is_empty() { texts } else { Vec::new() }
         }
         Value::Array(mut texts) if texts.len() == 1 => return read_item(texts.remove(0)),
         Value::Array(texts) => texts,
@@ -162,7 +150,7 @@ fn read_item(input: Value) -> Result<Item> {
     let texts: Option<Vec<String>> =
         texts.into_iter().map(|text| serde_json::from_value(text).ok()).collect();
     texts.and_then(item_of).ok_or_else(|| {
-        Error::bad_input("an input is a string, {text, text_pair} or {question, context}")
+        bad_input!("an input is a string, {{text, text_pair}} or {{question, context}}")
     })
 }
 
@@ -186,13 +174,9 @@ pub fn encode(
         }
         Format::Npy => {
             let numbers = joined(&answers).filter(|numbers| crate::can_encode(format, numbers));
-            let refusal = || {
-                Error::new(
-                    Kind::NotAcceptable,
-                    "this answer is not one array; ask for application/json",
-                )
-            };
-            crate::encode(format, &numbers.ok_or_else(refusal)?, Framing::default())
+            let message = "this answer is not one array; ask for application/json";
+            let numbers = numbers.ok_or_else(|| Error::new(Kind::NotAcceptable, message))?;
+            crate::encode(format, &numbers, Framing::default())
         }
     }
 }
@@ -218,7 +202,7 @@ pub fn row(answers: Answers) -> Result<(Vec<String>, Vec<u8>)> {
 }
 
 fn unfit_for_csv() -> Error {
-    Error::bad_input("these answers do not fit a line of CSV each; ask for JSON")
+    bad_input!("these answers do not fit a line of CSV each; ask for JSON")
 }
 
 /// The columns of a task's answers, where no answer is there to show them.
@@ -241,16 +225,13 @@ fn cells(task: Task, answer: Answer) -> Result<(Vec<String>, Vec<u8>)> {
             (write::column_names_of(&numbers.specs()), line)
         }
         Content::Json(Value::Object(fields)) if fields.values().all(is_flat) => {
-            let cell =
-                |value: &Value| value.as_str().map_or_else(|| value.to_string(), records::cell);
-            (
-                fields.keys().cloned().collect(),
-                Vec::from_iter(fields.values().map(cell)).join(",").into(),
-            )
+            let cell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), csv::cell);
+            let line = Vec::from_iter(fields.values().map(cell)).join(",");
+            (fields.keys().cloned().collect(), line.into())
         }
         _ => {
             let json = datum_of(answer).encode()?.body;
-            (vec!["output".to_owned()], records::in_quotes(&String::from_utf8_lossy(&json)).into())
+            (vec!["output".to_owned()], csv::in_quotes(&String::from_utf8_lossy(&json)).into())
         }
     })
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, convert::Infallible};
 
 use berth_core::{
-    error::{Error, Result, quoted},
+    error::{Result, quoted},
     task::Item,
 };
 use bytes::Bytes;
@@ -18,12 +18,10 @@ pub const KEYS: [&str; 6] = ["b64", "image", "images", "image_bytes", "data", "b
 pub fn from_json(input: Value) -> Result<Item> {
     match input {
         Value::String(text) => image::from_base64(text.as_bytes()).map(Item::Image),
-        Value::Object(own) if own.len() == 1 => {
-            from_json(own.into_values().next().unwrap_or_default())
+        Value::Object(object) if object.len() == 1 => {
+            from_json(object.into_values().next().unwrap_or_default())
         }
-        _ => Err(Error::bad_input(
-            "an image is a string of base64, or an object that holds only that",
-        )),
+        _ => Err(bad_input!("an image is a string of base64, or an object that holds only that")),
     }
 }
 
@@ -37,19 +35,16 @@ pub fn are_in_json(body: &[u8]) -> bool {
     const DEEPEST: usize = 4;
     let mut rest = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     for _ in 0..DEEPEST {
-        rest = &rest
-            [rest.iter().take_while(|&&byte| byte == b'[' || byte.is_ascii_whitespace()).count()..];
+        let opens = |byte: &&u8| **byte == b'[' || byte.is_ascii_whitespace();
+        rest = &rest[rest.iter().take_while(opens).count()..];
         if rest.first() != Some(&b'{') {
             break;
         }
-        let object = serde_json::Deserializer::from_slice(rest)
-            .into_iter::<BTreeMap<String, &RawValue>>()
-            .next();
-        let object = object.and_then(Result::ok).unwrap_or_default();
+        let next = serde_json::Deserializer::from_slice(rest).into_iter().next();
+        let object: BTreeMap<String, &RawValue> = next.and_then(Result::ok).unwrap_or_default();
         let inner = ["inputs", "instances"].iter().chain(&KEYS).find_map(|key| object.get(*key));
-        rest = inner
-            .or(object.values().next().filter(|_| object.len() == 1))
-            .map_or(&[], |inner| inner.get().as_bytes());
+        let inner = inner.or(object.values().next().filter(|_| object.len() == 1));
+        rest = inner.map_or(&[], |inner| inner.get().as_bytes());
     }
     rest.first() == Some(&b'"')
 }
@@ -62,20 +57,16 @@ pub fn is_in_cell(line: &str) -> bool {
 /// The files of a `multipart/form-data` body, and its other fields as parameters.
 pub fn from_form(body: Bytes, content_type: &str) -> Result<(Vec<Item>, Map<String, Value>)> {
     let invalid = |error: multer::Error| {
-        Error::bad_input(format!(
-            "the multipart body cannot be read: {}",
-            quoted(&error.to_string())
-        ))
+        bad_input!("the multipart body cannot be read: {}", quoted(&error.to_string()))
     };
-    let mut form = multer::Multipart::new(
-        stream::iter([Ok::<_, Infallible>(body)]),
-        multer::parse_boundary(content_type).map_err(invalid)?,
-    );
-    let (mut items, mut others) = (Vec::new(), Map::new());
+    let boundary = multer::parse_boundary(content_type).map_err(invalid)?;
+    let mut form = multer::Multipart::new(stream::iter([Ok::<_, Infallible>(body)]), boundary);
+    let mut items = Vec::new();
+    let mut others = Map::new();
     let read = async {
         while let Some(field) = form.next_field().await? {
-            let (name, is_file) =
-                (field.name().unwrap_or_default().to_owned(), field.file_name().is_some());
+            let name = field.name().unwrap_or_default().to_owned();
+            let is_file = field.file_name().is_some();
             let bytes = field.bytes().await?;
             match std::str::from_utf8(&bytes) {
                 Ok(text) if !is_file && !KEYS.contains(&name.as_str()) => {

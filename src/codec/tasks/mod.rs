@@ -4,7 +4,7 @@ pub mod images;
 pub mod options;
 
 use berth_core::{
-    error::{Error, Result},
+    error::Result,
     infer::Response,
     task::{Answer, Content, Item, Task},
 };
@@ -33,7 +33,7 @@ pub struct Inputs {
 pub enum Purpose {
     /// Its own task.
     Own,
-    /// The same, but each token's state in place of a pooled vector.
+    /// Its own task, with each token's state in place of a pooled vector.
     Unpooled,
     Embedding,
     Ranking,
@@ -52,33 +52,31 @@ impl Inputs {
         // A search with no hits has nothing to rank.
         let least = usize::from(purpose != Purpose::Ranking);
         if !(least..=MAX_ITEMS).contains(&items.len()) {
-            return Err(Error::bad_input(format!(
-                "the request has {} inputs, and needs 1 to {MAX_ITEMS}",
-                items.len()
-            )));
+            bail!("the request has {} inputs, and needs 1 to {MAX_ITEMS}", items.len());
         }
-        let (model, groups) = (fields.take("model")?, adapters::group(items, &mut fields)?);
+        let model = fields.take("model")?;
+        let groups = adapters::group(items, &mut fields)?;
         Ok(Self { model, groups, is_list, parameters: fields, purpose })
     }
 }
 
 impl Purpose {
-    /// The task that serves it, on a model whose own is `own`.
-    pub fn task(self, own: Task) -> Result<Task> {
-        match (self, own) {
+    /// The task that serves it, on a model that does `task`.
+    pub fn task(self, task: Task) -> Result<Task> {
+        match (self, task) {
             (Self::Unpooled, Task::SentenceEmbedding) => Ok(Task::FeatureExtraction),
-            (Self::Own | Self::Unpooled, _) => Ok(own),
+            (Self::Own | Self::Unpooled, _) => Ok(task),
             (
                 Self::Embedding,
                 Task::SentenceEmbedding | Task::FeatureExtraction | Task::FillMask,
             ) => Ok(Task::SentenceEmbedding),
             (Self::Ranking, Task::Ranking | Task::TextClassification) => Ok(Task::Ranking),
             (Self::Embedding, _) => {
-                Err(Error::bad_input(format!("this model does {own}, and gives no embeddings")))
+                Err(bad_input!("this model does {task}, and gives no embeddings"))
             }
-            (Self::Ranking, _) => Err(Error::bad_input(format!(
-                "this model does {own}; ranking needs a cross-encoder"
-            ))),
+            (Self::Ranking, _) => {
+                Err(bad_input!("this model does {task}; ranking needs a cross-encoder"))
+            }
         }
     }
 }

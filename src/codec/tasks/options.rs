@@ -1,7 +1,7 @@
 //! Each task's parameters, under the names that transformers and its servers give them.
 
 use berth_core::{
-    error::{Error, Result, listed},
+    error::{Result, listed},
     task::{
         Aggregation, Answering, Cut, Embedding, Options, Scoring, Tagging, Task, Top, Truncation,
         Work,
@@ -29,7 +29,7 @@ pub fn read(mut fields: Fields, task: Task) -> Result<Options> {
         ("stream", fields.flag("stream")?),
     ];
     if let Some((feature, _)) = refused.into_iter().find(|(_, is_asked)| *is_asked) {
-        return Err(Error::bad_input(format!("{feature} is not supported for {task}")));
+        bail!("{feature} is not supported for {task}");
     }
     fields.take::<Value>("batch_size")?;
     let options = Options { cut: read_cut(&mut fields)?, work: read_work(&mut fields, task)? };
@@ -62,13 +62,10 @@ pub fn repeats(fields: &Fields, task: Option<Task>) -> usize {
 fn choice<T: Copy>(fields: &mut Fields, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
     let Some(given) = fields.take::<Value>(name)? else { return Ok(None) };
     let given = given.as_str().map_or_else(|| given.to_string(), str::to_lowercase);
-    let found = choices.iter().find(|(known, _)| *known == given).map(|(_, value)| Some(*value));
-    found.ok_or_else(|| {
-        Error::bad_input(format!(
-            "{name} is one of {}",
-            listed(choices.iter().map(|(known, _)| known))
-        ))
-    })
+    let Some(&(_, value)) = choices.iter().find(|(known, _)| *known == given) else {
+        bail!("{name} is one of {}", listed(choices.iter().map(|(known, _)| known)));
+    };
+    Ok(Some(value))
 }
 
 fn read_cut(fields: &mut Fields) -> Result<Cut> {
@@ -80,12 +77,9 @@ fn read_cut(fields: &mut Fields) -> Result<Cut> {
         ("only_second", Truncation::Second),
         ("do_not_truncate", Truncation::Never),
     ];
+    let truncate = choice(fields, "truncate", &truncations)?;
     Ok(Cut {
-        truncation: choice(fields, "truncate", &truncations)?.or(choice(
-            fields,
-            "truncation",
-            &truncations,
-        )?),
+        truncation: truncate.or(choice(fields, "truncation", &truncations)?),
         max_length: fields.count(&["max_length", "truncate_prompt_tokens"], 1, MAX_TOKENS)?,
         from_start: choice(fields, "truncation_direction", &[("left", true), ("right", false)])?,
     })
@@ -125,31 +119,22 @@ fn read_work(fields: &mut Fields, task: Task) -> Result<Work> {
 }
 
 fn few(choices: Vec<String>, name: &str) -> Result<Vec<String>> {
-    match choices.len() <= MAX_CHOICES && choices.iter().all(|choice| choice.len() <= MAX_CHOICES) {
-        true => Ok(choices),
-        false => Err(Error::bad_input(format!(
-            "{name} has at most {MAX_CHOICES} entries, of at most as many bytes"
-        ))),
+    if choices.len() > MAX_CHOICES || choices.iter().any(|choice| choice.len() > MAX_CHOICES) {
+        bail!("{name} has at most {MAX_CHOICES} entries, of at most as many bytes");
     }
+    Ok(choices)
 }
 
 fn read_classifying(fields: &mut Fields, usual: Top) -> Result<Work> {
     let wants_all = fields.flag("return_all_scores")?;
     let top = match fields.take::<Value>("top_k")? {
-        None => {
-            if wants_all {
-                Top::All
-            } else {
-                usual
-            }
-        }
+        None if wants_all => Top::All,
+        None => usual,
         Some(count) if count == EVERY_LABEL || count.is_null() => Top::Best(usize::MAX),
-        Some(count) => {
-            let count = count.as_u64().filter(|&count| count > 0);
-            Top::Best(count.ok_or_else(|| {
-                Error::bad_input("top_k is a whole number above zero, or null for every label")
-            })? as usize)
-        }
+        Some(count) => match count.as_u64() {
+            Some(count @ 1..) => Top::Best(count as usize),
+            _ => bail!("top_k is a whole number above zero, or null for every label"),
+        },
     };
     let scorings =
         [("softmax", Scoring::Softmax), ("sigmoid", Scoring::Sigmoid), ("none", Scoring::Raw)];
@@ -181,31 +166,27 @@ fn read_tagging(fields: &mut Fields) -> Result<Tagging> {
 }
 
 fn read_zero_shot(fields: &mut Fields) -> Result<Work> {
-    let wanted = || {
-        Error::bad_input(
-            "the parameter candidate_labels needs a list of labels, or text with commas",
-        )
-    };
+    let wanted =
+        || bad_input!("the parameter candidate_labels needs a list of labels, or text with commas");
     let labels: Vec<String> = match fields.take("candidate_labels")?.ok_or_else(wanted)? {
-        Value::String(all) => all
-            .split(',')
-            .map(str::trim)
-            .filter(|label| !label.is_empty())
-            .map(str::to_owned)
-            .collect(),
+        Value::String(all) => {
+            let labels = all.split(',').map(str::trim);
+            labels.filter(|label| !label.is_empty()).map(str::to_owned).collect()
+        }
         list => serde_json::from_value(list).map_err(|_| wanted())?,
     };
     let template: String =
         fields.take("hypothesis_template")?.unwrap_or("This example is {}.".into());
     if !template.contains("{}") || template.len() > MAX_CHOICES {
-        return Err(Error::bad_input(format!(
+        bail!(
             "hypothesis_template needs {{}} where the label goes, and has at most {MAX_CHOICES} bytes"
-        )));
+        );
+    }
+    if labels.is_empty() {
+        return Err(wanted());
     }
     Ok(Work::ZeroShot {
-        labels: Some(few(labels, "candidate_labels")?)
-            .filter(|labels| !labels.is_empty())
-            .ok_or_else(wanted)?,
+        labels: few(labels, "candidate_labels")?,
         template,
         is_multi_label: fields.flag("multi_label")? | fields.flag("multi_class")?,
     })

@@ -45,15 +45,12 @@ impl Datum {
         let body = match Format::from_media_type(&content_type) {
             Some(Format::Json | Format::JsonLines) => self.encode()?.body,
             Some(format) => {
-                let response =
-                    self.to_response().ok().filter(|response| crate::can_encode(format, response));
-                let unfit = || {
-                    Error::new(
-                        Kind::NotAcceptable,
-                        format!("this cannot be sent as {content_type}"),
-                    )
+                let response = self.to_response().ok();
+                let Some(response) = response.filter(|all| crate::can_encode(format, all)) else {
+                    let message = format!("this cannot be sent as {content_type}");
+                    return Err(Error::new(Kind::NotAcceptable, message));
                 };
-                crate::encode(format, &response.ok_or_else(unfit)?, Framing::default())?.body
+                crate::encode(format, &response, Framing::default())?.body
             }
             None => self.to_text()?.into_bytes(),
         };
@@ -68,7 +65,7 @@ impl Datum {
         let (format, _) = accept.choose(Format::Json, |_| true)?;
         match self.to_body(Some(format.media_type().into())) {
             Err(_) if format == Format::Csv => {
-                Ok((format.media_type().into(), csv::as_line(&self.to_text()?).into()))
+                Ok((format.media_type().into(), (csv::cell(&self.to_text()?) + "\n").into()))
             }
             body => body,
         }

@@ -13,10 +13,7 @@ use berth_core::{
 use bytes::Bytes;
 use serde_json::{Map, Value};
 
-use crate::{CsvHeader, Hints};
-
-/// From an input's name and position to its datatype, if that is known.
-pub type DatatypeOf<'a> = &'a dyn Fn(&str, usize) -> Option<Datatype>;
+use crate::{CsvHeader, Hints, decoded::DatatypeOf};
 
 #[derive(Clone)]
 pub enum Datum {
@@ -58,21 +55,19 @@ impl Datum {
         let essence = content_type.split(';').next().unwrap_or_default().trim().to_lowercase();
         let is_untyped = ["", "application/octet-stream", "application/x-www-form-urlencoded"]
             .contains(&&essence[..]);
-        Ok(
-            match Format::from_media_type(&essence)
-                .or_else(|| Format::recognise(&body).filter(|_| is_untyped))
-            {
-                Some(Format::Json | Format::JsonLines) => {
-                    Self::json(crate::parse_json::<Value>(&text::decode(&body)?)?)
-                }
-                Some(Format::Npy) => Self::of_inputs(decode(Format::Npy, &body, &|_, _| None)?),
-                Some(Format::Csv) => Self::File(Format::Csv.media_type().into(), body),
-                None if essence == "text/plain" => {
-                    Self::File(essence, text::decode(&body)?.into_owned().into())
-                }
-                None => Self::File(content_type.to_owned(), body),
-            },
-        )
+        let recognised = || Format::recognise(&body).filter(|_| is_untyped);
+        let format = Format::from_media_type(&essence).or_else(recognised);
+        Ok(match format {
+            Some(Format::Json | Format::JsonLines) => {
+                Self::json(crate::parse_json::<Value>(&text::decode(&body)?)?)
+            }
+            Some(Format::Npy) => Self::of_inputs(decode(Format::Npy, &body, &|_, _| None)?),
+            Some(Format::Csv) => Self::File(Format::Csv.media_type().into(), body),
+            None if essence == "text/plain" => {
+                Self::File(essence, text::decode(&body)?.into_owned().into())
+            }
+            None => Self::File(content_type.to_owned(), body),
+        })
     }
 
     /// One element of a BYTES input, which has no type.
@@ -191,10 +186,10 @@ impl Datum {
             Self::List(items) if key == "*" => {
                 items.iter().map(|item| item.select(rest)).collect::<Result<_>>().map(Self::List)
             }
-            Self::List(items) => place
-                .and_then(|place| items.get(place))
-                .ok_or_else(|| no_place(key, items.len()))?
-                .select(rest),
+            Self::List(items) => match place.and_then(|place| items.get(place)) {
+                Some(item) => item.select(rest),
+                None => Err(no_place(key, items.len())),
+            },
             Self::Json(value, _) => select_in(value, path).map(Self::json),
             Self::Tensor(_) | Self::Array(_) | Self::File(..) => {
                 select_in(&self.to_json()?, path).map(Self::json)
@@ -215,10 +210,10 @@ impl Datum {
                 str::from_utf8(body).map_or_else(|_| STANDARD.encode(body), str::to_owned).into()
             }
             Self::List(items) => items.iter().map(Self::to_json).collect::<Result<_>>()?,
-            Self::Map(entries) => entries
-                .iter()
-                .map(|(key, item)| Ok((key.clone(), item.to_json()?)))
-                .collect::<Result<_>>()?,
+            Self::Map(entries) => {
+                let entries = entries.iter().map(|(key, item)| Ok((key.clone(), item.to_json()?)));
+                entries.collect::<Result<_>>()?
+            }
             Self::Skipped => Value::Null,
         })
     }
@@ -233,33 +228,32 @@ impl Datum {
 
     /// As a model of tensors would read it from a body. Inner names join with dots.
     pub fn to_inputs(&self, datatype_of: DatatypeOf<'_>) -> Result<Vec<Input>> {
-        let below = |name: &str, position: usize, item: &Self| {
+        let mut inputs = Vec::new();
+        let mut add = |name: &str, position: usize, item: &Self| -> Result<()> {
             let full = |inner: &str| {
                 if inner.is_empty() { name.to_owned() } else { format!("{name}.{inner}") }
             };
-            let inputs = item.to_inputs(&|inner, _| datatype_of(&full(inner), position))?;
-            Ok(Vec::from_iter(
-                inputs.into_iter().map(|input| Input { name: full(&input.name), ..input }),
-            ))
+            for input in item.to_inputs(&|inner, _| datatype_of(&full(inner), position))? {
+                inputs.push(Input { name: full(&input.name), ..input });
+            }
+            Ok(())
         };
         match self {
-            Self::Tensor(values) => Ok(vec![Input {
-                name: String::new(),
-                values: retyped(values, datatype_of("", 0))?,
-            }]),
+            Self::Tensor(values) => {
+                let values = retyped(values, datatype_of("", 0))?;
+                Ok(vec![Input { name: String::new(), values }])
+            }
             Self::Map(entries) => {
-                let inputs = entries
-                    .iter()
-                    .enumerate()
-                    .map(|(position, (name, item))| below(name, position, item));
-                Ok(inputs.collect::<Result<Vec<_>>>()?.concat())
+                for (position, (name, item)) in entries.iter().enumerate() {
+                    add(name, position, item)?;
+                }
+                Ok(inputs)
             }
             Self::List(items) if items.iter().any(|item| matches!(item, Self::Tensor(_))) => {
-                let inputs = items
-                    .iter()
-                    .enumerate()
-                    .map(|(position, item)| below(&position.to_string(), position, item));
-                Ok(inputs.collect::<Result<Vec<_>>>()?.concat())
+                for (position, item) in items.iter().enumerate() {
+                    add(&position.to_string(), position, item)?;
+                }
+                Ok(inputs)
             }
             Self::Array(array)
                 if array.datatype() == Datatype::Fp32
@@ -270,13 +264,11 @@ impl Datum {
             }
             Self::Skipped => Ok(Vec::new()),
             Self::File(kind, body) => {
-                let unreadable = || {
-                    Error::new(
-                        Kind::UnsupportedMedia,
-                        format!("a model of tensors cannot read {}", quoted(kind)),
-                    )
+                let Some(format) = Format::from_media_type(kind) else {
+                    let message = format!("a model of tensors cannot read {}", quoted(kind));
+                    return Err(Error::new(Kind::UnsupportedMedia, message));
                 };
-                decode(Format::from_media_type(kind).ok_or_else(unreadable)?, body, datatype_of)
+                decode(format, body, datatype_of)
             }
             _ => decode(Format::Json, &self.encode()?.body.into(), datatype_of),
         }
@@ -309,34 +301,28 @@ impl Datum {
 }
 
 fn decode(format: Format, body: &Bytes, datatype_of: DatatypeOf<'_>) -> Result<Vec<Input>> {
-    Ok(crate::decode(format, body, Hints { datatype_of, csv_header: CsvHeader::default() })?
-        .request
-        .inputs)
+    let hints = Hints { datatype_of, csv_header: CsvHeader::default() };
+    Ok(crate::decode(format, body, hints)?.request.inputs)
 }
 
 /// Numbers that came with no datatype take the model's.
 fn retyped(values: &Values, wanted: Option<Datatype>) -> Result<Values> {
-    let Some(wanted) =
-        wanted.filter(|&wanted| values.guessed && wanted != values.tensor.datatype())
-    else {
-        return Ok(values.clone());
-    };
+    let wanted = wanted.filter(|&wanted| values.guessed && wanted != values.tensor.datatype());
+    let Some(wanted) = wanted else { return Ok(values.clone()) };
     let exact = values.exact();
     let tensor = HostTensor::from_elements(wanted, exact.shape().to_vec(), exact.elements());
-    tensor
-        .map(Values::typed)
-        .ok_or_else(|| Error::bad_input(format!("its numbers do not fit {wanted}")))
+    tensor.map(Values::typed).ok_or_else(|| bad_input!("its numbers do not fit {wanted}"))
 }
 
 fn no_key<'a>(key: &str, known: impl Iterator<Item = &'a String>) -> Error {
-    Error::bad_input(format!(
+    bad_input!(
         "there is no {key}, among [{}]",
         some_of(&Vec::from_iter(known.map(|name| quoted(name))))
-    ))
+    )
 }
 
 fn no_place(key: &str, length: usize) -> Error {
-    Error::bad_input(format!("there is no {key} in a list of {length}"))
+    bad_input!("there is no {key} in a list of {length}")
 }
 
 fn select_in(value: &Value, path: &[String]) -> Result<Value> {
@@ -352,9 +338,7 @@ fn select_in(value: &Value, path: &[String]) -> Result<Value> {
             let item = key.parse().ok().and_then(|place: usize| items.get(place));
             select_in(item.ok_or_else(|| no_place(key, items.len()))?, rest)
         }
-        _ => Err(Error::bad_input(format!(
-            "there is no {key} in a value that is neither an object nor a list"
-        ))),
+        _ => Err(bad_input!("there is no {key} in a value that is neither an object nor a list")),
     }
 }
 
@@ -368,24 +352,21 @@ pub fn mean(members: &Datum) -> Result<Datum> {
         answer.to_response().map_err(|_| unlike(name, "is not all numbers"))
     };
     let answers: Vec<Response> = members.iter().map(numbers).collect::<Result<_>>()?;
-    let shapes = |answer: &Response| {
-        (
-            answer.layout.clone(),
-            Vec::from_iter(answer.tensors.iter().map(|tensor| tensor.shape().to_vec())),
-        )
+    let is_like_first = |answer: &Response| {
+        let shapes = answer.tensors.iter().map(HostTensor::shape);
+        answer.layout == answers[0].layout
+            && shapes.eq(answers[0].tensors.iter().map(HostTensor::shape))
     };
-    if let Some(odd) = answers.iter().position(|answer| shapes(answer) != shapes(&answers[0])) {
-        return Err(unlike(
-            &members[odd].0,
-            &format!("has another shape than that of {}", members[0].0),
-        ));
+    if let Some(odd) = answers.iter().position(|answer| !is_like_first(answer)) {
+        let why = format!("has another shape than that of {}", members[0].0);
+        return Err(unlike(&members[odd].0, &why));
     }
     let of_output = |(index, first): (usize, &HostTensor)| {
         let mut sums = vec![0.0; first.elements().len()];
         for answer in &answers {
-            sums.iter_mut()
-                .zip(answer.tensors[index].elements())
-                .for_each(|(sum, each)| *sum += each.as_f64());
+            for (sum, each) in sums.iter_mut().zip(answer.tensors[index].elements()) {
+                *sum += each.as_f64();
+            }
         }
         let means = sums.into_iter().map(|sum| Element::Float(sum / answers.len() as f64));
         HostTensor::from_elements(first.datatype().of_mean(), first.shape().to_vec(), means)

@@ -6,14 +6,14 @@ mod template;
 
 use std::collections::HashSet;
 
-use berth_core::error::{Error, Result, listed};
-pub use datum::{DatatypeOf, Datum, mean};
+use berth_core::error::{Result, listed};
+pub use datum::{Datum, mean};
 use serde::Deserialize;
 use serde_json::{Value, json};
-pub use template::{Reference, Template};
+pub use template::{INPUT, Reference, Template};
 
-/// What references call the request.
-pub const INPUT: &str = "input";
+pub use crate::decoded::DatatypeOf;
+
 const MAX_STEPS: usize = 256;
 
 #[derive(Clone)]
@@ -68,8 +68,8 @@ impl Step {
             ));
         }
         let condition = |Condition { value, is }| {
-            let (value, among) =
-                (Template::read(value)?, if let Value::Array(all) = is { all } else { vec![is] });
+            let value = Template::read(value)?;
+            let among = if let Value::Array(all) = is { all } else { vec![is] };
             if value.references().is_empty() || among.is_empty() {
                 return Err(r#"write when as { value = "$step.key", is = … }"#.to_owned());
             }
@@ -89,12 +89,8 @@ impl Step {
 
     pub fn references(&self) -> Vec<&Reference> {
         let condition = self.when.iter().flat_map(|(value, among)| among.iter().chain([value]));
-        [&self.input]
-            .into_iter()
-            .chain(&self.adapter)
-            .chain(condition)
-            .flat_map(Template::references)
-            .collect()
+        let templates = [&self.input].into_iter().chain(&self.adapter).chain(condition);
+        templates.flat_map(Template::references).collect()
     }
 
     /// Its input and its adapter, unless its condition is not met.
@@ -103,21 +99,16 @@ impl Step {
             let mut value = &value.fill(known)?.to_json()?;
             // One row's answer is a list on some protocols, and bare on others.
             while let Value::Array(items) = value {
-                let several = || {
-                    Error::bad_input(format!(
-                        "when needs one value, and has {}; send one row at a time",
-                        items.len()
-                    ))
+                let [only] = &items[..] else {
+                    bail!("when needs one value, and has {}; send one row at a time", items.len());
                 };
-                value = items.first().filter(|_| items.len() == 1).ok_or_else(several)?;
+                value = only;
             }
-            let among = among
-                .iter()
-                .map(|other| other.fill(known)?.to_json())
-                .collect::<Result<Vec<_>>>()?;
-            if !among.iter().any(|other| {
+            let among = among.iter().map(|other| other.fill(known)?.to_json());
+            let is_equal = |other: &Value| {
                 other == value || (other.is_number() && other.as_f64() == value.as_f64())
-            }) {
+            };
+            if !among.collect::<Result<Vec<_>>>()?.iter().any(is_equal) {
                 return Ok(None);
             }
         }
@@ -135,7 +126,7 @@ impl Step {
     }
 }
 
-pub fn sources_of(references: Vec<&Reference>) -> Vec<&str> {
+fn sources_of(references: Vec<&Reference>) -> Vec<&str> {
     let mut sources = Vec::new();
     for Reference { source, .. } in references {
         if !sources.contains(&source.as_str()) {
@@ -166,27 +157,19 @@ impl Graph {
             Some("mean") => true,
             _ => return Err("combine is all or mean".into()),
         };
-        let step = |name: &String| {
-            let (version, adapter, when, content_type) = Default::default();
-            Step {
-                name: name.clone(),
-                model: name.clone(),
-                version,
-                adapter,
-                input: Template::whole(INPUT),
-                when,
-                content_type,
-            }
+        let step = |name: &String| Step {
+            name: name.clone(),
+            model: name.clone(),
+            version: None,
+            adapter: None,
+            input: Template::whole(INPUT),
+            when: None,
+            content_type: None,
         };
-        let output = Template::Map(
-            members.iter().map(|name| (name.clone(), Template::whole(name))).collect(),
-        );
-        Ok(Self {
-            steps: in_order(members.iter().map(step).collect())?,
-            output,
-            takes_mean,
-            is_ensemble: true,
-        })
+        let steps = in_order(members.iter().map(step).collect())?;
+        let entries = members.iter().map(|name| (name.clone(), Template::whole(name)));
+        let output = Template::Map(entries.collect());
+        Ok(Self { steps, output, takes_mean, is_ensemble: true })
     }
 
     /// Without an output, it answers with the steps that no other reads.
@@ -199,11 +182,8 @@ impl Graph {
         let steps = in_order(steps.into_iter().enumerate().map(read).collect::<Result<_, _>>()?)?;
         let is_last =
             |step: &&Step| steps.iter().all(|other| !other.sources().contains(&&step.name[..]));
-        let mut last: Vec<_> = steps
-            .iter()
-            .filter(is_last)
-            .map(|step| (step.name.clone(), Template::whole(&step.name)))
-            .collect();
+        let entry = |step: &Step| (step.name.clone(), Template::whole(&step.name));
+        let mut last: Vec<_> = steps.iter().filter(is_last).map(entry).collect();
         let output = match output {
             Some(output) => Template::read(output).map_err(|why| format!("output: {why}"))?,
             None if last.len() == 1 => last.remove(0).1,
@@ -218,10 +198,8 @@ impl Graph {
         let all = self.steps.iter().flat_map(Step::references).chain(self.output.references());
         let mut fields = all.filter(|each| each.source == INPUT).map(|each| each.path.first());
         let first = fields.next()??;
-        (first.parse::<usize>().is_err()
-            && first != "*"
-            && fields.all(|other| other == Some(first)))
-        .then_some(first)
+        let is_name = first.parse::<usize>().is_err() && first != "*";
+        (is_name && fields.all(|other| other == Some(first))).then_some(first)
     }
 
     /// A line for each step, with an arrow from what it reads.

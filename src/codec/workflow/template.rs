@@ -8,6 +8,8 @@ use serde_json::Value;
 
 use super::Datum;
 
+/// What references call the request.
+pub const INPUT: &str = "input";
 /// Far above any prompt, and far below what repeating a large input could come to.
 const MAX_TEXT: usize = 64 << 20;
 
@@ -34,9 +36,9 @@ pub(crate) fn is_name(text: &str) -> bool {
 impl Reference {
     fn read(text: &str) -> Option<Self> {
         let mut parts = text.split('.').map(str::to_owned);
-        let (source, path) = (parts.next()?, Vec::from_iter(parts));
-        (is_name(&source) && path.iter().all(|key| !key.is_empty()))
-            .then_some(Self { source, path })
+        let source = parts.next().filter(|source| is_name(source))?;
+        let path = Vec::from_iter(parts);
+        path.iter().all(|key| !key.is_empty()).then_some(Self { source, path })
     }
 }
 
@@ -71,7 +73,9 @@ impl Template {
         if let Some(reference) = whole.and_then(Reference::read) {
             return Ok(Self::Reference(reference));
         }
-        let (mut pieces, mut plain, mut rest) = (Vec::new(), String::new(), text);
+        let mut pieces = Vec::new();
+        let mut plain = String::new();
+        let mut rest = text;
         while let Some((before, after)) = rest.split_once('$') {
             plain.push_str(before);
             if let Some(after) = after.strip_prefix('$') {
@@ -84,10 +88,8 @@ impl Template {
             let (reference, after) = found.ok_or_else(|| {
                 format!("in {text:?}, write ${{step.key}} for a value, and $$ for a dollar sign")
             })?;
-            pieces.extend([
-                Self::Fixed(std::mem::take(&mut plain).into()),
-                Self::Reference(reference),
-            ]);
+            pieces.push(Self::Fixed(std::mem::take(&mut plain).into()));
+            pieces.push(Self::Reference(reference));
             rest = after;
         }
         let last = Self::Fixed((plain + rest).into());
@@ -124,8 +126,7 @@ impl Template {
                 let source = known.iter().find(|(name, _)| *name == reference.source);
                 let found = source.ok_or_else(Error::dropped)?.1.select(&reference.path);
                 // Only the input is the caller's doing.
-                let kind =
-                    if reference.source == super::INPUT { Kind::BadInput } else { Kind::Internal };
+                let kind = if reference.source == INPUT { Kind::BadInput } else { Kind::Internal };
                 found.map_err(|error| {
                     error.at(Place::Named(reference.to_string())).with_kind(kind)
                 })?

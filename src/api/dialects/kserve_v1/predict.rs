@@ -8,6 +8,7 @@ use berth_codec::{
 use berth_core::{
     error::Result,
     format::Format,
+    infer::Response,
     raw::{Message, Route},
     task::Task,
 };
@@ -34,10 +35,8 @@ impl Dialect for Predict {
 
     fn tensors(self, target: &Target) -> Result<Exchange<Encoded>> {
         let request = target.decode_tensors(Format::Json, &self.0, CsvHeader::default())?.request;
-        Ok(Exchange::Infer(
-            request,
-            Box::new(|_, response| Ok(berth_codec::predictions(&response))),
-        ))
+        let encode = |_: &_, response: Response| Ok(berth_codec::predictions(&response));
+        Ok(Exchange::Infer(request, Box::new(encode)))
     }
 
     fn prompts(self, _: &Target) -> Result<Exchange<Encoded>> {

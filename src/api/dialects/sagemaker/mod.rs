@@ -19,12 +19,12 @@ use crate::http::{Gzip, Incoming, Outgoing, Protocol, Routes, about, json_reply,
 const TARGET_MODEL: &str = "x-amzn-sagemaker-target-model";
 const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
 /// The first steps of its paths, with those of multi-model endpoints and of adapters.
-const OWN_PATHS: [&str; 6] =
+const PATH_ROOTS: [&str; 6] =
     ["invocations", "execution-parameters", "ping", "adapters", "models", "predictions"];
 
 const PROTOCOL: Protocol = Protocol {
     name: "sagemaker",
-    owns: |path| path.split('/').nth(1).is_some_and(|first| OWN_PATHS.contains(&first)),
+    owns: |path| path.split('/').nth(1).is_some_and(|first| PATH_ROOTS.contains(&first)),
     is_health: |path| path == "/ping",
     error_body: usual_error,
     error_schema: "SageMakerError",
@@ -58,7 +58,8 @@ async fn ping(request: Incoming) -> Result<Outgoing> {
 async fn execution_parameters(request: Incoming) -> Result<Outgoing> {
     let settings = &request.app().settings;
     let is_text = request.app().registry.all().iter().any(|model| !model.takes_tensors());
-    let (payload, concurrency) = if is_text { (1, 1) } else { (6, 2 * settings.threads as u64) };
+    let concurrency = if is_text { 1 } else { 2 * settings.threads as u64 };
+    let payload: u64 = if is_text { 1 } else { 6 };
     let payload = payload.min(settings.max_request_size.value.0 >> 20);
     let (concurrency, strategy, payload) = settings.platform.job.offer(payload, concurrency);
     json_reply(
@@ -102,9 +103,8 @@ async fn answer(mut request: Incoming, mut target: Target) -> Result<Outgoing> {
     let mut reply = match media.as_ref().ok().and_then(|media| records::layout_of(&target, media)) {
         Some(layout) => Box::pin(records::answer(&mut request, target, layout, accept)).await?,
         None => {
-            request
-                .answer(target, gzip, |body| Ok(Invocation { body, content_type, media, accept }))
-                .await?
+            let invocation = |body| Ok(Invocation { body, content_type, media, accept });
+            request.answer(target, gzip, invocation).await?
         }
     };
     if let Some(attributes) = request.http.headers().get(CUSTOM_ATTRIBUTES) {

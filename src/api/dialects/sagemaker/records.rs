@@ -68,9 +68,6 @@ pub fn exchange(
         let message = format!("a body has at most {MAX_TEXT_RECORDS} lines of text");
         return Err(Error::new(Kind::TooLarge, message));
     }
-    Ok(Exchange::Records(
-        records,
-        format,
-        Box::new(move |_, lines| Ok(Outgoing::new(media_type, lines))),
-    ))
+    let encode = move |_: &_, lines: Vec<u8>| Ok(Outgoing::new(media_type, lines));
+    Ok(Exchange::Records(records, format, Box::new(encode)))
 }

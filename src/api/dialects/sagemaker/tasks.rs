@@ -71,11 +71,8 @@ pub fn decode(invocation: Invocation, target: &Target, task: Task) -> Result<Exc
     let kind = body_type(&invocation).filter(is_possible).ok_or_else(not_text)?;
     let settings = &target.context.app.settings;
     let is_job = settings.platform.is_batch_job;
-    let usual = if is_job || kind == BodyType::Typed(Format::JsonLines) {
-        Format::JsonLines
-    } else {
-        Format::Json
-    };
+    let wants_lines = is_job || kind == BodyType::Typed(Format::JsonLines);
+    let usual = if wants_lines { Format::JsonLines } else { Format::Json };
     let accept = Accept::parse(invocation.accept.as_deref())?;
     let (format, media_type) = accept.choose(settings.default_accept.unwrap_or(usual), |_| true)?;
     let format = if is_job && format == Format::Json { Format::JsonLines } else { format };
@@ -115,17 +112,12 @@ fn read(invocation: Invocation, kind: BodyType, target: &Target, style: Style) -
     let is_job = target.context.app.settings.platform.is_batch_job;
     let value = match kind {
         BodyType::Typed(Format::Csv) => {
-            let lines = RecordLayout::new(Format::Csv, media?.has_header).split(
-                text.as_bytes(),
-                0,
-                &target.model,
-            )?;
-            let is_list = matches!(style.format, Format::Json | Format::Npy);
-            return if is_list {
-                as_list(lines, style).map(Read::One)
-            } else {
-                Ok(Read::Lines(lines))
-            };
+            let layout = RecordLayout::new(Format::Csv, media?.has_header);
+            let lines = layout.split(text.as_bytes(), 0, &target.model)?;
+            if matches!(style.format, Format::Json | Format::Npy) {
+                return as_list(lines, style).map(Read::One);
+            }
+            return Ok(Read::Lines(lines));
         }
         BodyType::Plain if is_job => {
             return Ok(Read::Lines(Records::from_plain(&text, Format::JsonLines)));

@@ -35,10 +35,8 @@ pub fn decode(invocation: Invocation, target: &Target) -> Result<Exchange<Outgoi
         // Browsers send JSON as text/plain.
         let is_request =
             |fields: &Fields| ["inputs", "messages", "prompt"].iter().any(|key| fields.has(key));
-        Fields::parse(&invocation.body)
-            .ok()
-            .filter(is_request)
-            .map_or_else(|| text.into(), Fields::into_value)
+        let fields = Fields::parse(&invocation.body).ok().filter(is_request);
+        fields.map_or_else(|| text.into(), Fields::into_value)
     } else if text.trim().is_empty() {
         return Err(Error::bad_input("the body is empty"));
     } else if format == Format::JsonLines || has_several_lines(&text) {

@@ -52,14 +52,11 @@ impl Dialect for Invocation {
     fn workflow(self, _: &Target) -> Result<Exchange<Outgoing>> {
         let input = Datum::of_body(&self.content_type.unwrap_or_default(), self.body)?;
         let accept = Accept::unchecked(self.accept.as_deref());
-        Ok(Exchange::Workflow(
-            input,
-            Form::Arrays,
-            Box::new(move |_, answer| {
-                let (content_type, body) = answer.to_reply(&accept)?;
-                Ok(Outgoing::whole(body).header("content-type", content_type))
-            }),
-        ))
+        let encode = move |_: &_, answer: Datum| {
+            let (content_type, body) = answer.to_reply(&accept)?;
+            Ok(Outgoing::whole(body).header("content-type", content_type))
+        };
+        Ok(Exchange::Workflow(input, Form::Arrays, Box::new(encode)))
     }
 }
 
@@ -87,10 +84,8 @@ fn pass_on(
             (Ok(name), _) if CONNECTION_HEADERS.contains(&name.as_str()) => {}
             (Ok(name), Ok(value)) => reply.headers.push((name, value)),
             _ => {
-                return Err(Error::new(
-                    Kind::Handler(500),
-                    "the handler set a header that cannot be sent",
-                ));
+                let message = "the handler set a header that cannot be sent";
+                return Err(Error::new(Kind::Handler(500), message));
             }
         }
     }

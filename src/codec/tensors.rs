@@ -1,0 +1,43 @@
+//! Tensors to and from a body in each format.
+
+use berth_core::{
+    error::Result,
+    format::Format,
+    infer::{Form, Response, Values},
+    text,
+};
+use bytes::Bytes;
+
+use crate::{Decoded, Encoded, Framing, Hints, csv, json, npy, write};
+
+pub fn decode(format: Format, body: &Bytes, hints: Hints<'_>) -> Result<Decoded> {
+    if body.trim_ascii().is_empty() {
+        bail!("the body is empty");
+    }
+    match format {
+        Format::Json => json::decode_document(&text::decode(body)?, hints),
+        Format::JsonLines => json::decode_lines(&text::decode(body)?, hints),
+        Format::Csv => csv::decode(&text::decode(body)?, hints),
+        Format::Npy => Ok(Decoded::unnamed(Values::typed(npy::decode(body)?), Form::Arrays)),
+    }
+}
+
+/// Whether `format` can hold this response.
+pub fn can_encode(format: Format, response: &Response) -> bool {
+    let is_scalar = matches!(&response.tensors[..], [tensor] if tensor.rows().is_none());
+    match format {
+        Format::Json | Format::JsonLines => true,
+        Format::Csv => is_scalar || response.rows().is_some(),
+        Format::Npy => response.tensors.len() == 1,
+    }
+}
+
+/// Call [`can_encode`] first.
+pub fn encode(format: Format, response: &Response, framing: Framing) -> Result<Encoded> {
+    Ok(match format {
+        Format::Json => write::json(response),
+        Format::JsonLines => write::json_lines(response),
+        Format::Csv => write::csv(response, framing.csv_header),
+        Format::Npy => npy::encode(&response.tensors[0])?.into(),
+    })
+}
