@@ -5,9 +5,10 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use berth_api::Server;
 use berth_config::Settings;
 use berth_core::error::{Error, Result, listed};
-use berth_serve::App;
+use berth_runtime::Rehearsal;
+use berth_serve::{App, registry::Registry};
 use tokio::{
-    signal::unix::{SignalKind, signal},
+    signal::unix::{Signal, SignalKind, signal},
     time::{Instant, sleep, sleep_until, timeout},
 };
 
@@ -21,23 +22,18 @@ pub async fn run(settings: Arc<Settings>) -> Result<()> {
     let listen = |kind| {
         signal(kind).map_err(|error| Error::internal(format!("cannot listen for signals: {error}")))
     };
-    let (mut terminate, mut interrupt) =
-        (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
-
-    let mut rehearsals = listen(SignalKind::user_defined2())?;
-    tokio::spawn(async move {
-        while rehearsals.recv().await.is_some() {
-            berth_engine::rehearse_panic();
-        }
-    });
+    let mut terminate = listen(SignalKind::terminate())?;
+    let mut interrupt = listen(SignalKind::interrupt())?;
+    let rehearsals = listen(SignalKind::user_defined2())?;
 
     let app = tokio::select! {
-    app = berth_serve::start(settings.clone(), super::handlers::FILES) => app?,
-            _ = terminate.recv() => return Ok(()),
-            _ = interrupt.recv() => return Ok(()),
-        };
+        app = berth_serve::start(settings.clone(), super::handlers::FILES) => app?,
+        _ = terminate.recv() => return Ok(()),
+        _ = interrupt.recv() => return Ok(()),
+    };
 
     let App { registry, health, .. } = &*app;
+    tokio::spawn(rehearse_panics(rehearsals, registry.clone()));
     // Only now, because KServe's default probe takes an open port for a ready model.
     let server = Server::start(app.clone())?;
     let grpc_address = server.grpc_address.map(|address| address.to_string());
@@ -73,4 +69,16 @@ pub async fn run(settings: Arc<Settings>) -> Result<()> {
     }
     tracing::info!("stopped");
     outcome
+}
+
+/// Each signal makes one panic, on the lane of whichever model next has requests.
+async fn rehearse_panics(mut signals: Signal, registry: Arc<Registry>) {
+    while signals.recv().await.is_some() {
+        let rehearsal = Rehearsal::default();
+        for model in registry.all() {
+            if let Some(order) = &model.services.rehearse_panic {
+                order(rehearsal.clone());
+            }
+        }
+    }
 }

@@ -8,6 +8,6 @@ pub struct Adapter {
     pub id: u64,
     pub vocabulary: usize,
     pub kit: Tokenization,
-    /// Dropping it frees the adapter's tensors and its room.
+    /// Dropping it frees the adapter's tensors and its memory permit.
     pub _holds: Box<dyn Send + Sync>,
 }

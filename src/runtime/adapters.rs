@@ -6,7 +6,7 @@ use std::{
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
-        mpsc::{Receiver, TryRecvError},
+        mpsc::{self, Receiver, Sender, TryRecvError},
     },
 };
 
@@ -17,11 +17,11 @@ use berth_core::{
     tensor::Datatype,
     units::Size,
 };
-use berth_engine::{Adaptable, Changes, Fault, Step};
+use berth_engine::{Adaptable, Changes, Fault, Lane, Step};
 use futures_util::future::try_join_all;
 use tokio::sync::oneshot;
 
-use crate::{Context, adapter::Adapter, link::Link};
+use crate::{Context, adapter::Adapter};
 
 /// How many weights one step of an adapter's installation may go through.
 const INSTALLED_AT_ONCE: usize = 1 << 24;
@@ -37,11 +37,27 @@ struct Installation {
     done: oneshot::Sender<Result<(), Fault>>,
 }
 
+/// The way to one replica's installer, which finishes when the last of these is dropped.
+#[derive(Clone)]
+struct Link {
+    commands: Sender<Command>,
+    /// After `commands`, so that the task finds them closed when dropping this wakes it.
+    lane: Lane,
+}
+
+impl Link {
+    fn send(&self, command: Command) {
+        // If the lane has gone, whoever waits on the command sees it dropped.
+        _ = self.commands.send(command);
+        self.lane.wake();
+    }
+}
+
 /// Callers' end.
 #[derive(Clone)]
 pub struct AdapterLoader {
     /// One for each replica.
-    links: Vec<Link<Command>>,
+    links: Vec<Link>,
     spec: Arc<ModelSpec>,
     kit: Tokenization,
     datatype: Datatype,
@@ -53,11 +69,14 @@ pub struct Installer {
     pending: VecDeque<Installation>,
 }
 
-struct Installed(u64, Vec<Link<Command>>);
+struct Installed {
+    id: u64,
+    links: Vec<Link>,
+}
 
 impl Drop for Installed {
     fn drop(&mut self) {
-        self.1.iter().for_each(|link| link.send(Command::Uninstall(self.0)));
+        self.links.iter().for_each(|link| link.send(Command::Uninstall(self.id)));
     }
 }
 
@@ -68,16 +87,20 @@ impl AdapterLoader {
         kit: Tokenization,
         datatype: Datatype,
     ) -> (Self, Vec<Installer>) {
-        let ends = context.replicas.iter().map(|replica| Link::to(&replica.lane));
-        let (links, installers) = ends
-            .map(|(link, commands)| (link, Installer { commands, pending: VecDeque::new() }))
-            .unzip();
+        let ends = context.replicas.iter().map(|replica| {
+            let (sender, commands) = mpsc::channel();
+            let link = Link { commands: sender, lane: replica.lane.clone() };
+            (link, Installer { commands, pending: VecDeque::new() })
+        });
+        let (links, installers) = ends.unzip();
         (Self { links, spec, kit, datatype }, installers)
     }
 
     /// So that a large adapter never holds up a step for long.
     fn portions(&self, changes: Vec<(ModuleId, Change)>) -> Vec<Changes> {
-        let (mut portions, mut last, mut work) = (Vec::new(), Vec::new(), 0);
+        let mut portions = Vec::new();
+        let mut last = Vec::new();
+        let mut work = 0;
         for (id, change) in changes {
             if work >= INSTALLED_AT_ONCE {
                 portions.push(std::mem::take(&mut last).into());
@@ -102,17 +125,17 @@ impl AdapterLoader {
         (files.weight_count() * self.datatype.size()) as u64
     }
 
-    /// `room` is dropped when the adapter is.
+    /// `permit` is dropped when the adapter is.
     pub async fn install(
         &self,
         files: AdapterFiles,
-        room: impl Send + Sync + 'static,
+        permit: impl Send + Sync + 'static,
     ) -> Result<Adapter> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(BASE + 1);
-        let (id, AdapterFiles { changes, vocabulary, kit }) =
-            (NEXT_ID.fetch_add(1, Relaxed), files);
-        let (holds, portions) =
-            (Box::new((Installed(id, self.links.clone()), room)), self.portions(changes));
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        let AdapterFiles { changes, vocabulary, kit } = files;
+        let holds = Box::new((Installed { id, links: self.links.clone() }, permit));
+        let portions = self.portions(changes);
         let outcomes = self.links.iter().map(|link| {
             let (done, outcome) = oneshot::channel();
             link.send(Command::Install(Installation { id, portions: portions.clone(), done }));

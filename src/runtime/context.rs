@@ -1,11 +1,11 @@
 //! What a model needs from the rest of the process.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use berth_config::{Batching, ModelSettings};
 use berth_core::{
     device::Device,
-    error::{Error, Result},
+    error::{Error, Kind, Result},
 };
 use berth_engine::{DeviceSlot, Fault, Lane, Task};
 use futures_util::future::try_join_all;
@@ -15,7 +15,7 @@ use crate::{health::Health, metrics::ModelMetrics};
 /// One copy of a model.
 #[derive(Clone)]
 pub struct Replica {
-    /// It is on the first of the seats.
+    /// It is on the first of the slots.
     pub lane: Lane,
     /// One for each shard.
     pub slots: Vec<DeviceSlot>,
@@ -37,25 +37,40 @@ impl Context {
         (self.settings.batching == Batching::Off).then(|| "batching is set to off".to_owned())
     }
 
+    /// How many requests may share a forward pass.
+    pub(crate) fn batch_requests(&self) -> usize {
+        match self.settings.batching {
+            Batching::Off => 1,
+            _ => self.settings.max_batch_requests.unwrap_or(usize::MAX),
+        }
+    }
+
+    pub(crate) fn probe_deadline(&self) -> Instant {
+        Instant::now() + self.settings.load_timeout.value
+    }
+
     pub fn is_on_cpu(&self) -> bool {
         self.replicas[0].lane.slot.device() == Device::Cpu
     }
 
     /// Makes a task for each replica at once, and hands all of them to their lanes, or none.
     /// Returns what `load` has said about the first.
-    pub(super) async fn start<P: Send + 'static, T: Send + 'static>(
+    pub(super) async fn start<P: Send + 'static, K: Task + 'static, T: Send + 'static>(
         &self,
         parts: impl IntoIterator<Item = P>,
-        load: impl Fn(P, &[DeviceSlot]) -> Result<(Box<dyn Task>, T)> + Send + Sync + 'static,
+        load: impl Fn(P, &[DeviceSlot]) -> Result<(K, T)> + Send + Sync + 'static,
     ) -> Result<T> {
         let load = Arc::new(load);
         let loading = self.replicas.iter().zip(parts).map(|(Replica { lane, slots }, part)| {
-            let (load, slots) = (load.clone(), slots.clone());
+            let load = load.clone();
+            let slots = slots.clone();
             lane.prepare(move || load(part, &slots))
         });
         let (tasks, mut facts): (Vec<_>, Vec<_>) =
             try_join_all(Vec::from_iter(loading)).await?.into_iter().unzip();
-        self.replicas.iter().zip(tasks).for_each(|(replica, task)| replica.lane.add(task));
+        for (replica, task) in self.replicas.iter().zip(tasks) {
+            replica.lane.add(Box::new(task));
+        }
         Ok(facts.swap_remove(0))
     }
 
@@ -80,5 +95,16 @@ impl Context {
             let error = Error::internal(format!("model {:?} can no longer answer", self.name));
             self.health.report_broken(error.advise(fault));
         }
+    }
+}
+
+/// For the requests of a failed pass. Lowering `memory_flag` makes a pass need less memory.
+pub fn pass_error(fault: &Fault, memory_flag: &str) -> Error {
+    match fault {
+        Fault::OutOfMemory => Error::new(
+            Kind::OutOfMemory,
+            format!("the model ran out of memory; lower {memory_flag}"),
+        ),
+        _ => Error::internal(format!("the model failed: {fault}")),
     }
 }

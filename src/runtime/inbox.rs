@@ -5,7 +5,6 @@ use std::{
     time::Instant,
 };
 
-use berth_config::Batching;
 use berth_core::error::{Error, Result};
 use berth_engine::Step;
 use parking_lot::Mutex;
@@ -13,13 +12,14 @@ use tokio::sync::oneshot;
 
 use crate::{
     Context,
+    order::{Order, Rehearsal},
     schedule::{Limits, Next, Queue, Waiting},
 };
 
 pub struct Inbox<T> {
     pub context: Context,
-    /// Each with the replica that it is for.
-    probes: Mutex<Vec<(usize, T)>>,
+    /// They pass the queue.
+    orders: Mutex<Vec<Order<T>>>,
     queue: Mutex<Queue<T>>,
     closed: AtomicBool,
 }
@@ -28,24 +28,15 @@ impl<T: Waiting> Inbox<T> {
     /// `batch_bytes` is in the unit of [`Waiting::bytes`].
     pub fn new(context: Context, batch_bytes: usize) -> Self {
         let settings = &context.settings;
-        let is_alone = settings.batching == Batching::Off;
         let limits = Limits {
             queue_length: settings.max_queue.value,
             batch_rows: settings.max_batch_size,
             batch_bytes,
-            batch_requests: if is_alone {
-                1
-            } else {
-                settings.max_batch_requests.unwrap_or(usize::MAX)
-            },
+            batch_requests: context.batch_requests(),
             delay: settings.max_batch_delay,
         };
-        Self {
-            context,
-            probes: Mutex::default(),
-            queue: Mutex::new(Queue::new(limits)),
-            closed: AtomicBool::new(false),
-        }
+        let queue = Mutex::new(Queue::new(limits));
+        Self { context, orders: Mutex::default(), queue, closed: AtomicBool::new(false) }
     }
 
     fn with_queue<R>(&self, change: impl FnOnce(&mut Queue<T>) -> R) -> R {
@@ -65,8 +56,13 @@ impl<T: Waiting> Inbox<T> {
 
     /// Every replica must be probed, so this passes the queue.
     pub fn push_probe(&self, replica: usize, job: T) {
-        self.probes.lock().push((replica, job));
+        // In front, since an order to panic may wait for long.
+        self.orders.lock().insert(0, Order::Run { job, replica: Some(replica) });
         self.context.wake();
+    }
+
+    pub fn rehearse_panic(&self, rehearsal: Rehearsal) {
+        self.orders.lock().push(Order::Panic(rehearsal));
     }
 
     /// For the next piece of a request that is under way.
@@ -87,19 +83,35 @@ impl<T: Waiting> Inbox<T> {
         answer: oneshot::Receiver<Result<R>>,
         deadline: Instant,
     ) -> Result<R> {
-        answer.await.map_err(|_| match Instant::now() >= deadline {
-            true => Error::deadline(&self.context.settings.request_timeout),
-            false => Error::dropped(),
-        })?
+        match answer.await {
+            Ok(result) => result,
+            Err(_) if Instant::now() < deadline => Err(Error::dropped()),
+            Err(_) => Err(Error::deadline(&self.context.settings.request_timeout)),
+        }
     }
 
     /// The next batch, or else what its task is to do.
     pub fn take(&self, replica: usize) -> Result<Vec<T>, Step> {
-        if let Some((_, probe)) =
-            self.probes.lock().extract_if(.., |(own, _)| *own == replica).next()
-        {
-            return Ok(vec![probe]);
+        let is_for_replica = |order: &mut Order<T>| match order {
+            Order::Run { replica: named, .. } => *named == Some(replica),
+            Order::Panic(_) => true,
+        };
+        let order = self.orders.lock().extract_if(.., is_for_replica).next();
+        match order {
+            None => self.next_batch(),
+            Some(Order::Run { job, .. }) => Ok(vec![job]),
+            Some(Order::Panic(rehearsal)) => {
+                let batch = self.next_batch();
+                match batch {
+                    Ok(_) => rehearsal.carry_out(),
+                    Err(_) => self.rehearse_panic(rehearsal),
+                }
+                batch
+            }
         }
+    }
+
+    fn next_batch(&self) -> Result<Vec<T>, Step> {
         match self.with_queue(|queue| queue.next(Instant::now())) {
             Next::Batch(jobs) => Ok(jobs),
             Next::WaitUntil(due) => Err(Step::Idle(Some(due))),

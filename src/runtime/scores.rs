@@ -15,16 +15,24 @@ pub fn sigmoid(logit: f32) -> f32 {
     1.0 / (1.0 + (-logit).exp())
 }
 
-/// The indices of up to `count` scores, best first. The earlier of two equals wins.
-pub fn best(scores: &[f32], count: usize) -> Vec<usize> {
-    let mut indices: Vec<usize> = (0..scores.len()).collect();
-    let order = |a: &usize, b: &usize| scores[*b].total_cmp(&scores[*a]).then(a.cmp(b));
-    if count < indices.len() {
-        indices.select_nth_unstable_by(count, order);
-        indices.truncate(count);
+/// The highest scores with their ids, highest first. The earlier of two equals wins.
+pub fn likeliest(scores: &[f32], count: usize) -> Vec<(u32, f32)> {
+    if count == 0 {
+        return Vec::new();
     }
-    indices.sort_unstable_by(order);
-    indices
+    let order = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+    let mut all: Vec<(u32, f32)> = (0..).zip(scores.iter().copied()).collect();
+    if count < all.len() {
+        all.select_nth_unstable_by(count, order);
+        all.truncate(count);
+    }
+    all.sort_unstable_by(order);
+    all
+}
+
+/// The indices of up to `count` scores, best first.
+pub fn best(scores: &[f32], count: usize) -> Vec<usize> {
+    likeliest(scores, count).into_iter().map(|(index, _)| index as usize).collect()
 }
 
 /// With no `names`, a label is its index.

@@ -12,7 +12,7 @@ use berth_core::{
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 
-use crate::adapter::Adapter;
+use crate::{Rehearsal, adapter::Adapter};
 
 #[derive(Default)]
 pub struct Services {
@@ -21,6 +21,8 @@ pub struct Services {
     pub generate: Option<Arc<dyn GenerateService>>,
     pub task: Option<Arc<dyn TaskService>>,
     pub raw: Option<Arc<dyn RawService>>,
+    /// Orders the model's lanes to panic in the next step that has requests.
+    pub rehearse_panic: Option<Box<dyn Fn(Rehearsal) + Send + Sync>>,
 }
 
 #[derive(Default)]

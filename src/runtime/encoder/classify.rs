@@ -10,42 +10,36 @@ use berth_core::{
 use berth_engine::Matrix;
 use serde_json::json;
 
-use super::{
-    Plan,
-    reader::{Reader, TruncationPolicy},
-};
+use super::reader::{Prepared, Reader, TruncationPolicy};
 use crate::scores;
 
-pub fn labels(reader: &Reader<'_>, item: Item, top: Top, scoring: Option<Scoring>) -> Result<Plan> {
-    let labels = reader.kit.labels.clone();
-    Ok(Plan::of_one(
-        reader.sequence(item, Head::Sequence, TruncationPolicy::STRICT)?,
-        move |logits| {
-            Ok(Content::Json(scores::classify(
-                &logits.values,
-                &labels.names,
-                scoring.unwrap_or(labels.scoring),
-                top,
-            )))
-        },
-    ))
+pub fn labels(
+    reader: &Reader<'_>,
+    item: Item,
+    top: Top,
+    scoring: Option<Scoring>,
+) -> Result<Prepared> {
+    let labels = reader.config.labels.clone();
+    let scoring = scoring.unwrap_or(labels.scoring);
+    let sequence = reader.sequence(item, Head::Sequence, TruncationPolicy::STRICT)?;
+    Ok(Prepared::of_one(sequence, move |logits| {
+        Ok(Content::Json(scores::classify(&logits.values, &labels.names, scoring, top)))
+    }))
 }
 
 /// As sentence-transformers' CrossEncoder scores a pair.
-pub fn relevance(reader: &Reader<'_>, pair: Item, is_raw: bool) -> Result<Plan> {
-    let (sentence, count) = (&reader.kit.sentence, reader.kit.labels.names.len());
+pub fn relevance(reader: &Reader<'_>, pair: Item, is_raw: bool) -> Result<Prepared> {
+    let sentence = &reader.config.sentence;
+    let count = reader.config.labels.names.len();
     if count != 1 {
         return Err(Error::bad_input(format!(
             "ranking needs a model with one output, and this one has {count} labels"
         )));
     }
     let is_raw = is_raw || sentence.ranks_with == Activation::Identity;
-    let sequence = reader.sequence(
-        pair,
-        Head::Sequence,
-        TruncationPolicy { truncates: sentence.truncates, ..TruncationPolicy::STRICT },
-    )?;
-    Ok(Plan::of_one(sequence, move |logits| {
+    let policy = TruncationPolicy { truncates: sentence.truncates, ..TruncationPolicy::STRICT };
+    let sequence = reader.sequence(pair, Head::Sequence, policy)?;
+    Ok(Prepared::of_one(sequence, move |logits| {
         let score = if is_raw { logits.values[0] } else { scores::sigmoid(logits.values[0]) };
         Ok(Content::Numbers(Response::of(HostTensor::from_floats(vec![1], &[score])?)))
     }))
@@ -58,9 +52,9 @@ pub fn zero_shot(
     labels: Vec<String>,
     template: &str,
     is_multi_label: bool,
-) -> Result<Plan> {
-    let last = reader.kit.labels.names.len().saturating_sub(1);
-    let entails = reader.kit.labels.entailment().unwrap_or(last);
+) -> Result<Prepared> {
+    let last = reader.config.labels.names.len().saturating_sub(1);
+    let entails = reader.config.labels.entailment().unwrap_or(last);
     let contradicts = if entails == 0 { last } else { 0 };
 
     let premise = reader.encode(&text, false)?;
@@ -72,16 +66,15 @@ pub fn zero_shot(
     let sequences = labels.iter().map(sequence).collect::<Result<_>>()?;
     let finish = move |outputs: Vec<Matrix>| {
         let logits = outputs.iter().map(|output| &output.values);
-        let scores: Vec<f32> = match is_multi_label || labels.len() == 1 {
-            true => {
-                logits.map(|own| scores::softmax(&[own[contradicts], own[entails]])[1]).collect()
-            }
-            false => scores::softmax(&logits.map(|own| own[entails]).collect::<Vec<_>>()),
+        let scores: Vec<f32> = if is_multi_label || labels.len() == 1 {
+            logits.map(|row| scores::softmax(&[row[contradicts], row[entails]])[1]).collect()
+        } else {
+            scores::softmax(&logits.map(|row| row[entails]).collect::<Vec<_>>())
         };
         let ranked = scores::best(&scores, usize::MAX).into_iter();
         let (labels, scores): (Vec<_>, Vec<_>) =
             ranked.map(|index| (&labels[index], scores[index])).unzip();
         Ok(Content::Json(json!({"sequence": text, "labels": labels, "scores": scores})))
     };
-    Ok(Plan { sequences, finish: Box::new(finish) })
+    Ok(Prepared { sequences, finish: Box::new(finish) })
 }

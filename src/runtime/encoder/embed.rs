@@ -11,28 +11,22 @@ use berth_core::{
     tensor::HostTensor,
 };
 
-use super::{
-    Plan,
-    reader::{Reader, TruncationPolicy},
-};
+use super::reader::{Prepared, Reader, TruncationPolicy};
 
-pub fn states(reader: &Reader<'_>, item: Item) -> Result<Plan> {
-    Ok(Plan::of_one(reader.sequence(item, Head::States, TruncationPolicy::STRICT)?, |states| {
+pub fn states(reader: &Reader<'_>, item: Item) -> Result<Prepared> {
+    Ok(Prepared::of_one(reader.sequence(item, Head::States, TruncationPolicy::STRICT)?, |states| {
         // The pipeline leaves each text its own batch axis.
         let shape = vec![1, 1, states.rows().len(), states.width];
         Ok(Content::Numbers(Response::of(HostTensor::from_floats(shape, &states.values)?)))
     }))
 }
 
-pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Plan> {
-    let sentence = &reader.kit.sentence;
+pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prepared> {
+    let sentence = &reader.config.sentence;
     let named = asked.prompt_name.as_ref().map(|name| {
         sentence.prompts.get(name).ok_or_else(|| {
-            let known = if sentence.prompts.is_empty() {
-                "none".to_owned()
-            } else {
-                listed(sentence.prompts.keys())
-            };
+            let prompts = &sentence.prompts;
+            let known = if prompts.is_empty() { "none".to_owned() } else { listed(prompts.keys()) };
             Error::bad_input(format!("there is no prompt {}; the model has {known}", quoted(name)))
         })
     });
@@ -47,19 +41,20 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Plan
     };
     let mut sequence = reader.sequence(item, Head::Pooled, policy)?;
     if !sentence.pools_prompt && !prompt.is_empty() {
-        let opening = reader.kit.lexicon.templates[0]
+        let opening = reader.config.lexicon.templates[0]
             .iter()
             .take_while(|(piece, _)| *piece != Piece::Text(0));
         let skipped = opening.count() + reader.encode(&cased(prompt.to_owned()), false)?.len();
         sequence.read.drain(..skipped.min(sequence.read.len() - 1));
     }
 
-    let (asked_width, own_width) = (asked.dimensions, sentence.dimensions);
+    let asked_width = asked.dimensions;
+    let default_width = sentence.dimensions.unwrap_or(usize::MAX);
     // As with OpenAI, a unit vector is still one when it has been shortened.
-    let is_unit = matches!(reader.kit.spec.stages(Head::Pooled), [.., Stage::UnitLength]);
+    let is_unit = matches!(reader.config.spec.stages(Head::Pooled), [.., Stage::UnitLength]);
     let normalises = asked.normalises || (is_unit && asked_width.is_some());
-    Ok(Plan::of_one(sequence, move |pooled| {
-        let width = asked_width.unwrap_or(own_width.unwrap_or(usize::MAX).min(pooled.width));
+    Ok(Prepared::of_one(sequence, move |pooled| {
+        let width = asked_width.unwrap_or(default_width.min(pooled.width));
         let too_many = || {
             Error::bad_input(format!("dimensions is {width}, and the model has {}", pooled.width))
         };

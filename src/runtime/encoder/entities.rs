@@ -10,10 +10,7 @@ use berth_core::{
 use berth_engine::Matrix;
 use serde_json::{Value, json};
 
-use super::{
-    Plan,
-    reader::{Characters, Reader, TruncationPolicy, windows},
-};
+use super::reader::{Characters, Prepared, Reader, TruncationPolicy, windows};
 use crate::scores;
 
 struct Token {
@@ -36,29 +33,22 @@ struct Entity {
     index: usize,
 }
 
-pub fn plan(reader: &Reader<'_>, text: String, asked: Tagging) -> Result<Plan> {
+pub fn prepare(reader: &Reader<'_>, text: String, asked: Tagging) -> Result<Prepared> {
     let encoding = reader.encode(&text, true)?;
-    let ranges = match asked.stride {
-        Some(stride) => windows(
-            encoding.len(),
-            reader.usual_length().saturating_sub(reader.added_tokens(1)),
-            stride,
-            "stride",
-        )?,
-        None => reader.keep(
-            &[encoding.len()],
-            TruncationPolicy {
-                advice: ", or stride to read it in windows",
-                ..TruncationPolicy::STRICT
-            },
-        )?,
+    let ranges = if let Some(stride) = asked.stride {
+        let room = reader.usual_length().saturating_sub(reader.added_tokens(1));
+        windows(encoding.len(), room, stride, "stride")?
+    } else {
+        let advice = ", or stride to read it in windows";
+        reader.keep(&[encoding.len()], TruncationPolicy { advice, ..TruncationPolicy::STRICT })?
     };
     let joined =
         ranges.iter().map(|range| reader.join(&[&encoding.get_ids()[range.clone()]], Head::Token));
     let (sequences, starts): (Vec<_>, Vec<_>) = joined.collect::<Result<_>>()?;
-    let kit = reader.kit.clone();
+    let config = reader.config.clone();
     let finish = move |outputs: Vec<Matrix>| {
-        let (tagger, mut entities) = (Tagger { kit, text: Characters::new(text) }, Vec::new());
+        let tagger = Tagger { config, text: Characters::new(text) };
+        let mut entities = Vec::new();
         for ((range, start), logits) in ranges.into_iter().zip(starts).zip(&outputs) {
             let rows = logits.rows().enumerate().skip(start);
             let tokens = range.zip(rows).map(|(at, (index, logits))| {
@@ -70,27 +60,29 @@ pub fn plan(reader: &Reader<'_>, text: String, asked: Tagging) -> Result<Plan> {
         if outputs.len() > 1 {
             entities = without_overlaps(entities);
         }
-        Ok(Content::Json(
-            entities.into_iter().map(|entity| entity.into_json(asked.aggregation)).collect(),
-        ))
+        let entities = entities.into_iter().map(|entity| entity.into_json(asked.aggregation));
+        Ok(Content::Json(entities.collect()))
     };
-    Ok(Plan { sequences, finish: Box::new(finish) })
+    Ok(Prepared { sequences, finish: Box::new(finish) })
 }
 
 struct Tagger {
-    kit: Arc<TaskConfig>,
+    config: Arc<TaskConfig>,
     text: Characters,
 }
 
 impl Tagger {
     fn token(&self, id: u32, (start, end): (usize, usize), index: usize, logits: &[f32]) -> Token {
-        let (lexicon, written) = (&self.kit.lexicon, self.text.slice(start, end));
+        let lexicon = &self.config.lexicon;
+        let written = self.text.slice(start, end);
         let is_unknown = lexicon.special("unk_token").is_some_and(|(_, unknown)| unknown == id);
         let word = if is_unknown { written.to_owned() } else { lexicon.token(id) };
-        let is_subword = match lexicon.marks_subwords() {
-            _ if is_unknown => false,
-            true => word.chars().count() != written.chars().count(),
-            false => start > 0 && !self.text.slice(start - 1, start + 1).contains(' '),
+        let is_subword = if is_unknown {
+            false
+        } else if lexicon.marks_subwords() {
+            word.chars().count() != written.chars().count()
+        } else {
+            start > 0 && !self.text.slice(start - 1, start + 1).contains(' ')
         };
         Token { word, start, end, index, is_subword, scores: scores::softmax(logits) }
     }
@@ -109,7 +101,7 @@ impl Tagger {
     }
 
     fn label(&self, tokens: &[Token], how: Aggregation, is_word: bool) -> Entity {
-        let (first, last) = (&tokens[0], &tokens[tokens.len() - 1]);
+        let first = &tokens[0];
         let scores: Vec<f32> = match how {
             Aggregation::Average => {
                 let mean = |label: usize| {
@@ -119,36 +111,30 @@ impl Tagger {
                 (0..first.scores.len()).map(mean).collect()
             }
             Aggregation::Max => {
-                let peaks: Vec<f32> = tokens
-                    .iter()
-                    .map(|token| token.scores.iter().copied().fold(0.0, f32::max))
-                    .collect();
+                let peak = |token: &Token| token.scores.iter().copied().fold(0.0, f32::max);
+                let peaks: Vec<f32> = tokens.iter().map(peak).collect();
                 tokens[scores::best(&peaks, 1)[0]].scores.clone()
             }
             _ => first.scores.clone(),
         };
         let best = scores::best(&scores, 1)[0];
-        let word = match is_word {
-            true => self.kit.lexicon.join(tokens.iter().map(|token| token.word.clone()).collect()),
-            false => first.word.clone(),
+        let word = if is_word {
+            self.config.lexicon.join(tokens.iter().map(|token| token.word.clone()).collect())
+        } else {
+            first.word.clone()
         };
-        let label = self.kit.labels.names.get(best).cloned().unwrap_or_default();
-        Entity {
-            label,
-            score: scores[best],
-            word,
-            start: first.start,
-            end: last.end,
-            index: first.index,
-        }
+        let label = self.config.labels.names.get(best).cloned().unwrap_or_default();
+        let end = tokens[tokens.len() - 1].end;
+        Entity { label, score: scores[best], word, start: first.start, end, index: first.index }
     }
 
     fn group(&self, members: &[Entity]) -> Entity {
         let Entity { label, start, index, .. } = &members[0];
+        let words = members.iter().map(|member| member.word.clone()).collect();
         Entity {
             label: label.split_once('-').map_or(label.as_str(), |(_, kind)| kind).to_owned(),
             score: members.iter().map(|member| member.score).sum::<f32>() / members.len() as f32,
-            word: self.kit.lexicon.join(members.iter().map(|member| member.word.clone()).collect()),
+            word: self.config.lexicon.join(words),
             start: *start,
             end: members[members.len() - 1].end,
             index: *index,

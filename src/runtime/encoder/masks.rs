@@ -7,10 +7,7 @@ use berth_core::{
 };
 use serde_json::{Value, json};
 
-use super::{
-    Plan,
-    reader::{Reader, TruncationPolicy},
-};
+use super::reader::{Prepared, Reader, TruncationPolicy};
 use crate::scores;
 
 /// Each takes a score for the whole vocabulary.
@@ -18,14 +15,20 @@ const MAX_MASKS: usize = 32;
 /// Each proposal spells out the whole text.
 const MAX_PROPOSED_TOKENS: usize = 1 << 19;
 
-pub fn plan(reader: &Reader<'_>, text: String, top_k: usize, targets: &[String]) -> Result<Plan> {
-    let lexicon = reader.kit.lexicon.clone();
+pub fn prepare(
+    reader: &Reader<'_>,
+    text: String,
+    top_k: usize,
+    targets: &[String],
+) -> Result<Prepared> {
+    let lexicon = reader.config.lexicon.clone();
     let (mask, mask_id) = lexicon
         .special("mask_token")
         .ok_or_else(|| Error::bad_input("the model's tokenizer has no mask token"))?;
     let mut sequence = reader.sequence(Item::Text(text), Head::Mask, TruncationPolicy::STRICT)?;
     sequence.read.retain(|&token| sequence.ids[token] == mask_id);
-    let (ids, masks) = (sequence.ids.clone(), sequence.read.clone());
+    let ids = sequence.ids.clone();
+    let masks = sequence.read.clone();
     if !(1..=MAX_MASKS).contains(&masks.len()) {
         return Err(Error::bad_input(format!(
             "the text has {mask} {} times, and needs it 1 to {MAX_MASKS} times",
@@ -41,17 +44,13 @@ pub fn plan(reader: &Reader<'_>, text: String, top_k: usize, targets: &[String])
     let mut wanted = Vec::new();
     for target in targets {
         let first = reader.encode(target, false)?.get_ids().first().copied();
-        wanted.push(
-            lexicon
-                .id_of(target)
-                .or(first)
-                .ok_or_else(|| Error::bad_input("a target has no tokens"))? as usize,
-        );
+        let id = lexicon.id_of(target).or(first);
+        wanted.push(id.ok_or_else(|| Error::bad_input("a target has no tokens"))? as usize);
     }
     wanted.sort();
     wanted.dedup();
 
-    Ok(Plan::of_one(sequence, move |logits| {
+    Ok(Prepared::of_one(sequence, move |logits| {
         let padding = lexicon.special("pad_token").map(|(_, id)| id);
         let proposals = |(&place, logits): (&usize, &[f32])| {
             let scores = scores::softmax(logits);
@@ -59,8 +58,8 @@ pub fn plan(reader: &Reader<'_>, text: String, top_k: usize, targets: &[String])
                 wanted.iter().map(|&id| scores.get(id).copied().unwrap_or(0.0)).collect();
             let candidates = if wanted.is_empty() { &scores } else { &of_wanted };
             let proposal = |index: usize| {
-                let (token, mut filled) =
-                    (wanted.get(index).copied().unwrap_or(index) as u32, ids.clone());
+                let token = wanted.get(index).copied().unwrap_or(index) as u32;
+                let mut filled = ids.clone();
                 filled[place] = token;
                 filled.retain(|&id| Some(id) != padding);
                 json!({

@@ -18,13 +18,13 @@ use berth_checkpoint::{
 use berth_core::{
     error::{Error, Result, some_of},
     plan::BASE,
-    task::{Answer, Content, Item, Options, Outputs, Request, Task, Work},
+    task::{Answer, Item, Options, Outputs, Request, Task, Work},
     units::Size,
 };
 use berth_engine::{DeviceSlot, Encoder, Matrix, Precision, Sequence, Weights};
 use futures_util::future::{BoxFuture, try_join_all};
 use packer::{Job, Packer};
-use reader::Reader;
+use reader::{Prepared, Reader};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
@@ -35,26 +35,9 @@ use crate::{
     service::{Call, Info, Services, TaskService},
 };
 
-/// The sequences of one item, and how their outputs become its answer.
-struct Plan {
-    sequences: Vec<Sequence>,
-    finish: Box<dyn FnOnce(Vec<Matrix>) -> Result<Content> + Send>,
-}
-
-impl Plan {
-    fn of_one(
-        sequence: Sequence,
-        finish: impl FnOnce(&Matrix) -> Result<Content> + Send + 'static,
-    ) -> Self {
-        let finish = |outputs: Vec<Matrix>| finish(outputs.first().ok_or_else(Error::dropped)?);
-        Self { sequences: vec![sequence], finish: Box::new(finish) }
-    }
-}
-
 pub struct EncoderModel {
     inbox: Arc<Inbox<Job>>,
-
-    kit: Arc<TaskConfig>,
+    config: Arc<TaskConfig>,
     max_length: usize,
     weights: String,
     pub adapter_loader: AdapterLoader,
@@ -66,63 +49,60 @@ impl EncoderModel {
         precision: Precision,
         context: Context,
     ) -> Result<Self> {
-        let Checkpoint { stored, kit } = checkpoint;
-        let (text, own) = (&context.settings.text, stored.spec.max_length);
-        let max_length = text.max_model_len.unwrap_or(own);
-        if !(8..=own).contains(&max_length) {
+        let Checkpoint { stored, kit: config } = checkpoint;
+        let text = &context.settings.text;
+        let longest = stored.spec.max_length;
+        let max_length = text.max_model_len.unwrap_or(longest);
+        if !(8..=longest).contains(&max_length) {
             return Err(Error::bad_input(format!(
-                "--max-model-len is {max_length}, but this model takes 8 to {own} tokens"
+                "--max-model-len is {max_length}, but this model takes 8 to {longest} tokens"
             )));
         }
         // A CPU is no faster on more, and every text waits for its whole batch.
         let tokens =
             text.max_batch_tokens.unwrap_or(if context.is_on_cpu() { 1024 } else { 16384 });
         let size = Size(precision.size_of(&stored, &Shard::whole(&stored.spec)));
-        let (inbox, kit) = (Arc::new(Inbox::new(context, tokens)), Arc::new(kit));
-        let (adapter_loader, installers) = AdapterLoader::new(
-            &inbox.context,
-            stored.spec.clone(),
-            Tokenization::Encoder(kit.clone()),
-            precision.datatype,
-        );
+        let inbox = Arc::new(Inbox::new(context, tokens));
+        let config = Arc::new(config);
+        let spec = stored.spec.clone();
+        let tokenization = Tokenization::Encoder(config.clone());
+        let (adapter_loader, installers) =
+            AdapterLoader::new(&inbox.context, spec, tokenization, precision.datatype);
         let weights = format!("{}, {size} {precision}", stored.class);
         let on_lane = inbox.clone();
         let load = move |(replica, installer), slots: &[DeviceSlot]| {
             let weights = Weights::load(&stored, Shard::whole(&stored.spec), precision, &slots[0])?;
             let encoder = Encoder { weights };
-            Ok((Box::new(Packer::new(encoder, on_lane.clone(), installer, replica)) as _, ()))
+            let inbox = on_lane.clone();
+            Ok((Packer { replica, encoder, installer, retries: Vec::new(), inbox }, ()))
         };
         inbox.context.start(installers.into_iter().enumerate(), load).await?;
 
-        Ok(Self { inbox, kit, max_length, weights, adapter_loader })
+        Ok(Self { inbox, config, max_length, weights, adapter_loader })
     }
 
     /// Runs two tokens through the layers and the head, under an adapter if one is given.
     pub async fn probe(&self, adapter: Option<Arc<Adapter>>) -> Result<()> {
-        let (id, _, kit) = self.parts_of(adapter.as_deref());
-        let head = if kit.lacks.is_some() { Head::States } else { Head::of(kit.task) };
-        let deadline = Instant::now() + self.inbox.context.settings.load_timeout.value;
+        let id = adapter.as_ref().map_or(BASE, |adapter| adapter.id);
+        let config = self.config_of(adapter.as_deref());
+        let head = if config.lacks.is_some() { Head::States } else { Head::of(config.task) };
+        let call = Call { deadline: self.inbox.context.probe_deadline(), adapter };
         let probes = (0..self.inbox.context.replicas.len()).map(|replica| {
             let sequence =
                 Sequence { ids: vec![0, 0], types: vec![0, 0], adapter: id, head, read: vec![0] };
-            run(self.inbox.clone(), vec![sequence], adapter.clone(), deadline, Some(replica))
+            run(self.inbox.clone(), vec![sequence], call.clone(), Some(replica))
         });
         let outputs = try_join_all(probes).await?;
-        match outputs
-            .iter()
-            .flatten()
-            .flat_map(|output| &output.values)
-            .all(|value| value.is_finite())
-        {
-            true => Ok(()),
-            false => Err(Error::bad_input(
-                "its output is not finite; the weights are damaged, or need --dtype fp32",
-            )),
+        let mut values = outputs.iter().flatten().flat_map(|output| &output.values);
+        if values.any(|value| !value.is_finite()) {
+            let message = "its output is not finite; the weights are damaged, or need --dtype fp32";
+            return Err(Error::bad_input(message));
         }
+        Ok(())
     }
 
     pub fn into_services(self) -> Services {
-        let TaskConfig { task, labels, lacks, .. } = &*self.kit;
+        let TaskConfig { task, labels, lacks, .. } = &*self.config;
         let only = if lacks.is_some() { ", with an adapter's head" } else { "" };
         let mut facts = vec![
             ("weights", self.weights.clone()),
@@ -132,27 +112,31 @@ impl EncoderModel {
         facts.extend((!labels.names.is_empty()).then(|| ("labels", some_of(&labels.names))));
         let unbatched_because = self.inbox.context.unbatched_because();
         let info = Info { platform: "huggingface_encoder", facts, unbatched_because };
-        Services { info, task: Some(Arc::new(self)), ..Services::default() }
+        let inbox = self.inbox.clone();
+        Services {
+            info,
+            task: Some(Arc::new(self)),
+            rehearse_panic: Some(Box::new(move |rehearsal| inbox.rehearse_panic(rehearsal))),
+            ..Services::default()
+        }
     }
 
-    fn parts_of<'a>(&'a self, adapter: Option<&'a Adapter>) -> (u64, usize, &'a Arc<TaskConfig>) {
-        match adapter {
-            Some(Adapter { id, vocabulary, kit: Tokenization::Encoder(kit), .. }) => {
-                (*id, *vocabulary, kit)
-            }
-            _ => (BASE, self.kit.spec.vocabulary(), &self.kit),
+    fn config_of<'a>(&'a self, adapter: Option<&'a Adapter>) -> &'a Arc<TaskConfig> {
+        match adapter.map(|adapter| &adapter.kit) {
+            Some(Tokenization::Encoder(config)) => config,
+            _ => &self.config,
         }
     }
 }
 
-fn plan(reader: &Reader<'_>, item: Item, options: &Arc<Options>) -> Result<Plan> {
+fn prepare(reader: &Reader<'_>, item: Item, options: &Options) -> Result<Prepared> {
     match (&options.work, item) {
         (&Work::Classify { top, scoring }, item) => classify::labels(reader, item, top, scoring),
         (&Work::Rank { is_raw }, item @ Item::Pair(..)) => {
             classify::relevance(reader, item, is_raw)
         }
         (Work::Answer(answering), Item::Pair(question, context)) => {
-            spans::plan(reader, &question, context, answering.clone())
+            spans::prepare(reader, &question, context, answering.clone())
         }
         (Work::Rank { .. }, _) => Err(Error::bad_input(
             "a query and a document are expected: {text, text_pair}, or query with documents",
@@ -160,9 +144,9 @@ fn plan(reader: &Reader<'_>, item: Item, options: &Arc<Options>) -> Result<Plan>
         (Work::Answer(_), _) => Err(Error::bad_input("a question and a context are expected")),
         (Work::Features, item) => embed::states(reader, item),
         (Work::Embed(embedding), item) => embed::vector(reader, item, embedding),
-        (Work::Tag(tagging), Item::Text(text)) => entities::plan(reader, text, tagging.clone()),
+        (Work::Tag(tagging), Item::Text(text)) => entities::prepare(reader, text, tagging.clone()),
         (Work::Fill { top_k, targets }, Item::Text(text)) => {
-            masks::plan(reader, text, *top_k, targets)
+            masks::prepare(reader, text, *top_k, targets)
         }
         (Work::ZeroShot { labels, template, is_multi_label }, Item::Text(text)) => {
             classify::zero_shot(reader, text, labels.clone(), template, *is_multi_label)
@@ -175,14 +159,16 @@ fn plan(reader: &Reader<'_>, item: Item, options: &Arc<Options>) -> Result<Plan>
 async fn run(
     inbox: Arc<Inbox<Job>>,
     sequences: Vec<Sequence>,
-    adapter: Option<Arc<Adapter>>,
-    deadline: Instant,
+    call: Call,
     probed: Option<usize>,
 ) -> Result<Vec<Matrix>> {
-    let (mut outputs, mut rest, limits) =
-        (Vec::new(), sequences.into_iter().peekable(), inbox.limits());
+    let Call { deadline, adapter } = call;
+    let limits = inbox.limits();
+    let mut outputs = Vec::new();
+    let mut rest = sequences.into_iter().peekable();
     while let Some(first) = rest.next() {
-        let (mut tokens, mut sequences) = (first.ids.len(), vec![first]);
+        let mut tokens = first.ids.len();
+        let mut sequences = vec![first];
         while sequences.len() < limits.batch_rows
             && let Some(next) = rest.next_if(|next| tokens + next.ids.len() <= limits.batch_bytes)
         {
@@ -210,29 +196,34 @@ async fn run(
 
 impl TaskService for EncoderModel {
     fn task(&self, adapter: Option<&Adapter>) -> Task {
-        self.parts_of(adapter).2.task
+        self.config_of(adapter).task
     }
 
     fn begin(&self, request: Request, call: Call) -> Result<BoxFuture<'static, Result<Outputs>>> {
         let Request { items, first_index, options } = request;
-        let Call { deadline, adapter } = call;
-        let (id, vocabulary, kit) = self.parts_of(adapter.as_deref());
-        if let Some(part) =
-            kit.lacks.as_ref().filter(|_| !matches!(options.work, Work::Features | Work::Embed(_)))
-        {
+        let adapter = call.adapter.as_deref();
+        let config = self.config_of(adapter);
+        let needs_head = !matches!(options.work, Work::Features | Work::Embed(_));
+        if needs_head && let Some(part) = &config.lacks {
             return Err(Error::bad_input(format!(
                 "the base lacks {part}, so a request must name an adapter"
             )));
         }
-        let reader =
-            Reader { kit, adapter: id, vocabulary, max_length: self.max_length, cut: &options.cut };
-        let (mut sequences, mut finishers) = (Vec::new(), Vec::new());
-        for plan in Request::each(items, first_index, |item| plan(&reader, item, &options))? {
-            let tokens = plan.sequences.iter().map(|sequence| sequence.ids.len()).sum();
-            finishers.push((plan.sequences.len(), tokens, plan.finish));
-            sequences.extend(plan.sequences);
+        let reader = Reader {
+            config,
+            adapter: adapter.map_or(BASE, |adapter| adapter.id),
+            vocabulary: adapter.map_or(self.config.spec.vocabulary(), |adapter| adapter.vocabulary),
+            max_length: self.max_length,
+            cut: &options.cut,
+        };
+        let mut sequences = Vec::new();
+        let mut finishers = Vec::new();
+        for item in Request::each(items, first_index, |item| prepare(&reader, item, &options))? {
+            let tokens = item.sequences.iter().map(|sequence| sequence.ids.len()).sum();
+            finishers.push((item.sequences.len(), tokens, item.finish));
+            sequences.extend(item.sequences);
         }
-        let running = run(self.inbox.clone(), sequences, adapter, deadline, None);
+        let running = run(self.inbox.clone(), sequences, call, None);
         Ok(Box::pin(async move {
             let outputs = running.await?;
             // Each number may become an entry with its own text.
@@ -249,9 +240,10 @@ impl TaskService for EncoderModel {
     }
 
     fn example(&self, adapter: Option<&Adapter>) -> Option<(Vec<String>, Value)> {
-        let (kit, text) = (self.parts_of(adapter).2, "Ada lives in London.".to_owned());
-        let mask = kit.lexicon.special("mask_token").map_or("", |(mask, _)| mask);
-        Some(match kit.task {
+        let config = self.config_of(adapter);
+        let text = "Ada lives in London.".to_owned();
+        let mask = config.lexicon.special("mask_token").map_or("", |(mask, _)| mask);
+        Some(match config.task {
             Task::FillMask => (vec![text.replace("London", mask)], json!({})),
             Task::ZeroShot => (vec![text], json!({"candidate_labels": "travel, sport"})),
             task if task.needs_pairs() => {

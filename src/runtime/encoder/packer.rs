@@ -2,11 +2,13 @@
 
 use std::{sync::Arc, time::Instant};
 
-use berth_core::error::{Error, Kind, Result};
+use berth_core::error::Result;
 use berth_engine::{Encoder, Fault, Matrix, Sequence, Step, Task};
 use tokio::sync::oneshot;
 
-use crate::{adapter::Adapter, adapters::Installer, inbox::Inbox, schedule::Waiting};
+use crate::{
+    adapter::Adapter, adapters::Installer, context::pass_error, inbox::Inbox, schedule::Waiting,
+};
 
 pub struct Job {
     /// Never empty, and all of one adapter.
@@ -40,20 +42,16 @@ impl Waiting for Job {
     fn is_mergeable(&self) -> bool {
         !self.is_probe
     }
-
-    fn matches(&self, _: &Self) -> bool {
-        true
-    }
 }
 
 pub struct Packer {
-    replica: usize,
-    encoder: Encoder,
-    installer: Installer,
+    pub replica: usize,
+    pub encoder: Encoder,
+    pub installer: Installer,
     /// The halves of a batch that failed.
-    retries: Vec<Vec<Job>>,
+    pub retries: Vec<Vec<Job>>,
     /// Last, since it holds the memory budget of the tensors above.
-    inbox: Arc<Inbox<Job>>,
+    pub inbox: Arc<Inbox<Job>>,
 }
 
 impl Task for Packer {
@@ -70,37 +68,26 @@ impl Task for Packer {
 }
 
 impl Packer {
-    pub fn new(
-        encoder: Encoder,
-        inbox: Arc<Inbox<Job>>,
-        installer: Installer,
-        replica: usize,
-    ) -> Self {
-        Self { replica, encoder, installer, retries: Vec::new(), inbox }
-    }
-
     fn take(&self) -> Result<Vec<Job>, Step> {
         let mut jobs = self.inbox.take(self.replica)?;
-        jobs.iter()
-            .filter(|job| !job.is_probe)
-            .for_each(|job| self.inbox.context.metrics.queue.record_since(job.arrived));
+        for job in jobs.iter().filter(|job| !job.is_probe) {
+            self.inbox.context.metrics.queue.record_since(job.arrived);
+        }
         jobs.sort_by_key(|job| job.sequences[0].adapter);
         Ok(jobs)
     }
 
     fn run(&mut self, mut jobs: Vec<Job>) {
-        let (context, started) = (&self.inbox.context, Instant::now());
+        let context = &self.inbox.context;
+        let started = Instant::now();
         let batch: Vec<&Sequence> = jobs.iter().flat_map(|job| &job.sequences).collect();
         let outcome = self.encoder.run(&batch).inspect_err(|fault| context.note(fault));
         if !jobs[0].is_probe {
             let metrics = &context.metrics;
             metrics.inference.record_since(started);
-            metrics.batch_requests.observe(jobs.len() as f64);
-            metrics.batch_rows.observe(batch.len() as f64);
-            metrics
-                .with_adapters()
-                .in_batch
-                .observe(batch.chunk_by(|a, b| a.adapter == b.adapter).count() as f64);
+            metrics.record_batch(jobs.len(), batch.len());
+            let adapters = batch.chunk_by(|a, b| a.adapter == b.adapter).count();
+            metrics.with_adapters().in_batch.observe(adapters as f64);
         }
         match outcome {
             Ok(outputs) => {
@@ -117,13 +104,7 @@ impl Packer {
                 self.retries.extend([jobs.split_off(jobs.len() / 2), jobs]);
             }
             Err(fault) => {
-                let error = match fault {
-                    Fault::OutOfMemory => Error::new(
-                        Kind::OutOfMemory,
-                        "the model ran out of memory; lower --max-batch-tokens",
-                    ),
-                    _ => Error::internal(format!("the model failed: {fault}")),
-                };
+                let error = pass_error(&fault, "--max-batch-tokens");
                 jobs.into_iter().for_each(|job| _ = job.reply.send(Err(error.clone())));
             }
         }

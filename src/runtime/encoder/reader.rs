@@ -8,10 +8,10 @@ use berth_checkpoint::{
 };
 use berth_core::{
     error::{Error, Kind, Result, quoted},
-    task::{Cut, Item, Truncation},
+    task::{Content, Cut, Item, Truncation},
     units::Size,
 };
-use berth_engine::Sequence;
+use berth_engine::{Matrix, Sequence};
 use tokenizers::Encoding;
 
 /// A tokenizer needs over a hundred times a text's size.
@@ -19,8 +19,24 @@ const MAX_TEXT: Size = Size(1 << 20);
 /// In all the windows of one text.
 const MAX_WINDOW_TOKENS: usize = 1 << 19;
 
+/// The sequences of one item, and how their outputs become its answer.
+pub struct Prepared {
+    pub sequences: Vec<Sequence>,
+    pub finish: Box<dyn FnOnce(Vec<Matrix>) -> Result<Content> + Send>,
+}
+
+impl Prepared {
+    pub fn of_one(
+        sequence: Sequence,
+        finish: impl FnOnce(&Matrix) -> Result<Content> + Send + 'static,
+    ) -> Self {
+        let finish = |outputs: Vec<Matrix>| finish(outputs.first().ok_or_else(Error::dropped)?);
+        Self { sequences: vec![sequence], finish: Box::new(finish) }
+    }
+}
+
 pub struct Reader<'a> {
-    pub kit: &'a Arc<TaskConfig>,
+    pub config: &'a Arc<TaskConfig>,
     pub adapter: u64,
     pub vocabulary: usize,
     pub max_length: usize,
@@ -43,27 +59,23 @@ impl TruncationPolicy {
 
 impl Reader<'_> {
     pub fn encode(&self, text: &str, needs_offsets: bool) -> Result<Encoding> {
-        if text.len() as u64 > MAX_TEXT.0 {
-            let size = Size(text.len() as u64);
-            return Err(Error::new(
-                Kind::TooLarge,
-                format!("the text has {size}, and the limit is {MAX_TEXT}"),
-            ));
+        let size = Size(text.len() as u64);
+        if size.0 > MAX_TEXT.0 {
+            let message = format!("the text has {size}, and the limit is {MAX_TEXT}");
+            return Err(Error::new(Kind::TooLarge, message));
         }
-        self.kit.lexicon.encode(text, needs_offsets)
+        self.config.lexicon.encode(text, needs_offsets)
     }
 
     /// Where text is truncated, or cut into windows.
     pub fn usual_length(&self) -> usize {
-        self.cut
-            .max_length
-            .unwrap_or(self.kit.sentence.max_length.unwrap_or(self.kit.lexicon.max_length))
-            .min(self.max_length)
+        let default = self.config.sentence.max_length.unwrap_or(self.config.lexicon.max_length);
+        self.cut.max_length.unwrap_or(default).min(self.max_length)
     }
 
     /// The special tokens around this many texts.
     pub fn added_tokens(&self, texts: usize) -> usize {
-        self.kit.lexicon.templates[texts - 1].len() - texts
+        self.config.lexicon.templates[texts - 1].len() - texts
     }
 
     /// A text or a pair, whole or truncated.
@@ -106,13 +118,12 @@ impl Reader<'_> {
             Some(asked) => asked,
         };
         let is_whole = truncation == Truncation::Never && !policy.truncates;
-        let (limit, added) = (
-            if is_whole { self.max_length } else { self.usual_length() },
-            self.added_tokens(lengths.len()),
-        );
-        let (room, total) = (limit.saturating_sub(added), lengths.iter().sum::<usize>());
+        let limit = if is_whole { self.max_length } else { self.usual_length() };
+        let added = self.added_tokens(lengths.len());
+        let room = limit.saturating_sub(added);
+        let total = added + lengths.iter().sum::<usize>();
         let kept = match (truncation, lengths) {
-            _ if total + added <= limit => Some(lengths.to_vec()),
+            _ if total <= limit => Some(lengths.to_vec()),
             (Truncation::Never, _) => None,
             _ if room == 0 => None,
             (Truncation::First, &[_, second]) => {
@@ -122,11 +133,8 @@ impl Reader<'_> {
             (Truncation::Second, _) => None,
             (_, &[first, second]) => {
                 let shorter = first.min(second).min(room / 2);
-                Some(if first > second {
-                    vec![room - shorter, shorter]
-                } else {
-                    vec![shorter, room - shorter]
-                })
+                let longer = room - shorter;
+                Some(if first > second { vec![longer, shorter] } else { vec![shorter, longer] })
             }
             _ => Some(vec![room]),
         };
@@ -138,22 +146,22 @@ impl Reader<'_> {
                 _ => "this truncation cannot shorten it enough".to_owned(),
             };
             Error::bad_input(format!(
-                "the text has {} tokens, and the limit is {limit}; {advice}",
-                total + added
+                "the text has {total} tokens, and the limit is {limit}; {advice}"
             ))
         })?;
-        let from_start = self.cut.from_start.unwrap_or(self.kit.lexicon.truncates_start);
-        Ok(lengths
-            .iter()
-            .zip(kept)
-            .map(|(&length, kept)| if from_start { length - kept..length } else { 0..kept })
-            .collect())
+        let from_start = self.cut.from_start.unwrap_or(self.config.lexicon.truncates_start);
+        let range = |(&length, kept): (&usize, usize)| {
+            if from_start { length - kept..length } else { 0..kept }
+        };
+        Ok(lengths.iter().zip(kept).map(range).collect())
     }
 
     /// Adds the special tokens. Also returns where the last text starts.
     pub fn join(&self, texts: &[&[u32]], head: Head) -> Result<(Sequence, usize)> {
-        let (mut ids, mut types, mut start) = (Vec::new(), Vec::new(), 0);
-        for &(piece, kind) in &self.kit.lexicon.templates[texts.len() - 1] {
+        let mut ids = Vec::new();
+        let mut types = Vec::new();
+        let mut start = 0;
+        for &(piece, kind) in &self.config.lexicon.templates[texts.len() - 1] {
             match piece {
                 Piece::Token(id) => ids.push(id),
                 Piece::Text(index) => {
@@ -168,7 +176,8 @@ impl Reader<'_> {
 
     fn checked(&self, types: Vec<u32>, ids: Vec<u32>, head: Head) -> Result<Sequence> {
         if let Some(id) = ids.iter().find(|&&id| id as usize >= self.vocabulary) {
-            let (id, count) = (quoted(&id.to_string()), self.vocabulary);
+            let id = quoted(&id.to_string());
+            let count = self.vocabulary;
             return Err(Error::bad_input(format!(
                 "token {id} is not among the {count} of this model's vocabulary"
             )));
@@ -176,7 +185,7 @@ impl Reader<'_> {
         if ids.is_empty() {
             return Err(Error::bad_input("it has no tokens"));
         }
-        let reads_first = head == Head::Sequence && self.kit.spec.pooling(head).is_empty();
+        let reads_first = head == Head::Sequence && self.config.spec.pooling(head).is_empty();
         let read = (0..if reads_first { 1 } else { ids.len() }).collect();
         Ok(Sequence { ids, types, adapter: self.adapter, head, read })
     }

@@ -11,10 +11,7 @@ use berth_engine::Matrix;
 use serde_json::{Value, json};
 use tokenizers::Encoding;
 
-use super::{
-    Plan,
-    reader::{Characters, Reader, windows},
-};
+use super::reader::{Characters, Prepared, Reader, windows};
 use crate::scores;
 
 /// The pipeline's defaults.
@@ -28,12 +25,18 @@ struct Window {
     start: usize,
 }
 
-pub fn plan(
+struct Span {
+    score: f32,
+    start: usize,
+    end: usize,
+}
+
+pub fn prepare(
     reader: &Reader<'_>,
     question: &str,
     context: String,
     asked: Answering,
-) -> Result<Plan> {
+) -> Result<Prepared> {
     let length = asked.window.unwrap_or(reader.usual_length().min(WINDOW));
     if length > reader.max_length {
         return Err(Error::bad_input(format!(
@@ -41,7 +44,8 @@ pub fn plan(
             reader.max_length
         )));
     }
-    let (question, encoding) = (reader.encode(question, false)?, reader.encode(&context, true)?);
+    let question = reader.encode(question, false)?;
+    let encoding = reader.encode(&context, true)?;
     if question.is_empty() || encoding.is_empty() {
         return Err(Error::bad_input("neither the question nor the context can be empty"));
     }
@@ -52,7 +56,8 @@ pub fn plan(
         )));
     }
     let stride = asked.stride.unwrap_or(STRIDE.min(length / 2));
-    let (mut sequences, mut all) = (Vec::new(), Vec::new());
+    let mut sequences = Vec::new();
+    let mut all = Vec::new();
     for tokens in windows(encoding.len(), length - taken, stride, "doc_stride")? {
         let (sequence, start) =
             reader.join(&[question.get_ids(), &encoding.get_ids()[tokens.clone()]], Head::Span)?;
@@ -60,44 +65,47 @@ pub fn plan(
         all.push(Window { tokens, start });
     }
     let finish = move |outputs: Vec<Matrix>| {
-        let (mut found, mut no_answer) = (Vec::new(), f32::INFINITY);
+        let mut found = Vec::new();
+        let mut no_answer = f32::INFINITY;
         for (window, logits) in all.iter().zip(&outputs) {
             let [starts, ends] = [0, 1].map(|side| window.chances(logits, side));
             no_answer = no_answer.min(starts[0] * ends[0]);
-            let spans = best_spans(&starts[1..], &ends[1..], &asked).into_iter();
-            found.extend(spans.map(|(score, first, last)| {
-                (score, window.characters(&encoding, first, last, asked.aligns_to_words))
-            }));
+            for Span { score, start, end } in best_spans(&starts[1..], &ends[1..], &asked) {
+                let (start, end) = window.characters(&encoding, start, end, asked.aligns_to_words);
+                found.push(Span { score, start, end });
+            }
         }
-        found.extend(asked.may_be_impossible.then_some((no_answer, (0, 0))));
-        found.sort_by(|a, b| b.0.total_cmp(&a.0));
+        if asked.may_be_impossible {
+            found.push(Span { score: no_answer, start: 0, end: 0 });
+        }
+        found.sort_by(|a, b| b.score.total_cmp(&a.score));
         let context = Characters::new(context);
-        let answer = |&(score, (start, end)): &(f32, _)| json!({"score": score, "start": start, "end": end, "answer": context.slice(start, end)});
+        let answer = |&Span { score, start, end }: &Span| {
+            let answer = context.slice(start, end);
+            json!({"score": score, "start": start, "end": end, "answer": answer})
+        };
         let mut answers: Vec<Value> = found.iter().take(asked.top_k).map(answer).collect();
         Ok(Content::Json(if answers.len() == 1 { answers.remove(0) } else { answers.into() }))
     };
-    Ok(Plan { sequences, finish: Box::new(finish) })
+    Ok(Prepared { sequences, finish: Box::new(finish) })
 }
 
-/// Each is a score, a first token and a last one.
-fn best_spans(starts: &[f32], ends: &[f32], asked: &Answering) -> Vec<(f32, usize, usize)> {
+/// Each runs from its first token to its last one.
+fn best_spans(starts: &[f32], ends: &[f32], asked: &Answering) -> Vec<Span> {
     let lasts = |first: usize| first..ends.len().min(first.saturating_add(asked.max_answer));
     let spans: Vec<_> =
         (0..starts.len()).flat_map(|first| lasts(first).map(move |last| (first, last))).collect();
     let scores: Vec<f32> = spans.iter().map(|&(first, last)| starts[first] * ends[last]).collect();
-    scores::best(&scores, asked.top_k)
-        .into_iter()
-        .map(|index| (scores[index], spans[index].0, spans[index].1))
-        .collect()
+    let span = |at: usize| Span { score: scores[at], start: spans[at].0, end: spans[at].1 };
+    scores::best(&scores, asked.top_k).into_iter().map(span).collect()
 }
 
 impl Window {
     /// For the first token, which stands for no answer, and then for each of the context's.
     fn chances(&self, logits: &Matrix, side: usize) -> Vec<f32> {
         let rows = [0].into_iter().chain(self.start..self.start + self.tokens.len());
-        scores::softmax(
-            &rows.map(|row| logits.values[row * logits.width + side]).collect::<Vec<_>>(),
-        )
+        let logits: Vec<f32> = rows.map(|row| logits.values[row * logits.width + side]).collect();
+        scores::softmax(&logits)
     }
 
     /// A word that the window has cut ends at the window's edge.
@@ -108,19 +116,11 @@ impl Window {
         last: usize,
         whole_words: bool,
     ) -> (usize, usize) {
-        let (words, offsets) = (
-            &context.get_word_ids()[self.tokens.clone()],
-            &context.get_offsets()[self.tokens.clone()],
-        );
-        let widen = |from: usize, others: &mut dyn Iterator<Item = usize>| {
-            others
-                .take_while(|&other| whole_words && words[other] == words[from])
-                .last()
-                .unwrap_or(from)
-        };
-        (
-            offsets[widen(first, &mut (0..first).rev())].0,
-            offsets[widen(last, &mut (last..words.len()))].1,
-        )
+        let words = &context.get_word_ids()[self.tokens.clone()];
+        let offsets = &context.get_offsets()[self.tokens.clone()];
+        let share_word = |a: usize, b: usize| whole_words && words[a] == words[b];
+        let start = (0..first).rev().take_while(|&at| share_word(at, first)).last();
+        let end = (last..words.len()).take_while(|&at| share_word(at, last)).last();
+        (offsets[start.unwrap_or(first)].0, offsets[end.unwrap_or(last)].1)
     }
 }

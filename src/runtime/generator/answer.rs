@@ -13,7 +13,7 @@ use super::{
     sampler::{self, Sampler},
     text_stream::TextStream,
 };
-use crate::{adapter::Adapter, metrics::GenerationMetrics, schedule::Sequence};
+use crate::{adapter::Adapter, metrics::GenerationMetrics, schedule::Sequence, scores};
 
 /// What the answers to one request have in common.
 pub struct Caller {
@@ -26,7 +26,8 @@ pub struct Caller {
     /// Start-up probes stay out of the metrics.
     pub is_probe: bool,
     /// Its adapter stays loaded, and its place in the queue taken, until its last answer ends.
-    pub _holds: (Option<Arc<Adapter>>, OwnedSemaphorePermit),
+    pub _adapter: Option<Arc<Adapter>>,
+    pub _permit: OwnedSemaphorePermit,
 }
 
 pub struct Answer {
@@ -78,7 +79,8 @@ pub fn take_logits(
     metrics: &GenerationMetrics,
 ) {
     let answer = &mut sequence.state;
-    let (caller, options) = (&answer.caller, &answer.caller.options);
+    let caller = &answer.caller;
+    let options = &caller.options;
     if let Some(&next) = sequence.tokens.get(position + 1) {
         return answer.scored_prompt.push(caller.describe(next, logits));
     }
@@ -95,10 +97,12 @@ pub fn take_logits(
     let is_last = is_end || count == answer.max_tokens;
     let (text, has_stopped) =
         answer.stream.push((!is_end).then_some(id), is_last, &caller.text, options);
-    let finish = match () {
-        () if has_stopped => Some(Finish::Stop),
-        () if is_end => Some(Finish::EndToken),
-        () => is_last.then_some(Finish::Length),
+    let finish = if has_stopped {
+        Some(Finish::Stop)
+    } else if is_end {
+        Some(Finish::EndToken)
+    } else {
+        is_last.then_some(Finish::Length)
     };
     let cached_tokens = if count == 1 { sequence.reused } else { 0 };
     let first_token_at = *answer.first_token_at.get_or_insert_with(Instant::now);
@@ -121,18 +125,16 @@ pub fn take_logits(
 
 impl Caller {
     fn token(&self, id: u32, logprob: Option<f32>) -> Token {
-        let (bytes, is_special) = (self.text.spell(id), self.text.is_special(id));
-        Token { id, bytes, logprob, is_special, top_logprobs: Vec::new() }
+        let bytes = self.text.spell(id);
+        Token { id, bytes, logprob, is_special: self.text.is_special(id), top_logprobs: Vec::new() }
     }
 
     fn describe(&self, id: u32, logits: &[f32]) -> Token {
         let normaliser = sampler::log_normaliser(logits);
         let token =
             |id: u32| self.token(id, logits.get(id as usize).map(|logit| logit - normaliser));
-        let top_logprobs = sampler::likeliest(logits, self.options.logprobs.unwrap_or(0));
-        Token {
-            top_logprobs: top_logprobs.into_iter().map(|(id, _)| token(id)).collect(),
-            ..token(id)
-        }
+        let likeliest = scores::likeliest(logits, self.options.logprobs.unwrap_or(0));
+        let top_logprobs = likeliest.into_iter().map(|(id, _)| token(id)).collect();
+        Token { top_logprobs, ..token(id) }
     }
 }

@@ -27,12 +27,13 @@ use berth_engine::{Decoder, DeviceSlot, Precision};
 use parking_lot::Mutex;
 use prompts::Limits;
 use sampler::Sampler;
-use stepper::Stepper;
+use stepper::{Load, Stepper};
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::{
     AdapterLoader, Context,
     adapter::Adapter,
+    order::Order,
     schedule::{Blocks, Budget, Scheduler, Sequence},
     service::{Call, GenerateService, Info, Services},
 };
@@ -56,7 +57,7 @@ pub struct Generator {
     max_length: usize,
     facts: Vec<(&'static str, String)>,
     /// One for each request that can run, and each that can wait.
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     pub adapter_loader: AdapterLoader,
 }
 
@@ -67,12 +68,13 @@ impl Generator {
         context: Context,
     ) -> Result<Self> {
         let metrics = context.metrics.with_generation();
-        let (precision, context) = (allowance.precision, Arc::new(context));
+        let precision = allowance.precision;
+        let context = Arc::new(context);
         let Checkpoint { stored, text, defaults } = checkpoint;
         let spec = stored.spec.clone();
         let class = stored.class.clone();
-        let (datatype, weights) =
-            (precision.datatype, Size(precision.size_of(&stored, &Shard::whole(&spec))));
+        let datatype = precision.datatype;
+        let weights = Size(precision.size_of(&stored, &Shard::whole(&spec)));
         let block_bytes = (spec.cached_values() * datatype.size() * BLOCK_TOKENS) as u64;
         let cache_blocks = (allowance.kv_cache.0 / block_bytes) as usize;
         let max_length = choose_max_length(&spec, cache_blocks, block_bytes, &context)?;
@@ -81,37 +83,23 @@ impl Generator {
 
         let settings = &context.settings;
         let is_alone = settings.batching == Batching::Off;
+        // A CPU is no faster on more, and every sequence waits for the whole step.
+        let default_tokens = if context.is_on_cpu() { 256 } else { 2048 };
         let budget = Budget {
-            // A CPU is no faster on more, and every sequence waits for the whole step.
-            tokens: settings.text.max_batch_tokens.unwrap_or(if context.is_on_cpu() {
-                256
-            } else {
-                2048
-            }),
-            sequences: if is_alone {
-                1
-            } else {
-                settings.max_batch_size.min(settings.max_batch_requests.unwrap_or(usize::MAX))
-            },
+            tokens: settings.text.max_batch_tokens.unwrap_or(default_tokens),
+            sequences: settings.max_batch_size.min(context.batch_requests()),
         };
-        let prefix_cache = settings
-            .text
-            .prefix_cache_size
-            .map_or((weights.0 / 2).max(LEAST_PREFIX_CACHE), |size| size.0);
+        let default_cache = (weights.0 / 2).max(LEAST_PREFIX_CACHE);
+        let prefix_cache = settings.text.prefix_cache_size.map_or(default_cache, |size| size.0);
         let idle_blocks = if is_alone { 0 } else { (prefix_cache / block_bytes) as usize };
-        let places = settings
-            .max_queue
-            .value
-            .saturating_add(budget.sequences.saturating_mul(replicas))
-            .min(Semaphore::MAX_PERMITS);
+        let running = budget.sequences.saturating_mul(replicas);
+        let permits = settings.max_queue.value.saturating_add(running).min(Semaphore::MAX_PERMITS);
 
-        let (text, arrivals) = (Arc::new(text), Arc::new(Mutex::new(Arrivals::new(replicas))));
-        let (adapter_loader, installers) = AdapterLoader::new(
-            &context,
-            spec.clone(),
-            Tokenization::Decoder(text.clone()),
-            datatype,
-        );
+        let text = Arc::new(text);
+        let arrivals = Arc::new(Mutex::new(Arrivals::new(replicas)));
+        let tokenization = Tokenization::Decoder(text.clone());
+        let (adapter_loader, installers) =
+            AdapterLoader::new(&context, spec.clone(), tokenization, datatype);
         let on_lane = context.clone();
         let shared = arrivals.clone();
         let stored = Arc::new(stored);
@@ -126,9 +114,9 @@ impl Generator {
                 metrics: metrics.clone(),
                 installer,
                 reduced: None,
-                reported: [0; 3],
+                reported: Load::default(),
             };
-            Ok((Box::new(stepper) as _, ()))
+            Ok((stepper, ()))
         };
         context.start(installers.into_iter().enumerate(), load).await?;
 
@@ -144,7 +132,7 @@ impl Generator {
             adapter_loader,
             arrivals,
             text,
-            places: Arc::new(Semaphore::new(places)),
+            permits: Arc::new(Semaphore::new(permits)),
             context,
             spec,
             defaults,
@@ -155,7 +143,14 @@ impl Generator {
         let unbatched_because = self.context.unbatched_because();
         let info =
             Info { platform: "huggingface_decoder", facts: self.facts.clone(), unbatched_because };
-        Services { info, generate: Some(Arc::new(self)), ..Services::default() }
+        let arrivals = self.arrivals.clone();
+        let order = move |rehearsal| arrivals.lock().orders.push_back(Order::Panic(rehearsal));
+        Services {
+            info,
+            generate: Some(Arc::new(self)),
+            rehearse_panic: Some(Box::new(order)),
+            ..Services::default()
+        }
     }
 
     /// Runs a prefill and a decode step, under an adapter if one is given.
@@ -163,8 +158,8 @@ impl Generator {
         let dialect_defaults = SamplingParams { max_tokens: Some(2), ..SamplingParams::default() };
         let options =
             Options { n: 1, dialect_defaults, ignores_end_token: true, ..Options::default() };
-        let (options, deadline) =
-            (Arc::new(options), Instant::now() + self.context.settings.load_timeout.value);
+        let options = Arc::new(options);
+        let deadline = self.context.probe_deadline();
         for replica in 0..self.context.replicas.len() {
             let prompts = vec![Prompt::Tokens(vec![0; 2.min(self.max_length - 1)])];
             let request = Request { prompts, options: options.clone() };
@@ -182,8 +177,8 @@ impl Generator {
         let Request { prompts, options } = request;
         let Call { deadline, adapter } = call;
         self.context.health.live()?;
-        let place = self.places.clone().try_acquire_owned();
-        let place = place.map_err(|_| Error::queue_full(&self.context.settings.max_queue))?;
+        let permit = self.permits.clone().try_acquire_owned();
+        let permit = permit.map_err(|_| Error::queue_full(&self.context.settings.max_queue))?;
         let (id, vocabulary, text) = match adapter.as_deref() {
             Some(Adapter { id, vocabulary, kit: Tokenization::Decoder(text), .. }) => {
                 (*id, *vocabulary, text.clone())
@@ -198,22 +193,24 @@ impl Generator {
         }
         let chosen = chosen.or(&options.dialect_defaults);
 
-        let own_ends = text.end_tokens.iter().filter(|_| !options.ignores_end_token);
-        let end_tokens = own_ends.chain(&options.stop_tokens).copied().collect();
+        let model_ends = text.end_tokens.iter().filter(|_| !options.ignores_end_token);
+        let end_tokens = model_ends.chain(&options.stop_tokens).copied().collect();
         let (sender, events) = mpsc::unbounded_channel();
-        let (arrived, _holds) = (Instant::now(), (adapter, place));
         let caller = Arc::new(Caller {
             options: options.clone(),
             text,
             end_tokens,
             events: sender,
-            arrived,
+            arrived: Instant::now(),
             deadline,
             is_probe: probed.is_some(),
-            _holds,
+            _adapter: adapter,
+            _permit: permit,
         });
 
-        let (mut sequences, mut completions, mut total) = (Vec::new(), Vec::new(), 0);
+        let mut sequences = Vec::new();
+        let mut completions = Vec::new();
+        let mut total = 0;
         let is_list = prompts.len() > 1;
         for (index, prompt) in prompts.into_iter().enumerate() {
             let locate = |error: Error| {
@@ -232,28 +229,21 @@ impl Generator {
             let is_stretched = self.spec.ropes.iter().any(|rope| rope.is_stretched(tokens.len()));
             let recomputed_at =
                 self.spec.ropes.iter().find_map(Rope::recomputed_at).filter(|_| !is_stretched);
+            let frequencies = if is_stretched { tokens.len() } else { 0 };
             let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
             let mut streams = fastrand::Rng::with_seed(seed);
             for _ in 0..options.n {
                 let sampler = Sampler::new(options.clone(), &chosen, &tokens, streams.fork());
+                let decoded_prompt = is_ids.then(|| caller.text.decode(&tokens, false));
                 completions.push(Completion {
-                    decoded_prompt: if is_ids {
-                        caller.text.decode(&tokens, false)
-                    } else {
-                        String::new()
-                    },
+                    decoded_prompt: decoded_prompt.unwrap_or_default(),
                     prompt_tokens: tokens.len(),
                     seed: sampler.is_random().then_some(seed),
                     ..Completion::default()
                 });
                 let answer =
                     Answer::new(caller.clone(), sequences.len(), &tokens, max_tokens, sampler);
-                let mut sequence = Sequence::new(
-                    tokens.clone(),
-                    id,
-                    if is_stretched { tokens.len() } else { 0 },
-                    answer,
-                );
+                let mut sequence = Sequence::new(tokens.clone(), id, frequencies, answer);
                 sequence.recomputed_at = recomputed_at;
                 if options.scores_prompt {
                     sequence.want_every_logit();
@@ -262,7 +252,7 @@ impl Generator {
             }
         }
         self.context.metrics.queue_depth.inc_by(sequences.len() as i64);
-        self.arrivals.lock().push(probed, sequences);
+        self.arrivals.lock().orders.push_back(Order::Run { job: sequences, replica: probed });
         self.context.wake();
         Ok(Generation { completions, events })
     }
@@ -275,7 +265,8 @@ fn choose_max_length(
     block_bytes: u64,
     context: &Context,
 ) -> Result<usize> {
-    let (asked, fitting) = (context.settings.text.max_model_len, blocks * BLOCK_TOKENS);
+    let asked = context.settings.text.max_model_len;
+    let fitting = blocks * BLOCK_TOKENS;
     let wanted = asked.unwrap_or(model.max_length);
     if wanted > model.max_length || wanted < 2 {
         return Err(Error::bad_input(format!(

@@ -29,18 +29,20 @@ impl Limits {
     pub fn tokenise(
         &self,
         prompt: Prompt,
-        kit: &DecoderTokenizer,
+        tokenizer: &DecoderTokenizer,
         options: &Options,
     ) -> Result<Vec<u32>> {
         let mut tokens = match prompt {
             Prompt::Tokens(ids) => ids,
             Prompt::Text(text) if text.is_empty() => Vec::new(),
-            Prompt::Text(text) => kit.encode(
-                self.readable(&text, options)?,
-                !options.omits_special_tokens_from_prompt,
-            )?,
+            Prompt::Text(text) => {
+                let adds_special_tokens = !options.omits_special_tokens_from_prompt;
+                tokenizer.encode(self.readable(&text, options)?, adds_special_tokens)?
+            }
             // The template has put in the special tokens.
-            Prompt::Chat(chat) => kit.encode(self.readable(&kit.render(chat)?, options)?, false)?,
+            Prompt::Chat(chat) => {
+                tokenizer.encode(self.readable(&tokenizer.render(chat)?, options)?, false)?
+            }
         };
         tokens.drain(..tokens.len().saturating_sub(options.truncate.unwrap_or(usize::MAX)));
         if tokens.is_empty() {
@@ -69,13 +71,10 @@ impl Limits {
         options: &Options,
         default: Option<usize>,
     ) -> Result<usize> {
-        let asked = options
-            .asked
-            .max_tokens
-            .or(options.max_total.map(|total| total.saturating_sub(prompt)));
-
-        let (limit, room) = (self.max_length, self.max_length.saturating_sub(prompt));
-        match asked {
+        let left = options.max_total.map(|total| total.saturating_sub(prompt));
+        let limit = self.max_length;
+        let room = limit.saturating_sub(prompt);
+        match options.asked.max_tokens.or(left) {
             _ if room == 0 => Err(Error::bad_input(format!(
                 "the prompt has {prompt} tokens, but the model holds {limit} with its answer (--max-model-len)"
             ))),

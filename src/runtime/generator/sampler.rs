@@ -4,6 +4,8 @@ use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
 use berth_core::generation::{Options, SamplingParams};
 
+use crate::scores::likeliest;
+
 /// Below this, dividing by the temperature only loses precision.
 const LEAST_TEMPERATURE: f32 = 1e-5;
 
@@ -79,7 +81,8 @@ impl Sampler {
         for &(id, bias) in &self.options.logit_bias {
             change(id, &|score| score + bias);
         }
-        let (options, penalty) = (&self.options, self.repetition_penalty);
+        let options = &self.options;
+        let penalty = self.repetition_penalty;
         for (&id, &count) in self.counts.iter().flatten() {
             let cost = options.frequency_penalty * count as f32
                 + options.presence_penalty * count.min(1) as f32;
@@ -102,7 +105,8 @@ impl Sampler {
         let total =
             |kept: &[(u32, f32)]| kept.iter().map(|&(_, weight)| f64::from(weight)).sum::<f64>();
         if self.top_p < 1.0 {
-            let (all, share) = (total(&kept), f64::from(self.top_p));
+            let all = total(&kept);
+            let share = f64::from(self.top_p);
             // All the tokens below this weight together lie outside the nucleus.
             let floor = (all * (1.0 - share) / kept.len() as f64).min(1.0) as f32;
             kept.retain(|&(_, weight)| weight >= floor);
@@ -133,7 +137,8 @@ fn least_in_nucleus(mut weights: Vec<f32>, mut wanted: f64) -> f32 {
         if sum >= wanted {
             rest = larger;
         } else {
-            (rest, wanted) = (smaller, wanted - sum);
+            rest = smaller;
+            wanted -= sum;
         }
     }
     rest.first().copied().unwrap_or(0.0)
@@ -141,33 +146,94 @@ fn least_in_nucleus(mut weights: Vec<f32>, mut wanted: f64) -> f32 {
 
 /// It passes over NaNs.
 fn highest(scores: &[f32]) -> f32 {
+    let (chunks, rest) = scores.as_chunks::<16>();
     // Separate maxima, which the compiler can keep in vector registers.
-    let ((chunks, rest), mut best) = (scores.as_chunks::<16>(), [f32::NEG_INFINITY; 16]);
+    let mut best = [f32::NEG_INFINITY; 16];
     for chunk in chunks {
-        best.iter_mut()
-            .zip(chunk)
-            .for_each(|(best, &score)| *best = if score > *best { score } else { *best });
+        for (best, &score) in best.iter_mut().zip(chunk) {
+            *best = if score > *best { score } else { *best };
+        }
     }
     best.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
-}
-
-/// The highest scores with their ids, highest first.
-pub fn likeliest(scores: &[f32], count: usize) -> Vec<(u32, f32)> {
-    if count == 0 {
-        return Vec::new();
-    }
-    let order = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-    let mut all: Vec<(u32, f32)> = (0..).zip(scores.iter().copied()).collect();
-    if count < all.len() {
-        all.select_nth_unstable_by(count, order);
-        all.truncate(count);
-    }
-    all.sort_unstable_by(order);
-    all
 }
 
 /// What to take from a logit to get its log-probability.
 pub fn log_normaliser(logits: &[f32]) -> f32 {
     let best = highest(logits);
     best + logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn draws(params: SamplingParams, seed: u64) -> Vec<u32> {
+        let params = SamplingParams { sample: Some(true), ..params };
+        let mut sampler =
+            Sampler::new(Arc::default(), &params, &[], fastrand::Rng::with_seed(seed));
+        let logits = [0.1, 0.4, 0.2, 0.3].map(f32::ln);
+        (0..20_000).map(|_| sampler.choose(&logits, &[]).unwrap()).collect()
+    }
+
+    #[test]
+    fn tokens_are_drawn_in_proportion_to_their_weights() {
+        // Temperature, top-k, top-p, min-p, and the weights that are left of 1, 4, 2 and 3.
+        let cases = [
+            (1.0, 0, 1.0, 0.0, [1, 4, 2, 3]),
+            (0.0, 0, 1.0, 0.0, [0, 1, 0, 0]),
+            (0.5, 0, 1.0, 0.0, [1, 16, 4, 9]),
+            (1.0, 2, 1.0, 0.0, [0, 4, 0, 3]),
+            (1.0, 0, 0.75, 0.0, [0, 4, 2, 3]),
+            (1.0, 0, 0.01, 0.0, [0, 4, 0, 0]),
+            (1.0, 0, 1.0, 0.6, [0, 4, 0, 3]),
+            // Each filter sees what the one before has left: 25/30 and 7/9 both pass 0.75.
+            (0.5, 0, 0.75, 0.0, [0, 16, 0, 9]),
+            (1.0, 3, 0.75, 0.0, [0, 4, 0, 3]),
+            (0.5, 0, 1.0, 0.6, [0, 16, 0, 0]),
+        ];
+        for case @ (temperature, top_k, top_p, min_p, weights) in cases {
+            let params = SamplingParams {
+                temperature: Some(temperature),
+                top_k: Some(top_k),
+                top_p: Some(top_p),
+                min_p: Some(min_p),
+                ..SamplingParams::default()
+            };
+            let drawn = draws(params, 0);
+            for (id, weight) in (0..).zip(weights) {
+                let share =
+                    drawn.iter().filter(|&&token| token == id).count() as f64 / drawn.len() as f64;
+                let expected = f64::from(weight) / f64::from(weights.iter().sum::<i32>());
+                let slack = if weight == 0 { 0.0 } else { 0.02 };
+                assert!((share - expected).abs() <= slack, "{case:?}: {id} has {share}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_seed_fixes_the_draws() {
+        let seeded = |seed| draws(SamplingParams::default(), seed);
+        assert!(seeded(1) == seeded(1) && seeded(1) != seeded(2));
+    }
+
+    #[test]
+    fn greedy_takes_the_first_of_the_best_that_is_allowed() {
+        let mut sampler =
+            Sampler::new(Arc::default(), &SamplingParams::default(), &[], fastrand::Rng::new());
+        assert_eq!(sampler.choose(&[1.0, 3.0, 3.0], &[]), Some(1));
+        assert_eq!(sampler.choose(&[1.0, 3.0, 3.0], &[1]), Some(2));
+        assert_eq!(sampler.choose(&[f32::NAN; 3], &[]), None);
+    }
+
+    #[test]
+    fn only_the_repetition_penalty_counts_the_prompt() {
+        let options =
+            Options { presence_penalty: 0.5, frequency_penalty: 0.25, ..Options::default() };
+        let params = SamplingParams { repetition_penalty: Some(2.0), ..SamplingParams::default() };
+        let mut sampler = Sampler::new(Arc::new(options), &params, &[0, 1], fastrand::Rng::new());
+        let logits = [4.0, -1.0, 8.0, 1.0];
+        assert_eq!([(); 2].map(|()| sampler.choose(&logits, &[])), [Some(2); 2]);
+        // Token 2 has 8 / 2 - 0.5 - 2 * 0.25.
+        assert_eq!(*sampler.adjust(&logits, &[]), [2.0, -2.0, 3.0, 1.0]);
+    }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use berth_core::{
-    error::{Error, Kind},
+    error::Error,
     plan::{BLOCK_TOKENS, Chunk},
 };
 use berth_engine::{Decoder, Fault, Logits, Step, Task};
@@ -20,7 +20,9 @@ use super::{
 use crate::{
     Context,
     adapters::Installer,
+    context::pass_error,
     metrics::GenerationMetrics,
+    order::Order,
     schedule::{Budget, Scheduler, Sequence},
 };
 
@@ -38,16 +40,21 @@ pub struct Stepper {
     /// After a failed pass, the budget shrinks until one works, and then grows back.
     pub reduced: Option<Budget>,
     /// Its part of the gauges, which the replicas share.
-    pub reported: [i64; 3],
+    pub reported: Load,
+}
+
+#[derive(Default)]
+pub struct Load {
+    waiting: i64,
+    running: i64,
+    cache_tokens: i64,
 }
 
 impl Task for Stepper {
     fn step(&mut self) -> Step {
         let is_open = self.take_arrivals();
         let installing = self.installer.step(&mut self.decoder, &self.context);
-        let preemptions = self.scheduler.preemptions;
-        let plan: Arc<[Chunk]> = self.scheduler.plan(self.reduced.unwrap_or(self.budget)).into();
-        self.metrics.preemptions.inc_by(self.scheduler.preemptions - preemptions);
+        let plan = self.plan();
         self.report_load();
         if plan.is_empty() {
             return match installing {
@@ -55,12 +62,7 @@ impl Task for Stepper {
                 other => other,
             };
         }
-        // The lane would try the same plan again for ever.
-        if catch_unwind(AssertUnwindSafe(|| self.run(&plan))).is_err() {
-            let error = Error::dropped();
-            plan.iter()
-                .for_each(|chunk| self.scheduler.sequence_of(chunk).state.fail(error.clone()));
-        }
+        self.catch_panic(&plan, |stepper| stepper.run(&plan));
         Step::Worked
     }
 }
@@ -68,21 +70,48 @@ impl Task for Stepper {
 impl Stepper {
     /// False once nobody can send any more.
     fn take_arrivals(&mut self) -> bool {
+        let arrivals = self.arrivals.clone();
+        let load = |scheduler: &Scheduler<Answer>| scheduler.running() + scheduler.waiting();
         loop {
             self.drop_unwanted();
-            let (mut arrivals, mut has_taken) = (self.arrivals.lock(), false);
-            let load = |scheduler: &Scheduler<_>| scheduler.running() + scheduler.waiting();
-            while let Some(sequences) =
+            let mut arrivals = arrivals.lock();
+            let mut has_taken = false;
+            while let Some(order) =
                 arrivals.take(self.replica, load(&self.scheduler), self.budget.sequences)
             {
-                self.reported[0] += sequences.len() as i64;
-                self.scheduler.add(sequences);
+                match order {
+                    Order::Run { job: sequences, .. } => {
+                        self.reported.waiting += sequences.len() as i64;
+                        self.scheduler.add(sequences);
+                    }
+                    Order::Panic(rehearsal) => {
+                        let plan = self.plan();
+                        self.catch_panic(&plan, |_| rehearsal.carry_out());
+                    }
+                }
                 has_taken = true;
             }
             if !has_taken {
                 return !arrivals.is_closed;
             }
         }
+    }
+
+    fn plan(&mut self) -> Arc<[Chunk]> {
+        let plan = self.scheduler.plan(self.reduced.unwrap_or(self.budget));
+        self.metrics.preemptions.inc_by(std::mem::take(&mut self.scheduler.preemptions));
+        plan.into()
+    }
+
+    /// Left to the lane, a panic would have the same plan tried again for ever.
+    fn catch_panic(&mut self, plan: &[Chunk], pass: impl FnOnce(&mut Self)) {
+        if catch_unwind(AssertUnwindSafe(|| pass(self))).is_err() {
+            self.fail(plan, &Error::dropped());
+        }
+    }
+
+    fn fail(&mut self, plan: &[Chunk], error: &Error) {
+        plan.iter().for_each(|chunk| self.scheduler.sequence_of(chunk).state.fail(error.clone()));
     }
 
     fn drop_unwanted(&mut self) {
@@ -96,51 +125,45 @@ impl Stepper {
     }
 
     fn report_load(&mut self) {
-        let Self { scheduler, metrics, context, reported, .. } = self;
-        let gauges = [&context.metrics.queue_depth, &metrics.running, &metrics.cache_used];
-        let now =
-            [scheduler.waiting(), scheduler.running(), scheduler.blocks.in_use() * BLOCK_TOKENS];
-        for ((gauge, now), before) in gauges.into_iter().zip(now).zip(reported) {
-            gauge.inc_by(now as i64 - std::mem::replace(before, now as i64));
-        }
+        let load = Load {
+            waiting: self.scheduler.waiting() as i64,
+            running: self.scheduler.running() as i64,
+            cache_tokens: (self.scheduler.blocks.in_use() * BLOCK_TOKENS) as i64,
+        };
+        self.context.metrics.queue_depth.inc_by(load.waiting - self.reported.waiting);
+        self.metrics.running.inc_by(load.running - self.reported.running);
+        self.metrics.cache_used.inc_by(load.cache_tokens - self.reported.cache_tokens);
+        self.reported = load;
     }
 
     fn run(&mut self, plan: &Arc<[Chunk]>) {
-        let (tokens, started) = (plan.iter().map(|chunk| chunk.tokens.len()).sum(), Instant::now());
+        let tokens = plan.iter().map(|chunk| chunk.tokens.len()).sum();
+        let started = Instant::now();
         let logits = match self.decoder.step(plan) {
             Ok(logits) => logits,
             Err(fault) => return self.recover(&fault, plan, tokens),
         };
-        let (mut sequences, metrics) = (self.scheduler.advance(plan), &self.context.metrics);
+        let mut sequences = self.scheduler.advance(plan);
+        let metrics = &self.context.metrics;
         if !sequences[0].state.caller.is_probe {
             metrics.inference.record_since(started);
-            metrics.batch_requests.observe(plan.len() as f64);
-            metrics.batch_rows.observe(tokens as f64);
-            metrics
-                .with_adapters()
-                .in_batch
-                .observe(plan.chunk_by(|a, b| a.adapter == b.adapter).count() as f64);
-            for Sequence { state: answer, .. } in
-                sequences.iter_mut().map(|sequence| &mut **sequence)
-            {
+            metrics.record_batch(plan.len(), tokens);
+            let adapters = plan.chunk_by(|a, b| a.adapter == b.adapter).count();
+            metrics.with_adapters().in_batch.observe(adapters as f64);
+            for answer in sequences.iter_mut().map(|sequence| &mut sequence.state) {
                 if !std::mem::replace(&mut answer.has_started, true) {
                     metrics.queue.observe((started - answer.caller.arrived).as_secs_f64());
                 }
             }
         }
         // On a CPU, libtorch's own threads would still be spinning on the other cores.
-        let threads = if self.context.is_on_cpu() {
-            1
-        } else {
-            self.context.replicas[self.replica].lane.slot.threads
-        };
+        let slot = &self.context.replicas[self.replica].lane.slot;
+        let threads = if self.context.is_on_cpu() { 1 } else { slot.threads };
         deliver(plan, sequences, &logits, threads, &self.metrics);
-        self.reduced = self.reduced.filter(|reduced| reduced.tokens < self.budget.tokens).map(
-            |Budget { tokens, sequences }| Budget {
-                tokens: tokens + tokens.div_ceil(8),
-                sequences,
-            },
-        );
+        self.reduced.take_if(|reduced| reduced.tokens >= self.budget.tokens);
+        if let Some(reduced) = &mut self.reduced {
+            reduced.tokens += reduced.tokens.div_ceil(8);
+        }
     }
 
     /// Halving the pass fits it into less memory, and leaves a guilty sequence by itself.
@@ -151,13 +174,7 @@ impl Stepper {
             self.reduced = Some(Budget { tokens: tokens / 2, ..self.budget });
             return;
         }
-        let error = match fault {
-            Fault::OutOfMemory => {
-                Error::new(Kind::OutOfMemory, "the model ran out of memory; lower --kv-cache-size")
-            }
-            _ => Error::internal(format!("the model failed: {fault}")),
-        };
-        plan.iter().for_each(|chunk| self.scheduler.sequence_of(chunk).state.fail(error.clone()));
+        self.fail(plan, &pass_error(fault, "--kv-cache-size"));
     }
 }
 
@@ -169,7 +186,8 @@ fn deliver(
     threads: usize,
     metrics: &GenerationMetrics,
 ) {
-    let (mut rest, width) = (logits.values, logits.width);
+    let mut rest = logits.values;
+    let width = logits.width;
     let shares = plan.iter().zip(sequences).map(move |(chunk, sequence)| {
         (chunk, sequence, rest.split_off(..chunk.logits * width).unwrap_or_default())
     });

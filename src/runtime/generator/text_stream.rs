@@ -7,6 +7,8 @@ use berth_core::generation::Options;
 const UNFINISHED: char = char::REPLACEMENT_CHARACTER;
 const PROMPT_CONTEXT: usize = 8;
 
+/// tokenizers' `DecodeStream` would hold back all text before an unfinished character, never give
+/// it up at the end, and fail when a token changes the text before it.
 pub struct TextStream {
     /// The latest tokens. How one reads can depend on those before it.
     window: Vec<u32>,
@@ -19,8 +21,8 @@ pub struct TextStream {
 }
 
 impl TextStream {
-    pub fn after(prompt: &[u32], kit: &DecoderTokenizer, options: &Options) -> Self {
-        let decode = |ids| kit.decode(ids, options.keeps_special_tokens);
+    pub fn after(prompt: &[u32], tokenizer: &DecoderTokenizer, options: &Options) -> Self {
+        let decode = |ids| tokenizer.decode(ids, options.keeps_special_tokens);
         let starts = prompt.len().saturating_sub(PROMPT_CONTEXT)..prompt.len();
         let mut windows = starts.map(|start| &prompt[start..]);
         let window = windows.find(|ids| !decode(ids).starts_with(UNFINISHED)).unwrap_or_default();
@@ -34,11 +36,11 @@ impl TextStream {
         &mut self,
         id: Option<u32>,
         is_last: bool,
-        kit: &DecoderTokenizer,
+        tokenizer: &DecoderTokenizer,
         options: &Options,
     ) -> (String, bool) {
         self.window.extend(id);
-        let text = kit.decode(&self.window, options.keeps_special_tokens);
+        let text = tokenizer.decode(&self.window, options.keeps_special_tokens);
         let whole = if is_last { &text } else { text.trim_end_matches(UNFINISHED) };
         if whole.len() > self.taken {
             self.held += &whole[whole.floor_char_boundary(self.taken)..];
@@ -46,7 +48,7 @@ impl TextStream {
             if whole.len() == text.len() {
                 self.window.drain(..self.context);
                 self.context = self.window.len();
-                self.taken = kit.decode(&self.window, options.keeps_special_tokens).len();
+                self.taken = tokenizer.decode(&self.window, options.keeps_special_tokens).len();
             }
         }
 

@@ -2,7 +2,7 @@
 
 use prometheus_client::metrics::{counter::Counter, gauge::Gauge, histogram::Histogram};
 
-use super::{Own, wide_histogram};
+use super::series::SeriesSet;
 
 pub struct AdapterMetrics {
     pub in_batch: Histogram,
@@ -13,16 +13,15 @@ pub struct AdapterMetrics {
 }
 
 impl AdapterMetrics {
-    pub(super) fn new(own: &Own) -> Self {
-        let in_batch =
-            ("batch_adapters", "Different adapters in each forward call, with the base as one");
+    pub(super) fn new(series: &SeriesSet) -> Self {
+        let in_batch = "Different adapters in each forward call, with the base as one";
         Self {
-            in_batch: own.histogram(in_batch, wide_histogram),
-            loads: own.counter(("adapter_loads", "Adapters that were loaded")),
-            failures: own.counter(("adapter_load_failures", "Adapters that could not be loaded")),
-            evictions: own
-                .counter(("adapter_evictions", "Adapters that were unloaded to make room")),
-            resident: own.gauge(("adapters_resident", "Adapters in memory")),
+            in_batch: series.wide_histogram("batch_adapters", in_batch),
+            loads: series.counter("adapter_loads", "Adapters that were loaded"),
+            failures: series.counter("adapter_load_failures", "Adapters that could not be loaded"),
+            evictions: series
+                .counter("adapter_evictions", "Adapters that were unloaded to make room"),
+            resident: series.gauge("adapters_resident", "Adapters in memory"),
         }
     }
 }

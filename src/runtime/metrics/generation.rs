@@ -2,7 +2,7 @@
 
 use prometheus_client::metrics::{counter::Counter, gauge::Gauge};
 
-use super::{Measure, Own, wide_histogram};
+use super::series::{Measure, SeriesSet};
 
 pub struct GenerationMetrics {
     pub first_token: Measure,
@@ -17,29 +17,29 @@ pub struct GenerationMetrics {
 }
 
 impl GenerationMetrics {
-    pub(super) fn new(own: &Own) -> Self {
-        let measure = |about| Measure::new(own.histogram(about, wide_histogram));
+    pub(super) fn new(series: &SeriesSet) -> Self {
+        let measure = |name, help| Measure::new(series.wide_histogram(name, help));
         Self {
-            first_token: measure((
+            first_token: measure(
                 "time_to_first_token_seconds",
                 "From a request's arrival to each answer's first token",
-            )),
-            token_rate: measure(("tokens_per_second", "Each answer's rate after its first token")),
-            prompt_tokens: own.counter(("prompt_tokens", "Tokens in prompts")),
-            cached_tokens: own
-                .counter(("cached_prompt_tokens", "Prompt tokens that came from the prefix cache")),
-            generated_tokens: own.counter(("generated_tokens", "Tokens that were generated")),
-            preemptions: own.counter((
+            ),
+            token_rate: measure("tokens_per_second", "Each answer's rate after its first token"),
+            prompt_tokens: series.counter("prompt_tokens", "Tokens in prompts"),
+            cached_tokens: series
+                .counter("cached_prompt_tokens", "Prompt tokens that came from the prefix cache"),
+            generated_tokens: series.counter("generated_tokens", "Tokens that were generated"),
+            preemptions: series.counter(
                 "preemptions",
                 "Sequences that gave up their KV cache, to be computed again",
-            )),
-            running: own.gauge(("running_sequences", "Sequences that hold part of the KV cache")),
-            cache_used: own.gauge((
+            ),
+            running: series.gauge("running_sequences", "Sequences that hold part of the KV cache"),
+            cache_used: series.gauge(
                 "kv_cache_used_tokens",
                 "The part of the KV cache that running sequences hold",
-            )),
-            cache_capacity: own
-                .gauge(("kv_cache_capacity_tokens", "What the KV cache may grow to")),
+            ),
+            cache_capacity: series
+                .gauge("kv_cache_capacity_tokens", "What the KV cache may grow to"),
         }
     }
 }

@@ -10,7 +10,6 @@ use std::{
         Arc, OnceLock, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    time::Instant,
 };
 
 pub use adapters::AdapterMetrics;
@@ -24,100 +23,39 @@ use prometheus_client::{
         histogram::{Histogram, exponential_buckets},
     },
 };
-use series::{Families, Removals};
+pub use series::Measure;
+use series::{Families, Labels, SeriesSet};
 
-type Labels = [(&'static str, String); 2];
-type About = (&'static str, &'static str);
-
-struct Shared {
-    families: Families,
-    /// A reload goes on with the series of the model that it replaces.
-    models: HashMap<Labels, Weak<ModelMetrics>>,
-}
+/// A reload goes on with the series of the model that it replaces.
+type Models = Arc<Mutex<HashMap<Labels, Weak<ModelMetrics>>>>;
 
 #[derive(Clone)]
 pub struct Metrics {
-    shared: Arc<Mutex<Shared>>,
+    families: Arc<Mutex<Families>>,
+    models: Models,
     /// For requests that reached no model.
     unrouted: Arc<Requests>,
 }
 
-/// The maker of one model's series, which are removed when it is dropped.
-struct Own {
-    shared: Arc<Mutex<Shared>>,
-    labels: Labels,
-    removals: Mutex<Removals>,
-}
-
-impl Own {
-    fn counter(&self, about: About) -> Counter {
-        self.shared.lock().families.series(
-            about,
-            Counter::default,
-            self.labels.clone(),
-            &mut self.removals.lock(),
-        )
-    }
-
-    fn gauge(&self, about: About) -> Gauge {
-        self.shared.lock().families.series(
-            about,
-            Gauge::default,
-            self.labels.clone(),
-            &mut self.removals.lock(),
-        )
-    }
-
-    fn histogram(&self, about: About, new: fn() -> Histogram) -> Histogram {
-        self.shared.lock().families.series(
-            about,
-            new,
-            self.labels.clone(),
-            &mut self.removals.lock(),
-        )
-    }
-
-    fn stage(&self, stage: &'static str) -> Measure {
-        let about = ("stage_seconds", "Time in decode, queue, inference and encode");
-        let new = || Histogram::new(exponential_buckets(1.0 / 65536.0, 2.0, 23));
-        let labels = (self.labels.clone(), [("stage", stage)]);
-        Measure::new(self.shared.lock().families.series(
-            about,
-            new,
-            labels,
-            &mut self.removals.lock(),
-        ))
-    }
-}
-
-impl Drop for Own {
-    fn drop(&mut self) {
-        let models = &mut self.shared.lock().models;
-        // A model of the same name may have taken the series over.
-        if models.get(&self.labels).is_some_and(|model| model.strong_count() == 0) {
-            models.remove(&self.labels);
-            self.removals.get_mut().run();
-        }
-    }
-}
-
 /// Counts by protocol and status.
 pub struct Requests {
-    own: Own,
+    series: SeriesSet,
+    models: Models,
     counters: Mutex<BTreeMap<(u16, &'static str, &'static str), Counter>>,
     pub answered: AtomicU64,
     pub failed: AtomicU64,
 }
 
 impl Requests {
-    fn new(shared: &Arc<Mutex<Shared>>, labels: Labels) -> Self {
-        let (removals, counters, answered, failed) = Default::default();
-        Self { own: Own { shared: shared.clone(), labels, removals }, counters, answered, failed }
+    fn new(series: SeriesSet, models: Models) -> Self {
+        let (counters, answered, failed) = Default::default();
+        Self { series, models, counters, answered, failed }
     }
 
     pub fn count(&self, protocol: &'static str, status: u16) {
         self.add(
-            ("requests", "Inference requests, and any other request that failed"),
+            "requests",
+            "Inference requests, and any other request that failed",
             protocol,
             status,
         );
@@ -128,17 +66,27 @@ impl Requests {
     }
 
     pub fn count_error(&self, protocol: &'static str, status: u16) {
-        self.add(("errors", "Requests that failed"), protocol, status);
+        self.add("errors", "Requests that failed", protocol, status);
         self.failed.fetch_add(1, Relaxed);
     }
 
-    fn add(&self, about: About, protocol: &'static str, status: u16) {
-        let Own { shared, labels, removals } = &self.own;
+    fn add(&self, name: &'static str, help: &str, protocol: &'static str, status: u16) {
         let new = || {
-            let labels = (labels.clone(), ([("protocol", protocol)], [("status", status)]));
-            shared.lock().families.series(about, Counter::default, labels, &mut removals.lock())
+            let labels = ([("protocol", protocol)], [("status", status)]);
+            self.series.get(name, help, Counter::default, (self.series.labels.clone(), labels))
         };
-        self.counters.lock().entry((status, protocol, about.0)).or_insert_with(new).inc();
+        self.counters.lock().entry((status, protocol, name)).or_insert_with(new).inc();
+    }
+}
+
+impl Drop for Requests {
+    fn drop(&mut self) {
+        let mut models = self.models.lock();
+        // A model of the same name may have taken the series over.
+        if models.get(&self.series.labels).is_some_and(|model| model.strong_count() == 0) {
+            models.remove(&self.series.labels);
+            self.series.remove_all();
+        }
     }
 }
 
@@ -161,21 +109,24 @@ pub struct ModelMetrics {
 
 impl ModelMetrics {
     fn new(requests: Requests) -> Self {
-        let (own, counts) = (&requests.own, || Histogram::new(exponential_buckets(1.0, 2.0, 13)));
+        let series = &requests.series;
+        let counts = || Histogram::new(exponential_buckets(1.0, 2.0, 13));
+        let batch_rows = series.histogram("batch_rows", "Rows in each forward call", counts);
         Self {
-            decode: own.stage("decode"),
-            queue: own.stage("queue"),
-            inference: own.stage("inference"),
-            encode: own.stage("encode"),
-            batch_rows: Measure::new(
-                own.histogram(("batch_rows", "Rows in each forward call"), counts),
+            decode: series.stage("decode"),
+            queue: series.stage("queue"),
+            inference: series.stage("inference"),
+            encode: series.stage("encode"),
+            batch_rows: Measure::new(batch_rows),
+            batch_requests: series.histogram(
+                "batch_requests",
+                "Requests in each forward call",
+                counts,
             ),
-            batch_requests: own
-                .histogram(("batch_requests", "Requests in each forward call"), counts),
-            queue_depth: own.gauge(("queue_depth", "Requests that wait for the model")),
-            non_finite: own
-                .counter(("non_finite_values", "Numbers that were sent as null in JSON")),
-            bad_records: own.counter(("bad_records", "Records that got an error line")),
+            queue_depth: series.gauge("queue_depth", "Requests that wait for the model"),
+            non_finite: series
+                .counter("non_finite_values", "Numbers that were sent as null in JSON"),
+            bad_records: series.counter("bad_records", "Records that got an error line"),
             generation: OnceLock::new(),
             adapters: OnceLock::new(),
             worker_restarts: OnceLock::new(),
@@ -183,83 +134,45 @@ impl ModelMetrics {
         }
     }
 
+    pub(crate) fn record_batch(&self, requests: usize, rows: usize) {
+        self.batch_requests.observe(requests as f64);
+        self.batch_rows.observe(rows as f64);
+    }
+
     pub fn with_generation(&self) -> Arc<GenerationMetrics> {
-        self.generation.get_or_init(|| Arc::new(GenerationMetrics::new(&self.requests.own))).clone()
+        let new = || Arc::new(GenerationMetrics::new(&self.requests.series));
+        self.generation.get_or_init(new).clone()
     }
 
     pub fn worker_restarts(&self) -> &Counter {
-        self.worker_restarts.get_or_init(|| {
-            self.requests.own.counter((
-                "worker_restarts",
-                "Python workers that died, or were killed for being late",
-            ))
-        })
+        let help = "Python workers that died, or were killed for being late";
+        self.worker_restarts.get_or_init(|| self.requests.series.counter("worker_restarts", help))
     }
 
     pub fn with_adapters(&self) -> Arc<AdapterMetrics> {
-        self.adapters.get_or_init(|| Arc::new(AdapterMetrics::new(&self.requests.own))).clone()
-    }
-}
-
-fn wide_histogram() -> Histogram {
-    Histogram::new(exponential_buckets(1.0 / 256.0, 2.0, 20))
-}
-
-/// A histogram, with the sum and count of what it has seen since its mean was last taken.
-pub struct Measure {
-    histogram: Histogram,
-    recent: Mutex<(f64, f64)>,
-}
-
-impl Measure {
-    fn new(histogram: Histogram) -> Self {
-        Self { histogram, recent: Mutex::default() }
-    }
-
-    pub fn observe(&self, value: f64) {
-        self.histogram.observe(value);
-        let mut recent = self.recent.lock();
-        *recent = (recent.0 + value, recent.1 + 1.0);
-    }
-
-    pub fn take_mean(&self) -> f64 {
-        let (sum, count) = std::mem::take(&mut *self.recent.lock());
-        sum / count.max(1.0)
-    }
-
-    pub fn record_since(&self, start: Instant) {
-        self.observe(start.elapsed().as_secs_f64());
-    }
-
-    pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
-        let start = Instant::now();
-        let result = work();
-        self.record_since(start);
-        result
+        self.adapters.get_or_init(|| Arc::new(AdapterMetrics::new(&self.requests.series))).clone()
     }
 }
 
 impl Metrics {
     pub fn new() -> Self {
-        let shared =
-            Arc::new(Mutex::new(Shared { families: Families::new(), models: HashMap::new() }));
-        Self { unrouted: Arc::new(Requests::new(&shared, labels("", ""))), shared }
+        let families = Arc::new(Mutex::new(Families::new()));
+        let models = Models::default();
+        let series = SeriesSet::new(families.clone(), labels("", ""));
+        Self { unrouted: Arc::new(Requests::new(series, models.clone())), families, models }
     }
 
-    /// Call it for one name at a time.
     pub fn for_model(&self, name: &str, version: Option<&str>) -> Arc<ModelMetrics> {
         let labels = labels(name, version.unwrap_or_default());
-        let known = {
-            let models = &mut self.shared.lock().models;
-            let known = models.get(&labels).and_then(Weak::upgrade);
-            // Otherwise the last one, while it is dropped, would take the new one's series along.
-            known.ok_or_else(|| models.remove(&labels))
-        };
-        known.unwrap_or_else(|_| {
-            let model = Arc::new(ModelMetrics::new(Requests::new(&self.shared, labels.clone())));
-            self.shared.lock().models.insert(labels, Arc::downgrade(&model));
-            model
-        })
+        // While this is locked, a model that is being dropped cannot take the new series along.
+        let mut models = self.models.lock();
+        if let Some(model) = models.get(&labels).and_then(Weak::upgrade) {
+            return model;
+        }
+        let series = SeriesSet::new(self.families.clone(), labels.clone());
+        let model = Arc::new(ModelMetrics::new(Requests::new(series, self.models.clone())));
+        models.insert(labels, Arc::downgrade(&model));
+        model
     }
 
     pub fn requests<'a>(&'a self, model: Option<&'a ModelMetrics>) -> &'a Requests {
@@ -269,7 +182,7 @@ impl Metrics {
     pub fn render(&self) -> String {
         let mut text = String::new();
         // Writing to a string cannot fail.
-        _ = encode(&mut text, &self.shared.lock().families.registry);
+        _ = encode(&mut text, &self.families.lock().registry);
         text
     }
 }

@@ -61,15 +61,13 @@ impl Module for ExportedModule {
         let inputs: Option<Vec<Named>> = arguments.iter().map(join).collect();
         let inputs =
             inputs.ok_or_else(|| Fault::Rejected("the rows of a batch differ in shape".into()))?;
+        let lost_device = |error: Error| Fault::DeviceLost(error.to_string());
         let mut process = match self.process.take().filter(|process| process.ending().is_none()) {
             Some(process) => process,
-            None => {
-                Process::start(&self.launch)
-                    .map_err(|error| Fault::DeviceLost(error.to_string()))?
-                    .0
-            }
+            None => Process::start(&self.launch).map_err(lost_device)?.0,
         };
-        let (mut parts, deadline) = (Vec::new(), Instant::now() + self.timeout.value);
+        let mut parts = Vec::new();
+        let deadline = Instant::now() + self.timeout.value;
         let batch = Batch { batch: 0, requests: vec![Entry::of_call(&inputs, &mut parts)] };
         let answered =
             process.send(&batch, &parts, deadline).and_then(|()| process.receive(deadline));

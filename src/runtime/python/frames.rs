@@ -81,17 +81,10 @@ fn specs(tensors: &[Named], parts: &mut Vec<Bytes>) -> Option<Vec<Spec>> {
 
 impl<'a> Entry<'a> {
     /// Its bytes are added to `parts`.
-    pub fn of(
-        Message { id, headers, query, body, route }: &'a Message,
-        parts: &mut Vec<Bytes>,
-    ) -> Self {
-        let plain = Self {
-            id,
-            size: parts.push_mut(body.clone()).len(),
-            headers,
-            query,
-            ..Self::default()
-        };
+    pub fn of(message: &'a Message, parts: &mut Vec<Bytes>) -> Self {
+        let Message { id, headers, query, body, route } = message;
+        parts.push(body.clone());
+        let plain = Self { id, size: body.len(), headers, query, ..Self::default() };
         match route {
             Route::Plain => plain,
             Route::Record => Self { route: Some("record"), ..plain },

@@ -35,30 +35,28 @@ pub struct Job {
 }
 
 /// A piece that holds its part of the backlog until it has been written.
-struct Counted(Bytes, #[allow(dead_code, reason = "dropping it is its use")] OwnedSemaphorePermit);
+struct Counted {
+    piece: Bytes,
+    _permit: OwnedSemaphorePermit,
+}
 
 impl AsRef<[u8]> for Counted {
     fn as_ref(&self) -> &[u8] {
-        &self.0
+        &self.piece
     }
 }
 
 impl Job {
-    pub fn new(message: Message, deadline: Instant) -> (Self, oneshot::Receiver<Result<Reply>>) {
-        let (reply, answer) = oneshot::channel();
-        let arrived = Instant::now();
-        (
-            Self {
-                message,
-                arrived,
-                deadline,
-                is_alone: false,
-                is_abandoned: false,
-                reply: Some(reply),
-                stream: None,
-            },
-            answer,
-        )
+    pub fn new(message: Message, deadline: Instant, reply: oneshot::Sender<Result<Reply>>) -> Self {
+        Self {
+            message,
+            arrived: Instant::now(),
+            deadline,
+            is_alone: false,
+            is_abandoned: false,
+            reply: Some(reply),
+            stream: None,
+        }
     }
 
     pub fn has_begun(&self) -> bool {
@@ -90,17 +88,15 @@ impl Job {
             self.stream =
                 stream.map(|stream| (stream, Arc::new(Semaphore::new(MAX_BACKLOG.0 as usize))));
             let headers = outcome.headers.into_iter().collect();
-            self.is_abandoned = reply
-                .send(Ok(Reply { status: outcome.status, headers, body, rest, tensors }))
-                .is_err();
+            let first = Reply { status: outcome.status, headers, body, rest, tensors };
+            self.is_abandoned = reply.send(Ok(first)).is_err();
         } else if let Some((stream, backlog)) = &self.stream {
-            match backlog.clone().try_acquire_many_owned(
-                (body.len() + PIECE_OVERHEAD).min(MAX_BACKLOG.0 as usize) as u32,
-            ) {
+            let cost = (body.len() + PIECE_OVERHEAD).min(MAX_BACKLOG.0 as usize);
+            match backlog.clone().try_acquire_many_owned(cost as u32) {
                 _ if Instant::now() >= self.deadline => self.fail(Error::deadline(timeout)),
-                Ok(room) => {
-                    self.is_abandoned =
-                        stream.send(Ok(Bytes::from_owner(Counted(body, room)))).is_err()
+                Ok(_permit) => {
+                    let piece = Bytes::from_owner(Counted { piece: body, _permit });
+                    self.is_abandoned = stream.send(Ok(piece)).is_err();
                 }
                 Err(_) => self.fail(Error::new(
                     Kind::TooLarge,
@@ -130,9 +126,5 @@ impl Waiting for Job {
 
     fn is_mergeable(&self) -> bool {
         !self.is_alone
-    }
-
-    fn matches(&self, _: &Self) -> bool {
-        true
     }
 }

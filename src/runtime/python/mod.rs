@@ -20,6 +20,7 @@ pub use package::{Interpreter, Package, absolute};
 pub use process::Launch;
 use process::Process;
 use supervisor::{Supervisor, WorkerPool};
+use tokio::sync::oneshot;
 
 use crate::{
     Context,
@@ -58,7 +59,8 @@ impl PythonModel {
             inbox.change_limits(|limits| limits.batch_requests = 1);
         }
         inbox.context.metrics.worker_restarts();
-        let (Launch { setup, slot, .. }, workers) = (&launches[0], launches.len());
+        let Launch { setup, slot, .. } = &launches[0];
+        let workers = launches.len();
         let notes = vec![
             ("handler", setup["entry"].as_str().unwrap_or_default().to_owned()),
             ("workers", format!("{workers}, each with {} threads", slot.threads)),
@@ -86,8 +88,8 @@ impl PythonModel {
 impl RawService for PythonModel {
     fn call(&self, message: Message, call: Call) -> BoxFuture<'_, Result<Reply>> {
         Box::pin(async move {
-            let (job, answer) = Job::new(message, call.deadline);
-            self.pool.inbox.push(job)?;
+            let (reply, answer) = oneshot::channel();
+            self.pool.inbox.push(Job::new(message, call.deadline, reply))?;
             self.pool.inbox.answer(answer, call.deadline).await
         })
     }

@@ -38,11 +38,11 @@ impl Interpreter {
     /// `name` is a path, or a program on PATH.
     pub fn find(name: &str, package: Package, store: &mut Store) -> Result<Self> {
         let on_path = std::env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into());
-        let program = match name.contains('/') {
-            true => Some(PathBuf::from(name)).filter(|path| path.is_file()),
-            false => std::env::split_paths(&on_path)
-                .map(|folder| folder.join(name))
-                .find(|path| path.is_file()),
+        let program = if name.contains('/') {
+            Some(PathBuf::from(name)).filter(|path| path.is_file())
+        } else {
+            let mut paths = std::env::split_paths(&on_path).map(|folder| folder.join(name));
+            paths.find(|path| path.is_file())
         };
         // A link is not followed, since where it stands is what makes a virtual environment.
         let program = program.and_then(|path| std::path::absolute(path).ok());
@@ -50,20 +50,17 @@ impl Interpreter {
             Error::bad_input(format!("it needs Python, and there is no {name}")).advise(RIGHT_IMAGE)
         })?;
         let package = zipped(package).map_err(|error| Error::internal(error.to_string()))?;
-        Ok(Self {
-            program,
-            paths: vec![absolute(&store.keep("berth.zip", &package)?).join("berth.zip")],
-        })
+        let folder = absolute(&store.keep("berth.zip", &package)?);
+        Ok(Self { program, paths: vec![folder.join("berth.zip")] })
     }
 
     /// Runs one function of the package, in `folder`. Bytecode is never written, since a model's
     /// folder is not ours.
     pub(super) fn command(&self, module: &str, function: &str, folder: &Path) -> Command {
         let inherited = std::env::var_os("PYTHONPATH").unwrap_or_default();
-        let paths =
-            self.paths.iter().cloned().chain(
-                std::env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty()),
-            );
+        let inherited =
+            std::env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty());
+        let paths = self.paths.iter().cloned().chain(inherited);
         // `-c` puts the folder first, where a model's own files could hide the standard library's.
         let code = format!(
             "import sys; sys.path[:] = filter(None, sys.path); from berth.{module} import {function}; {function}()"
@@ -83,36 +80,26 @@ impl Interpreter {
         folder: &Path,
         store: &mut Store,
     ) -> Result<()> {
-        let (file, folder) = (absolute(file), absolute(folder));
+        let file = absolute(file);
+        let folder = absolute(folder);
         let run = |function: &str, arguments: &[&Path]| {
             let mut command = self.command("_requirements", function, &folder);
-            command
-                .args(arguments)
-                .process_group(0)
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .stderr(Stdio::piped());
+            command.args(arguments).process_group(0);
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
             let output = command.spawn().and_then(|mut child| {
                 // pip is killed when this closes.
                 let _lifeline = child.stdin.take();
                 child.wait_with_output()
             });
             let output = output.map_err(|error| Error::io(&self.program, error))?;
-            let [printed, complaints] = [output.stdout, output.stderr]
-                .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-            let last = complaints
-                .lines()
-                .rev()
-                .filter(|line| !line.trim().is_empty())
-                .take(6)
-                .collect::<Vec<_>>();
-            let error = last
-                .iter()
-                .rev()
-                .fold(Error::bad_file(&file, "it cannot be installed"), |error, line| {
-                    error.advise(line.trim())
-                });
-            output.status.success().then_some(printed).ok_or(error)
+            if output.status.success() {
+                return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+            }
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            let lines: Vec<_> =
+                stderr.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+            let error = Error::bad_file(&file, "it cannot be installed");
+            Err(lines[lines.len().saturating_sub(6)..].iter().fold(error, Error::advise))
         };
         let described = run("describe", &[&file])?;
         let (identity, left_out) = described.split_once('\n').unwrap_or_default();

@@ -17,7 +17,7 @@ use berth_core::{
     units::Limit,
 };
 use berth_engine::DeviceSlot;
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -102,8 +102,9 @@ impl Process {
     }
 
     fn spawn(launch: &Launch) -> io::Result<Self> {
-        let ((socket, theirs), (_lifeline, their_lifeline), (log, printed)) =
-            (UnixStream::pair()?, UnixStream::pair()?, io::pipe()?);
+        let (socket, theirs) = UnixStream::pair()?;
+        let (_lifeline, their_lifeline) = UnixStream::pair()?;
+        let (log, printed) = io::pipe()?;
         socket.set_read_timeout(Some(LOOK_EVERY))?;
         socket.set_write_timeout(Some(LOOK_EVERY))?;
         let mut command = launch.interpreter.command("_worker", "main", &launch.folder);
@@ -118,7 +119,8 @@ impl Process {
         let child =
             command.env("CUDA_VISIBLE_DEVICES", visible_gpu(launch.slot.device())).spawn()?;
         launch.slot.confine(child.id());
-        let (model, worker) = (launch.model.clone(), child.id());
+        let model = launch.model.clone();
+        let worker = child.id();
         let process = Self { child, socket: BufReader::with_capacity(64 << 10, socket), _lifeline };
         std::thread::Builder::new()
             .name("worker-log".into())
@@ -135,6 +137,17 @@ impl Process {
             (_, Some(signal)) => format!("signal {signal}"),
             (code, None) => format!("exit status {}", code.unwrap_or_default()),
         })
+    }
+
+    /// Its socket closes a moment before its status is known.
+    fn wait_for_ending(&self) -> String {
+        for _ in 0..200 {
+            if let Some(how) = self.ending() {
+                return how;
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        "its socket closed".to_owned()
     }
 
     /// Repeats a read or a write until it has moved `length` bytes.
@@ -157,16 +170,7 @@ impl Process {
                         None => {}
                     }
                 }
-                _ => {
-                    // Its socket closes a moment before its status is known.
-                    let how = (0..200).find_map(|_| {
-                        self.ending().or_else(|| {
-                            std::thread::sleep(Duration::from_millis(5));
-                            None
-                        })
-                    });
-                    return Err(Lost::Died(how.unwrap_or("its socket closed".into())));
-                }
+                _ => return Err(Lost::Died(self.wait_for_ending())),
             }
         }
         Ok(())
@@ -178,10 +182,8 @@ impl Process {
         parts: &[Bytes],
         deadline: Instant,
     ) -> Result<(), Lost> {
-        let (header, size) = (
-            serde_json::to_vec(header).unwrap_or_default(),
-            parts.iter().map(Bytes::len).sum::<usize>(),
-        );
+        let header = serde_json::to_vec(header).unwrap_or_default();
+        let size: usize = parts.iter().map(Bytes::len).sum();
         let mut start =
             [&(header.len() as u32).to_le_bytes()[..], &(size as u64).to_le_bytes(), &header]
                 .concat();
@@ -199,18 +201,16 @@ impl Process {
     pub fn receive<T: DeserializeOwned>(&mut self, deadline: Instant) -> Result<(T, Bytes), Lost> {
         const MAX_FRAME: u64 = 16 << 30;
         let mut read = |length: u64| {
-            let garbled = || Lost::Died("a frame that cannot be read".into());
-            let mut bytes = BytesMut::zeroed(
-                Some(length).filter(|&length| length < MAX_FRAME).ok_or_else(garbled)? as usize,
-            );
-            self.transfer(bytes.len(), deadline, |socket, done| socket.read(&mut bytes[done..]))
-                .map(|()| bytes.freeze())
+            if length >= MAX_FRAME {
+                return Err(Lost::Died("a frame that cannot be read".into()));
+            }
+            let mut bytes = BytesMut::zeroed(length as usize);
+            self.transfer(bytes.len(), deadline, |socket, done| socket.read(&mut bytes[done..]))?;
+            Ok(bytes.freeze())
         };
         let mut lengths = read(12)?;
-        let (header, parts) = (
-            read(bytes::Buf::get_u32_le(&mut lengths).into())?,
-            read(bytes::Buf::get_u64_le(&mut lengths))?,
-        );
+        let header = read(lengths.get_u32_le().into())?;
+        let parts = read(lengths.get_u64_le())?;
         let header = serde_json::from_slice(&header)
             .map_err(|error| Lost::Died(format!("a frame that cannot be read: {error}")))?;
         Ok((header, parts))
@@ -219,29 +219,26 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        let group = Pid::from_child(&self.child);
+        _ = kill_process_group(group, Signal::KILL);
         _ = self.child.wait();
         // Where berth is a container's first process, the worker's children become its own.
-        while let Ok(Some(_)) =
-            waitid(WaitId::Pgid(Some(Pid::from_child(&self.child))), WaitIdOptions::EXITED)
-        {
-        }
+        while let Ok(Some(_)) = waitid(WaitId::Pgid(Some(group)), WaitIdOptions::EXITED) {}
     }
 }
 
 /// A worker sees only its own GPU, as number 0.
 fn visible_gpu(device: Device) -> String {
-    let own = std::env::var("CUDA_VISIBLE_DEVICES").ok();
-    let name = |index: u8| {
-        own.and_then(|own| Some(own.split(',').nth(index.into())?.to_owned()))
-            .unwrap_or(index.to_string())
-    };
-    device.gpu().map(name).unwrap_or_default()
+    let Some(index) = device.gpu() else { return String::new() };
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+    let name = visible.as_ref().and_then(|list| list.split(',').nth(index.into()));
+    name.map_or_else(|| index.to_string(), str::to_owned)
 }
 
 /// Logs each line that a worker prints. One that starts with this mark holds a whole log record.
 fn relay(log: io::PipeReader, model: &str, worker: u32) {
-    let (mut log, mut line) = (BufReader::new(log), Vec::new());
+    let mut log = BufReader::new(log);
+    let mut line = Vec::new();
     while let Ok(1..) = log.by_ref().take(MAX_LOG_LINE).read_until(b'\n', &mut line) {
         let text = String::from_utf8_lossy(&line);
         let record = text

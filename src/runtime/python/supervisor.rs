@@ -79,16 +79,17 @@ impl Supervisor {
     }
 
     fn run(&mut self, jobs: Vec<Job>) {
-        let (started, metrics) = (Instant::now(), self.pool.inbox.context.metrics.clone());
+        let started = Instant::now();
+        let metrics = self.pool.inbox.context.metrics.clone();
         jobs.iter().for_each(|job| metrics.queue.record_since(job.arrived));
-        metrics.batch_requests.observe(jobs.len() as f64);
-        metrics.batch_rows.observe(jobs.len() as f64);
+        metrics.record_batch(jobs.len(), jobs.len());
         let mut pending: Vec<Option<Job>> = jobs.into_iter().map(Some).collect();
         let outcome = self.exchange(&mut pending);
         metrics.inference.record_since(started);
         let Err(lost) = outcome else { return self.losses = 0 };
 
-        let (error, pending) = (self.lose(&lost), Vec::from_iter(pending.into_iter().flatten()));
+        let error = self.lose(&lost);
+        let pending: Vec<Job> = pending.into_iter().flatten().collect();
         // Alone, a request shows whether it was the cause.
         let is_guilty = pending.len() == 1;
         for mut job in pending.into_iter().rev() {
@@ -104,8 +105,8 @@ impl Supervisor {
     /// Ends when every job has its whole answer. The worker's time starts again with each piece.
     fn exchange(&mut self, pending: &mut [Option<Job>]) -> Result<(), Lost> {
         let Some(process) = &mut self.process else { return Ok(()) };
-        let (timeout, mut parts) =
-            (self.pool.inbox.context.settings.python.timeout.value, Vec::new());
+        let timeout = self.pool.inbox.context.settings.python.timeout.value;
+        let mut parts = Vec::new();
         let mut deadline = Instant::now() + timeout;
         self.batch += 1;
         let requests =
@@ -114,9 +115,11 @@ impl Supervisor {
         while pending.iter().any(Option::is_some) {
             let (Replies { replies }, mut parts) = process.receive(deadline)?;
             for mut outcome in replies {
-                let (index, content) = (outcome.index, outcome.take(&mut parts));
+                let index = outcome.index;
+                let content = outcome.take(&mut parts);
                 let Some(mut job) = pending.get_mut(index).and_then(Option::take) else { continue };
-                let (was_heard, goes_on) = (!job.is_abandoned, outcome.goes_on);
+                let was_heard = !job.is_abandoned;
+                let goes_on = outcome.goes_on;
                 job.deliver(outcome, content, &self.pool.inbox.context.settings.request_timeout);
                 // A stream that nobody reads must end by itself in time.
                 if was_heard {
@@ -153,18 +156,18 @@ impl Supervisor {
     }
 
     fn restart(&mut self) -> Step {
-        let (WorkerPool { inbox, alive, is_vital }, launch) = (&*self.pool, &self.launch);
+        let WorkerPool { inbox, alive, is_vital } = &*self.pool;
+        let launch = &self.launch;
         if inbox.is_closed() {
             return Step::Finished;
         }
         if let Some(error) = self.last_failure.as_ref().filter(|_| alive.load(Relaxed) == 0) {
-            let error = error
-                .clone()
-                .under(format!("model {:?} has no worker, and cannot start one", launch.model));
+            let heading = format!("model {:?} has no worker, and cannot start one", launch.model);
+            let error = error.clone().under(heading);
             while let Ok(jobs) = inbox.take(0) {
-                jobs.into_iter().for_each(|mut job| {
-                    job.fail(error.clone().with_kind(Kind::Unavailable).into())
-                });
+                for mut job in jobs {
+                    job.fail(error.clone().with_kind(Kind::Unavailable));
+                }
             }
             if *is_vital && self.failed_starts >= MAX_FAILED_STARTS {
                 inbox.context.health.report_broken(error);
@@ -175,12 +178,15 @@ impl Supervisor {
         }
         match Process::start(launch) {
             Ok((process, _)) => {
-                (self.process, self.failed_starts, self.last_failure) = (Some(process), 0, None);
+                self.process = Some(process);
+                self.failed_starts = 0;
+                self.last_failure = None;
                 alive.fetch_add(1, Relaxed);
             }
             Err(error) => {
                 tracing::warn!(model = launch.model, "a worker could not be started: {error}");
-                (self.last_failure, self.failed_starts) = (Some(error), self.failed_starts + 1);
+                self.last_failure = Some(error);
+                self.failed_starts += 1;
                 self.pause();
             }
         }

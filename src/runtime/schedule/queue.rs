@@ -15,7 +15,9 @@ pub trait Waiting {
     /// False when it must run alone.
     fn is_mergeable(&self) -> bool;
     /// Whether two mergeable requests can share a batch.
-    fn matches(&self, other: &Self) -> bool;
+    fn matches(&self, _other: &Self) -> bool {
+        true
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -106,8 +108,11 @@ impl<T: Waiting> Queue<T> {
 
     /// The indices of the batch that starts at `first`, and whether it can take no more.
     fn batch_from(&self, first: usize) -> (Vec<usize>, bool) {
-        let (head, limits) = (&self.waiting[first], &self.limits);
-        let (mut members, mut rows, mut bytes) = (vec![first], head.rows(), head.bytes());
+        let head = &self.waiting[first];
+        let limits = &self.limits;
+        let mut members = vec![first];
+        let mut rows = head.rows();
+        let mut bytes = head.bytes();
         if !head.is_mergeable() {
             return (members, true);
         }

@@ -41,10 +41,10 @@ proptest! {
             prop_assert!(plan.len() <= sequences);
             prop_assert!(plan.iter().map(|chunk| chunk.tokens.len()).sum::<usize>() <= tokens);
             for chunk in &plan {
-                let own = &scheduler.sequence_of(chunk).tokens;
+                let held = &scheduler.sequence_of(chunk).tokens;
                 for at in chunk.start..chunk.end() {
                     prop_assert!(chunk.slot(at) < capacity * BLOCK_TOKENS);
-                    cache.insert(chunk.slot(at), history(chunk.adapter, &own[..=at]));
+                    cache.insert(chunk.slot(at), history(chunk.adapter, &held[..=at]));
                 }
             }
             for (chunk, sequence) in plan.iter().zip(scheduler.advance(&plan)) {

@@ -124,7 +124,8 @@ impl<T> Scheduler<T> {
     /// The next pass, with each adapter's chunks together. Nothing counts as computed until
     /// [`Self::advance`], so a pass that fails can be planned again.
     pub fn plan(&mut self, budget: Budget) -> Vec<Chunk> {
-        let (mut chunks, mut tokens_left) = (Vec::new(), budget.tokens);
+        let mut chunks = Vec::new();
+        let mut tokens_left = budget.tokens;
         let preemptions = self.preemptions;
         while chunks.len() < budget.sequences && tokens_left > 0 {
             let index = chunks.len();
@@ -134,8 +135,8 @@ impl<T> Scheduler<T> {
                 break;
             }
             let sequence = &self.running[index];
-            let (start, end) = (sequence.computed, sequence.tokens.len());
-            let end = end.min(start + tokens_left);
+            let start = sequence.computed;
+            let end = sequence.tokens.len().min(start + tokens_left);
             tokens_left -= end - start;
             chunks.push(Chunk {
                 adapter: sequence.adapter,
@@ -154,7 +155,8 @@ impl<T> Scheduler<T> {
     /// Starts the oldest waiting sequence on its cached prefix, if all of its tokens have room.
     fn admit(&mut self) -> bool {
         let Some(mut sequence) = self.waiting.pop_front() else { return false };
-        let (mut cached, mut prefix) = (Vec::new(), sequence.root);
+        let mut cached = Vec::new();
+        let mut prefix = sequence.root;
         for &tokens in &sequence.full_blocks()[..sequence.wanted_from / BLOCK_TOKENS] {
             let Some((id, longer)) = self.blocks.find(prefix, tokens) else { break };
             cached.push(id);
@@ -167,7 +169,9 @@ impl<T> Scheduler<T> {
         }
         cached.iter().for_each(|&id| self.blocks.share(id));
         sequence.computed = cached.len() * BLOCK_TOKENS;
-        (sequence.reused, sequence.blocks, sequence.prefix) = (sequence.computed, cached, prefix);
+        sequence.reused = sequence.computed;
+        sequence.blocks = cached;
+        sequence.prefix = prefix;
         self.turn = self.turn.max(sequence.turn);
         self.running.push(sequence);
         true
@@ -199,8 +203,9 @@ impl<T> Scheduler<T> {
         let advance = |chunk: &Chunk| {
             let sequence = running[chunk.sequence].take()?;
             for index in chunk.start / BLOCK_TOKENS..chunk.end() / BLOCK_TOKENS {
-                let (id, tokens) = (sequence.blocks[index], sequence.full_blocks()[index]);
-                sequence.prefix = self.blocks.publish(id, sequence.prefix, tokens);
+                let tokens = sequence.full_blocks()[index];
+                sequence.prefix =
+                    self.blocks.publish(sequence.blocks[index], sequence.prefix, tokens);
             }
             sequence.computed = chunk.end();
             sequence.wanted_from = sequence.wanted_from.max(chunk.end());

@@ -45,7 +45,8 @@ fn call(id: usize, rows: usize, group: u8, now: Instant) -> Call {
 
 #[test]
 fn a_batch_with_room_waits_for_the_delay() {
-    let (mut queue, now) = (Queue::new(LIMITS), Instant::now());
+    let mut queue = Queue::new(LIMITS);
+    let now = Instant::now();
     queue.push(call(0, 1, 1, now), now).unwrap();
     assert_eq!(queue.next(now), Next::WaitUntil(now + SECOND));
     assert_eq!(queue.next(now + SECOND), Next::Batch(vec![call(0, 1, 1, now)]));
@@ -54,7 +55,8 @@ fn a_batch_with_room_waits_for_the_delay() {
 
 #[test]
 fn a_full_batch_does_not_wait_behind_one_with_room() {
-    let (mut queue, now) = (Queue::new(LIMITS), Instant::now());
+    let mut queue = Queue::new(LIMITS);
+    let now = Instant::now();
     let calls = [call(0, 1, 2, now), call(1, 4, 1, now), call(2, 4, 1, now)];
     calls.iter().for_each(|call| queue.push(call.clone(), now).unwrap());
     assert_eq!(queue.next(now), Next::Batch(calls[1..].to_vec()));
@@ -62,7 +64,8 @@ fn a_full_batch_does_not_wait_behind_one_with_room() {
 
 #[test]
 fn a_full_queue_refuses_until_its_requests_expire() {
-    let (mut queue, now) = (Queue::new(Limits { queue_length: 1, ..LIMITS }), Instant::now());
+    let mut queue = Queue::new(Limits { queue_length: 1, ..LIMITS });
+    let now = Instant::now();
     queue.push(call(0, 1, 1, now), now).unwrap();
     assert!(queue.push(call(1, 1, 1, now), now).is_err());
     let later = now + 10 * SECOND;
@@ -77,7 +80,8 @@ proptest! {
     fn each_wanted_request_runs_once_within_the_limits(
         shapes in prop::collection::vec((1..12_usize, 0..4_u8, any::<bool>()), 0..64)
     ) {
-        let (mut queue, now) = (Queue::new(LIMITS), Instant::now());
+        let mut queue = Queue::new(LIMITS);
+        let now = Instant::now();
         let mut wanted = Vec::new();
         for (id, (rows, group, expires)) in shapes.into_iter().enumerate() {
             let deadline = now + if expires { SECOND } else { 10 * SECOND };

@@ -17,7 +17,7 @@ use super::{
     executor::Executor,
     independence::{self, NO_BATCH_AXIS, Verdict},
     job::{Job, RowSignature},
-    model::Shared,
+    shared::Shared,
     signature::Column,
 };
 use crate::schedule::Waiting;
@@ -34,8 +34,21 @@ enum Work {
     Merged(Vec<Job>),
     /// One request, exactly as it was sent.
     Whole(Job),
-    /// One request, this many rows at a time.
-    Split { job: Job, rows_at_once: usize, answers: Vec<Response>, done: usize },
+    Split(Split),
+}
+
+/// One request, some rows at a time.
+struct Split {
+    job: Job,
+    rows_at_once: usize,
+    answers: Vec<Response>,
+    done: usize,
+}
+
+impl Work {
+    fn split(job: Job, rows_at_once: usize) -> Self {
+        Self::Split(Split { job, rows_at_once, answers: Vec::new(), done: 0 })
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -78,9 +91,7 @@ impl Task for Batcher {
                 job.answer(Err(Error::bad_input("the model's answer has no row for each record")));
             }
             Some(Work::Whole(job)) if job.is_wanted(now) => self.run_whole(job),
-            Some(Work::Split { job, rows_at_once, answers, done }) if job.is_wanted(now) => {
-                self.run_slice(job, rows_at_once, answers, done);
-            }
+            Some(Work::Split(split)) if split.job.is_wanted(now) => self.run_slice(split),
             _ => {}
         }
         if self.executor.has_answered || self.backlog.is_empty() {
@@ -115,19 +126,13 @@ impl Batcher {
         if (jobs.len() == 1 && !is_oversized && !jobs[0].has_separate_rows)
             || !self.may_regroup(&jobs)
         {
-            self.backlog.extend(jobs.into_iter().map(|job| match job.has_separate_rows {
-                true if job.rows.is_some() => {
-                    Work::Split { job, rows_at_once: 1, answers: Vec::new(), done: 0 }
-                }
-                _ => Work::Whole(job),
-            }));
+            for job in jobs {
+                let is_split = job.has_separate_rows && job.rows.is_some();
+                let work = if is_split { Work::split(job, 1) } else { Work::Whole(job) };
+                self.backlog.push_back(work);
+            }
         } else if is_oversized {
-            self.backlog.push_back(Work::Split {
-                job: jobs.remove(0),
-                rows_at_once,
-                answers: Vec::new(),
-                done: 0,
-            });
+            self.backlog.push_back(Work::split(jobs.remove(0), rows_at_once));
         } else {
             jobs.iter_mut().for_each(|job| job.has_separate_rows = false);
             self.backlog.push_back(Work::Merged(jobs));
@@ -167,10 +172,8 @@ impl Batcher {
     fn distrust(&mut self, job: &Job, reason: &str) {
         // The only axis of a 1-D input may be its features, which says nothing about other shapes.
         if job.columns.iter().all(|column| column.values.tensor.shape().len() == 1) {
-            tracing::warn!(
-                model = self.shared.context().name,
-                "1-D inputs are served unbatched, because {reason}"
-            );
+            let model = &self.shared.context().name;
+            tracing::warn!(model, "1-D inputs are served unbatched, because {reason}");
             self.record(job.row_signature(), Trust::Alone);
         } else {
             self.shared.stop_batching(reason);
@@ -179,10 +182,9 @@ impl Batcher {
 
     /// The model answered a request whose single rows it would not.
     fn count_inconclusive(&mut self, signature: RowSignature) {
-        let probes = if let Some(Trust::Unknown(probes)) = self.trust.get(&signature) {
-            probes + 1
-        } else {
-            1
+        let probes = match self.trust.get(&signature) {
+            Some(Trust::Unknown(probes)) => probes + 1,
+            _ => 1,
         };
         if probes == MAX_PROBES {
             let row_shapes: Vec<_> = signature.iter().map(|(.., shape)| shape).collect();
@@ -198,8 +200,7 @@ impl Batcher {
 
     fn run_measured(&mut self, parts: &[&[Column]], rows: usize) -> Result<Response, Fault> {
         let metrics = &self.shared.context().metrics;
-        metrics.batch_requests.observe(parts.len() as f64);
-        metrics.batch_rows.observe(rows as f64);
+        metrics.record_batch(parts.len(), rows);
         metrics.inference.time(|| self.executor.run(parts))
     }
 
@@ -214,12 +215,8 @@ impl Batcher {
             Err(Fault::OutOfMemory)
                 if job.rows() > 1 && self.may_regroup(std::slice::from_ref(&job)) =>
             {
-                self.backlog.push_front(Work::Split {
-                    rows_at_once: job.rows() / 2,
-                    job,
-                    answers: Vec::new(),
-                    done: 0,
-                });
+                let half = job.rows() / 2;
+                self.backlog.push_front(Work::split(job, half));
             }
             Err(fault) => self.failed.push((job, fault)),
         }
@@ -230,8 +227,8 @@ impl Batcher {
             return self.run_apart(jobs);
         }
         let rows = jobs.iter().map(Job::rows).sum();
-        match self.run_measured(&jobs.iter().map(|job| &job.columns[..]).collect::<Vec<_>>(), rows)
-        {
+        let parts: Vec<_> = jobs.iter().map(|job| &job.columns[..]).collect();
+        match self.run_measured(&parts, rows) {
             Ok(response) if response.rows() == Some(rows) => {
                 let mut start = 0;
                 for job in jobs {
@@ -256,13 +253,7 @@ impl Batcher {
         jobs.into_iter().rev().for_each(|job| self.backlog.push_front(Work::Whole(job)));
     }
 
-    fn run_slice(
-        &mut self,
-        job: Job,
-        mut rows_at_once: usize,
-        mut answers: Vec<Response>,
-        mut done: usize,
-    ) {
+    fn run_slice(&mut self, Split { job, mut rows_at_once, mut answers, mut done }: Split) {
         let rows = rows_at_once.min(job.rows() - done);
         match self.run_measured(&[&job.slice_rows(done..done + rows)], rows) {
             Ok(answer) if answer.rows() == Some(rows) => {
@@ -277,7 +268,7 @@ impl Batcher {
             Err(fault) => return self.failed.push((job, fault)),
         }
         if done < job.rows() {
-            self.backlog.push_front(Work::Split { job, rows_at_once, answers, done });
+            self.backlog.push_front(Work::Split(Split { job, rows_at_once, answers, done }));
         } else if let Some(response) = Response::join(&answers) {
             job.answer(Ok(response));
         } else {
@@ -288,10 +279,8 @@ impl Batcher {
 
     /// A probe that passes here is not recorded: callers' rows can show what made-up ones do not.
     fn warm_up(&mut self, job: Job) {
-        let twice = self
-            .executor
-            .run(&[&job.columns])
-            .and_then(|first| Ok((first, self.executor.run(&[&job.columns])?)));
+        let mut run = || self.executor.run(&[&job.columns]);
+        let twice = run().and_then(|first| Ok((first, run()?)));
         let (first, second) = match twice {
             Ok(answers) => answers,
             Err(fault) => return job.answer(Err(Error::internal(fault.to_string()))),

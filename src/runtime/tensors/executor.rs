@@ -8,7 +8,7 @@ use berth_core::{
 };
 use berth_engine::{Argument, Fault, Module};
 
-use super::{model::Shared, signature::Column};
+use super::{shared::Shared, signature::Column};
 
 /// With this many inputs in doubt or fewer, every mix of FP32 and their fallbacks is tried.
 const MAX_INPUTS_TO_MIX: usize = 4;
@@ -30,16 +30,13 @@ impl Executor {
             Err(fault) if fault.is_rejection() => fault,
             outcome => return outcome,
         };
-        let mut mixes = vec![in_doubt.clone()];
-        if in_doubt.len() <= MAX_INPUTS_TO_MIX {
-            let mix = |bits: usize| {
-                (0..in_doubt.len())
-                    .filter(|bit| bits >> bit & 1 == 1)
-                    .map(|bit| in_doubt[bit])
-                    .collect()
-            };
-            mixes = (1..1 << in_doubt.len()).rev().map(mix).collect();
-        }
+        let mixes: Vec<Vec<usize>> = if in_doubt.len() <= MAX_INPUTS_TO_MIX {
+            let chosen = |bits: usize| (0..in_doubt.len()).filter(move |bit| bits >> bit & 1 == 1);
+            let mix = |bits| chosen(bits).map(|bit| in_doubt[bit]).collect();
+            (1..1 << in_doubt.len()).rev().map(mix).collect()
+        } else {
+            vec![in_doubt]
+        };
         let mut other_fault = None;
         for mix in mixes {
             match self.attempt(parts, &[&settled[..], &mix].concat()) {
@@ -60,7 +57,8 @@ impl Executor {
 
     /// The columns whose fallback the model is known to need, and those where it may.
     fn fallback_columns(&self, parts: &[&[Column]]) -> (Vec<usize>, Vec<usize>) {
-        let (mut settled, mut in_doubt) = (Vec::new(), Vec::new());
+        let mut settled = Vec::new();
+        let mut in_doubt = Vec::new();
         for (index, column) in parts[0].iter().enumerate() {
             let fallback =
                 |part: &[Column]| part[index].values.fallback.as_ref().map(HostTensor::datatype);
@@ -109,13 +107,13 @@ impl Executor {
         // An axis that has had two sizes has any.
         let fits = |(spec, tensor): (&TensorSpec, &HostTensor)| spec.allows(tensor.shape());
         if !self.shared.learned.read().outputs.iter().zip(&response.tensors).all(fits) {
-            for (spec, tensor) in
-                self.shared.learned.write().outputs.iter_mut().zip(&response.tensors)
-            {
-                let sizes = spec.shape.iter_mut().zip(tensor.shape());
-                sizes
-                    .filter(|(known, size)| **known != **size as i64)
-                    .for_each(|(known, _)| *known = -1);
+            let mut learned = self.shared.learned.write();
+            for (spec, tensor) in learned.outputs.iter_mut().zip(&response.tensors) {
+                for (known, &size) in spec.shape.iter_mut().zip(tensor.shape()) {
+                    if *known != size as i64 {
+                        *known = -1;
+                    }
+                }
             }
         }
     }

@@ -135,12 +135,11 @@ fn tensors_agree(first: &HostTensor, second: &HostTensor, slack: f64) -> bool {
         Some(rows) => (0..rows).map(|row| tensor.slice_rows(row..row + 1)).collect(),
         None => vec![tensor.clone()],
     };
-    let (first, second) = (rows(first), rows(second));
+    let first = rows(first);
+    let second = rows(second);
     let magnitude = |row: &HostTensor| {
-        row.elements()
-            .map(|element| element.as_f64().abs())
-            .filter(|value| value.is_finite())
-            .fold(0.0, f64::max)
+        let sizes = row.elements().map(|element| element.as_f64().abs());
+        sizes.filter(|size| size.is_finite()).fold(0.0, f64::max)
     };
     // Rounding grows with a row's largest value. The median stands in for a row that is near
     // zero, without letting one huge row excuse the others.
@@ -149,11 +148,9 @@ fn tensors_agree(first: &HostTensor, second: &HostTensor, slack: f64) -> bool {
     sorted.sort_by(f64::total_cmp);
     let median = sorted[(sorted.len() - 1) / 2];
     first.iter().zip(&second).zip(magnitudes).all(|((first, second), magnitude)| {
-        first.elements().zip(second.elements()).all(|(a, b)| {
-            let (a, b) = (a.as_f64(), b.as_f64());
-            a == b
-                || (a.is_nan() && b.is_nan())
-                || (a - b).abs() <= slack * tolerance * magnitude.max(median)
-        })
+        let limit = slack * tolerance * magnitude.max(median);
+        let is_close =
+            |a: f64, b: f64| a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= limit;
+        first.elements().zip(second.elements()).all(|(a, b)| is_close(a.as_f64(), b.as_f64()))
     })
 }

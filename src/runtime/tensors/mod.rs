@@ -5,6 +5,7 @@ mod executor;
 mod independence;
 mod job;
 mod model;
+mod shared;
 mod signature;
 mod synthetic;
 

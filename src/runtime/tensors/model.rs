@@ -1,83 +1,30 @@
 //! Callers' side of a model of tensors.
 
 use std::{
-    collections::HashMap,
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use berth_config::Batching;
 use berth_core::{
     error::{Error, Result, listed},
     infer::{Form, Input, Request, Response, Values},
-    tensor::{Datatype, TensorSpec},
+    tensor::{Datatype, HostTensor, TensorSpec},
 };
-use berth_engine::{DeviceSlot, Module, Slot};
+use berth_engine::{DeviceSlot, Module};
 use futures_util::future::{BoxFuture, try_join_all};
-use parking_lot::RwLock;
 use tokio::sync::oneshot;
 
 use super::{
     batcher::Batcher,
     job::Job,
+    shared::Shared,
     signature::{Column, Signature},
     synthetic,
 };
 use crate::{
     Context,
-    inbox::Inbox,
     service::{Call, InferService, Info, Services, TensorInfo},
 };
-
-/// The most input that is merged into one batch, or taken from a large request at once.
-const MAX_BATCH_BYTES: usize = 64 << 20;
-
-/// What callers and the lane both see.
-pub(super) struct Shared {
-    pub inbox: Inbox<Job>,
-    pub learned: RwLock<Learned>,
-    unbatched_because: OnceLock<String>,
-}
-
-#[derive(Default)]
-pub(super) struct Learned {
-    /// The datatype in which the model accepted each input's untyped numbers.
-    pub datatypes: HashMap<Slot, Datatype>,
-    pub outputs: Vec<TensorSpec>,
-}
-
-impl Shared {
-    fn new(context: Context) -> Self {
-        let is_alone = context.settings.batching == Batching::Off;
-        let (learned, unbatched_because) = Default::default();
-        let shared =
-            Self { inbox: Inbox::new(context, MAX_BATCH_BYTES), learned, unbatched_because };
-        if is_alone {
-            shared.stop_batching("batching is set to off");
-        }
-        shared
-    }
-
-    pub fn context(&self) -> &Context {
-        &self.inbox.context
-    }
-
-    pub fn is_batching(&self) -> bool {
-        self.unbatched_because.get().is_none()
-    }
-
-    pub fn stop_batching(&self, reason: &str) {
-        self.inbox.change_limits(|limits| limits.batch_requests = 1);
-        if self.unbatched_because.set(reason.to_owned()).is_ok()
-            && self.context().settings.batching != Batching::Off
-        {
-            tracing::warn!(
-                model = self.context().name,
-                "the model is served unbatched, because {reason}"
-            );
-        }
-    }
-}
 
 pub struct TensorModel {
     platform: &'static str,
@@ -94,7 +41,13 @@ impl TensorModel {
     pub fn into_services(self: Arc<Self>) -> Services {
         let unbatched_because = self.shared.unbatched_because.get().cloned();
         let info = Info { platform: self.platform, facts: Vec::new(), unbatched_because };
-        Services { info, infer: Some(self), ..Services::default() }
+        let shared = self.shared.clone();
+        Services {
+            info,
+            infer: Some(self),
+            rehearse_panic: Some(Box::new(move |rehearsal| shared.inbox.rehearse_panic(rehearsal))),
+            ..Services::default()
+        }
     }
 
     /// `open` runs on a thread of its own, for each replica.
@@ -108,7 +61,7 @@ impl TensorModel {
         let load = move |replica, slots: &[DeviceSlot]| {
             let module = open(&slots[0])?;
             let facts = module.facts().clone();
-            Ok((Box::new(Batcher::new(module, on_lane.clone(), replica)) as _, facts))
+            Ok((Batcher::new(module, on_lane.clone(), replica), facts))
         };
         let facts = shared.context().start(0.., load).await?;
         shared.inbox.change_limits(|limits| {
@@ -121,11 +74,8 @@ impl TensorModel {
                 listed(&facts.fixed_in_training)
             );
         }
-        let signature = Signature::new(
-            &facts,
-            shared.context().settings.inputs.as_deref().or(facts.declared.as_deref()),
-        );
-        let signature = signature.inspect_err(|_| shared.inbox.close())?;
+        let declared = shared.context().settings.inputs.as_deref().or(facts.declared.as_deref());
+        let signature = Signature::new(&facts, declared).inspect_err(|_| shared.inbox.close())?;
         Ok(Self { platform, shared, signature, warmed_with: None })
     }
 
@@ -136,13 +86,10 @@ impl TensorModel {
         self.warmed_with = answered.map(|bound| {
             let datatypes = &self.shared.learned.read().datatypes;
             let input = |Column { slot, values }| {
-                let fallback = values
-                    .fallback
-                    .filter(|fallback| datatypes.get(&slot) == Some(&fallback.datatype()));
-                Input {
-                    name: self.signature.name_of(&slot),
-                    values: Values::typed(fallback.unwrap_or(values.tensor)),
-                }
+                let is_needed =
+                    |fallback: &HostTensor| datatypes.get(&slot) == Some(&fallback.datatype());
+                let tensor = values.fallback.filter(is_needed).unwrap_or(values.tensor);
+                Input { name: self.signature.name_of(&slot), values: Values::typed(tensor) }
             };
             Request { inputs: bound.columns.into_iter().map(input).collect(), form: Form::Shaped }
         });
@@ -150,8 +97,8 @@ impl TensorModel {
     }
 
     async fn find_warm_up(&self, sample: Option<Request>) -> Result<Option<Request>> {
-        let (model, settings) = (&self.shared.context().name, &self.shared.context().settings);
-        let deadline = Instant::now() + settings.load_timeout.value + Duration::from_secs(1);
+        let model = &self.context().name;
+        let deadline = self.context().probe_deadline() + Duration::from_secs(1);
         if let Some(sample) = sample {
             let answer = self.probe(&sample, deadline).await;
             return answer
@@ -159,9 +106,8 @@ impl TensorModel {
                 .map_err(|error| Error::bad_input("it cannot answer its sample").advise(error));
         }
         let mut refusal = None;
-        for request in
-            [0, 1].into_iter().filter_map(|whole| synthetic::request(&self.signature.known, whole))
-        {
+        let made_up = |whole| synthetic::request(&self.signature.known, whole);
+        for request in [0, 1].into_iter().filter_map(made_up) {
             match self.probe(&request, deadline).await {
                 Ok(_) => return Ok(Some(request)),
                 Err(error) => refusal = Some(error),
@@ -188,10 +134,8 @@ impl TensorModel {
     }
 
     async fn probe(&self, request: &Request, deadline: Instant) -> Result<()> {
-        let replicas = 0..self.context().replicas.len();
-        try_join_all(replicas.map(|replica| self.submit(request.clone(), deadline, Some(replica))))
-            .await
-            .map(drop)
+        let probe = |replica| self.submit(request.clone(), deadline, Some(replica));
+        try_join_all((0..self.context().replicas.len()).map(probe)).await.map(drop)
     }
 
     /// A probe names the replica that it is for.
@@ -203,14 +147,13 @@ impl TensorModel {
     ) -> Result<Response> {
         let is_records = request.form == Form::SeparateRecords;
         let rows = request.inputs.first().and_then(|input| input.values.tensor.rows());
-        let (has_separate_rows, bound) =
-            (is_records && rows > Some(1), self.signature.bind(request)?);
+        let has_separate_rows = is_records && rows > Some(1);
+        let bound = self.signature.bind(request)?;
         let (reply, answer) = oneshot::channel();
-        let arrived = Instant::now();
         let job = Job {
             columns: bound.columns,
             rows: bound.rows,
-            arrived,
+            arrived: Instant::now(),
             deadline,
             is_warm_up: probed.is_some(),
             has_separate_rows,
@@ -242,18 +185,12 @@ impl InferService for TensorModel {
             TensorSpec { datatype: datatype.unwrap_or(spec.datatype), ..spec }
         };
         let sample = self.warmed_with.as_ref().filter(|_| self.signature.known.is_empty());
+        let inputs = match sample {
+            Some(sample) => sample.inputs.iter().map(spec).collect(),
+            None => (0..).zip(self.signature.specs()).map(with_learned_datatype).collect(),
+        };
         TensorInfo {
-            inputs: sample.map_or_else(
-                || {
-                    self.signature
-                        .specs()
-                        .into_iter()
-                        .enumerate()
-                        .map(with_learned_datatype)
-                        .collect()
-                },
-                |sample| sample.inputs.iter().map(spec).collect(),
-            ),
+            inputs,
             inputs_known: sample.is_some() || !self.signature.known.is_empty(),
             warmed_with: self.warmed_with.clone(),
             outputs: learned.outputs.clone(),

@@ -54,11 +54,8 @@ impl Signature {
             for (slot, datatype, shape) in &facts.traced_inputs {
                 let spec =
                     TensorSpec::with_any_rows(&slot.name(&signature.parameters), *datatype, shape);
-                signature.known.push(KnownInput {
-                    slot: slot.clone(),
-                    spec,
-                    example_shape: Some(shape.clone()),
-                });
+                let example_shape = Some(shape.clone());
+                signature.known.push(KnownInput { slot: slot.clone(), spec, example_shape });
             }
             return Ok(signature);
         };
@@ -67,7 +64,7 @@ impl Signature {
         let mut known = Vec::new();
         for (position, spec) in declared.iter().enumerate() {
             let size = |(axis, &size): (usize, &i64)| {
-                if (axis, size) == (0, -1) { Some(1) } else { size.try_into().ok() }
+                if axis == 0 && size == -1 { Some(1) } else { size.try_into().ok() }
             };
             let example_shape = spec.shape.iter().enumerate().map(size).collect();
             let slot = signature.slot_for(&spec.name, position).map_err(mismatch)?;
@@ -139,12 +136,16 @@ impl Signature {
             (_, _, Some((index, _, Container::Tensor))) => slot(index, ""),
             (_, _, Some((index, _, Container::Sequence))) => slot(index, &position.to_string()),
             _ if name.is_empty() => Err(self.refuse("the body must name its inputs")),
-            _ => Err(self.refuse(&format!("there is no input {}", quoted(name)))),
+            _ => Err(self.refuse_unknown(name)),
         }
     }
 
     fn refuse(&self, problem: &str) -> Error {
         Error::bad_input(format!("{problem}; the model takes {}", listed(self.names())))
+    }
+
+    fn refuse_unknown(&self, name: &str) -> Error {
+        self.refuse(&format!("there is no input {}", quoted(name)))
     }
 
     pub fn bind(&self, Request { inputs, form }: Request) -> Result<Bound> {
@@ -160,7 +161,7 @@ impl Signature {
                 && name != self.name_of(&slot)
                 && named.contains(&self.name_of(&slot))
             {
-                return Err(self.refuse(&format!("there is no input {}", quoted(&name))));
+                return Err(self.refuse_unknown(&name));
             }
             columns.push(Column { slot, values });
         }
@@ -169,7 +170,8 @@ impl Signature {
 
         let is_flat = |column: &Column| column.values.tensor.shape().len() == 1;
         let maybe_one_row = form == Form::Arrays && columns.iter().all(is_flat);
-        let (mut has_rows, mut added_batch_axis) = (!maybe_one_row, false);
+        let mut has_rows = !maybe_one_row;
+        let mut added_batch_axis = false;
         if self.is_declared {
             added_batch_axis = maybe_one_row
                 && self.known.iter().all(|input| matches!(input.spec.shape[..], [-1, _]));
@@ -187,10 +189,8 @@ impl Signature {
     /// `slots` are in call order.
     fn check_complete(&self, slots: &[&Slot]) -> Result<()> {
         if let Some(pair) = slots.windows(2).find(|pair| pair[0] == pair[1]) {
-            return Err(self.refuse(&format!(
-                "more than one input is given for {}",
-                quoted(&pair[0].name(&self.parameters))
-            )));
+            let name = quoted(&pair[0].name(&self.parameters));
+            return Err(self.refuse(&format!("more than one input is given for {name}")));
         }
         for (index, Parameter { name, optional, .. }, container) in self.tensor_parameters() {
             let mut given =
@@ -217,10 +217,7 @@ impl Signature {
         }
         for Column { slot, values } in columns {
             let Some(KnownInput { spec, example_shape, .. }) = self.known_input(slot) else {
-                return Err(self.refuse(&format!(
-                    "there is no input {}",
-                    quoted(&slot.name(&self.parameters))
-                )));
+                return Err(self.refuse_unknown(&slot.name(&self.parameters)));
             };
             let given = values.tensor.shape().to_vec();
             match (&given[..], example_shape.as_deref()) {

@@ -61,10 +61,9 @@ impl VisionModel {
                     )));
                 }
                 _ => {
-                    return Err(Error::bad_input(
-                        "its output is not a row of logits for each image",
-                    )
-                    .advise("to get the output as it is, set --task image-feature-extraction"));
+                    let advice = "to get the output as it is, set --task image-feature-extraction";
+                    let problem = "its output is not a row of logits for each image";
+                    return Err(Error::bad_input(problem).advise(advice));
                 }
             }
         }
@@ -110,10 +109,8 @@ fn answer(
     let content = match (work, labels) {
         (&Work::Classify { top, scoring }, Some(labels)) => {
             let index = response.names().iter().position(|name| name == "logits").unwrap_or(0);
-            let logits = response
-                .tensors
-                .get(index)
-                .ok_or_else(|| Error::internal("the model gave no logits"))?;
+            let logits = response.tensors.get(index);
+            let logits = logits.ok_or_else(|| Error::internal("the model gave no logits"))?;
             let logits: Vec<f32> = logits.elements().map(|logit| logit.as_f64() as f32).collect();
             let usual = if logits.len() == 1 { Scoring::Sigmoid } else { labels.scoring };
             let entries = scores::classify(&logits, &labels.names, scoring.unwrap_or(usual), top);
@@ -142,20 +139,16 @@ impl TaskService for VisionModel {
             _ => Err(Error::bad_input("this model takes images, not text")),
         })?;
         let is_torchserve = self.is_torchserve;
-        let (tensors, labels) = (self.tensors.clone(), self.labels.clone());
+        let tensors = self.tensors.clone();
+        let labels = self.labels.clone();
         Ok(Box::pin(async move {
-            let responses = try_join_all(
-                inputs.into_iter().map(|pixels| tensors.infer(as_request(pixels), call.clone())),
-            )
-            .await?;
+            let infer = |pixels| tensors.infer(as_request(pixels), call.clone());
+            let responses = try_join_all(inputs.into_iter().map(infer)).await?;
             let size = responses.iter().map(Response::size_in_bytes).sum();
             let finish = move || {
-                responses
-                    .into_iter()
-                    .map(|response| {
-                        answer(response, &options.work, labels.as_deref(), is_torchserve)
-                    })
-                    .collect()
+                let answer =
+                    |response| answer(response, &options.work, labels.as_deref(), is_torchserve);
+                responses.into_iter().map(answer).collect()
             };
             Ok(Outputs { size, finish: Box::new(finish) })
         }))

@@ -22,8 +22,9 @@ pub struct Preprocessor {
     resize: Resize,
     crop: Option<(usize, usize)>,
     filter: Filter,
-    /// A mean and a deviation for each.
-    channels: Vec<(f32, f32)>,
+    /// One for each channel.
+    mean: Vec<f32>,
+    deviation: Vec<f32>,
     rounds_crop_down: bool,
 }
 
@@ -33,7 +34,6 @@ struct Stretch {
     extent: f64,
     offset: usize,
     length: usize,
-    whole: usize,
 }
 
 impl Preprocessor {
@@ -48,115 +48,100 @@ impl Preprocessor {
             }
             (None, crop) => (Resize::Shorter(256), crop.unwrap_or(Some((224, 224)))),
         };
-        let (mean, deviation) = (
-            given.mean.unwrap_or(IMAGENET_MEAN.into()),
-            given.deviation.unwrap_or(IMAGENET_DEVIATION.into()),
-        );
+        let mean = given.mean.unwrap_or(IMAGENET_MEAN.into());
+        let deviation = given.deviation.unwrap_or(IMAGENET_DEVIATION.into());
         if mean.len() != deviation.len()
             || ![1, 3].contains(&mean.len())
             || deviation.contains(&0.0)
         {
-            return Err(Error::bad_input(format!(
-                "the images' mean is {mean:?}, and their deviation {deviation:?}"
-            ))
-            .advise(
-                "give three of each, or one of each for grey images; no deviation can be zero",
-            ));
+            let problem =
+                format!("the images' mean is {mean:?}, and their deviation {deviation:?}");
+            let advice =
+                "give three of each, or one of each for grey images; no deviation can be zero";
+            return Err(Error::bad_input(problem).advise(advice));
         }
-        let (filter, channels) =
-            (given.filter.unwrap_or(Filter::Bilinear), mean.into_iter().zip(deviation).collect());
-        Ok(Self { resize, crop, filter, channels, rounds_crop_down: given.rounds_crop_down })
+        let filter = given.filter.unwrap_or(Filter::Bilinear);
+        Ok(Self { resize, crop, filter, mean, deviation, rounds_crop_down: given.rounds_crop_down })
     }
 
     pub fn blank(&self, datatype: Option<Datatype>) -> Result<HostTensor> {
         let (height, width) = self.crop.unwrap_or((224, 224));
         let shade = |x: u32, y: u32| image::Rgb([x as u8, y as u8, (x ^ y) as u8]);
-        self.apply(
-            image::RgbImage::from_fn(width.min(1024) as u32, height.min(1024) as u32, shade).into(),
-            datatype,
-        )
+        let image =
+            image::RgbImage::from_fn(width.min(1024) as u32, height.min(1024) as u32, shade);
+        self.apply(image.into(), datatype)
     }
 
     /// One image with its batch axis, channels first, in the model's own type of float.
     pub fn apply(&self, image: DynamicImage, datatype: Option<Datatype>) -> Result<HostTensor> {
-        let (height, width, count) =
-            (image.height() as usize, image.width() as usize, self.channels.len());
-        let scaled = match self.resize {
+        let height = image.height() as usize;
+        let width = image.width() as usize;
+        let count = self.mean.len();
+        let (scaled_height, scaled_width) = match self.resize {
             Resize::Off => (height, width),
             Resize::Exact(height, width) => (height, width),
             Resize::Shorter(side) if width <= height => (side * height / width, side),
             Resize::Shorter(side) => (side, side * width / height),
         };
-        let wanted = self.crop.unwrap_or(scaled);
-        if wanted.0 * wanted.1 > MAX_INPUT_PIXELS {
+        let (rows, columns) = self.crop.unwrap_or((scaled_height, scaled_width));
+        if rows * columns > MAX_INPUT_PIXELS {
             let message = format!(
-                "the model's input would be {}×{}, and the limit is {MAX_INPUT_PIXELS} pixels",
-                wanted.1, wanted.0
+                "the model's input would be {columns}×{rows}, and the limit is {MAX_INPUT_PIXELS} pixels"
             );
             return Err(Error::new(Kind::TooLarge, message));
         }
-        let (down, across) =
-            (self.stretch(height, scaled.0, wanted.0), self.stretch(width, scaled.1, wanted.1));
+        let down = self.stretch(height, scaled_height, rows);
+        let across = self.stretch(width, scaled_width, columns);
         let pixels = self.resample(image, &down, &across)?;
 
-        let mut values = Vec::with_capacity(count * down.whole * across.whole);
-        for (channel, &(mean, deviation)) in self.channels.iter().enumerate() {
+        let mut values = Vec::with_capacity(count * rows * columns);
+        for (channel, (&mean, &deviation)) in self.mean.iter().zip(&self.deviation).enumerate() {
             let levels: [f32; 256] =
                 std::array::from_fn(|level| (level as f32 / 255.0 - mean) / deviation);
-            let start = values.len() + down.offset * across.whole + across.offset;
+            let start = values.len() + down.offset * columns + across.offset;
             // A crop that is larger than the image has black edges.
-            values.resize(values.len() + down.whole * across.whole, levels[0]);
-            for (line, row) in values[start..]
-                .chunks_mut(across.whole)
-                .zip(pixels.chunks_exact(count * across.length))
-            {
-                line.iter_mut()
-                    .zip(row.chunks_exact(count))
-                    .for_each(|(value, pixel)| *value = levels[usize::from(pixel[channel])]);
+            values.resize(values.len() + rows * columns, levels[0]);
+            let lines = values[start..].chunks_mut(columns);
+            for (line, row) in lines.zip(pixels.chunks_exact(count * across.length)) {
+                for (value, pixel) in line.iter_mut().zip(row.chunks_exact(count)) {
+                    *value = levels[usize::from(pixel[channel])];
+                }
             }
         }
-        let shape = vec![1, count, down.whole, across.whole];
+        let shape = vec![1, count, rows, columns];
         match datatype.filter(|&datatype| datatype.is_float() && datatype != Datatype::Fp32) {
-            Some(other) => HostTensor::from_elements(
-                other,
-                shape,
-                values.into_iter().map(|value| Element::Float(value.into())),
-            )
-            .ok_or_else(|| Error::internal(format!("the image's values do not fit {other}"))),
+            Some(other) => {
+                let elements = values.into_iter().map(|value| Element::Float(value.into()));
+                HostTensor::from_elements(other, shape, elements).ok_or_else(|| {
+                    Error::internal(format!("the image's values do not fit {other}"))
+                })
+            }
             None => HostTensor::from_floats(shape, &values),
         }
     }
 
     fn stretch(&self, size: usize, scaled: usize, whole: usize) -> Stretch {
-        let (spare, length, step) = (
-            scaled.saturating_sub(whole) as f64 / 2.0,
-            whole.min(scaled),
-            size as f64 / scaled as f64,
-        );
+        let spare = scaled.saturating_sub(whole) as f64 / 2.0;
+        let length = whole.min(scaled);
+        let step = size as f64 / scaled as f64;
         let from =
             if self.rounds_crop_down { spare.floor() } else { spare.round_ties_even() } * step;
         let offset = (whole - length + usize::from(self.rounds_crop_down)) / 2;
-        Stretch {
-            from,
-            extent: (length as f64 * step).min(size as f64 - from),
-            offset,
-            length,
-            whole,
-        }
+        let extent = (length as f64 * step).min(size as f64 - from);
+        Stretch { from, extent, offset, length }
     }
 
     /// Only the part that the crop keeps is computed.
     fn resample(&self, image: DynamicImage, down: &Stretch, across: &Stretch) -> Result<Vec<u8>> {
-        let (width, height, colour) = (image.width(), image.height(), image.into_rgb8().into_raw());
+        let width = image.width();
+        let height = image.height();
+        let colour = image.into_rgb8().into_raw();
         // Pillow's weights.
         let grey = |pixel: &[u8]| {
-            ((19595 * u32::from(pixel[0])
-                + 38470 * u32::from(pixel[1])
-                + 7471 * u32::from(pixel[2])
-                + 0x8000)
-                >> 16) as u8
+            let [red, green, blue] = [0, 1, 2].map(|channel| u32::from(pixel[channel]));
+            ((19595 * red + 38470 * green + 7471 * blue + 0x8000) >> 16) as u8
         };
-        let (pixels, kind) = match self.channels.len() {
+        let (pixels, kind) = match self.mean.len() {
             1 => (colour.chunks_exact(3).map(grey).collect(), PixelType::U8),
             _ => (colour, PixelType::U8x3),
         };
@@ -166,32 +151,27 @@ impl Preprocessor {
             Filter::Bicubic => ResizeAlg::Convolution(FilterType::CatmullRom),
             Filter::Lanczos => ResizeAlg::Convolution(FilterType::Lanczos3),
         };
-        let resize =
-            |pixels: &[u8], (height, width): (u32, u32), down: &Stretch, across: &Stretch| {
-                let failed = |error: &dyn fmt::Display| {
-                    Error::bad_input(format!("the image cannot be resized: {error}"))
-                };
-                let source =
-                    ImageRef::new(width, height, pixels, kind).map_err(|error| failed(&error))?;
-                let mut target = Image::new(across.length as u32, down.length as u32, kind);
-                let options = ResizeOptions::new().resize_alg(algorithm).crop(
-                    across.from,
-                    down.from,
-                    across.extent,
-                    down.extent,
-                );
-                Resizer::new()
-                    .resize(&source, &mut target, &options)
-                    .map_err(|error| failed(&error))?;
-                Ok(target.into_vec())
-            };
+        let failed = |error: &dyn fmt::Display| {
+            Error::bad_input(format!("the image cannot be resized: {error}"))
+        };
+        let resize = |pixels: &[u8], width: u32, down: &Stretch, across: &Stretch| {
+            let source =
+                ImageRef::new(width, height, pixels, kind).map_err(|error| failed(&error))?;
+            let mut target = Image::new(across.length as u32, down.length as u32, kind);
+            let options = ResizeOptions::new().resize_alg(algorithm);
+            let options = options.crop(across.from, down.from, across.extent, down.extent);
+            Resizer::new()
+                .resize(&source, &mut target, &options)
+                .map_err(|error| failed(&error))?;
+            Ok(target.into_vec())
+        };
         if height as usize * across.length > MAX_INPUT_PIXELS {
-            return resize(&pixels, (height, width), down, across);
+            return resize(&pixels, width, down, across);
         }
         // Pillow rounds after scaling the rows. The other order moves a ResNet's scores by up to 0.02.
         let unchanged = |size: usize| self.stretch(size, size, size);
-        let narrow = resize(&pixels, (height, width), &unchanged(height as usize), across)?;
-        resize(&narrow, (height, across.length as u32), down, &unchanged(across.length))
+        let narrow = resize(&pixels, width, &unchanged(height as usize), across)?;
+        resize(&narrow, across.length as u32, down, &unchanged(across.length))
     }
 }
 
@@ -205,10 +185,9 @@ impl fmt::Display for Preprocessor {
                 write!(formatter, "resize to {height}x{width}, {filter}")
             }
         }?;
-        self.crop
-            .iter()
-            .try_for_each(|(height, width)| write!(formatter, "; crop {height}x{width}"))?;
-        let (mean, deviation): (Vec<_>, Vec<_>) = self.channels.iter().copied().unzip();
-        write!(formatter, "; mean {mean:?}, std {deviation:?}")
+        if let Some((height, width)) = self.crop {
+            write!(formatter, "; crop {height}x{width}")?;
+        }
+        write!(formatter, "; mean {:?}, std {:?}", self.mean, self.deviation)
     }
 }
