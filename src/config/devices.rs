@@ -12,7 +12,7 @@ pub enum Degree {
     Max,
 }
 
-const MAX_SITES: usize = 256;
+const MAX_DEVICES: usize = 256;
 
 pub(super) fn device_ids(text: &str) -> Parsed<Vec<DeviceId>> {
     let device_id = |name: &str| match name.split_once(':').unwrap_or((name, "")) {
@@ -24,20 +24,19 @@ pub(super) fn device_ids(text: &str) -> Parsed<Vec<DeviceId>> {
     };
     let device_ids: Option<Vec<_>> =
         text.to_lowercase().split(',').map(str::trim).map(device_id).collect();
-    let device_ids = device_ids.filter(|device_ids| device_ids.len() <= MAX_SITES);
+    let device_ids = device_ids.filter(|device_ids| device_ids.len() <= MAX_DEVICES);
     let device_ids = device_ids.ok_or("give cpu, cpu:N or cuda:N, or a list of them")?;
-    match device_ids.iter().all(|device_id| {
-        device_id.device().gpu().is_some() == device_ids[0].device().gpu().is_some()
-    }) {
-        true => Ok(device_ids),
-        false => Err("a model runs on GPUs or on the CPU, and not on both".into()),
+    let is_gpu = |device_id: &DeviceId| device_id.device().gpu().is_some();
+    if device_ids.iter().any(is_gpu) && !device_ids.iter().all(is_gpu) {
+        return Err("a model runs on GPUs or on the CPU, and not on both".into());
     }
+    Ok(device_ids)
 }
 
 pub(super) fn degree(text: &str) -> Parsed<Degree> {
     match values::count(text) {
-        Ok(count @ ..=MAX_SITES) => Ok(Degree::Exactly(count)),
+        Ok(count @ ..=MAX_DEVICES) => Ok(Degree::Exactly(count)),
         _ if text.eq_ignore_ascii_case("max") => Ok(Degree::Max),
-        _ => Err(format!("give a whole number from 1 to {MAX_SITES}, or max")),
+        _ => Err(format!("give a whole number from 1 to {MAX_DEVICES}, or max")),
     }
 }

@@ -1,6 +1,6 @@
 //! DJL's settings: `serving.properties`, and the `OPTION_*` and `SERVING_*` variables.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, fmt::Display, path::Path};
 
 use berth_core::{
     error::{Error, Result, listed},
@@ -9,7 +9,7 @@ use berth_core::{
 };
 use java_properties::PropertiesIter;
 
-use crate::{Layers, values};
+use crate::{Layers, Origin, values};
 
 pub const PROPERTIES_FILE: &str = "serving.properties";
 
@@ -29,7 +29,7 @@ const SETTINGS: [(&str, &str, &str); 12] = [
     ("option.tensor_parallel_degree", "tensor-parallel", ""),
 ];
 
-/// The same, for a model with a handler, which reads its `option` keys itself.
+/// In place of [`SETTINGS`] for a model with a handler, which reads its `option` keys itself.
 const HANDLER_SETTINGS: [(&str, &str, &str); 7] = [
     ("batch_size", "max-batch-requests", ""),
     ("job_queue_size", "max-queue", ""),
@@ -84,10 +84,11 @@ impl Properties {
 
 /// As in DJL, the file beats the platform's variables.
 pub fn add_file(path: &Path, kind: ModelKind, layers: &mut Layers) -> Result<()> {
-    let (mut from_file, mut unused) = (Layers::new(), Vec::new());
-    from_file.add("usual-format", "lmi", PROPERTIES_FILE);
+    let mut from_file = Layers::new();
+    let mut unused = Vec::new();
+    from_file.add("usual-format", "lmi", &Origin::Implied(PROPERTIES_FILE));
     for (key, (spelling, value)) in Properties::read(path)?.0 {
-        let origin = format!("{spelling} in {}", path.display());
+        let origin = Origin::Key(spelling.clone(), path.to_owned());
         let is_used = match (kind, HANDLER_SETTINGS.iter().find(|(known, ..)| *known == key)) {
             (ModelKind::Python, Some((_, name, unit))) => {
                 from_file.add_with_unit(name, &value, unit, &origin);
@@ -102,18 +103,23 @@ pub fn add_file(path: &Path, kind: ModelKind, layers: &mut Layers) -> Result<()>
             unused.push(spelling);
         }
     }
-    if !unused.is_empty() {
-        tracing::warn!("these keys of {} have no effect here: {}", path.display(), listed(unused));
-    }
+    warn_of_unused(path, &unused);
     layers.add_above_platform(from_file);
     Ok(())
 }
 
+pub fn warn_of_unused(path: &Path, keys: &[impl Display]) {
+    if !keys.is_empty() {
+        tracing::warn!("these keys of {} have no effect here: {}", path.display(), listed(keys));
+    }
+}
+
 /// Passes over a variable that is not DJL's.
 pub fn add_variable(layers: &mut Layers, variable: &str, value: &str) {
+    let origin = &Origin::Variable(variable.to_owned());
     let key = match (variable.strip_prefix("OPTION_"), variable.strip_prefix("SERVING_")) {
         (Some(name), _) => {
-            layers.add("usual-format", "lmi", variable);
+            layers.add("usual-format", "lmi", origin);
             format!("option.{name}")
         }
         (_, Some(name)) => name.to_owned(),
@@ -122,13 +128,13 @@ pub fn add_variable(layers: &mut Layers, variable: &str, value: &str) {
         }
         _ => return,
     };
-    if !add(layers, &key.to_lowercase(), value.trim(), variable) {
+    if !add(layers, &key.to_lowercase(), value.trim(), origin) {
         layers.warnings.push(format!("{variable} has no effect here"));
     }
 }
 
 /// False if the key has no effect.
-fn add(layers: &mut Layers, key: &str, value: &str, origin: &str) -> bool {
+fn add(layers: &mut Layers, key: &str, value: &str, origin: &Origin) -> bool {
     match (key, SETTINGS.iter().find(|(known, ..)| *known == key)) {
         (_, Some((_, name, unit))) => layers.add_with_unit(name, value, unit, origin),
         ("option.tgi_compat", _) => {

@@ -6,7 +6,7 @@ use clap::{Arg, ArgAction, ArgMatches};
 use clap_complete::Shell;
 
 use crate::{
-    Layers, reference,
+    Layers, Origin, reference,
     table::{SETTINGS, Setting},
     values,
 };
@@ -61,13 +61,9 @@ pub fn parse_arguments(arguments: impl Iterator<Item = String>) -> (Command, Lay
     }
     match berth.clone().get_matches_from(arguments).subcommand() {
         Some(("completions", matches)) => {
-            let (shell, mut script) = (matches.get_one::<Shell>("SHELL"), Vec::new());
-            clap_complete::generate(
-                *shell.unwrap_or(&Shell::Bash),
-                &mut berth,
-                "berth",
-                &mut script,
-            );
+            let shell = *matches.get_one::<Shell>("SHELL").unwrap_or(&Shell::Bash);
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut berth, "berth", &mut script);
             print_and_exit(&script)
         }
         Some(("flags", _)) => print_and_exit(reference::markdown().as_bytes()),
@@ -75,11 +71,7 @@ pub fn parse_arguments(arguments: impl Iterator<Item = String>) -> (Command, Lay
         Some(("transform", matches)) => {
             let mut layers = collect(matches);
             for (name, ..) in TRANSFORM_FLAGS {
-                layers.add(
-                    name,
-                    matches.get_one::<String>(name).map_or("", String::as_str),
-                    format!("--{name}"),
-                );
+                layers.add(name, text_of(matches, name), &Origin::Flag(name));
             }
             (Command::Transform, layers)
         }
@@ -87,14 +79,18 @@ pub fn parse_arguments(arguments: impl Iterator<Item = String>) -> (Command, Lay
     }
 }
 
+fn text_of<'a>(matches: &'a ArgMatches, name: &str) -> &'a str {
+    matches.get_one::<String>(name).map_or("", String::as_str)
+}
+
 fn print_and_exit(text: &[u8]) -> ! {
     std::process::exit(std::io::stdout().write_all(text).is_err().into())
 }
 
 fn command_line() -> clap::Command {
-    let job = TRANSFORM_FLAGS.map(|(name, placeholder, help)| {
+    let job = TRANSFORM_FLAGS.into_iter().enumerate().map(|(index, (name, placeholder, help))| {
         let flag = Arg::new(name).long(name).value_name(placeholder).help(help);
-        flag.help_heading("The job").required(!name.ends_with("format"))
+        flag.help_heading("The job").required(index < 2)
     });
     let shell = Arg::new("SHELL").required(true).value_parser(clap::value_parser!(Shell));
     clap::Command::new("berth")
@@ -141,16 +137,13 @@ fn subcommand(name: &'static str, about: &'static str) -> clap::Command {
 }
 
 fn flag(setting: &Setting) -> Arg {
-    let flag = Arg::new(setting.name).long(setting.name);
-    let flag = match (setting.placeholder, setting.default) {
-        (Some(_), Some(default)) => flag.help(format!("{} [default: {default}]", setting.help)),
-        _ => flag.help(setting.help),
-    };
-    let flag = if setting.in_model_file {
-        flag.help_heading("Options that are also keys of berth.toml")
-    } else {
-        flag
-    };
+    let default = setting.placeholder.and(setting.default).or(setting.described_default);
+    let default = default.map(|default| format!(" [default: {default}]")).unwrap_or_default();
+    let mut flag =
+        Arg::new(setting.name).long(setting.name).help(format!("{}{default}", setting.help));
+    if setting.in_model_file {
+        flag = flag.help_heading("Options that are also keys of berth.toml");
+    }
     match setting.placeholder {
         Some(placeholder) if setting.adds_up => {
             flag.value_name(placeholder).action(ArgAction::Append)
@@ -166,24 +159,22 @@ fn flag(setting: &Setting) -> Arg {
 
 fn collect(matches: &ArgMatches) -> Layers {
     let mut layers = Layers::new();
-    let value = |name| matches.get_one::<String>(name).map_or("", String::as_str);
     if matches.index_of("MODEL") > matches.index_of("model-dir") {
-        layers.add("model-dir", value("MODEL"), "MODEL");
+        layers.add("model-dir", text_of(matches, "MODEL"), &Origin::Implied("MODEL"));
     }
     match matches.get_one::<bool>("enable-grpc") {
         Some(true) => layers.set_default("grpc-port", "8081"),
-        Some(false) => layers.add("grpc-port", "off", "--enable-grpc"),
+        Some(false) => layers.add("grpc-port", "off", &Origin::Flag("enable-grpc")),
         None => {}
     }
     for setting in SETTINGS {
         for value in matches.get_many::<String>(setting.name).into_iter().flatten() {
-            layers.add(setting.name, value, format!("--{}", setting.name));
+            layers.add(setting.name, value, &Origin::Flag(setting.name));
         }
     }
     for name in KSERVE_FLAGS.into_iter().filter(|name| matches.contains_id(name)) {
-        layers
-            .warnings
-            .push(format!("--{name} is a flag of KServe's own servers, and has no effect here"));
+        let warning = format!("--{name} is a flag of KServe's own servers, and has no effect here");
+        layers.warnings.push(warning);
     }
     layers
 }

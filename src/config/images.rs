@@ -26,10 +26,8 @@ pub(super) fn read(layers: &Layers) -> Result<ImageSettings> {
 
 /// A list in `berth.toml` arrives in its brackets.
 fn numbers<T: std::str::FromStr>(text: &str) -> Option<Vec<T>> {
-    text.trim_matches(['[', ']'])
-        .split([',', 'x', 'X', '×'])
-        .map(|number| number.trim().parse().ok())
-        .collect()
+    let numbers = text.trim_matches(['[', ']']).split([',', 'x', 'X', '×']);
+    numbers.map(|number| number.trim().parse().ok()).collect()
 }
 
 fn resize(text: &str) -> Parsed<Resize> {

@@ -6,18 +6,17 @@ use berth_core::{
     units::Limit,
 };
 
-use crate::{table::SETTINGS, values::Parsed};
+use crate::{origin::Origin, table::SETTINGS, values::Parsed};
 
-const DEFAULT: &str = "default";
-
+/// One source's text for one setting.
 #[derive(Clone)]
-struct Entry {
-    name: &'static str,
-    value: String,
-    origin: String,
+pub struct Given {
+    pub name: &'static str,
+    pub value: String,
+    pub origin: Origin,
 }
 
-impl Entry {
+impl Given {
     fn parse<T>(&self, parse: fn(&str) -> Parsed<T>) -> Result<T> {
         let Self { value, origin, .. } = self;
         parse(value)
@@ -26,19 +25,18 @@ impl Entry {
 }
 
 /// Sources are added strongest first. Defaults yield to all of them.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Layers {
-    given: Vec<Entry>,
-    /// How many of them come from flags and from berth's own variables.
-    own: usize,
-    defaults: Vec<Entry>,
+    given: Vec<Given>,
+    /// Where those from the platform's variables begin.
+    platform_start: usize,
+    defaults: Vec<Given>,
     pub warnings: Vec<String>,
 }
 
 impl Layers {
     pub(super) fn new() -> Self {
-        let mut layers =
-            Self { given: Vec::new(), own: 0, defaults: Vec::new(), warnings: Vec::new() };
+        let mut layers = Self::default();
         for setting in SETTINGS {
             setting.default.into_iter().for_each(|value| layers.set_default(setting.name, value));
         }
@@ -46,9 +44,9 @@ impl Layers {
     }
 
     /// An empty value counts as not given.
-    pub(super) fn add(&mut self, name: &'static str, value: &str, origin: impl Into<String>) {
+    pub(super) fn add(&mut self, name: &'static str, value: &str, origin: &Origin) {
         if !value.trim().is_empty() {
-            self.given.push(Entry { name, value: value.trim().to_owned(), origin: origin.into() });
+            self.given.push(Given { name, value: value.trim().to_owned(), origin: origin.clone() });
         }
     }
 
@@ -58,43 +56,43 @@ impl Layers {
         name: &'static str,
         value: &str,
         unit: &str,
-        origin: &str,
+        origin: &Origin,
     ) {
         let unit = if value.trim().parse::<f64>().is_ok() { unit } else { "" };
         self.add(name, &format!("{}{unit}", value.trim()), origin);
     }
 
     pub(super) fn start_platform(&mut self) {
-        self.own = self.given.len();
+        self.platform_start = self.given.len();
     }
 
     pub(super) fn add_above_platform(&mut self, other: Self) {
-        let at = self.own;
-        self.own += other.given.len();
+        let at = self.platform_start;
+        self.platform_start += other.given.len();
         self.given.splice(at..at, other.given);
     }
 
-    pub(super) fn forget(&mut self, name: &str) {
-        self.given.retain(|entry| entry.name != name);
+    pub(super) fn forget(&mut self, names: &[&str]) {
+        self.given.retain(|entry| !names.contains(&entry.name));
     }
 
     /// Where each setting that was given, but is for other kinds of model, came from.
-    pub fn without_effect_on(&self, kind: ModelKind) -> impl Iterator<Item = &str> {
+    pub fn without_effect_on(&self, kind: ModelKind) -> impl Iterator<Item = &Origin> {
         let others = SETTINGS.iter().filter(move |setting| !setting.applies_to.contains(&kind));
         let given = others.filter_map(|setting| self.winner(setting.name));
-        given.map(|entry| entry.origin.as_str()).filter(|origin| *origin != DEFAULT)
+        given.map(|entry| &entry.origin).filter(|origin| **origin != Origin::Default)
     }
 
     pub(super) fn set_default(&mut self, name: &'static str, value: &str) {
-        self.defaults.insert(0, Entry { name, value: value.to_owned(), origin: DEFAULT.into() });
+        self.defaults.insert(0, Given { name, value: value.to_owned(), origin: Origin::Default });
     }
 
-    fn winner(&self, name: &str) -> Option<&Entry> {
+    fn winner(&self, name: &str) -> Option<&Given> {
         self.given.iter().chain(&self.defaults).find(|entry| entry.name == name)
     }
 
-    pub(super) fn origin_of(&self, name: &str) -> Option<&str> {
-        self.winner(name).map(|entry| entry.origin.as_str())
+    pub(super) fn origin_of(&self, name: &str) -> Option<&Origin> {
+        self.winner(name).map(|entry| &entry.origin)
     }
 
     pub(super) fn optional<T>(
@@ -107,11 +105,8 @@ impl Layers {
 
     /// Every value of a setting that adds up.
     pub(super) fn every<T>(&self, name: &str, parse: fn(&str) -> Parsed<T>) -> Result<Vec<T>> {
-        self.given
-            .iter()
-            .filter(|entry| entry.name == name)
-            .map(|entry| entry.parse(parse))
-            .collect()
+        let entries = self.given.iter().filter(|entry| entry.name == name);
+        entries.map(|entry| entry.parse(parse)).collect()
     }
 
     pub(super) fn required<T>(&self, name: &str, parse: fn(&str) -> Parsed<T>) -> Result<T> {
@@ -121,10 +116,8 @@ impl Layers {
 
     pub(super) fn limit<T>(&self, name: &str, parse: fn(&str) -> Parsed<T>) -> Result<Limit<T>> {
         let wording = match self.winner(name) {
-            Some(Entry { value, origin, .. }) if origin != DEFAULT && !origin.starts_with("--") => {
-                // The origin of a key starts with its name and goes on with a path.
-                let origin = origin.split(' ').next().unwrap_or(origin);
-                format!("{value} (set by {origin}; --{name} raises it)")
+            Some(Given { value, origin: Origin::Variable(by) | Origin::Key(by, _), .. }) => {
+                format!("{value} (set by {by}; --{name} raises it)")
             }
             entry => format!("{} (--{name} raises it)", entry.map_or("", |entry| &entry.value)),
         };
@@ -132,21 +125,16 @@ impl Layers {
     }
 
     /// The name, value and origin of each setting that has a value.
-    pub fn effective(&self, kind: ModelKind) -> impl Iterator<Item = (&'static str, &str, &str)> {
-        let entries = SETTINGS
-            .iter()
-            .filter(move |setting| setting.applies_to.contains(&kind))
-            .flat_map(|setting| {
-                let all = self
-                    .given
-                    .iter()
-                    .chain(&self.defaults)
-                    .filter(|entry| entry.name == setting.name);
-                all.take(if setting.adds_up { self.given.len() } else { 1 })
-            });
+    pub fn effective(&self, kind: ModelKind) -> impl Iterator<Item = (&str, &str, &Origin)> {
+        let settings = SETTINGS.iter().filter(move |setting| setting.applies_to.contains(&kind));
+        let entries = settings.flat_map(|setting| {
+            let all = self.given.iter().chain(&self.defaults);
+            let all = all.filter(|entry| entry.name == setting.name);
+            all.take(if setting.adds_up { self.given.len() } else { 1 })
+        });
         entries.map(|entry| {
             let value = if entry.name == "api-key" { "(hidden)" } else { &entry.value };
-            (entry.name, value, entry.origin.as_str())
+            (entry.name, value, &entry.origin)
         })
     }
 }

@@ -6,6 +6,7 @@ mod flags;
 mod images;
 mod layers;
 mod model_file;
+mod origin;
 mod python;
 mod records;
 mod reference;
@@ -29,8 +30,9 @@ use berth_core::{
 pub use devices::Degree;
 pub use djl::{PROPERTIES_FILE, Properties};
 pub use flags::{Command, parse_arguments};
-pub use layers::Layers;
+pub use layers::{Given, Layers};
 pub use model_file::{MODEL_FILE, read_graph, read_weights};
+pub use origin::Origin;
 pub use records::TransformSettings;
 pub use text_models::{AdapterSettings, TextSettings};
 pub use values::{Batching, LogFormat, signature};
@@ -97,14 +99,6 @@ pub struct ModelSettings {
     pub layers: Layers,
 }
 
-/// A setting from another server's file, which beats `berth.toml`.
-#[derive(Clone)]
-pub struct Given {
-    pub name: &'static str,
-    pub value: String,
-    pub origin: String,
-}
-
 /// Read ahead of the other settings, so that their errors are logged in the right form.
 pub struct LogSettings {
     pub format: Option<LogFormat>,
@@ -155,8 +149,8 @@ impl Settings {
         })
     }
 
-    /// `folders` may hold the model's settings files, and the first is the strongest. The adapter
-    /// flags are left out unless it `takes_adapter_flags`.
+    /// `folders` may hold the model's settings files, and the first is the strongest. `given` beats
+    /// `berth.toml`. The adapter flags are left out unless it `takes_adapter_flags`.
     pub fn for_model(
         &self,
         folders: &[PathBuf],
@@ -170,23 +164,17 @@ impl Settings {
         files(PROPERTIES_FILE).try_for_each(|file| djl::add_file(&file, kind, &mut layers))?;
         given.iter().for_each(|Given { name, value, origin }| layers.add(name, value, origin));
         if !takes_adapter_flags {
-            ["adapter", "adapters", "pin-adapters"]
-                .into_iter()
-                .for_each(|name| layers.forget(name));
+            layers.forget(&["adapter", "adapters", "pin-adapters"]);
         }
         files(MODEL_FILE).try_for_each(|file| model_file::read(&file, kind, &mut layers))?;
         if kind == ModelKind::Decoder && !self.platform.is_batch_job {
             layers.set_default("request-timeout", "15m");
         }
         // A worker's time leaves out the queue, and the others of its batch need time for a retry.
-        if let Some(timeout) = layers
-            .optional("worker-timeout", values::timeout)?
-            .filter(|_| !self.platform.is_batch_job)
-        {
-            layers.set_default(
-                "request-timeout",
-                &humantime::format_duration((3 * timeout).max(Duration::from_secs(60))).to_string(),
-            );
+        let worker_timeout = layers.optional("worker-timeout", values::timeout)?;
+        if let Some(timeout) = worker_timeout.filter(|_| !self.platform.is_batch_job) {
+            let timeout = humantime::format_duration((3 * timeout).max(Duration::from_secs(60)));
+            layers.set_default("request-timeout", &timeout.to_string());
         }
         ModelSettings::read(layers, kind)
     }

@@ -10,7 +10,7 @@ use berth_core::{
 use toml::Value;
 
 use crate::{
-    Layers,
+    Layers, Origin,
     table::{self, SETTINGS, Setting},
 };
 
@@ -19,10 +19,14 @@ const WEIGHTS: &str = "weights";
 /// The keys that describe an ensemble or a workflow.
 const GRAPH_KEYS: [&str; 4] = ["ensemble", "combine", "steps", "output"];
 
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).map_err(|error| Error::io(path, error))?;
+    text::decode(&bytes).map(String::from).map_err(|error| Error::bad_file(path, error))
+}
+
 /// A mistyped key is an error here, or its folder might not be taken for a model at all.
 fn read_keys(path: &Path) -> Result<toml::Table> {
-    let bytes = std::fs::read(path).map_err(|error| Error::io(path, error))?;
-    let text = text::decode(&bytes).map_err(|error| Error::bad_file(path, error))?;
+    let text = read_text(path)?;
     let keys: toml::Table = toml::from_str(&text).map_err(|error| {
         let line = text::line_at(text.as_bytes(), error.span().map_or(0, |span| span.start));
         Error::bad_input(error.message()).at(Place::Line(line)).at(Place::File(path.to_owned()))
@@ -65,18 +69,16 @@ pub fn read_graph(folder: &Path) -> Result<[Option<serde_json::Value>; 4]> {
 pub fn read(path: &Path, kind: ModelKind, layers: &mut Layers) -> Result<()> {
     for (key, value) in read_keys(path)? {
         if kind != ModelKind::Workflow && GRAPH_KEYS.contains(&key.as_str()) {
-            return Err(Error::bad_file(
-                path,
-                format_args!("{key} cannot go with a model's own files"),
-            )
-            .advise("give the ensemble or the workflow a folder of its own, beside its models"));
+            let error = Error::bad_file(path, format!("{key} cannot go with a model's own files"));
+            let advice = "give the ensemble or the workflow a folder of its own, beside its models";
+            return Err(error.advise(advice));
         }
         let Some(setting) = setting_of(&key) else { continue };
         let mut text = as_flag_text(&value);
         if key == "adapters" && !text.is_empty() && !text.contains("://") {
             text = path.with_file_name("").join(text).display().to_string();
         }
-        layers.add(setting.name, &text, format!("{key} in {}", path.display()));
+        layers.add(setting.name, &text, &Origin::Key(key, path.to_owned()));
     }
     Ok(())
 }

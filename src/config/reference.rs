@@ -29,7 +29,6 @@ pub fn markdown() -> String {
 }
 
 fn row(setting: &Setting) -> String {
-    let (meaning, described) = setting.help.split_once(" [default: ").unwrap_or((setting.help, ""));
     let default = setting.default.map(|default| format!("`{default}`"));
     let value = setting.placeholder.map(|value| format!(" {}", value.replace('|', "\\|")));
     let kinds = KINDS.iter().filter(|(kind, _)| setting.applies_to.contains(kind));
@@ -39,9 +38,10 @@ fn row(setting: &Setting) -> String {
         _ => format!(" {} |", listed(kinds.map(|(_, name)| name))),
     };
     format!(
-        "| `--{}{}` | {} | {meaning} |{models}\n",
+        "| `--{}{}` | {} | {} |{models}\n",
         setting.name,
         value.unwrap_or_default(),
-        default.as_deref().unwrap_or(described.trim_end_matches(']')),
+        default.as_deref().or(setting.described_default).unwrap_or_default(),
+        setting.help,
     )
 }

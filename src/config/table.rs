@@ -1,30 +1,25 @@
 //! Every setting, once. Flags, `BERTH_*` variables, `berth.toml` keys and the help come from here.
 
-use berth_core::kind::ModelKind;
+use berth_core::kind::ModelKind::{self, Decoder, Encoder, Python, Tensors, Workflow};
 
-const ALL: &[ModelKind] = &[
-    ModelKind::Tensors,
-    ModelKind::Decoder,
-    ModelKind::Encoder,
-    ModelKind::Python,
-    ModelKind::Workflow,
-];
-const PLACED: &[ModelKind] =
-    &[ModelKind::Tensors, ModelKind::Decoder, ModelKind::Encoder, ModelKind::Python];
-const SAMPLED: &[ModelKind] = &[ModelKind::Tensors, ModelKind::Python, ModelKind::Workflow];
-const SCRIPTS: &[ModelKind] = &[ModelKind::Tensors];
-const DECODERS: &[ModelKind] = &[ModelKind::Decoder];
-const CHECKPOINTS: &[ModelKind] = &[ModelKind::Decoder, ModelKind::Encoder];
-const PYTHON: &[ModelKind] = &[ModelKind::Python];
-const OPAQUE: &[ModelKind] = &[ModelKind::Tensors, ModelKind::Python];
-const QUEUED: &[ModelKind] = &[ModelKind::Tensors, ModelKind::Encoder, ModelKind::Python];
-const ONE_PASS: &[ModelKind] = &[ModelKind::Tensors, ModelKind::Encoder];
+const ALL: &[ModelKind] = &[Tensors, Decoder, Encoder, Python, Workflow];
+const PLACED: &[ModelKind] = &[Tensors, Decoder, Encoder, Python];
+const SAMPLED: &[ModelKind] = &[Tensors, Python, Workflow];
+const SCRIPTS: &[ModelKind] = &[Tensors];
+const DECODERS: &[ModelKind] = &[Decoder];
+const CHECKPOINTS: &[ModelKind] = &[Decoder, Encoder];
+const PYTHON: &[ModelKind] = &[Python];
+const OPAQUE: &[ModelKind] = &[Tensors, Python];
+const QUEUED: &[ModelKind] = &[Tensors, Encoder, Python];
+const ONE_PASS: &[ModelKind] = &[Tensors, Encoder];
 
 pub struct Setting {
     pub name: &'static str,
     /// What stands for the value in the help. A switch has none.
     pub placeholder: Option<&'static str>,
     pub default: Option<&'static str>,
+    /// What happens without it, where that is no fixed value.
+    pub described_default: Option<&'static str>,
     pub in_model_file: bool,
     /// Each use adds a value, where otherwise the last one wins.
     pub adds_up: bool,
@@ -44,6 +39,7 @@ const fn server(
         name,
         placeholder,
         default,
+        described_default: None,
         in_model_file: false,
         adds_up: false,
         applies_to: ALL,
@@ -65,6 +61,10 @@ impl Setting {
         Self { adds_up: true, ..self }
     }
 
+    const fn or_else(self, description: &'static str) -> Self {
+        Self { described_default: Some(description), ..self }
+    }
+
     const fn of(self, applies_to: &'static [ModelKind]) -> Self {
         Self { applies_to, ..self }
     }
@@ -72,34 +72,34 @@ impl Setting {
 
 #[rustfmt::skip]
 pub const SETTINGS: &[Setting] = &[
-    server("model-dir", "MODEL", "", "The same as MODEL [default: /opt/ml/model, else /mnt/models]"),
-    server("model-name", "NAME", "", "The name of a sole model [default: model]"),
-    server("default-model", "NAME", "", "Which of several models answers /invocations [default: the only ensemble or workflow]"),
+    server("model-dir", "MODEL", "", "The same as MODEL").or_else("/opt/ml/model, else /mnt/models"),
+    server("model-name", "NAME", "", "The name of a sole model").or_else("model"),
+    server("default-model", "NAME", "", "Which of several models answers /invocations").or_else("the only ensemble or workflow"),
     server("example-if-empty", "", "false", "Serve the embedded example if no model is given, neither default folder exists, and no platform's variable is set"),
     server("multi-model", "", "false", "Start with no model, and load and unload them on request"),
     server("host", "ADDRESS", "127.0.0.1", "The address to listen on; the images set 0.0.0.0"),
     server("http-port", "PORT", "8080", "The port of every HTTP route; 0 picks a free one"),
     server("grpc-port", "PORT|off", "off", "The port of KServe's v2 protocol over gRPC"),
     server("max-request-size", "SIZE", "100MB", "The largest body, before and after decompression"),
-    server("request-memory", "SIZE", "", "What all requests in flight may hold [default: half of the memory that the start-up models leave, and at least 64MB]"),
+    server("request-memory", "SIZE", "", "What all requests in flight may hold").or_else("half of the memory that the start-up models leave, and at least 64MB"),
     server("max-connections", "N", "10000", "The most open connections, HTTP and gRPC together"),
     server("stall-timeout", "DURATION", "60s", "A client that reads nothing of its reply for this long is cut off"),
-    server("default-accept", "TYPE", "", "The media type of /invocations replies when Accept leaves it open [default: JSON]"),
-    server("shutdown-delay", "DURATION", "", "How long to keep accepting after SIGTERM [default: 5s under Kubernetes, else 1s]"),
+    server("default-accept", "TYPE", "", "The media type of /invocations replies when Accept leaves it open").or_else("JSON"),
+    server("shutdown-delay", "DURATION", "", "How long to keep accepting after SIGTERM").or_else("5s under Kubernetes, else 1s"),
     server("shutdown-timeout", "DURATION", "25s", "The longest time from SIGTERM to exit"),
     server("require-gpu", "", "false", "Fail if there is no GPU"),
-    server("threads", "N", "", "Threads for inference [default: from the CPU quota and cpuset]"),
-    server("cpu-lanes", "N", "", "Into how many lanes, from cpu:0, the cores are divided [default: as many as the first models name]"),
-    server("memory-limit", "SIZE", "", "The memory that models on the CPU may plan for [default: the container's limit, else the machine's]"),
+    server("threads", "N", "", "Threads for inference").or_else("from the CPU quota and cpuset"),
+    server("cpu-lanes", "N", "", "Into how many lanes, from cpu:0, the cores are divided").or_else("as many as the first models name"),
+    server("memory-limit", "SIZE", "", "The memory that models on the CPU may plan for").or_else("the container's limit, else the machine's"),
     server("python", "PROGRAM", "python3", "The interpreter for models that bring code"),
     server("trust-remote-code", "", "false", "Run code that comes from the Hugging Face Hub"),
-    server("cache-dir", "FOLDER", "", "Where downloads and unpacked archives go [default: the user's cache folder, else the temp folder]"),
+    server("cache-dir", "FOLDER", "", "Where downloads and unpacked archives go").or_else("the user's cache folder, else the temp folder"),
     server("cache-size", "SIZE", "100GB", "The most that the cache holds; the least recently used entries go first"),
     server("api-key", "KEY", "", "Require this bearer token on everything but health"),
     server("enable-management", "", "false", "Turn on the routes that load and unload"),
     server("allow-source", "PREFIX", "", "Another folder or URL prefix that those routes may load from; it adds up").adding_up(),
     server("adapter", "NAME=SOURCE", "", "A LoRA adapter, checked at start; it adds up").adding_up(),
-    server("log-format", "text|json", "", "The form of log lines [default: text on a terminal, else json]"),
+    server("log-format", "text|json", "", "The form of log lines").or_else("text on a terminal, else json"),
     server("log-level", "LEVEL", "info", "error, warn, info, or debug for a line on every request"),
     model("batching", "auto|on|off", "auto", "auto checks that rows are independent first; off never merges or splits").of(PLACED),
     model("max-batch-size", "ROWS", "256", "The most rows, or sequences of text, in one forward call").of(PLACED),
@@ -108,38 +108,38 @@ pub const SETTINGS: &[Setting] = &[
     model("max-queue", "REQUESTS", "1024", "The most requests that wait for one model"),
     model("request-timeout", "DURATION", "60s", "The deadline of a request, queue time included; 15m for generation, and 1h in a batch job"),
     model("load-timeout", "DURATION", "30m", "The deadline for fetching, and for loading and warming a model"),
-    model("inputs", "JSON", "", "The signature: a list of {name, datatype, shape}, where -1 is any size; a declared one is enforced [default: a traced model's example inputs]").of(SCRIPTS),
+    model("inputs", "JSON", "", "The signature: a list of {name, datatype, shape}, where -1 is any size; a declared one is enforced").or_else("a traced model's example inputs").of(SCRIPTS),
     model("sample", "JSON|FILE", "", "A request to warm up and probe with, or a file beside the model that holds one").of(SAMPLED),
     model("csv-header", "NAMES", "", "The header line that CSV bodies may start with"),
-    model("input-columns", "COLUMNS", "", "The CSV columns that the model gets, by name, number or range [default: all but the ids]"),
+    model("input-columns", "COLUMNS", "", "The CSV columns that the model gets, by name, number or range").or_else("all but the ids"),
     model("id-columns", "COLUMNS", "", "CSV columns that are copied to the start of each answer"),
     model("on-bad-record", "fail|mark", "fail", "mark puts an error line in a bad record's place"),
-    model("devices", "DEVICES", "", "cpu, cpu:N or cuda:N; several are replicas or shards [default: every GPU, else cpu]").of(PLACED),
+    model("devices", "DEVICES", "", "cpu, cpu:N or cuda:N; several are replicas or shards").or_else("every GPU, else cpu").of(PLACED),
     model("tensor-parallel", "N|max", "1", "How many devices share one copy of a generator").of(DECODERS),
-    model("task", "TASK", "", "What the model does, by its name on the Hugging Face Hub [default: from its files]").of(PLACED),
+    model("task", "TASK", "", "What the model does, by its name on the Hugging Face Hub").or_else("from its files").of(PLACED),
     model("parameters", "JSON", "", "Defaults for the parameters of a task, such as {\"truncation\": true}").of(ONE_PASS),
-    model("image-resize", "SIDE|HxW|off", "", "The shorter side, or the height and width, that images are scaled to [default: 256]").of(SCRIPTS),
-    model("image-crop", "SIDE|HxW|off", "", "What is then cut from their centre [default: 224]").of(SCRIPTS),
-    model("image-filter", "FILTER", "", "nearest, bilinear, bicubic or lanczos [default: bilinear]").of(SCRIPTS),
-    model("image-mean", "NUMBERS", "", "What is taken from each channel's values, which run from 0 to 1 [default: ImageNet's]").of(SCRIPTS),
-    model("image-std", "NUMBERS", "", "What they are then divided by [default: ImageNet's]").of(SCRIPTS),
+    model("image-resize", "SIDE|HxW|off", "", "The shorter side, or the height and width, that images are scaled to").or_else("256").of(SCRIPTS),
+    model("image-crop", "SIDE|HxW|off", "", "What is then cut from their centre").or_else("224").of(SCRIPTS),
+    model("image-filter", "FILTER", "", "nearest, bilinear, bicubic or lanczos").or_else("bilinear").of(SCRIPTS),
+    model("image-mean", "NUMBERS", "", "What is taken from each channel's values, which run from 0 to 1").or_else("ImageNet's").of(SCRIPTS),
+    model("image-std", "NUMBERS", "", "What they are then divided by").or_else("ImageNet's").of(SCRIPTS),
     model("max-image-pixels", "N", "64000000", "The largest image").of(SCRIPTS),
     model("pipeline", "", "false", "Run the checkpoint with a transformers pipeline, in Python").of(PLACED),
-    model("python-workers", "N", "", "Processes that run the model's code [default: one a core for SageMaker and TorchServe handlers on a CPU, else 1]").of(PYTHON),
-    model("worker-timeout", "DURATION", "", "A worker that is silent for this long is killed [default: the request timeout]").of(OPAQUE),
+    model("python-workers", "N", "", "Processes that run the model's code").or_else("one a core for SageMaker and TorchServe handlers on a CPU, else 1").of(PYTHON),
+    model("worker-timeout", "DURATION", "", "A worker that is silent for this long is killed").or_else("the request timeout").of(OPAQUE),
     model("whole-bodies", "", "false", "Give the model's code a batch job's body as it came, and not a record at a time").of(PYTHON),
     model("invocations-format", "FORMAT", "auto", "Whose reply shapes /invocations gives: pytorch, huggingface, lmi or tgi").of(PLACED),
-    model("stream-format", "jsonlines|sse", "", "How /invocations streams [default: jsonlines for lmi, else sse]").of(DECODERS),
+    model("stream-format", "jsonlines|sse", "", "How /invocations streams").or_else("jsonlines for lmi, else sse").of(DECODERS),
     model("dtype", "TYPE", "auto", "fp32, fp16 or bf16; auto is fp32 on a CPU, and the checkpoint's half type on a GPU").of(CHECKPOINTS),
     model("quantize", "int8|none", "none", "Keep the weights in 8 bits, on a CPU").of(CHECKPOINTS),
-    model("max-model-len", "TOKENS", "", "The longest text, or prompt with its answer [default: the model's own, or what the KV cache holds]").of(CHECKPOINTS),
-    model("max-batch-tokens", "TOKENS", "", "The most tokens in one forward call [default: 256 on a CPU and 2048 on a GPU; for an encoder, 1024 and 16384]").of(CHECKPOINTS),
-    model("kv-cache-size", "SIZE", "", "What the KV cache may grow to [default: most of the spare memory]").of(DECODERS),
-    model("prefix-cache-size", "SIZE|off", "", "How much of it finished prompts may keep [default: half the size of the weights, and at least 64MB]").of(DECODERS),
+    model("max-model-len", "TOKENS", "", "The longest text, or prompt with its answer").or_else("the model's own, or what the KV cache holds").of(CHECKPOINTS),
+    model("max-batch-tokens", "TOKENS", "", "The most tokens in one forward call").or_else("256 on a CPU and 2048 on a GPU; for an encoder, 1024 and 16384").of(CHECKPOINTS),
+    model("kv-cache-size", "SIZE", "", "What the KV cache may grow to").or_else("most of the spare memory").of(DECODERS),
+    model("prefix-cache-size", "SIZE|off", "", "How much of it finished prompts may keep").or_else("half the size of the weights, and at least 64MB").of(DECODERS),
     model("adapters", "SOURCE", "", "A folder or S3 prefix of adapters, each fetched on first use"),
     model("adapter-refresh", "DURATION", "60s", "How soon a replaced adapter is picked up").of(CHECKPOINTS),
     model("max-adapters", "N", "128", "The most adapters in memory").of(CHECKPOINTS),
-    model("adapter-memory", "SIZE", "", "The most memory for adapters [default: a quarter of the spare memory]").of(CHECKPOINTS),
+    model("adapter-memory", "SIZE", "", "The most memory for adapters").or_else("a quarter of the spare memory").of(CHECKPOINTS),
     model("pin-adapters", "NAMES", "", "Adapters, with commas between them, that are loaded at start and never evicted").of(CHECKPOINTS),
 ];
 
@@ -153,8 +153,6 @@ pub fn nearest<'a>(
     settings: impl Iterator<Item = &'a Setting>,
 ) -> Option<&'static str> {
     let scored = settings.map(|setting| (strsim::jaro(mistyped, setting.name), setting.name));
-    scored
-        .filter(|(score, _)| *score > 0.7)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, name)| name)
+    let best = scored.filter(|(score, _)| *score > 0.7).max_by(|a, b| a.0.total_cmp(&b.0));
+    best.map(|(_, name)| name)
 }

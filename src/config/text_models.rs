@@ -82,17 +82,20 @@ impl TextSettings {
     pub fn task_among(&self, is_possible: fn(Task) -> bool) -> Result<Option<Task>> {
         let Some(name) = &self.task else { return Ok(None) };
         Task::named(name).filter(|&task| is_possible(task)).map(Some).ok_or_else(|| {
-            let possible =
-                TASKS.into_iter().map(|(task, _)| task).filter(|&task| is_possible(task));
-            Error::new(
-                Kind::Unimplemented,
-                format!("the task is set to {name}, but this model does {}", listed(possible)),
-            )
+            let tasks = TASKS.into_iter().map(|(task, _)| task);
+            let possible = listed(tasks.filter(|&task| is_possible(task)));
+            let message = format!("the task is set to {name}, but this model does {possible}");
+            Error::new(Kind::Unimplemented, message)
         })
     }
 }
 
 impl AdapterSettings {
+    /// Whether `--adapter` or `--adapters` is set.
+    pub fn are_given(&self) -> bool {
+        self.source.is_some() || !self.named.is_empty()
+    }
+
     pub(super) fn read(layers: &Layers) -> Result<Self> {
         let platform_manages =
             layers.optional("platform-manages-adapters", values::boolean)? == Some(true);
@@ -112,15 +115,12 @@ impl AdapterSettings {
 
 fn invocations_format(text: &str) -> Parsed<Option<InvocationsFormat>> {
     use InvocationsFormat::{HuggingFace, Lmi, Pytorch, Tgi};
-    match [Pytorch, HuggingFace, Lmi, Tgi]
-        .into_iter()
-        .find(|known| text.eq_ignore_ascii_case(known.name()))
-    {
-        None if !text.eq_ignore_ascii_case("auto") => {
-            Err("give auto, pytorch, huggingface, lmi or tgi".into())
-        }
-        format => Ok(format),
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(None);
     }
+    let mut formats = [Pytorch, HuggingFace, Lmi, Tgi].into_iter();
+    let format = formats.find(|known| text.eq_ignore_ascii_case(known.name()));
+    format.map(Some).ok_or("give auto, pytorch, huggingface, lmi or tgi".into())
 }
 
 fn object(text: &str) -> Parsed<Map<String, Value>> {

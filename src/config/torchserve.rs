@@ -2,14 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use berth_core::{
-    error::{Error, Result, listed},
-    text,
-};
+use berth_core::error::{Error, Result};
 use serde_json::{Map, Value};
 use yaml_rust2::{Yaml, YamlLoader};
 
-use crate::{Given, Properties};
+use crate::{Given, Origin, Properties, djl::warn_of_unused, model_file::read_text};
 
 /// A key of a model's own, the setting that it gives, and the unit of its number. Strongest first.
 const MODEL_KEYS: [(&str, &str, &str); 9] = [
@@ -57,39 +54,30 @@ fn translate(
         // Zero is how it says no limit, and a GPU is used wherever there is one.
         let value = value(key)
             .filter(|value| (value != "0" || key == "maxBatchDelay") && value != "gpu")?;
-        Some(Given { name, value: value + unit, origin: format!("{key} in {}", file.display()) })
+        Some(Given { name, value: value + unit, origin: Origin::Key(key.into(), file.into()) })
     };
     keys.iter().filter_map(given).collect()
 }
 
 pub fn read_model_config(path: &Path) -> Result<Vec<Given>> {
-    let bytes = std::fs::read(path).map_err(|error| Error::io(path, error))?;
-    let text = text::decode(&bytes).map_err(|error| Error::bad_file(path, error))?;
-    let config = YamlLoader::load_from_str(&text)
-        .map_err(|error| Error::bad_file(path, error))?
-        .into_iter()
-        .next()
-        .unwrap_or(Yaml::Null);
+    let documents = YamlLoader::load_from_str(&read_text(path)?);
+    let documents = documents.map_err(|error| Error::bad_file(path, error))?;
+    let config = documents.into_iter().next().unwrap_or(Yaml::Null);
     let value = |key: &str| match &config[key] {
         Yaml::Integer(number) => Some(number.to_string()),
         Yaml::String(text) | Yaml::Real(text) => Some(text.clone()),
         Yaml::Boolean(true) => Some("true".to_owned()),
         _ => None,
     };
-    if let Some(key) = UNSUPPORTED
-        .into_iter()
-        .find(|key| value(key).is_some_and(|value| !["", "none"].contains(&value.as_str())))
-    {
+    let is_set = |key: &&str| value(key).is_some_and(|value| !["", "none"].contains(&&*value));
+    if let Some(key) = UNSUPPORTED.into_iter().find(is_set) {
         return Err(Error::bad_file(path, format_args!("{key} is not supported")));
     }
     let mut given = translate(&MODEL_KEYS, value, path);
     let ids = config["deviceIds"].as_vec().into_iter().flatten().filter_map(Yaml::as_i64);
     let value = Vec::from_iter(ids.map(|id| format!("cuda:{id}"))).join(",");
-    given.push(Given {
-        name: "devices",
-        value,
-        origin: format!("deviceIds in {}", path.display()),
-    });
+    let origin = Origin::Key("deviceIds".into(), path.into());
+    given.push(Given { name: "devices", value, origin });
     Ok(given)
 }
 
@@ -110,13 +98,8 @@ pub struct Listed {
 
 impl ServerConfig {
     pub fn read(folder: &Path) -> Result<Option<Self>> {
-        let Some(path) = ["config.properties", "config/config.properties"]
-            .iter()
-            .map(|name| folder.join(name))
-            .find(|path| path.exists())
-        else {
-            return Ok(None);
-        };
+        let paths = ["config.properties", "config/config.properties"].map(|name| folder.join(name));
+        let Some(path) = paths.into_iter().find(|path| path.exists()) else { return Ok(None) };
         let properties = Properties::read(&path)?;
         let parse = |key: &str| {
             let parsed =
@@ -129,40 +112,24 @@ impl ServerConfig {
             .and_then(|mut snapshot| snapshot.remove("models"))
             .and_then(|models| serde_json::from_value(models).ok());
         let is_known = |key: &str| {
-            let known = SERVER_KEYS
-                .iter()
-                .map(|(known, ..)| known)
-                .chain(&HANDLER_KEYS)
-                .chain(&MET_ALREADY);
             key.ends_with("_address")
                 || key.ends_with("_port")
-                || known.into_iter().any(|known| *known == key)
+                || SERVER_KEYS.iter().any(|(known, ..)| *known == key)
+                || HANDLER_KEYS.contains(&key)
+                || MET_ALREADY.contains(&key)
         };
-        let unused: Vec<_> = properties
-            .all()
-            .map(|(key, _)| key)
-            .filter(|key| !is_known(&key.to_lowercase()))
-            .collect();
-        if !unused.is_empty() {
-            tracing::warn!(
-                "these keys of {} have no effect here: {}",
-                path.display(),
-                listed(unused)
-            );
-        }
-        let (is_snapshot, models) =
-            (snapshot.is_some(), snapshot.or(parse("models")?).unwrap_or_default());
+        let keys = properties.all().map(|(key, _)| key);
+        warn_of_unused(&path, &Vec::from_iter(keys.filter(|key| !is_known(&key.to_lowercase()))));
+        let is_snapshot = snapshot.is_some();
+        let models = snapshot.or(parse("models")?).unwrap_or_default();
         Ok(Some(Self { path, properties, models, is_snapshot }))
     }
 
     /// The folder with the archives. The file's own path is for another machine.
     pub fn store(&self, folder: &Path) -> PathBuf {
-        let own = self
-            .properties
-            .get("model_store")
-            .and_then(|path| Path::new(path).file_name()?.to_str());
-        let mut stores =
-            own.into_iter().chain(["model-store", "model_store"]).map(|name| folder.join(name));
+        let path = self.properties.get("model_store");
+        let names = path.and_then(|path| Path::new(path).file_name()?.to_str()).into_iter();
+        let mut stores = names.chain(["model-store", "model_store"]).map(|name| folder.join(name));
         stores.find(|store| store.is_dir()).unwrap_or(folder.to_owned())
     }
 
@@ -170,33 +137,34 @@ impl ServerConfig {
     pub fn listed(&self) -> Option<Vec<Listed>> {
         if self.is_snapshot {
             let versions = self.models.iter().flat_map(|(name, versions)| {
-                versions.as_object().into_iter().flatten().map(move |(_, own)| (name, own))
+                versions.as_object().into_iter().flatten().map(move |(_, keys)| (name, keys))
             });
-            let listed = |(name, own): (&String, &Value)| Listed {
-                file: own["marName"].as_str().map_or(format!("{name}.mar"), str::to_owned),
+            let listed = |(name, keys): (&String, &Value)| Listed {
+                file: keys["marName"].as_str().map_or(format!("{name}.mar"), str::to_owned),
                 name: Some(name.clone()),
             };
             return Some(versions.map(listed).collect());
         }
-        let names = self
-            .properties
-            .get("load_models")
-            .filter(|names| !["all", "standalone"].contains(&names.to_lowercase().as_str()))?;
-        let listed = |entry: &str| {
-            let (name, file) = entry
-                .split_once('=')
-                .map_or((None, entry), |(name, file)| (Some(name.trim().to_owned()), file));
-            Listed { file: file.trim().to_owned(), name }
+        let names = self.properties.get("load_models")?;
+        if ["all", "standalone"].contains(&names.to_lowercase().as_str()) {
+            return None;
+        }
+        let listed = |entry: &str| match entry.split_once('=') {
+            Some((name, file)) => {
+                Listed { file: file.trim().into(), name: Some(name.trim().into()) }
+            }
+            None => Listed { file: entry.trim().into(), name: None },
         };
         Some(names.split(',').map(listed).collect())
     }
 
     pub fn settings_for(&self, name: &str, version: &str) -> Vec<Given> {
         let versions = self.models.get(name).and_then(Value::as_object);
-        let own = versions
+        let keys = versions
             .and_then(|all| all.get(version).or(all.values().next().filter(|_| all.len() == 1)));
         let value = |key: &str| {
-            own?.get(key)
+            keys?
+                .get(key)
                 .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
         };
         let general =

@@ -44,9 +44,8 @@ pub fn duration(text: &str) -> Parsed<Duration> {
 }
 
 pub fn timeout(text: &str) -> Parsed<Duration> {
-    Some(duration(text)?)
-        .filter(|timeout| !timeout.is_zero())
-        .ok_or("a deadline must be above zero".into())
+    let timeout = Some(duration(text)?).filter(|timeout| !timeout.is_zero());
+    timeout.ok_or("a deadline must be above zero".into())
 }
 
 pub fn text(text: &str) -> Parsed<String> {
@@ -69,10 +68,8 @@ pub fn count(text: &str) -> Parsed<usize> {
 }
 
 pub fn threads(text: &str) -> Parsed<usize> {
-    count(text)
-        .ok()
-        .filter(|&count| count <= 4096)
-        .ok_or("give a whole number from 1 to 4096".into())
+    let threads = count(text).ok().filter(|&count| count <= 4096);
+    threads.ok_or("give a whole number from 1 to 4096".into())
 }
 
 pub fn port(text: &str) -> Parsed<u16> {
@@ -134,10 +131,8 @@ pub fn signature(text: &str) -> Parsed<Vec<TensorSpec>> {
     let declared: Vec<Declared> = serde_json::from_str(text).map_err(|error| {
         // The position is in text that the user may never have written.
         let error = error.to_string();
-        format!(
-            "{}; give a list such as {example}",
-            error.split(" at line ").next().unwrap_or(&error)
-        )
+        let cause = error.split(" at line ").next().unwrap_or(&error);
+        format!("{cause}; give a list such as {example}")
     })?;
     let convert = |Declared { name, datatype, shape }| {
         if shape.iter().any(|&size| size < -1) {
@@ -145,11 +140,8 @@ pub fn signature(text: &str) -> Parsed<Vec<TensorSpec>> {
         }
         let sizes: Vec<_> = shape.iter().map(|size| size.unsigned_abs() as usize).collect();
         let datatype = element_count(&sizes).and_then(|_| datatype.to_uppercase().parse());
-        Ok(TensorSpec {
-            datatype: datatype.map_err(|error| format!("input {name}: {error}"))?,
-            name,
-            shape,
-        })
+        let datatype = datatype.map_err(|error| format!("input {name}: {error}"))?;
+        Ok(TensorSpec { name, datatype, shape })
     };
     declared.into_iter().map(convert).collect()
 }

@@ -6,7 +6,7 @@ use berth_core::error::{Error, Result};
 use serde::Deserialize;
 
 use crate::{
-    Layers, djl,
+    Layers, Origin, djl,
     records::JobSettings,
     table::{self, SETTINGS},
     values,
@@ -118,12 +118,9 @@ impl Variables {
         let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         };
-        let variables = std::env::vars_os().filter_map(text);
-        Self(
-            variables
-                .filter(|(_, value)| !["", EMPTY_PLACEHOLDER].contains(&value.trim()))
-                .collect(),
-        )
+        let mut variables = BTreeMap::from_iter(std::env::vars_os().filter_map(text));
+        variables.retain(|_, value| !["", EMPTY_PLACEHOLDER].contains(&value.trim()));
+        Self(variables)
     }
 
     /// `berth transform` runs as SageMaker's own jobs do.
@@ -132,15 +129,20 @@ impl Variables {
         self
     }
 
-    fn is_true(&self, name: &str) -> bool {
-        self.0.get(name).is_some_and(|value| values::boolean(value.trim()) == Ok(true))
+    /// Empty if it is not set.
+    fn text(&self, name: &str) -> &str {
+        self.0.get(name).map_or("", |value| value.trim())
+    }
+
+    fn is_batch_job(&self) -> bool {
+        values::boolean(self.text("SAGEMAKER_BATCH")) == Ok(true)
     }
 
     /// Adds berth's variables and then the platform's, below what `layers` holds already.
     pub fn add_to(&self, layers: &mut Layers) {
         for (variable, value) in &self.0 {
             if let Some(name) = variable.strip_prefix("BERTH_") {
-                add_own(layers, variable, &name.to_lowercase().replace('_', "-"), value);
+                add_berth_variable(layers, variable, &name.to_lowercase().replace('_', "-"), value);
             } else if variable.starts_with("SM_VLLM_") {
                 layers.warnings.push(format!("{variable} has no effect: it is for vLLM"));
             } else if let Some((_, why)) =
@@ -152,38 +154,32 @@ impl Variables {
         layers.start_platform();
         self.0.iter().for_each(|(variable, value)| djl::add_variable(layers, variable, value));
         // TGI's list, of NAME=PATH or of Hub ids.
-        for entry in
-            self.0.get("LORA_ADAPTERS").into_iter().flat_map(|all| all.split(',')).map(str::trim)
-        {
+        let entries = self.text("LORA_ADAPTERS").split(',').map(str::trim);
+        for entry in entries.filter(|entry| !entry.is_empty()) {
             let from_hub = format!("{}=hf://{entry}", entry.split('@').next().unwrap_or(entry));
-            layers.add(
-                "adapter",
-                if entry.contains('=') || entry.is_empty() { entry } else { &from_hub },
-                "LORA_ADAPTERS",
-            );
+            let adapter = if entry.contains('=') { entry } else { &from_hub };
+            layers.add("adapter", adapter, &Origin::Variable("LORA_ADAPTERS".into()));
         }
         if self.0.contains_key("HF_TASK") {
-            layers.add("usual-format", "huggingface", "HF_TASK");
+            layers.add("usual-format", "huggingface", &Origin::Variable("HF_TASK".into()));
         }
         for (variable, name, unit) in PLATFORM_SETTINGS {
-            match self.0.get(variable).map(|value| value.trim()) {
-                Some("0") if variable == "SAGEMAKER_MAX_PAYLOAD_IN_MB" => {
-                    layers.warnings.push(format!(
-                        "{variable}=0 asks for no limit, but --max-request-size still applies"
-                    ));
+            match self.text(variable) {
+                "0" if variable == "SAGEMAKER_MAX_PAYLOAD_IN_MB" => layers.warnings.push(format!(
+                    "{variable}=0 asks for no limit, but --max-request-size still applies"
+                )),
+                value => {
+                    layers.add_with_unit(name, value, unit, &Origin::Variable(variable.into()))
                 }
-                value => layers.add_with_unit(name, value.unwrap_or_default(), unit, variable),
             }
         }
 
         let under_kubernetes = self.0.contains_key("KUBERNETES_SERVICE_HOST");
         layers.set_default("shutdown-delay", if under_kubernetes { "5s" } else { "1s" });
         // This follows the cgroup's quota and the cpuset, and not its shares.
-        layers.set_default(
-            "threads",
-            &std::thread::available_parallelism().map_or(1, usize::from).to_string(),
-        );
-        if self.is_true("SAGEMAKER_BATCH") {
+        let threads = std::thread::available_parallelism().map_or(1, usize::from);
+        layers.set_default("threads", &threads.to_string());
+        if self.is_batch_job() {
             layers.set_default("request-timeout", "1h");
         }
     }
@@ -206,8 +202,8 @@ impl Variables {
             self.0.keys().find(|name| signs.iter().any(|sign| name.starts_with(sign))).cloned();
         platform.is_sagemaker = self.0.keys().any(|name| name.starts_with("SAGEMAKER_"))
             || platform.default_folders()[0].exists();
-        platform.is_batch_job = self.is_true("SAGEMAKER_BATCH");
-        let text = |name| self.0.get(name).map_or("", |value| value.trim());
+        platform.is_batch_job = self.is_batch_job();
+        let text = |name| self.text(name);
         platform.job = JobSettings {
             payload_mb: text("SAGEMAKER_MAX_PAYLOAD_IN_MB").parse().ok(),
             concurrency: text("SAGEMAKER_MAX_CONCURRENT_TRANSFORMS").parse().ok(),
@@ -223,25 +219,93 @@ impl Variables {
     }
 }
 
-fn add_own(layers: &mut Layers, variable: &str, name: &str, value: &str) {
+fn add_berth_variable(layers: &mut Layers, variable: &str, name: &str, value: &str) {
     // Kubernetes injects variables for each Service, and one may be named berth or berth-http.
     let is_service_link = value.starts_with("tcp://")
         || value.starts_with("udp://")
         || ["service-host", "service-port", "-tcp-", "-udp-"]
             .iter()
             .any(|part| name.contains(part));
+    let origin = &Origin::Variable(variable.to_owned());
     match table::find(name) {
         _ if is_service_link => {}
         Some(setting) if setting.adds_up => {
-            value.split(',').for_each(|value| layers.add(setting.name, value, variable));
+            value.split(',').for_each(|value| layers.add(setting.name, value, origin));
         }
-        Some(setting) => layers.add(setting.name, value, variable),
+        Some(setting) => layers.add(setting.name, value, origin),
         None => {
             let nearest = table::nearest(name, SETTINGS.iter())
                 .map(|name| name.to_uppercase().replace('-', "_"));
             let hint =
                 nearest.map(|name| format!("; did you mean BERTH_{name}?")).unwrap_or_default();
             layers.warnings.push(format!("{variable} is not a setting, and has no effect{hint}"));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use berth_core::kind::ModelKind;
+
+    use super::*;
+    use crate::{ModelSettings, Settings, parse_arguments};
+
+    /// Each source is a flag, a variable or a file's name, with its text.
+    fn read(sources: &[(&str, &str)]) -> Result<ModelSettings, String> {
+        let folder = tempfile::tempdir().unwrap();
+        let mut arguments = vec!["berth".to_owned()];
+        let mut variables = Variables(BTreeMap::new());
+        for &(name, text) in sources {
+            if name.starts_with("--") {
+                arguments.push(format!("{name}={text}"));
+            } else if name.contains('.') {
+                std::fs::write(folder.path().join(name), text).unwrap();
+            } else {
+                variables.0.insert(name.into(), text.into());
+            }
+        }
+        let (_, mut layers) = parse_arguments(arguments.into_iter());
+        variables.add_to(&mut layers);
+        let folders = [folder.path().to_owned()];
+        Settings::read(layers, Platform::default())
+            .and_then(|server| server.for_model(&folders, &[], ModelKind::Tensors, true))
+            .map_err(|error| error.to_string().replace(folders[0].to_str().unwrap(), "DIR"))
+    }
+
+    #[test]
+    fn the_strongest_source_wins_and_is_named() {
+        let ladder = [
+            (("--max-queue", "1"), "1 ("),
+            (("BERTH_MAX_QUEUE", "2"), "2 (set by BERTH_MAX_QUEUE; "),
+            (("serving.properties", "Job_Queue_Size=3"), "3 (set by Job_Queue_Size; "),
+            (("TS_JOB_QUEUE_SIZE", "4"), "4 (set by TS_JOB_QUEUE_SIZE; "),
+            (("berth.toml", "max_queue = 5"), "5 (set by max_queue; "),
+            (("MAX_CONCURRENT_REQUESTS", " "), "1024 ("),
+        ];
+        let sources = ladder.map(|(source, _)| source);
+        for (index, (_, start)) in ladder.into_iter().enumerate() {
+            let limit = read(&sources[index..]).unwrap().max_queue;
+            assert_eq!(limit.to_string(), format!("{start}--max-queue raises it)"));
+        }
+    }
+
+    #[test]
+    fn another_servers_bare_number_gets_its_unit() {
+        let settings = read(&[("SAGEMAKER_TS_MAX_BATCH_DELAY", "250")]).unwrap();
+        assert_eq!(settings.max_batch_delay.as_millis(), 250);
+    }
+
+    #[test]
+    fn a_bad_value_is_named_with_its_origin() {
+        for (source, start) in [
+            (("--max-queue", "0"), r#"--max-queue cannot be "0"; give a whole number"#),
+            (("BERTH_CACHE_SIZE", "5"), r#"BERTH_CACHE_SIZE cannot be "5"; give a size"#),
+            (("OPTION_DTYPE", "fp8"), r#"OPTION_DTYPE cannot be "fp8"; give auto"#),
+            (("berth.toml", "load_timeout = 5"), r#"load_timeout in DIR/berth.toml cannot be "5""#),
+            (("berth.toml", "threads = 2"), "DIR/berth.toml: threads is not a key"),
+        ] {
+            let error = read(&[source]).err().unwrap();
+            assert!(error.starts_with(start), "{error}");
         }
     }
 }

@@ -27,12 +27,9 @@ impl Body {
 
     pub fn expand(&self) -> Result<Bytes> {
         let Some(compression) = self.compression else { return Ok(self.bytes.clone()) };
+        let limit = &self.context.app.settings.max_request_size;
         compression.expand(&self.bytes, |size| {
-            check_size(
-                "once decompressed, the body",
-                size,
-                &self.context.app.settings.max_request_size,
-            )?;
+            check_size("once decompressed, the body", size, limit)?;
             self.context.memory.grow_to(self.bytes.len() + size)
         })
     }

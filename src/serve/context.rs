@@ -83,13 +83,8 @@ impl RequestContext {
 
     /// Limits `work` by the model's timeout or, while no model is known, by the longest of all.
     pub async fn within_longest<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let longest = || {
-            self.app
-                .registry
-                .all()
-                .into_iter()
-                .max_by_key(|model| model.settings.request_timeout.value)
-        };
+        let timeout_of = |model: &Arc<Model>| model.settings.request_timeout.value;
+        let longest = || self.app.registry.all().into_iter().max_by_key(timeout_of);
         let model = self.model.get().cloned().or_else(longest);
         let settings = model.as_ref().map_or(&self.app.settings.usual, |model| &model.settings);
         let timeout = settings.request_timeout.clone();

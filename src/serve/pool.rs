@@ -27,15 +27,9 @@ impl Pool {
         bytes: usize,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let full = |_| {
-            Error::new(
-                Kind::Full,
-                "too many large bodies wait to be decoded (--max-queue raises the limit)",
-            )
-        };
-        let _place = (bytes > INLINE_BYTES)
-            .then(|| self.admitted.try_acquire().map_err(full))
-            .transpose()?;
+        let message = "too many large bodies wait to be decoded (--max-queue raises the limit)";
+        let admission = (bytes > INLINE_BYTES).then(|| self.admitted.try_acquire()).transpose();
+        let _permit = admission.map_err(|_| Error::new(Kind::Full, message))?;
         self.run(bytes, work).await
     }
 
@@ -49,7 +43,10 @@ impl Pool {
         }
         // The permit goes with the work, which runs on even if its caller leaves.
         let permit = self.threads.clone().acquire_owned().await;
-        let done = tokio::task::spawn_blocking(move || (work(), permit).0).await;
-        done.map_err(|_| Error::internal("a codec failed unexpectedly"))?
+        let task = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            work()
+        });
+        task.await.map_err(|_| Error::internal("a codec failed unexpectedly"))?
     }
 }

@@ -63,16 +63,13 @@ impl RequestMemory {
     fn refusal(&self, needed: usize) -> Error {
         let limit = format!("{} (--request-memory raises it)", Size(self.limit as u64));
         if needed <= self.limit {
-            return Error::new(
-                Kind::Full,
-                format!("other requests fill the memory limit of {limit}"),
-            );
+            let message = format!("other requests fill the memory limit of {limit}");
+            return Error::new(Kind::Full, message);
         }
         let needed = Size(needed as u64);
-        Error::new(
-            Kind::TooLarge,
-            format!("reading this request takes about {needed}, and the limit is {limit}"),
-        )
+        let message =
+            format!("reading this request takes about {needed}, and the limit is {limit}");
+        Error::new(Kind::TooLarge, message)
     }
 }
 
@@ -95,17 +92,16 @@ impl MemoryPermit {
     }
 
     fn take_up_to(&self, size: usize) -> bool {
-        let (more, memory) = (size.saturating_sub(self.size.load(Relaxed)), &self.memory);
-        let take = |held: usize| held.checked_add(more).filter(|&sum| sum <= memory.limit);
-        let is_taken = more == 0 || memory.held.fetch_update(Relaxed, Relaxed, take).is_ok();
+        let more = size.saturating_sub(self.size.load(Relaxed));
+        let take = |held: usize| held.checked_add(more).filter(|&sum| sum <= self.memory.limit);
+        let is_taken = more == 0 || self.memory.held.fetch_update(Relaxed, Relaxed, take).is_ok();
         self.size.fetch_add(if is_taken { more } else { 0 }, Relaxed);
         is_taken
     }
 
     pub fn shrink_to(&self, size: usize) {
-        self.memory
-            .held
-            .fetch_sub(self.size.fetch_min(size, Relaxed).saturating_sub(size), Relaxed);
+        let freed = self.size.fetch_min(size, Relaxed).saturating_sub(size);
+        self.memory.held.fetch_sub(freed, Relaxed);
     }
 }
 
@@ -133,7 +129,8 @@ impl Reading {
     }
 
     const fn by_byte(self) -> [u16; 256] {
-        let (mut costs, mut byte) = ([0; 256], 0);
+        let mut costs = [0; 256];
+        let mut byte = 0;
         while byte < costs.len() {
             costs[byte] = match (self, byte as u8) {
                 (Self::Values, b',') => 200,

@@ -37,9 +37,6 @@ async fn probe_workflow(app: &Arc<App>, model: Arc<Model>) -> Result<()> {
     let answer =
         async { target.run_workflow(Datum::of_body(&content_type, body)?, Form::Arrays).await };
     let heading = format!("model {:?} cannot answer its sample", target.model.name);
-    target
-        .within_deadline(answer)
-        .await
-        .map(drop)
-        .map_err(|error| Error::bad_input(heading).advise(error))
+    let answer = target.within_deadline(answer).await;
+    answer.map(drop).map_err(|error| Error::bad_input(heading).advise(error))
 }

@@ -24,7 +24,7 @@ impl Target {
     ) -> Result<D::Reply> {
         let target = self.clone();
         let decode = move || target.model.metrics.decode.time(|| target.decode(open()?));
-        let exchange = self.context.app.pool.admit(size, decode).await?;
+        let exchange = self.pool().admit(size, decode).await?;
         self.dispatch(exchange).await
     }
 
@@ -35,7 +35,7 @@ impl Target {
         dialect: D,
     ) -> Result<D::Reply> {
         let target = self.clone();
-        let exchange = self.context.app.pool.run(size, move || target.decode(dialect)).await?;
+        let exchange = self.pool().run(size, move || target.decode(dialect)).await?;
         self.dispatch(exchange).await
     }
 
@@ -69,11 +69,9 @@ impl Target {
             Exchange::Generate(mut prompts, encoder) => {
                 let heading = Box::pin(self.address_prompts(&mut prompts)).await?;
                 // A reply may repeat its prompts.
-                let repeated: usize = prompts
-                    .groups
-                    .iter()
-                    .map(|group| size_of_prompts(&group.items, &prompts.options))
-                    .sum();
+                let groups = prompts.groups.iter();
+                let repeated: usize =
+                    groups.map(|group| size_of_prompts(&group.items, &prompts.options)).sum();
                 let completions = Box::pin(self.generate(prompts)).await?;
                 let size: usize = completions.iter().map(Completion::size).sum();
                 self.encode(encoder, heading, size + repeated, completions).await
@@ -117,7 +115,7 @@ impl Target {
             return service.infer(request, self.call(None)).await;
         }
         let answer = self.run_workflow(Datum::of_inputs(request.inputs), request.form).await?;
-        self.context.app.pool.run(answer.size(), move || answer.to_response()).await
+        self.pool().run(answer.size(), move || answer.to_response()).await
     }
 
     async fn encode<T: Send + 'static, R: Send + 'static>(
@@ -128,10 +126,6 @@ impl Target {
         answer: T,
     ) -> Result<R> {
         let metrics = self.model.metrics.clone();
-        self.context
-            .app
-            .pool
-            .run(size, move || metrics.encode.time(|| encoder(&heading, answer)))
-            .await
+        self.pool().run(size, move || metrics.encode.time(|| encoder(&heading, answer))).await
     }
 }

@@ -14,7 +14,6 @@ use berth_runtime::service::GenerateService;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::target::Target;
-use crate::registry::Model;
 
 /// A byte costs about this many times more to tokenise than to parse.
 const TOKENISING_COST: usize = 32;
@@ -30,7 +29,7 @@ pub struct TokenStream {
 impl Target {
     fn generator(&self) -> Result<&Arc<dyn GenerateService>> {
         self.model.services.generate.as_ref().ok_or_else(|| {
-            let Model { name, .. } = &*self.model;
+            let name = &self.model.name;
             let work = self.model.service();
             Error::bad_input(format!("model {name} {work}, and does not generate text"))
         })
@@ -46,7 +45,7 @@ impl Target {
         let call = self.call(self.load_adapter(group.adapter.as_deref()).await?);
         let generator = self.generator()?.clone();
         let request = Request { prompts: group.items, options };
-        self.context.app.pool.admit(size, move || generator.generate(request, call)).await
+        self.pool().admit(size, move || generator.generate(request, call)).await
     }
 
     async fn complete(

@@ -49,12 +49,9 @@ impl Dialect for StepInput {
         }
         // The step has named its model.
         prompts.model = None;
-        Ok(Exchange::Generate(
-            prompts,
-            Box::new(move |heading, completions| {
-                Ok(Datum::json(reply.whole(heading, completions)))
-            }),
-        ))
+        let encode =
+            move |heading: &_, completions| Ok(Datum::json(reply.whole(heading, completions)));
+        Ok(Exchange::Generate(prompts, Box::new(encode)))
     }
 
     fn task(self, target: &Target, task: Task) -> Result<Exchange<Datum>> {
@@ -69,10 +66,8 @@ impl Dialect for StepInput {
             other => sagemaker::tasks::decode(other.to_json()?, style)?,
         };
         inputs.model = None;
-        Ok(Exchange::Task(
-            inputs,
-            Box::new(move |heading, answers| reply(heading, answers).merged()),
-        ))
+        let encode = move |heading: &_, answers| reply(heading, answers).merged();
+        Ok(Exchange::Task(inputs, Box::new(encode)))
     }
 
     fn raw(self, target: &Target) -> Result<Exchange<Datum>> {

@@ -15,7 +15,7 @@ use berth_runtime::{adapter::Adapter, service::Call};
 use bytes::Bytes;
 use serde_json::{Map, Value};
 
-use crate::{app::seconds_since_1970, context::RequestContext, registry::Model};
+use crate::{app::seconds_since_1970, context::RequestContext, pool::Pool, registry::Model};
 
 /// How many of one request's records, or adapters, are worked on together.
 const AT_ONCE: usize = 64;
@@ -94,6 +94,10 @@ impl Target {
         Style::new(task, settings.format_for(task), names_pooling, format)
     }
 
+    pub(super) fn pool(&self) -> &Pool {
+        &self.context.app.pool
+    }
+
     /// A request must not fill the queue by itself.
     pub(super) fn at_once(&self) -> usize {
         AT_ONCE.min(self.model.settings.max_queue.value)
@@ -111,10 +115,9 @@ impl Target {
     ) -> Result<Heading> {
         let named = agree(self.adapter.clone(), self.adapter_in(model_field).await?)?;
         if let Some(name) = named.as_ref().filter(|_| groups.len() > 1) {
-            let name = quoted(name);
-            return Err(Error::bad_input(format!(
-                "the request names {name}, and other adapters in its list"
-            )));
+            let message =
+                format!("the request names {}, and other adapters in its list", quoted(name));
+            return Err(Error::bad_input(message));
         }
         let default = self.model.adapters.as_ref().and_then(|adapters| adapters.own.as_ref());
         for Group { adapter, .. } in groups.iter_mut() {

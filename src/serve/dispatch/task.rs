@@ -24,7 +24,7 @@ const PART_BYTES: usize = 8 << 10;
 const BYTES_AT_ONCE: usize = 4 << 20;
 /// About what an image takes once it has been resized for a model.
 const PREPARED_IMAGE: usize = 1 << 20;
-const ROOM_RETRY: Duration = Duration::from_millis(5);
+const MEMORY_RETRY: Duration = Duration::from_millis(5);
 const MAX_ANSWERS: Size = Size(256 << 20);
 
 struct Part {
@@ -43,7 +43,8 @@ fn weight(item: &Item, repeats: usize) -> usize {
 }
 
 fn cut_into_parts(groups: Vec<Group<Item>>, repeats: usize) -> Vec<Part> {
-    let (mut parts, mut index) = (Vec::<Part>::new(), 0);
+    let mut parts = Vec::<Part>::new();
+    let mut index = 0;
     for Group { adapter, items } in groups {
         let mut room = 0;
         for item in items {
@@ -51,15 +52,13 @@ fn cut_into_parts(groups: Vec<Group<Item>>, repeats: usize) -> Vec<Part> {
             match parts.last_mut().filter(|_| size <= room) {
                 Some(part) => part.items.push(item),
                 None => {
-                    parts.push(Part {
-                        adapter: adapter.clone(),
-                        first_index: index,
-                        items: vec![item],
-                    });
+                    let adapter = adapter.clone();
+                    parts.push(Part { adapter, first_index: index, items: vec![item] });
                     room = PART_BYTES;
                 }
             }
-            (room, index) = (room.saturating_sub(size), index + 1);
+            room = room.saturating_sub(size);
+            index += 1;
         }
     }
     parts
@@ -83,16 +82,15 @@ impl Target {
         let mut finished = stream::iter(parts)
             .map(|part| self.answer_part(part, is_list, &parameters, purpose, &under_way))
             .buffered(at_once);
-        let (mut answers, mut size) = (Vec::new(), 0);
+        let mut answers = Vec::new();
+        let mut size = 0;
         while let Some(part) = finished.next().await {
-            let (own, own_size) = part?;
-            answers.extend(own);
-            size += own_size;
+            let (part_answers, part_size) = part?;
+            answers.extend(part_answers);
+            size += part_size;
             if size as u64 > MAX_ANSWERS.0 {
-                return Err(Error::new(
-                    Kind::TooLarge,
-                    format!("the answers pass {MAX_ANSWERS}; send fewer inputs"),
-                ));
+                let message = format!("the answers pass {MAX_ANSWERS}; send fewer inputs");
+                return Err(Error::new(Kind::TooLarge, message));
             }
         }
         Ok((answers, size))
@@ -102,15 +100,15 @@ impl Target {
     /// only while others of its own request are `under_way`, since they will give room back.
     async fn permit_for(&self, part: &Part, under_way: &Arc<()>) -> Result<MemoryPermit> {
         let [Item::Image(file)] = &part.items[..] else { return self.context.memory.annex(0) };
-        let (file, model) = (file.clone(), self.model.clone());
+        let file = file.clone();
+        let model = self.model.clone();
         let size = file.len();
         let measure = move || Ok(image::decoded_size(&file, &model.settings.max_image_pixels));
-        let size =
-            PREPARED_IMAGE + 2 * self.context.app.pool.run(size, measure).await?.unwrap_or(0);
+        let size = PREPARED_IMAGE + 2 * self.pool().run(size, measure).await?.unwrap_or(0);
         loop {
             match self.context.memory.annex(size) {
                 Err(error) if error.kind == Kind::Full && Arc::strong_count(under_way) > 1 => {
-                    tokio::time::sleep(ROOM_RETRY).await
+                    tokio::time::sleep(MEMORY_RETRY).await
                 }
                 outcome => return outcome,
             }
@@ -138,16 +136,13 @@ impl Target {
             let service = model.services.task.as_ref().ok_or_else(lacks_task)?;
             let task = purpose.task(service.task(call.adapter.as_deref()))?;
             let options = Arc::new(options::read(parameters, task)?);
-            let request = Request {
-                items: part.items,
-                first_index: is_list.then_some(part.first_index),
-                options,
-            };
+            let first_index = is_list.then_some(part.first_index);
+            let request = Request { items: part.items, first_index, options };
             let running = model.metrics.decode.time(|| service.begin(request, call))?;
             permit.shrink_to(PREPARED_IMAGE);
             Ok((task, running, permit))
         };
-        let (task, running, _permit) = self.context.app.pool.admit(NEVER_INLINE, begin).await?;
+        let (task, running, _permit) = self.pool().admit(NEVER_INLINE, begin).await?;
         let Outputs { size, finish } = running.await?;
         let finish = move || {
             let answers: Answers = finish()?.into_iter().map(|answer| (task, answer)).collect();
@@ -158,6 +153,6 @@ impl Target {
             let size = size.sum();
             Ok((answers, size))
         };
-        self.context.app.pool.run(size, finish).await
+        self.pool().run(size, finish).await
     }
 }

@@ -34,8 +34,7 @@ impl Target {
         if self.depth > MAX_DEPTH {
             return Err(Error::internal(format!("workflows nest at most {MAX_DEPTH} deep")));
         }
-        let graph = self.model.workflow.as_ref().map(|workflow| &workflow.graph);
-        graph.ok_or_else(|| Error::bad_input("this model is not a workflow"))
+        self.model.graph().ok_or_else(|| Error::bad_input("this model is not a workflow"))
     }
 
     /// Each step starts once what it reads is there. The first failure cancels the others.
@@ -63,13 +62,11 @@ impl Target {
             let graph = graph.clone();
             let size = size_of(&known);
             let finish = move || {
-                let output = graph
-                    .output
-                    .fill(&known)
-                    .map_err(|error| error.at(Place::Named("output".into())))?;
+                let output = graph.output.fill(&known);
+                let output = output.map_err(|error| error.at(Place::Named("output".into())))?;
                 if graph.takes_mean { workflow::mean(&output) } else { Ok(output) }
             };
-            self.context.app.pool.run(size, finish).await
+            self.pool().run(size, finish).await
         })
     }
 
@@ -81,20 +78,16 @@ impl Target {
         let field = self.graph()?.sole_field().unwrap_or("inputs");
         let count = inputs.len();
         if !(1..=MAX_INSTANCES).contains(&count) {
-            return Err(Error::bad_input(format!(
-                "the request has {count} inputs, and needs 1 to {MAX_INSTANCES}"
-            )));
+            let message = format!("the request has {count} inputs, and needs 1 to {MAX_INSTANCES}");
+            return Err(Error::bad_input(message));
         }
         let run = |(index, input): (usize, Datum)| async move {
             let answer =
                 self.run_workflow(input.with_parameters(parameters, field)?, Form::Arrays).await;
             answer.map_err(|error| error.at(Place::Item("input", index)))
         };
-        stream::iter(inputs.into_iter().enumerate())
-            .map(run)
-            .buffered(self.at_once())
-            .try_collect()
-            .await
+        let runs = stream::iter(inputs.into_iter().enumerate()).map(run);
+        runs.buffered(self.at_once()).try_collect().await
     }
 
     /// Returns the step's name, and its answer.
@@ -110,7 +103,7 @@ impl Target {
         let shared = graph.clone();
         let prepare = move || shared.steps[index].prepare(&known);
         let answer = async {
-            let Some((datum, adapter)) = self.context.app.pool.run(size, prepare).await? else {
+            let Some((datum, adapter)) = self.pool().run(size, prepare).await? else {
                 return Ok(Datum::Skipped);
             };
             let mut member = Self { adapter, ..self.member(step)? };
@@ -137,11 +130,8 @@ impl Target {
         let model = app.registry.get(&step.model, step.version.as_deref());
         let model = model.map_err(|error| error.with_kind(Kind::Unavailable))?;
         let context = RequestContext::new(app, "workflow", self.context.id.clone());
-        Ok(Self {
-            envelope: self.envelope.clone(),
-            depth: self.depth + 1,
-            ..Self::new(context, model)
-        })
+        let envelope = self.envelope.clone();
+        Ok(Self { envelope, depth: self.depth + 1, ..Self::new(context, model) })
     }
 }
 

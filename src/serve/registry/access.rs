@@ -40,11 +40,8 @@ pub fn confine_adapter_source(source: &str, settings: &Settings, model: &Model) 
     if adapters.platform_manages && local_path(source).is_some() {
         return Ok(source.to_owned());
     }
-    confine(
-        source,
-        settings,
-        adapters.source.iter().chain(adapters.named.iter().map(|(_, source)| source)),
-    )
+    let named = adapters.named.iter().map(|(_, source)| source);
+    confine(source, settings, adapters.source.iter().chain(named))
 }
 
 /// Returns the source with its links resolved, so that they cannot be turned elsewhere later.
@@ -57,34 +54,25 @@ fn confine<'a>(
         .map(|folder| folder.display().to_string());
     let given: Vec<_> = more.chain(&settings.model_dir).chain(&settings.allowed_sources).collect();
     let mut roots = given.into_iter().chain(&platform_folders);
-    let allowed = match local_path(source) {
-        Some(path) => resolved(path)
-            .filter(|path| {
-                roots
-                    .filter_map(|root| resolved(local_path(root)?))
-                    .any(|root| path.starts_with(root))
-            })
-            .map(|path| path.display().to_string()),
-        None => {
-            let is_under = |root: &String| {
-                let rest = source.strip_prefix(root.strip_suffix('/').unwrap_or(root));
-                rest.is_some_and(|rest| {
-                    rest.is_empty()
-                        || rest.starts_with('/')
-                        || (rest.starts_with('@') && root.starts_with("hf://"))
-                })
-            };
-            (roots.any(is_under) && !source.split('/').any(|step| step == ".."))
-                .then(|| source.to_owned())
+    if let Some(path) = local_path(source) {
+        let mut roots = roots.filter_map(|root| resolved(local_path(root)?));
+        if let Some(path) = resolved(path).filter(|path| roots.any(|root| path.starts_with(root))) {
+            return Ok(path.display().to_string());
         }
-    };
-    allowed.ok_or_else(|| {
-        let message = format!(
-            "{} is outside the sources that may be loaded; --allow-source adds one",
-            quoted(source)
-        );
-        Error::new(Kind::Forbidden, message)
-    })
+    } else if roots.any(|root| is_under(source, root)) {
+        return Ok(source.to_owned());
+    }
+    let source = quoted(source);
+    let message =
+        format!("{source} is outside the sources that may be loaded; --allow-source adds one");
+    Err(Error::new(Kind::Forbidden, message))
+}
+
+fn is_under(url: &str, root: &str) -> bool {
+    let Some(rest) = url.strip_prefix(root.strip_suffix('/').unwrap_or(root)) else { return false };
+    let is_revision = rest.starts_with('@') && root.starts_with("hf://");
+    (rest.is_empty() || rest.starts_with('/') || is_revision)
+        && !url.split('/').any(|step| step == "..")
 }
 
 /// A missing path resolves as far as it exists, so that a refusal never tells whether it does.
@@ -96,4 +84,32 @@ fn resolved(path: &Path) -> Option<PathBuf> {
     rest.components().try_fold(existing, |path, step| {
         matches!(step, Component::Normal(_)).then(|| path.join(step))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_source_must_be_under_an_allowed_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path().display();
+        std::fs::create_dir(format!("{root}/models")).unwrap();
+        std::os::unix::fs::symlink(&folder, format!("{root}/models/link")).unwrap();
+        let allowed = "--allow-source=s3://bucket/models --allow-source=hf://org/name";
+        let line = format!("berth {root}/models {allowed} --threads=1 --shutdown-delay=1s");
+        let (_, layers) = berth_config::parse_arguments(line.split(' ').map(String::from));
+        let settings = Settings::read(layers, Default::default()).unwrap();
+        for (start, inside, outside) in [
+            (&*format!("{root}/models"), "/not/yet", &["2", "/../a", "/a/../../b", "/link/a"][..]),
+            ("s3://bucket/models", "/a", &["2", "/../a", "@v2"][..]),
+            ("hf://org/name", "@v2", &["2"][..]),
+        ] {
+            let confine = |end: &str| confine_model_source(&format!("{start}{end}"), &settings);
+            confine(inside).unwrap();
+            for &end in outside {
+                assert_eq!(confine(end).unwrap_err().kind, Kind::Forbidden, "{start}{end}");
+            }
+        }
+    }
 }

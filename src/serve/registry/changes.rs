@@ -1,12 +1,10 @@
 //! Loading, reloading and unloading while the server runs.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use berth_core::error::{Error, Kind, Result, listed, quoted};
 use berth_store::{MAX_NAME_LENGTH, is_entry_name};
 use futures_util::future::join_all;
-use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore};
 
 use super::{
     Model, Registry, access,
@@ -14,70 +12,9 @@ use super::{
     load::Wanted,
     locate::{self, Origin},
     memory::Share,
+    turns::{Change, MAX_PENDING},
     waiting::{blocking, within},
 };
-
-const LOADS_AT_ONCE: usize = 4;
-/// Callers choose the names, so the changes that wait need a bound.
-const MAX_PENDING: usize = 1024;
-
-#[derive(Clone, Copy)]
-pub enum Change {
-    Loading,
-    Unloading,
-}
-
-pub struct Changes {
-    /// A name has one change at a time.
-    pub under_way: Mutex<BTreeMap<String, Change>>,
-    /// Models of the server's source that are not loaded, with the reason.
-    pub absent: Mutex<BTreeMap<String, (Origin, String)>>,
-    finished: Notify,
-    pending: Arc<Semaphore>,
-    loads: Semaphore,
-    /// Changes run here, and so outlive the request that began them.
-    runtime: tokio::runtime::Handle,
-}
-
-impl Changes {
-    pub fn new() -> Self {
-        let (under_way, absent, finished) = Default::default();
-        let (pending, loads) =
-            (Arc::new(Semaphore::new(MAX_PENDING)), Semaphore::new(LOADS_AT_ONCE));
-        Self {
-            under_way,
-            absent,
-            finished,
-            pending,
-            loads,
-            runtime: tokio::runtime::Handle::current(),
-        }
-    }
-
-    async fn take_turn<'a>(&'a self, name: &'a str, change: Change) -> Turn<'a> {
-        loop {
-            let finished = self.finished.notified();
-            let mut is_mine = false;
-            self.under_way.lock().entry(name.to_owned()).or_insert_with(|| {
-                is_mine = true;
-                change
-            });
-            if is_mine {
-                return Turn(self, name);
-            }
-            finished.await;
-        }
-    }
-}
-
-struct Turn<'a>(&'a Changes, &'a str);
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        self.0.under_way.lock().remove(self.1);
-        self.0.finished.notify_waiters();
-    }
-}
 
 impl Registry {
     /// Loads a model under a name that is free.
@@ -90,10 +27,8 @@ impl Registry {
         }
         self.change(name, Change::Loading, async |registry, name| {
             if registry.has(&name) {
-                return Err(Error::new(
-                    Kind::Conflict,
-                    format!("model {} is already loaded", quoted(&name)),
-                ));
+                let message = format!("model {} is already loaded", quoted(&name));
+                return Err(Error::new(Kind::Conflict, message));
             }
             registry.replace(&name, Origin { url: Some(url), ..Origin::default() }).await
         })
@@ -137,10 +72,12 @@ impl Registry {
     ) -> Result<()> {
         let full =
             |_| Error::new(Kind::Full, format!("{MAX_PENDING} loads and unloads wait already"));
-        let place = self.changes.pending.clone().try_acquire_owned().map_err(full)?;
-        let (registry, name) = (self.clone(), name.to_owned());
+        let permit = self.changes.pending.clone().try_acquire_owned().map_err(full)?;
+        let registry = self.clone();
+        let name = name.to_owned();
         let task = self.changes.runtime.spawn(async move {
-            let _held = (place, registry.changes.take_turn(&name, change).await);
+            let _permit = permit;
+            let _turn = registry.changes.take_turn(&name, change).await;
             work(registry.clone(), name.clone()).await
         });
         task.await.map_err(|_| Error::internal("the change ended in a panic"))?
@@ -175,9 +112,8 @@ impl Registry {
         for model in &new {
             // A version that is new takes the place of the highest, for callers who name none.
             let before = old.iter().find(|old| old.version == model.version).or(old.last());
-            if let Some((new, old)) =
-                model.adapters.as_ref().zip(before.and_then(|old| old.adapters.as_ref()))
-            {
+            let old_adapters = before.and_then(|old| old.adapters.as_ref());
+            if let Some((new, old)) = model.adapters.as_ref().zip(old_adapters) {
                 new.inherit(old).await?;
             }
         }
@@ -194,7 +130,8 @@ impl Registry {
         old: &[Arc<Model>],
     ) -> Result<Vec<Arc<Model>>> {
         let _turn = self.changes.loads.acquire().await;
-        let (settings, mut store) = (self.loader.settings.clone(), self.loader.store.fork());
+        let settings = self.loader.settings.clone();
+        let mut store = self.loader.store.fork();
         let Origin { url, entry, .. } = origin.clone();
         let fetching = blocking(move || {
             let found = match url {
@@ -203,27 +140,22 @@ impl Registry {
             };
             Ok((found?, store))
         });
-        let (mut found, store) =
-            within(&self.loader.settings.usual.load_timeout, "fetching the model", fetching)
-                .await?;
+        let timeout = &self.loader.settings.usual.load_timeout;
+        let (mut found, store) = within(timeout, "fetching the model", fetching).await?;
         found.retain(|model| !origin.has_siblings || model.steps.iter().any(|step| step == name));
         check_is_one_model(&found, name)?;
-        let wanted = found.into_iter().map(|found| Wanted {
-            found,
-            name: name.to_owned(),
-            origin: origin.clone(),
-        });
+        let want = |found| Wanted { found, name: name.to_owned(), origin: origin.clone() };
+        let wanted = found.into_iter().map(want).collect();
         let shares: Vec<_> = old.iter().flat_map(|model| model.shares.clone()).collect();
         let others = self.all().into_iter().filter(|model| model.name != name).collect();
-        self.loader.load(wanted.collect(), store, others, Some(&shares)).await
+        self.loader.load(wanted, store, others, Some(&shares)).await
     }
 }
 
 fn check_is_one_model(found: &[Found], name: &str) -> Result<()> {
     let is_repeated = |(index, model): (usize, &Found)| {
-        found[..index]
-            .iter()
-            .any(|other| other.name != model.name || other.version == model.version)
+        let mut earlier = found[..index].iter();
+        earlier.any(|other| other.name != model.name || other.version == model.version)
     };
     if found.is_empty() {
         return Err(Error::bad_input(format!("model {name:?} is no longer in its source")));
@@ -238,7 +170,8 @@ fn check_is_one_model(found: &[Found], name: &str) -> Result<()> {
 /// Waits for the memory of models that no new request can reach.
 async fn drain(models: Vec<Arc<Model>>) {
     let Some(last) = models.last() else { return };
-    let (name, longest) = (last.name.clone(), last.settings.request_timeout.value * 2);
+    let name = last.name.clone();
+    let longest = last.settings.request_timeout.value * 2;
     let returns: Vec<_> =
         models.into_iter().flat_map(|model| model.shares.clone()).map(Share::returned).collect();
     if tokio::time::timeout(longest, join_all(returns)).await.is_err() {

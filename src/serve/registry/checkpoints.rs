@@ -1,6 +1,10 @@
 //! Loads and probes a Hugging Face checkpoint, and the adapters that are checked at start.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use berth_checkpoint::{Shard, Stored, decoder, encoder};
 use berth_codec::tasks::options;
@@ -22,7 +26,7 @@ use berth_store::{Store, archive_stem};
 
 use super::{
     Adapters, Registration,
-    discover::{entries, is_archive},
+    folder::{entries, is_archive},
     found::Found,
     memory::{Demand, Share, Want},
     placement::Placement,
@@ -100,28 +104,25 @@ impl Checkpoint {
 
     /// `has_adapters` says whether any could bring a head that the checkpoint lacks.
     async fn load(self, shares: &[Share], context: Context, has_adapters: bool) -> Result<Loaded> {
-        let (settings, precision) =
-            (&context.settings.text, self.precision(&context.settings, context.is_on_cpu())?);
+        let settings = &context.settings.text;
+        let precision = self.precision(&context.settings, context.is_on_cpu())?;
         let task = match &self {
             Self::Decoder(_) => Task::TextGeneration,
             Self::Encoder(checkpoint) => checkpoint.kit.task,
         };
         let format = settings.format_for(task);
         if format == InvocationsFormat::Pytorch {
-            return Err(Error::bad_input(format!(
-                "the pytorch format is for tensors, and this model does {task}"
-            ))
-            .advise("set --invocations-format to lmi, huggingface or tgi"));
+            let message = format!("the pytorch format is for tensors, and this model does {task}");
+            let advice = "set --invocations-format to lmi, huggingface or tgi";
+            return Err(Error::bad_input(message).advise(advice));
         }
         tracing::info!(model = context.name, %task, "/invocations answers in the {} format", format.name());
         Ok(match self {
             Self::Decoder(checkpoint) => {
                 // Each shard caches its own heads of every token.
                 let shards = context.replicas[0].slots.len() as u64;
-                let allowance = Allowance {
-                    precision,
-                    kv_cache: Size(least(shares, |share| share.kv_cache).0 * shards),
-                };
+                let kv_cache = Size(least(shares, |share| share.kv_cache).0 * shards);
+                let allowance = Allowance { precision, kv_cache };
                 Loaded::Decoder(Generator::load(*checkpoint, allowance, context).await?.into())
             }
             Self::Encoder(checkpoint) => {
@@ -166,18 +167,19 @@ pub async fn load(
     store: &Store,
     model_names: &[String],
 ) -> Result<(Services, Option<Arc<Adapters>>)> {
-    let (name, settings) = (context.name.clone(), context.settings.clone());
-    let mut start_up = start_up_adapters(found, &settings.adapters)?;
+    let settings = context.settings.adapters.clone();
+    let mut start_up = start_up_adapters(found, &settings)?;
     if let Some(taken) = model_names.iter().find(|name| start_up.contains_key(*name)) {
         return Err(Error::bad_input(format!("an adapter and a model are both named {taken:?}")));
     }
-    let own = found.own_adapter.as_ref().map(|folder| (name.clone(), folder.display().to_string()));
-    start_up.extend(own.clone());
+    let mut default = None;
+    if let Some(folder) = &found.default_adapter {
+        start_up.insert(context.name.clone(), folder.display().to_string());
+        default = Some(context.name.clone());
+    }
 
     let metrics = context.metrics.with_adapters();
-    let has_adapters = !start_up.is_empty()
-        || settings.adapters.source.is_some()
-        || settings.adapters.may_be_added;
+    let has_adapters = !start_up.is_empty() || settings.source.is_some() || settings.may_be_added;
     let model = checkpoint.load(shares, context, has_adapters).await?;
     model.probe(None).await?;
 
@@ -185,17 +187,9 @@ pub async fn load(
         Loaded::Decoder(model) => model.adapter_loader.clone(),
         Loaded::Encoder(model) => model.adapter_loader.clone(),
     };
-    let own_name = own.map(|(name, _)| name);
-    let pinned: Vec<_> = settings.adapters.pinned.iter().chain(&own_name).cloned().collect();
-    let adapters = Adapters::open(
-        loader,
-        store.fork(),
-        settings.adapters,
-        least(shares, |share| share.adapters),
-        own_name,
-        metrics,
-    )
-    .await?;
+    let pinned: Vec<_> = settings.pinned.iter().chain(&default).cloned().collect();
+    let memory = least(shares, |share| share.adapters);
+    let adapters = Adapters::open(loader, store.fork(), settings, memory, default, metrics).await?;
     for name in &pinned {
         let unknown = || {
             Error::bad_input(format!("--pin-adapters names {name:?}, and there is no such adapter"))
@@ -212,8 +206,7 @@ pub async fn load(
             Registration { source, preload: true, pin: pinned.contains(&name), is_late: false };
         adapters.register(&name, registration, true).await?;
         let probe = model.probe(Some(adapters.get(&name).await?)).await;
-        probe
-            .map_err(|error| Error::from(error).under(format!("adapter {name:?} cannot answer")))?;
+        probe.map_err(|error| error.under(format!("adapter {name:?} cannot answer")))?;
     }
     let services = match model {
         Loaded::Decoder(model) => model.into_services(),
@@ -235,25 +228,20 @@ fn start_up_adapters(
     }
     let on_demand = settings.source.as_ref().and_then(|source| std::fs::canonicalize(source).ok());
     let folders = found.folders.iter().map(|folder| folder.join("adapters"));
-    for folder in
-        folders.filter(|folder| folder.is_dir() && folder.canonicalize().ok() != on_demand)
-    {
+    let is_eager = |folder: &PathBuf| folder.is_dir() && folder.canonicalize().ok() != on_demand;
+    for folder in folders.filter(is_eager) {
         for entry in entries(&folder)? {
             let path = folder.join(&entry);
             if entry.starts_with("adapter_") && path.is_file() {
-                return Err(Error::bad_file(
-                    &path,
-                    "each adapter needs its own folder: adapters/NAME/",
-                ));
+                let problem = "each adapter needs its own folder: adapters/NAME/";
+                return Err(Error::bad_file(&path, problem));
             }
             if path.is_dir() || is_archive(&path) {
                 let name = archive_stem(&entry).filter(|_| !path.is_dir()).unwrap_or(&entry);
                 let source = sources.entry(name.to_owned()).or_insert(path.display().to_string());
                 if Path::new(source) != path {
-                    tracing::warn!(
-                        "adapter {name:?} comes from {source}, and not from {}",
-                        path.display()
-                    );
+                    let path = path.display();
+                    tracing::warn!("adapter {name:?} comes from {source}, and not from {path}");
                 }
             }
         }

@@ -8,17 +8,18 @@ use std::{
 
 use berth_config::{Platform, Properties};
 use berth_core::error::{Error, Result};
+use berth_runtime::python::absolute;
 
-use super::discover::entries;
+use super::folder::entries;
 
-const OWN_HANDLER: &str = "berth_handler.py";
+const BERTH_HANDLER: &str = "berth_handler.py";
 const USUAL_PROGRAM: &str = "inference.py";
 const HOOKS: [&str; 5] = ["model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn"];
 
 /// Each has a module in `handlers/berth/_dialects`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
-    Own,
+    Berth,
     SageMaker,
     TorchServe,
     Djl,
@@ -40,7 +41,7 @@ impl Dialect {
     /// Its module, and the platform that model metadata names.
     pub fn names(self) -> (&'static str, &'static str) {
         match self {
-            Self::Own => ("own", "python_berth"),
+            Self::Berth => ("own", "python_berth"),
             Self::SageMaker => ("sagemaker", "python_sagemaker"),
             Self::TorchServe => ("torchserve", "python_torchserve"),
             Self::Djl => ("djl", "python_djl"),
@@ -52,24 +53,15 @@ impl Dialect {
 
 impl Code {
     pub fn built_in(dialect: Dialect, entry: &Path, folder: &Path) -> Self {
-        let entry = std::path::absolute(entry).unwrap_or(entry.to_owned()).display().to_string();
-        Self {
-            dialect,
-            entry,
-            folder: folder.to_owned(),
-            requirements: None,
-            options: BTreeMap::new(),
-        }
+        let entry = absolute(entry).display().to_string();
+        Self { dialect, entry, folder: folder.into(), requirements: None, options: BTreeMap::new() }
     }
 
     fn of_script(dialect: Dialect, script: &Path, folder: &Path) -> Self {
-        let mut files =
-            [script.with_file_name("requirements.txt"), folder.join("code/requirements.txt")]
-                .into_iter();
-        Self {
-            requirements: files.find(|file| file.is_file()),
-            ..Self::built_in(dialect, script, folder)
-        }
+        let files =
+            [script.with_file_name("requirements.txt"), folder.join("code/requirements.txt")];
+        let requirements = files.into_iter().find(|file| file.is_file());
+        Self { requirements, ..Self::built_in(dialect, script, folder) }
     }
 }
 
@@ -84,8 +76,8 @@ pub fn find(folder: &Path, platform: &Platform, properties: &Properties) -> Resu
     let in_folder = |name: &str| {
         [folder.join("code").join(name), folder.join(name)].into_iter().find(|path| path.is_file())
     };
-    if let Some(script) = in_folder(OWN_HANDLER) {
-        return Ok(Some(Code::of_script(Dialect::Own, &script, folder)));
+    if let Some(script) = in_folder(BERTH_HANDLER) {
+        return Ok(Some(Code::of_script(Dialect::Berth, &script, folder)));
     }
     let program = platform.program.as_deref().unwrap_or(USUAL_PROGRAM);
     if let Some(script) = in_folder(program).or_else(|| in_folder(&format!("{program}.py"))) {
@@ -95,57 +87,49 @@ pub fn find(folder: &Path, platform: &Platform, properties: &Properties) -> Resu
         }
         tracing::warn!("{} has none of SageMaker's hooks, so it is not run", script.display());
     }
-    let named = properties.get("option.entrypoint").or(platform.option_entrypoint.as_deref());
-    let script = match named {
+    let entry_point = properties.get("option.entrypoint");
+    let script = match entry_point.or(platform.option_entrypoint.as_deref()) {
         // DJL's own handlers do what berth does natively.
         Some(name) if name.starts_with("djl_python.") => None,
-        Some(name)
-            if properties.get("option.entrypoint").is_some() && !folder.join(name).is_file() =>
-        {
-            return Err(Error::bad_input(format!(
-                "option.entryPoint names {name}, which {} lacks",
-                folder.display()
-            )));
+        Some(name) if entry_point.is_some() && !folder.join(name).is_file() => {
+            let message =
+                format!("option.entryPoint names {name}, which {} lacks", folder.display());
+            return Err(Error::bad_input(message));
         }
         Some(name) => Some(folder.join(name)).filter(|script| script.is_file()),
         None => Some(folder.join("model.py")).filter(|script| mentions(script, &["def handle("])),
     };
     if let Some(script) = script {
-        let own = properties.all().filter_map(|(key, value)| {
+        let from_file = properties.all().filter_map(|(key, value)| {
             Some((key.strip_prefix("option.")?.to_owned(), value.to_owned()))
         });
-        let options = platform.options.iter().cloned().chain(own).collect();
+        let options = platform.options.iter().cloned().chain(from_file).collect();
         return Ok(Some(Code { options, ..Code::of_script(Dialect::Djl, &script, folder) }));
     }
     let code = folder.join("code");
     if entries(&code).is_ok_and(|names| names.iter().any(|name| name.ends_with(".py"))) {
-        tracing::warn!(
-            "the scripts in {} are not run; SAGEMAKER_PROGRAM can name one",
-            code.display()
-        );
+        let code = code.display();
+        tracing::warn!("the scripts in {code} are not run; SAGEMAKER_PROGRAM can name one");
     }
     Ok(None)
 }
 
 /// Call this with the dialects of every model in a source.
 pub fn report_missing(platform: &Platform, found: &[Dialect]) -> Result<()> {
+    let lacks = |variable: &str, name: &str| {
+        Error::bad_input(format!("{variable} names {name}, which the model lacks"))
+    };
     let entry_point =
         platform.option_entrypoint.as_deref().filter(|name| !name.starts_with("djl_python."));
     if let Some(name) = entry_point.filter(|_| !found.contains(&Dialect::Djl)) {
-        return Err(Error::bad_input(format!(
-            "OPTION_ENTRYPOINT names {name}, which the model lacks"
-        )));
+        return Err(lacks("OPTION_ENTRYPOINT", name));
     }
     match platform.program.as_deref().filter(|_| !found.contains(&Dialect::SageMaker)) {
         // The platform sets this name whether or not there is a script.
         Some(USUAL_PROGRAM) => tracing::warn!(
             "SAGEMAKER_PROGRAM names {USUAL_PROGRAM}, which the model lacks, so the default handler is used"
         ),
-        Some(other) => {
-            return Err(Error::bad_input(format!(
-                "SAGEMAKER_PROGRAM names {other}, which the model lacks"
-            )));
-        }
+        Some(other) => return Err(lacks("SAGEMAKER_PROGRAM", other)),
         None => {}
     }
     Ok(())

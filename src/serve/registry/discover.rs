@@ -15,18 +15,17 @@ use berth_core::{
     error::{Error, Result, listed},
     kind::ModelKind,
 };
-use berth_store::{Store, archive_names, archive_stem, is_entry_name, is_repository_name};
+use berth_runtime::python::absolute;
+use berth_store::{Store, archive_names, archive_stem, is_repository_name};
 
 use super::{
     code::{self, Code, Dialect},
+    folder::{NOT_MODELS, entries, is_archive},
     found::{Found, Version},
     torchserve,
 };
 
 const WEIGHTS_EXTENSIONS: [&str; 5] = [".pt", ".pth", ".pt2", ".ts", ".torchscript"];
-const LITTER: [&str; 6] =
-    ["__MACOSX", "__pycache__", "lost+found", "pax_global_header", "Thumbs.db", "desktop.ini"];
-const NOT_MODELS: [&str; 2] = ["code", "adapters"];
 
 /// Enough for an archive of a whole path. It also ends loops of links and of archives.
 const MAX_DEPTH: usize = 8;
@@ -40,17 +39,6 @@ pub struct Search<'a> {
     pub only: Option<&'a str>,
 }
 
-/// The names in a folder, sorted, without hidden entries and litter.
-pub fn entries(folder: &Path) -> Result<Vec<String>> {
-    let names = std::fs::read_dir(folder).and_then(|entries| {
-        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
-    });
-    let mut names: Vec<String> = names.map_err(|error| Error::io(folder, error))?;
-    names.retain(|name| !name.starts_with('.') && !LITTER.contains(&name.as_str()));
-    names.sort();
-    Ok(names)
-}
-
 impl Search<'_> {
     /// With no `source`, there must be `weights`.
     pub fn run(&mut self, source: Option<&str>) -> Result<Vec<Found>> {
@@ -58,9 +46,8 @@ impl Search<'_> {
         let needed = archives.iter().map(String::as_str).chain(self.only);
         let needed: Vec<_> =
             needed.chain([MODEL_FILE, PROPERTIES_FILE, "code", "adapters"]).collect();
-        let path = source
-            .map(|source| self.store.fetch(source, self.only.map(|_| &needed[..])))
-            .transpose()?;
+        let needed = self.only.map(|_| &needed[..]);
+        let path = source.map(|source| self.store.fetch(source, needed)).transpose()?;
         let mut found = match (path, self.weights) {
             (Some(path), weights) if path.is_dir() || is_archive(&path) => {
                 self.search(&path, weights, 0)?
@@ -80,26 +67,20 @@ impl Search<'_> {
         };
         for model in &mut found {
             model.is_from_hub |= source.is_some_and(|source| source.starts_with("hf://"));
-            model.version = model
-                .version
-                .take()
-                .or(model.label.as_ref().and_then(|label| label.version.clone()));
+            let labelled = model.label.as_ref().and_then(|label| label.version.clone());
+            model.version = model.version.take().or(labelled);
         }
-        code::report_missing(
-            self.platform,
-            &Vec::from_iter(found.iter().filter_map(|model| Some(model.code.as_ref()?.dialect))),
-        )?;
+        let dialects = found.iter().filter_map(|model| Some(model.code.as_ref()?.dialect));
+        code::report_missing(self.platform, &Vec::from_iter(dialects))?;
         Ok(found)
     }
 
     /// `weights` is a URL, a Hub id, or a path from `folder` or from here.
     fn source_of(&self, weights: &str, revision: Option<&str>, folder: &Path) -> String {
+        let revision = revision.or(self.platform.revision()).unwrap_or("main");
         let source = match local_weights(weights, folder) {
             Some(path) => path.display().to_string(),
-            None if is_repository_name(weights) => format!(
-                "hf://{weights}@{}",
-                revision.or(self.platform.revision()).unwrap_or("main")
-            ),
+            None if is_repository_name(weights) => format!("hf://{weights}@{revision}"),
             None => weights.to_owned(),
         };
         tracing::info!("the weights come from {source}");
@@ -132,14 +113,11 @@ impl Search<'_> {
                     error.under(format!("cannot load the weights from {weights}"))
                 })?;
                 file = if path.is_dir() { path } else { path.with_file_name("") };
-                code.options.insert(
-                    "model_id".into(),
-                    std::path::absolute(&file).unwrap_or(file.clone()).display().to_string(),
-                );
+                code.options.insert("model_id".into(), absolute(&file).display().to_string());
             }
             None => {}
         }
-        Ok(Found { kind: ModelKind::Python, code: Some(code), ..Found::script(file) })
+        Ok(Found { code: Some(code), ..Found::new(ModelKind::Python, file) })
     }
 
     /// The models in `weights`.
@@ -180,30 +158,25 @@ impl Search<'_> {
             local_weights(weights, &folder)
                 .is_some_and(|path| path.canonicalize().ok() == folder.canonicalize().ok())
         };
-        let own = read_weights(&folder)?;
-        let weights = properties
-            .get("option.model_id")
-            .or(weights)
-            .or(own.as_deref())
-            .filter(|weights| !is_here(weights));
+        let in_model_file = read_weights(&folder)?;
+        let weights = properties.get("option.model_id").or(weights).or(in_model_file.as_deref());
+        let weights = weights.filter(|weights| !is_here(weights));
+        let revision = properties.get("option.revision");
         let is_adapter = folder.join(adapter::CONFIG_FILE).exists();
         let kind = berth_checkpoint::kind_in(&folder).filter(|_| !folder.join("model.pt").exists());
 
         let is_elsewhere = weights.is_some() || (is_adapter && kind.is_none());
-        let (archive, config) = (torchserve::find(&folder)?, ServerConfig::read(&folder)?);
+        let archive = torchserve::find(&folder)?;
+        let config = ServerConfig::read(&folder)?;
         let code =
             if archive.is_none() { code::find(&folder, self.platform, &properties)? } else { None };
         // Its code loads the adapter, if that is what the folder holds.
         let is_adapter = is_adapter && archive.is_none() && code.is_none();
         let mut found = match weights {
             _ if let Some(archive) = archive => vec![archive],
-            _ if let Some(code) = code => {
-                vec![self.with_weights(code, weights, properties.get("option.revision"))?]
-            }
-            Some(weights) => {
-                self.follow(weights, properties.get("option.revision"), &folder, depth)?
-            }
-            None if let Some(kind) = kind => vec![Found { kind, ..Found::script(folder.clone()) }],
+            _ if let Some(code) = code => vec![self.with_weights(code, weights, revision)?],
+            Some(weights) => self.follow(weights, revision, &folder, depth)?,
+            None if let Some(kind) = kind => vec![Found::new(kind, folder.clone())],
             None if is_adapter => self.find_base(&folder, depth)?,
             None if let Some(config) = &config
                 && let Some(found) = self.search_store(&folder, config, depth)? =>
@@ -215,17 +188,14 @@ impl Search<'_> {
         config.iter().for_each(|config| torchserve::configure(&mut found, config));
         for model in &mut found {
             // A folder that points to weights is stronger than theirs; one that holds them is weaker.
-            model
-                .folders
-                .insert(if is_elsewhere { 0 } else { model.folders.len() }, folder.clone());
+            let position = if is_elsewhere { 0 } else { model.folders.len() };
+            model.folders.insert(position, folder.clone());
             // The base's name must not get the adapter's answers.
             model.alias.take_if(|_| is_adapter);
-            if is_adapter && model.own_adapter.replace(folder.clone()).is_some() {
-                return Err(Error::bad_file(
-                    &folder,
-                    "the base of this adapter is itself an adapter",
-                )
-                .advise("merge that one into its own base with PEFT"));
+            if is_adapter && model.default_adapter.replace(folder.clone()).is_some() {
+                let error =
+                    Error::bad_file(&folder, "the base of this adapter is itself an adapter");
+                return Err(error.advise("merge that one into its own base with PEFT"));
             }
         }
         Ok(found)
@@ -252,22 +222,19 @@ impl Search<'_> {
         depth: usize,
     ) -> Result<Option<Vec<Found>>> {
         let store = config.store(folder);
-        let all = entries(&store)?
-            .into_iter()
-            .filter(|name| name.ends_with(".mar"))
-            .map(|file| Listed { file, name: None });
-        let (listed, mut found) = (config.listed().unwrap_or(all.collect()), Vec::new());
-        for Listed { file, name } in listed {
+        let archives = entries(&store)?.into_iter().filter(|name| name.ends_with(".mar"));
+        let all = archives.map(|file| Listed { file, name: None }).collect();
+        let mut found = Vec::new();
+        for Listed { file, name } in config.listed().unwrap_or(all) {
             let path = store.join(Path::new(&file).file_name().unwrap_or_default());
             if !path.exists() {
-                return Err(Error::bad_file(
-                    &config.path,
-                    format_args!("it lists {file}, which is not in {}", store.display()),
-                ));
+                let problem = format!("it lists {file}, which is not in {}", store.display());
+                return Err(Error::bad_file(&config.path, problem));
             }
             for mut model in self.search(&path, None, depth + 1)? {
                 if let (Some(label), Some(name)) = (&mut model.label, &name) {
-                    (label.name, label.is_fixed) = (name.clone(), true);
+                    label.name = name.clone();
+                    label.is_fixed = true;
                 }
                 found.push(model);
             }
@@ -282,22 +249,16 @@ impl Search<'_> {
         if let Some(only) = self.only.filter(|_| depth == 0) {
             names.retain(|name| name == only || archive_stem(name) == Some(only));
         }
-        let (subfolders, files): (Vec<&str>, Vec<&str>) = names
-            .iter()
-            .map(String::as_str)
-            .filter(|name| !NOT_MODELS.contains(name))
-            .partition(|name| folder.join(name).is_dir());
+        let names = names.iter().map(String::as_str).filter(|name| !NOT_MODELS.contains(name));
+        let (subfolders, files): (Vec<&str>, Vec<&str>) =
+            names.partition(|name| folder.join(name).is_dir());
         if let Some(file) = choose_weights(folder, &files)? {
             return Ok(vec![Found::script(file)]);
         }
         let graph = Graph::read(read_graph(folder)?);
         if let Some(graph) = graph.map_err(|why| Error::bad_file(&folder.join(MODEL_FILE), why))? {
             let graph = Some(Arc::new(graph));
-            return Ok(vec![Found {
-                kind: ModelKind::Workflow,
-                graph,
-                ..Found::script(folder.to_owned())
-            }]);
+            return Ok(vec![Found { graph, ..Found::new(ModelKind::Workflow, folder.to_owned()) }]);
         }
         refuse_other_weights(folder, &files)?;
         let found =
@@ -316,7 +277,8 @@ impl Search<'_> {
         children: impl Iterator<Item = (&'n str, &'n str)>,
         depth: usize,
     ) -> Result<Vec<Found>> {
-        let (mut groups, mut without_model) = (Vec::new(), Vec::new());
+        let mut groups = Vec::new();
+        let mut without_model = Vec::new();
         for (entry, name) in children {
             match self.search(&folder.join(entry), None, depth + 1)? {
                 found if found.is_empty() => without_model.push(entry),
@@ -324,10 +286,10 @@ impl Search<'_> {
             }
         }
         if !groups.is_empty() && !without_model.is_empty() {
+            let names = listed(without_model);
             tracing::warn!(
-                "these hold no model, and are left out of {}: {}",
-                folder.display(),
-                listed(without_model)
+                "these hold no model, and are left out of {}: {names}",
+                folder.display()
             );
         }
         let are_several = groups.len() > 1;
@@ -352,22 +314,8 @@ impl Search<'_> {
 }
 
 fn local_weights(weights: &str, folder: &Path) -> Option<PathBuf> {
-    [folder, Path::new(""), &folder.join("..")]
-        .into_iter()
-        .map(|start| start.join(weights))
-        .find(|path| path.exists())
-}
-
-/// Whether a subfolder of this name is searched as a model of its own.
-pub fn may_name_a_model(name: &str) -> bool {
-    is_entry_name(name)
-        && !LITTER.contains(&name)
-        && !NOT_MODELS.contains(&name)
-        && name.parse::<u64>().is_err()
-}
-
-pub fn is_archive(path: &Path) -> bool {
-    !path.is_dir() && archive_stem(&path.to_string_lossy()).is_some()
+    let paths = [folder.join(weights), weights.into(), folder.join("..").join(weights)];
+    paths.into_iter().find(|path| path.exists())
 }
 
 fn choose_weights(folder: &Path, files: &[&str]) -> Result<Option<PathBuf>> {
@@ -378,32 +326,24 @@ fn choose_weights(folder: &Path, files: &[&str]) -> Result<Option<PathBuf>> {
         [] => Ok(None),
         [only] => Ok(Some(folder.join(only))),
         several if several.contains(&"model.pt") => Ok(Some(folder.join("model.pt"))),
-        several => Err(Error::bad_file(
-            folder,
-            format_args!("any of these could be the model: {}", listed(several)),
-        )
-        .advise(
-            "name one model.pt, give each its own subfolder, or add the script that loads them",
-        )),
+        several => {
+            let problem = format!("any of these could be the model: {}", listed(several));
+            Err(Error::bad_file(folder, problem).advise(
+                "name one model.pt, give each its own subfolder, or add the script that loads them",
+            ))
+        }
     }
 }
 
 /// For a folder with no weights that berth reads.
 fn refuse_other_weights(folder: &Path, files: &[&str]) -> Result<()> {
     let save = "serve the folder that transformers' save_pretrained writes, or add a code/inference.py that loads it";
+    let add_script = "add a code/inference.py that loads it";
     let kinds = [
         (".safetensors", "these weights have no model.safetensors.index.json", save),
         (".gguf", "this is a GGUF file, which berth does not read", save),
-        (
-            ".onnx",
-            "this is an ONNX model, which berth does not run",
-            "add a code/inference.py that loads it",
-        ),
-        (
-            ".pkl",
-            "this is a pickle, and no code comes with it",
-            "add a code/inference.py that loads it",
-        ),
+        (".onnx", "this is an ONNX model, which berth does not run", add_script),
+        (".pkl", "this is a pickle, and no code comes with it", add_script),
     ];
     for (ending, problem, fix) in kinds {
         if let Some(file) = files.iter().find(|file| file.ends_with(ending)) {

@@ -6,27 +6,29 @@ use berth_codec::workflow::Graph;
 use berth_config::Given;
 use berth_core::kind::ModelKind;
 
-use super::{code::Code, torchserve::Label};
+use super::code::Code;
 
 /// A folder's number, or what a manifest calls a version, in the order of its numbers.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Version(Vec<u64>, String);
+pub struct Version {
+    numbers: Vec<u64>,
+    pub text: String,
+}
 
 impl Version {
     pub fn new(text: &str) -> Self {
-        Self(
-            text.split(|letter: char| !letter.is_ascii_digit())
-                .filter_map(|part| part.parse().ok())
-                .collect(),
-            text.to_owned(),
-        )
+        let parts = text.split(|letter: char| !letter.is_ascii_digit());
+        Self { numbers: parts.filter_map(|part| part.parse().ok()).collect(), text: text.into() }
     }
 }
 
-impl std::fmt::Display for Version {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(&self.1)
-    }
+/// What a TorchServe archive calls its model.
+#[derive(Clone)]
+pub struct Label {
+    pub name: String,
+    pub version: Option<Version>,
+    /// A `config.properties` chose the name, so clients use it.
+    pub is_fixed: bool,
 }
 
 pub struct Found {
@@ -39,7 +41,7 @@ pub struct Found {
     /// The folders whose settings and adapters apply to it, strongest first.
     pub folders: Vec<PathBuf>,
     /// The adapter that was given as the model, and so answers when no other is named.
-    pub own_adapter: Option<PathBuf>,
+    pub default_adapter: Option<PathBuf>,
     /// What its weights were called where they were asked for.
     pub alias: Option<String>,
     /// The subfolders and archives on the way to it, without its version's.
@@ -64,27 +66,29 @@ impl Found {
 
     /// Where its sample may be: beside its file, or beside its settings.
     pub fn sample_folders(&self) -> Vec<PathBuf> {
-        let own = self.file.is_file().then(|| self.file.with_file_name(""));
-        own.into_iter().chain(self.folders.clone()).collect()
+        let beside_file = self.file.is_file().then(|| self.file.with_file_name(""));
+        beside_file.into_iter().chain(self.folders.clone()).collect()
+    }
+
+    pub fn new(kind: ModelKind, file: PathBuf) -> Self {
+        Self {
+            name: None,
+            version: None,
+            kind,
+            file,
+            folders: Vec::new(),
+            default_adapter: None,
+            alias: None,
+            steps: Vec::new(),
+            code: None,
+            is_from_hub: false,
+            label: None,
+            given: Vec::new(),
+            graph: None,
+        }
     }
 
     pub fn script(file: PathBuf) -> Self {
-        let (name, version, folders, own_adapter, alias, steps, code, is_from_hub, label, given) =
-            Default::default();
-        Self {
-            name,
-            version,
-            kind: ModelKind::Tensors,
-            file,
-            folders,
-            own_adapter,
-            alias,
-            steps,
-            code,
-            is_from_hub,
-            label,
-            given,
-            graph: None,
-        }
+        Self::new(ModelKind::Tensors, file)
     }
 }

@@ -7,9 +7,9 @@ use berth_store::archive_stem;
 
 use super::{
     Registry,
-    changes::Change,
-    discover::may_name_a_model,
+    folder::may_name_a_model,
     locate,
+    turns::Change,
     waiting::{blocking, within},
 };
 
@@ -24,7 +24,8 @@ pub struct Listing {
 impl Registry {
     /// The names of the subfolders and archives that may be models.
     pub(super) async fn repository(&self) -> Result<BTreeSet<String>> {
-        let (settings, store) = (&self.loader.settings, self.loader.store.fork());
+        let settings = &self.loader.settings;
+        let store = self.loader.store.fork();
         let is_folder = |source: &String| {
             self.has_repository && archive_stem(source).is_none() && !source.starts_with("hf://")
         };
@@ -42,44 +43,37 @@ impl Registry {
     /// In order of name and version.
     pub async fn index(&self, only_ready: bool) -> Result<Vec<Listing>> {
         let mut others = if only_ready { BTreeSet::new() } else { self.repository().await? };
-        let (loaded, absent) = (self.all(), self.changes.absent.lock().clone());
-        let origins = loaded
-            .iter()
-            .map(|model| &model.origin)
-            .chain(absent.values().map(|(origin, _)| origin));
+        let loaded = self.all();
+        let absent = self.changes.absent.lock().clone();
+        let origins = absent.values().map(|(origin, _)| origin);
+        let origins = origins.chain(loaded.iter().map(|model| &model.origin));
         for entry in origins.filter_map(|origin| origin.entry.as_ref()) {
             others.remove(entry);
         }
-        let mut states: BTreeMap<_, _> = others
-            .into_iter()
-            .map(|name| (name, ("UNAVAILABLE", "not loaded".to_owned())))
-            .collect();
-        states
-            .extend(absent.into_iter().map(|(name, (_, reason))| (name, ("UNAVAILABLE", reason))));
-        states.extend(self.changes.under_way.lock().iter().map(|(name, change)| {
-            let state = match change {
-                Change::Loading => "LOADING",
-                Change::Unloading => "UNLOADING",
-            };
-            (name.clone(), (state, String::new()))
-        }));
+        let mut unready = BTreeMap::new();
+        let mut note = |name: String, state: &'static str, reason: String| {
+            unready.insert(name.clone(), Listing { name, version: None, state, reason });
+        };
+        for name in others {
+            note(name, "UNAVAILABLE", "not loaded".to_owned());
+        }
+        for (name, (_, reason)) in absent {
+            note(name, "UNAVAILABLE", reason);
+        }
+        for (name, change) in self.changes.under_way.lock().iter() {
+            match change {
+                Change::Loading => note(name.clone(), "LOADING", String::new()),
+                Change::Unloading => note(name.clone(), "UNLOADING", String::new()),
+            }
+        }
         let mut index = Vec::new();
         for model in loaded {
-            states.remove(&model.name);
-            index.push(Listing {
-                name: model.name.clone(),
-                version: model.version.clone(),
-                state: "READY",
-                reason: String::new(),
-            });
+            unready.remove(&model.name);
+            let name = model.name.clone();
+            let version = model.version.clone();
+            index.push(Listing { name, version, state: "READY", reason: String::new() });
         }
-        let rest = states.into_iter().filter(|_| !only_ready);
-        index.extend(rest.map(|(name, (state, reason))| Listing {
-            name,
-            version: None,
-            state,
-            reason,
-        }));
+        index.extend(unready.into_values().filter(|_| !only_ready));
         index.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(index)
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use berth_checkpoint::package::Contents;
-use berth_codec::workflow::Graph;
+use berth_codec::workflow::{Graph, Step};
 use berth_config::{Degree, MODEL_FILE, ModelSettings, Settings};
 use berth_core::{
     device::{Device, DeviceId},
@@ -18,7 +18,7 @@ use berth_runtime::{
     service::{Info, Services},
 };
 use berth_store::Store;
-use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
     Model,
@@ -29,7 +29,8 @@ use super::{
     memory::{Budget, Demand, Lease, Share},
     model::Workflow,
     placement::{Lanes, Placement},
-    python, scripts,
+    python::{self, WorkerPoolSpec},
+    scripts,
     waiting::{blocking, within},
     workflows,
 };
@@ -46,7 +47,7 @@ pub struct Wanted {
 enum Opened {
     Tensors(scripts::Source),
     Checkpoint(Checkpoint),
-    Python(Box<python::Plan>),
+    Python(Box<WorkerPoolSpec>),
     Graph(Arc<Graph>),
 }
 
@@ -55,6 +56,9 @@ struct Planned {
     settings: ModelSettings,
     placement: Placement,
     opened: Opened,
+    demands: Vec<Demand>,
+    /// One for each demand, once all the models have been planned.
+    leases: Vec<Lease>,
 }
 
 pub struct Loader {
@@ -75,15 +79,9 @@ impl Loader {
         health: Arc<Health>,
     ) -> Self {
         let store = Store::new(settings.cache_dir.clone(), settings.cache_size);
-        Self {
-            store,
-            package,
-            metrics,
-            health,
-            budget: Budget::new(settings.memory_limit),
-            lanes: Lanes::new(&settings),
-            settings,
-        }
+        let budget = Budget::new(settings.memory_limit);
+        let lanes = Lanes::new(&settings);
+        Self { settings, store, package, metrics, health, budget, lanes }
     }
 
     /// All of them, or none. `files` holds their sources in the cache, and `others` are the models
@@ -100,69 +98,47 @@ impl Loader {
             others.iter().map(|model| &model.name).chain(wanted.iter().map(|model| &model.name));
         let names = Vec::from_iter(names.cloned());
         self.check_graphs(&wanted, &others, &names)?;
-        let (mut planned, mut demands) = (Vec::new(), Vec::new());
+        let mut planned = Vec::new();
         for model in wanted {
-            let (settings, heading) = (self.settings.clone(), cannot_serve(&model, &self.settings));
+            let what = format!("{}: preparing it", cannot_serve(&model, &self.settings));
+            let settings = self.settings.clone();
             let package = self.package;
-            let planning = blocking(move || {
-                plan(model, &settings, package, &mut files).map(|planned| (planned, files))
-            });
-            let ((model, own), held) = within(
-                &self.settings.usual.load_timeout,
-                &format!("{heading}: preparing it"),
-                planning,
-            )
-            .await?;
-            planned.push((model, own.len()));
-            demands.extend(own);
+            let planning =
+                blocking(move || Ok((plan(model, &settings, package, &mut files)?, files)));
+            let (model, held) = within(&self.settings.usual.load_timeout, &what, planning).await?;
+            planned.push(model);
             files = held;
         }
-        self.lanes.divide_cores(
-            planned.iter().flat_map(|(model, _)| model.placement.device_ids.clone()),
-        )?;
-        let (files, mut leases) =
-            (&Arc::new(files), self.budget.lease(demands, replaced)?.into_iter());
-        let with_leases = |(model, count)| (model, Vec::from_iter(leases.by_ref().take(count)));
-        let (mut left, mut models) = (Vec::from_iter(planned.into_iter().map(with_leases)), others);
+        self.lanes
+            .divide_cores(planned.iter().flat_map(|model| model.placement.device_ids.clone()))?;
+        let files = Arc::new(files);
+        let demands = planned.iter().flat_map(|model| model.demands.clone()).collect();
+        let mut leases = self.budget.lease(demands, replaced)?.into_iter();
+        for model in &mut planned {
+            model.leases = leases.by_ref().take(model.demands.len()).collect();
+        }
+        let mut models = others;
         let first_new = models.len();
-        // A workflow waits for its models.
-        while !left.is_empty() {
-            let pending = Vec::from_iter(left.iter().map(|(model, _)| model.wanted.name.clone()));
-            let waits = |model: &Planned| {
-                model
-                    .wanted
-                    .found
-                    .graph
-                    .iter()
-                    .flat_map(|graph| &graph.steps)
-                    .any(|step| pending.contains(&step.model))
-            };
-            let waiting = Vec::from_iter(
-                left.iter()
-                    .filter(|(model, _)| waits(model))
-                    .map(|(model, _)| model.wanted.name.clone()),
-            );
-            let (names, known) = (&names, &models);
-            let ready = left.extract_if(.., |(model, _)| !waiting.contains(&model.wanted.name));
-            let loading = Vec::from_iter(ready.map(|(model, leases)| async move {
+        while !planned.is_empty() {
+            let waiting = waiting_workflows(&planned);
+            let mut loading = Vec::new();
+            let ready = planned.extract_if(.., |model| !waiting.contains(&model.wanted.name));
+            for (position, model) in ready.enumerate() {
                 let heading = cannot_serve(&model.wanted, &self.settings);
                 let timeout = model.settings.load_timeout.clone();
-                let loading =
-                    within(&timeout, "loading", self.load_one(model, leases, files, names, known));
-                loading.await.map(Arc::new).map_err(|error| error.under(heading))
-            }));
+                let load = self.load_one(model, &files, &names, &models);
+                loading.push(async move {
+                    let loaded = within(&timeout, "loading", load).await;
+                    let model = loaded.map_err(|error| error.under(heading));
+                    model.map(|model| (position, Arc::new(model)))
+                });
+            }
             if loading.is_empty() {
                 return Err(Error::bad_input(format!("these form a cycle: {}", listed(waiting))));
             }
             // Unordered, so that a failure need not wait for a slow load before it.
-            let numbered = loading
-                .into_iter()
-                .enumerate()
-                .map(|(place, own)| own.map_ok(move |model| (place, model)));
-            let loaded: BTreeMap<_, _> = stream::iter(Vec::from_iter(numbered))
-                .buffer_unordered(LOADED_AT_ONCE)
-                .try_collect()
-                .await?;
+            let loaded: BTreeMap<_, _> =
+                stream::iter(loading).buffer_unordered(LOADED_AT_ONCE).try_collect().await?;
             models.extend(loaded.into_values());
         }
         Ok(models.split_off(first_new))
@@ -177,10 +153,9 @@ impl Loader {
         let new = wanted.iter().map(|model| (&model.name, model.found.graph.as_ref()));
         let all =
             Vec::from_iter(others.iter().map(|model| (&model.name, model.graph())).chain(new));
-        let graph_of = |name: &str| Some(&**all.iter().rfind(|(own, _)| *own == name)?.1?);
-        for (model, graph) in
-            wanted.iter().filter_map(|model| Some((model, model.found.graph.as_ref()?)))
-        {
+        let graph_of = |name: &str| Some(&**all.iter().rfind(|(known, _)| *known == name)?.1?);
+        for model in wanted {
+            let Some(graph) = &model.found.graph else { continue };
             workflows::check_names(&model.name, graph, names, &graph_of)
                 .map_err(|error| error.under(cannot_serve(model, &self.settings)))?;
         }
@@ -191,16 +166,15 @@ impl Loader {
     async fn load_one(
         &self,
         planned: Planned,
-        leases: Vec<Lease>,
         files: &Arc<Store>,
         model_names: &[String],
         loaded: &[Arc<Model>],
     ) -> Result<Model> {
-        let Planned { wanted: Wanted { found, name, origin }, settings, placement, opened } =
-            planned;
-        let (started, shares) =
-            (Instant::now(), Vec::from_iter(leases.iter().map(|lease| lease.share.clone())));
-        let version = found.version.as_ref().map(ToString::to_string);
+        let Planned { wanted, settings, placement, opened, leases, .. } = planned;
+        let Wanted { found, name, origin } = wanted;
+        let started = Instant::now();
+        let shares = Vec::from_iter(leases.iter().map(|lease| lease.share.clone()));
+        let version = found.version.as_ref().map(|version| version.text.clone());
         let metrics = self.metrics.for_model(&name, version.as_deref());
         let context = Context {
             name: name.clone(),
@@ -215,19 +189,17 @@ impl Loader {
             Opened::Graph(graph) => {
                 let platform = if graph.is_ensemble { "ensemble" } else { "workflow" };
                 workflow = Some(Workflow::new(graph, loaded).await?);
-                (
-                    Services { info: Info { platform, ..Info::default() }, ..Services::default() },
-                    None,
-                )
+                let info = Info { platform, ..Info::default() };
+                (Services { info, ..Services::default() }, None)
             }
             Opened::Tensors(source) => (scripts::load(&found, source, context).await?, None),
-            Opened::Python(plan) => (plan.load(&found, context).await?, None),
+            Opened::Python(pool) => (pool.load(&found, context).await?, None),
             Opened::Checkpoint(checkpoint) => {
                 checkpoints::load(&found, checkpoint, &shares, context, files, model_names).await?
             }
         };
         tracing::info!(model = name, version, device = %placement, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
-        let (Found { file, alias, folders, .. }, _files) = (found, files.clone());
+        let Found { file, alias, folders, .. } = found;
         Ok(Model {
             name,
             version,
@@ -242,9 +214,18 @@ impl Loader {
             origin,
             placement,
             shares,
-            _files,
+            _files: files.clone(),
         })
     }
+}
+
+/// The names of the workflows that must wait for another of these models.
+fn waiting_workflows(planned: &[Planned]) -> Vec<String> {
+    let models = planned.iter().map(|model| &model.wanted);
+    let is_pending = |step: &Step| models.clone().any(|model| model.name == step.model);
+    let waits = |graph: &Arc<Graph>| graph.steps.iter().any(is_pending);
+    let waiting = models.clone().filter(|model| model.found.graph.iter().any(waits));
+    waiting.map(|model| model.name.clone()).collect()
 }
 
 fn plan(
@@ -252,7 +233,7 @@ fn plan(
     server: &Settings,
     package: Package,
     store: &mut Store,
-) -> Result<(Planned, Vec<Demand>)> {
+) -> Result<Planned> {
     let heading = cannot_serve(&wanted, server);
     let Wanted { found, name, origin } = &mut wanted;
     let settings_of = |found: &Found| {
@@ -267,15 +248,13 @@ fn plan(
             if error.kind == Kind::Unimplemented
                 && (settings.python.wants_pipeline || settings.text.task.is_some()) =>
         {
-            tracing::info!(model = *name, reason = %Error::from(error.clone()), "a transformers pipeline runs it");
-            (found.kind, found.code) = (
-                ModelKind::Python,
-                Some(Code::built_in(Dialect::Pipeline, &found.file, &found.file)),
-            );
+            tracing::info!(model = *name, reason = %error, "a transformers pipeline runs it");
+            found.kind = ModelKind::Python;
+            found.code = Some(Code::built_in(Dialect::Pipeline, &found.file, &found.file));
             settings = settings_of(found)?;
             let mut opened = open(found, &settings);
-            if let Ok((.., Opened::Python(plan))) = &mut opened {
-                plan.instead_of = Some(error.clone());
+            if let Ok((.., Opened::Python(pool))) = &mut opened {
+                pool.instead_of = Some(error.clone());
             }
             opened.map_err(|other| python::nor_transformers(error, &other))
         }
@@ -286,23 +265,20 @@ fn plan(
     };
     let (placement, demands, opened) = opened.map_err(|error| error.under(heading))?;
     // A workflow's models share its flags, so only its own file can be in vain.
-    let own_file = found.file.join(MODEL_FILE).display().to_string();
+    let model_file = found.file.join(MODEL_FILE);
     let unused = settings.layers.without_effect_on(found.kind);
-    for origin in unused.filter(|origin| found.graph.is_none() || origin.ends_with(&own_file)) {
+    for origin in unused.filter(|origin| found.graph.is_none() || origin.is_in(&model_file)) {
         tracing::warn!(model = *name, "{origin} has no effect on this kind of model");
     }
-    if let Some((_, origin)) = settings
-        .python
-        .usual_workers
-        .as_ref()
-        .filter(|_| ![ModelKind::Python, ModelKind::Workflow].contains(&found.kind))
+    if let Some((_, origin)) = &settings.python.usual_workers
+        && ![ModelKind::Python, ModelKind::Workflow].contains(&found.kind)
     {
         tracing::warn!(
             model = *name,
             "{origin} has no effect: one copy of the model serves every request, on --threads threads"
         );
     }
-    Ok((Planned { wanted, settings, placement, opened }, demands))
+    Ok(Planned { wanted, settings, placement, opened, demands, leases: Vec::new() })
 }
 
 /// Reads what comes before the weights, and decides where they go.
@@ -317,16 +293,15 @@ fn open(
     if let Some(graph) = &found.graph {
         return Ok((Placement::default(), Vec::new(), Opened::Graph(graph.clone())));
     }
-    let degree = if found.kind == ModelKind::Decoder {
-        settings.tensor_parallel
-    } else {
-        Degree::Exactly(1)
+    let degree = match found.kind {
+        ModelKind::Decoder => settings.tensor_parallel,
+        _ => Degree::Exactly(1),
     };
     let mut placement = Placement::new(&settings.devices, degree, server)?;
-    let mut in_python = |code: &Code, opened: fn(Box<python::Plan>) -> Opened| {
-        let plan =
-            python::Plan::new(code, found, name, &placement, settings, server, package, store)?;
-        Ok((placement.clone(), plan.demands(), opened(plan.into())))
+    let mut in_python = |code: &Code, opened: fn(Box<WorkerPoolSpec>) -> Opened| {
+        let pool =
+            WorkerPoolSpec::new(code, found, name, &placement, settings, server, package, store)?;
+        Ok((placement.clone(), pool.demands(), opened(pool.into())))
     };
     if let Some(code) = &found.code {
         return in_python(code, Opened::Python);
@@ -346,16 +321,16 @@ fn open(
                 placement = Placement::new(&[DeviceId::Whole(Device::Cpu)], degree, server)?;
             }
             if package.is_for_gpu == placement.is_on_cpu() {
-                return Err(Error::bad_input(format!(
-                    "it was compiled for another kind of device than {placement}"
-                )));
+                let message =
+                    format!("it was compiled for another kind of device than {placement}");
+                return Err(Error::bad_input(message));
             }
             scripts::Source::Compiled(package)
         }
         Contents::Exported => {
             let folder = absolute(&found.file).with_file_name("");
             let code = Code::built_in(Dialect::Exported, &found.file, &folder);
-            return in_python(&code, |plan| Opened::Tensors(scripts::Source::Exported(plan)));
+            return in_python(&code, |pool| Opened::Tensors(scripts::Source::Exported(pool)));
         }
     };
     let demands = scripts::demands(name, found, settings, &placement);
@@ -363,11 +338,8 @@ fn open(
 }
 
 fn cannot_serve(Wanted { found, name, origin }: &Wanted, settings: &Settings) -> String {
-    let source = origin
-        .url
-        .as_ref()
-        .or(settings.model_dir.as_ref())
-        .filter(|source| !found.file.starts_with(source));
+    let source = origin.url.as_ref().or(settings.model_dir.as_ref());
+    let source = source.filter(|source| !found.file.starts_with(source));
     let source = source.map(|source| format!(", from {source}")).unwrap_or_default();
     format!("cannot serve model {name:?}: {}{source}", found.file.display())
 }

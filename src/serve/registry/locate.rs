@@ -9,10 +9,7 @@ use berth_config::{Platform, Settings};
 use berth_core::error::{Error, Result, listed};
 use berth_store::{Store, archive_stem, is_repository_name, local_path};
 
-use super::{
-    discover::{self, Search},
-    found::Found,
-};
+use super::{discover::Search, folder::entries, found::Found};
 
 const EXAMPLE: &[u8] = include_bytes!("../../../examples/iris/model.pt");
 
@@ -51,34 +48,33 @@ impl Origin {
 pub fn server_source(settings: &Settings) -> Option<String> {
     settings.model_dir.clone().or_else(|| {
         let has_entries = |folder: &PathBuf| {
-            discover::entries(folder).map_or(folder.exists(), |entries| !entries.is_empty())
+            entries(folder).map_or(folder.exists(), |entries| !entries.is_empty())
         };
-        settings
-            .platform
-            .default_folders()
-            .into_iter()
-            .find(has_entries)
-            .map(|folder| folder.display().to_string())
+        let folder = settings.platform.default_folders().into_iter().find(has_entries)?;
+        Some(folder.display().to_string())
     })
 }
 
+/// The load's deadline ends the process if it never comes.
 pub fn wait_for_late_link(settings: &Settings) {
-    if settings.platform.model_comes_late {
-        let [_, usual] = settings.platform.default_folders();
-        settings
-            .model_dir
-            .as_deref()
-            .map_or(Some(usual.as_path()), local_path)
-            .into_iter()
-            .for_each(wait_for);
+    let [_, usual] = settings.platform.default_folders();
+    let path = settings.model_dir.as_deref().map_or(Some(usual.as_path()), local_path);
+    let Some(path) = path.filter(|_| settings.platform.model_comes_late) else { return };
+    let is_there = || path.is_file() || entries(path).is_ok_and(|entries| !entries.is_empty());
+    if !is_there() {
+        tracing::info!("waiting for {} to appear", path.display());
+    }
+    while !is_there() {
+        std::thread::sleep(Duration::from_millis(100));
     }
 }
 
 /// Fetches the server's source, or `only` one entry of it, and finds one or more models there.
 pub fn locate(settings: &Settings, store: &mut Store, only: Option<&str>) -> Result<Vec<Found>> {
-    let (platform, folder) = (&settings.platform, server_source(settings));
+    let platform = &settings.platform;
+    let folder = server_source(settings);
     let Some(source) = folder.as_deref().or(platform.weights_source()) else {
-        return example_or_failure(settings, platform, store);
+        return example_or_failure(settings, store);
     };
     let weights = platform.weights_source().filter(|_| !settings.multi_model);
     let mut found = search(Search { platform, store, weights, only }, folder.as_deref(), source)?;
@@ -88,7 +84,7 @@ pub fn locate(settings: &Settings, store: &mut Store, only: Option<&str>) -> Res
     Ok(found)
 }
 
-/// The same, for a model with a source of its own.
+/// Fetches a source other than the server's, and finds the models there.
 pub fn locate_at(url: &str, platform: &Platform, store: &mut Store) -> Result<Vec<Found>> {
     search(Search { platform, store, weights: None, only: None }, Some(url), url)
 }
@@ -97,12 +93,11 @@ fn search(mut search: Search<'_>, folder: Option<&str>, source: &str) -> Result<
     let found = search.run(folder).map_err(|error| {
         let error = error.under(format!("cannot load a model from {source}"));
         let may_be_on_hub = folder.is_some() && source.contains('/') && is_repository_name(source);
-        match may_be_on_hub && !Path::new(source).exists() {
-            true => error.advise(format!("if it is on the Hugging Face Hub, write hf://{source}")),
-            false => error,
+        if may_be_on_hub && !Path::new(source).exists() {
+            return error.advise(format!("if it is on the Hugging Face Hub, write hf://{source}"));
         }
-    });
-    let found = found?;
+        error
+    })?;
     if found.is_empty() {
         let place = search
             .only
@@ -114,24 +109,8 @@ fn search(mut search: Search<'_>, folder: Option<&str>, source: &str) -> Result<
     Ok(found)
 }
 
-/// The load's deadline ends the process if it never comes.
-fn wait_for(path: &Path) {
-    let is_there =
-        || path.is_file() || discover::entries(path).is_ok_and(|entries| !entries.is_empty());
-    if !is_there() {
-        tracing::info!("waiting for {} to appear", path.display());
-    }
-    while !is_there() {
-        std::thread::sleep(Duration::from_millis(100));
-    }
-}
-
-fn example_or_failure(
-    settings: &Settings,
-    platform: &Platform,
-    store: &mut Store,
-) -> Result<Vec<Found>> {
-    let folders = platform.default_folders();
+fn example_or_failure(settings: &Settings, store: &mut Store) -> Result<Vec<Found>> {
+    let folders = settings.platform.default_folders();
     let mut error = Error::bad_input("there is no model to serve").advise(format!(
         "MODEL was not given, and these are missing or empty: {}",
         listed(folders.iter().map(|folder| folder.display()))
@@ -140,19 +119,13 @@ fn example_or_failure(
         // A misconfigured endpoint must never answer.
         let folder = folders.iter().find(|folder| folder.symlink_metadata().is_ok());
         let folder = folder.map(|folder| format!("{} exists", folder.display()));
-        match folder
-            .or_else(|| platform.evidence.as_ref().map(|variable| format!("{variable} is set")))
-        {
-            Some(reason) => {
-                error = error
-                    .advise(format!("the example is not served in its place, because {reason}"))
-            }
-            None => {
-                tracing::warn!("no model was given, so the embedded example is served");
-                let file = store.keep("model.pt", EXAMPLE)?.join("model.pt");
-                return Ok(vec![Found { name: Some("example".into()), ..Found::script(file) }]);
-            }
-        }
+        let variable = settings.platform.evidence.as_ref().map(|name| format!("{name} is set"));
+        let Some(reason) = folder.or(variable) else {
+            tracing::warn!("no model was given, so the embedded example is served");
+            let file = store.keep("model.pt", EXAMPLE)?.join("model.pt");
+            return Ok(vec![Found { name: Some("example".into()), ..Found::script(file) }]);
+        };
+        error = error.advise(format!("the example is not served in its place, because {reason}"));
     }
     Err(error
         .advise("run `berth serve MODEL` with a folder, a model file, an archive, s3://bucket/key or hf://org/name"))

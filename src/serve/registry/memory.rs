@@ -24,6 +24,7 @@ const LEAST_FOR_REQUESTS: u64 = 64 << 20;
 const USUAL_FOR_REQUESTS: u64 = 1 << 30;
 
 /// What one replica or shard asks for.
+#[derive(Clone)]
 pub struct Demand {
     pub name: String,
     pub device: Device,
@@ -84,10 +85,9 @@ pub struct Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         berth_engine::return_memory(self.share.device);
-        let mut accounts = self.accounts.lock();
-        accounts
-            .entry(self.share.device)
-            .and_modify(|account| account.leased -= self.share.total());
+        if let Some(account) = self.accounts.lock().get_mut(&self.share.device) {
+            account.leased -= self.share.total();
+        }
     }
 }
 
@@ -118,7 +118,8 @@ impl Budget {
         if let Some(replaced) = replaced {
             demands.iter_mut().for_each(|demand| demand.settle(replaced));
         }
-        let (mut accounts, mut spare_each) = (self.accounts.lock(), HashMap::new());
+        let mut accounts = self.accounts.lock();
+        let mut spare_each = HashMap::new();
         for device in demands.iter().map(|demand| demand.device) {
             if spare_each.contains_key(&device) {
                 continue;
@@ -128,18 +129,16 @@ impl Budget {
                 .or_insert_with(|| Account { capacity: self.capacity(device), leased: 0 });
             let neighbours: Vec<_> =
                 demands.iter().filter(|other| other.device == device).collect();
-            let takers = neighbours
-                .iter()
-                .filter(|other| [other.kv_cache, other.adapters].contains(&Want::Spare))
-                .count();
+            let wants = neighbours.iter().map(|other| [other.kv_cache, other.adapters]);
+            let takers = wants.filter(|wants| wants.contains(&Want::Spare)).count();
             let spare = self.spare(account, &neighbours, replaced)?;
             spare_each.insert(device, spare / takers.max(1) as u64 / 100 * PLANNED_PERCENT);
         }
         let lease = |Demand { device, weights, kv_cache, adapters, .. }| {
-            let own = spare_each[&device];
-            let rest = own - if adapters == Want::Spare { own / 4 } else { 0 };
-            let (kv_cache, adapters) =
-                (Size(kv_cache.or(rest).fixed()), Size(adapters.or(own / 4).fixed()));
+            let spare = spare_each[&device];
+            let rest = spare - if adapters == Want::Spare { spare / 4 } else { 0 };
+            let kv_cache = Size(kv_cache.or(rest).fixed());
+            let adapters = Size(adapters.or(spare / 4).fixed());
             let (_alive, returned) = watch::channel(());
             let share = Share { device, weights: Size(weights), kv_cache, adapters, returned };
             accounts.entry(device).and_modify(|account| account.leased += share.total());
@@ -190,49 +189,37 @@ impl Budget {
         let names = || {
             listed(BTreeSet::from_iter(demands.iter().map(|demand| format!("{:?}", demand.name))))
         };
+        let total = Size(capacity);
         let Some(spare) = capacity.checked_sub(needed) else {
             let mut options = vec!["use a device with more memory, or a smaller model"];
-            options.extend(
-                demands
-                    .iter()
-                    .any(|demand| demand.can_halve)
-                    .then_some("halve the weights with --dtype bf16"),
-            );
+            let can_halve = demands.iter().any(|demand| demand.can_halve);
+            options.extend(can_halve.then_some("halve the weights with --dtype bf16"));
             options.extend((fixed > 0).then_some("lower --kv-cache-size or --adapter-memory"));
-            options.extend(
-                (device == Device::Cpu && self.limit.is_some()).then_some("raise --memory-limit"),
-            );
-            return Err(Error::bad_input(format!(
-                "{device} has {}, but serving {} needs {}",
-                Size(capacity),
-                names(),
-                Size(needed)
-            ))
-            .advise(format!("of that, the weights take {}", Size(weights)))
-            .advise(options.join("; or ")));
+            let has_limit = device == Device::Cpu && self.limit.is_some();
+            options.extend(has_limit.then_some("raise --memory-limit"));
+            let message =
+                format!("{device} has {total}, but serving {} needs {}", names(), Size(needed));
+            return Err(Error::bad_input(message)
+                .advise(format!("of that, the weights take {}", Size(weights)))
+                .advise(options.join("; or ")));
         };
         let Some(replaced) = replaced else { return Ok(spare) };
 
-        let no_room = |needed, free| {
-            Error::bad_input(format!(
-                "{} needs {}, and {device} has {} left of {}",
-                names(),
-                Size(needed),
-                Size(free),
-                Size(capacity)
-            ))
-            .advise("unload a model")
-            .with_kind(Kind::OutOfMemory)
+        let no_room = |needed: Size, free: Size| {
+            let message =
+                format!("{} needs {needed}, and {device} has {free} left of {total}", names());
+            Error::new(Kind::OutOfMemory, message).advise("unload a model")
         };
         let taken_over: u64 =
             replaced.iter().filter(|share| share.device == device).map(Share::total).sum();
         let others = account.leased - taken_over;
         if others > spare {
-            return Err(no_room(needed - overhead, capacity.saturating_sub(others + overhead)));
+            let free = capacity.saturating_sub(others + overhead);
+            return Err(no_room(Size(needed - overhead), Size(free)));
         }
         // What it replaces is still there, and any model may take more than was estimated.
         match free_now(device, capacity) {
-            Some(free) if free < weights => Err(no_room(weights, free)),
+            Some(free) if free < weights => Err(no_room(Size(weights), Size(free))),
             _ => Ok(spare - others),
         }
     }
@@ -240,15 +227,14 @@ impl Budget {
 
 impl Demand {
     pub fn of_weights(name: &str, device: Device, weights: u64) -> Self {
-        let (kv_cache, adapters) = (Want::Nothing, Want::Nothing);
         Self {
             name: name.to_owned(),
             device,
             weights,
             can_halve: false,
             is_guess: false,
-            kv_cache,
-            adapters,
+            kv_cache: Want::Nothing,
+            adapters: Want::Nothing,
         }
     }
 
@@ -292,4 +278,30 @@ fn kilobytes_in(file: &str, key: &str) -> Option<u64> {
     let text = std::fs::read_to_string(file).ok()?;
     let value = text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?;
     Some(value.parse::<u64>().ok()? << 10)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn models_divide_the_spare_memory_and_give_it_back() {
+        let budget = Budget::new(Some(Size(CPU_OVERHEAD + (4000 << 20))));
+        let weights = |megabytes: u64| Demand::of_weights("a", Device::Cpu, megabytes << 20);
+        let decoder = Demand { kv_cache: Want::Spare, adapters: Want::Spare, ..weights(1000) };
+        let leases = budget.lease(vec![decoder; 2], None).unwrap();
+        // Each gets 80% of half of 2000MB, and a quarter of that is for adapters.
+        assert_eq!(leases[1].share.kv_cache, Size(600 << 20));
+        assert_eq!(leases[1].share.adapters, Size(200 << 20));
+
+        let refusal = |megabytes: u64, replaced: &[Share]| {
+            budget.lease(vec![weights(megabytes)], Some(replaced)).err().map(|error| error.kind)
+        };
+        assert_eq!(refusal(400, &[]), None);
+        assert_eq!(refusal(401, &[]), Some(Kind::OutOfMemory));
+        assert_eq!(refusal(401, std::slice::from_ref(&leases[0].share)), None);
+        drop(leases);
+        assert_eq!(refusal(401, &[]), None);
+        assert_eq!(refusal(4001, &[]), Some(Kind::BadInput));
+    }
 }

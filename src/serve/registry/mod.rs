@@ -6,6 +6,7 @@ mod changes;
 mod checkpoints;
 mod code;
 mod discover;
+mod folder;
 mod found;
 mod index;
 mod load;
@@ -18,6 +19,7 @@ pub mod sample;
 mod scripts;
 mod start;
 mod torchserve;
+mod turns;
 mod waiting;
 mod workflows;
 
@@ -43,7 +45,7 @@ pub struct Registry {
     /// The server's source is a folder of models, and not itself one.
     has_repository: bool,
     loader: load::Loader,
-    changes: changes::Changes,
+    changes: turns::Changes,
 }
 
 impl Registry {
@@ -58,7 +60,7 @@ impl Registry {
             default,
             has_repository,
             loader,
-            changes: changes::Changes::new(),
+            changes: turns::Changes::new(),
         })
     }
 
@@ -79,7 +81,7 @@ impl Registry {
         self.page("", usize::MAX)
     }
 
-    /// The same, in order of name, after `after`.
+    /// Each model's highest version, in order of name, after `after`.
     pub fn page(&self, after: &str, limit: usize) -> Vec<Arc<Model>> {
         let models = self.models.read();
         let rest = models.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
@@ -110,19 +112,14 @@ impl Registry {
             |model: &Arc<Model>| model.alias.as_deref() == Some(name) && !model.takes_tensors();
         let models = self.models.read();
         let aliased = || models.values().find(|versions| versions.last().is_some_and(has_alias));
-        models
-            .get(name)
-            .or_else(aliased)
-            .map(|versions| choose_version(versions, version))
-            .transpose()
+        let versions = models.get(name).or_else(aliased);
+        versions.map(|versions| choose_version(versions, version)).transpose()
     }
 
     fn no_model(&self, name: &str, more: &str) -> Error {
         let names = or_none(some_of(&self.names()));
-        Error::new(
-            Kind::NotFound,
-            format!("there is no model {}; the server has {names}{more}", quoted(name)),
-        )
+        let message = format!("there is no model {}; the server has {names}{more}", quoted(name));
+        Error::new(Kind::NotFound, message)
     }
 
     /// Whether a model other than one of that name has an adapter of that name.
@@ -138,13 +135,8 @@ impl Registry {
             Err(error) => return self.is_adapter(name).then_some(()).ok_or(error),
         };
         let mut steps = model.graph().into_iter().flat_map(|graph| &graph.steps);
-        match steps.find(|step| !self.has(&step.model)) {
-            Some(step) => Err(Error::new(
-                Kind::Unavailable,
-                format!("its model {} is not loaded", step.model),
-            )),
-            None => Ok(()),
-        }
+        let Some(step) = steps.find(|step| !self.has(&step.model)) else { return Ok(()) };
+        Err(Error::new(Kind::Unavailable, format!("its model {} is not loaded", step.model)))
     }
 
     /// The model that has an adapter of this name. Finding out may take a load.

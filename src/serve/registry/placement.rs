@@ -14,7 +14,7 @@ use berth_engine::{DeviceSlot, Lane};
 use berth_runtime::Replica;
 use parking_lot::Mutex;
 
-/// Each run of `degree` sites holds one copy of the model.
+/// Each run of `degree` devices holds one copy of the model.
 #[derive(Clone, Default)]
 pub struct Placement {
     pub device_ids: Vec<DeviceId>,
@@ -22,29 +22,22 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// With no sites given, it takes every GPU, or else the CPU.
+    /// With no devices given, it takes every GPU, or else the CPU.
     pub fn new(given: &[DeviceId], degree: Degree, server: &Settings) -> Result<Self> {
         let mut device_ids = given.to_vec();
         if device_ids.is_empty() {
             device_ids.extend(berth_engine::every_gpu()?.into_iter().map(DeviceId::Whole));
         }
         if device_ids.is_empty() {
-            device_ids.push(DeviceId::Whole(if server.require_gpu {
-                Device::Cuda(0)
-            } else {
-                Device::Cpu
-            }));
+            let device = if server.require_gpu { Device::Cuda(0) } else { Device::Cpu };
+            device_ids.push(DeviceId::Whole(device));
         }
         for device_id in &device_ids {
-            match device_id.device().gpu() {
-                Some(index) => berth_engine::check_gpu(index)?,
-                None if server.require_gpu => {
-                    return Err(Error::bad_input(format!(
-                        "--require-gpu is set, but the device is {device_id}"
-                    ))
-                    .advise("drop one of them"));
-                }
-                None => {}
+            if let Some(index) = device_id.device().gpu() {
+                berth_engine::check_gpu(index)?;
+            } else if server.require_gpu {
+                let message = format!("--require-gpu is set, but the device is {device_id}");
+                return Err(Error::bad_input(message).advise("drop one of them"));
             }
         }
         let degree = if let Degree::Exactly(degree) = degree { degree } else { device_ids.len() };
@@ -86,28 +79,28 @@ pub struct Lanes {
 impl Lanes {
     pub fn new(settings: &Settings) -> Self {
         berth_engine::limit_threads(settings.threads);
-        let (cpu_lanes, running) = (Mutex::new(settings.cpu_lanes), Mutex::default());
-        Self { threads: settings.threads, cores: berth_engine::allowed_cores(), cpu_lanes, running }
+        let cores = berth_engine::allowed_cores();
+        let cpu_lanes = Mutex::new(settings.cpu_lanes);
+        Self { threads: settings.threads, cores, cpu_lanes, running: Mutex::default() }
     }
 
-    /// Call this with the sites of all the models that are loaded together, before [`Self::replicas`].
+    /// Call this with the devices of all the models that are loaded together, before [`Self::replicas`].
     pub fn divide_cores(&self, device_ids: impl Iterator<Item = DeviceId>) -> Result<()> {
         let indices = device_ids.filter_map(|device_id| {
             if let DeviceId::CpuLane(index) = device_id { Some(usize::from(index)) } else { None }
         });
-        let (Some(last), mut settled) = (indices.max(), self.cpu_lanes.lock()) else {
-            return Ok(());
-        };
-        let (count, cores) = (settled.unwrap_or(last + 1), self.cores.len());
+        let Some(last) = indices.max() else { return Ok(()) };
+        let mut settled = self.cpu_lanes.lock();
+        let count = settled.unwrap_or(last + 1);
+        let cores = self.cores.len();
         if count > cores {
             return Err(Error::bad_input(format!("there is no cpu:{}: each lane needs a core of its own, and the process has {cores}", count - 1))
                 .advise(if settled.is_some() { "lower --cpu-lanes" } else { "a device may be listed twice, and models may share one" }));
         }
         if last >= count {
-            return Err(Error::bad_input(format!(
-                "there is no cpu:{last}: the cores are divided into {count} lanes"
-            ))
-            .advise("raise --cpu-lanes"));
+            let message =
+                format!("there is no cpu:{last}: the cores are divided into {count} lanes");
+            return Err(Error::bad_input(message).advise("raise --cpu-lanes"));
         }
         *settled = Some(count);
         Ok(())
@@ -117,24 +110,20 @@ impl Lanes {
         let DeviceId::CpuLane(index) = device_id else {
             return DeviceSlot::whole(device_id.device(), self.threads);
         };
-        let (index, count) = (usize::from(index), self.cpu_lanes.lock().unwrap_or(1));
-        let cores =
-            &self.cores[self.cores.len() * index / count..self.cores.len() * (index + 1) / count];
-        DeviceSlot {
-            device_id,
-            threads: (self.threads / count).clamp(1, cores.len()),
-            cores: cores.into(),
-        }
+        let index = usize::from(index);
+        let count = self.cpu_lanes.lock().unwrap_or(1);
+        let total = self.cores.len();
+        let cores = &self.cores[total * index / count..total * (index + 1) / count];
+        let threads = (self.threads / count).clamp(1, cores.len());
+        DeviceSlot { device_id, threads, cores: cores.into() }
     }
 
     pub fn replicas(&self, placement: &Placement) -> Result<Vec<Replica>> {
         let replica = |device_ids: &[DeviceId]| {
-            // Shards on one site run at the same time, and so divide its threads.
+            // Shards on one device run at the same time, and so divide its threads.
             let slot = |&device_id: &DeviceId| {
-                let (slot, sharing) = (
-                    self.slot(device_id),
-                    device_ids.iter().filter(|other| **other == device_id).count(),
-                );
+                let slot = self.slot(device_id);
+                let sharing = device_ids.iter().filter(|other| **other == device_id).count();
                 DeviceSlot { threads: (slot.threads / sharing).max(1), ..slot }
             };
             let lane = match self.running.lock().entry(device_ids[0]) {

@@ -29,8 +29,9 @@ use super::{
 /// An interpreter with torch, before any weights.
 const WORKER_OVERHEAD: u64 = 300 << 20;
 
-pub struct Plan {
-    /// For any seat.
+/// How many workers a model gets, where they run, and how each is started.
+pub struct WorkerPoolSpec {
+    /// Its slot is replaced for each worker.
     launch: Launch,
     pub platform: &'static str,
     /// Where each worker runs.
@@ -47,11 +48,8 @@ pub fn nor_transformers(first: Error, second: &Error) -> Error {
 
 fn size_of(path: &Path) -> u64 {
     let entries = walkdir::WalkDir::new(path).follow_links(true).max_depth(3).into_iter().flatten();
-    entries
-        .filter_map(|entry| entry.path().metadata().ok())
-        .filter(|about| about.is_file())
-        .map(|about| about.len())
-        .sum()
+    let metadata = entries.filter_map(|entry| entry.path().metadata().ok());
+    metadata.filter(|about| about.is_file()).map(|about| about.len()).sum()
 }
 
 fn count_workers(
@@ -64,9 +62,10 @@ fn count_workers(
     let fitting = memory::host_capacity(server.memory_limit)
         .map_or(usize::MAX, |capacity| (capacity * 3 / 4 / bytes_each) as usize);
     let most = server.threads.min(fitting).max(1);
-    match (&settings.python.workers, &settings.python.usual_workers) {
+    let is_on_whole_cpu = placement.device_ids == [DeviceId::Whole(Device::Cpu)];
+    match (settings.python.workers, &settings.python.usual_workers) {
         _ if dialect == Dialect::Exported => 1,
-        (Some(count), _) => *count,
+        (Some(count), _) => count,
         _ if server.multi_model => 1,
         (None, Some((count, origin))) => {
             if *count > most {
@@ -76,16 +75,14 @@ fn count_workers(
             }
             (*count).clamp(1, most)
         }
-        _ if placement.device_ids == [DeviceId::Whole(Device::Cpu)]
-            && [Dialect::SageMaker, Dialect::TorchServe].contains(&dialect) =>
-        {
+        _ if is_on_whole_cpu && [Dialect::SageMaker, Dialect::TorchServe].contains(&dialect) => {
             most
         }
         _ => 1,
     }
 }
 
-impl Plan {
+impl WorkerPoolSpec {
     /// This blocks, and may install packages, which `store` then holds in the cache.
     #[expect(clippy::too_many_arguments)]
     pub fn new(
@@ -102,14 +99,10 @@ impl Plan {
             return Err(Error::bad_input(format!("{} is code from the Hub", code.entry))
                 .advise("read it, and then set --trust-remote-code"));
         }
-        if settings.adapters.source.is_some()
-            || !settings.adapters.named.is_empty()
-            || found.own_adapter.is_some()
-        {
-            return Err(Error::bad_input(
-                "adapters cannot be applied to a model that runs in Python",
-            )
-            .advise("merge them, or load them in its handler"));
+        if settings.adapters.are_given() || found.default_adapter.is_some() {
+            let error =
+                Error::bad_input("adapters cannot be applied to a model that runs in Python");
+            return Err(error.advise("merge them, or load them in its handler"));
         }
         let mut interpreter = Interpreter::find(&server.python, package, store)?;
         if let Some(file) = &code.requirements {
@@ -118,13 +111,8 @@ impl Plan {
         let bytes_each = WORKER_OVERHEAD + size_of(&found.file);
         let count = count_workers(code.dialect, bytes_each, placement, settings, server);
         // Every device has one, and the rest go round.
-        let workers = placement
-            .device_ids
-            .iter()
-            .copied()
-            .cycle()
-            .take(count.max(placement.device_ids.len()))
-            .collect();
+        let count = count.max(placement.device_ids.len());
+        let workers = placement.device_ids.iter().copied().cycle().take(count).collect();
         let (module, platform) = code.dialect.names();
         let is_hugging_face = match settings.text.format {
             Some(format) => format != InvocationsFormat::Pytorch,
@@ -148,28 +136,20 @@ impl Plan {
             "trusts_remote_code": server.trusts_remote_code,
             "options": code.options,
         });
-        let (slot, load_timeout) =
-            (DeviceSlot::whole(Device::Cpu, 1), settings.load_timeout.clone());
+        let slot = DeviceSlot::whole(Device::Cpu, 1);
+        let load_timeout = settings.load_timeout.clone();
         let launch =
             Launch { interpreter, model: name.to_owned(), folder, slot, load_timeout, setup };
-        Ok(Self {
-            launch,
-            platform,
-            workers,
-            bytes_each,
-            is_vital: !server.multi_model,
-            instead_of: None,
-        })
+        let is_vital = !server.multi_model;
+        Ok(Self { launch, platform, workers, bytes_each, is_vital, instead_of: None })
     }
 
     pub fn demands(&self) -> Vec<Demand> {
-        let demand = |device_id: &DeviceId| {
-            Demand::of_weights(&self.launch.model, device_id.device(), self.bytes_each)
+        let demand = |device_id: &DeviceId| Demand {
+            is_guess: true,
+            ..Demand::of_weights(&self.launch.model, device_id.device(), self.bytes_each)
         };
-        self.workers
-            .iter()
-            .map(|device_id| Demand { is_guess: true, ..demand(device_id) })
-            .collect()
+        self.workers.iter().map(demand).collect()
     }
 
     pub fn launch_on(&self, slot: DeviceSlot) -> Launch {
@@ -180,24 +160,18 @@ impl Plan {
     fn launches(&self, context: &Context) -> Vec<Launch> {
         let slots = context.replicas.iter().map(|replica| &replica.lane.slot).cycle();
         let launch = |slot: &DeviceSlot| {
-            let sharing = self
-                .workers
-                .iter()
-                .filter(|device_id| slot.cores.is_empty() || **device_id == slot.device_id);
-            self.launch_on(DeviceSlot {
-                threads: (slot.threads / sharing.count()).max(1),
-                ..slot.clone()
-            })
+            let shares_cores =
+                |other: &&DeviceId| slot.cores.is_empty() || **other == slot.device_id;
+            let sharing = self.workers.iter().filter(shares_cores).count();
+            self.launch_on(DeviceSlot { threads: (slot.threads / sharing).max(1), ..slot.clone() })
         };
         slots.take(self.workers.len()).map(launch).collect()
     }
 
     pub async fn load(self, found: &Found, context: Context) -> Result<Services> {
-        let (name, sample, timeout) = (
-            context.name.clone(),
-            context.settings.sample.clone(),
-            context.settings.load_timeout.value,
-        );
+        let name = context.name.clone();
+        let sample = context.settings.sample.clone();
+        let timeout = context.settings.load_timeout.value;
         tracing::info!(
             model = name,
             kind = self.platform,
@@ -222,11 +196,8 @@ impl Plan {
             return Ok(model.into_services());
         };
         let (content_type, body) = sample::with_content_type(&sample, &found.sample_folders())?;
-        let message = Message {
-            body,
-            headers: vec![("content-type".into(), content_type)],
-            ..Message::default()
-        };
+        let headers = vec![("content-type".into(), content_type)];
+        let message = Message { body, headers, ..Message::default() };
         let call = Call { deadline: Instant::now() + timeout, adapter: None };
         let refusal = match model.call(message, call).await {
             Ok(reply) if reply.status < 400 => return Ok(model.into_services()),

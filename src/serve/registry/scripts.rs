@@ -24,9 +24,7 @@ use berth_runtime::{
     service::{InferService, Services},
 };
 
-use super::{
-    discover::entries, found::Found, memory::Demand, placement::Placement, python, sample,
-};
+use super::{folder::entries, found::Found, memory::Demand, placement::Placement, python, sample};
 
 /// A module's code, and what the server keeps about it.
 const MODULE_OVERHEAD: u64 = 1 << 20;
@@ -39,26 +37,23 @@ pub fn demands(
 ) -> Vec<Demand> {
     let takes_images = read_image_settings(found, settings).is_ok_and(|images| images.is_some());
     // Such a model is kept in an optimised form too.
-    let (file, copies) = (&found.file, 1 + u64::from(takes_images && placement.is_on_cpu()));
+    let copies = 1 + u64::from(takes_images && placement.is_on_cpu());
     // The file is a zip, which somebody may have compressed.
     let unpacked = || {
-        let mut archive = zip::ZipArchive::new(std::fs::File::open(file).ok()?).ok()?;
+        let mut archive = zip::ZipArchive::new(std::fs::File::open(&found.file).ok()?).ok()?;
         let sizes = (0..archive.len())
             .map(|index| Some(archive.by_index_raw(index).ok()?.size().min(1 << 40)));
         sizes.sum::<Option<u64>>()
     };
     let weights = copies * unpacked().unwrap_or(0) + MODULE_OVERHEAD;
-    placement
-        .device_ids
-        .iter()
-        .map(|device_id| Demand::of_weights(name, device_id.device(), weights))
-        .collect()
+    let devices = placement.device_ids.iter().map(|device_id| device_id.device());
+    devices.map(|device| Demand::of_weights(name, device, weights)).collect()
 }
 
 pub enum Source {
     Script,
     Compiled(Package),
-    Exported(Box<python::Plan>),
+    Exported(Box<python::WorkerPoolSpec>),
 }
 
 /// `image` is an input as it will be prepared, if the model takes images.
@@ -88,23 +83,21 @@ async fn open(
                 );
             }
             let open = move |slot: &DeviceSlot| {
-                Ok(Box::new(CompiledModule::load(
-                    &file,
-                    package.clone(),
-                    slot.device(),
-                    slot.threads,
-                )?) as _)
+                let module =
+                    CompiledModule::load(&file, package.clone(), slot.device(), slot.threads)?;
+                Ok(Box::new(module) as _)
             };
             TensorModel::load("pytorch_aotinductor", open, context).await
         }
-        Source::Exported(plan) => {
+        Source::Exported(pool) => {
             let slots =
                 Vec::from_iter(context.replicas.iter().map(|replica| replica.lane.slot.clone()));
             context.move_to_own_lanes(slots)?;
-            let (platform, timeout) = (plan.platform, context.settings.python.timeout.clone());
+            let platform = pool.platform;
+            let timeout = context.settings.python.timeout.clone();
             let open = move |slot: &DeviceSlot| {
-                Ok(Box::new(ExportedModule::load(plan.launch_on(slot.clone()), timeout.clone())?)
-                    as _)
+                let module = ExportedModule::load(pool.launch_on(slot.clone()), timeout.clone())?;
+                Ok(Box::new(module) as _)
             };
             TensorModel::load(platform, open, context).await
         }
@@ -117,11 +110,8 @@ pub async fn load(found: &Found, source: Source, context: Context) -> Result<Ser
     refuse_text_settings(found, &settings, images.is_some())?;
     let image = images.as_ref().map(|(preprocessor, _)| preprocessor.blank(None)).transpose()?;
     let mut model = open(source, found.file.clone(), image, context).await?;
-    let sample = settings
-        .sample
-        .as_deref()
-        .map(|sample| read_sample(sample, found, &settings, &model))
-        .transpose()?;
+    let sample = settings.sample.as_deref();
+    let sample = sample.map(|sample| read_sample(sample, found, &settings, &model)).transpose()?;
     let Some((preprocessor, labels)) = images else {
         model.warm_up(sample).await?;
         return Ok(Arc::new(model).into_services());
@@ -152,25 +142,20 @@ fn read_image_settings(
 }
 
 fn refuse_text_settings(found: &Found, settings: &ModelSettings, takes_images: bool) -> Result<()> {
-    let has_adapters = |folder: &std::path::PathBuf| {
-        entries(&folder.join("adapters")).is_ok_and(|names| !names.is_empty())
-    };
-    let is_given = settings.adapters.source.is_some() || !settings.adapters.named.is_empty();
-    if is_given || found.own_adapter.is_some() || found.folders.iter().any(has_adapters) {
+    let has_adapters =
+        |folder: &PathBuf| entries(&folder.join("adapters")).is_ok_and(|names| !names.is_empty());
+    let is_given = settings.adapters.are_given();
+    if is_given || found.default_adapter.is_some() || found.folders.iter().any(has_adapters) {
         return Err(Error::bad_input("adapters cannot be applied to a TorchScript model")
             .advise("merge them before tracing"));
     }
     if takes_images {
         return settings.text.task_among(Task::takes_images).map(drop);
     }
-    if let Some(format) =
-        settings.text.format.filter(|&format| format != InvocationsFormat::Pytorch)
-    {
-        return Err(Error::bad_input(format!(
-            "the {} format is for text, and this model takes tensors",
-            format.name()
-        ))
-        .advise("set --invocations-format to auto"));
+    let format = settings.text.format.filter(|&format| format != InvocationsFormat::Pytorch);
+    if let Some(format) = format.map(InvocationsFormat::name) {
+        let message = format!("the {format} format is for text, and this model takes tensors");
+        return Err(Error::bad_input(message).advise("set --invocations-format to auto"));
     }
     if settings.text.task.is_some() {
         tracing::warn!(
@@ -191,9 +176,9 @@ fn read_sample(
     let header = CsvHeader { names: settings.csv_header.as_deref(), is_present: false };
     let datatype_of = &|name: &str, position| model.datatype_of(name, position);
     let decoded = berth_codec::decode(format, &body, Hints { datatype_of, csv_header: header });
-    Ok(decoded
-        .map_err(|error| Error::bad_input("its sample is not a valid request").advise(error))?
-        .request)
+    let invalid =
+        |error: Error| Error::bad_input("its sample is not a valid request").advise(error);
+    Ok(decoded.map_err(invalid)?.request)
 }
 
 fn explain(fault: &Fault, file: &Path) -> Error {

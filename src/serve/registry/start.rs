@@ -31,7 +31,8 @@ pub async fn load_all(
         warn_of_start_up_settings(settings);
         return Ok(Registry::new(loader, Vec::new(), settings.default_model.clone()));
     }
-    let (mut store, for_thread) = (loader.store.fork(), settings.clone());
+    let mut store = loader.store.fork();
+    let for_thread = settings.clone();
     let fetching = blocking(move || {
         locate::wait_for_late_link(&for_thread);
         locate::locate(&for_thread, &mut store, None).map(|found| (found, store))
@@ -39,21 +40,19 @@ pub async fn load_all(
     let (found, store) =
         within(&settings.usual.load_timeout, "fetching the model", fetching).await?;
     let (names, default) = name_models(&found, settings)?;
-    // With no model that could take them, the flags are an error on the first.
-    let can_take = |name: &String| {
-        found.iter().zip(&names).any(|(model, own)| {
-            own == name && [ModelKind::Decoder, ModelKind::Encoder].contains(&model.kind)
-        })
-    };
-    let takers: Vec<String> = match default.as_ref().filter(|name| can_take(name)) {
-        Some(name) => vec![name.clone()],
-        None if names.iter().any(can_take) => {
-            names.iter().filter(|name| can_take(name)).cloned().collect()
+    let mut takers = Vec::new();
+    for (model, name) in found.iter().zip(&names) {
+        if matches!(model.kind, ModelKind::Decoder | ModelKind::Encoder) {
+            takers.push(name.clone());
         }
-        None => names.clone(),
-    };
-    let wanted = found.into_iter().zip(names.clone()).map(|(found, name)| {
-        let origin = Origin::at_start(&found, settings, takers.contains(&name));
+    }
+    if let Some(default) = default.as_ref().filter(|name| takers.contains(name)) {
+        takers = vec![default.clone()];
+    }
+    let wanted = found.into_iter().zip(names).map(|(found, name)| {
+        // With no model that could take them, the adapter flags are an error on the first.
+        let takes_adapter_flags = takers.is_empty() || takers.contains(&name);
+        let origin = Origin::at_start(&found, settings, takes_adapter_flags);
         Wanted { found, name, origin }
     });
     let models = loader.load(wanted.collect(), store, Vec::new(), None).await?;
@@ -61,10 +60,9 @@ pub async fn load_all(
 }
 
 fn warn_of_start_up_settings(settings: &Settings) {
-    let adapters = &settings.usual.adapters;
     let given = [
         (settings.platform.weights_source().is_some(), "HF_MODEL_ID or OPTION_MODEL_ID"),
-        (adapters.source.is_some() || !adapters.named.is_empty(), "--adapter or --adapters"),
+        (settings.usual.adapters.are_given(), "--adapter or --adapters"),
     ];
     for (_, setting) in given.into_iter().filter(|(is_given, _)| *is_given) {
         tracing::warn!(
@@ -83,18 +81,11 @@ fn name_models(found: &[Found], settings: &Settings) -> Result<(Vec<String>, Opt
         );
     }
     let name = |model: &Found| {
-        let [fixed, labelled] = [true, false].map(|is_fixed| {
-            model.label.as_ref().filter(|label| label.is_fixed == is_fixed).map(|label| &label.name)
-        });
-        let name = model
-            .name
-            .as_ref()
-            .filter(|_| !is_sole)
-            .or(fixed)
-            .or(given.filter(|_| is_sole))
-            .or(model.name.as_ref())
-            .or(labelled);
-        name.map_or("model".into(), String::clone)
+        let label = model.label.as_ref();
+        let fixed = label.filter(|label| label.is_fixed).map(|label| &label.name);
+        let found_as = model.name.as_ref();
+        let name = if is_sole { fixed.or(given).or(found_as) } else { found_as };
+        name.or(label.map(|label| &label.name)).map_or("model".into(), String::clone)
     };
     let names: Vec<String> = found.iter().map(name).collect();
     let mut files = HashMap::new();
@@ -115,5 +106,56 @@ fn name_models(found: &[Found], settings: &Settings) -> Result<(Vec<String>, Opt
             listed(BTreeSet::from_iter(&names))
         ))),
         default => Ok((names, default)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use berth_store::Store;
+
+    use super::*;
+
+    /// What a folder with these empty files is served as, with a star on the default model.
+    fn served(files: &str, flags: &str) -> Result<String> {
+        let folder = tempfile::tempdir().unwrap();
+        for path in files.split(' ').map(|file| folder.path().join(file)) {
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, "").unwrap();
+        }
+        let line =
+            format!("berth {} --threads=1 --shutdown-delay=1s {flags}", folder.path().display());
+        let (_, layers) = berth_config::parse_arguments(line.split_whitespace().map(String::from));
+        let settings = Settings::read(layers, Default::default())?;
+        let mut found =
+            locate::locate(&settings, &mut Store::new(None, settings.cache_size), None)?;
+        found.sort_by_key(|model| model.version.clone());
+        let (names, default) = name_models(&found, &settings)?;
+        Ok(listed(found.iter().zip(&names).map(|(model, name)| {
+            let star = if default.as_ref() == Some(name) { "*" } else { "" };
+            let version = model.version.as_ref().map_or("", |version| &version.text);
+            format!("{name}{star}{version}")
+        })))
+    }
+
+    #[tokio::test]
+    async fn folders_give_names_and_versions() {
+        for (files, flags, expected) in [
+            ("model.pt other.pt", "", "model*"),
+            ("wrapper/net.pth", "--model-name=iris", "iris*"),
+            ("10/model.pt 9/model.pt", "", "model*9, model*10"),
+            ("a/x.pt b/1/x.pt code/x.pt .git/x.pt __MACOSX/x.pt", "", "a, b1"),
+            ("a/x.pt b/x.pt", "--default-model=b", "a, b*"),
+        ] {
+            assert_eq!(served(files, flags).unwrap(), expected);
+        }
+        for (files, flags, part) in [
+            ("a.pt b.pt", "", "any of these could be the model: a.pt, b.pt"),
+            ("notes.txt", "", "there is no model in"),
+            ("1/x.pt 01/x.pt", "", "two models would be named"),
+            ("a/x.pt b/x.pt", "--default-model=c", "but the models are a, b"),
+        ] {
+            let error = served(files, flags).unwrap_err().to_string();
+            assert!(error.contains(part), "{error}");
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use berth_config::{
-    Given,
+    Given, Origin,
     torchserve::{ServerConfig, read_model_config},
 };
 use berth_core::{
@@ -16,7 +16,7 @@ use serde::Deserialize;
 
 use super::{
     code::{Code, Dialect},
-    found::{Found, Version},
+    found::{Found, Label, Version},
 };
 
 const MANIFEST: &str = "MAR-INF/MANIFEST.json";
@@ -36,15 +36,6 @@ struct Manifest {
     model_file: Option<String>,
     requirements_file: Option<String>,
     config_file: Option<String>,
-}
-
-/// What an archive calls its model.
-#[derive(Clone)]
-pub struct Label {
-    pub name: String,
-    pub version: Option<Version>,
-    /// A `config.properties` chose the name, so clients use it.
-    pub is_fixed: bool,
 }
 
 /// The model of an unpacked archive, if this is one.
@@ -81,11 +72,10 @@ pub fn find(folder: &Path) -> Result<Option<Found>> {
                 ("image-resize", "256"),
                 ("image-crop", "224"),
             ];
-            given.extend(steps.map(|(name, value)| Given {
-                name,
-                value: value.into(),
-                origin: "the handler image_classifier".into(),
-            }));
+            for (name, value) in steps {
+                let origin = Origin::Implied("the handler image_classifier");
+                given.push(Given { name, value: value.into(), origin });
+            }
             Found::script(script)
         }
         _ => {
@@ -94,14 +84,11 @@ pub fn find(folder: &Path) -> Result<Option<Found>> {
                 requirements: file(&model.requirements_file)?,
                 ..Code::built_in(Dialect::TorchServe, folder, folder)
             };
-            Found { kind: ModelKind::Python, code: Some(code), ..Found::script(folder.to_owned()) }
+            Found { code: Some(code), ..Found::new(ModelKind::Python, folder.to_owned()) }
         }
     };
-    let label = Label {
-        name: model.model_name,
-        version: model.model_version.as_deref().map(Version::new),
-        is_fixed: false,
-    };
+    let version = model.model_version.as_deref().map(Version::new);
+    let label = Label { name: model.model_name, version, is_fixed: false };
     Ok(Some(Found { given, label: Some(label), ..found }))
 }
 
@@ -110,7 +97,7 @@ pub fn configure(found: &mut [Found], config: &ServerConfig) {
     let labels: Vec<Label> = found.iter().filter_map(|model| model.label.clone()).collect();
     for Found { label, given, code, .. } in found {
         let Some(Label { name, version, .. }) = label else { continue };
-        let text = version.as_ref().map(Version::to_string).unwrap_or_default();
+        let text = version.as_ref().map(|version| version.text.clone()).unwrap_or_default();
         given.extend(config.settings_for(name, &text));
         code.iter_mut().for_each(|code| code.options.extend(config.handler_options()));
         if config.is_default(name, &text)

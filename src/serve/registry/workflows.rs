@@ -1,11 +1,10 @@
 //! Checks an ensemble or a workflow against its models, and works out what it takes and gives.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use berth_codec::workflow::{Graph, INPUT, Reference, Step, Template};
 use berth_core::{
     error::{Error, Result, listed},
-    infer::{Input, Request},
     tensor::{Datatype, TensorSpec},
 };
 use berth_runtime::service::TensorInfo;
@@ -21,8 +20,7 @@ pub fn check_names<'a>(
     graph_of: &dyn Fn(&str) -> Option<&'a Graph>,
 ) -> Result<()> {
     if let Some(step) = graph.steps.iter().find(|step| !names.contains(&step.model)) {
-        let others =
-            std::collections::BTreeSet::from_iter(names.iter().filter(|other| *other != name));
+        let others = BTreeSet::from_iter(names.iter().filter(|other| *other != name));
         let known = if others.is_empty() {
             "serve the folder that holds both".to_owned()
         } else {
@@ -30,7 +28,8 @@ pub fn check_names<'a>(
         };
         return Err(Error::bad_input(format!("there is no model {}", step.model)).advise(known));
     }
-    let (mut seen, mut left) = (Vec::new(), vec![graph]);
+    let mut seen = Vec::new();
+    let mut left = vec![graph];
     while let Some(next) = left.pop() {
         for Step { model, .. } in &next.steps {
             if model == name {
@@ -60,10 +59,11 @@ fn edges<'a>(template: &'a Template, name: &str, found: &mut Vec<Edge<'a>>) {
         Template::Map(entries) => {
             entries.iter().for_each(|(key, item)| edges(item, &joined(name, key), found))
         }
-        Template::List(items) => items
-            .iter()
-            .enumerate()
-            .for_each(|(place, item)| edges(item, &joined(name, &place.to_string()), found)),
+        Template::List(items) => {
+            for (index, item) in items.iter().enumerate() {
+                edges(item, &joined(name, &index.to_string()), found);
+            }
+        }
         Template::Fixed(_) | Template::Text(_) => {}
     }
 }
@@ -79,6 +79,13 @@ fn is_part_of(part: &str, name: &str) -> bool {
 
 fn takes_only_tensors(model: &Model) -> bool {
     model.service() == Service::Infer
+}
+
+/// One input of a step that comes from the request.
+struct Reader {
+    step: String,
+    spec: TensorSpec,
+    datatype: Option<Datatype>,
 }
 
 /// `members` has the model of each step.
@@ -108,24 +115,23 @@ impl Wiring<'_> {
             reference.path.iter().any(|key| key == "*" || key.parse::<usize>().is_ok());
         if found.is_empty() && !outputs.is_empty() && !is_by_place {
             let names = listed(outputs.iter().map(|spec| &spec.name));
-            return Err(Error::bad_input(format!(
-                "there is no {reference}; {} gives {names}",
-                reference.source
-            )));
+            let message = format!("there is no {reference}; {} gives {names}", reference.source);
+            return Err(Error::bad_input(message));
         }
         Ok(found)
     }
 
-    /// Holds a step's inputs to its model. Returns what it reads of the request, each with its datatype if that is known.
+    /// Holds a step's inputs to its model. Returns what it reads of the request.
     fn check_step(
         &self,
         step: &Step,
         (model, about): &(Arc<Model>, TensorInfo),
-    ) -> Result<Vec<(TensorSpec, Option<Datatype>)>> {
-        step.references()
-            .into_iter()
-            .try_for_each(|reference| self.outputs_at(reference).map(drop))?;
-        let (mut all, mut read) = (Vec::new(), Vec::new());
+    ) -> Result<Vec<Reader>> {
+        for reference in step.references() {
+            self.outputs_at(reference)?;
+        }
+        let mut all = Vec::new();
+        let mut readers = Vec::new();
         edges(&step.input, "", &mut all);
         let has_several = takes_only_tensors(model) && about.inputs.len() > 1;
         match &step.input {
@@ -133,18 +139,15 @@ impl Wiring<'_> {
                 let is_given =
                     |spec: &&TensorSpec| entries.iter().any(|(key, _)| is_part_of(key, &spec.name));
                 if let Some(missing) = about.inputs.iter().find(|spec| !is_given(spec)) {
-                    return Err(Error::bad_input(format!(
-                        "it gives {} no input {}",
-                        model.name, missing.name
-                    )));
+                    let message = format!("it gives {} no input {}", model.name, missing.name);
+                    return Err(Error::bad_input(message));
                 }
             }
             Template::List(items) if has_several && items.len() == about.inputs.len() => {
                 all.clear();
-                items
-                    .iter()
-                    .zip(&about.inputs)
-                    .for_each(|(item, spec)| edges(item, &spec.name, &mut all));
+                for (item, spec) in items.iter().zip(&about.inputs) {
+                    edges(item, &spec.name, &mut all);
+                }
             }
             _ => {}
         }
@@ -152,13 +155,11 @@ impl Wiring<'_> {
             let is_named = |spec: &&TensorSpec| {
                 name.is_empty() || about.inputs.len() == 1 || is_part_of(&name, &spec.name)
             };
-            let own: Vec<_> = about.inputs.iter().filter(is_named).collect();
-            if own.is_empty() && about.inputs_known {
+            let fed: Vec<_> = about.inputs.iter().filter(is_named).collect();
+            if fed.is_empty() && about.inputs_known {
                 let names = listed(about.inputs.iter().map(|spec| &spec.name));
-                return Err(Error::bad_input(format!(
-                    "{} has no input {name}; it takes {names}",
-                    model.name
-                )));
+                let message = format!("{} has no input {name}; it takes {names}", model.name);
+                return Err(Error::bad_input(message));
             }
             for given in self.outputs_at(from)? {
                 let wanted = model.datatype_of(&joined(&name, &given.name), position);
@@ -169,20 +170,20 @@ impl Wiring<'_> {
                     )));
                 }
             }
-            for (position, spec) in own.into_iter().enumerate().filter(|_| from.source == INPUT) {
+            for (position, spec) in fed.into_iter().enumerate().filter(|_| from.source == INPUT) {
                 let name =
                     if from.path.is_empty() { spec.name.clone() } else { from.path.join(".") };
-                read.push((
-                    TensorSpec { name, ..spec.clone() },
-                    model.datatype_of(&spec.name, position),
-                ));
+                let datatype = model.datatype_of(&spec.name, position);
+                let spec = TensorSpec { name, ..spec.clone() };
+                readers.push(Reader { step: step.name.clone(), spec, datatype });
             }
         }
-        Ok(read)
+        Ok(readers)
     }
 
     fn outputs(&self) -> Result<Vec<TensorSpec>> {
-        let (mut all, mut outputs) = (Vec::new(), Vec::new());
+        let mut all = Vec::new();
+        let mut outputs = Vec::new();
         edges(&self.graph.output, "", &mut all);
         let each =
             all.iter().map(|edge| self.outputs_at(edge.from)).collect::<Result<Vec<_>, _>>()?;
@@ -205,27 +206,22 @@ impl Wiring<'_> {
                     listed(specs)
                 )));
             }
-            outputs.extend(
-                usual
-                    .iter()
-                    .map(|spec| TensorSpec { datatype: spec.datatype.of_mean(), ..spec.clone() }),
-            );
+            for spec in usual {
+                outputs.push(TensorSpec { datatype: spec.datatype.of_mean(), ..spec.clone() });
+            }
         } else if each.iter().all(|specs| !specs.is_empty()) {
             for (edge, specs) in all.iter().zip(each) {
                 let below = |spec: TensorSpec| {
-                    let inner = spec
-                        .name
-                        .strip_prefix("output_")
-                        .filter(|place| place.parse::<usize>().is_ok() && !edge.name.is_empty());
+                    let inner = spec.name.strip_prefix("output_").filter(|_| !edge.name.is_empty());
+                    let inner = inner.filter(|index| index.parse::<usize>().is_ok());
                     TensorSpec { name: joined(&edge.name, inner.unwrap_or(&spec.name)), ..spec }
                 };
                 outputs.extend(specs.into_iter().map(below));
             }
         }
-        outputs
-            .iter_mut()
-            .filter(|spec| spec.name.is_empty())
-            .for_each(|spec| spec.name = "output_0".into());
+        for spec in outputs.iter_mut().filter(|spec| spec.name.is_empty()) {
+            spec.name = "output_0".into();
+        }
         Ok(outputs)
     }
 }
@@ -235,16 +231,12 @@ async fn member_of(
     graph: &Graph,
     models: &[Arc<Model>],
 ) -> Result<(Arc<Model>, TensorInfo)> {
+    let name = &step.model;
     let is_meant = |model: &&Arc<Model>| {
-        model.name == step.model && (step.version.is_none() || model.version == step.version)
+        model.name == *name && (step.version.is_none() || model.version == step.version)
     };
-    let missing = || {
-        Error::bad_input(format!(
-            "model {} has no version {}",
-            step.model,
-            step.version.as_deref().unwrap_or("that is loaded")
-        ))
-    };
+    let version = step.version.as_deref().unwrap_or("that is loaded");
+    let missing = || Error::bad_input(format!("model {name} has no version {version}"));
     let model = models.iter().rfind(is_meant).ok_or_else(missing)?;
     let has_adapter = match (&step.adapter, &model.adapters) {
         (Some(Template::Fixed(Value::String(name))), Some(adapters)) => {
@@ -253,20 +245,16 @@ async fn member_of(
         (adapter, adapters) => adapter.is_none() || adapters.is_some(),
     };
     if let Some(adapter) = step.adapter.as_ref().filter(|_| !has_adapter) {
-        return Err(Error::bad_input(format!("model {} has no adapter {adapter}", model.name)));
+        return Err(Error::bad_input(format!("model {name} has no adapter {adapter}")));
     }
     if step.content_type.is_some() && model.services.raw.is_none() {
-        return Err(Error::bad_input(format!(
-            "content_type is for a model that runs in Python, and {} does not",
-            model.name
-        )));
+        let message =
+            format!("content_type is for a model that runs in Python, and {name} does not");
+        return Err(Error::bad_input(message));
     }
     if graph.takes_mean && !model.takes_tensors() && !model.service().reads_bodies() {
-        return Err(Error::bad_input(format!(
-            "there is no mean of the answers of {}, a model of text",
-            model.name
-        ))
-        .advise("set combine to all"));
+        let message = format!("there is no mean of the answers of {name}, a model of text");
+        return Err(Error::bad_input(message).advise("set combine to all"));
     }
     Ok((model.clone(), model.tensor_info().unwrap_or_default()))
 }
@@ -277,70 +265,59 @@ impl Workflow {
         let in_step = |step: &Step, error: Error| error.under(format!("in step {}", step.name));
         let mut wiring = Wiring { graph: &graph, members: Vec::new() };
         for step in &graph.steps {
-            wiring
-                .members
-                .push(member_of(step, &graph, models).await.map_err(|error| in_step(step, error))?);
+            let member = member_of(step, &graph, models).await;
+            wiring.members.push(member.map_err(|error| in_step(step, error))?);
         }
-        let mut read = Vec::new();
-        for (step, member) in graph.steps.iter().zip(&wiring.members) {
-            let own = wiring.check_step(step, member).map_err(|error| in_step(step, error))?;
-            let is_sole = own.len() == 1;
-            read.extend(own.into_iter().map(|(spec, datatype)| (step, spec, datatype, is_sole)));
-        }
+        let mut readers = Vec::new();
         // Models with one input each take it under any name.
-        let takes_one = read.iter().all(|(step, .., is_sole)| {
-            *is_sole
-                && step.references().iter().all(|each| each.source != INPUT || each.path.is_empty())
-        }) || graph.sole_field().is_some();
-        let (mut inputs, mut datatypes) = (Vec::<TensorSpec>::new(), Vec::new());
-        for (index, (_, spec, ..)) in read.iter().enumerate() {
-            let readers = || {
-                read.iter()
-                    .enumerate()
-                    .filter(|(_, (_, other, ..))| takes_one || other.name == spec.name)
-            };
-            if readers().any(|(other, _)| other < index) {
+        let mut takes_one = true;
+        for (step, member) in graph.steps.iter().zip(&wiring.members) {
+            let of_step = wiring.check_step(step, member).map_err(|error| in_step(step, error))?;
+            let reads_whole =
+                step.references().iter().all(|each| each.source != INPUT || each.path.is_empty());
+            takes_one &= of_step.is_empty() || (of_step.len() == 1 && reads_whole);
+            readers.extend(of_step);
+        }
+        takes_one |= graph.sole_field().is_some();
+        let mut inputs = Vec::<TensorSpec>::new();
+        let mut datatypes = Vec::new();
+        for Reader { spec, .. } in &readers {
+            let is_same = |other: &TensorSpec| takes_one || other.name == spec.name;
+            if inputs.iter().any(is_same) {
                 continue;
             }
-            let mut known = readers()
-                .filter_map(|(_, (step, _, datatype, _))| Some((&step.name, (*datatype)?)));
-            let first = known.next();
-            if let Some(((a, usual), (b, other))) =
-                first.zip(known.find(|(_, other)| Some(*other) != first.map(|(_, usual)| usual)))
-            {
+            let group = Vec::from_iter(readers.iter().filter(|reader| is_same(&reader.spec)));
+            let known = group.iter().filter_map(|reader| Some((&reader.step, reader.datatype?)));
+            let known = Vec::from_iter(known);
+            let Some(&(first, datatype)) = known.first() else {
+                inputs.push(spec.clone());
+                continue;
+            };
+            if let Some((second, other)) = known.iter().find(|(_, other)| *other != datatype) {
                 return Err(Error::bad_input(format!(
-                    "step {a} takes the input {} as {usual}, and step {b} as {other}",
+                    "step {first} takes the input {} as {datatype}, and step {second} as {other}",
                     spec.name
                 )));
             }
-            let agreed =
-                first.filter(|_| readers().all(|(_, (_, _, datatype, _))| datatype.is_some()));
-            datatypes.extend(agreed.map(|(_, datatype)| {
-                (if takes_one { String::new() } else { spec.name.clone() }, datatype)
-            }));
-            inputs.push(TensorSpec {
-                datatype: first.map_or(spec.datatype, |(_, datatype)| datatype),
-                ..spec.clone()
-            });
+            if known.len() == group.len() {
+                let name = if takes_one { String::new() } else { spec.name.clone() };
+                datatypes.push((name, datatype));
+            }
+            inputs.push(TensorSpec { datatype, ..spec.clone() });
         }
 
         let are_tensors = wiring.members.iter().all(|(model, _)| takes_only_tensors(model))
             && graph.steps.iter().all(|step| step.when.is_none())
             && !graph.output.has_text();
         let first = wiring.members.first().map(|(_, about)| about);
-        let warmed_with = first
-            .and_then(|about| about.warmed_with.clone())
-            .filter(|_| takes_one)
-            .map(|request| {
-                let named = |(input, spec): (Input, &TensorSpec)| Input {
-                    name: spec.name.clone(),
-                    ..input
-                };
-                Request {
-                    inputs: request.inputs.into_iter().zip(&inputs).map(named).collect(),
-                    ..request
-                }
-            });
+        let mut warmed_with =
+            first.filter(|_| takes_one).and_then(|about| about.warmed_with.clone());
+        if let Some(request) = &mut warmed_with {
+            request.inputs.truncate(inputs.len());
+            for (input, spec) in request.inputs.iter_mut().zip(&inputs) {
+                input.name = spec.name.clone();
+            }
+        }
         let outputs = wiring.outputs().map_err(|error| error.under("in its output"))?;
         let inputs_known = first.is_some_and(|about| about.inputs_known);
         let tensors =

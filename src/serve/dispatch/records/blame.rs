@@ -21,13 +21,13 @@ pub async fn patiently<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F
 
 /// Marks the record if the fault is its own and the settings allow it, and else fails the body.
 pub fn blame(model: &Model, line: usize, error: Error) -> Result<Content> {
-    let is_own = match error.kind {
+    let is_its_fault = match error.kind {
         Kind::BadInput | Kind::NotFound | Kind::TooLarge | Kind::Handler(..=500) => true,
         // An undeclared header would be marked in every file, and shift nothing, but hide a mistake.
         Kind::StrayHeader => line > 1,
         _ => false,
     };
-    if is_own && model.settings.records.marks {
+    if is_its_fault && model.settings.records.marks {
         Ok(Content::Bad(error))
     } else {
         Err(error.at(Place::Line(line)))

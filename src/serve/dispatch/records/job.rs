@@ -46,9 +46,9 @@ impl Target {
                 return Err(error);
             }
             let service = self.model.service();
-            let columns = if service == Service::Infer
-                || (service.takes_images() && !records.hold_images())
-            {
+            let has_rows =
+                service == Service::Infer || (service.takes_images() && !records.hold_images());
+            let columns = if has_rows {
                 self.answer_rows(&mut records, format).await?
             } else {
                 self.answer_each(&mut records, format).await?
@@ -66,11 +66,7 @@ impl Target {
                 );
             }
             let size = 256 * records.all.len();
-            self.context
-                .app
-                .pool
-                .run(size, move || Ok((records.write(format, &columns, marks), tally)))
-                .await
+            self.pool().run(size, move || Ok((records.write(format, &columns, marks), tally))).await
         })
     }
 

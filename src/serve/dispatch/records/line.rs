@@ -21,10 +21,7 @@ use bytes::Bytes;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::dispatch::{
-    dialect::{Dialect, Exchange},
-    target::Target,
-};
+use crate::dispatch::{Dialect, Exchange, Target};
 
 /// What the records of one body have in common.
 pub struct Shared {
@@ -143,7 +140,6 @@ impl Dialect for Line {
         let style = target.task_style(task, self.shared.reply_format);
         let (inputs, reply) = match self.input {
             Input::Json(text) => sagemaker::tasks::decode(parse_json(&text)?, style)?,
-
             cells => sagemaker::tasks::of_item(cells.into_item(style.takes_images)?, style)?,
         };
         Ok(Exchange::Task(

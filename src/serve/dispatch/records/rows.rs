@@ -15,10 +15,7 @@ use berth_core::{
 
 use super::blame::{blame, patiently};
 use crate::{
-    dispatch::{
-        dialect::Exchange,
-        target::{Target, refuse_adapter},
-    },
+    dispatch::{Exchange, Target, refuse_adapter},
     registry::Model,
 };
 
@@ -40,14 +37,9 @@ impl Target {
         format: Format,
     ) -> Result<Vec<String>> {
         refuse_adapter(self.adapter.as_deref())?;
-        let (mut pending, inputs): (Vec<_>, Vec<_>) = records
-            .all
-            .iter_mut()
-            .filter_map(|record| {
-                let input = record.take_input()?;
-                Some((record, input))
-            })
-            .unzip();
+        let all = records.all.iter_mut();
+        let taken = all.filter_map(|record| record.take_input().map(|input| (record, input)));
+        let (mut pending, inputs): (Vec<_>, Vec<_>) = taken.unzip();
         let rows = Arc::new(Rows { inputs, columns: records.columns.clone() });
         let mut runs = Vec::from_iter((!pending.is_empty()).then_some(0..pending.len()));
         let mut names = None;
@@ -104,7 +96,7 @@ impl Target {
             let encode = move |_: &_, response| encode(&model, response, count, format);
             Ok(Exchange::Infer(decoded.request, Box::new(encode)))
         };
-        self.dispatch(self.context.app.pool.run(size, decode).await?).await
+        self.dispatch(self.pool().run(size, decode).await?).await
     }
 }
 

@@ -16,15 +16,15 @@ use berth_store::Store;
 use futures_util::{StreamExt, future::OptionFuture, stream};
 
 use super::{Adapters, residency::Resident};
-use crate::registry::discover::{entries, is_archive};
+use crate::registry::folder::{entries, is_archive};
 
 /// How often to start over when the files change while they are read.
 const RESTARTS: usize = 3;
 const CHECKS_AT_ONCE: usize = 4;
-const ROOM_CHECK_EVERY: Duration = Duration::from_millis(10);
+const PERMIT_RETRY: Duration = Duration::from_millis(10);
 
 fn unavailable(error: Error) -> Error {
-    error.with_kind(Kind::Unavailable).into()
+    error.with_kind(Kind::Unavailable)
 }
 
 /// The adapter's own folder, which an archive may have wrapped in others.
@@ -63,19 +63,18 @@ fn read(
     Err(Error::new(Kind::Unavailable, format!("{source} keeps changing")))
 }
 
-impl Adapters {
-    async fn off_thread<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(Store) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let store = self.store.fork();
-        let done = tokio::task::spawn_blocking(|| work(store)).await;
-        done.map_err(|_| Error::internal("reading it ended in a panic"))?
-    }
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.map_err(|_| Error::internal("reading it ended in a panic"))?
+}
 
+impl Adapters {
     pub(super) async fn stamp_of(&self, source: &str) -> Result<Option<String>> {
         let source = source.to_owned();
-        self.off_thread(move |store| store.stamp(&source, &FILES).map_err(unavailable)).await
+        let store = self.store.fork();
+        off_thread(move || store.stamp(&source, &FILES).map_err(unavailable)).await
     }
 
     /// An adapter that is refused is `BadInput`, and one that is not there is `NotFound`.
@@ -96,25 +95,25 @@ impl Adapters {
 
     async fn try_load(&self, name: &str, source: &str) -> Result<Resident> {
         let stamp = self.stamp_of(source).await?.ok_or_else(|| missing(source))?;
-        let (is_cold, memory) = {
-            let resident = &mut self.state.lock().resident;
-            (resident.peek(name).is_none(), resident.max_bytes)
-        };
+        let is_cold = self.state.lock().resident.peek(name).is_none();
+        let memory = self.state.lock().resident.max_bytes;
         // It also bounds the files that wait in memory for room. A replacement never waits.
         let _turn = OptionFuture::from(is_cold.then(|| self.loads.acquire())).await;
-        let (loader, owned) = (self.loader.clone(), source.to_owned());
+        let store = self.store.fork();
+        let loader = self.loader.clone();
+        let owned = source.to_owned();
         let (files, stamp) =
-            self.off_thread(move |store| read(store, &loader, &owned, stamp, memory)).await?;
+            off_thread(move || read(store, &loader, &owned, stamp, memory)).await?;
         let bytes = self.loader.size_of(&files);
-        let room = loop {
-            let room = self.state.lock().make_room(name, bytes)?;
-            match room {
-                Some(room) => break room,
-                None => tokio::time::sleep(ROOM_CHECK_EVERY).await,
+        let permit = loop {
+            let permit = self.state.lock().make_room(name, bytes)?;
+            match permit {
+                Some(permit) => break permit,
+                None => tokio::time::sleep(PERMIT_RETRY).await,
             }
         };
-        let adapter = Arc::new(self.loader.install(files, room).await?);
-        Ok(Resident { adapter, source: source.to_owned(), stamp, change: (None, 0), bytes })
+        let adapter = Arc::new(self.loader.install(files, permit).await?);
+        Ok(Resident { adapter, source: source.to_owned(), stamp, new_stamp: None, looks: 0, bytes })
     }
 
     /// Two looks settle a change, which leaves a third of the period for loading it.
@@ -142,10 +141,10 @@ impl Adapters {
         // It may be evicted or replaced at any wait.
         let is_same = |old: &&mut Resident| old.adapter.id == id;
         let looks = self.state.lock().resident.peek(&name).filter(is_same).map_or(0, |old| {
-            let earlier = if old.change.0 == latest { old.change.1 } else { 0 };
-            old.change =
-                (latest.clone(), if latest.as_ref() == Some(&old.stamp) { 0 } else { earlier + 1 });
-            old.change.1
+            let earlier = if old.new_stamp == latest { old.looks } else { 0 };
+            old.new_stamp = latest.clone();
+            old.looks = if latest.as_ref() == Some(&old.stamp) { 0 } else { earlier + 1 };
+            old.looks
         });
         // Its files arrive one by one, so a change must first stand still. One that fails is tried
         // again, less and less often.

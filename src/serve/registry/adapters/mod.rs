@@ -9,6 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use berth_checkpoint::adapter::CONFIG_FILE;
 use berth_config::AdapterSettings;
 use berth_core::{
     error::{Error, Kind, Result, quoted},
@@ -99,30 +100,34 @@ impl Adapters {
     ) -> Result<Arc<Self>> {
         let mut listed = BTreeSet::new();
         if let Some(source) = settings.source.clone() {
-            let (store, what) = (store.fork(), format!("cannot list the adapters in {source}"));
-            if local_path(&source).is_some_and(|folder| folder.join("adapter_config.json").exists())
-            {
-                return Err(Error::bad_input(format!(
-                    "{source} is one adapter, and --adapters takes a folder of them"
-                ))
-                .advise(format!("use --adapter NAME={source}")));
+            let store = store.fork();
+            let what = format!("cannot list the adapters in {source}");
+            if local_path(&source).is_some_and(|folder| folder.join(CONFIG_FILE).exists()) {
+                let message =
+                    format!("{source} is one adapter, and --adapters takes a folder of them");
+                let advice = format!("use --adapter NAME={source}");
+                return Err(Error::bad_input(message).advise(advice));
             }
-            let names = blocking(move || store.children(&source))
-                .await
-                .map_err(|error| error.under(what))?;
+            let names = blocking(move || store.children(&source)).await;
+            let names = names.map_err(|error| error.under(what))?;
             let folders = names.iter().filter_map(|name| name.strip_suffix('/'));
             listed.extend(folders.filter(|name| is_entry_name(name)).map(str::to_owned));
             tracing::info!(source = settings.source, count = listed.len(), "adapters listed");
         }
-        let resident = Residency::new(settings.max_count, memory, metrics.clone());
-        let (registered, loading, failed) = Default::default();
+        let state = State {
+            registered: BTreeMap::new(),
+            listed,
+            resident: Residency::new(settings.max_count, memory, metrics.clone()),
+            loading: HashMap::new(),
+            failed: HashMap::new(),
+        };
         let adapters = Arc::new(Self {
             own,
             source: settings.source,
             loader,
             store,
             metrics,
-            state: Mutex::new(State { registered, listed, resident, loading, failed }),
+            state: Mutex::new(state),
             loads: Semaphore::new(LOADS_AT_ONCE),
             management: tokio::sync::Mutex::new(()),
             runtime: tokio::runtime::Handle::current(),
@@ -157,14 +162,9 @@ impl Adapters {
     pub fn list(&self, after: &str, limit: usize) -> Vec<(String, Registration)> {
         let state = self.state.lock();
         let names = state.registered.keys().chain(&state.listed);
-        let names: BTreeSet<_> = names
-            .filter(|name| name.as_str() > after && Some(*name) != self.own.as_ref())
-            .collect();
-        names
-            .into_iter()
-            .take(limit)
-            .filter_map(|name| Some((name.clone(), self.registration(&state, name)?)))
-            .collect()
+        let names = names.filter(|name| name.as_str() > after && Some(*name) != self.own.as_ref());
+        let page = BTreeSet::from_iter(names).into_iter().take(limit);
+        page.filter_map(|name| Some((name.clone(), self.registration(&state, name)?))).collect()
     }
 
     pub async fn describe(self: &Arc<Self>, name: &str) -> Result<Registration> {
@@ -186,12 +186,9 @@ impl Adapters {
 
     /// A volume that has gone must not look like deleted adapters.
     fn check_source_is_there(&self) -> Result<()> {
-        match self.source.as_deref().and_then(local_path).filter(|folder| !folder.exists()) {
-            Some(folder) => {
-                Err(Error::new(Kind::Unavailable, format!("{} is missing", folder.display())))
-            }
-            None => Ok(()),
-        }
+        let folder = self.source.as_deref().and_then(local_path);
+        let Some(gone) = folder.filter(|folder| !folder.exists()) else { return Ok(()) };
+        Err(Error::new(Kind::Unavailable, format!("{} is missing", gone.display())))
     }
 
     /// Callers that want the same cold adapter share one load.
@@ -275,22 +272,20 @@ impl Adapters {
         }
         let _managing = self.management.lock().await;
         if !may_replace && self.knows(name) {
-            return Err(Error::new(
-                Kind::Conflict,
-                format!("adapter {} is already loaded", quoted(name)),
-            ));
+            let message = format!("adapter {} is already loaded", quoted(name));
+            return Err(Error::new(Kind::Conflict, message));
         }
         if self.state.lock().registered.len() >= MAX_NAMES {
-            return Err(Error::new(
-                Kind::OutOfMemory,
-                format!("at most {MAX_NAMES} adapters can be registered"),
-            ));
+            let message = format!("at most {MAX_NAMES} adapters can be registered");
+            return Err(Error::new(Kind::OutOfMemory, message));
         }
         let source = &registration.source;
-        let resident = match registration.preload {
-            true => self.load(name, source).await.map(Some),
-            false => (self.stamp_of(source).await?.map(|_| None))
-                .ok_or(Error::bad_input(format!("there is no adapter in {source}"))),
+        let resident = if registration.preload {
+            self.load(name, source).await.map(Some)
+        } else if self.stamp_of(source).await?.is_some() {
+            Ok(None)
+        } else {
+            Err(Error::bad_input(format!("there is no adapter in {source}")))
         };
         let resident = resident.map_err(|error| match error.kind {
             Kind::NotFound => error.with_kind(Kind::BadInput),
@@ -316,8 +311,8 @@ impl Adapters {
     /// Requests that have it finish with it. One under the source comes back on its next use.
     pub fn unregister(&self, name: &str) -> Result<()> {
         let mut state = self.state.lock();
-        let is_own = self.own.as_deref() == Some(name);
-        if is_own || (state.registered.remove(name).is_none() && !state.listed.contains(name)) {
+        let is_default = self.own.as_deref() == Some(name);
+        if is_default || (state.registered.remove(name).is_none() && !state.listed.contains(name)) {
             return Err(unknown(name));
         }
         state.forget(name);

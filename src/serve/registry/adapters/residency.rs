@@ -16,21 +16,29 @@ pub struct Resident {
     pub source: String,
     /// Of the files that it was read from.
     pub stamp: String,
-    /// What the source has had instead, and for how many looks in a row.
-    pub change: (Option<String>, u32),
+    /// The stamp that the source has had instead, and for how many looks in a row.
+    pub new_stamp: Option<String>,
+    pub looks: u32,
     pub bytes: u64,
 }
 
-/// The count and the bytes of every adapter that is still alive.
-type Taken = Mutex<(usize, u64)>;
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    count: usize,
+    bytes: u64,
+}
 
 /// One adapter's part of the limits.
-pub struct AdapterPermit(Arc<Taken>, u64);
+pub struct AdapterPermit {
+    taken: Arc<Mutex<Usage>>,
+    bytes: u64,
+}
 
 impl Drop for AdapterPermit {
     fn drop(&mut self) {
-        let mut taken = self.0.lock();
-        *taken = (taken.0 - 1, taken.1 - self.1);
+        let mut taken = self.taken.lock();
+        taken.count -= 1;
+        taken.bytes -= self.bytes;
     }
 }
 
@@ -40,20 +48,15 @@ pub struct Residency {
     /// Each with the time of its last use.
     by_name: HashMap<String, (Resident, u64)>,
     clock: u64,
-    taken: Arc<Taken>,
+    /// By every adapter that is still alive.
+    taken: Arc<Mutex<Usage>>,
     metrics: Arc<AdapterMetrics>,
 }
 
 impl Residency {
     pub fn new(max_count: Limit<usize>, max_bytes: Size, metrics: Arc<AdapterMetrics>) -> Self {
-        Self {
-            max_count,
-            max_bytes,
-            by_name: HashMap::new(),
-            clock: 0,
-            taken: Arc::default(),
-            metrics,
-        }
+        let by_name = HashMap::new();
+        Self { max_count, max_bytes, by_name, clock: 0, taken: Arc::default(), metrics }
     }
 
     pub fn all(&self) -> impl Iterator<Item = (&String, &Resident)> {
@@ -84,13 +87,17 @@ impl Residency {
         self.metrics.resident.set(self.by_name.len() as i64);
     }
 
-    fn fits_beside(&self, (count, taken): (usize, u64), bytes: u64) -> bool {
-        count < self.max_count.value && taken + bytes <= self.max_bytes.0
+    fn fits_beside(&self, others: Usage, bytes: u64) -> bool {
+        others.count < self.max_count.value && others.bytes + bytes <= self.max_bytes.0
     }
 
-    fn total(&self, counts: impl Fn(&str) -> bool) -> (usize, u64) {
-        let counted = self.all().filter(|(name, _)| counts(name));
-        counted.fold((0, 0), |(count, bytes), (_, resident)| (count + 1, bytes + resident.bytes))
+    fn total(&self, counts: impl Fn(&str) -> bool) -> Usage {
+        let mut usage = Usage::default();
+        for (_, resident) in self.all().filter(|(name, _)| counts(name)) {
+            usage.count += 1;
+            usage.bytes += resident.bytes;
+        }
+        usage
     }
 
     /// Evicts for an adapter of this name and size: idle ones first, and the least recently used.
@@ -102,16 +109,17 @@ impl Residency {
         bytes: u64,
         is_pinned: impl Fn(&str) -> bool,
     ) -> Result<Option<AdapterPermit>> {
-        if !self.fits_beside((0, 0), bytes) {
-            let (size, limit) = (Size(bytes), self.max_bytes);
+        let limit = self.max_bytes;
+        if !self.fits_beside(Usage::default(), bytes) {
+            let size = Size(bytes);
             return Err(Error::bad_input(format!(
                 "it takes {size}, and all adapters may take {limit} (--adapter-memory raises it)"
             )));
         }
         if !self.fits_beside(self.total(|other| other != name && is_pinned(other)), bytes) {
-            let (count, size) = (&self.max_count, self.max_bytes);
+            let count = &self.max_count;
             let message = format!(
-                "pinned adapters leave no room within {count} and {size} (--adapter-memory raises it)"
+                "pinned adapters leave no room within {count} and {limit} (--adapter-memory raises it)"
             );
             return Err(Error::new(Kind::OutOfMemory, message));
         }
@@ -137,7 +145,8 @@ impl Residency {
             self.metrics.evictions.inc();
         }
         let mut taken = self.taken.lock();
-        *taken = (taken.0 + 1, taken.1 + bytes);
-        Ok(Some(AdapterPermit(self.taken.clone(), bytes)))
+        taken.count += 1;
+        taken.bytes += bytes;
+        Ok(Some(AdapterPermit { taken: self.taken.clone(), bytes }))
     }
 }
