@@ -26,12 +26,11 @@ const MAX_TEXT: Size = Size(128 << 20);
 pub const MAX_SIZE: usize = 1 << 24;
 
 pub fn read_up_to(path: &Path, limit: Size) -> Result<Vec<u8>> {
-    match Size(path.metadata().map_err(|error| Error::io(path, error))?.len()) {
-        size if size > limit => {
-            Err(Error::bad_file(path, format_args!("it has {size}, and at most {limit} is read")))
-        }
-        _ => std::fs::read(path).map_err(|error| Error::io(path, error)),
+    let size = Size(path.metadata().map_err(|error| Error::io(path, error))?.len());
+    if size > limit {
+        return Err(Error::bad_file(path, format!("it has {size}, and at most {limit} is read")));
     }
+    std::fs::read(path).map_err(|error| Error::io(path, error))
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
@@ -39,19 +38,20 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(text::decode(&bytes).map_err(|error| Error::bad_file(path, error))?.into_owned())
 }
 
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?)
+        .map_err(|error| Error::bad_file(path, format_args!("invalid JSON: {error}")))
+}
+
 impl JsonFile {
     pub fn read(path: &Path) -> Result<Self> {
-        let fields = serde_json::from_str(&read_text(path)?)
-            .map_err(|error| Error::bad_file(path, format_args!("invalid JSON: {error}")))?;
-        Ok(Self { path: path.to_owned(), fields })
+        Ok(Self { path: path.to_owned(), fields: read_json(path)? })
     }
 
     /// A missing file has no keys.
     pub fn read_if_present(path: &Path) -> Result<Self> {
-        match path.exists() {
-            true => Self::read(path),
-            false => Ok(Self { path: path.to_owned(), fields: Map::new() }),
-        }
+        let fields = if path.exists() { read_json(path)? } else { Map::new() };
+        Ok(Self { path: path.to_owned(), fields })
     }
 
     /// The object under the first of `keys` that has one.

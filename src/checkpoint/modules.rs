@@ -100,7 +100,16 @@ impl Shape {
         }
     }
 
-    /// Its inputs and outputs, where an embedding's input is a one-hot row.
+    /// An embedding's input is a one-hot row.
+    pub fn inputs(self) -> usize {
+        self.sides().0
+    }
+
+    pub fn outputs(self) -> usize {
+        self.sides().1
+    }
+
+    /// Its inputs and outputs.
     pub fn sides(self) -> (usize, usize) {
         match self {
             Self::Linear { inputs, outputs, .. } => (inputs, outputs),
@@ -161,11 +170,8 @@ impl Scope<'_> {
         outputs: usize,
         has_bias: bool,
     ) -> ModuleId {
-        self.add(
-            name,
-            Shape::Linear { inputs, outputs, is_transposed: self.is_transposed },
-            has_bias,
-        )
+        let shape = Shape::Linear { inputs, outputs, is_transposed: self.is_transposed };
+        self.add(name, shape, has_bias)
     }
 
     /// A linear layer with an output for each label.
@@ -212,13 +218,8 @@ impl Scope<'_> {
         let Modules { all, by_path, .. } = self.modules;
         let path = format!("{}{name}", self.start);
         *by_path.entry(path.clone()).or_insert_with(|| {
-            all.push(Module {
-                path,
-                shape,
-                has_bias,
-                is_optional: self.is_optional,
-                has_labels: false,
-            });
+            let is_optional = self.is_optional;
+            all.push(Module { path, shape, has_bias, is_optional, has_labels: false });
             all.len() - 1
         })
     }

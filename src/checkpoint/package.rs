@@ -64,35 +64,29 @@ pub fn inspect(path: &Path) -> Result<Contents> {
     let names: Vec<String> = (0..archive.len())
         .filter_map(|index| Some(archive.by_index_raw(index).ok()?.name().ok()?.to_string()))
         .collect();
-    let Some(library) = names.iter().find(|name| name.contains(COMPILED) && name.ends_with(".so"))
-    else {
+    let is_library = |name: &&String| name.contains(COMPILED) && name.ends_with(".so");
+    let Some(library) = names.iter().find(is_library) else {
         let is_exported = names.iter().any(|name| {
             name.ends_with("/archive_format") || name.ends_with("serialized_exported_program.json")
         });
         return Ok(if is_exported { Contents::Exported } else { Contents::Script });
     };
     let folder = library.rsplit_once('/').map_or("", |(folder, _)| folder);
-    if names
-        .iter()
-        .any(|name| name.contains(COMPILED) && name.ends_with(".so") && !name.starts_with(folder))
-    {
+    if names.iter().filter(is_library).any(|name| !name.starts_with(folder)) {
         return Err(Error::bad_file(path, "it holds several models; package each by itself"));
     }
     let mut read = |ending: &str| {
         let mut text = String::new();
         for name in names.iter().filter(|name| name.starts_with(folder) && name.ends_with(ending)) {
-            archive
-                .by_name(name)
-                .map_err(|error| Error::bad_file(path, error))?
-                .take(MAX_SOURCE)
-                .read_to_string(&mut text)
-                .map_err(|error| Error::io(path, error))?;
+            let entry = archive.by_name(name).map_err(|error| Error::bad_file(path, error))?;
+            let outcome = entry.take(MAX_SOURCE).read_to_string(&mut text);
+            outcome.map_err(|error| Error::io(path, error))?;
         }
         Ok::<_, Error>(text)
     };
-    let (wrapper, kernels, metadata) =
-        (read("wrapper.cpp")?, read("kernel.cpp")?, read("wrapper_metadata.json")?);
-    let metadata: Value = serde_json::from_str(&metadata).unwrap_or_default();
+    let wrapper = read("wrapper.cpp")?;
+    let kernels = read("kernel.cpp")?;
+    let metadata: Value = serde_json::from_str(&read("wrapper_metadata.json")?).unwrap_or_default();
     check_processor(&metadata).map_err(|cause| {
         Error::bad_file(path, cause).advise("compile it on this kind of machine")
     })?;
@@ -111,20 +105,18 @@ pub fn inspect(path: &Path) -> Result<Contents> {
 
 /// Code for instructions that the processor lacks would end the process.
 fn check_processor(metadata: &Value) -> Result<(), String> {
-    let (machine, wanted) =
-        (metadata["AOTI_MACHINE"].as_str(), metadata["AOTI_CPU_ISA"].as_str().unwrap_or_default());
+    let machine = metadata["AOTI_MACHINE"].as_str();
+    let wanted = metadata["AOTI_CPU_ISA"].as_str().unwrap_or_default();
     if let Some(machine) = machine.filter(|machine| *machine != std::env::consts::ARCH) {
         return Err(format!("it was compiled for {machine}"));
     }
-    let own = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let needs = [("AVX512", "avx512f"), ("AMX", "amx_tile"), ("AVX2", "avx2")];
-    match needs
-        .iter()
-        .any(|(name, flag)| wanted.contains(name) && own.contains("flags") && !own.contains(flag))
-    {
-        true => Err(format!("it was compiled for {wanted}, which this processor lacks")),
-        false => Ok(()),
+    let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    for (name, flag) in [("AVX512", "avx512f"), ("AMX", "amx_tile"), ("AVX2", "avx2")] {
+        if wanted.contains(name) && cpu.contains("flags") && !cpu.contains(flag) {
+            return Err(format!("it was compiled for {wanted}, which this processor lacks"));
+        }
     }
+    Ok(())
 }
 
 fn captures(pattern: &str, text: &str) -> Vec<Vec<String>> {
@@ -146,62 +138,45 @@ fn fatal_index(kernels: &str) -> Option<i128> {
 
 /// From the checks that the source has for each input, which its own code skips.
 fn read_inputs(source: &str) -> Option<Vec<Input>> {
-    let read_input = |(index, name): (usize, &String)| {
-        let start = source.find(&format!("void check_input_{index}("))?;
-        let checks = &source[start..start + source[start..].find("\n}")?];
-        let datatype = captures(r"\(at::k(\w+)\)", checks).pop()?;
-        let datatype = DATATYPES.iter().find(|(name, _)| *name == datatype[0])?.1;
-        let numbers = |pattern: &str| -> Option<BTreeMap<usize, usize>> {
-            captures(pattern, checks)
-                .iter()
-                .map(|pair| Some((pair[0].parse().ok()?, pair[1].parse().ok()?)))
-                .collect()
-        };
-        let bound =
-            |words: &str| numbers(&format!(r#"{words} at (\d+), "\s*<< "expected[^"\d]*(\d+)"#));
-        let (fixed, strides) = (bound("unmatched dim value")?, bound("unmatched stride value")?);
-        let (least, most) = (bound("too small")?, bound("too large")?);
-        let read_axes = captures(&format!(r"int64_t [su]\d+ = {name}_size\[(\d+)\]"), source);
-        let read_axes: Vec<usize> =
-            read_axes.iter().filter_map(|axis| axis[0].parse().ok()).collect();
-        let axes = [&fixed, &strides, &least, &most]
-            .into_iter()
-            .flat_map(BTreeMap::keys)
-            .chain(&read_axes);
-        let size = |axis: usize| match fixed.get(&axis) {
-            Some(&size) => size..=size,
-            // The compiler assumes at least 2, and PyTorch itself then runs it with 1.
-            None => {
-                least.get(&axis).copied().filter(|&least| least > 2).unwrap_or(1)
-                    ..=most.get(&axis).copied().unwrap_or(usize::MAX)
-            }
-        };
-        let rank = axes.max().map_or(0, |last| last.saturating_add(1));
-        let sizes: Vec<_> = (rank <= MAX_RANK).then(|| (0..rank).map(size).collect())?;
-        let plain = |axis: usize| {
-            (axis + 1..sizes.len())
-                .try_fold(1_usize, |product, later| product.checked_mul(*fixed.get(&later)?))
-        };
-        let is_plain = strides
-            .iter()
-            .all(|(&axis, &stride)| fixed.get(&axis) == Some(&1) || plain(axis) == Some(stride));
-        let odd_strides = match is_plain {
-            true => None,
-            false => Some(
-                (0..sizes.len())
-                    .map(|axis| strides.get(&axis).map(|&stride| stride as i64))
-                    .collect::<Option<_>>()?,
-            ),
-        };
-        Some(Input { datatype, sizes, read_axes, odd_strides })
-    };
     let names = captures(r#"inputs_info_\[\d+\]\.name = "(\w+)""#, source).concat();
-    names
-        .iter()
-        .enumerate()
-        .map(read_input)
-        .collect::<Option<Vec<_>>>()
-        .filter(|inputs| !inputs.is_empty())
+    let inputs = names.iter().enumerate().map(|(index, name)| read_input(source, index, name));
+    inputs.collect::<Option<Vec<_>>>().filter(|inputs| !inputs.is_empty())
+}
+
+fn read_input(source: &str, index: usize, name: &str) -> Option<Input> {
+    let start = source.find(&format!("void check_input_{index}("))?;
+    let checks = &source[start..start + source[start..].find("\n}")?];
+    let datatype = captures(r"\(at::k(\w+)\)", checks).pop()?;
+    let datatype = DATATYPES.iter().find(|(name, _)| *name == datatype[0])?.1;
+    let by_axis = |words: &str| -> Option<BTreeMap<usize, usize>> {
+        let pairs = captures(&format!(r#"{words} at (\d+), "\s*<< "expected[^"\d]*(\d+)"#), checks);
+        pairs.iter().map(|pair| Some((pair[0].parse().ok()?, pair[1].parse().ok()?))).collect()
+    };
+    let fixed = by_axis("unmatched dim value")?;
+    let strides = by_axis("unmatched stride value")?;
+    let least = by_axis("too small")?;
+    let most = by_axis("too large")?;
+    let read_axes = captures(&format!(r"int64_t [su]\d+ = {name}_size\[(\d+)\]"), source);
+    let read_axes: Vec<usize> = read_axes.iter().filter_map(|axis| axis[0].parse().ok()).collect();
+    let axes = [&fixed, &strides, &least, &most].into_iter().flat_map(BTreeMap::keys);
+    let rank = axes.chain(&read_axes).max().map_or(0, |last| last.saturating_add(1));
+    let size = |axis: usize| {
+        // The compiler assumes at least 2, and PyTorch itself then runs it with 1.
+        let least = least.get(&axis).copied().filter(|&least| least > 2).unwrap_or(1);
+        let most = most.get(&axis).copied().unwrap_or(usize::MAX);
+        fixed.get(&axis).map_or(least..=most, |&size| size..=size)
+    };
+    let sizes: Vec<_> = (rank <= MAX_RANK).then(|| (0..rank).map(size).collect())?;
+    let plain = |axis: usize| {
+        (axis + 1..rank)
+            .try_fold(1_usize, |product, later| product.checked_mul(*fixed.get(&later)?))
+    };
+    let mut odd_strides = None;
+    if strides.iter().any(|(&axis, &by)| fixed.get(&axis) != Some(&1) && plain(axis) != Some(by)) {
+        let all = (0..rank).map(|axis| strides.get(&axis).map(|&stride| stride as i64));
+        odd_strides = Some(all.collect::<Option<Vec<_>>>()?);
+    }
+    Some(Input { datatype, sizes, read_axes, odd_strides })
 }
 
 /// The nesting in one of PyTorch's serialised tree specs.
@@ -211,14 +186,10 @@ pub fn layout(spec: &str) -> Option<Layout> {
             *count += 1;
             return Some(Layout::Tensor(*count - 1));
         }
-        let items = node["children_spec"]
-            .as_array()?
-            .iter()
-            .map(|child| read(child, count))
-            .collect::<Option<Vec<_>>>()?;
-        let keys = node["context"]
-            .as_str()
-            .and_then(|keys| serde_json::from_str::<Vec<String>>(keys).ok());
+        let children = node["children_spec"].as_array()?;
+        let items = children.iter().map(|child| read(child, count)).collect::<Option<Vec<_>>>()?;
+        let context = node["context"].as_str().unwrap_or_default();
+        let keys = serde_json::from_str::<Vec<String>>(context).ok();
         Some(match keys.filter(|keys| keys.len() == items.len()) {
             Some(keys) => Layout::Dict(keys.into_iter().zip(items).collect()),
             None => Layout::List(items),
@@ -267,9 +238,8 @@ impl Package {
     ) -> Result<(), String> {
         let shapes: Option<Vec<_>> =
             given.iter().map(|parts| HostTensor::joined_shape(parts)).collect();
-        let shapes = shapes
-            .filter(|shapes| shapes.len() == self.inputs.len())
-            .ok_or("an input is missing")?;
+        let shapes = shapes.filter(|shapes| shapes.len() == self.inputs.len());
+        let shapes = shapes.ok_or("an input is missing")?;
         let all = || self.inputs.iter().zip(&shapes);
         let read: Vec<_> = all()
             .flat_map(|(input, shape)| {
@@ -277,12 +247,9 @@ impl Package {
             })
             .collect();
         for (((input, shape), parts), name) in all().zip(given).zip(names) {
-            if parts[0].datatype() != input.datatype || shape.len() != input.sizes.len() {
-                return Err(format!(
-                    "input {name} must be {} with {} axes",
-                    input.datatype,
-                    input.sizes.len()
-                ));
+            let rank = input.sizes.len();
+            if parts[0].datatype() != input.datatype || shape.len() != rank {
+                return Err(format!("input {name} must be {} with {rank} axes", input.datatype));
             }
             for (axis, (size, allowed)) in shape.iter().zip(&input.sizes).enumerate() {
                 if !allowed.contains(size) {
@@ -293,22 +260,18 @@ impl Package {
                     ));
                 }
                 let twins = || read.iter().filter(|(_, range, _)| *range == allowed);
-                let has_twin = match twins().any(|(other, ..)| *other == axis) {
-                    true => {
-                        twins().any(|&(other, _, length)| other == axis && length == Some(size))
-                    }
-                    false => twins().any(|(.., length)| *length == Some(size)),
-                };
+                let is_axis_read = twins().any(|(other, ..)| *other == axis);
+                let has_twin = twins().any(|&(other, _, length)| {
+                    (other == axis || !is_axis_read) && length == Some(size)
+                });
                 if allowed.start() != allowed.end() && !has_twin {
                     return Err(format!(
                         "input {name} has {size} along axis {axis}, which must match the other inputs"
                     ));
                 }
             }
-            let mut indices = parts
-                .iter()
-                .filter(|part| !part.datatype().is_float())
-                .flat_map(|part| part.elements());
+            let integers = parts.iter().filter(|part| !part.datatype().is_float());
+            let mut indices = integers.flat_map(|part| part.elements());
             if let Some(limit) = self.fatal_index
                 && indices.any(|index| !(-limit..limit).contains(&(index.as_f64() as i128)))
             {

@@ -193,11 +193,8 @@ impl<'a> Machine<'a> {
     }
 
     fn call(&mut self) -> Option<Object> {
-        let (Object::Tuple(arguments, _), Object::Global(name)) =
-            (self.stack.pop()?, self.stack.pop()?)
-        else {
-            return None;
-        };
+        let Object::Tuple(arguments, _) = self.stack.pop()? else { return None };
+        let Object::Global(name) = self.stack.pop()? else { return None };
         match (&*name, &arguments[..]) {
             ("collections.OrderedDict", []) => Some(self.new_dict()),
             ("torch._utils._rebuild_parameter", [tensor, ..]) => Some(tensor.clone()),
@@ -205,9 +202,8 @@ impl<'a> Machine<'a> {
                 "torch._utils._rebuild_tensor_v2",
                 [Object::Storage(datatype, data), offset, shape, strides, ..],
             ) => {
-                let data = data
-                    .get(size(offset)?.checked_mul(datatype.size())?..)
-                    .map(|rest| data.slice_ref(rest))?;
+                let start = size(offset)?.checked_mul(datatype.size())?;
+                let data = data.slice_ref(data.get(start..)?);
                 let tensor =
                     HostTensor::strided(*datatype, sizes(shape)?, &sizes(strides)?, &data)?;
                 self.bytes_left = self.bytes_left.checked_sub(tensor.data().len())?;

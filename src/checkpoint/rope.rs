@@ -39,8 +39,8 @@ impl Rope {
     /// The section that describes it, with the keys that older configs keep beside it.
     pub(crate) fn parameters(config: &JsonFile) -> Result<JsonFile> {
         Ok(config.section(&["rope_scaling", "rope_parameters"])?.with_defaults(json!({
-        "rope_theta": config.or("rope_theta", 1e4)?,
-        "partial_rotary_factor": config.or("partial_rotary_factor", 1.0)?,
+            "rope_theta": config.or("rope_theta", 1e4)?,
+            "partial_rotary_factor": config.or("partial_rotary_factor", 1.0)?,
         })))
     }
 
@@ -74,9 +74,8 @@ impl Rope {
     /// It turns the first `size` values of each head.
     pub(crate) fn new(config: &JsonFile, scaling: &JsonFile, size: usize) -> Result<Self> {
         if size == 0 || !size.is_multiple_of(2) {
-            return Err(
-                config.lack(format_args!("rotating {size} values of a head is not implemented"))
-            );
+            let cause = format!("rotating {size} values of a head is not implemented");
+            return Err(config.lack(cause));
         }
         let base = scaling.required("rope_theta")?;
         let positions = config.size("max_position_embeddings")?;
@@ -87,11 +86,9 @@ impl Rope {
             "linear" | "dynamic" | "llama3" => scaling.required("factor")?,
             _ => scaling.or("factor", positions as f64 / original as f64)?,
         };
-        let pairs = size / 2;
         let stretched = |length: usize| positions.max((length as f64 * factor) as usize);
-        let frequencies = plain(base, pairs).collect();
         let mut rope = Self {
-            frequencies,
+            frequencies: plain(base, size / 2).collect(),
             stretch: None,
             amplitude: 1.0,
             recomputes_keys: false,
@@ -148,9 +145,11 @@ impl Rope {
         let mut first = pair_with(scaling.or("beta_fast", 32.0)?);
         let mut last = pair_with(scaling.or("beta_slow", 1.0)?);
         if scaling.or("truncate", true)? {
-            (first, last) = (first.floor(), last.ceil());
+            first = first.floor();
+            last = last.ceil();
         }
-        let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+        let first = first.max(0.0);
+        let last = last.min(2.0 * pairs - 1.0);
         let width = if first == last { 0.001 } else { last - first };
         self.slow_down(factor, |pair, _| (pair - first) / width);
 
@@ -165,14 +164,17 @@ impl Rope {
 
     fn apply_longrope(&mut self, scaling: &JsonFile, factor: f64, original: usize) -> Result<()> {
         let divided = |key: &str| {
-            let (divisors, pairs) = (scaling.required::<Vec<f32>>(key)?, self.frequencies.len());
+            let divisors = scaling.required::<Vec<f32>>(key)?;
+            let pairs = self.frequencies.len();
             if divisors.len() != pairs {
                 return Err(scaling.refuse(format_args!("{key} must have {pairs} numbers")));
             }
             Ok(self.frequencies.iter().zip(divisors).map(|(plain, by)| plain / by).collect())
         };
-        let (short, long) = (divided("short_factor")?, divided("long_factor")?);
-        (self.frequencies, self.stretch) = (short, Some((original, Stretch::Fixed(long))));
+        let short = divided("short_factor")?;
+        let long = divided("long_factor")?;
+        self.frequencies = short;
+        self.stretch = Some((original, Stretch::Fixed(long)));
         let usual = (1.0 + factor.max(1.0).log(original as f64)).sqrt();
         self.amplitude = scaling.or("attention_factor", usual)? as f32;
         Ok(())

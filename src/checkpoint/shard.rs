@@ -79,7 +79,7 @@ impl Shard {
         for BlockSpec { attention, mlp, .. } in &spec.blocks {
             for (input, output) in [(&attention.qkv, attention.output), (&mlp.input, mlp.output)] {
                 shard.cut_outputs(input);
-                let range = shard.share_of(0, spec.modules.all[output].shape.sides().0);
+                let range = shard.share_of(0, spec.modules.all[output].shape.inputs());
                 shard.cuts[output] = Cut::Inputs { range, adds_bias: index == 0 };
             }
         }
@@ -210,5 +210,34 @@ impl Cut {
         let bias =
             bias.as_ref().filter(|_| !matches!(self, Self::Inputs { adds_bias: false, .. }))?;
         Some(self.outputs(bias, 0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_second_of_two_shards_has_the_second_half_of_each_part() {
+        let stored = crate::stored::tests::tiny_phi3(&[]).unwrap();
+        let shard = Shard::new(&stored.spec, 1, 2);
+        assert!(shard.part(&stored, stored.spec.modules.embedding).is_none());
+        let attention = &stored.spec.blocks[0].attention;
+        for (id, rows, columns) in [
+            // The queries are rows 0 to 7, the keys 8 to 11, and the values 12 to 15.
+            (attention.qkv.modules[0], vec![4, 5, 6, 7, 10, 11, 14, 15], 0..8_usize),
+            (attention.output, Vec::from_iter(0..8), 4..8),
+        ] {
+            let weight = shard.part(&stored, id).unwrap().weight.unwrap();
+            let mut wanted = Vec::new();
+            let mut read = vec![0.0; weight.value_count()];
+            for (index, values) in read.chunks_mut(columns.len()).enumerate() {
+                wanted.extend(columns.clone().map(|column| (8 * rows[index] + column) as f32));
+                weight.read(index, values);
+            }
+            assert_eq!(read, wanted);
+            let wanted = HostTensor::from_floats(vec![rows.len(), columns.len()], &wanted).unwrap();
+            assert_eq!(weight.to_tensor().unwrap(), wanted);
+        }
     }
 }

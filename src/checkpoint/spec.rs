@@ -125,19 +125,17 @@ pub enum Stage {
 
 impl ModelSpec {
     pub fn vocabulary(&self) -> usize {
-        self.modules.all[self.modules.embedding].shape.sides().0
+        self.modules.all[self.modules.embedding].shape.inputs()
     }
 
     pub fn hidden(&self) -> usize {
-        self.modules.all[self.modules.embedding].shape.sides().1
+        self.modules.all[self.modules.embedding].shape.outputs()
     }
 
     /// The numbers that the KV cache holds for one token.
     pub fn cached_values(&self) -> usize {
-        self.blocks
-            .iter()
-            .map(|block| 2 * block.attention.kv_heads * block.attention.head_size)
-            .sum()
+        let layers = self.blocks.iter().map(|block| &block.attention);
+        layers.map(|layer| 2 * layer.kv_heads * layer.head_size).sum()
     }
 
     pub fn stages(&self, head: Head) -> &[Stage] {

@@ -72,29 +72,22 @@ impl Stored {
             let weight = tensors.get(&format!("{}.weight", module.path));
             let bias = format!("{}.bias", module.path);
             let needs_nothing = is_tied && !module.has_bias;
-            if module.is_optional
-                && weight.is_none()
-                && tensors.get(&bias).is_none()
-                && !needs_nothing
-            {
+            let is_missing = weight.is_none() && tensors.get(&bias).is_none();
+            if module.is_optional && is_missing && !needs_nothing {
                 parameters.push(None);
                 continue;
             }
             if module.has_labels
                 && let Some(labels @ 1..) = weight.and_then(HostTensor::rows)
             {
-                module.shape = Shape::linear(module.shape.sides().0, labels);
+                module.shape = Shape::linear(module.shape.inputs(), labels);
             }
-            let outputs = module.shape.sides().1;
-            parameters.push(Some(Parameters {
-                weight: (!is_tied)
-                    .then(|| (format.take)(config, module, &mut tensors))
-                    .transpose()?,
-                bias: module
-                    .has_bias
-                    .then(|| tensors.take_floats(&bias, &[outputs]))
-                    .transpose()?,
-            }));
+            let outputs = module.shape.outputs();
+            let weight =
+                (!is_tied).then(|| (format.take)(config, module, &mut tensors)).transpose()?;
+            let bias =
+                module.has_bias.then(|| tensors.take_floats(&bias, &[outputs])).transpose()?;
+            parameters.push(Some(Parameters { weight, bias }));
         }
         report_unused(&spec, &tensors)?;
         let half = match config.get::<String>("dtype")?.or(config.get("torch_dtype")?).as_deref() {
@@ -138,9 +131,8 @@ fn report_unused(spec: &ModelSpec, tensors: &Unclaimed) -> Result<()> {
     }
     if !within.is_empty() {
         let cause = format!("its config does not use these tensors: {}", some_of(&within));
-        return Err(Error::bad_file(&tensors.path, cause).advise(
-            "serve them with the config.json that they were trained with, or remove them",
-        ));
+        let advice = "serve them with the config.json that they were trained with, or remove them";
+        return Err(Error::bad_file(&tensors.path, cause).advise(advice));
     }
     if !outside.is_empty() {
         let path = tensors.path.display();
@@ -163,4 +155,37 @@ fn is_in_body(spec: &ModelSpec, Saved { name, .. }: &Saved) -> bool {
     inner.is_some()
         || required.any(|module| module.path.split('.').next() == Some(part))
         || path.rsplit_once('.').is_some_and(|(module, _)| modules.find(module).is_some())
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::families::tests::{spec_of, tiny_config};
+
+    /// A Phi-3 whose weights each count up from 0, saved with these other tensors.
+    pub fn tiny_phi3(others: &[&str]) -> Result<Stored> {
+        let config = tiny_config(json!({}));
+        let spec = spec_of("phi3", &config);
+        let counting = |shape: Vec<usize>| {
+            let values = Vec::from_iter((0..shape.iter().product::<usize>()).map(|at| at as f32));
+            HostTensor::from_floats(shape, &values).unwrap()
+        };
+        let weights = spec.modules.all.iter().map(|module| {
+            (format!("model.{}.weight", module.path), counting(module.shape.of_weight()))
+        });
+        let others = others.iter().map(|name| (name.to_string(), counting(vec![2])));
+        let tensors =
+            Tensors { path: "model.safetensors".into(), by_name: weights.chain(others).collect() };
+        Stored::new(spec, String::new(), &config, tensors)
+    }
+
+    #[test]
+    fn an_unused_tensor_is_refused_by_name_unless_it_is_harmless() {
+        let unused = "model.layers.0.self_attn.qkv_proj.bias";
+        let error = tiny_phi3(&[unused]).err().unwrap().to_string();
+        assert!(error.contains(&format!("does not use these tensors: {unused};")), "{error}");
+        tiny_phi3(&["model.layers.0.self_attn.rotary_emb.inv_freq", "score.weight"]).unwrap();
+    }
 }

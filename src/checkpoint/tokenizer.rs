@@ -115,7 +115,8 @@ pub fn read(
     let unmarked: Vec<_> =
         unmarked.map(|token| AddedToken::from(token, true).lstrip(takes_space(token))).collect();
     // Settings left over from training would cut or pad prompts unseen.
-    (tokenizer.add_special_tokens(unmarked))
+    tokenizer
+        .add_special_tokens(unmarked)
         .and_then(|_| tokenizer.with_padding(None).with_truncation(None).map(drop))
         .map_err(|error| Error::bad_file(&path, error))?;
     Ok(tokenizer)
@@ -132,10 +133,8 @@ fn mark_spaces_as_llama_2(tokenizer: &mut Tokenizer, config: &JsonFile) -> Resul
         (true, false) => PrependScheme::First,
     };
     tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
-    tokenizer
-        .with_normalizer(None::<NormalizerWrapper>)
-        .map(drop)
-        .map_err(|error| config.refuse(error))
+    tokenizer.with_normalizer(None::<NormalizerWrapper>).map_err(|error| config.refuse(error))?;
+    Ok(())
 }
 
 /// The token that has this role, with its id.
@@ -146,11 +145,8 @@ fn special(role: &str, special_tokens: &SpecialTokens, vocabulary: &JsonFile) ->
 
 fn from_word_pieces(folder: &Path, special_tokens: &SpecialTokens) -> Result<Tokenizer> {
     let path = folder.join("vocab.txt");
-    let fields = read_text(&path)?
-        .lines()
-        .zip(0..)
-        .map(|(piece, id)| (piece.to_owned(), id.into()))
-        .collect();
+    let text = read_text(&path)?;
+    let fields = text.lines().zip(0..).map(|(piece, id)| (piece.to_owned(), id.into())).collect();
     let vocabulary = JsonFile { path, fields };
     let special = |role| special(role, special_tokens, &vocabulary);
     let description = json!({
@@ -181,16 +177,13 @@ fn from_merges(
         merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")).collect();
     let add_space = config.or("add_prefix_space", false)?;
     let bytes = |cuts_words: bool| json!({"type": "ByteLevel", "add_prefix_space": add_space, "trim_offsets": false, "use_regex": cuts_words});
-    let (normalizer, pre_tokenizer) = match style {
-        Style::Qwen => {
-            let words = json!({"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": false});
-            (
-                json!({"type": "NFC"}),
-                json!({"type": "Sequence", "pretokenizers": [words, bytes(false)]}),
-            )
-        }
-        _ => (Value::Null, bytes(true)),
-    };
+    let mut normalizer = Value::Null;
+    let mut pre_tokenizer = bytes(true);
+    if style == Style::Qwen {
+        let words = json!({"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": false});
+        normalizer = json!({"type": "NFC"});
+        pre_tokenizer = json!({"type": "Sequence", "pretokenizers": [words, bytes(false)]});
+    }
     let special = |role| special(role, special_tokens, &vocabulary);
     let post_processor = match style {
         Style::Roberta => json!({
@@ -219,8 +212,9 @@ fn with_added_tokens(
 ) -> Result<Tokenizer> {
     let mut added: BTreeMap<u32, Added> = config.or("added_tokens_decoder", BTreeMap::new())?;
     for (content, id) in JsonFile::read_if_present(&folder.join("added_tokens.json"))?.fields {
-        let (id, lstrip, rstrip) = (id.as_u64().unwrap_or(0) as u32, false, false);
-        added.entry(id).or_insert(Added { id, content, special: true, lstrip, rstrip });
+        let id = id.as_u64().unwrap_or(0) as u32;
+        let token = Added { id, content, special: true, lstrip: false, rstrip: false };
+        added.entry(id).or_insert(token);
     }
     for (id, Added { content, special, lstrip, rstrip, .. }) in added {
         let token = AddedToken::from(&content, special).lstrip(lstrip).rstrip(rstrip);

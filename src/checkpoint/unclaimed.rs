@@ -32,10 +32,8 @@ pub struct Saved {
 impl Unclaimed {
     pub fn new(Tensors { path, by_name }: Tensors, modules: &Modules) -> Self {
         let entry = |(name, tensor): (String, _)| {
-            (
-                usual_spelling(modules.strip_prefix(&name).unwrap_or(&name), modules),
-                Saved { name, tensor },
-            )
+            let usual = usual_spelling(modules.strip_prefix(&name).unwrap_or(&name), modules);
+            (usual, Saved { name, tensor })
         };
         Self { path, by_name: by_name.into_iter().map(entry).collect() }
     }

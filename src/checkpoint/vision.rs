@@ -14,17 +14,18 @@ use crate::{json_file::JsonFile, labels::Labels};
 const PREPROCESSOR: &str = "preprocessor_config.json";
 const NAMES: &str = "index_to_name.json";
 
-fn find(folders: &[PathBuf], name: &str) -> Option<PathBuf> {
-    folders.iter().map(|folder| folder.join(name)).find(|path| path.exists())
+/// From the first of the folders that has it.
+fn find(folders: &[PathBuf], name: &str) -> Result<Option<JsonFile>> {
+    let path = folders.iter().map(|folder| folder.join(name)).find(|path| path.exists());
+    path.as_deref().map(JsonFile::read).transpose()
 }
 
 /// What transformers' image processor would do, if one of these folders describes it.
 pub fn read_preprocessor(folders: &[PathBuf]) -> Result<Option<ImageSettings>> {
-    let file = find(folders, PREPROCESSOR).as_deref().map(JsonFile::read).transpose()?;
     // Models of sound have a file of the same name.
-    file.filter(|file| ["size", "image_mean", "data_config"].iter().any(|key| file.is_set(key)))
-        .map(read_steps)
-        .transpose()
+    let keys = ["size", "image_mean", "data_config"];
+    let is_for_images = |file: &JsonFile| keys.iter().any(|key| file.is_set(key));
+    find(folders, PREPROCESSOR)?.filter(is_for_images).map(read_steps).transpose()
 }
 
 fn read_steps(file: JsonFile) -> Result<ImageSettings> {
@@ -41,10 +42,8 @@ fn read_steps(file: JsonFile) -> Result<ImageSettings> {
             .refuse(format_args!("{key} is not implemented"))
             .advise("remove the file, and give image_resize and the like in berth.toml"));
     }
-    let class = file
-        .get::<String>("image_processor_type")?
-        .or(file.get("feature_extractor_type")?)
-        .unwrap_or_default();
+    let class = file.get::<String>("image_processor_type")?;
+    let class = class.or(file.get("feature_extractor_type")?).unwrap_or_default();
     // A key that is left out has its class's default.
     let is_among = |families: &[&str]| families.iter().any(|family| class.starts_with(family));
     let crops = !is_among(&["ViTImage", "ViTFeature"])
@@ -89,11 +88,11 @@ fn read_steps(file: JsonFile) -> Result<ImageSettings> {
         255.0
     };
     let channels = |key, neutral: f64| {
-        let given = match file.or("do_normalize", true)? {
-            true => file
-                .required::<Vec<f64>>(key)
-                .or_else(|_| file.required(key).map(|all| vec![all; 3]))?,
-            false => vec![neutral; 3],
+        let given = if file.or("do_normalize", true)? {
+            file.required::<Vec<f64>>(key)
+                .or_else(|_| file.required(key).map(|all| vec![all; 3]))?
+        } else {
+            vec![neutral; 3]
         };
         Ok::<_, Error>(Some(given.into_iter().map(|value| (value / factor) as f32).collect()))
     };
@@ -124,16 +123,11 @@ fn read_box(file: &JsonFile, key: &str) -> Result<(usize, usize)> {
 
 /// TorchServe's file of names, or else the `id2label` of a `config.json`.
 pub fn read_labels(folders: &[PathBuf]) -> Result<Option<Labels>> {
-    let Some(path) = find(folders, NAMES) else {
-        let Some(config) =
-            find(folders, "config.json").as_deref().map(JsonFile::read).transpose()?
-        else {
-            return Ok(None);
-        };
+    let Some(file) = find(folders, NAMES)? else {
+        let Some(config) = find(folders, "config.json")? else { return Ok(None) };
         let count = config.section(&["id2label"])?.fields.len();
         return (count > 0).then(|| Labels::read(&config, count)).transpose();
     };
-    let file = JsonFile::read(&path)?;
     let names: Vec<String> = match file.get("object_type_names")? {
         Some(names) => names,
         None => {
@@ -145,12 +139,8 @@ pub fn read_labels(folders: &[PathBuf]) -> Result<Option<Labels>> {
             };
             let names: Option<BTreeMap<_, _>> = file.fields.iter().map(entry).collect();
             let names = names.filter(|names| names.keys().copied().eq(0..names.len()));
-            names
-                .ok_or_else(|| {
-                    file.refuse(r#"it must name each index from 0, as in {"0": "cat", "1": "dog"}"#)
-                })?
-                .into_values()
-                .collect()
+            let cause = r#"it must name each index from 0, as in {"0": "cat", "1": "dog"}"#;
+            names.ok_or_else(|| file.refuse(cause))?.into_values().collect()
         }
     };
     let scoring = if names.len() == 1 { Scoring::Sigmoid } else { Scoring::Softmax };

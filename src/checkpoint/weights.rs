@@ -68,9 +68,8 @@ impl Tensors {
 
     fn parse(path: PathBuf, bytes: &Bytes) -> Result<Self> {
         if bytes.starts_with(b"version https://git-lfs") {
-            return Err(
-                Error::bad_file(&path, "this is a Git LFS pointer").advise("run git lfs pull")
-            );
+            let error = Error::bad_file(&path, "this is a Git LFS pointer");
+            return Err(error.advise("run git lfs pull"));
         }
         let is_pickle = path.extension().is_some_and(|extension| extension == "bin");
         let by_name = if is_pickle { pickle::read_state_dict(bytes) } else { safetensors(bytes) };

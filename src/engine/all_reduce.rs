@@ -12,7 +12,7 @@ type Part = Option<Tensor>;
 /// One shard's ends, with a place for every shard. A model that is not split has none.
 #[derive(Default)]
 pub struct AllReduce {
-    /// Its own place is empty.
+    /// This shard's place is empty.
     links: Vec<Option<(Sender<Part>, Receiver<Part>)>>,
 }
 
@@ -21,33 +21,33 @@ impl AllReduce {
         let unconnected = |_| Self { links: (0..count).map(|_| None).collect() };
         let mut all: Vec<Self> = (0..count).map(unconnected).collect();
         for (a, b) in (0..count).flat_map(|a| (0..a).map(move |b| (a, b))) {
-            let ((to_a, at_a), (to_b, at_b)) = (mpsc::channel(), mpsc::channel());
-            (all[a].links[b], all[b].links[a]) = (Some((to_b, at_a)), Some((to_a, at_b)));
+            let (to_a, at_a) = mpsc::channel();
+            let (to_b, at_b) = mpsc::channel();
+            all[a].links[b] = Some((to_b, at_a));
+            all[b].links[a] = Some((to_a, at_b));
         }
         all
     }
 
     /// Every shard calls this at the same point, and each gets its own copy of the same sum.
-    pub fn sum(&self, mut own: Part, device: tch::Device) -> Result<Tensor, Fault> {
+    pub fn sum(&self, mut local: Part, device: tch::Device) -> Result<Tensor, Fault> {
         if self.links.len() < 2 {
-            return own.ok_or(Fault::ShardLost);
+            return local.ok_or(Fault::ShardLost);
         }
         for (to, _) in self.links.iter().flatten() {
-            to.send(own.as_ref().map(Tensor::shallow_clone)).map_err(|_| Fault::ShardLost)?;
+            to.send(local.as_ref().map(Tensor::shallow_clone)).map_err(|_| Fault::ShardLost)?;
         }
         let mut sum: Option<Tensor> = None;
         for link in &self.links {
             let part = match link {
                 Some((_, from)) => from.recv().map_err(|_| Fault::ShardLost)?,
-                None => own.take(),
+                None => local.take(),
             };
-            match (&mut sum, part) {
-                (Some(sum), Some(part)) => _ = sum.f_add_(&part.f_to_device(device)?)?,
+            let Some(part) = part else { continue };
+            match &mut sum {
+                Some(sum) => _ = sum.f_add_(&part.f_to_device(device)?)?,
                 // A copy, since the others are reading it too.
-                (None, Some(part)) => {
-                    sum = Some(part.f_to_device_(device, part.f_kind()?, false, true)?)
-                }
-                (_, None) => {}
+                None => sum = Some(part.f_to_device_(device, part.f_kind()?, false, true)?),
             }
         }
         sum.ok_or(Fault::ShardLost)

@@ -36,11 +36,8 @@ impl CompiledModule {
         device::open_for_good("libtorch.so").map_err(Fault::Rejected)?;
         let (loaded, nestings) = shim::Package::load(path, &package.name, device.gpu())?;
         let text = |index: usize| nestings.get(index).map_or("", |event| &event.text);
-        let unreadable = || {
-            Fault::Rejected(
-                "its inputs or outputs are not tensors in tuples, lists and dicts".into(),
-            )
-        };
+        let cause = "its inputs or outputs are not tensors in tuples, lists and dicts";
+        let unreadable = || Fault::Rejected(cause.into());
         let specs = package.specs(text(0)).ok_or_else(unreadable)?;
         let outputs = Arc::new(package::layout(text(1)).ok_or_else(unreadable)?);
         let facts = ScriptFacts::of_export(specs, package.max_rows());
@@ -51,36 +48,32 @@ impl CompiledModule {
         let parts: Vec<_> = arguments.iter().map(|argument| &argument.parts[..]).collect();
         let names = self.facts.parameters.iter().map(|parameter| parameter.name.as_str());
         self.package.check(&parts, names).map_err(Fault::BadInput)?;
-        let (mut inputs, mut values) = (Vec::new(), 0);
+        let mut inputs = Vec::new();
+        let mut values = 0;
         for (parts, input) in parts.iter().zip(&self.package.inputs) {
             let plain = transfer::to_torch(parts)?.f_to_device(device::to_tch(self.device))?;
             values += plain.numel();
             inputs.push(match &input.odd_strides {
                 Some(strides) => {
-                    let mut laid_out = Tensor::f_empty_strided(
-                        plain.size(),
-                        strides,
-                        (plain.f_kind()?, plain.device()),
-                    )?;
-                    laid_out.f_copy_(&plain).map(|()| laid_out)?
+                    let options = (plain.f_kind()?, plain.device());
+                    let mut strided = Tensor::f_empty_strided(plain.size(), strides, options)?;
+                    strided.f_copy_(&plain)?;
+                    strided
                 }
                 None => plain,
             });
         }
-        shim::berth_use_threads(if values.saturating_mul(self.package.weights) < SMALL_CALL {
-            1
-        } else {
-            self.threads
-        });
+        let is_small = values.saturating_mul(self.package.weights) < SMALL_CALL;
+        shim::berth_use_threads(if is_small { 1 } else { self.threads });
         // SAFETY: `check` has held the inputs to what the package's own source says of them.
         let events = unsafe { self.loaded.run(&inputs) }?;
         let tensors = events.iter().filter(|event| event.tag == Tag::Tensor).map(transfer::to_host);
         let response =
             Response { layout: self.outputs.clone(), tensors: tensors.collect::<Result<_, _>>()? };
-        match response.names().len() == response.tensors.len() {
-            true => Ok(response),
-            false => Err(Fault::Rejected("the model returned something other than tensors".into())),
+        if response.names().len() != response.tensors.len() {
+            return Err(Fault::Rejected("the model returned something other than tensors".into()));
         }
+        Ok(response)
     }
 }
 

@@ -35,11 +35,8 @@ impl DeviceSlot {
             libc::sched_setaffinity(id as libc::pid_t, size_of_val(&set), &set)
         };
         if status != 0 {
-            tracing::warn!(
-                "{} is not kept to its cores: {}",
-                self.device_id,
-                std::io::Error::last_os_error()
-            );
+            let error = std::io::Error::last_os_error();
+            tracing::warn!("{} is not kept to its cores: {error}", self.device_id);
         }
     }
 }

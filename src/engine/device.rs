@@ -74,7 +74,10 @@ pub fn free_gpu_memory(index: u8) -> Option<u64> {
     type Measure = unsafe extern "C" fn(*mut usize, *mut usize) -> c_int;
 
     let driver = open_for_good("libcuda.so.1").ok()?;
-    let (mut handle, mut context, mut free, mut total) = (0, std::ptr::null_mut(), 0, 0);
+    let mut handle = 0;
+    let mut context = std::ptr::null_mut();
+    let mut free = 0;
+    let mut total = 0;
     let check = |status: c_int| (status == 0).then_some(());
     // SAFETY: these are the signatures of the CUDA driver API. The context is libtorch's own.
     unsafe {
@@ -115,9 +118,8 @@ fn find_gpus() -> Gpus {
 fn has_gpu_device_file() -> bool {
     std::fs::read_dir("/dev").into_iter().flatten().flatten().any(|entry| {
         let name = entry.file_name();
-        name.to_string_lossy()
-            .strip_prefix("nvidia")
-            .is_some_and(|rest| rest.parse::<u32>().is_ok())
+        let index = name.to_str().and_then(|name| name.strip_prefix("nvidia"));
+        index.is_some_and(|index| index.parse::<u32>().is_ok())
     })
 }
 
@@ -139,7 +141,8 @@ fn ask_the_driver() -> Result<(c_int, c_int), String> {
 
     let driver = open_for_good("libcuda.so.1").map_err(|why| format!("no NVIDIA driver: {why}"))?;
     let incomplete = |error| format!("the NVIDIA driver is incomplete: {error}");
-    let (mut count, mut version) = (0, 0);
+    let mut count = 0;
+    let mut version = 0;
     // SAFETY: these are the signatures of the CUDA driver API, whose error texts are static.
     unsafe {
         let status = driver.get::<Init>("cuInit").map_err(incomplete)?(0);

@@ -49,6 +49,15 @@ impl Fault {
     pub fn is_rejection(&self) -> bool {
         matches!(self, Self::Rejected(_) | Self::WrongDatatype(_))
     }
+
+    /// For a load that ended in it.
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::OutOfMemory => Kind::OutOfMemory,
+            Self::DeviceLost(_) | Self::ShardLost => Kind::Internal,
+            Self::BadInput(_) | Self::Rejected(_) | Self::WrongDatatype(_) => Kind::BadInput,
+        }
+    }
 }
 
 /// Source lines follow the last marker; then comes `SomeError: cause`, at the margin.
@@ -79,17 +88,6 @@ impl fmt::Display for Fault {
             }
             Self::OutOfMemory => formatter.write_str("out of memory"),
             Self::DeviceLost(cause) => write!(formatter, "the GPU has failed: {cause}"),
-        }
-    }
-}
-
-impl Fault {
-    /// For a load that ended in it.
-    pub fn kind(&self) -> Kind {
-        match self {
-            Self::OutOfMemory => Kind::OutOfMemory,
-            Self::DeviceLost(_) | Self::ShardLost => Kind::Internal,
-            Self::BadInput(_) | Self::Rejected(_) | Self::WrongDatatype(_) => Kind::BadInput,
         }
     }
 }

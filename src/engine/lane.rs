@@ -35,37 +35,37 @@ const STACK_SIZE: usize = 8 << 20;
 pub struct Lane {
     arrivals: mpsc::Sender<Box<dyn Task>>,
     /// After `arrivals`, so that the thread finds them closed when it is woken.
-    bell: Bell,
+    waker: Waker,
     pub slot: DeviceSlot,
 }
 
 /// Unparking alone is not enough: a step that waits on a channel would use up the wake-up.
 #[derive(Clone)]
-struct Bell {
+struct Waker {
     thread: thread::Thread,
-    has_rung: Arc<AtomicBool>,
+    is_woken: Arc<AtomicBool>,
 }
 
-impl Bell {
-    fn ring(&self) {
-        self.has_rung.store(true, SeqCst);
+impl Waker {
+    fn wake(&self) {
+        self.is_woken.store(true, SeqCst);
         self.thread.unpark();
     }
 }
 
-impl Drop for Bell {
+impl Drop for Waker {
     fn drop(&mut self) {
-        self.ring();
+        self.wake();
     }
 }
 
 impl Lane {
     pub fn spawn(slot: DeviceSlot) -> Result<Self, Fault> {
         let (arrivals, pending) = mpsc::channel();
-        let has_rung = Arc::new(AtomicBool::new(false));
-        let heard = has_rung.clone();
-        let thread = spawn_on(&slot, "lane", move || run(&pending, &heard))?;
-        Ok(Self { arrivals, bell: Bell { thread, has_rung }, slot })
+        let is_woken = Arc::new(AtomicBool::new(false));
+        let flag = is_woken.clone();
+        let thread = spawn_on(&slot, "lane", move || run(&pending, &flag))?;
+        Ok(Self { arrivals, waker: Waker { thread, is_woken }, slot })
     }
 
     /// Makes a task on a thread of its own, so that the lane's models answer meanwhile.
@@ -85,7 +85,7 @@ impl Lane {
     }
 
     pub fn wake(&self) {
-        self.bell.ring();
+        self.waker.wake();
     }
 }
 
@@ -94,8 +94,8 @@ pub(super) fn spawn_on(
     role: &str,
     work: impl FnOnce() + Send + 'static,
 ) -> Result<thread::Thread, Fault> {
-    let (builder, slot) =
-        (thread::Builder::new().name(format!("{role}-{}", slot.device_id)), slot.clone());
+    let builder = thread::Builder::new().name(format!("{role}-{}", slot.device_id));
+    let slot = slot.clone();
     let spawned = builder.stack_size(STACK_SIZE).spawn(move || {
         slot.confine(0);
         shim::berth_use_threads(slot.threads as i32);
@@ -108,7 +108,8 @@ pub(super) fn spawn_on(
 
 /// Steps it for as long as `allowed`, and at least once. Also returns its longest step.
 fn take_turn(task: &mut dyn Task, allowed: Duration) -> (Step, Duration) {
-    let (started, mut longest) = (Instant::now(), Duration::ZERO);
+    let started = Instant::now();
+    let mut longest = Duration::ZERO;
     loop {
         let before = started.elapsed();
         // A panic drops the requests of that step, which answers them with an error.
@@ -121,12 +122,12 @@ fn take_turn(task: &mut dyn Task, allowed: Duration) -> (Step, Duration) {
     }
 }
 
-fn run(pending: &mpsc::Receiver<Box<dyn Task>>, has_rung: &AtomicBool) {
+fn run(pending: &mpsc::Receiver<Box<dyn Task>>, is_woken: &AtomicBool) {
     let mut tasks: Vec<Box<dyn Task>> = Vec::new();
     // A turn is as long as the slowest model's step, so that a fast model gets as much time.
     let mut turn = Duration::ZERO;
     loop {
-        has_rung.store(false, SeqCst);
+        is_woken.store(false, SeqCst);
         let mut worked = false;
         match pending.try_recv() {
             Ok(task) => {
@@ -136,21 +137,22 @@ fn run(pending: &mpsc::Receiver<Box<dyn Task>>, has_rung: &AtomicBool) {
             Err(TryRecvError::Disconnected) if tasks.is_empty() => return,
             Err(_) => {}
         }
-        let (mut alarm, allowed) = (None::<Instant>, std::mem::take(&mut turn));
+        let mut deadline = None::<Instant>;
+        let allowed = std::mem::take(&mut turn);
         let finished = tasks.extract_if(.., |task| {
             let (step, longest) = take_turn(task.as_mut(), allowed);
             turn = turn.max(longest);
             match step {
                 Step::Worked => worked = true,
-                Step::Idle(until) => alarm = alarm.into_iter().chain(until).min(),
+                Step::Idle(until) => deadline = deadline.into_iter().chain(until).min(),
                 Step::Finished => return true,
             }
             false
         });
         finished.for_each(heap::release);
-        match alarm {
-            _ if worked || has_rung.load(SeqCst) => {}
-            Some(alarm) => thread::park_timeout(alarm.saturating_duration_since(Instant::now())),
+        match deadline {
+            _ if worked || is_woken.load(SeqCst) => {}
+            Some(at) => thread::park_timeout(at.saturating_duration_since(Instant::now())),
             None => thread::park(),
         }
     }
@@ -160,9 +162,9 @@ fn run(pending: &mpsc::Receiver<Box<dyn Task>>, has_rung: &AtomicBool) {
 mod tests {
     use super::*;
 
-    /// Rings its own bell and then parks, as a step does that waits on a channel while a request comes.
+    /// Wakes its lane and then parks, as a step does that waits on a channel while a request comes.
     struct Interrupted {
-        bell: Bell,
+        waker: Waker,
         steps: usize,
         done: mpsc::Sender<()>,
     }
@@ -174,7 +176,7 @@ mod tests {
                 self.done.send(()).unwrap();
                 return Step::Finished;
             }
-            self.bell.ring();
+            self.waker.wake();
             thread::park();
             Step::Idle(None)
         }
@@ -182,13 +184,15 @@ mod tests {
 
     #[test]
     fn a_wake_up_during_a_step_is_not_lost() {
-        let ((arrivals, pending), (done, finished)) = (mpsc::channel(), mpsc::channel());
-        let has_rung = Arc::new(AtomicBool::new(false));
+        let (arrivals, pending) = mpsc::channel();
+        let (done, finished) = mpsc::channel();
+        let is_woken = Arc::new(AtomicBool::new(false));
         thread::spawn(move || {
-            let bell = Bell { thread: thread::current(), has_rung: has_rung.clone() };
-            arrivals.send(Box::new(Interrupted { bell, steps: 0, done }) as Box<dyn Task>).unwrap();
+            let waker = Waker { thread: thread::current(), is_woken: is_woken.clone() };
+            let task: Box<dyn Task> = Box::new(Interrupted { waker, steps: 0, done });
+            arrivals.send(task).unwrap();
             drop(arrivals);
-            run(&pending, &has_rung);
+            run(&pending, &is_woken);
         });
         finished.recv_timeout(Duration::from_secs(30)).unwrap();
     }

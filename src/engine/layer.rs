@@ -38,7 +38,7 @@ impl Layer {
     pub fn absent(id: ModuleId, shape: Shape, options: TensorOptions) -> Result<Self> {
         let zero = Tensor::f_zeros([1], (options.kind, options.device))?;
         let sizes: Vec<i64> = shape.of_weight().into_iter().map(|size| size as i64).collect();
-        let bias = Some(zero.f_expand([shape.sides().1 as i64], false)?);
+        let bias = Some(zero.f_expand([shape.outputs() as i64], false)?);
         Ok(Self { id, options, shape, weight: Matrix::Dense(zero.f_expand(sizes, false)?), bias })
     }
 
@@ -54,10 +54,10 @@ impl Layer {
     ) -> Result<Vec<Tensor>> {
         // An adapter's change comes before the bias.
         let is_changed = |layer: &Self| segments.changing(layer.id).next().is_some();
-        let all = layers
+        let operands = layers
             .iter()
             .map(|layer| (&layer.weight, layer.bias.as_ref().filter(|_| !is_changed(layer))));
-        let results = matrix::products(x, &Vec::from_iter(all), layers[0].options)?;
+        let results = matrix::products(x, &Vec::from_iter(operands), layers[0].options)?;
         let finish = |(layer, y): (&&Self, Tensor)| {
             if is_changed(layer) { layer.adapt(x, y, segments) } else { Ok(y) }
         };
@@ -66,7 +66,7 @@ impl Layer {
 
     /// Where adapters have resized the outputs, each row is filled up with minus infinity.
     fn adapt(&self, x: &Tensor, mut y: Tensor, segments: &Segments<'_>) -> Result<Tensor> {
-        let usual = self.shape.sides().1 as i64;
+        let usual = self.shape.outputs() as i64;
         let widest =
             segments.changing(self.id).map(|(_, change)| change.outputs).fold(usual, i64::max);
         if widest > usual {
@@ -77,7 +77,8 @@ impl Layer {
             if is_added(segment) && change.is_low_rank_alone() {
                 continue;
             }
-            let (x, mut whole) = (segment.rows_of(x)?, segment.rows_of(&y)?);
+            let x = segment.rows_of(x)?;
+            let mut whole = segment.rows_of(&y)?;
             let mut y = whole.f_narrow(1, 0, change.outputs)?;
             if let Some(weight) = &change.weight {
                 _ = whole.f_fill_(f64::NEG_INFINITY)?;
@@ -85,20 +86,26 @@ impl Layer {
             }
             self.adjust(&x, &mut y, change, is_added(segment))?;
         }
-        self.bias.iter().try_for_each(|bias| y.f_add_(bias).map(drop))?;
+        if let Some(bias) = &self.bias {
+            _ = y.f_add_(bias)?;
+        }
         Ok(y)
     }
 
-    /// The same for rows that have one adapter or none, so that it can have its own number of outputs.
+    /// For rows that all have one adapter or none, which may then have its own number of outputs.
     pub fn linear_alone(&self, x: &Tensor, segments: &Segments<'_>) -> Result<Tensor> {
         let change = segments.changing(self.id).next().map(|(_, change)| change);
         let mut y = match change.and_then(|change| change.weight.as_ref()) {
             Some(weight) => dense_product(x, weight, self.options)?,
             None => matrix::products(x, &[(&self.weight, None)], self.options)?.remove(0),
         };
-        change.iter().try_for_each(|change| self.adjust(x, &mut y, change, false))?;
-        let fits = y.size2()?.1 as usize == self.shape.sides().1;
-        self.bias.iter().filter(|_| fits).try_for_each(|bias| y.f_add_(bias).map(drop))?;
+        if let Some(change) = change {
+            self.adjust(x, &mut y, change, false)?;
+        }
+        let fits = y.size2()?.1 as usize == self.shape.outputs();
+        if let Some(bias) = self.bias.as_ref().filter(|_| fits) {
+            _ = y.f_add_(bias)?;
+        }
         Ok(y)
     }
 
@@ -110,11 +117,11 @@ impl Layer {
         has_low_rank: bool,
     ) -> Result<()> {
         if let Some(rows) = &change.rows {
-            _ =
-                y.f_index_copy_(1, &rows.indices, &dense_product(x, &rows.values, self.options)?)?;
+            let replaced = dense_product(x, &rows.values, self.options)?;
+            _ = y.f_index_copy_(1, &rows.indices, &replaced)?;
         }
-        if !has_low_rank {
-            change.add_low_rank(y, |a| Ok(x.f_linear(a, None::<&Tensor>)?))?;
+        if let Some((a, b)) = change.low_rank.as_ref().filter(|_| !has_low_rank) {
+            _ = y.f_addmm_(&x.f_linear(a, None::<&Tensor>)?, b)?;
         }
         change.finish(y)
     }
@@ -122,28 +129,27 @@ impl Layer {
     pub fn embed(&self, ids: &[usize], segments: &Segments<'_>) -> Result<Tensor> {
         // Ids past the base's table belong to an adapter with a larger one, or are token types that
         // the model does not tell apart.
-        let last = self.shape.sides().0 - 1;
-        let y =
-            self.weight.rows(&Vec::from_iter(ids.iter().map(|&id| id.min(last))), self.options)?;
+        let last = self.shape.inputs() - 1;
+        let base_ids = Vec::from_iter(ids.iter().map(|&id| id.min(last)));
+        let y = self.weight.rows(&base_ids, self.options)?;
         for (segment, change) in segments.changing(self.id) {
-            let (own, mut y) = (&ids[segment.rows.clone()], segment.rows_of(&y)?);
+            let ids = &ids[segment.rows.clone()];
+            let mut y = segment.rows_of(&y)?;
             let last = change.weight.as_ref().map_or(last, |table| table.size()[0] as usize - 1);
-            let indices = self.options.indices(own.iter().map(|&id| id.min(last)))?;
+            let indices = self.options.indices(ids.iter().map(|&id| id.min(last)))?;
             if let Some(table) = &change.weight {
                 y.f_copy_(&table.f_index_select(0, &indices)?)?;
             }
             if let Some(rows) = &change.rows {
-                let found = own
-                    .iter()
-                    .enumerate()
-                    .filter_map(|(row, id)| Some((row, *rows.by_id.get(id)?)));
-                let (targets, sources): (Vec<_>, Vec<_>) = found.unzip();
+                let found =
+                    (0..).zip(ids).filter_map(|(row, id)| Some((row, *rows.by_id.get(id)?)));
+                let (targets, sources): (Vec<usize>, Vec<usize>) = found.unzip();
                 let values = rows.values.f_index_select(0, &self.options.indices(sources)?)?;
                 _ = y.f_index_copy_(0, &self.options.indices(targets)?, &values)?;
             }
-            change.add_low_rank(&mut y, |a| {
-                Ok(a.f_index_select(1, &indices)?.f_transpose(0, 1)?)
-            })?;
+            if let Some((a, b)) = &change.low_rank {
+                _ = y.f_addmm_(&a.f_index_select(1, &indices)?.f_transpose(0, 1)?, b)?;
+            }
             change.finish(&mut y)?;
         }
         Ok(y)
@@ -173,13 +179,8 @@ impl Layer {
             }
             (Norm::Rms(epsilon) | Norm::RmsPlusOne(epsilon), Some(isa)) => {
                 let mut y = x.f_empty_like()?;
-                berth_kernels::rms_norm(
-                    isa,
-                    floats(x)?,
-                    floats(weight)?,
-                    epsilon as f32,
-                    floats_mut(&mut y)?,
-                );
+                let outputs = floats_mut(&mut y)?;
+                berth_kernels::rms_norm(isa, floats(x)?, floats(weight)?, epsilon as f32, outputs);
                 y
             }
             (Norm::Rms(epsilon), None) => x.f_rms_norm(width, Some(weight), epsilon)?,

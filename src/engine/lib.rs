@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod all_reduce;
+mod attend;
 mod compiled;
 mod cores;
 mod decoder;
@@ -19,7 +20,6 @@ mod matrix;
 mod options;
 mod pass;
 mod precision;
-mod rehearsal;
 mod rotation;
 mod script;
 mod segments;
@@ -36,7 +36,6 @@ pub use fault::Fault;
 pub use heap::return_memory;
 pub use lane::{Lane, Step, Task};
 pub use precision::Precision;
-pub use rehearsal::rehearse_panic;
 pub use script::{Argument, Container, Module, Parameter, ScriptFacts, ScriptModule, Slot};
 pub use weights::{Adaptable, Changes, Weights};
 

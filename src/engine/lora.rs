@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 
 use crate::{
     all_reduce::AllReduce,
-    layer::Layer,
+    matrix::Matrix,
     options::{Result, TensorOptions},
 };
 
@@ -34,45 +34,53 @@ pub struct Rows {
 }
 
 impl LayerAdapter {
-    /// `all_reduce` have the rest of each output's weights, if the layer is split by its inputs.
+    /// `base` and `base_bias` are the layer's. The other shards have the rest of each output's
+    /// weights, if the layer is split by its inputs.
     pub fn load(
         change: &Change,
-        layer: &Layer,
+        shape: Shape,
+        base: &Matrix,
+        base_bias: Option<&Tensor>,
         options: TensorOptions,
         all_reduce: &AllReduce,
     ) -> Result<Self> {
         let exact = TensorOptions { kind: Kind::Float, ..options };
-        let weight =
-            change.weight.as_ref().map(|weight| options.upload_weight(weight, layer.shape));
+        let weight = change.weight.as_ref().map(|weight| options.upload_weight(weight, shape));
         let weight = weight.transpose()?;
-        let is_table = matches!(layer.shape, Shape::Embedding { .. });
-        let outputs = weight
-            .as_ref()
-            .filter(|_| !is_table)
-            .map_or(layer.shape.sides().1 as i64, |weight| weight.size()[0]);
+        let is_table = matches!(shape, Shape::Embedding { .. });
+        let outputs = match &weight {
+            Some(weight) if !is_table => weight.size()[0],
+            _ => shape.outputs() as i64,
+        };
         let mut offset = change.bias.as_ref().map(|bias| exact.upload(bias)).transpose()?;
         // A resized head gets none of the base's bias.
-        if let (Some(offset), Some(usual)) = (&mut offset, &layer.bias)
+        if let (Some(offset), Some(usual)) = (&mut offset, base_bias)
             && offset.size() == usual.size()
         {
             _ = offset.f_sub_(usual)?;
         }
 
-        let (mut low_rank, mut gain) = (None, None);
+        let mut low_rank = None;
+        let mut gain = None;
         if let Some(LowRank { a, b, scale, bias, magnitude }) = &change.low_rank {
-            let (a, b) = (exact.upload(a)?, exact.upload(b)?.f_mul_scalar(*scale)?);
+            let a = exact.upload(a)?;
+            let b = exact.upload(b)?.f_mul_scalar(*scale)?;
             if let Some(bias) = bias {
                 let scaled = exact.upload(bias)?.f_mul_scalar(*scale)?;
-                offset = Some(offset.iter().try_fold(scaled, |sum, offset| sum.f_add(offset))?);
+                offset = Some(match offset {
+                    Some(offset) => scaled.f_add(&offset)?,
+                    None => scaled,
+                });
             }
             if let Some(magnitude) = magnitude {
-                let matrix = weight
-                    .as_ref()
-                    .map_or_else(|| layer.weight.dense(options), |own| Ok(own.shallow_clone()))?;
+                let matrix = match &weight {
+                    Some(weight) => weight.shallow_clone(),
+                    None => base.dense(options)?,
+                };
                 // Outputs by inputs, for an embedding too.
                 let matrix = if is_table { matrix.f_transpose(0, 1)? } else { matrix };
-                let squares = all_reduce
-                    .sum(Some(merged_lengths(&matrix, &a, &b)?.f_square()?), options.device)?;
+                let squares = merged_lengths(&matrix, &a, &b)?.f_square()?;
+                let squares = all_reduce.sum(Some(squares), options.device)?;
                 gain = Some(exact.upload(magnitude)?.f_div(&squares.f_sqrt()?)?);
             }
             let b = b.f_transpose(0, 1)?.f_contiguous()?;
@@ -80,19 +88,10 @@ impl LayerAdapter {
         }
         let rows = change.rows.as_ref().map(|(ids, values)| -> Result<Rows> {
             let ids = || ids.iter().map(|&id| id as usize);
-            let (indices, by_id) = (options.indices(ids())?, ids().zip(0..).collect());
-            Ok(Rows { indices, by_id, values: options.upload(values)? })
+            let indices = options.indices(ids())?;
+            Ok(Rows { indices, by_id: ids().zip(0..).collect(), values: options.upload(values)? })
         });
         Ok(Self { outputs, weight, rows: rows.transpose()?, low_rank, gain, offset })
-    }
-
-    /// `reduce` gives the rows' product with `aᵀ`.
-    pub fn add_low_rank(
-        &self,
-        y: &mut Tensor,
-        reduce: impl FnOnce(&Tensor) -> Result<Tensor>,
-    ) -> Result<()> {
-        self.low_rank.as_ref().map_or(Ok(()), |(a, b)| Ok(y.f_addmm_(&reduce(a)?, b).map(drop)?))
     }
 
     pub fn is_low_rank_alone(&self) -> bool {
@@ -100,8 +99,13 @@ impl LayerAdapter {
     }
 
     pub fn finish(&self, y: &mut Tensor) -> Result<()> {
-        self.gain.iter().try_for_each(|gain| y.f_mul_(gain).map(drop))?;
-        Ok(self.offset.iter().try_for_each(|offset| y.f_add_(offset).map(drop))?)
+        if let Some(gain) = &self.gain {
+            _ = y.f_mul_(gain)?;
+        }
+        if let Some(offset) = &self.offset {
+            _ = y.f_add_(offset)?;
+        }
+        Ok(())
     }
 
     pub fn is_finite(&self) -> Result<bool> {

@@ -26,9 +26,8 @@ impl Matrix {
             Form::Dense(datatype) => {
                 let tensor =
                     weight.to_tensor().map_err(|error| Fault::BadInput(error.to_string()))?;
-                TensorOptions { kind: kind_of(datatype), ..options }
-                    .upload_weight(&tensor, weight.shape())
-                    .map(Self::Dense)
+                let options = TensorOptions { kind: kind_of(datatype), ..options };
+                options.upload_weight(&tensor, weight.shape()).map(Self::Dense)
             }
             Form::Packed(isa, packing) => {
                 let read = |row, values: &mut [f32]| weight.read(row, values);
@@ -53,9 +52,8 @@ impl Matrix {
                 .f_to_kind(options.kind)?),
             Self::Packed(packed) => {
                 let mut rows = options.empty(indices.len(), packed.inputs)?;
-                for (row, &index) in
-                    floats_mut(&mut rows)?.chunks_exact_mut(packed.inputs).zip(indices)
-                {
+                let values = floats_mut(&mut rows)?;
+                for (row, &index) in values.chunks_exact_mut(packed.inputs).zip(indices) {
                     packed.read(index, row);
                 }
                 Ok(rows)
@@ -78,22 +76,21 @@ pub fn products(
     all: &[(&Matrix, Option<&Tensor>)],
     options: TensorOptions,
 ) -> Result<Vec<Tensor>> {
-    let (x, rows) = (x.f_contiguous()?, x.size2()?.0 as usize);
+    let x = x.f_contiguous()?;
+    let rows = x.size2()?.0 as usize;
     let begin = |&(weight, bias): &(&Matrix, Option<&Tensor>)| match weight {
         Matrix::Packed(packed) => options.empty(rows, packed.outputs),
-        Matrix::Dense(weight) => bias
-            .iter()
-            .try_fold(dense_product(&x, weight, options)?, |mut y, bias| Ok(y.f_add_(bias)?)),
+        Matrix::Dense(weight) => {
+            let mut y = dense_product(&x, weight, options)?;
+            Ok(if let Some(bias) = bias { y.f_add_(bias)? } else { y })
+        }
     };
-    let (mut results, mut packed) =
-        (all.iter().map(begin).collect::<Result<Vec<_>>>()?, Vec::new());
+    let mut results = all.iter().map(begin).collect::<Result<Vec<_>>>()?;
+    let mut packed = Vec::new();
     for (&(weight, bias), y) in all.iter().zip(&mut results) {
         if let Matrix::Packed(weights) = weight {
-            packed.push(Product {
-                weights,
-                bias: bias.map(floats).transpose()?,
-                outputs: floats_mut(y)?,
-            });
+            let bias = bias.map(floats).transpose()?;
+            packed.push(Product { weights, bias, outputs: floats_mut(y)? });
         }
     }
     if !packed.is_empty() {
@@ -109,9 +106,6 @@ pub fn dense_product(x: &Tensor, weight: &Tensor, options: TensorOptions) -> Res
     // MKL is up to twice as fast with the weights on the left, and with two rows than with one.
     let rows = x.size()[0];
     let x = if rows == 1 { Tensor::f_cat(&[x, x], 0)? } else { x.shallow_clone() };
-    Ok(weight
-        .f_mm(&x.f_transpose(0, 1)?)?
-        .f_transpose(0, 1)?
-        .f_narrow(0, 0, rows)?
-        .f_contiguous()?)
+    let y = weight.f_mm(&x.f_transpose(0, 1)?)?.f_transpose(0, 1)?;
+    Ok(y.f_narrow(0, 0, rows)?.f_contiguous()?)
 }

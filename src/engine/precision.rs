@@ -34,10 +34,10 @@ impl Precision {
         if isa.is_some() || quantization.is_none() {
             return Ok(Self { datatype, quantization, isa });
         }
-        let reason = match datatype {
-            _ if !is_on_cpu => "it is for CPUs, and the model is on a GPU",
-            Datatype::Fp32 => "it needs a CPU with AVX2 or NEON",
-            _ => "it goes only with --dtype fp32",
+        let reason = match (is_on_cpu, datatype) {
+            (false, _) => "it is for CPUs, and the model is on a GPU",
+            (true, Datatype::Fp32) => "it needs a CPU with AVX2 or NEON",
+            (true, _) => "it goes only with --dtype fp32",
         };
         Err(Error::bad_input(format!("--quantize int8 cannot be used: {reason}")))
     }
@@ -45,18 +45,16 @@ impl Precision {
     /// With kernels, a weight stays as its format has it, which loses nothing and is less to read.
     pub(crate) fn form_of(self, stored: &Stored, id: ModuleId, storage: Storage) -> Form {
         let Some(isa) = self.isa else { return Form::Dense(self.datatype) };
-        match (stored.main_user(id).shape, storage) {
-            (Shape::Linear { .. }, Storage::Int8) => Form::Packed(isa, Packing::Int8),
-            (Shape::Linear { .. }, Storage::Float(Datatype::Bf16)) => {
-                Form::Packed(isa, Packing::Bf16)
-            }
-            (Shape::Linear { .. }, Storage::Float(Datatype::Fp16)) => {
-                Form::Packed(isa, Packing::Fp16)
-            }
-            (Shape::Linear { .. }, Storage::Float(_)) => Form::Packed(isa, Packing::Fp32),
-            (Shape::Embedding { .. }, Storage::Float(half @ (Datatype::Bf16 | Datatype::Fp16))) => {
-                Form::Dense(half)
-            }
+        let packing = match storage {
+            Storage::Int8 => Packing::Int8,
+            Storage::Float(Datatype::Bf16) => Packing::Bf16,
+            Storage::Float(Datatype::Fp16) => Packing::Fp16,
+            Storage::Float(_) => Packing::Fp32,
+        };
+        match (stored.main_user(id).shape, packing) {
+            (Shape::Linear { .. }, _) => Form::Packed(isa, packing),
+            (Shape::Embedding { .. }, Packing::Bf16) => Form::Dense(Datatype::Bf16),
+            (Shape::Embedding { .. }, Packing::Fp16) => Form::Dense(Datatype::Fp16),
             _ => Form::Dense(self.datatype),
         }
     }
@@ -67,11 +65,11 @@ impl Precision {
         for id in 0..stored.parameters.len() {
             let Some(part) = shard.part(stored, id) else { continue };
             size += part.bias.map_or(0, |bias| bias.elements().len() * self.datatype.size());
-            size +=
-                part.weight.map_or(0, |weight| match self.form_of(stored, id, weight.storage()) {
-                    Form::Dense(datatype) => weight.value_count() * datatype.size(),
-                    Form::Packed(_, packing) => packing.size_of(weight.value_count()),
-                });
+            let Some(weight) = part.weight else { continue };
+            size += match self.form_of(stored, id, weight.storage()) {
+                Form::Dense(datatype) => weight.value_count() * datatype.size(),
+                Form::Packed(_, packing) => packing.size_of(weight.value_count()),
+            };
         }
         size as u64
     }
@@ -79,18 +77,11 @@ impl Precision {
 
 impl fmt::Display for Precision {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(isa) = self.isa else { return write!(formatter, "in {}", self.datatype) };
         let kept = match self.quantization {
             Some(Quantization::Int8) => "in 8 bits",
             None => "as saved",
         };
-        match self.isa {
-            Some(isa) => write!(
-                formatter,
-                "{kept}, with sums in {} by {} kernels",
-                self.datatype,
-                isa.name()
-            ),
-            None => write!(formatter, "in {}", self.datatype),
-        }
+        write!(formatter, "{kept}, with sums in {} by {} kernels", self.datatype, isa.name())
     }
 }

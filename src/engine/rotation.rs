@@ -39,31 +39,22 @@ impl Rotation {
             Tensor::f_from_slice(&angles)?.f_to_device(options.device)?.f_view([-1, 1, size])?;
         let finish =
             |wave: Tensor| wave.f_mul_scalar(f64::from(rope.amplitude))?.f_to_kind(options.kind);
-        Ok(Self {
-            cosines: finish(angles.f_cos()?)?,
-            sines: finish(angles.f_sin()?)?,
-            size,
-            isa: options.isa,
-        })
+        let cosines = finish(angles.f_cos()?)?;
+        let sines = finish(angles.f_sin()?)?;
+        Ok(Self { cosines, sines, size, isa: options.isa })
     }
 
     pub fn apply(&self, mut heads: Tensor) -> Result<Tensor> {
         let head_size = heads.size3()?.2;
         if let Some(isa) = self.isa {
             let waves = [floats(&self.cosines)?, floats(&self.sines)?];
-            berth_kernels::rotate(
-                isa,
-                floats_mut(&mut heads)?,
-                head_size as usize,
-                self.size as usize,
-                waves,
-            );
+            let values = floats_mut(&mut heads)?;
+            berth_kernels::rotate(isa, values, head_size as usize, self.size as usize, waves);
             return Ok(heads);
         }
         let mut part = heads.f_narrow(2, 0, self.size)?;
-        let turned = part
-            .f_mul(&self.cosines)?
-            .f_addcmul_(&part.f_roll([self.size / 2], [2])?, &self.sines)?;
+        let swapped = part.f_roll([self.size / 2], [2])?;
+        let turned = part.f_mul(&self.cosines)?.f_addcmul_(&swapped, &self.sines)?;
         if self.size == head_size {
             return Ok(turned);
         }

@@ -80,12 +80,8 @@ impl ScriptFacts {
             container: Some(Container::Tensor),
             optional: false,
         };
-        Self {
-            parameters: inputs.iter().map(parameter).collect(),
-            declared: Some(inputs),
-            max_rows,
-            ..Self::default()
-        }
+        let parameters = inputs.iter().map(parameter).collect();
+        Self { parameters, declared: Some(inputs), max_rows, ..Self::default() }
     }
 }
 
@@ -97,10 +93,15 @@ pub trait Module: Send {
     fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Response, Fault>;
 }
 
+/// A faster copy of a module, and the shape of a row on which it was seen to agree.
+struct Optimised {
+    module: shim::Module,
+    row_shape: Vec<i64>,
+}
+
 pub struct ScriptModule {
     module: shim::Module,
-    /// A faster copy, and the shape of a row on which it was seen to agree.
-    optimised: Option<(shim::Module, Vec<i64>)>,
+    optimised: Option<Optimised>,
     device: Device,
     facts: ScriptFacts,
     /// Inputs that index an embedding table, with the table's length.
@@ -114,21 +115,21 @@ impl ScriptModule {
     pub fn load(path: &Path, device: Device, threads: usize) -> Result<Self, Fault> {
         let (module, events) = shim::Module::load(path, device.gpu())?;
         let mut facts = ScriptFacts::default();
-        let (mut index_limits, mut weights) = (Vec::new(), 0);
+        let mut index_limits = Vec::new();
+        let mut weights = 0;
         // Example inputs are only a hint, so a model loads without them.
         let traced_inputs = shim::traced_inputs(path)
             .inspect_err(|fault| tracing::debug!(%fault, "the example inputs cannot be read"))
             .unwrap_or_default();
-        for Event { tag, number, parameter, text, tensor } in
-            events.into_iter().chain(traced_inputs)
-        {
+        for event in events.into_iter().chain(traced_inputs) {
+            let Event { tag, number, parameter, text, tensor } = event;
             match (tag, tensor) {
                 (Tag::IndexLimit, _) => index_limits.push((Slot { parameter, key: text }, number)),
                 (Tag::Weights, _) => weights = number as usize,
                 (Tag::TracedInTraining, _) => _ = facts.fixed_in_training.insert(text),
                 (Tag::TracedInput, Some(tensor)) => {
-                    let (slot, shape) =
-                        (Slot { parameter, key: text }, transfer::shape_of(&tensor));
+                    let slot = Slot { parameter, key: text };
+                    let shape = transfer::shape_of(&tensor);
                     let datatype = transfer::datatype_of(number);
                     facts.traced_inputs.extend(datatype.map(|datatype| (slot, datatype, shape)));
                 }
@@ -139,52 +140,42 @@ impl ScriptModule {
                         Tag::DictParameter => Some(Container::Dict),
                         _ => None,
                     };
-                    facts.parameters.push(Parameter {
-                        name: text,
-                        container,
-                        optional: number != 0,
-                    });
+                    let optional = number != 0;
+                    facts.parameters.push(Parameter { name: text, container, optional });
                 }
             }
         }
         facts.traced_inputs.retain(|(slot, ..)| slot.parameter < facts.parameters.len());
         let is_small = weights < SMALL_CALL / 32;
         let module = is_small.then(|| frozen(&module, &facts, device)).flatten().unwrap_or(module);
-        Ok(Self {
-            module,
-            optimised: None,
-            device,
-            facts,
-            index_limits,
-            weights,
-            threads: threads as i32,
-        })
+        let threads = threads as i32;
+        Ok(Self { module, optimised: None, device, facts, index_limits, weights, threads })
     }
 
     /// Keeps an optimised copy for inputs of this image's shape, if it gives the same answer.
     pub fn optimise_for(&mut self, image: &HostTensor) {
-        let attempt = || {
-            shim::berth_use_threads(self.threads);
-            let copy = self.module.optimised(true)?;
-            let answer = |module: &shim::Module| {
-                let events = module.forward(&[(0, "", transfer::to_torch(&[image, image])?)])?;
-                Ok::<_, Fault>(Vec::from_iter(events.into_iter().filter_map(|event| event.tensor)))
-            };
-            let (plain, fast) = (answer(&self.module)?, answer(&copy)?);
-            let agree = |(plain, fast): (&Tensor, &Tensor)| {
-                plain.size() == fast.size()
-                    && plain.f_allclose(fast, 1e-4, 1e-4, false).unwrap_or(false)
-            };
-            let row = transfer::to_torch(&[image])?.size().split_off(1);
-            Ok::<_, Fault>(
-                (plain.len() == fast.len() && plain.iter().zip(&fast).all(agree))
-                    .then_some((copy, row)),
-            )
+        self.optimised = self.optimised_copy(image).unwrap_or_else(|fault| {
+            tracing::debug!(%fault, "the model cannot be optimised");
+            None
+        });
+    }
+
+    fn optimised_copy(&self, image: &HostTensor) -> Result<Option<Optimised>, Fault> {
+        shim::berth_use_threads(self.threads);
+        let module = self.module.optimised(true)?;
+        let answer = |module: &shim::Module| {
+            let events = module.forward(&[(0, "", transfer::to_torch(&[image, image])?)])?;
+            Ok::<_, Fault>(Vec::from_iter(events.into_iter().filter_map(|event| event.tensor)))
         };
-        self.optimised = attempt()
-            .inspect_err(|fault| tracing::debug!(%fault, "the model cannot be optimised"))
-            .ok()
-            .flatten();
+        let plain = answer(&self.module)?;
+        let fast = answer(&module)?;
+        let is_close = |(plain, fast): (&Tensor, &Tensor)| {
+            plain.size() == fast.size()
+                && plain.f_allclose(fast, 1e-4, 1e-4, false).unwrap_or(false)
+        };
+        let row_shape = transfer::to_torch(&[image])?.size().split_off(1);
+        let agrees = plain.len() == fast.len() && plain.iter().zip(&fast).all(is_close);
+        Ok(agrees.then_some(Optimised { module, row_shape }))
     }
 
     /// On a GPU, an index out of range would ruin the device for every caller.
@@ -218,13 +209,17 @@ impl ScriptModule {
             }
             on_device.push((slot.parameter, slot.key.as_str(), tensor));
         }
-        let is_image = |row: &[i64]| matches!(&on_device[..], [(0, "", only)] if only.kind() == Kind::Float && only.size().get(1..) == Some(row));
-        let optimised = self.optimised.as_ref().filter(|(_, row)| is_image(row));
-        let mut events =
-            optimised.map_or(&self.module, |(copy, _)| copy).forward(&on_device)?.into_iter();
+        let module = match (&self.optimised, &on_device[..]) {
+            (Some(Optimised { module, row_shape }), [(0, "", image)])
+                if image.kind() == Kind::Float && image.size().get(1..) == Some(&row_shape[..]) =>
+            {
+                module
+            }
+            _ => &self.module,
+        };
         let mut tensors = Vec::new();
-        let layout = Arc::new(read_output(&mut events, &mut tensors)?);
-        Ok(Response { layout, tensors })
+        let layout = read_output(&mut module.forward(&on_device)?.into_iter(), &mut tensors)?;
+        Ok(Response { layout: Arc::new(layout), tensors })
     }
 }
 
@@ -234,7 +229,6 @@ impl Module for ScriptModule {
     }
 
     fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
-        super::rehearsal::panic_if_due();
         self.check_indices(arguments)?;
         self.call(arguments).map_err(|fault| device::diagnose(self.device, fault))
     }
@@ -251,22 +245,16 @@ fn frozen(module: &shim::Module, facts: &ScriptFacts, device: Device) -> Option<
     let copy = module.optimised(false).ok()?;
     let answer = |module: &shim::Module| {
         let inputs = facts.traced_inputs.iter().map(|(slot, datatype, shape)| {
-            let each = |at: usize| {
-                if datatype.is_float() {
-                    Element::Float((at as f64).sin())
-                } else {
-                    Element::Integer(0)
-                }
+            let element = |at: usize| {
+                let wave = Element::Float((at as f64).sin());
+                if datatype.is_float() { wave } else { Element::Integer(0) }
             };
-            let tensor = HostTensor::from_elements(
-                *datatype,
-                shape.clone(),
-                (0..shape.iter().product()).map(each),
-            )?;
+            let elements = (0..shape.iter().product()).map(element);
+            let tensor = HostTensor::from_elements(*datatype, shape.clone(), elements)?;
             Some((slot.parameter, slot.key.as_str(), transfer::to_torch(&[&tensor]).ok()?))
         });
-        let (mut events, mut tensors) =
-            (module.forward(&inputs.collect::<Option<Vec<_>>>()?).ok()?.into_iter(), Vec::new());
+        let mut events = module.forward(&inputs.collect::<Option<Vec<_>>>()?).ok()?.into_iter();
+        let mut tensors = Vec::new();
         Some((read_output(&mut events, &mut tensors).ok()?, tensors))
     };
     (answer(module)? == answer(&copy)?).then_some(copy)

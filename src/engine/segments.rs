@@ -4,6 +4,7 @@
 use std::{
     cell::RefCell,
     collections::{HashMap, hash_map::Entry},
+    iter::repeat_n,
     ops::Range,
 };
 
@@ -69,24 +70,16 @@ impl<'a> Segments<'a> {
         y: &mut Tensor,
     ) -> Result<impl Fn(&Segment<'_>) -> bool + use<>> {
         let most_rows = if self.options.is_cpu_fp32() { FEW_ROWS } else { STACKED_ROWS };
-        let short = self.changing(module).filter(|(segment, change)| {
-            let is_thin = |(a, _): &(Tensor, Tensor)| a.size()[0] <= LOW_RANK;
-            let suits_kernel =
-                self.options.isa.is_some() && change.low_rank.as_ref().is_some_and(is_thin);
-            (segment.rows.len() <= most_rows || suits_kernel)
-                && change.weight.is_none()
-                && change.rows.is_none()
-        });
-        let short: Vec<_> = short
-            .filter_map(|(segment, change)| Some((segment, change.low_rank.as_ref()?)))
-            .collect();
-        let is_done = match short[..] {
-            [] => false,
-            _ if let Some(isa) = self.options.isa => {
-                add_by_kernel(isa, &short, x, y).map(|()| true)?
-            }
-            [_] => false,
-            _ => self.add_stacked(&short, x, y)?,
+        let short = Vec::from_iter(self.changing(module).filter_map(|(segment, change)| {
+            let pair @ (a, _) = change.low_rank.as_ref()?;
+            let suits_kernel = self.options.isa.is_some() && a.size()[0] <= LOW_RANK;
+            let is_short = segment.rows.len() <= most_rows || suits_kernel;
+            (is_short && change.weight.is_none() && change.rows.is_none())
+                .then_some((segment, pair))
+        }));
+        let is_done = match self.options.isa {
+            Some(isa) if !short.is_empty() => add_by_kernel(isa, &short, x, y).map(|()| true)?,
+            _ => short.len() > 1 && self.add_stacked(&short, x, y)?,
         };
         let starts: Vec<usize> =
             short.iter().filter(|_| is_done).map(|(segment, _)| segment.rows.start).collect();
@@ -117,14 +110,12 @@ impl<'a> Segments<'a> {
     /// True where a row meets a rank of an adapter that is not its own.
     fn foreign_ranks(&self, stacking: &Stacking, rows: usize) -> Result<Tensor> {
         let by_rank = |pick: fn(&Range<usize>) -> usize| {
-            self.options.indices(
-                stacking.iter().flat_map(|(rows, rank)| std::iter::repeat_n(pick(rows), *rank)),
-            )
+            let bounds = stacking.iter().flat_map(|(rows, rank)| repeat_n(pick(rows), *rank));
+            self.options.indices(bounds)
         };
         let rows = self.options.indices(0..rows)?.f_unsqueeze(1)?;
-        Ok(rows
-            .f_lt_tensor(&by_rank(|rows| rows.start)?)?
-            .f_logical_or(&rows.f_ge_tensor(&by_rank(|rows| rows.end)?)?)?)
+        let is_before = rows.f_lt_tensor(&by_rank(|rows| rows.start)?)?;
+        Ok(is_before.f_logical_or(&rows.f_ge_tensor(&by_rank(|rows| rows.end)?)?)?)
     }
 }
 
@@ -132,14 +123,11 @@ type Short<'a> = (&'a Segment<'a>, &'a (Tensor, Tensor));
 
 fn add_by_kernel(isa: Isa, short: &[Short<'_>], x: &Tensor, y: &mut Tensor) -> Result<()> {
     let pairs = short.iter().map(|(segment, (a, b))| {
-        Ok(LowRank {
-            rows: segment.rows.clone(),
-            a: floats(a)?,
-            b: floats(b)?,
-            rank: a.size2()?.0 as usize,
-        })
+        let rank = a.size2()?.0 as usize;
+        Ok(LowRank { rows: segment.rows.clone(), a: floats(a)?, b: floats(b)?, rank })
     });
-    let (pairs, x) = (pairs.collect::<Result<Vec<_>>>()?, x.f_contiguous()?);
+    let pairs = pairs.collect::<Result<Vec<_>>>()?;
+    let x = x.f_contiguous()?;
     berth_kernels::add_low_ranks(isa, x.size2()?.0 as usize, floats(&x)?, floats_mut(y)?, &pairs);
     Ok(())
 }

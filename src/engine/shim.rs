@@ -99,15 +99,13 @@ unsafe extern "C" {
 /// Makes one call into the shim, and gathers what it sends.
 fn gather<T>(call: impl FnOnce(Sink) -> T) -> Result<(T, Vec<Event>), Fault> {
     extern "C" fn receive(context: *mut c_void, raw: &RawEvent) {
-        // SAFETY: `context` is `events` below, which nothing else touches during the call. The
-        // shim keeps the text and the tensor alive until this returns.
-        let (events, text, tensor) = unsafe {
-            (
-                &mut *context.cast::<Vec<Event>>(),
-                std::slice::from_raw_parts(raw.text, raw.text_length),
-                (!raw.tensor.is_null()).then(|| Tensor::clone_from_ptr(raw.tensor.cast())),
-            )
-        };
+        // SAFETY: `context` is `events` below, which nothing else touches during the call.
+        let events = unsafe { &mut *context.cast::<Vec<Event>>() };
+        // SAFETY: the shim keeps the text alive until this returns.
+        let text = unsafe { std::slice::from_raw_parts(raw.text, raw.text_length) };
+        // SAFETY: the shim keeps the tensor alive until this returns.
+        let clone = || unsafe { Tensor::clone_from_ptr(raw.tensor.cast()) };
+        let tensor = (!raw.tensor.is_null()).then(clone);
         let text = String::from_utf8_lossy(text).into_owned();
         let parameter = raw.parameter as usize;
         events.push(Event { tag: raw.tag, number: raw.number, parameter, text, tensor });
@@ -152,7 +150,8 @@ unsafe impl Send for Module {}
 
 impl Module {
     pub fn load(path: &Path, gpu: Option<u8>) -> Result<(Self, Vec<Event>), Fault> {
-        let (path, gpu) = (c_path(path)?, gpu.map_or(-1, i32::from));
+        let path = c_path(path)?;
+        let gpu = gpu.map_or(-1, i32::from);
         // SAFETY: `path` is a C string that outlives the call.
         let (module, events) =
             gather(|sink| unsafe { berth_script_load(path.as_ptr(), gpu, sink) })?;
@@ -197,8 +196,9 @@ unsafe impl Send for Package {}
 
 impl Package {
     pub fn load(path: &Path, name: &str, gpu: Option<u8>) -> Result<(Self, Vec<Event>), Fault> {
-        let (path, name, gpu) =
-            (c_path(path)?, c_path(Path::new(name))?, gpu.map_or(-1, i32::from));
+        let path = c_path(path)?;
+        let name = c_path(Path::new(name))?;
+        let gpu = gpu.map_or(-1, i32::from);
         // SAFETY: both are C strings that outlive the call.
         let (package, events) =
             gather(|sink| unsafe { berth_package_load(path.as_ptr(), name.as_ptr(), gpu, sink) })?;
@@ -211,10 +211,9 @@ impl Package {
     pub unsafe fn run(&self, inputs: &[Tensor]) -> Result<Vec<Event>, Fault> {
         let raw: Vec<*const c_void> = inputs.iter().map(|input| input.as_ptr().cast()).collect();
         // SAFETY: the package is alive, and `inputs` owns all that `raw` points to.
-        Ok(gather(|sink| unsafe {
-            berth_package_run(self.0.as_ptr(), raw.as_ptr(), raw.len(), sink)
-        })?
-        .1)
+        let run =
+            |sink| unsafe { berth_package_run(self.0.as_ptr(), raw.as_ptr(), raw.len(), sink) };
+        Ok(gather(run)?.1)
     }
 }
 

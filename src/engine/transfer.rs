@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use berth_core::tensor::{Datatype, HostTensor};
-use tch::{Kind, Tensor};
+use tch::{Device::Cpu, Kind, Tensor};
 
 use crate::{Fault, shim};
 
@@ -56,10 +56,8 @@ pub fn to_host(event: &shim::Event) -> Result<HostTensor, Fault> {
     let (shim::Tag::Tensor, Some(tensor), Some(datatype)) =
         (event.tag, &event.tensor, datatype_of(event.number))
     else {
-        let kind = &event.text;
-        return Err(Fault::Rejected(format!(
-            "the model returned a {kind} tensor, which cannot be sent"
-        )));
+        let cause = format!("the model returned a {} tensor, which cannot be sent", event.text);
+        return Err(Fault::Rejected(cause));
     };
     let shape = shape_of(tensor);
     let length = shape.iter().product::<usize>() * datatype.size();
@@ -67,37 +65,26 @@ pub fn to_host(event: &shim::Event) -> Result<HostTensor, Fault> {
     data.try_reserve_exact(length).map_err(|_| Fault::OutOfMemory)?;
     if length > 0 {
         // SAFETY: under this tag the shim sends only dense, contiguous CPU tensors of this type.
-        data.extend_from_slice(unsafe {
-            std::slice::from_raw_parts(tensor.data_ptr().cast::<u8>(), length)
-        });
+        let bytes = unsafe { std::slice::from_raw_parts(tensor.data_ptr().cast::<u8>(), length) };
+        data.extend_from_slice(bytes);
     }
     HostTensor::new(datatype, shape, data).map_err(|error| Fault::Rejected(error.to_string()))
 }
 
 /// Copies a tensor from any device into the start of `buffer`, which grows to hold it.
 pub fn to_floats<'a>(tensor: &Tensor, buffer: &'a mut Vec<f32>) -> Result<&'a [f32], Fault> {
-    let (count, shape) = (tensor.numel(), tensor.size());
+    let count = tensor.numel();
     buffer.resize(buffer.len().max(count), 0.0);
+    let start = buffer.as_mut_ptr().cast();
     // SAFETY: the view covers `count` floats of the buffer, and ends before the buffer is read.
-    let view = unsafe {
-        Tensor::f_from_blob(
-            buffer.as_mut_ptr().cast(),
-            &[count as i64],
-            &[1],
-            Kind::Float,
-            tch::Device::Cpu,
-        )
-    };
-    view?.f_view(&shape[..])?.f_copy_(&tensor.f_to_kind(Kind::Float)?)?;
+    let view = unsafe { Tensor::f_from_blob(start, &[count as i64], &[1], Kind::Float, Cpu) };
+    view?.f_view(&tensor.size()[..])?.f_copy_(&tensor.f_to_kind(Kind::Float)?)?;
     Ok(&buffer[..count])
 }
 
 /// The memory of a contiguous FP32 tensor on the CPU.
 fn memory_of(tensor: &Tensor) -> Result<*mut [f32], Fault> {
-    if tensor.f_kind()? != Kind::Float
-        || tensor.device() != tch::Device::Cpu
-        || !tensor.is_contiguous()
-    {
+    if tensor.f_kind()? != Kind::Float || tensor.device() != Cpu || !tensor.is_contiguous() {
         return Err(Fault::Rejected("a kernel was given a tensor that is not plain memory".into()));
     }
     let start = NonNull::new(tensor.data_ptr().cast()).unwrap_or(NonNull::dangling());

@@ -50,7 +50,8 @@ impl Weights {
         precision: Precision,
         slot: &DeviceSlot,
     ) -> Result<Self, Fault> {
-        let (device, threads) = (slot.device(), slot.threads);
+        let device = slot.device();
+        let threads = slot.threads;
         let _mode = shim::InferenceMode::enter();
         shim::berth_prepare_attention();
         shim::berth_use_threads(threads as i32);
@@ -81,18 +82,10 @@ impl Weights {
     }
 
     /// Runs a pass over this many tokens.
-    pub(super) fn run<T>(
-        &self,
-        tokens: usize,
-        pass: impl FnOnce() -> Result<T>,
-    ) -> Result<T, Fault> {
-        super::rehearsal::panic_if_due();
+    pub(super) fn run<T>(&self, tokens: usize, pass: impl FnOnce() -> Result<T>) -> Result<T> {
         let _mode = shim::InferenceMode::enter();
-        shim::berth_use_threads(if tokens * self.count < SMALL_PASS {
-            1
-        } else {
-            self.threads as i32
-        });
+        let is_small = tokens * self.count < SMALL_PASS;
+        shim::berth_use_threads(if is_small { 1 } else { self.threads as i32 });
         pass().map_err(|error| device::diagnose(self.device, error))
     }
 
@@ -101,14 +94,16 @@ impl Weights {
         &self,
         sequences: impl Iterator<Item = (u64, usize)>,
     ) -> Result<Segments<'_>> {
-        let (sequences, mut segments, mut start) = (Vec::from_iter(sequences), Vec::new(), 0);
+        let sequences = Vec::from_iter(sequences);
+        let mut segments = Vec::new();
+        let mut start = 0;
         for run in sequences.chunk_by(|a, b| a.0 == b.0) {
             let rows = start..start + run.iter().map(|(_, rows)| rows).sum::<usize>();
             start = rows.end;
-            if run[0].0 != BASE && !rows.is_empty() {
-                let changes = self.adapters.get(&run[0].0);
-                let changes =
-                    changes.ok_or_else(|| Fault::Rejected("the adapter has gone".into()))?;
+            let (adapter, _) = run[0];
+            if adapter != BASE && !rows.is_empty() {
+                let gone = || Fault::Rejected("the adapter has gone".into());
+                let changes = self.adapters.get(&adapter).ok_or_else(gone)?;
                 segments.push(Segment { rows, changes });
             }
         }
@@ -122,24 +117,24 @@ impl Weights {
         changes: &Changes,
         all_reduce: &AllReduce,
     ) -> Result<(), Fault> {
-        let (_mode, alone) = (shim::InferenceMode::enter(), AllReduce::default());
-        let Self { layers, adapters, options, spec, shard, .. } = self;
+        let _mode = shim::InferenceMode::enter();
+        let alone = AllReduce::default();
+        let Self { layers, adapters, options, spec, shard, device, .. } = self;
         let modules = &spec.modules;
         let applied = adapters.entry(id).or_insert_with(|| layers.iter().map(|_| None).collect());
         for &(module, ref change) in changes.iter() {
-            let Some(own) = shard.change(module, modules.all[module].shape, change) else {
+            let Some(change) = shard.change(module, modules.all[module].shape, change) else {
                 continue;
             };
             let all_reduce = if shard.splits_inputs(module) { all_reduce } else { &alone };
-            let loaded = LayerAdapter::load(&own, &layers[module], *options, all_reduce)
-                .and_then(|loaded| Ok((loaded.is_finite()?, loaded)));
-            let (is_finite, loaded) =
-                loaded.map_err(|error| device::diagnose(self.device, error))?;
-            if !is_finite {
-                return Err(Fault::BadInput(format!(
-                    "its weights for {} are not finite",
-                    modules.all[module].path
-                )));
+            let Layer { shape, weight, bias, .. } = &layers[module];
+            let diagnose = |fault| device::diagnose(*device, fault);
+            let loaded =
+                LayerAdapter::load(&change, *shape, weight, bias.as_ref(), *options, all_reduce)
+                    .map_err(diagnose)?;
+            if !loaded.is_finite().map_err(diagnose)? {
+                let path = &modules.all[module].path;
+                return Err(Fault::BadInput(format!("its weights for {path} are not finite")));
             }
             applied[module] = Some(loaded);
         }

@@ -20,8 +20,8 @@ const KEYS_AHEAD: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Heads {
-    pub of_queries: usize,
-    pub of_keys: usize,
+    pub query_heads: usize,
+    pub kv_heads: usize,
     pub size: usize,
     pub scale: f32,
 }
@@ -59,7 +59,7 @@ struct Line([f32; 16]);
 
 // SAFETY: it is 64 bytes of plain numbers, with no padding.
 unsafe impl Zeroable for Line {}
-// SAFETY: the same.
+// SAFETY: any 64 bytes are a valid line.
 unsafe impl Pod for Line {}
 
 thread_local! {
@@ -76,20 +76,20 @@ pub fn attend(
     outputs: &mut [f32],
 ) {
     assert!(spans.is_sorted_by(|first, second| first.rows.end <= second.rows.start));
-    let outputs = Shared::new(outputs, heads.of_queries * heads.size);
+    let outputs = Shared::new(outputs, heads.query_heads * heads.size);
     let tasks = spans.iter().flat_map(|span| {
         // One query's heads share each key while it is in the cache.
-        let each = if span.rows.len() == 1 { heads.of_queries / heads.of_keys } else { 1 };
-        (0..heads.of_queries).step_by(each).map(move |first| (span, first..first + each))
+        let each = if span.rows.len() == 1 { heads.query_heads / heads.kv_heads } else { 1 };
+        (0..heads.query_heads).step_by(each).map(move |first| (span, first..first + each))
     });
     let tasks = Vec::from_iter(tasks);
     spread(tasks.len(), &|index| {
-        let (span, own) = tasks[index].clone();
-        let offset = own.start / (heads.of_queries / heads.of_keys) * heads.size;
+        let (span, task_heads) = tasks[index].clone();
+        let offset = task_heads.start / (heads.query_heads / heads.kv_heads) * heads.size;
         let memory =
             Memory { keys: &memory.keys[offset..], values: &memory.values[offset..], ..memory };
         SCRATCH.with_borrow_mut(|scratch| {
-            isa.run(Task { heads, own, queries, memory, span, outputs: &outputs, scratch })
+            isa.run(Task { heads, task_heads, queries, memory, span, outputs: &outputs, scratch })
         });
     });
 }
@@ -97,7 +97,7 @@ pub fn attend(
 struct Task<'a> {
     heads: Heads,
     /// Its query heads, which all have the first head of `memory`.
-    own: Range<usize>,
+    task_heads: Range<usize>,
     queries: &'a [f32],
     memory: Memory<'a>,
     span: &'a Span,
@@ -120,7 +120,8 @@ fn floats(scratch: &mut Vec<Line>, count: usize) -> &mut [f32] {
 /// Turns scores into shares that add up to one.
 #[inline(always)]
 fn softmax<S: Lanes>(simd: S, scores: &mut [f32], scale: f32) {
-    let ((whole, rest), mut best) = (S::as_simd_f32s(scores), simd.splat_f32s(f32::NEG_INFINITY));
+    let (whole, rest) = S::as_simd_f32s(scores);
+    let mut best = simd.splat_f32s(f32::NEG_INFINITY);
     for scores in whole {
         best = simd.max_f32s(best, *scores);
     }
@@ -128,7 +129,8 @@ fn softmax<S: Lanes>(simd: S, scores: &mut [f32], scale: f32) {
     for score in scores.iter_mut() {
         *score = exp((*score - best) * scale);
     }
-    let ((whole, rest), mut sum) = (S::as_simd_f32s(scores), S::f32s::zeroed());
+    let (whole, rest) = S::as_simd_f32s(scores);
+    let mut sum = S::f32s::zeroed();
     for shares in whole {
         sum = simd.add_f32s(sum, *shares);
     }
@@ -141,19 +143,14 @@ fn softmax<S: Lanes>(simd: S, scores: &mut [f32], scale: f32) {
 impl Task<'_> {
     #[inline(always)]
     fn in_place<S: Lanes>(self, simd: S) {
-        let Self {
-            heads: Heads { of_queries, size, scale, .. },
-            own,
-            memory: Memory { keys, values, stride },
-            span,
-            ..
-        } = self;
-        let (row, columns) = (span.rows.start, own.start * size..own.end * size);
-        let (slots, queries) = (
-            &span.slots[span.seen_by(row)],
-            &self.queries[row * of_queries * size..][columns.clone()],
-        );
-        let scores = floats(self.scratch, own.len() * slots.len());
+        let Self { task_heads, span, .. } = self;
+        let Heads { query_heads, size, scale, .. } = self.heads;
+        let Memory { keys, values, stride } = self.memory;
+        let row = span.rows.start;
+        let columns = task_heads.start * size..task_heads.end * size;
+        let slots = &span.slots[span.seen_by(row)];
+        let queries = &self.queries[row * query_heads * size..][columns.clone()];
+        let scores = floats(self.scratch, task_heads.len() * slots.len());
         for (index, slot) in slots.iter().enumerate() {
             fetch(simd, keys, slots.get(index + KEYS_AHEAD).unwrap_or(slot) * stride, size);
             fetch(simd, values, slot * stride, size);
@@ -171,32 +168,24 @@ impl Task<'_> {
         for (index, slot) in slots.iter().enumerate() {
             fetch(simd, values, slots.get(index + KEYS_AHEAD).unwrap_or(slot) * stride, size);
             for (head, sums) in outputs.chunks_exact_mut(size).enumerate() {
-                add_share(
-                    simd,
-                    sums,
-                    scores[head * slots.len() + index],
-                    &values[slot * stride..][..size],
-                );
+                let share = scores[head * slots.len() + index];
+                add_share(simd, sums, share, &values[slot * stride..][..size]);
             }
         }
     }
 
     #[inline(always)]
     fn by_products<S: Lanes>(self, simd: S) {
-        let Self {
-            heads: Heads { of_queries, size, scale, .. },
-            own,
-            memory: Memory { keys, values, stride },
-            span,
-            ..
-        } = self;
-        let (width, count, row_stride) = (2 * S::F32_LANES, span.slots.len(), of_queries * size);
-        let (padded_count, padded_size) =
-            (count.next_multiple_of(width), size.next_multiple_of(width));
-        let scratch = floats(
-            self.scratch,
-            (size + padded_size + QUERIES_AT_ONCE) * padded_count + QUERIES_AT_ONCE * size,
-        );
+        let Self { task_heads, span, .. } = self;
+        let Heads { query_heads, size, scale, .. } = self.heads;
+        let Memory { keys, values, stride } = self.memory;
+        let width = 2 * S::F32_LANES;
+        let count = span.slots.len();
+        let row_stride = query_heads * size;
+        let padded_count = count.next_multiple_of(width);
+        let padded_size = size.next_multiple_of(width);
+        let length = (size + padded_size + QUERIES_AT_ONCE) * padded_count + QUERIES_AT_ONCE * size;
+        let scratch = floats(self.scratch, length);
         let (packed_keys, rest) = scratch.split_at_mut(size * padded_count);
         let (packed_values, rest) = rest.split_at_mut(padded_size * padded_count);
         let (scores, mixed) = rest.split_at_mut(QUERIES_AT_ONCE * padded_count);
@@ -220,56 +209,38 @@ impl Task<'_> {
         }
 
         for first in span.rows.clone().step_by(QUERIES_AT_ONCE) {
-            let (rows, bias) = (QUERIES_AT_ONCE.min(span.rows.end - first), Zeroable::zeroed());
+            let rows = QUERIES_AT_ONCE.min(span.rows.end - first);
+            let bias = Zeroable::zeroed();
             let seen = span.seen_by(first).start..span.seen_by(first + rows - 1).end;
-            let (matrix, queries) = (
-                &Shared::new(scores, padded_count),
-                &self.queries[first * row_stride + own.start * size..],
-            );
+            let matrix = &Shared::new(scores, padded_count);
+            let queries = &self.queries[first * row_stride + task_heads.start * size..];
             for panel in seen.start / width..seen.end.div_ceil(width) {
                 let weights = cast_slice(&packed_keys[panel * width * size..][..width * size]);
                 let target = Target { matrix, columns: panel * width..(panel + 1) * width, bias };
+                let keys = Floats::<S, FP32> { weights, ahead: 0, rows: queries, row_stride };
                 // SAFETY: the scratch is this thread's own.
-                unsafe {
-                    tile::run(
-                        simd,
-                        &Floats::<S, FP32> { weights, ahead: 0, rows: queries, row_stride },
-                        0..rows,
-                        &target,
-                    )
-                };
+                unsafe { tile::run(simd, &keys, 0..rows, &target) };
             }
             for (row, scores) in (first..first + rows).zip(scores.chunks_exact_mut(padded_count)) {
-                let own = span.seen_by(row);
-                scores[seen.start..own.start].fill(0.0);
-                scores[own.end..seen.end].fill(0.0);
-                softmax(simd, &mut scores[own], scale);
+                let visible = span.seen_by(row);
+                scores[seen.start..visible.start].fill(0.0);
+                scores[visible.end..seen.end].fill(0.0);
+                softmax(simd, &mut scores[visible], scale);
             }
-            let (matrix, shares) = (&Shared::new(mixed, size), &scores[seen.start..]);
+            let matrix = &Shared::new(mixed, size);
+            let shares = &scores[seen.start..];
             for panel in 0..padded_size / width {
-                let weights = cast_slice(
-                    &packed_values[(panel * count + seen.start) * width..][..seen.len() * width],
-                );
-                let target =
-                    Target { matrix, columns: panel * width..size.min((panel + 1) * width), bias };
-                // SAFETY: the same.
-                unsafe {
-                    tile::run(
-                        simd,
-                        &Floats::<S, FP32> {
-                            weights,
-                            ahead: 0,
-                            rows: shares,
-                            row_stride: padded_count,
-                        },
-                        0..rows,
-                        &target,
-                    )
-                };
+                let start = (panel * count + seen.start) * width;
+                let weights = cast_slice(&packed_values[start..][..seen.len() * width]);
+                let columns = panel * width..size.min((panel + 1) * width);
+                let values =
+                    Floats::<S, FP32> { weights, ahead: 0, rows: shares, row_stride: padded_count };
+                // SAFETY: the scratch is this thread's own.
+                unsafe { tile::run(simd, &values, 0..rows, &Target { matrix, columns, bias }) };
             }
             for (row, mixed) in (first..first + rows).zip(mixed.chunks_exact(size)) {
                 // SAFETY: no other task has this head of these rows.
-                unsafe { self.outputs.part(row, own.start * size..own.end * size) }
+                unsafe { self.outputs.part(row, task_heads.start * size..task_heads.end * size) }
                     .copy_from_slice(mixed);
             }
         }

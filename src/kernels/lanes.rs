@@ -19,7 +19,8 @@ pub trait Lanes: Simd {
         let mut wide = [Self::f32s::zeroed(); 2];
         let (low, high) = cast_slice_mut::<_, u32>(&mut wide).split_at_mut(Self::F32_LANES);
         for (lane, &word) in cast_slice::<_, u32>(from_ref(packed)).iter().enumerate() {
-            (low[lane], high[lane]) = (word << 16, word & 0xffff_0000);
+            low[lane] = word << 16;
+            high[lane] = word & 0xffff_0000;
         }
         wide
     }
@@ -28,9 +29,8 @@ pub trait Lanes: Simd {
     #[inline(always)]
     fn widen_f16(self, packed: &Self::u32s) -> [Self::f32s; 2] {
         let mut wide = [Self::f32s::zeroed(); 2];
-        for (wide, &bits) in
-            cast_slice_mut::<_, f32>(&mut wide).iter_mut().zip(cast_slice(from_ref(packed)))
-        {
+        let lanes = cast_slice_mut::<_, f32>(&mut wide);
+        for (wide, &bits) in lanes.iter_mut().zip(cast_slice(from_ref(packed))) {
             *wide = half::f16::from_bits(bits).to_f32_const();
         }
         wide
@@ -40,10 +40,8 @@ pub trait Lanes: Simd {
     #[inline(always)]
     fn widen_pairs(self, packed: &Self::u32s) -> [Self::i32s; 2] {
         let mut wide = [Self::i32s::zeroed(); 2];
-        for (wide, &weight) in cast_slice_mut::<_, i16>(&mut wide)
-            .iter_mut()
-            .zip(cast_slice::<_, i8>(from_ref(packed)))
-        {
+        let lanes = cast_slice_mut::<_, i16>(&mut wide);
+        for (wide, &weight) in lanes.iter_mut().zip(cast_slice::<_, i8>(from_ref(packed))) {
             *wide = weight.into();
         }
         wide
@@ -52,8 +50,8 @@ pub trait Lanes: Simd {
     /// Adds to each lane of `sums` the two products of its 16-bit halves in `a` and `b`.
     #[inline(always)]
     fn add_pair_products(self, mut sums: Self::i32s, a: Self::i32s, b: Self::i32s) -> Self::i32s {
-        let (a, b) =
-            (cast_slice::<_, [i16; 2]>(from_ref(&a)), cast_slice::<_, [i16; 2]>(from_ref(&b)));
+        let a = cast_slice::<_, [i16; 2]>(from_ref(&a));
+        let b = cast_slice::<_, [i16; 2]>(from_ref(&b));
         for (lane, sum) in cast_slice_mut::<_, i32>(from_mut(&mut sums)).iter_mut().enumerate() {
             *sum += i32::from(a[lane][0]) * i32::from(b[lane][0])
                 + i32::from(a[lane][1]) * i32::from(b[lane][1]);
@@ -64,10 +62,8 @@ pub trait Lanes: Simd {
     #[inline(always)]
     fn to_floats(self, whole: Self::i32s) -> Self::f32s {
         let mut floats = Self::f32s::zeroed();
-        for (float, &whole) in cast_slice_mut::<_, f32>(from_mut(&mut floats))
-            .iter_mut()
-            .zip(cast_slice::<_, i32>(from_ref(&whole)))
-        {
+        let lanes = cast_slice_mut::<_, f32>(from_mut(&mut floats));
+        for (float, &whole) in lanes.iter_mut().zip(cast_slice::<_, i32>(from_ref(&whole))) {
             *float = whole as f32;
         }
         floats
@@ -87,7 +83,7 @@ mod x86 {
 
     use super::{Kernel, Lanes};
 
-    /// The same six operations, at either width.
+    /// Implements [`Lanes`] with the intrinsics of one width.
     macro_rules! lanes {
         ($set:ty, $half:ty, $shift:ident, $and:ident, $splat:ident, $from_f16:ident, $from_i8:ident, $products:ident, $add:ident, $to_floats:ident) => {
             impl Lanes for $set {
@@ -222,7 +218,7 @@ impl Isa {
             // SAFETY: its token shows that the CPU has these instructions.
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(simd) => unsafe { x86::with_avx512(simd, kernel) },
-            // SAFETY: the same, and `available` has looked for F16C.
+            // SAFETY: its token shows the CPU's instructions, and `available` has looked for F16C.
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(simd) => unsafe { x86::with_avx2(simd, kernel) },
             #[cfg(target_arch = "aarch64")]

@@ -29,31 +29,34 @@ pub fn add_low_ranks(isa: Isa, count: usize, x: &[f32], y: &mut [f32], all: &[Lo
         #[inline(always)]
         fn run<S: Lanes>(self, simd: S) {
             let Self(LowRank { a, b, .. }, x, y) = self;
-            let (mut a, mut b) = (*a, *b);
+            let mut a = *a;
+            let mut b = *b;
             while !a.is_empty() {
                 let done = match a.len() / x.len() {
                     RANKS_AT_ONCE.. => add_ranks::<S, RANKS_AT_ONCE>(simd, [a, b], x, y),
                     4.. => add_ranks::<S, 4>(simd, [a, b], x, y),
                     _ => add_ranks::<S, 1>(simd, [a, b], x, y),
                 };
-                (a, b) = (&a[done * x.len()..], &b[done * y.len()..]);
+                a = &a[done * x.len()..];
+                b = &b[done * y.len()..];
             }
         }
     }
 
     assert!(all.is_sorted_by(|first, second| first.rows.end <= second.rows.start));
-    let (inputs, width) = (x.len() / count, y.len() / count);
+    let inputs = x.len() / count;
+    let width = y.len() / count;
     let y = Shared::new(y, width);
-    let tasks = Vec::from_iter(all.iter().flat_map(|own| {
-        let firsts = own.rows.clone().step_by(ROWS_OF_A_TASK);
-        firsts.map(move |first| (own, first..own.rows.end.min(first + ROWS_OF_A_TASK)))
+    let tasks = Vec::from_iter(all.iter().flat_map(|adapter| {
+        let firsts = adapter.rows.clone().step_by(ROWS_OF_A_TASK);
+        firsts.map(move |first| (adapter, first..adapter.rows.end.min(first + ROWS_OF_A_TASK)))
     }));
     spread(tasks.len(), &|index| {
-        let (own, rows) = tasks[index].clone();
+        let (adapter, rows) = tasks[index].clone();
         for row in rows {
             // SAFETY: no other task has this row, since the adapters do not overlap.
-            let y = unsafe { y.part(row, 0..width.min(own.b.len() / own.rank)) };
-            isa.run(Add(own, &x[row * inputs..][..inputs], y));
+            let y = unsafe { y.part(row, 0..width.min(adapter.b.len() / adapter.rank)) };
+            isa.run(Add(adapter, &x[row * inputs..][..inputs], y));
         }
     });
 }
@@ -66,9 +69,11 @@ fn add_ranks<S: Lanes, const RANKS: usize>(
     x: &[f32],
     y: &mut [f32],
 ) -> usize {
-    let ((inputs, inputs_rest), width) = (S::as_simd_f32s(x), y.len());
+    let (inputs, inputs_rest) = S::as_simd_f32s(x);
+    let width = y.len();
     let (outputs, outputs_rest) = S::as_mut_simd_f32s(y);
-    let (mut of_a, mut of_b) = ([(&[][..], &[][..]); RANKS], [(&[][..], &[][..]); RANKS]);
+    let mut of_a = [(&[][..], &[][..]); RANKS];
+    let mut of_b = [(&[][..], &[][..]); RANKS];
     for rank in 0..RANKS {
         let (vectors, rest) = S::as_simd_f32s(&a[rank * x.len()..][..x.len()]);
         of_a[rank] = (&vectors[..inputs.len()], rest);
@@ -76,7 +81,8 @@ fn add_ranks<S: Lanes, const RANKS: usize>(
         of_b[rank] = (&vectors[..outputs.len()], rest);
     }
 
-    let (mut sums, mut shares) = ([S::f32s::zeroed(); RANKS], [0.0; RANKS]);
+    let mut sums = [S::f32s::zeroed(); RANKS];
+    let mut shares = [0.0; RANKS];
     for (index, input) in inputs.iter().enumerate() {
         for rank in 0..RANKS {
             sums[rank] = simd.mul_add_e_f32s(*input, of_a[rank].0[index], sums[rank]);

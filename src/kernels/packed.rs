@@ -56,16 +56,12 @@ impl Packed {
         read: impl Fn(usize, &mut [f32]) + Sync,
     ) -> Option<Self> {
         let width = isa.panel_width();
-        let (panels, groups) = (
-            outputs.div_ceil(width),
-            if storage == Storage::Int8 { inputs.div_ceil(GROUP) } else { 0 },
-        );
-        let panel_bytes = width
-            * if storage == Storage::Int8 {
-                inputs.next_multiple_of(2)
-            } else {
-                storage.size_of(inputs)
-            };
+        let panels = outputs.div_ceil(width);
+        let is_int8 = storage == Storage::Int8;
+        let groups = if is_int8 { inputs.div_ceil(GROUP) } else { 0 };
+        let column_bytes =
+            if is_int8 { inputs.next_multiple_of(2) } else { storage.size_of(inputs) };
+        let panel_bytes = width * column_bytes;
         let mut bytes = MmapMut::map_anon(panels * panel_bytes).ok()?;
         // Only a hint: a product reads through more small pages than the CPU can keep track of.
         _ = bytes.advise(Advice::HugePage);
@@ -73,11 +69,11 @@ impl Packed {
         let all_scales = Shared::new(&mut scales, groups * width);
         spread_over(&mut bytes, panel_bytes.max(1), |panel, bytes| {
             // SAFETY: each panel is packed once.
-            let (scales, mut row) =
-                (unsafe { all_scales.part(panel, 0..groups * width) }, vec![0.0; inputs]);
+            let scales = unsafe { all_scales.part(panel, 0..groups * width) };
+            let mut row = vec![0.0; inputs];
             for column in 0..width.min(outputs - panel * width) {
                 read(panel * width + column, &mut row);
-                write_column(storage, &row, [column, width], bytes, scales);
+                write_column(storage, &row, Column { index: column, width }, bytes, scales);
             }
         });
         Some(Self { isa, storage, inputs, outputs, panel_width: width, panel_bytes, bytes, scales })
@@ -90,11 +86,13 @@ impl Packed {
 
     /// One output's weights, as the product sees them.
     pub fn read(&self, output: usize, row: &mut [f32]) {
-        let (width, groups) = (self.panel_width, self.inputs.div_ceil(GROUP));
-        let (panel, column) = (output / width, output % width);
+        let width = self.panel_width;
+        let groups = self.inputs.div_ceil(GROUP);
+        let panel = output / width;
+        let column = output % width;
         let bytes = self.panel(panel);
         for (input, weight) in row.iter_mut().enumerate() {
-            let at = place(self.storage, input, [column, width]);
+            let at = place(self.storage, input, Column { index: column, width });
             *weight = match self.storage {
                 Storage::Fp32 => cast_slice(bytes)[at],
                 Storage::Bf16 => bf16::from_bits(cast_slice(bytes)[at]).to_f32(),
@@ -108,48 +106,37 @@ impl Packed {
     }
 }
 
+/// One output of a panel that has `width` of them.
+#[derive(Clone, Copy)]
+struct Column {
+    index: usize,
+    width: usize,
+}
+
 /// Where a weight is in its panel, in units of its own size. [`super::lanes::Lanes`] has the reasons.
 #[inline(always)]
-fn place(storage: Storage, input: usize, [column, width]: [usize; 2]) -> usize {
+fn place(storage: Storage, input: usize, Column { index, width }: Column) -> usize {
     match storage {
-        Storage::Fp32 | Storage::Fp16 => input * width + column,
-        Storage::Bf16 => input * width + 2 * (column % (width / 2)) + column / (width / 2),
-        Storage::Int8 => (input / 2 * width + column) * 2 + input % 2,
+        Storage::Fp32 | Storage::Fp16 => input * width + index,
+        Storage::Bf16 => input * width + 2 * (index % (width / 2)) + index / (width / 2),
+        Storage::Int8 => (input / 2 * width + index) * 2 + input % 2,
     }
 }
 
-fn write_column(
-    storage: Storage,
-    row: &[f32],
-    at: [usize; 2],
-    bytes: &mut [u8],
-    scales: &mut [f32],
-) {
-    fn write<T: Pod>(
-        bytes: &mut [u8],
-        first: usize,
-        stride: usize,
-        weights: impl Iterator<Item = T>,
-    ) {
-        cast_slice_mut(bytes)[first..]
-            .iter_mut()
-            .step_by(stride)
-            .zip(weights)
-            .for_each(|(place, weight)| *place = weight);
+fn write_column(storage: Storage, row: &[f32], at: Column, bytes: &mut [u8], scales: &mut [f32]) {
+    fn write<T: Pod>(bytes: &mut [u8], stride: usize, row: &[f32], convert: impl Fn(f32) -> T) {
+        let places = cast_slice_mut::<_, T>(bytes).iter_mut().step_by(stride);
+        places.zip(row).for_each(|(place, weight)| *place = convert(*weight));
     }
-    let ([column, width], first, weights) = (at, place(storage, 0, at), row.iter().copied());
+    let first = storage.size_of(place(storage, 0, at));
     match storage {
-        Storage::Fp32 => write(bytes, first, width, weights),
-        Storage::Bf16 => {
-            write(bytes, first, width, weights.map(|weight| bf16::from_f32(weight).to_bits()))
-        }
-        Storage::Fp16 => {
-            write(bytes, first, width, weights.map(|weight| f16::from_f32(weight).to_bits()))
-        }
+        Storage::Fp32 => write(&mut bytes[first..], at.width, row, |x| x),
+        Storage::Bf16 => write(&mut bytes[first..], at.width, row, |x| bf16::from_f32(x).to_bits()),
+        Storage::Fp16 => write(&mut bytes[first..], at.width, row, |x| f16::from_f32(x).to_bits()),
         Storage::Int8 => {
             for (group, weights) in row.chunks(GROUP).enumerate() {
                 let scale = largest(weights) / 127.0;
-                scales[group * width + column] = scale;
+                scales[group * at.width + at.index] = scale;
                 for (input, weight) in (group * GROUP..).zip(weights) {
                     bytes[place(storage, input, at)] =
                         rounded(weight / scale.max(f32::MIN_POSITIVE)) as u8;

@@ -30,9 +30,11 @@ pub(super) fn exp(x: f32) -> f32 {
 
 #[inline(always)]
 pub(super) fn dot<S: Lanes>(simd: S, a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (S::as_simd_f32s(a), S::as_simd_f32s(b));
-    let ((a, a_odd), (b, b_odd), mut sums) =
-        (a.as_chunks::<4>(), b.as_chunks::<4>(), [S::f32s::zeroed(); 4]);
+    let (a, a_rest) = S::as_simd_f32s(a);
+    let (b, b_rest) = S::as_simd_f32s(b);
+    let (a, a_odd) = a.as_chunks::<4>();
+    let (b, b_odd) = b.as_chunks::<4>();
+    let mut sums = [S::f32s::zeroed(); 4];
     for (a, b) in a.iter().zip(b) {
         for index in 0..4 {
             sums[index] = simd.mul_add_e_f32s(a[index], b[index], sums[index]);
@@ -52,8 +54,8 @@ pub(super) fn dot<S: Lanes>(simd: S, a: &[f32], b: &[f32]) -> f32 {
 /// `sums += share * values`.
 #[inline(always)]
 pub(super) fn add_share<S: Lanes>(simd: S, sums: &mut [f32], share: f32, values: &[f32]) {
-    let ((sums, sums_rest), (values, values_rest)) =
-        (S::as_mut_simd_f32s(sums), S::as_simd_f32s(values));
+    let (sums, sums_rest) = S::as_mut_simd_f32s(sums);
+    let (values, values_rest) = S::as_simd_f32s(values);
     for (sum, value) in sums.iter_mut().zip(values) {
         *sum = simd.mul_add_e_f32s(simd.splat_f32s(share), *value, *sum);
     }
@@ -69,9 +71,8 @@ pub fn rms_norm(isa: Isa, rows: &[f32], weight: &[f32], epsilon: f32, outputs: &
         #[inline(always)]
         fn run<S: Lanes>(self, simd: S) {
             let Self(rows, weight, epsilon, outputs) = self;
-            for (row, outputs) in
-                rows.chunks_exact(weight.len()).zip(outputs.chunks_exact_mut(weight.len()))
-            {
+            let width = weight.len();
+            for (row, outputs) in rows.chunks_exact(width).zip(outputs.chunks_exact_mut(width)) {
                 let scale = 1.0 / (dot(simd, row, row) / row.len() as f32 + epsilon).sqrt();
                 for ((output, value), weight) in outputs.iter_mut().zip(row).zip(weight) {
                     *output = value * scale * weight;
@@ -91,7 +92,8 @@ pub fn gate_with_silu(isa: Isa, gates: &mut [f32], values: &[f32]) {
     impl Kernel for Gate<'_> {
         #[inline(always)]
         fn run<S: Lanes>(self, _: S) {
-            for (gate, value) in self.0.iter_mut().zip(self.1) {
+            let Self(gates, values) = self;
+            for (gate, value) in gates.iter_mut().zip(values) {
                 *gate = *gate / (1.0 + exp(-*gate)) * value;
             }
         }
@@ -120,9 +122,8 @@ pub fn rotate(isa: Isa, heads: &mut [f32], head_size: usize, size: usize, waves:
                 let sines = &sines[token * size + half..][..half];
                 for head in heads.chunks_exact_mut(head_size) {
                     let (first, second) = head.split_at_mut(half);
-                    for (((a, b), cosine), sine) in
-                        first.iter_mut().zip(second).zip(cosines).zip(sines)
-                    {
+                    let pairs = first.iter_mut().zip(second);
+                    for (((a, b), cosine), sine) in pairs.zip(cosines).zip(sines) {
                         (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);
                     }
                 }

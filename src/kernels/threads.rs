@@ -62,7 +62,8 @@ impl<'a, T> Shared<'a, T> {
 
 /// Gives `work` runs of `piece` items, with the index of each run, on as many threads as pay.
 pub fn spread_over<T: Send>(all: &mut [T], piece: usize, work: impl Fn(usize, &mut [T]) + Sync) {
-    let (length, shared) = (all.len(), Shared::new(all, piece));
+    let length = all.len();
+    let shared = Shared::new(all, piece);
     spread(length.div_ceil(piece), &|index| {
         // SAFETY: each index is given out once.
         work(index, unsafe { shared.part(index, 0..piece.min(length - index * piece)) });

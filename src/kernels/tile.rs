@@ -64,11 +64,9 @@ unsafe fn store<S: Lanes, const ROWS: usize>(
 ) {
     for (row, [a, b]) in sums.iter().enumerate() {
         let whole = [simd.add_f32s(*a, target.bias[0]), simd.add_f32s(*b, target.bias[1])];
+        let whole: &[f32] = cast_slice(&whole);
         // SAFETY: the caller has promised it.
-        let (place, whole) = (
-            unsafe { target.matrix.part(first + row, target.columns.clone()) },
-            cast_slice(&whole),
-        );
+        let place = unsafe { target.matrix.part(first + row, target.columns.clone()) };
         // The usual length is known when this is compiled, which makes its copy two stores.
         if place.len() == whole.len() {
             place.copy_from_slice(whole);
@@ -94,7 +92,8 @@ impl<S: Lanes, const STORAGE: u8> Panel<S> for Floats<'_, S, STORAGE> {
     #[inline(always)]
     fn tile<const ROWS: usize>(&self, simd: S, first_row: usize) -> [Sums<S>; ROWS] {
         let vectors = if STORAGE == FP32 { 2 } else { 1 };
-        let (depth, mut rows) = (self.weights.len() / vectors, [&[][..]; ROWS]);
+        let depth = self.weights.len() / vectors;
+        let mut rows = [&[][..]; ROWS];
         for (index, row) in rows.iter_mut().enumerate() {
             *row = &self.rows[(first_row + index) * self.row_stride..][..depth];
         }
@@ -108,10 +107,8 @@ impl<S: Lanes, const STORAGE: u8> Panel<S> for Floats<'_, S, STORAGE> {
             };
             for (row, [a, b]) in rows.iter().zip(&mut sums) {
                 let value = simd.splat_f32s(row[input]);
-                (*a, *b) = (
-                    simd.mul_add_e_f32s(value, weights[0], *a),
-                    simd.mul_add_e_f32s(value, weights[1], *b),
-                );
+                *a = simd.mul_add_e_f32s(value, weights[0], *a);
+                *b = simd.mul_add_e_f32s(value, weights[1], *b);
             }
         }
         sums
@@ -132,12 +129,13 @@ pub struct Integers<'a, S: Lanes> {
 impl<S: Lanes> Panel<S> for Integers<'_, S> {
     #[inline(always)]
     fn tile<const ROWS: usize>(&self, simd: S, first_row: usize) -> [Sums<S>; ROWS] {
-        let (depth, (scales, _)) = (self.weights.len(), S::as_simd_f32s(self.scales));
+        let depth = self.weights.len();
+        let (scales, _) = S::as_simd_f32s(self.scales);
         let mut totals = [[S::f32s::zeroed(); 2]; ROWS];
-        for (group, (weights, scales)) in
-            self.weights.chunks(GROUP / 2).zip(scales.chunks_exact(2)).enumerate()
-        {
-            let (mut sums, mut rows) = ([[S::i32s::zeroed(); 2]; ROWS], [&[][..]; ROWS]);
+        let groups = self.weights.chunks(GROUP / 2).zip(scales.chunks_exact(2));
+        for (group, (weights, scales)) in groups.enumerate() {
+            let mut sums = [[S::i32s::zeroed(); 2]; ROWS];
+            let mut rows = [&[][..]; ROWS];
             for (index, row) in rows.iter_mut().enumerate() {
                 *row =
                     &self.rows[(first_row + index) * depth + group * GROUP / 2..][..weights.len()];
@@ -147,10 +145,8 @@ impl<S: Lanes> Panel<S> for Integers<'_, S> {
                 let weights = simd.widen_pairs(packed);
                 for (row, [a, b]) in rows.iter().zip(&mut sums) {
                     let values = simd.splat_i32s(row[pair]);
-                    (*a, *b) = (
-                        simd.add_pair_products(*a, values, weights[0]),
-                        simd.add_pair_products(*b, values, weights[1]),
-                    );
+                    *a = simd.add_pair_products(*a, values, weights[0]);
+                    *b = simd.add_pair_products(*b, values, weights[1]);
                 }
             }
             for (sums, [a, b]) in sums.iter().zip(&mut totals) {
@@ -160,7 +156,8 @@ impl<S: Lanes> Panel<S> for Integers<'_, S> {
         }
         for (index, [a, b]) in totals.iter_mut().enumerate() {
             let scale = simd.splat_f32s(self.row_scales[first_row + index]);
-            (*a, *b) = (simd.mul_f32s(*a, scale), simd.mul_f32s(*b, scale));
+            *a = simd.mul_f32s(*a, scale);
+            *b = simd.mul_f32s(*b, scale);
         }
         totals
     }

@@ -55,7 +55,8 @@ impl PerModule {
     fn at(&self, path: &str) -> f64 {
         // `is_match` panics on a pattern that backtracks too much.
         let matches = |regex: &Regex| {
-            let (options, limits) = (onig::SearchOptions::SEARCH_OPTION_NONE, Default::default());
+            let options = onig::SearchOptions::SEARCH_OPTION_NONE;
+            let limits = Default::default();
             matches!(regex.match_with_param(path, 0, options, None, limits), Ok(Some(_)))
         };
         self.patterns.iter().find(|(regex, _)| matches(regex)).map_or(self.default, |found| found.1)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use berth_core::{error::some_of, tensor::HostTensor};
 
-use super::Config;
+use super::config::Config;
 use crate::{
     change::{Change, LowRank},
     modules::{ModuleId, Modules, Shape},
@@ -59,20 +59,19 @@ pub fn fit(
     if modules.is_tied {
         follow_tie(&mut saved, config, modules);
     }
-    let has_weight = |id| saved.get(&id).is_some_and(|own| own.tensors.contains_key(&Role::Weight));
-    // Which heads it must bring depends on its task.
-    let mut copies = modules
-        .all
-        .iter()
-        .enumerate()
-        .filter(|(_, module)| !module.is_optional && config.must_bring(&module.path));
-    if let Some((_, module)) = copies.find(|&(id, _)| !has_weight(id)) {
-        return Err(format!("modules_to_save names {}, and its weight is missing", module.path));
+    for (id, module) in modules.all.iter().enumerate() {
+        let has_weight =
+            saved.get(&id).is_some_and(|saved| saved.tensors.contains_key(&Role::Weight));
+        // Which heads it must bring depends on its task.
+        if !module.is_optional && config.must_bring(&module.path) && !has_weight {
+            let path = &module.path;
+            return Err(format!("modules_to_save names {path}, and its weight is missing"));
+        }
     }
     let rows_of = |id| saved.get(&id)?.rows();
-    let usual = modules.all[modules.embedding].shape.sides().0;
-    let [vocabulary, scored] =
-        [modules.embedding, modules.lm_head].map(|id| rows_of(id).unwrap_or(usual));
+    let usual = modules.all[modules.embedding].shape.inputs();
+    let vocabulary = rows_of(modules.embedding).unwrap_or(usual);
+    let scored = rows_of(modules.lm_head).unwrap_or(usual);
     if scored > vocabulary || scored == 0 {
         return Err(format!("its lm_head has {scored} tokens, and its embedding {vocabulary}"));
     }
@@ -101,17 +100,16 @@ fn sort_by_module(
     tensors: BTreeMap<String, HostTensor>,
     modules: &Modules,
 ) -> Result<BTreeMap<ModuleId, Saved>, String> {
-    let (mut saved, mut leftovers) = (BTreeMap::<_, Saved>::new(), Vec::new());
+    let mut saved = BTreeMap::<_, Saved>::new();
+    let mut leftovers = Vec::new();
     for (name, tensor) in tensors {
         let name = name.strip_prefix("base_model.model.").unwrap_or(&name);
         // A trainer's own state dict keeps the adapter's name in each key.
         let key = name.replace(".default", "");
         // PEFT wraps a whole module that it trains, which may hold several layers.
         let is_shadowed = key.contains(".original_module.");
-        let key = usual_spelling(
-            &key.replace(".original_module.", ".").replace(".modules_to_save.", "."),
-            modules,
-        );
+        let key = key.replace(".original_module.", ".").replace(".modules_to_save.", ".");
+        let key = usual_spelling(&key, modules);
         let place = ENDINGS.iter().find_map(|&(ending, role)| {
             let path = key.strip_suffix(ending)?;
             Some((modules.find(path)?, path, if is_shadowed { Role::Shadowed } else { role }))
@@ -135,25 +133,30 @@ fn sort_by_module(
 
 /// Where the embedding and the head are one tensor, what is written into one is in both.
 fn follow_tie(saved: &mut BTreeMap<ModuleId, Saved>, config: &Config, modules: &Modules) {
-    let (embedding, head) = (modules.embedding, modules.lm_head);
+    let embedding = modules.embedding;
+    let head = modules.lm_head;
     let is_copy = |id: ModuleId| config.saves_a_copy_of(&modules.all[id].path);
-    let shares_weight = config.ties_weights || !(is_copy(embedding) || is_copy(head));
-    let shared = [
-        (embedding, Role::Weight, head, Role::Weight, shares_weight),
-        (head, Role::Weight, embedding, Role::Weight, shares_weight),
-        (embedding, Role::Rows, head, Role::Rows, !is_copy(head)),
-        (embedding, Role::A, head, Role::B, config.ties_weights),
-        (embedding, Role::B, head, Role::A, config.ties_weights),
-    ];
-    for (source, source_role, target, role, _) in shared.into_iter().filter(|entry| entry.4) {
-        let Some(Saved { path, tensors }) = saved.get(&source) else { continue };
-        let Some((name, tensor)) = tensors.get(&source_role) else { continue };
+    let mut share = |source: ModuleId, source_role: Role, target: ModuleId, role: Role| {
+        let Some(Saved { path, tensors }) = saved.get(&source) else { return };
+        let Some((name, tensor)) = tensors.get(&source_role) else { return };
         let tensor = if role == source_role { Some(tensor.clone()) } else { tensor.transposed() };
-        let (path, named) = (path.clone(), tensor.map(|tensor| (name.clone(), tensor)));
-        let target = saved.entry(target).or_insert(Saved { path, ..Saved::default() });
+        let named = tensor.map(|tensor| (name.clone(), tensor));
+        let empty = Saved { path: path.clone(), ..Saved::default() };
+        let target = saved.entry(target).or_insert(empty);
         if let Some(named) = named {
             target.tensors.entry(role).or_insert(named);
         }
+    };
+    if config.ties_weights || !(is_copy(embedding) || is_copy(head)) {
+        share(embedding, Role::Weight, head, Role::Weight);
+        share(head, Role::Weight, embedding, Role::Weight);
+    }
+    if !is_copy(head) {
+        share(embedding, Role::Rows, head, Role::Rows);
+    }
+    if config.ties_weights {
+        share(embedding, Role::A, head, Role::B);
+        share(embedding, Role::B, head, Role::A);
     }
 }
 
@@ -181,7 +184,7 @@ impl Saved {
             self.tensors.remove(&Role::Shadowed);
         }
         if !matches!(shape, Shape::Embedding { .. }) {
-            change.bias = self.take(Role::Bias, &[shape.sides().1])?;
+            change.bias = self.take(Role::Bias, &[shape.outputs()])?;
         }
         if !matches!(shape, Shape::Norm { .. }) {
             change.low_rank = self.take_low_rank(shape, config)?;
@@ -189,7 +192,14 @@ impl Saved {
         if let Some(embedding) = embedding
             && self.tensors.contains_key(&Role::Rows)
         {
-            change.rows = self.take_rows(&shape.of_weight(), embedding, config)?;
+            let table = shape.of_weight();
+            let ids = config.trainable_tokens(&self.path).or(config.trainable_tokens(embedding));
+            let ids = ids.filter(|ids| ids.iter().all(|&id| (id as usize) < table[0]));
+            let ids = ids.ok_or(format!(
+                "trainable_token_indices must list rows of {}, which has {}",
+                self.path, table[0]
+            ))?;
+            change.rows = self.take(Role::Rows, &[ids.len(), table[1]])?.map(|rows| (ids, rows));
         }
         match self.tensors.into_values().next() {
             Some((name, _)) => Err(format!("{name} does not go with its layer and its config")),
@@ -198,14 +208,16 @@ impl Saved {
     }
 
     fn take_low_rank(&mut self, shape: Shape, config: &Config) -> Result<Option<LowRank>, String> {
-        let (path, (inputs, outputs)) = (self.path.clone(), shape.sides());
+        let path = self.path.clone();
+        let (inputs, outputs) = shape.sides();
         let rank = config.rank(&path);
-        let (a, b) =
-            match (self.take(Role::A, &[rank, inputs])?, self.take(Role::B, &[outputs, rank])?) {
-                (Some(a), Some(b)) => (a, b),
-                (None, None) => return Ok(None),
-                _ => return Err(format!("{path} has only one of lora_A and lora_B")),
-            };
+        let a = self.take(Role::A, &[rank, inputs])?;
+        let b = self.take(Role::B, &[outputs, rank])?;
+        let (a, b) = match (a, b) {
+            (Some(a), Some(b)) => (a, b),
+            (None, None) => return Ok(None),
+            _ => return Err(format!("{path} has only one of lora_A and lora_B")),
+        };
         let mut pair = LowRank { a, b, scale: config.scale(&path), bias: None, magnitude: None };
         if config.uses_dora {
             let magnitude = self.take(Role::Magnitude, &[outputs])?;
@@ -214,20 +226,5 @@ impl Saved {
             pair.bias = self.take(Role::BBias, &[outputs])?;
         }
         Ok(Some(pair))
-    }
-
-    fn take_rows(
-        &mut self,
-        table: &[usize],
-        embedding: &str,
-        config: &Config,
-    ) -> Result<Option<(Vec<u32>, HostTensor)>, String> {
-        let ids = config.trainable_tokens(&self.path).or(config.trainable_tokens(embedding));
-        let ids =
-            ids.filter(|ids| ids.iter().all(|&id| (id as usize) < table[0])).ok_or(format!(
-                "trainable_token_indices must list rows of {}, which has {}",
-                self.path, table[0]
-            ))?;
-        Ok(self.take(Role::Rows, &[ids.len(), table[1]])?.map(|values| (ids, values)))
     }
 }

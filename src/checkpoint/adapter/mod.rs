@@ -46,7 +46,7 @@ impl AdapterFiles {
     pub fn read(
         folder: &Path,
         modules: &Modules,
-        kit: &Tokenization,
+        base: &Tokenization,
         memory: Size,
     ) -> Result<Self> {
         // FP32 weights may be held in half of their size, and a file has a header.
@@ -54,31 +54,24 @@ impl AdapterFiles {
         let config = Config::read(folder)?;
         let script = folder.join("model.py");
         if json_file::read_text(&script).is_ok_and(|code| code.contains("_formatter")) {
-            return Err(Error::bad_file(
-                &script,
-                "this is a DJL formatter, and berth does not run Python",
-            ));
+            let cause = "this is a DJL formatter, and berth does not run Python";
+            return Err(Error::bad_file(&script, cause));
         }
         let path = WEIGHTS.into_iter().map(|name| folder.join(name)).find(|path| path.exists());
         let path = path.ok_or_else(|| Error::bad_input(format!("it has no {}", WEIGHTS[0])))?;
         let Tensors { path, by_name } = Tensors::read(path, limit)?;
         let (changes, vocabulary) = fit::fit(by_name, &config, modules).map_err(|cause| {
-            let error = Error::bad_file(&path, cause);
-            match config.base() {
-                Some(base) => {
-                    error.advise(format!("it was trained on {base}; serve it with that base"))
-                }
-                None => {
-                    error.advise("serve it with the base, and the config, that it was trained with")
-                }
-            }
+            Error::bad_file(&path, cause).advise(match config.base() {
+                Some(base) => format!("it was trained on {base}; serve it with that base"),
+                None => "serve it with the base, and the config, that it was trained with".into(),
+            })
         })?;
-        let kit = match kit {
+        let kit = match base {
             Tokenization::Decoder(text) => {
                 Tokenization::Decoder(Arc::new(text.for_adapter(folder)?))
             }
-            Tokenization::Encoder(kit) => {
-                Tokenization::Encoder(Arc::new(kit.for_adapter(folder, &config.file, &changes)?))
+            Tokenization::Encoder(task) => {
+                Tokenization::Encoder(Arc::new(task.for_adapter(folder, &config.file, &changes)?))
             }
         };
         Ok(Self { changes, vocabulary, kit })

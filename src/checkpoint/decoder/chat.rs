@@ -29,18 +29,12 @@ pub struct ChatTemplate(Environment<'static>);
 
 impl ChatTemplate {
     pub fn read(folder: &Path, config: &JsonFile) -> Result<Option<Self>> {
-        let own_file = folder.join("chat_template.jinja");
-        let (source, path) = match config.fields.get("chat_template") {
-            _ if own_file.exists() => (read_text(&own_file)?, &own_file),
-            Some(Json::String(source)) => (source.clone(), &config.path),
-            Some(Json::Array(named)) => {
-                let default = named.iter().find(|template| template["name"] == "default");
-                match default.and_then(|template| template["template"].as_str()) {
-                    Some(source) => (source.to_owned(), &config.path),
-                    None => return Ok(None),
-                }
-            }
-            _ => return Ok(None),
+        let file = folder.join("chat_template.jinja");
+        let (source, path) = if file.exists() {
+            (read_text(&file)?, &file)
+        } else {
+            let Some(source) = template_in(config) else { return Ok(None) };
+            (source.to_owned(), &config.path)
         };
         Self::compile(&source).map(Some).map_err(|error| {
             Error::bad_file(path, format_args!("the chat template cannot be read: {error}"))
@@ -73,13 +67,10 @@ impl ChatTemplate {
             special_tokens.iter().map(|(name, token)| (name.clone(), token[..].into())).collect();
         variables.extend(["tools", "documents"].map(|name| (name.to_owned(), Json::Null)));
         variables.insert("add_generation_prompt".into(), true.into());
-        if let Some(name) =
-            chat.variables.keys().find(|name| name.ends_with("_token") || *name == "tools")
-        {
-            return Err(Error::bad_input(format!(
-                "chat_template_kwargs cannot set {}",
-                quoted(name)
-            )));
+        let is_reserved = |name: &&String| name.ends_with("_token") || *name == "tools";
+        if let Some(name) = chat.variables.keys().find(is_reserved) {
+            let name = quoted(name);
+            return Err(Error::bad_input(format!("chat_template_kwargs cannot set {name}")));
         }
         variables.extend(chat.variables);
         variables.insert("messages".into(), chat.messages.into());
@@ -89,15 +80,23 @@ impl ChatTemplate {
             .and_then(|chat| chat.render_captured_to(Serde(&variables), &mut text).map(drop));
         rendered.map(|()| String::from_utf8_lossy(&text.0).into_owned()).map_err(|error| {
             if error.kind() == ErrorKind::WriteFailure {
-                return Error::bad_input(format!(
-                    "the chat comes to more than {}",
-                    Size(MAX_TEXT as u64)
-                ));
+                let limit = Size(MAX_TEXT as u64);
+                return Error::bad_input(format!("the chat comes to more than {limit}"));
             }
             let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
             let cause = format!("{:?}", shortened(&cause, 300));
             Error::bad_input(format!("the chat template refuses these messages: {cause}"))
         })
+    }
+}
+
+/// A config has one template, or a list of named ones.
+fn template_in(config: &JsonFile) -> Option<&str> {
+    match config.fields.get("chat_template")? {
+        Json::Array(named) => {
+            named.iter().find(|one| one["name"] == "default")?["template"].as_str()
+        }
+        only => only.as_str(),
     }
 }
 

@@ -35,13 +35,9 @@ impl Checkpoint {
         }
         let spec = family.spec(&config)?;
         let generation = JsonFile::read_if_present(&folder.join("generation_config.json"))?;
+        let tensors = Tensors::map_checkpoint(folder)?;
         Ok(Self {
-            stored: Stored::new(
-                spec,
-                family.class.into(),
-                &config,
-                Tensors::map_checkpoint(folder)?,
-            )?,
+            stored: Stored::new(spec, family.class.into(), &config, tensors)?,
             text: DecoderTokenizer::of_model(folder, &config, &generation, family.tokenizer)?,
             defaults: read_defaults(&generation)?,
         })
@@ -53,13 +49,11 @@ fn family_of(config: &JsonFile) -> Result<&'static Family> {
     let is_named =
         |family: &&Family| name.eq_ignore_ascii_case(family.class) || name == family.model_type;
     DECODERS.iter().find(is_named).ok_or_else(|| {
+        let encoders = listed(ENCODERS.iter().map(|family| family.model_type));
         config
             .lack(format_args!("the architecture {name} is not implemented"))
             .advise(format!("berth runs {}", listed(DECODERS.iter().map(|family| family.class))))
-            .advise(format!(
-                "and encoders of the types {}",
-                listed(ENCODERS.iter().map(|family| family.model_type))
-            ))
+            .advise(format!("and encoders of the types {encoders}"))
             .advise("another model can be served, for tensors only, as a TorchScript trace")
     })
 }

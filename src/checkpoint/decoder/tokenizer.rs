@@ -42,27 +42,27 @@ impl DecoderTokenizer {
         let end_tokens = source.or("eos_token_id", Vec::new()).or_else(|_| {
             source.required::<i64>("eos_token_id").map(|id| Vec::from_iter(id.try_into()))
         })?;
-        let mut kit = Self { tokenizer, template, special_tokens, end_tokens, style };
-        if kit.end_tokens.is_empty() {
-            kit.end_tokens.extend(kit.named_end_token());
+        let mut base = Self { tokenizer, template, special_tokens, end_tokens, style };
+        if base.end_tokens.is_empty() {
+            base.end_tokens.extend(base.named_end_token());
         }
-        Ok(kit)
+        Ok(base)
     }
 
-    /// This kit with what an adapter's folder adds: tokens, a chat template or an end token.
+    /// A copy with what an adapter's folder adds: tokens, a chat template or an end token.
     pub(crate) fn for_adapter(&self, folder: &Path) -> Result<Self> {
-        let mut kit = self.clone();
-        let config = read_config(folder, &mut kit.special_tokens)?;
+        let mut adapted = self.clone();
+        let config = read_config(folder, &mut adapted.special_tokens)?;
         if tokenizer::adds_tokens(folder, &self.tokenizer)? {
-            let own = tokenizer::read(folder, &config, &kit.special_tokens, self.style)?;
-            kit.tokenizer = Arc::new(own);
+            let extended = tokenizer::read(folder, &config, &adapted.special_tokens, self.style)?;
+            adapted.tokenizer = Arc::new(extended);
         }
         if let Some(template) = ChatTemplate::read(folder, &config).transpose() {
-            kit.template = template.map(|template| Some(Arc::new(template)));
+            adapted.template = template.map(|template| Some(Arc::new(template)));
         }
-        let own_end = kit.named_end_token().filter(|&id| Some(id) != self.named_end_token());
-        kit.end_tokens.extend(own_end);
-        Ok(kit)
+        let new_end = adapted.named_end_token().filter(|&id| Some(id) != self.named_end_token());
+        adapted.end_tokens.extend(new_end);
+        Ok(adapted)
     }
 
     fn named_end_token(&self) -> Option<u32> {
@@ -97,11 +97,12 @@ impl DecoderTokenizer {
         let anchored = self.tokenizer.token_to_id("a").map(|word| self.decode(&[word, id], true));
         let after_word = anchored.and_then(|text| text.strip_prefix('a').map(str::to_owned));
         let text = after_word.unwrap_or_else(|| self.decode(&[id], true));
-        let piece = text
-            .contains(char::REPLACEMENT_CHARACTER)
-            .then(|| self.tokenizer.id_to_token(id))
-            .flatten();
-        piece.and_then(|piece| tokenizer::raw_bytes(&piece)).unwrap_or(text.into_bytes())
+        if text.contains(char::REPLACEMENT_CHARACTER)
+            && let Some(piece) = self.tokenizer.id_to_token(id)
+        {
+            return tokenizer::raw_bytes(&piece).unwrap_or(text.into_bytes());
+        }
+        text.into_bytes()
     }
 
     pub fn is_special(&self, id: u32) -> bool {

@@ -14,7 +14,6 @@ pub use sentence::Sentence;
 pub use task_config::TaskConfig;
 pub use tokenizer::{EncoderTokenizer, Piece};
 
-pub use crate::spec::Stage;
 use crate::{
     families::{ENCODERS, Family},
     json_file::JsonFile,
@@ -31,11 +30,11 @@ pub struct Checkpoint {
 
 pub(super) fn is_in(folder: &Path) -> bool {
     let is_encoder = |config: JsonFile| family_of(&config).is_ok();
-    match holds_checkpoint(folder) {
-        true => JsonFile::read(&folder.join("config.json")).is_ok_and(is_encoder),
-        // Older folders keep the encoder in a subfolder. An adapter's has this file too.
-        false => folder.join(sentence::FILE).exists() && !folder.join(ADAPTER_CONFIG).exists(),
+    if holds_checkpoint(folder) {
+        return JsonFile::read(&folder.join("config.json")).is_ok_and(is_encoder);
     }
+    // Older folders keep the encoder in a subfolder. An adapter's has this file too.
+    folder.join(sentence::FILE).exists() && !folder.join(ADAPTER_CONFIG).exists()
 }
 
 impl Checkpoint {
@@ -49,9 +48,8 @@ impl Checkpoint {
         config.refuse_set(&["is_decoder", "auto_map"])?;
         let mut spec = family.spec(&config)?;
         if spec.max_length < 8 {
-            return Err(
-                config.refuse(format_args!("there cannot be only {} positions", spec.max_length))
-            );
+            let count = spec.max_length;
+            return Err(config.refuse(format_args!("there cannot be only {count} positions")));
         }
         let sentence = Sentence::read(whole, &chain, &config)?;
         let mut tensors = Tensors::map_checkpoint(folder)?;
@@ -74,9 +72,8 @@ fn family_of(config: &JsonFile) -> Result<&'static Family> {
         None => class.starts_with(family.class),
     };
     ENCODERS.iter().find(is_named).ok_or_else(|| {
-        config.lack("this architecture is not implemented as an encoder").advise(format!(
-            "berth has {}",
-            listed(ENCODERS.iter().map(|family| family.model_type))
-        ))
+        let known = listed(ENCODERS.iter().map(|family| family.model_type));
+        let error = config.lack("this architecture is not implemented as an encoder");
+        error.advise(format!("berth has {known}"))
     })
 }

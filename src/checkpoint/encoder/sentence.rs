@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 use crate::{
     activation::Activation,
-    json_file::{JsonFile, read_text},
+    json_file::{JsonFile, read_json},
     modules::Modules,
     spec::{Pooling, Stage},
     weights::Tensors,
@@ -64,9 +64,9 @@ impl Chain {
         if !path.exists() {
             return Ok(Self(Vec::new()));
         }
-        let entries: Vec<Entry> = serde_json::from_str(&read_text(&path)?)
-            .map_err(|error| Error::bad_file(&path, format_args!("invalid JSON: {error}")))?;
-        let step = |(index, Entry { r#type, path: own }): (usize, Entry)| {
+        let entries: Vec<Entry> = read_json(&path)?;
+        let mut chain = Vec::new();
+        for (index, Entry { r#type, path: mut inside }) in entries.into_iter().enumerate() {
             let kind = r#type.rsplit('.').next().unwrap_or_default();
             let expected: &[&str] = match index {
                 0 => &["Transformer"],
@@ -74,22 +74,17 @@ impl Chain {
                 _ => &["Dense", "Normalize"],
             };
             if !expected.contains(&kind) || !r#type.starts_with("sentence_transformers.") {
-                return Err(Error::bad_file(
-                    &path,
-                    format_args!("module {index}, {type}, is not implemented"),
-                )
-                .advise("berth runs a Transformer, a Pooling, and then any Dense and Normalize"));
+                let cause = format!("module {index}, {type}, is not implemented");
+                let known = "berth runs a Transformer, a Pooling, and then any Dense and Normalize";
+                return Err(Error::bad_file(&path, cause).advise(known));
             }
-            let outside =
-                || Error::bad_file(&path, format_args!("module {index} is outside the folder"));
-            let inside = if own.as_os_str().is_empty() {
-                own
-            } else {
-                confined(&own).ok_or_else(outside)?
-            };
-            Ok((kind.to_owned(), folder.join(inside)))
-        };
-        entries.into_iter().enumerate().map(step).collect::<Result<_, _>>().map(Self)
+            if !inside.as_os_str().is_empty() {
+                let cause = format!("module {index} is outside the folder");
+                inside = confined(&inside).ok_or_else(|| Error::bad_file(&path, cause))?;
+            }
+            chain.push((kind.to_owned(), folder.join(inside)));
+        }
+        Ok(Self(chain))
     }
 
     pub fn transformer(&self) -> Option<&Path> {
@@ -111,26 +106,24 @@ impl Chain {
             }
             let config = JsonFile::read(&folder.join("config.json"))?;
             for key in ["module_input_name", "module_output_name"] {
-                if let Some(name) =
-                    config.get::<String>(key)?.filter(|name| name != "sentence_embedding")
-                {
+                let name = config.or(key, "sentence_embedding".to_owned())?;
+                if name != "sentence_embedding" {
                     return Err(config.lack(format_args!("{key} = {name} is not implemented")));
                 }
             }
-            let own = Tensors::map_checkpoint(folder)?.by_name.into_iter();
-            tensors.by_name.extend(own.map(|(name, tensor)| (format!("{index}.{name}"), tensor)));
+            for (name, tensor) in Tensors::map_checkpoint(folder)?.by_name {
+                tensors.by_name.insert(format!("{index}.{name}"), tensor);
+            }
             let outputs = config.size("out_features")?;
             let mut scope = modules.under(format!("{index}."));
             let mut add = |name, has_bias| scope.linear(name, width, outputs, has_bias);
             let linear = add("linear", config.or("bias", true)?);
             let activation = Activation::read(&config, "activation_function", Activation::Tanh)?;
-            stages.push(match config.or("use_residual", false)? {
-                true => Stage::Residual(
-                    linear,
-                    activation,
-                    (width != outputs).then(|| add("residual", false)),
-                ),
-                false => Stage::Linear(linear, activation),
+            stages.push(if config.or("use_residual", false)? {
+                let bypass = (width != outputs).then(|| add("residual", false));
+                Stage::Residual(linear, activation, bypass)
+            } else {
+                Stage::Linear(linear, activation)
             });
             width = outputs;
         }
@@ -152,9 +145,8 @@ impl Sentence {
             .or("pooling_mode", Vec::new())
             .or_else(|_| pooling.required("pooling_mode").map(|one| vec![one]))?;
         if modes.is_empty() {
-            modes.extend(
-                SWITCHES.iter().filter(|(key, _)| pooling.is_set(key)).map(|(_, mode)| mode),
-            );
+            let switched_on = SWITCHES.iter().filter(|(key, _)| pooling.is_set(key));
+            modes.extend(switched_on.map(|(_, mode)| mode));
         }
         let section = model.section(&["sentence_transformers"])?;
         let ranking = [
@@ -172,10 +164,8 @@ impl Sentence {
         let prompts: BTreeMap<_, _> =
             prompts.into_iter().map(|(name, text)| (name, text.unwrap_or_default())).collect();
         let default_prompt = whole.get::<String>("default_prompt_name")?.map(|name| {
-            prompts
-                .get(&name)
-                .cloned()
-                .ok_or_else(|| whole.refuse(format_args!("there is no prompt {name}")))
+            let missing = || whole.refuse(format_args!("there is no prompt {name}"));
+            prompts.get(&name).cloned().ok_or_else(missing)
         });
         Ok(Self {
             is_defined: chain.0.len() > 1,

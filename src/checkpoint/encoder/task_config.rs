@@ -8,7 +8,7 @@ use berth_core::{
     task::Task,
 };
 
-use super::{EncoderTokenizer, Sentence};
+use super::{sentence::Sentence, tokenizer::EncoderTokenizer};
 use crate::{
     change::Change,
     json_file::JsonFile,
@@ -63,7 +63,6 @@ impl TaskConfig {
     pub(super) fn of_model(
         asked: Option<Task>,
         config: &JsonFile,
-
         stored: &Stored,
         lexicon: EncoderTokenizer,
         sentence: Sentence,
@@ -73,24 +72,20 @@ impl TaskConfig {
             Some(class) => task_of_class(class),
             None => Some(Task::FeatureExtraction),
         };
-        let task = match asked.or(sentence.is_defined.then_some(Task::FeatureExtraction)).or(saved)
-        {
+        let implied = if sentence.is_defined { Some(Task::FeatureExtraction) } else { saved };
+        let task = match asked.or(implied) {
             Some(Task::FeatureExtraction) if sentence.is_defined => Task::SentenceEmbedding,
             Some(task) => task,
             None => {
+                let class = class.unwrap_or_default();
+                let heads = listed(CLASSES[..4].iter().map(|(ending, ..)| ending));
                 return Err(config
-                    .lack(format_args!(
-                        "the architecture {} is not implemented",
-                        class.unwrap_or_default()
-                    ))
-                    .advise(format!(
-                        "berth has the heads {}",
-                        listed(CLASSES[..4].iter().map(|(ending, ..)| ending))
-                    ))
+                    .lack(format_args!("the architecture {class} is not implemented"))
+                    .advise(format!("berth has the heads {heads}"))
                     .advise("to serve its states alone, set --task feature-extraction"));
             }
         };
-        let mut kit = Self {
+        let mut base = Self {
             task,
             labels: Arc::new(Labels::read(&config.section(&[])?, 0)?),
             lexicon: Arc::new(lexicon),
@@ -102,11 +97,12 @@ impl TaskConfig {
                 .map(Head::of)
                 .filter(|head| [Head::Sequence, Head::Token, Head::Span].contains(head)),
         };
-        kit.lacks = kit.missing_part();
-        if let Some(id) = kit.labelled_module().filter(|_| kit.lacks.is_none()) {
-            kit.labels = Arc::new(Labels::read(config, kit.spec.modules.all[id].shape.sides().1)?);
+        base.lacks = base.missing_part();
+        if let Some(id) = base.labelled_module().filter(|_| base.lacks.is_none()) {
+            let count = base.spec.modules.all[id].shape.outputs();
+            base.labels = Arc::new(Labels::read(config, count)?);
         }
-        Ok(kit)
+        Ok(base)
     }
 
     /// `peft` is the adapter's `adapter_config.json`.
@@ -117,63 +113,57 @@ impl TaskConfig {
         changes: &[(ModuleId, Change)],
     ) -> Result<Self> {
         let config = JsonFile::read_if_present(&folder.join("config.json"))?;
-        let mut kit = Self { task: self.task_of_adapter(peft, &config)?, ..self.clone() };
-        let head = Head::of(kit.task);
+        let mut adapted = Self { task: self.task_of_adapter(peft, &config)?, ..self.clone() };
+        let head = Head::of(adapted.task);
         let is_in = |stages: &[Stage], id| stages.iter().any(|stage| stage.module() == Some(id));
         for (id, change) in changes {
             let module = &self.spec.modules.all[*id];
             let is_other_head = module.is_optional && !is_in(self.spec.stages(head), *id);
             // The pooler is trained along with all else, and the scorer follows the embedding.
             if is_other_head && module.path != "pooler.dense" && *id != self.spec.modules.lm_head {
-                return Err(peft
-                    .refuse(format_args!(
-                        "it has weights for {}, which {} does not use",
-                        module.path, kit.task
-                    ))
-                    .advise("set task_type to SEQ_CLS, TOKEN_CLS or QUESTION_ANS"));
+                let path = &module.path;
+                let task = adapted.task;
+                let cause = format!("it has weights for {path}, which {task} does not use");
+                let advice = "set task_type to SEQ_CLS, TOKEN_CLS or QUESTION_ANS";
+                return Err(peft.refuse(cause).advise(advice));
             }
             if let Some(weight) = &change.weight {
                 let keeps_bias = self.is_present[*id] && weight.shape() == module.shape.of_weight();
-                kit.is_present[*id] = !module.has_bias || change.bias.is_some() || keeps_bias;
-                kit.trained = if module.has_labels { Some(head) } else { kit.trained };
+                adapted.is_present[*id] = !module.has_bias || change.bias.is_some() || keeps_bias;
+                adapted.trained = if module.has_labels { Some(head) } else { adapted.trained };
             }
         }
-        if let Some(part) = kit.missing_part() {
-            return Err(peft
-                .refuse(format_args!(
-                    "{} needs {part}, which neither the adapter nor its base has",
-                    kit.task
-                ))
-                .advise("train it with that module in modules_to_save"));
+        if let Some(part) = adapted.missing_part() {
+            let task = adapted.task;
+            let cause = format!("{task} needs {part}, which neither the adapter nor its base has");
+            return Err(peft.refuse(cause).advise("train it with that module in modules_to_save"));
         }
-        kit.lacks = None;
-        if let Some(id) = kit.labelled_module() {
-            let own = changes
-                .iter()
-                .find(|(changed, _)| *changed == id)
-                .and_then(|(_, change)| change.weight.as_ref()?.rows());
-            let count = own.unwrap_or(self.spec.modules.all[id].shape.sides().1);
+        adapted.lacks = None;
+        if let Some(id) = adapted.labelled_module() {
+            let change = changes.iter().find(|(changed, _)| *changed == id);
+            let rows = change.and_then(|(_, change)| change.weight.as_ref()?.rows());
+            let count = rows.unwrap_or(self.spec.modules.all[id].shape.outputs());
             let is_like_base = head == Head::of(self.task) && count == self.labels.names.len();
             if config.is_set("id2label") || config.is_set("problem_type") || !is_like_base {
-                kit.labels = Arc::new(Labels::read(&config, count)?);
+                adapted.labels = Arc::new(Labels::read(&config, count)?);
             }
-            if kit.task == Task::Ranking && count > 1 {
-                kit.task = Task::TextClassification;
+            if adapted.task == Task::Ranking && count > 1 {
+                adapted.task = Task::TextClassification;
             }
         }
-        kit.lexicon = self.lexicon.of_adapter(folder)?.map_or(kit.lexicon, Arc::new);
-        Ok(kit)
+        adapted.lexicon = self.lexicon.of_adapter(folder)?.map_or(adapted.lexicon, Arc::new);
+        Ok(adapted)
     }
 
     /// The base's own task stands where it has the same head, as zero-shot and ranking do.
     fn task_of_adapter(&self, peft: &JsonFile, config: &JsonFile) -> Result<Task> {
         let trained = match peft.get::<String>("task_type")? {
             Some(name) => {
-                let known = CLASSES.iter().find(|(_, known, _)| *known == name);
-                let foreign = || {
-                    peft.refuse(format_args!("task_type is {name}, and this base is an encoder"))
+                let Some(&(.., task)) = CLASSES.iter().find(|(_, known, _)| *known == name) else {
+                    let cause = format!("task_type is {name}, and this base is an encoder");
+                    return Err(peft.refuse(cause));
                 };
-                Some(known.ok_or_else(foreign)?.2)
+                Some(task)
             }
             None => {
                 let class = peft.section(&["auto_mapping"])?.get("base_model_class")?;
@@ -195,11 +185,11 @@ impl TaskConfig {
     fn missing_part(&self) -> Option<String> {
         let head = Head::of(self.task);
         let mut needed = self.spec.stages(head).iter().filter_map(Stage::module);
-        match needed.find(|&id| !self.is_present[id]) {
-            Some(id) => Some(format!("the weights of {}", self.spec.modules.all[id].path)),
-            None => (self.labelled_module().is_some()
-                && self.trained.is_some_and(|own| own != head))
-            .then(|| "a classifier that was trained for it".to_owned()),
+        if let Some(id) = needed.find(|&id| !self.is_present[id]) {
+            return Some(format!("the weights of {}", self.spec.modules.all[id].path));
         }
+        let is_untrained = self.trained.is_some_and(|trained| trained != head);
+        (self.labelled_module().is_some() && is_untrained)
+            .then(|| "a classifier that was trained for it".to_owned())
     }
 }

@@ -39,8 +39,8 @@ impl EncoderTokenizer {
 
     /// An adapter's own, if it has added tokens.
     pub(super) fn of_adapter(&self, folder: &Path) -> Result<Option<Self>> {
-        let is_own = tokenizer::adds_tokens(folder, &self.tokenizer)?;
-        is_own.then(|| Self::with(folder, self.style, self.special_tokens.clone())).transpose()
+        let adds = tokenizer::adds_tokens(folder, &self.tokenizer)?;
+        adds.then(|| Self::with(folder, self.style, self.special_tokens.clone())).transpose()
     }
 
     fn with(folder: &Path, style: Style, mut special_tokens: SpecialTokens) -> Result<Self> {
@@ -61,9 +61,7 @@ impl EncoderTokenizer {
             ],
             // With no limit, it is 1e30.
             max_length: config.or("model_max_length", f64::MAX)? as usize,
-            truncates_start: config
-                .get::<String>("truncation_side")?
-                .is_some_and(|side| side == "left"),
+            truncates_start: config.or("truncation_side", String::new())? == "left",
             closes_spaces: config.or("clean_up_tokenization_spaces", false)?,
             tokenizer,
             special_tokens,
@@ -73,9 +71,10 @@ impl EncoderTokenizer {
 
     /// With no special tokens around it. Its offsets count characters.
     pub fn encode(&self, text: &str, needs_offsets: bool) -> Result<Encoding> {
-        let encoding = match needs_offsets {
-            true => self.tokenizer.encode_char_offsets(text, false),
-            false => self.tokenizer.encode_fast(text, false),
+        let encoding = if needs_offsets {
+            self.tokenizer.encode_char_offsets(text, false)
+        } else {
+            self.tokenizer.encode_fast(text, false)
         };
         encoding.map_err(|error| Error::bad_input(format!("the text cannot be tokenised: {error}")))
     }
@@ -129,7 +128,6 @@ fn template_of(example: &Encoding, texts: usize, has_types: bool) -> Option<Temp
         })
         .collect();
     template.dedup_by(|a, b| matches!(a.0, Piece::Text(_)) && a.0 == b.0);
-    (0..texts)
-        .all(|text| template.iter().any(|(piece, _)| *piece == Piece::Text(text)))
-        .then_some(template)
+    let has_text = |text| template.iter().any(|(piece, _)| *piece == Piece::Text(text));
+    (0..texts).all(has_text).then_some(template)
 }

@@ -68,11 +68,9 @@ impl Bert {
             return Err(config.unimplemented("position_embedding_type"));
         }
         let activation = Activation::read(config, "hidden_act", Activation::Gelu)?;
+        let config = &config.with_defaults(json!({"max_position_embeddings": 512}));
         Ok(Self {
-            sizes: Sizes::read(
-                &config.with_defaults(json!({"max_position_embeddings": 512})),
-                keys,
-            )?,
+            sizes: Sizes::read(config, keys)?,
             norm: Norm::Layer(config.or("layer_norm_eps", 1e-12)?),
             activation,
             mask_activation: activation,
@@ -111,14 +109,10 @@ impl Bert {
         let mut layer = modules.under(format!("{}.{index}.", names.layers));
         let qkv = layer.separate(&names.qkv.map(|name| (name, hidden)), hidden, true);
         let output = layer.linear(names.attention_output[0], hidden, hidden, true);
+        let norm = layer.norm(names.attention_output[1], hidden, self.norm, true);
         BlockSpec {
             attention: self.sizes.attention(qkv, output, Window::ALL),
-            attention_norms: Norms::post(layer.norm(
-                names.attention_output[1],
-                hidden,
-                self.norm,
-                true,
-            )),
+            attention_norms: Norms::post(norm),
             mlp: MlpSpec {
                 input: layer.separate(&[(names.mlp_input, intermediate)], hidden, true),
                 activation: self.activation,

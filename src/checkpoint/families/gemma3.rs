@@ -45,11 +45,8 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     };
     let mut full = Rope::layer_parameters(config, "full_attention", config.or("rope_theta", 1e6)?)?;
     full.fields.extend(config.section(&["rope_scaling"])?.fields);
-    let sliding = Rope::layer_parameters(
-        config,
-        "sliding_attention",
-        config.or("rope_local_base_freq", 1e4)?,
-    )?;
+    let local_theta = config.or("rope_local_base_freq", 1e4)?;
+    let sliding = Rope::layer_parameters(config, "sliding_attention", local_theta)?;
     let rope = |parameters| Rope::of_whole_heads(config, parameters, model.sizes.head_size);
     let pattern = config.size_or("sliding_window_pattern", 6)?;
     let scale = config.or("query_pre_attn_scalar", 256.0_f64)?.powf(-0.5);

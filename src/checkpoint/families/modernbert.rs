@@ -116,14 +116,8 @@ impl ModernBert<'_> {
         let lm_head = head.linear("decoder", hidden, vocabulary, config.or("decoder_bias", true)?);
         modules.set_lm_head(lm_head, config.or("tie_word_embeddings", true)?);
         let ending_in = |head, last| {
-            HeadSpec::new(
-                head,
-                vec![
-                    Stage::Linear(dense, activation),
-                    Stage::Norm(norm),
-                    Stage::Linear(last, Activation::Identity),
-                ],
-            )
+            let last = Stage::Linear(last, Activation::Identity);
+            HeadSpec::new(head, vec![Stage::Linear(dense, activation), Stage::Norm(norm), last])
         };
         let pooling = vec![config.or("classifier_pooling", Pooling::Cls)?];
         Ok(vec![

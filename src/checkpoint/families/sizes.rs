@@ -48,14 +48,12 @@ impl Sizes {
         let hidden = config.size(keys.hidden)?;
         let heads = config.size(keys.heads)?;
         let layers = config.size(keys.layers)?;
-        let (kv_heads, head_size) = if keys.has_head_keys {
-            (
-                config.size_or("num_key_value_heads", heads)?,
-                config.size_or("head_dim", hidden / heads)?,
-            )
-        } else {
-            (heads, hidden / heads)
-        };
+        let mut kv_heads = heads;
+        let mut head_size = hidden / heads;
+        if keys.has_head_keys {
+            kv_heads = config.size_or("num_key_value_heads", kv_heads)?;
+            head_size = config.size_or("head_dim", head_size)?;
+        }
         let fills_width = keys.has_head_keys || heads * head_size == hidden;
         if !fills_width
             || heads % kv_heads != 0

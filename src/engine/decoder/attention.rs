@@ -5,11 +5,11 @@ use berth_core::{
     device::Device,
     plan::{BLOCK_TOKENS, Chunk},
 };
-use berth_kernels::{Heads, Isa, Memory, Span};
+use berth_kernels::{Isa, Memory, Span};
 use tch::Tensor;
 
 use crate::{
-    heap,
+    attend, heap,
     options::{Result, TensorOptions},
     transfer::{floats, floats_mut},
 };
@@ -37,11 +37,8 @@ impl KvCache {
             let shape = [0, 2, (attention.kv_heads / shards) as i64, attention.head_size as i64];
             Tensor::f_empty(shape, (options.kind, options.device))
         });
-        Ok(Self {
-            layers: layers.collect::<Result<_, _>>()?,
-            slots: 0,
-            max_slots: max_blocks * BLOCK_TOKENS,
-        })
+        let layers = layers.collect::<Result<_, _>>()?;
+        Ok(Self { layers, slots: 0, max_slots: max_blocks * BLOCK_TOKENS })
     }
 
     /// Grows, a layer at a time, to hold every block of the plan.
@@ -78,41 +75,23 @@ impl KvCache {
         let (isa, spans) = match access {
             Access::InPlace(isa, spans) => (*isa, spans),
             Access::Gathered(slots, groups) => {
-                _ = self.layers[layer].f_index_copy_(
-                    0,
-                    slots,
-                    &Tensor::f_stack(&[keys, values], 1)?,
-                )?;
+                let cache = &mut self.layers[layer];
+                _ = cache.f_index_copy_(0, slots, &Tensor::f_stack(&[keys, values], 1)?)?;
                 return self.gather_and_attend(layer, queries, groups, scale);
             }
         };
-        let ((tokens, of_queries, size), of_keys) = (queries.size3()?, keys.size3()?.1 as usize);
-        let (cache, width) = (floats_mut(&mut self.layers[layer])?, of_keys * size as usize);
+        let (_, kv_heads, size) = keys.size3()?;
+        let width = (kv_heads * size) as usize;
+        let cache = floats_mut(&mut self.layers[layer])?;
         let new = floats(keys)?.chunks_exact(width).zip(floats(values)?.chunks_exact(width));
         let slots = spans.iter().flat_map(|span| &span.slots[span.slots.len() - span.rows.len()..]);
         for (slot, (keys, values)) in slots.zip(new) {
-            let (own_keys, own_values) = cache[slot * 2 * width..][..2 * width].split_at_mut(width);
-            own_keys.copy_from_slice(keys);
-            own_values.copy_from_slice(values);
+            let cached = &mut cache[slot * 2 * width..][..2 * width];
+            cached[..width].copy_from_slice(keys);
+            cached[width..].copy_from_slice(values);
         }
-        let mut output =
-            Tensor::f_empty([tokens, of_queries * size], (queries.kind(), queries.device()))?;
-        let heads = Heads {
-            of_queries: of_queries as usize,
-            of_keys,
-            size: size as usize,
-            scale: scale as f32,
-        };
         let memory = Memory { keys: cache, values: &cache[width..], stride: 2 * width };
-        berth_kernels::attend(
-            isa,
-            heads,
-            floats(queries)?,
-            memory,
-            spans,
-            floats_mut(&mut output)?,
-        );
-        Ok(output)
+        attend::by_kernel(isa, queries, kv_heads, memory, spans, scale)
     }
 
     fn gather_and_attend(
@@ -123,36 +102,23 @@ impl KvCache {
         scale: f64,
     ) -> Result<Tensor> {
         let cache = &self.layers[layer];
-        let ((tokens, heads, size), kv_heads) = (queries.size3()?, cache.size()[2]);
-        let mut output =
-            Tensor::f_empty([tokens, heads * size], (queries.kind(), queries.device()))?;
-        for Group { sequences, rows, slots, mask } in groups {
-            let cached =
-                cache.f_index_select(0, slots)?.f_view([*sequences, -1, 2, kv_heads, size])?;
+        let (_, heads, size) = queries.size3()?;
+        let kv_heads = cache.size()[2];
+        // The heads that share keys count as more queries, so that no key is copied for them.
+        let shared_width = heads / kv_heads * size;
+        let mut output = attend::empty_output(queries)?;
+        for &Group { sequences, ref rows, ref slots, ref mask } in groups {
+            let cached = cache.f_index_select(0, slots)?;
+            let cached = cached.f_view([sequences, -1, 2, kv_heads, size])?;
             let cached = cached.f_permute([2, 0, 3, 1, 4])?;
-            // The heads that share keys count as more queries, so that no key is copied for them.
-            let own = queries.f_index_select(0, rows)?;
-            let own = own
-                .f_view([*sequences, -1, kv_heads, heads / kv_heads * size])?
-                .f_transpose(1, 2)?;
-            let own = own.f_reshape([*sequences, kv_heads, -1, size])?;
-            let (keys, values) = (cached.f_get(0)?, cached.f_get(1)?);
-            let mixed = Tensor::f_scaled_dot_product_attention(
-                &own,
-                &keys,
-                &values,
-                mask.as_ref(),
-                0.0,
-                false,
-                scale,
-                false,
-            )?;
-            let mixed = mixed.f_reshape([*sequences, kv_heads, -1, heads / kv_heads * size])?;
-            _ = output.f_index_copy_(
-                0,
-                rows,
-                &mixed.f_transpose(1, 2)?.f_reshape([-1, heads * size])?,
-            )?;
+            let queries = queries.f_index_select(0, rows)?;
+            let queries = queries.f_view([sequences, -1, kv_heads, shared_width])?;
+            let queries = queries.f_transpose(1, 2)?.f_reshape([sequences, kv_heads, -1, size])?;
+            let mixed =
+                attend::by_libtorch([queries, cached.f_get(0)?, cached.f_get(1)?], mask, scale)?;
+            let mixed = mixed.f_reshape([sequences, kv_heads, -1, shared_width])?;
+            let mixed = mixed.f_transpose(1, 2)?.f_reshape([-1, heads * size])?;
+            _ = output.f_index_copy_(0, rows, &mixed)?;
         }
         Ok(output)
     }
@@ -194,7 +160,8 @@ impl Access {
         sharing: usize,
         options: TensorOptions,
     ) -> Result<Self> {
-        let (mut views, mut first_row) = (Vec::new(), 0);
+        let mut views = Vec::new();
+        let mut first_row = 0;
         for chunk in plan {
             let first_key = chunk.start.saturating_sub(window.before);
             views.push(View { chunk, first_row, first_key });
@@ -203,10 +170,8 @@ impl Access {
         let Some(isa) = options.isa else {
             let slots =
                 plan.iter().flat_map(|chunk| (chunk.start..chunk.end()).map(|at| chunk.slot(at)));
-            return Ok(Self::Gathered(
-                options.indices(slots)?,
-                group(views, window, sharing, options)?,
-            ));
+            let slots = options.indices(slots)?;
+            return Ok(Self::Gathered(slots, group(views, window, sharing, options)?));
         };
         let span = |View { chunk, first_row, first_key }| Span {
             rows: first_row..first_row + chunk.tokens.len(),
@@ -225,7 +190,8 @@ fn group(
     options: TensorOptions,
 ) -> Result<Vec<Group>> {
     views.sort_by_key(|view| (view.chunk.tokens.len(), view.keys()));
-    let (mut groups, mut rest) = (Vec::new(), &views[..]);
+    let mut groups = Vec::new();
+    let mut rest = &views[..];
     while let Some(shortest) = rest.first() {
         let fits = |&(count, view): &(usize, &View<'_>)| {
             view.chunk.tokens.len() == 1
@@ -246,8 +212,8 @@ impl Group {
         sharing: usize,
         options: TensorOptions,
     ) -> Result<Self> {
-        let (sequences, longest) =
-            (views.len() as i64, views.iter().map(View::keys).max().unwrap_or(0));
+        let sequences = views.len() as i64;
+        let longest = views.iter().map(View::keys).max().unwrap_or(0);
         let rows =
             views.iter().flat_map(|view| view.first_row..view.first_row + view.chunk.tokens.len());
         // Padding repeats a sequence's own last slot: an unwritten one could hold a NaN.
@@ -258,16 +224,18 @@ impl Group {
         let sees_all =
             views.iter().all(|view| view.chunk.tokens.len() == 1 && view.keys() == longest);
         let mask = || {
-            let own = views.iter().flat_map(|view| {
+            let query_positions = views.iter().flat_map(|view| {
                 let keys = view.chunk.start - view.first_key..view.keys();
                 keys.flat_map(|key| std::iter::repeat_n(key, sharing))
             });
-            let own = options.indices(own)?.f_view([sequences, 1, -1, 1])?;
+            let query_positions =
+                options.indices(query_positions)?.f_view([sequences, 1, -1, 1])?;
             let keys = options.indices(0..longest)?;
-            let mut hidden = keys.f_gt_tensor(&own)?;
+            let mut hidden = keys.f_gt_tensor(&query_positions)?;
             if window.before < longest {
-                hidden = hidden
-                    .f_logical_or(&keys.f_lt_tensor(&own.f_sub_scalar(window.before as i64)?)?)?;
+                let too_early =
+                    keys.f_lt_tensor(&query_positions.f_sub_scalar(window.before as i64)?)?;
+                hidden = hidden.f_logical_or(&too_early)?;
             }
             options.mask(&hidden)
         };

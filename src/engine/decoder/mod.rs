@@ -43,8 +43,8 @@ impl Decoder {
         let count = slots.len();
         let load = move |index: usize, slot: &DeviceSlot| {
             let _mode = shim::InferenceMode::enter();
-            let weights =
-                Weights::load(&stored, Shard::new(&stored.spec, index, count), precision, slot)?;
+            let shard = Shard::new(&stored.spec, index, count);
+            let weights = Weights::load(&stored, shard, precision, slot)?;
             let cache = KvCache::new(&stored.spec, count, cache_blocks, weights.options)?;
             Ok(DecoderShard { weights, cache })
         };
@@ -54,17 +54,12 @@ impl Decoder {
     /// Every token must be in its adapter's vocabulary, and every position in the model's range.
     pub fn step(&mut self, plan: &Arc<[Chunk]>) -> Result<Logits<'_>, Fault> {
         let plan = plan.clone();
-        let Some(logits) =
-            self.shards.run(move |shard, all_reduce| shard.step(&plan, all_reduce))?
-        else {
-            return Ok(Logits { values: &[], width: 1 });
-        };
+        let logits = self.shards.run(move |shard, all_reduce| shard.step(&plan, all_reduce))?;
+        let Some(logits) = logits else { return Ok(Logits { values: &[], width: 1 }) };
         let (rows, width) = logits.size2()?;
-        let values = self
-            .shards
-            .first
-            .weights
-            .run(rows as usize, || transfer::to_floats(&logits, &mut self.logits))?;
+        let weights = &self.shards.first.weights;
+        let values =
+            weights.run(rows as usize, || transfer::to_floats(&logits, &mut self.logits))?;
         Ok(Logits { values, width: width as usize })
     }
 }

@@ -41,8 +41,8 @@ impl DecoderShard {
                         new.insert(Access::new(plan, attention.window, sharing, weights.options)?)
                     }
                 };
-                x =
-                    pass.block(x, block, |qkv| cache.attend(index, qkv, access, attention.scale))?;
+                let attend = |qkv: [&Tensor; 3]| cache.attend(index, qkv, access, attention.scale);
+                x = pass.block(x, block, attend)?;
             }
             if is_first { logits(weights, plan, &x) } else { Ok(None) }
         })

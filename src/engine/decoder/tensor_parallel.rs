@@ -10,16 +10,16 @@ use std::{
 
 use crate::{DeviceSlot, Fault, all_reduce::AllReduce, heap, lane::spawn_on};
 
-type Order<S> = Box<dyn FnOnce(&mut S) -> Result<(), Fault> + Send>;
+type Job<S> = Box<dyn FnOnce(&mut S) -> Result<(), Fault> + Send>;
 
-struct Member<S> {
-    orders: Sender<Order<S>>,
+struct Worker<S> {
+    jobs: Sender<Job<S>>,
     outcomes: Receiver<Result<(), Fault>>,
 }
 
 pub struct TensorParallelGroup<S> {
     pub first: S,
-    others: Vec<Member<S>>,
+    others: Vec<Worker<S>>,
 }
 
 fn panicked() -> Fault {
@@ -35,22 +35,24 @@ impl<S: 'static> TensorParallelGroup<S> {
         slots: &[DeviceSlot],
         load: impl Fn(usize, &DeviceSlot) -> Result<S, Fault> + Send + Sync + 'static,
     ) -> Result<Self, Fault> {
-        let (load, mut others) = (Arc::new(load), Vec::new());
+        let load = Arc::new(load);
+        let mut others = Vec::new();
         for (index, slot) in slots.iter().enumerate().skip(1) {
-            let ((orders, given), (report, outcomes)) =
-                (mpsc::channel::<Order<S>>(), mpsc::channel());
-            let (load, own) = (load.clone(), slot.clone());
+            let (jobs, pending) = mpsc::channel::<Job<S>>();
+            let (report, outcomes) = mpsc::channel();
+            let load = load.clone();
+            let shard_slot = slot.clone();
             spawn_on(slot, "shard", move || {
-                let loaded = load(index, &own);
+                let loaded = load(index, &shard_slot);
                 // It holds the checkpoint's files open.
                 drop(load);
                 _ = report.send(loaded.as_ref().map(drop).map_err(Fault::clone));
                 if let Ok(mut shard) = loaded {
-                    given.iter().for_each(|order| _ = report.send(guarded(|| order(&mut shard))));
+                    pending.iter().for_each(|job| _ = report.send(guarded(|| job(&mut shard))));
                     heap::release(shard);
                 }
             })?;
-            others.push(Member { orders, outcomes });
+            others.push(Worker { jobs, outcomes });
         }
         let first = Self::gather(&others, load(0, &slots[0]))?;
         Ok(Self { first, others })
@@ -61,26 +63,28 @@ impl<S: 'static> TensorParallelGroup<S> {
         &mut self,
         work: impl Fn(&mut S, &AllReduce) -> Result<T, Fault> + Send + Sync + 'static,
     ) -> Result<T, Fault> {
-        let (work, mut all_reduce) =
-            (Arc::new(work), AllReduce::connect(1 + self.others.len()).into_iter());
-        let own = all_reduce.next().unwrap_or_default();
-        for (member, all_reduce) in self.others.iter().zip(all_reduce) {
+        let work = Arc::new(work);
+        let mut all_reduce = AllReduce::connect(1 + self.others.len()).into_iter();
+        let first_end = all_reduce.next().unwrap_or_default();
+        for (worker, all_reduce) in self.others.iter().zip(all_reduce) {
             let work = work.clone();
-            _ = member.orders.send(Box::new(move |shard| work(shard, &all_reduce).map(drop)));
+            _ = worker.jobs.send(Box::new(move |shard| work(shard, &all_reduce).map(drop)));
         }
-        let outcome = guarded(|| work(&mut self.first, &own));
+        let outcome = guarded(|| work(&mut self.first, &first_end));
         // If it has failed, the others must not wait for it.
-        drop(own);
+        drop(first_end);
         Self::gather(&self.others, outcome)
     }
 
     /// Waits for the others. Of several faults, the cause comes before what followed from it.
-    fn gather<T>(others: &[Member<S>], mut outcome: Result<T, Fault>) -> Result<T, Fault> {
-        for member in others {
+    fn gather<T>(others: &[Worker<S>], mut outcome: Result<T, Fault>) -> Result<T, Fault> {
+        for worker in others {
             let has_cause = outcome.as_ref().is_err_and(|fault| *fault != Fault::ShardLost);
-            match member.outcomes.recv().unwrap_or_else(|_| Err(panicked())) {
-                Err(fault) if !has_cause => outcome = Err(fault),
-                _ => {}
+            let reported = worker.outcomes.recv().unwrap_or_else(|_| Err(panicked()));
+            if let Err(fault) = reported
+                && !has_cause
+            {
+                outcome = Err(fault);
             }
         }
         outcome
@@ -90,8 +94,8 @@ impl<S: 'static> TensorParallelGroup<S> {
 impl<S> Drop for TensorParallelGroup<S> {
     /// Their memory counts as free once this returns.
     fn drop(&mut self) {
-        for Member { orders, outcomes } in self.others.drain(..) {
-            drop(orders);
+        for Worker { jobs, outcomes } in self.others.drain(..) {
+            drop(jobs);
             _ = outcomes.recv();
         }
     }

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use berth_checkpoint::spec::Window;
-use berth_kernels::{Heads, Isa, Memory, Span};
+use berth_kernels::{Isa, Memory, Span};
 use tch::Tensor;
 
 use crate::{
+    attend,
     options::{Result, TensorOptions},
-    transfer::{floats, floats_mut},
+    transfer::floats,
 };
 
 /// Up to this length, a CPU takes longer to begin a call than to compute it.
@@ -58,13 +59,10 @@ impl Attention {
         let mut groups = Vec::new();
         let mut rest = &sequences[..];
         while let Some(shortest) = rest.first() {
-            let longest = if options.device == tch::Device::Cpu {
-                SHORT
-            } else {
-                2 * shortest.len() + FREE_PADDING
-            };
-            let (members, others) =
-                rest.split_at(rest.partition_point(|rows| rows.len() <= longest).max(1));
+            let is_cpu = options.device == tch::Device::Cpu;
+            let longest = if is_cpu { SHORT } else { 2 * shortest.len() + FREE_PADDING };
+            let count = rest.partition_point(|rows| rows.len() <= longest).max(1);
+            let (members, others) = rest.split_at(count);
             groups.push(Group::new(members, window, options)?);
             rest = others;
         }
@@ -73,38 +71,21 @@ impl Attention {
 
     /// The inputs are tokens by heads by head size, and the answer has a flat row for each token.
     pub fn apply(&self, [queries, keys, values]: [&Tensor; 3], scale: f64) -> Result<Tensor> {
-        let (tokens, count, size) = queries.size3()?;
-        let mut output =
-            Tensor::f_empty([tokens, count * size], (queries.kind(), queries.device()))?;
         match self {
             Self::ByKernel(isa, spans) => {
-                let heads = Heads {
-                    of_queries: count as usize,
-                    of_keys: count as usize,
-                    size: size as usize,
-                    scale: scale as f32,
-                };
-                let memory = Memory {
-                    keys: floats(keys)?,
-                    values: floats(values)?,
-                    stride: (count * size) as usize,
-                };
-                berth_kernels::attend(
-                    *isa,
-                    heads,
-                    floats(queries)?,
-                    memory,
-                    spans,
-                    floats_mut(&mut output)?,
-                );
+                let (_, heads, size) = keys.size3()?;
+                let stride = (heads * size) as usize;
+                let memory = Memory { keys: floats(keys)?, values: floats(values)?, stride };
+                attend::by_kernel(*isa, queries, heads, memory, spans, scale)
             }
             Self::ByGroup(groups) => {
+                let mut output = attend::empty_output(queries)?;
                 for group in groups {
                     group.attend([queries, keys, values], scale, &mut output)?;
                 }
+                Ok(output)
             }
         }
-        Ok(output)
     }
 }
 
@@ -132,10 +113,8 @@ impl Group {
             let gathered = members.iter().flat_map(|rows| {
                 (rows.start..rows.start + longest).map(|row| row.min(rows.end - 1))
             });
-            let real = (0..)
-                .step_by(longest)
-                .zip(members)
-                .flat_map(|(start, rows)| start..start + rows.len());
+            let starts = (0..).step_by(longest);
+            let real = starts.zip(members).flat_map(|(start, rows)| start..start + rows.len());
             rows = Rows::Padded {
                 gathered: options.indices(gathered)?,
                 real: options.indices(real)?,
@@ -155,10 +134,7 @@ impl Group {
             };
             picked?.f_view([self.sequences, -1, heads, size])?.f_transpose(1, 2)
         });
-        let mask = self.mask.as_ref();
-        let mixed = Tensor::f_scaled_dot_product_attention(
-            &queries?, &keys?, &values?, mask, 0.0, false, scale, false,
-        )?;
+        let mixed = attend::by_libtorch([queries?, keys?, values?], &self.mask, scale)?;
         let mixed = mixed.f_transpose(1, 2)?.f_reshape([-1, heads * size])?;
         match &self.rows {
             Rows::One { start, length } => output.f_narrow(0, *start, *length)?.f_copy_(&mixed)?,

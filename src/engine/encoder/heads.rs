@@ -8,7 +8,8 @@ use super::{Matrix, Sequence};
 use crate::{layer::activate, options::Result, transfer, weights::Weights};
 
 pub fn read(weights: &Weights, states: &Tensor, batch: &[&Sequence]) -> Result<Vec<Matrix>> {
-    let (mut outputs, mut start) = (Vec::new(), 0);
+    let mut outputs = Vec::new();
+    let mut start = 0;
     for run in batch.chunk_by(|a, b| (a.adapter, a.head) == (b.adapter, b.head)) {
         let mut rows = Vec::new();
         for sequence in run {
@@ -23,20 +24,16 @@ pub fn read(weights: &Weights, states: &Tensor, batch: &[&Sequence]) -> Result<V
         outputs.push((run, apply_stages(weights, x, run[0])?));
     }
     // Only now, since a copy from a GPU waits for all that came before it.
-    let (mut matrices, mut buffer) = (Vec::new(), Vec::new());
+    let mut matrices = Vec::new();
+    let mut buffer = Vec::new();
     for (run, output) in outputs {
-        let (width, mut values) =
-            (output.size2()?.1 as usize, transfer::to_floats(&output, &mut buffer)?);
+        let width = output.size2()?.1 as usize;
+        let mut values = transfer::to_floats(&output, &mut buffer)?;
+        let is_pooled = !weights.spec.pooling(run[0].head).is_empty();
         for sequence in run {
-            let rows = if weights.spec.pooling(sequence.head).is_empty() {
-                sequence.read.len()
-            } else {
-                1
-            };
-            matrices.push(Matrix {
-                width,
-                values: values.split_off(..rows * width).unwrap_or_default().to_vec(),
-            });
+            let rows = if is_pooled { 1 } else { sequence.read.len() };
+            let values = values.split_off(..rows * width).unwrap_or_default().to_vec();
+            matrices.push(Matrix { width, values });
         }
     }
     Ok(matrices)
@@ -70,26 +67,23 @@ fn apply_stages(weights: &Weights, mut x: Tensor, sequence: &Sequence) -> Result
 fn pool(states: &Tensor, run: &[&Sequence], modes: &[Pooling]) -> Result<Tensor> {
     let counts: Vec<i64> = run.iter().map(|sequence| sequence.read.len() as i64).collect();
     let mut vectors = Vec::new();
-    for (sequence, own) in
-        run.iter().zip(states.f_to_kind(Kind::Float)?.f_split_with_sizes(counts, 0)?)
-    {
+    let states = states.f_to_kind(Kind::Float)?.f_split_with_sizes(counts, 0)?;
+    for (sequence, tokens) in run.iter().zip(states) {
         let count = sequence.read.len() as f64;
-        let sum = || own.f_sum_dim_intlist(0, false, Kind::Float);
+        let sum = || tokens.f_sum_dim_intlist(0, false, Kind::Float);
         for mode in modes {
             vectors.push(match mode {
-                Pooling::Cls => own.f_select(0, 0)?,
-                Pooling::LastToken => own.f_select(0, -1)?,
-                Pooling::Max => own.f_amax(0, false)?,
+                Pooling::Cls => tokens.f_select(0, 0)?,
+                Pooling::LastToken => tokens.f_select(0, -1)?,
+                Pooling::Max => tokens.f_amax(0, false)?,
                 Pooling::Mean => sum()?.f_div_scalar(count)?,
                 Pooling::RootMean => sum()?.f_div_scalar(count.sqrt())?,
                 Pooling::WeightedMean => {
                     let shares: Vec<f32> =
                         sequence.read.iter().map(|token| (token + 1) as f32).collect();
                     let total = f64::from(shares.iter().sum::<f32>());
-                    Tensor::f_from_slice(&shares)?
-                        .f_to_device(own.device())?
-                        .f_matmul(&own)?
-                        .f_div_scalar(total)?
+                    let shares = Tensor::f_from_slice(&shares)?.f_to_device(tokens.device())?;
+                    shares.f_matmul(&tokens)?.f_div_scalar(total)?
                 }
             });
         }

@@ -23,14 +23,14 @@ impl Encoder {
         let weights = &self.weights;
         let spec = &weights.spec;
         let lengths = Vec::from_iter(batch.iter().map(|sequence| sequence.ids.len()));
-        let ids =
-            Vec::from_iter(batch.iter().flat_map(|sequence| &sequence.ids).map(|&id| id as usize));
-        let types = Vec::from_iter(
-            batch.iter().flat_map(|sequence| &sequence.types).map(|&kind| kind as usize),
-        );
-        let positions = Vec::from_iter(
-            batch.iter().flat_map(|sequence| positions(&sequence.ids, spec.input.padding_id)),
-        );
+        let mut ids = Vec::with_capacity(lengths.iter().sum());
+        let mut types = Vec::with_capacity(ids.capacity());
+        let mut positions = Vec::with_capacity(ids.capacity());
+        for sequence in batch {
+            ids.extend(sequence.ids.iter().map(|&id| id as usize));
+            types.extend(sequence.types.iter().map(|&kind| kind as usize));
+            positions.extend(positions_of(&sequence.ids, spec.input.padding_id));
+        }
         weights.run(ids.len(), || {
             let segments = weights
                 .segments(batch.iter().map(|sequence| (sequence.adapter, sequence.ids.len())))?;
@@ -54,7 +54,7 @@ impl Encoder {
 }
 
 /// RoBERTa passes over a padding token, which a text may spell out.
-fn positions(ids: &[u32], padding_id: Option<usize>) -> impl Iterator<Item = Position> {
+fn positions_of(ids: &[u32], padding_id: Option<usize>) -> impl Iterator<Item = Position> {
     let mut indices = padding_id.map_or(0, |id| id + 1)..;
     ids.iter().map(move |&id| {
         let index = padding_id.filter(|&padding| padding == id as usize).or_else(|| indices.next());
