@@ -3,6 +3,7 @@
 use std::{fmt::Display, pin::pin};
 
 use berth_core::{
+    bad_input,
     compression::Compression,
     error::{Error, Kind, Result, quoted},
 };
@@ -38,8 +39,7 @@ pub async fn collect(
     let mut chunks = pin!(chunks);
     let mut bytes = Vec::with_capacity(stated.min(MAX_RESERVATION));
     while let Some(chunk) = chunks.next().await {
-        let chunk = chunk
-            .map_err(|error| Error::bad_input(format!("the body could not be read: {error}")))?;
+        let chunk = chunk.map_err(|error| bad_input!("the body could not be read: {error}"))?;
         let size = bytes.len() + chunk.len();
         check_size("the body", size.saturating_sub(framing), limit)?;
         context.memory.grow_to(size)?;

@@ -4,7 +4,8 @@
 use std::ops::Range;
 
 use berth_core::{
-    error::{Error, Result, listed},
+    bad_input,
+    error::{Result, listed},
     tensor::HostTensor,
 };
 
@@ -61,9 +62,7 @@ impl Shard {
         let AttentionSpec { heads, kv_heads, .. } = block.attention;
         let possible =
             (1..=kv_heads).filter(|&count| spec.blocks.iter().all(|block| divides(block, count)));
-        Err(Error::bad_input(format!(
-            "a tensor-parallel degree of {count} does not divide its {heads} query heads and {kv_heads} key-value heads"
-        )).advise(format!("the degrees that do are {}", listed(possible))))
+        Err(bad_input!("a tensor-parallel degree of {count} does not divide its {heads} query heads and {kv_heads} key-value heads").advise(format!("the degrees that do are {}", listed(possible))))
     }
 
     pub fn whole(spec: &ModelSpec) -> Self {

@@ -116,7 +116,7 @@ fn adapter_names(model: &Model) -> String {
         names[MAX_PRINTED] = format!("and {} more", names.len() - MAX_PRINTED);
         names.truncate(MAX_PRINTED + 1);
     }
-    if model.adapters.as_ref().is_some_and(|adapters| adapters.own.is_some()) {
+    if model.adapters.as_ref().is_some_and(|adapters| adapters.default_name.is_some()) {
         names.insert(0, "its own, which answers by default".into());
     }
     if names.is_empty() { "none".into() } else { listed(names) }

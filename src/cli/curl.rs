@@ -41,7 +41,7 @@ pub async fn task_command(model: &Model, settings: &Settings) -> Option<String> 
     let service = model.services.task.as_ref()?;
     let adapters = model.adapters.as_ref()?;
     let first = adapters.list("", 1).pop().map(|(name, _)| name);
-    let name = adapters.own.clone().or(first);
+    let name = adapters.default_name.clone().or(first);
     let adapter = match &name {
         Some(name) => Some(adapters.get(name).await.ok()?),
         None => None,

@@ -1,6 +1,6 @@
 //! A body's choice of adapters.
 
-use berth_core::error::Result;
+use berth_core::{bail, error::Result};
 
 use crate::Fields;
 

@@ -2,6 +2,7 @@
 //! written as a float, and refuse the `NaN` that Python writes.
 
 use berth_core::{
+    bad_input, bail,
     error::{Place, Result, quoted},
     tensor::MAX_RANK,
 };

@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, collections::HashMap};
 
 use berth_core::{
+    bail,
     error::{Result, quoted},
     format::RecordSettings,
 };

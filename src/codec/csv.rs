@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use berth_core::{
+    bad_input, bail,
     error::{Error, Kind, Place, Result, quoted},
     infer::Form,
     text,

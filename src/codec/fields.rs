@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use berth_core::{
+    bad_input, bail,
     error::{Error, Place, Result, quoted, shortened},
     text,
 };

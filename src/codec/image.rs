@@ -7,6 +7,7 @@ use base64::{
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
 use berth_core::{
+    bad_input, bail,
     error::{Error, Kind, Result, shortened},
     units::Limit,
 };

@@ -3,6 +3,7 @@
 use std::{collections::HashSet, fmt};
 
 use berth_core::{
+    bad_input, bail,
     error::{Error, Place, Result, quoted, shortened},
     infer::{Form, Input},
     text,

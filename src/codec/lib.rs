@@ -1,8 +1,5 @@
 //! Bodies to plain data, and back.
 
-#[macro_use]
-mod macros;
-
 mod adapters;
 mod array;
 pub mod columns;

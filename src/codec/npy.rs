@@ -1,6 +1,7 @@
 //! NumPy's `.npy` format.
 
 use berth_core::{
+    bad_input, bail,
     error::{Error, Place, Result, quoted},
     format::NPY_MAGIC,
     tensor::{Datatype, Element, HostTensor},

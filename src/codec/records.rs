@@ -3,6 +3,7 @@
 use std::{borrow::Cow, ops::Range, sync::OnceLock};
 
 use berth_core::{
+    bad_input,
     error::{Error, Kind, Place, Result},
     format::Format,
     infer::Form,

@@ -1,6 +1,7 @@
 //! Tensors to and from a body in each format.
 
 use berth_core::{
+    bail,
     error::Result,
     format::Format,
     infer::{Form, Response, Values},

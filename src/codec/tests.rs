@@ -1,7 +1,8 @@
 use std::sync::Arc;
 
 use berth_core::{
-    error::{Error, Kind, Result},
+    bad_input,
+    error::{Kind, Result},
     format::Format,
     infer::{Layout, Response, Values},
     tensor::{Datatype, Element, HostTensor},
@@ -14,7 +15,7 @@ use super::*;
 fn decode_as(format: Format, body: impl Into<Bytes>, datatype: Option<Datatype>) -> Result<Values> {
     let hints = Hints { datatype_of: &|_, _| datatype, csv_header: CsvHeader::default() };
     let mut inputs = decode(format, &body.into(), hints)?.request.inputs;
-    inputs.pop().map(|input| input.values).ok_or_else(|| Error::bad_input("no inputs"))
+    inputs.pop().map(|input| input.values).ok_or_else(|| bad_input!("no inputs"))
 }
 
 #[test]

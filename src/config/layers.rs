@@ -1,10 +1,6 @@
 //! The text of each setting from every source, and which one wins.
 
-use berth_core::{
-    error::{Error, Result},
-    kind::ModelKind,
-    units::Limit,
-};
+use berth_core::{bad_input, error::Result, kind::ModelKind, units::Limit};
 
 use crate::{origin::Origin, table::SETTINGS, values::Parsed};
 
@@ -19,8 +15,7 @@ pub struct Given {
 impl Given {
     fn parse<T>(&self, parse: fn(&str) -> Parsed<T>) -> Result<T> {
         let Self { value, origin, .. } = self;
-        parse(value)
-            .map_err(|why| Error::bad_input(format!("{origin} cannot be {value:?}")).advise(why))
+        parse(value).map_err(|why| bad_input!("{origin} cannot be {value:?}").advise(why))
     }
 }
 
@@ -110,8 +105,7 @@ impl Layers {
     }
 
     pub(super) fn required<T>(&self, name: &str, parse: fn(&str) -> Parsed<T>) -> Result<T> {
-        self.optional(name, parse)?
-            .ok_or_else(|| Error::bad_input(format!("--{name} needs a value")))
+        self.optional(name, parse)?.ok_or_else(|| bad_input!("--{name} needs a value"))
     }
 
     pub(super) fn limit<T>(&self, name: &str, parse: fn(&str) -> Parsed<T>) -> Result<Limit<T>> {

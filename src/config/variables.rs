@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use berth_core::error::{Error, Result};
+use berth_core::{bad_input, error::Result};
 use serde::Deserialize;
 
 use crate::{
@@ -189,7 +189,7 @@ impl Variables {
         let upper_case =
             self.0.clone().into_iter().filter(|(name, _)| !name.contains(char::is_lowercase));
         let mut platform: Platform = envy::from_iter(upper_case)
-            .map_err(|error| Error::bad_input(format!("cannot read the environment: {error}")))?;
+            .map_err(|error| bad_input!("cannot read the environment: {error}"))?;
         let signs = [
             "SAGEMAKER_",
             "KUBERNETES_",

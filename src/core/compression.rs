@@ -5,7 +5,7 @@ use std::io::Read;
 use bytes::Bytes;
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 
-use crate::error::{Error, Result};
+use crate::{bad_input, error::Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Compression {
@@ -26,7 +26,7 @@ impl Compression {
             Self::Gzip => ("gzip", Box::new(MultiGzDecoder::new(body))),
             Self::Deflate => ("deflate", Box::new(ZlibDecoder::new(body))),
         };
-        let invalid = |error| Error::bad_input(format!("the body is not valid {name}: {error}"));
+        let invalid = |error| bad_input!("the body is not valid {name}: {error}");
         let mut expanded = Vec::new();
         while (&mut decoder).take(STEP).read_to_end(&mut expanded).map_err(invalid)? > 0 {
             allow(expanded.len())?;

@@ -80,6 +80,18 @@ enum Context {
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// [`Error::bad_input`], with the arguments of `format!`.
+#[macro_export]
+macro_rules! bad_input {
+    ($($message:tt)+) => { $crate::error::Error::bad_input(format!($($message)+)) };
+}
+
+/// Returns a [`bad_input!`].
+#[macro_export]
+macro_rules! bail {
+    ($($message:tt)+) => { return Err($crate::bad_input!($($message)+)) };
+}
+
 impl Error {
     #[cold]
     pub fn new(kind: Kind, cause: impl Into<String>) -> Self {

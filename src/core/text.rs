@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use encoding_rs::{Encoding, UTF_8};
 
-use crate::error::{Error, Result};
+use crate::{bad_input, error::Result};
 
 /// Reads UTF-8, or UTF-16 behind its byte order mark, and drops the mark.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
@@ -17,10 +17,10 @@ pub fn decode_after(lines: usize, bytes: &[u8]) -> Result<Cow<'_, str>> {
     let bytes = &bytes[mark..];
     encoding.decode_without_bom_handling_and_without_replacement(bytes).ok_or_else(|| {
         if encoding != UTF_8 {
-            return Error::bad_input(format!("the text is not valid {}", encoding.name()));
+            return bad_input!("the text is not valid {}", encoding.name());
         }
         let line = lines + line_at(bytes, Encoding::utf8_valid_up_to(bytes));
-        Error::bad_input(format!("line {line} is not UTF-8 text; save it as UTF-8"))
+        bad_input!("line {line} is not UTF-8 text; save it as UTF-8")
     })
 }
 
@@ -35,7 +35,7 @@ pub fn records(text: &str) -> impl Iterator<Item = Result<(usize, &str)>> + Clon
     let text = text.trim_end_matches(['\r', '\n', ' ']);
     let ending = if text.contains('\n') { '\n' } else { '\r' };
     (1..).zip(text.split_terminator(ending)).map(|(number, line)| match line.trim() {
-        "" => Err(Error::bad_input(format!("line {number} is blank, and a record is expected"))),
+        "" => Err(bad_input!("line {number} is blank, and a record is expected")),
         _ => Ok((number, line.trim_end_matches('\r'))),
     })
 }

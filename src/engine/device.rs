@@ -5,10 +5,7 @@ use std::{
     sync::LazyLock,
 };
 
-use berth_core::{
-    device::Device,
-    error::{Error, Result},
-};
+use berth_core::{bad_input, device::Device, error::Result};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 use crate::Fault;
@@ -36,14 +33,14 @@ pub fn every_gpu() -> Result<Vec<Device>> {
 /// Call this for every model before any is loaded: libtorch looks for CUDA only once.
 pub fn check_gpu(index: u8) -> Result<()> {
     let device = Device::Cuda(index);
-    let unusable = || Error::bad_input(format!("a GPU is present, but {device} cannot be used"));
+    let unusable = || bad_input!("a GPU is present, but {device} cannot be used");
     match &*GPUS {
-        Gpus::Absent(why) => Err(Error::bad_input("a GPU was asked for, but there is none")
+        Gpus::Absent(why) => Err(bad_input!("a GPU was asked for, but there is none")
             .advise(why)
             .advise("give the process a GPU (docker run --gpus all), or drop --require-gpu and --devices")),
         Gpus::Unusable(why) => Err(unusable().advise(why).advise(USE_THE_CPU)),
         Gpus::Usable { count, .. } if c_int::from(index) >= *count => {
-            Err(Error::bad_input(format!("{device} was asked for, but the last GPU is cuda:{}", count - 1)))
+            Err(bad_input!("{device} was asked for, but the last GPU is cuda:{}", count - 1))
         }
         Gpus::Usable { driver_cuda, .. } => run_a_kernel(device).map_err(|fault| {
             let driver = format!("{}.{}", driver_cuda / 1000, driver_cuda % 1000 / 10);

@@ -4,7 +4,8 @@ use std::fmt;
 
 use berth_checkpoint::{ModuleId, Shape, Shard, Storage, Stored};
 use berth_core::{
-    error::{Error, Result},
+    bad_input,
+    error::Result,
     tensor::{Datatype, Quantization},
 };
 use berth_kernels::{Isa, Storage as Packing};
@@ -39,7 +40,7 @@ impl Precision {
             (true, Datatype::Fp32) => "it needs a CPU with AVX2 or NEON",
             (true, _) => "it goes only with --dtype fp32",
         };
-        Err(Error::bad_input(format!("--quantize int8 cannot be used: {reason}")))
+        Err(bad_input!("--quantize int8 cannot be used: {reason}"))
     }
 
     /// With kernels, a weight stays as its format has it, which loses nothing and is less to read.

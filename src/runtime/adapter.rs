@@ -7,7 +7,7 @@ pub struct Adapter {
     /// Never used twice, even for the same files, so that nothing cached can outlast a reload.
     pub id: u64,
     pub vocabulary: usize,
-    pub kit: Tokenization,
+    pub tokenization: Tokenization,
     /// Dropping it frees the adapter's tensors and its memory permit.
     pub _holds: Box<dyn Send + Sync>,
 }

@@ -59,7 +59,7 @@ pub struct AdapterLoader {
     /// One for each replica.
     links: Vec<Link>,
     spec: Arc<ModelSpec>,
-    kit: Tokenization,
+    tokenization: Tokenization,
     datatype: Datatype,
 }
 
@@ -84,7 +84,7 @@ impl AdapterLoader {
     pub(super) fn new(
         context: &Context,
         spec: Arc<ModelSpec>,
-        kit: Tokenization,
+        tokenization: Tokenization,
         datatype: Datatype,
     ) -> (Self, Vec<Installer>) {
         let ends = context.replicas.iter().map(|replica| {
@@ -93,7 +93,7 @@ impl AdapterLoader {
             (link, Installer { commands, pending: VecDeque::new() })
         });
         let (links, installers) = ends.unzip();
-        (Self { links, spec, kit, datatype }, installers)
+        (Self { links, spec, tokenization, datatype }, installers)
     }
 
     /// So that a large adapter never holds up a step for long.
@@ -117,7 +117,7 @@ impl AdapterLoader {
 
     /// This blocks. `memory` is what all adapters may take.
     pub fn read(&self, folder: &Path, memory: Size) -> Result<AdapterFiles> {
-        AdapterFiles::read(folder, &self.spec.modules, &self.kit, memory)
+        AdapterFiles::read(folder, &self.spec.modules, &self.tokenization, memory)
     }
 
     /// The bytes that it will take on the device.
@@ -133,7 +133,7 @@ impl AdapterLoader {
     ) -> Result<Adapter> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(BASE + 1);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        let AdapterFiles { changes, vocabulary, kit } = files;
+        let AdapterFiles { changes, vocabulary, tokenization } = files;
         let holds = Box::new((Installed { id, links: self.links.clone() }, permit));
         let portions = self.portions(changes);
         let outcomes = self.links.iter().map(|link| {
@@ -142,7 +142,7 @@ impl AdapterLoader {
             outcome
         });
         match try_join_all(Vec::from_iter(outcomes)).await.map(|all| all.into_iter().collect()) {
-            Ok(Ok(())) => Ok(Adapter { id, vocabulary, kit, _holds: holds }),
+            Ok(Ok(())) => Ok(Adapter { id, vocabulary, tokenization, _holds: holds }),
             Ok(Err(Fault::OutOfMemory)) => {
                 Err(Error::new(Kind::OutOfMemory, "the device has no room for it"))
             }

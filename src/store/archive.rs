@@ -9,6 +9,7 @@ use std::{
 };
 
 use berth_core::{
+    bail,
     compression::Compression,
     error::{Error, Result},
     path::confined,
@@ -139,7 +140,7 @@ impl Target<'_> {
         self.entries += 1;
         self.written = self.written.saturating_add(size);
         if self.entries > MAX_ENTRIES {
-            return Err(Error::bad_input(format!("it has more than {MAX_ENTRIES} entries")));
+            bail!("it has more than {MAX_ENTRIES} entries");
         }
         if self.written > self.allowed {
             let limit = Size(self.allowed);

@@ -14,6 +14,7 @@ use std::{
 };
 
 use berth_core::{
+    bad_input,
     error::{Error, Kind, Result},
     path::confined,
     units::Size,
@@ -182,8 +183,11 @@ impl Staging {
         self.reserved = self.reserved.saturating_add(bytes);
         let Some(room) = self.limit.0.checked_sub(self.reserved) else {
             let needed = Size(self.reserved);
-            let cause = format!("it needs {needed} or more, but the cache holds {}", self.limit);
-            return Err(Error::bad_input(cause).advise("raise --cache-size"));
+            return Err(bad_input!(
+                "it needs {needed} or more, but the cache holds {}",
+                self.limit
+            )
+            .advise("raise --cache-size"));
         };
         let lacking = bytes.saturating_sub(self.free_space()?);
         if self.others > room || lacking > 0 {
@@ -233,7 +237,7 @@ pub fn create_file(path: &Path) -> Result<File> {
 /// `name` as a path within an entry. `shown` is what messages call it.
 pub fn inside(name: &str, shown: &str) -> Result<PathBuf> {
     confined(Path::new(name))
-        .ok_or_else(|| Error::bad_input(format!("{shown} would be written outside the folder")))
+        .ok_or_else(|| bad_input!("{shown} would be written outside the folder"))
 }
 
 fn unusable(folder: &Path, cause: impl std::fmt::Display) -> Error {

@@ -7,6 +7,7 @@ use std::{
 };
 
 use berth_core::{
+    bad_input,
     error::{Error, Result},
     path::confined,
 };
@@ -35,7 +36,7 @@ impl Drop for Output {
 }
 
 fn not_on_the_hub() -> Error {
-    Error::bad_input("records come from, and go to, a local path or s3://")
+    bad_input!("records come from, and go to, a local path or s3://")
 }
 
 fn local_files(root: &Path) -> Result<Vec<Listed>> {

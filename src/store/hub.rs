@@ -13,6 +13,7 @@ use std::{
 };
 
 use berth_core::{
+    bad_input, bail,
     error::{Error, Kind, Result},
     path::confined,
     units::Size,
@@ -83,7 +84,7 @@ pub fn fetch(location: &str, cache: &Cache) -> Result<(PathBuf, Option<Entry>)> 
     let (repository, revision) = location.split_once('@').unwrap_or((location, "main"));
     let repository = repository.trim_end_matches('/');
     if !is_repository_name(repository) {
-        return Err(Error::bad_input("a Hub source is hf://org/name, or hf://org/name@revision"));
+        bail!("a Hub source is hf://org/name, or hf://org/name@revision");
     }
     let offline = variable("HF_HUB_OFFLINE").map(|value| value.to_lowercase());
     if !matches!(offline.as_deref(), None | Some("0" | "false")) {
@@ -181,10 +182,11 @@ impl Hub {
                 Ok(done) => return Ok(done),
                 Err(error) => error,
             };
-            let failure = Error::bad_input(format!(
+            let failure = bad_input!(
                 "cannot fetch {what} of {} from {}: {error}",
-                self.repository, self.endpoint
-            ));
+                self.repository,
+                self.endpoint
+            );
             tries = if progress > before { 1 } else { tries + 1 };
             if let ureq::Error::StatusCode(400..=428) = error {
                 return Err(failure.advise(
@@ -288,9 +290,7 @@ impl Hub {
             Ok(())
         })?;
         if file.lfs.as_ref().is_some_and(|lfs| lfs.oid != hex::encode(hash.finalize())) {
-            let cause =
-                format!("{} of {} arrived with the wrong SHA-256", file.path, self.repository);
-            return Err(Error::bad_input(cause));
+            bail!("{} of {} arrived with the wrong SHA-256", file.path, self.repository);
         }
         Ok(())
     }

@@ -17,6 +17,7 @@ use std::{
 
 pub use archive::{archive_names, archive_stem};
 use berth_core::{
+    bad_input,
     error::{Error, Result},
     units::Size,
 };
@@ -88,9 +89,7 @@ impl Store {
     pub fn children(&self, source: &str) -> Result<Vec<String>> {
         match Source::parse(source)? {
             Source::S3(location) => self.buckets.children(location),
-            Source::Hub(_) => {
-                Err(Error::bad_input("the Hub cannot be listed; give a folder or s3://"))
-            }
+            Source::Hub(_) => Err(bad_input!("the Hub cannot be listed; give a folder or s3://")),
             Source::Local(path) => {
                 let entries = std::fs::read_dir(path).map_err(|error| Error::io(path, error))?;
                 let name = |entry: std::fs::DirEntry| {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use berth_core::error::{Error, Result};
+use berth_core::{bad_input, error::Result};
 
 pub struct Listed {
     pub source: String,
@@ -24,10 +24,8 @@ impl<'a> Source<'a> {
             Some(("file", path)) => Ok(Self::Local(Path::new(path))),
             Some(("s3", location)) => Ok(Self::S3(location)),
             Some(("hf", location)) => Ok(Self::Hub(location)),
-            Some((scheme, _)) => {
-                Err(Error::bad_input(format!("{scheme}:// sources are not supported"))
-                    .advise("give a local path, s3:// or hf://"))
-            }
+            Some((scheme, _)) => Err(bad_input!("{scheme}:// sources are not supported")
+                .advise("give a local path, s3:// or hf://")),
         }
     }
 }

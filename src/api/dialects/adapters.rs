@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use actix_web::http::Method;
 use berth_codec::Fields;
-use berth_core::error::{Error, Kind, Result, quoted};
+use berth_core::{
+    bad_input,
+    error::{Error, Kind, Result, quoted},
+};
 use berth_serve::{
     RequestContext,
     registry::{Adapters, Model, Registration, access},
@@ -42,7 +45,7 @@ fn adapters_of(request: &Incoming) -> Result<(Arc<Model>, Arc<Adapters>)> {
         (None, [only]) => only.clone(),
         (None, _) => registry.default_model()?,
     };
-    let refusal = || Error::bad_input(format!("model {} cannot have adapters", model.name));
+    let refusal = || bad_input!("model {} cannot have adapters", model.name);
     Ok((model.clone(), model.adapters.clone().ok_or_else(refusal)?))
 }
 

@@ -11,11 +11,7 @@ use berth_codec::{
         v2::{TensorRequest, Wanted},
     },
 };
-use berth_core::{
-    error::{Error, Result},
-    format::StreamFormat,
-    tensor::Named,
-};
+use berth_core::{bad_input, error::Result, format::StreamFormat, tensor::Named};
 use berth_serve::{
     Reading,
     dispatch::Target,
@@ -117,9 +113,8 @@ async fn model_metadata(request: Incoming) -> Result<Outgoing> {
 async fn infer(mut request: Incoming) -> Result<Outgoing> {
     let target = request.target(Some(&request.name())).await?;
     let json_length = request.header(JSON_LENGTH).map(str::parse).transpose();
-    let json_length = json_length.map_err(|_| {
-        Error::bad_input("Inference-Header-Content-Length must be a number of bytes")
-    })?;
+    let json_length = json_length
+        .map_err(|_| bad_input!("Inference-Header-Content-Length must be a number of bytes"))?;
     let gzip = if json_length == Some(0) { Gzip::OnlyDeclared } else { Gzip::Recognised };
     request.answer(target, gzip, move |body| Ok(Infer(Rest { body, json_length }))).await
 }

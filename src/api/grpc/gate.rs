@@ -7,7 +7,10 @@ use std::{
     task::{Context, Poll},
 };
 
-use berth_core::error::{Error, Kind, quoted};
+use berth_core::{
+    bad_input,
+    error::{Error, Kind, quoted},
+};
 use berth_serve::{App, RequestContext, too_large};
 use futures_util::future::BoxFuture;
 use http_body_util::{BodyExt, Limited};
@@ -116,7 +119,7 @@ fn failure_in(response: Response<Body>, path: &str, app: &App) -> (Response<Body
             too_large("the message", &app.settings.max_request_size)
         }
         (None, Code::Internal | Code::Unknown) => {
-            Error::bad_input(format!("the message cannot be read: {}", status.message()))
+            bad_input!("the message cannot be read: {}", status.message())
         }
         (None, _) => {
             let message = format!("{} is not supported", quoted(path));

@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::Arc};
 
 use berth_codec::kserve::grpc_cost as cost;
-use berth_core::error::{Error, Result};
+use berth_core::{bail, error::Result};
 use berth_serve::RequestContext;
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -28,12 +28,10 @@ pub async fn admit(context: &Arc<RequestContext>, request: Request<Body>) -> Res
     let framed = context.within_longest(read).await?;
     let is_compressed = framed.first() == Some(&1);
     if length_in(&framed).is_none_or(|length| PREFIX + length != framed.len()) {
-        return Err(Error::bad_input("the call does not hold one whole message"));
+        bail!("the call does not hold one whole message");
     }
     if is_compressed && compression.is_none() {
-        return Err(Error::bad_input(
-            "the message is compressed, and grpc-encoding does not say how",
-        ));
+        bail!("the message is compressed, and grpc-encoding does not say how");
     }
     let compression = compression.filter(|_| is_compressed);
     let message =

@@ -10,7 +10,8 @@ use berth_codec::{
     },
 };
 use berth_core::{
-    error::{Error, Place, Result},
+    bad_input, bail,
+    error::{Place, Result},
     infer::{Form, Input, Request, Values},
     tensor::{Datatype, Element, HostTensor, Named, check_string_count, split_strings},
 };
@@ -119,9 +120,7 @@ fn each_input<T>(
 ) -> Result<Vec<T>> {
     let ModelInferRequest { inputs, raw_input_contents: raw, .. } = message;
     if !raw.is_empty() && raw.len() != inputs.len() {
-        let message =
-            format!("raw_input_contents has {} entries for {} inputs", raw.len(), inputs.len());
-        return Err(Error::bad_input(message));
+        bail!("raw_input_contents has {} entries for {} inputs", raw.len(), inputs.len());
     }
     let mut raw = raw.into_iter();
     let one = |input: InferInputTensor| {
@@ -129,7 +128,7 @@ fn each_input<T>(
         let raw = raw.next();
         let outcome = if raw.is_some() && input.contents.as_ref().is_some_and(|all| count(all) > 0)
         {
-            Err(Error::bad_input("it has contents, which cannot be mixed with raw_input_contents"))
+            Err(bad_input!("it has contents, which cannot be mixed with raw_input_contents"))
         } else {
             v2::shape_of(&input.shape).and_then(|shape| read(input, shape, raw))
         };
@@ -163,9 +162,7 @@ fn count(all: &InferTensorContents) -> usize {
 /// `field` has this many of the values, and must have them all.
 fn check_field(all: &InferTensorContents, held: usize, datatype: &str, field: &str) -> Result<()> {
     if held != count(all) {
-        return Err(Error::bad_input(format!(
-            "the values of a {datatype} tensor belong in {field}"
-        )));
+        bail!("the values of a {datatype} tensor belong in {field}");
     }
     Ok(())
 }
@@ -175,7 +172,7 @@ fn to_raw(datatype: Datatype, all: &InferTensorContents) -> Result<Bytes> {
         let mut raw = Vec::new();
         for (index, &value) in values.iter().enumerate() {
             if !datatype.write(Element::Integer(value.into()), &mut raw) {
-                return Err(Error::bad_input(format!("value {index} does not fit {datatype}")));
+                bail!("value {index} does not fit {datatype}");
             }
         }
         Ok(raw)

@@ -4,11 +4,7 @@ use std::sync::Arc;
 
 use actix_web::{HttpRequest, dev::Payload, web};
 use berth_codec::Fields;
-use berth_core::{
-    compression::Compression,
-    error::{Error, Result},
-    raw::Message,
-};
+use berth_core::{bad_input, compression::Compression, error::Result, raw::Message};
 use berth_serve::{
     App, Body, Reading, RequestContext,
     dispatch::{Dialect, Target},
@@ -172,7 +168,7 @@ impl Incoming {
             |name| query.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str());
         let limit = given("limit")
             .map_or(Some(PAGE_SIZE), |limit| limit.parse().ok().filter(|&limit| limit > 0));
-        let limit = limit.ok_or_else(|| Error::bad_input("limit is a whole number above zero"))?;
+        let limit = limit.ok_or_else(|| bad_input!("limit is a whole number above zero"))?;
         let items = list(given("next_page_token").unwrap_or_default(), limit.saturating_add(1));
         let token = (items.len() > limit).then(|| items[limit - 1].0.clone());
         let mut page =

@@ -5,7 +5,8 @@ use berth_codec::{
     workflow,
 };
 use berth_core::{
-    error::{Error, Result, quoted},
+    bail,
+    error::{Result, quoted},
     task::Task,
     tensor::TensorSpec,
 };
@@ -64,7 +65,7 @@ pub async fn metadata(
     let (inputs, outputs) = match (model.tensor_info(), &model.services.task, &model.adapters) {
         (Some(info), ..) => (tensors(info.inputs), tensors(info.outputs)),
         (_, Some(service), Some(adapters)) => {
-            let adapter = match adapter.or(adapters.own.as_deref()) {
+            let adapter = match adapter.or(adapters.default_name.as_deref()) {
                 Some(name) => Some(context.within_longest(adapters.get(name)).await?),
                 None => None,
             };
@@ -98,9 +99,7 @@ pub async fn load(context: &RequestContext, name: &str, parameter: Option<&Strin
     access::may_manage_models(&context.app.settings)?;
     if let Some(parameter) = parameter {
         let parameter = quoted(parameter);
-        return Err(Error::bad_input(format!(
-            "the parameter {parameter} is not supported; a model is loaded as its folder says"
-        )));
+        bail!("the parameter {parameter} is not supported; a model is loaded as its folder says");
     }
     context.until_stopped(context.app.registry.load(name)).await
 }

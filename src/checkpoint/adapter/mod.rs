@@ -6,6 +6,7 @@ mod fit;
 use std::{path::Path, sync::Arc};
 
 use berth_core::{
+    bad_input,
     error::{Error, Result},
     units::Size,
 };
@@ -39,7 +40,7 @@ pub struct AdapterFiles {
     pub changes: Vec<(ModuleId, Change)>,
     /// The rows of its embedding, which it may have resized.
     pub vocabulary: usize,
-    pub kit: Tokenization,
+    pub tokenization: Tokenization,
 }
 
 impl AdapterFiles {
@@ -58,7 +59,7 @@ impl AdapterFiles {
             return Err(Error::bad_file(&script, cause));
         }
         let path = WEIGHTS.into_iter().map(|name| folder.join(name)).find(|path| path.exists());
-        let path = path.ok_or_else(|| Error::bad_input(format!("it has no {}", WEIGHTS[0])))?;
+        let path = path.ok_or_else(|| bad_input!("it has no {}", WEIGHTS[0]))?;
         let Tensors { path, by_name } = Tensors::read(path, limit)?;
         let (changes, vocabulary) = fit::fit(by_name, &config, modules).map_err(|cause| {
             Error::bad_file(&path, cause).advise(match config.base() {
@@ -66,7 +67,7 @@ impl AdapterFiles {
                 None => "serve it with the base, and the config, that it was trained with".into(),
             })
         })?;
-        let kit = match base {
+        let tokenization = match base {
             Tokenization::Decoder(text) => {
                 Tokenization::Decoder(Arc::new(text.for_adapter(folder)?))
             }
@@ -74,7 +75,7 @@ impl AdapterFiles {
                 Tokenization::Encoder(Arc::new(task.for_adapter(folder, &config.file, &changes)?))
             }
         };
-        Ok(Self { changes, vocabulary, kit })
+        Ok(Self { changes, vocabulary, tokenization })
     }
 
     pub fn weight_count(&self) -> usize {

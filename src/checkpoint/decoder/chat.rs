@@ -7,6 +7,7 @@ use std::{
 };
 
 use berth_core::{
+    bad_input, bail,
     error::{Error, Result, quoted, shortened},
     generation::Chat,
     units::Size,
@@ -70,7 +71,7 @@ impl ChatTemplate {
         let is_reserved = |name: &&String| name.ends_with("_token") || *name == "tools";
         if let Some(name) = chat.variables.keys().find(is_reserved) {
             let name = quoted(name);
-            return Err(Error::bad_input(format!("chat_template_kwargs cannot set {name}")));
+            bail!("chat_template_kwargs cannot set {name}");
         }
         variables.extend(chat.variables);
         variables.insert("messages".into(), chat.messages.into());
@@ -81,11 +82,11 @@ impl ChatTemplate {
         rendered.map(|()| String::from_utf8_lossy(&text.0).into_owned()).map_err(|error| {
             if error.kind() == ErrorKind::WriteFailure {
                 let limit = Size(MAX_TEXT as u64);
-                return Error::bad_input(format!("the chat comes to more than {limit}"));
+                return bad_input!("the chat comes to more than {limit}");
             }
             let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
             let cause = format!("{:?}", shortened(&cause, 300));
-            Error::bad_input(format!("the chat template refuses these messages: {cause}"))
+            bad_input!("the chat template refuses these messages: {cause}")
         })
     }
 }

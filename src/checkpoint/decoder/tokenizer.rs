@@ -2,10 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use berth_core::{
-    error::{Error, Result},
-    generation::Chat,
-};
+use berth_core::{bad_input, error::Result, generation::Chat};
 use tokenizers::Tokenizer;
 
 use super::chat::ChatTemplate;
@@ -72,8 +69,8 @@ impl DecoderTokenizer {
     pub fn render(&self, chat: Chat) -> Result<String> {
         match &self.template {
             Ok(Some(template)) => template.render(chat, &self.special_tokens),
-            Ok(None) => Err(Error::bad_input(
-                "this model has no chat template; send a prompt, or add a chat_template.jinja",
+            Ok(None) => Err(bad_input!(
+                "this model has no chat template; send a prompt, or add a chat_template.jinja"
             )),
             Err(error) => Err(error.clone().into()),
         }
@@ -81,9 +78,8 @@ impl DecoderTokenizer {
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let encoding = self.tokenizer.encode_fast(text, add_special_tokens);
-        let encoding = encoding.map_err(|error| {
-            Error::bad_input(format!("the prompt cannot be tokenised: {error}"))
-        })?;
+        let encoding =
+            encoding.map_err(|error| bad_input!("the prompt cannot be tokenised: {error}"))?;
         Ok(encoding.get_ids().to_vec())
     }
 

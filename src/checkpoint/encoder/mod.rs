@@ -25,7 +25,7 @@ use crate::{
 /// An encoder whose files have been checked against one another, and mapped but not yet read.
 pub struct Checkpoint {
     pub stored: Stored,
-    pub kit: TaskConfig,
+    pub task_config: TaskConfig,
 }
 
 pub(super) fn is_in(folder: &Path) -> bool {
@@ -59,8 +59,11 @@ impl Checkpoint {
         spec.heads.push(HeadSpec { head: Head::Pooled, pooling, stages });
         let class = config.class()?.unwrap_or(format!("{}Model", family.class));
         let stored = Stored::new(spec, class, &config, tensors)?;
-        let lexicon = EncoderTokenizer::read(folder, family.tokenizer)?;
-        Ok(Self { kit: TaskConfig::of_model(task, &config, &stored, lexicon, sentence)?, stored })
+        let tokenizer = EncoderTokenizer::read(folder, family.tokenizer)?;
+        Ok(Self {
+            task_config: TaskConfig::of_model(task, &config, &stored, tokenizer, sentence)?,
+            stored,
+        })
     }
 }
 

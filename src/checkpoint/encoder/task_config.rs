@@ -31,7 +31,7 @@ const CLASSES: [(&str, &str, Task); 5] = [
 pub struct TaskConfig {
     pub task: Task,
     pub labels: Arc<Labels>,
-    pub lexicon: Arc<EncoderTokenizer>,
+    pub tokenizer: Arc<EncoderTokenizer>,
     pub sentence: Arc<Sentence>,
     /// Why it cannot do its task, if it cannot.
     pub lacks: Option<String>,
@@ -64,7 +64,7 @@ impl TaskConfig {
         asked: Option<Task>,
         config: &JsonFile,
         stored: &Stored,
-        lexicon: EncoderTokenizer,
+        tokenizer: EncoderTokenizer,
         sentence: Sentence,
     ) -> Result<Self> {
         let class = config.class()?;
@@ -88,7 +88,7 @@ impl TaskConfig {
         let mut base = Self {
             task,
             labels: Arc::new(Labels::read(&config.section(&[])?, 0)?),
-            lexicon: Arc::new(lexicon),
+            tokenizer: Arc::new(tokenizer),
             sentence: Arc::new(sentence),
             lacks: None,
             spec: stored.spec.clone(),
@@ -151,7 +151,7 @@ impl TaskConfig {
                 adapted.task = Task::TextClassification;
             }
         }
-        adapted.lexicon = self.lexicon.of_adapter(folder)?.map_or(adapted.lexicon, Arc::new);
+        adapted.tokenizer = self.tokenizer.of_adapter(folder)?.map_or(adapted.tokenizer, Arc::new);
         Ok(adapted)
     }
 

@@ -2,7 +2,10 @@
 
 use std::path::Path;
 
-use berth_core::error::{Error, Result};
+use berth_core::{
+    bad_input,
+    error::{Error, Result},
+};
 use tokenizers::{Decoder, Encoding, ModelWrapper, Tokenizer};
 
 use crate::tokenizer::{self, SpecialTokens, Style};
@@ -76,7 +79,7 @@ impl EncoderTokenizer {
         } else {
             self.tokenizer.encode_fast(text, false)
         };
-        encoding.map_err(|error| Error::bad_input(format!("the text cannot be tokenised: {error}")))
+        encoding.map_err(|error| bad_input!("the text cannot be tokenised: {error}"))
     }
 
     /// The token with a role such as `mask_token`, and its id.

@@ -13,6 +13,7 @@ use std::{
 use berth_codec::{image, records::Records};
 use berth_config::{Settings, TransformSettings};
 use berth_core::{
+    bad_input, bail,
     compression::Compression,
     error::{Error, Result, listed},
     format::Format,
@@ -51,15 +52,15 @@ pub async fn run(settings: Arc<Settings>) -> Result<()> {
     // The output may be in the input's folder.
     files.retain(|file| file.source == job.input || !file.name.ends_with(".out"));
     if files.is_empty() {
-        return Err(Error::bad_input(format!("there are no files in {}", job.input)));
+        bail!("there are no files in {}", job.input);
     }
     let layouts = files.iter().map(|file| layout_of(file, &job)).collect::<Result<Vec<_>, _>>()?;
 
     let app = berth_serve::start(settings.clone(), super::handlers::FILES).await?;
     let registry = &app.registry;
     if !registry.has_default() {
-        let cause = format!("there are several models: {}", listed(registry.names()));
-        return Err(Error::bad_input(cause).advise("choose one with --default-model"));
+        return Err(bad_input!("there are several models: {}", listed(registry.names()))
+            .advise("choose one with --default-model"));
     }
     let model = registry.default_model()?;
     let style = ProgressStyle::with_template(PROGRESS_BAR);
@@ -102,7 +103,7 @@ fn layout_of(file: &Listed, job: &TransformSettings) -> Result<Option<RecordLayo
     let format = job.input_format.or(Format::from_extension(extension));
     let Some(format) = format.filter(|&format| format != Format::Npy) else {
         let endings = ".csv, .tsv, .json, .jsonl, .jpg, .png or .webp";
-        let error = Error::bad_input(format!("{} does not end in {endings}", file.source));
+        let error = bad_input!("{} does not end in {endings}", file.source);
         return Err(error.advise("set --input-format to csv, tsv or jsonl"));
     };
     let mut layout = RecordLayout::new(format, false);
@@ -158,10 +159,10 @@ impl Transform<'_> {
         let read = reader.take(limit.value.0 + 1).read_to_end(&mut file);
         read.map_err(|error| Error::bad_input(error.to_string()))?;
         if file.len() as u64 > limit.value.0 {
-            return Err(Error::bad_input(format!("it is larger than the limit of {limit}")));
+            bail!("it is larger than the limit of {limit}");
         }
         if !self.model.service().takes_images() {
-            return Err(Error::bad_input("this is an image, and the model takes none"));
+            bail!("this is an image, and the model takes none");
         }
         let format = self.job.output_format.unwrap_or(Format::JsonLines);
         let (line, tally) = self.answer(Records::from_image(file.into()), 0, format).await?;

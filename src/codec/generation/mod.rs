@@ -5,6 +5,7 @@ pub mod options;
 use std::sync::Arc;
 
 use berth_core::{
+    bail,
     error::Result,
     generation::{Completion, Finish, Options, Prompt, Token},
 };

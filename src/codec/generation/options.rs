@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_core::{
+    bad_input, bail,
     error::{Error, Place, Result, quoted},
     generation::{Chat, Options, SamplingParams},
 };

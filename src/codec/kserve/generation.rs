@@ -2,6 +2,7 @@
 //! BYTES input.
 
 use berth_core::{
+    bail,
     error::Result,
     generation::{Completion, Options, Prompt},
     tensor::Named,

@@ -1,6 +1,7 @@
 //! v2 bodies whose tensors have the datatype BYTES, and so hold text or images.
 
 use berth_core::{
+    bad_input, bail,
     error::{Place, Result, quoted},
     tensor::{Content, Named, check_string_count, element_count, split_strings},
 };

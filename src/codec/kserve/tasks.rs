@@ -1,6 +1,7 @@
 //! Tasks in KServe's v1 protocol, and in v2 with BYTES inputs.
 
 use berth_core::{
+    bail,
     error::Result,
     task::{Item, Task},
     tensor::Named,
@@ -61,7 +62,7 @@ pub fn infer(mut inputs: Vec<Strings>, fields: Fields, takes_images: bool) -> Re
 
 /// The route has named the model.
 fn inputs_of(items: Vec<Item>, fields: Fields) -> Result<Inputs> {
-    Ok(Inputs { model: None, ..Inputs::new(items, true, fields, Purpose::Own)? })
+    Ok(Inputs { model: None, ..Inputs::new(items, true, fields, Purpose::Default)? })
 }
 
 /// Also returns how many numbers in their JSON are `null`.

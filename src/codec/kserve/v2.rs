@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Once};
 
 use berth_core::{
+    bad_input, bail,
     error::{Error, Place, Result, listed, quoted},
     infer::{Form, Input, Request, Values},
     tensor::{Content, Datatype, HostTensor, Named, TensorSpec, element_count},

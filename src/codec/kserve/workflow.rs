@@ -1,6 +1,6 @@
 //! A workflow's inputs and answers as v2 tensors.
 
-use berth_core::{error::Result, tensor::Named};
+use berth_core::{bail, error::Result, tensor::Named};
 
 use super::{strings::Strings, tasks::OUTPUT};
 use crate::workflow::Datum;

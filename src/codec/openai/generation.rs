@@ -1,6 +1,7 @@
 //! OpenAI's completions and chat completions.
 
 use berth_core::{
+    bad_input,
     error::Result,
     generation::{Completion, Finish, Options, Prompt, Token},
 };

@@ -2,6 +2,7 @@
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use berth_core::{
+    bail,
     error::Result,
     task::{Answer, Content, Item},
     tensor::Element,

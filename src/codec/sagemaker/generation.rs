@@ -2,6 +2,7 @@
 //! container would. A body with `messages` or `prompt` is OpenAI's.
 
 use berth_core::{
+    bad_input, bail,
     error::Result,
     format::InvocationsFormat::{self, HuggingFace, Lmi, Tgi},
     generation::{Completion, Options, Prompt, Token},

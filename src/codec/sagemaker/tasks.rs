@@ -1,6 +1,7 @@
 //! `{"inputs", "parameters"}` on `/invocations`, answered as the Hugging Face container would.
 
 use berth_core::{
+    bad_input, bail,
     error::{Error, Kind, Place, Result},
     format::{Format, InvocationsFormat},
     task::{Answer, Content, Item, Task},
@@ -31,7 +32,7 @@ impl Style {
     /// `names_pooling` says that the task was set to sentence embeddings by name.
     pub fn new(task: Task, shape: InvocationsFormat, names_pooling: bool, format: Format) -> Self {
         let is_unpooled = shape == InvocationsFormat::HuggingFace && !names_pooling;
-        let purpose = if is_unpooled { Purpose::Unpooled } else { Purpose::Own };
+        let purpose = if is_unpooled { Purpose::Unpooled } else { Purpose::Default };
         Self { takes_images: task.takes_images(), purpose, format }
     }
 }

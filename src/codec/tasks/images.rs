@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, convert::Infallible};
 
 use berth_core::{
+    bad_input,
     error::{Result, quoted},
     task::Item,
 };

@@ -4,6 +4,7 @@ pub mod images;
 pub mod options;
 
 use berth_core::{
+    bad_input, bail,
     error::Result,
     infer::Response,
     task::{Answer, Content, Item, Task},
@@ -32,7 +33,7 @@ pub struct Inputs {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     /// Its own task.
-    Own,
+    Default,
     /// Its own task, with each token's state in place of a pooled vector.
     Unpooled,
     Embedding,
@@ -65,7 +66,7 @@ impl Purpose {
     pub fn task(self, task: Task) -> Result<Task> {
         match (self, task) {
             (Self::Unpooled, Task::SentenceEmbedding) => Ok(Task::FeatureExtraction),
-            (Self::Own | Self::Unpooled, _) => Ok(task),
+            (Self::Default | Self::Unpooled, _) => Ok(task),
             (
                 Self::Embedding,
                 Task::SentenceEmbedding | Task::FeatureExtraction | Task::FillMask,

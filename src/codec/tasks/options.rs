@@ -1,6 +1,7 @@
 //! Each task's parameters, under the names that transformers and its servers give them.
 
 use berth_core::{
+    bad_input, bail,
     error::{Result, listed},
     task::{
         Aggregation, Answering, Cut, Embedding, Options, Scoring, Tagging, Task, Top, Truncation,

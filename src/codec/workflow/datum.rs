@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use berth_core::{
+    bad_input,
     error::{Error, Kind, Result, quoted, some_of},
     format::Format,
     infer::{Input, Layout, Response, Values},

@@ -6,7 +6,10 @@ mod template;
 
 use std::collections::HashSet;
 
-use berth_core::error::{Result, listed};
+use berth_core::{
+    bail,
+    error::{Result, listed},
+};
 pub use datum::{Datum, mean};
 use serde::Deserialize;
 use serde_json::{Value, json};

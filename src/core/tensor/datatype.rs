@@ -5,7 +5,10 @@ use std::str::FromStr;
 use derive_more::Display;
 use half::{bf16, f16};
 
-use crate::error::{Error, Result, listed, quoted};
+use crate::{
+    bad_input,
+    error::{Error, Result, listed, quoted},
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Display)]
 #[display("{}", self.name())]
@@ -165,7 +168,7 @@ impl FromStr for Datatype {
         Self::ALL.into_iter().find(|datatype| datatype.name() == name).ok_or_else(|| {
             let name = quoted(name);
             let choices = listed(Self::ALL);
-            Error::bad_input(format!("a tensor cannot have datatype {name}; use one of {choices}"))
+            bad_input!("a tensor cannot have datatype {name}; use one of {choices}")
         })
     }
 }

@@ -10,7 +10,7 @@ pub use datatype::{Datatype, Element, Quantization};
 use derive_more::Display;
 pub use named::{Content, Named, check_string_count, split_strings};
 
-use crate::error::{Error, Result};
+use crate::{bad_input, bail, error::Result};
 
 pub const MAX_RANK: usize = 32;
 
@@ -28,14 +28,14 @@ pub struct HostTensor {
 /// The number of elements in a shape that a caller chose.
 pub fn element_count(shape: &[usize]) -> Result<usize> {
     if shape.len() > MAX_RANK {
-        return Err(Error::bad_input(format!("a tensor has at most {MAX_RANK} axes")));
+        bail!("a tensor has at most {MAX_RANK} axes");
     }
     let is_empty = shape.contains(&0);
     let limit = if is_empty { MAX_EMPTY_EXTENT } else { usize::MAX / 16 };
     let extent = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size.max(1)));
     match extent {
         Some(extent) if extent <= limit => Ok(if is_empty { 0 } else { extent }),
-        _ => Err(Error::bad_input(format!("shape {shape:?} is too large"))),
+        _ => Err(bad_input!("shape {shape:?} is too large")),
     }
 }
 
@@ -44,14 +44,14 @@ impl HostTensor {
         let data = data.into();
         let needed = element_count(&shape)? * datatype.size();
         if needed != data.len() {
-            return Err(Error::bad_input(format!(
+            bail!(
                 "{datatype} of shape {shape:?} takes {needed} bytes, but {} were given",
                 data.len()
-            )));
+            );
         }
         // Any other byte in a C++ bool is undefined behaviour.
         if datatype == Datatype::Bool && data.iter().any(|&byte| byte > 1) {
-            return Err(Error::bad_input("each byte of a BOOL tensor must be 0 or 1"));
+            bail!("each byte of a BOOL tensor must be 0 or 1");
         }
         Ok(Self { datatype, shape, data })
     }

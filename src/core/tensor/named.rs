@@ -3,7 +3,10 @@
 use bytes::{Buf, Bytes};
 
 use super::HostTensor;
-use crate::error::{Error, Kind, Result};
+use crate::{
+    bail,
+    error::{Error, Kind, Result},
+};
 
 /// Enough for the most pairs of texts that a request may have.
 const MAX_STRINGS: usize = 200_000;
@@ -66,7 +69,7 @@ pub fn split_strings(mut raw: Bytes) -> Result<Vec<Bytes>> {
     while !raw.is_empty() {
         let length = raw.try_get_u32_le().map_or(usize::MAX, |length| length as usize);
         if length > raw.len() {
-            return Err(Error::bad_input("an element's length passes its binary_data_size"));
+            bail!("an element's length passes its binary_data_size");
         }
         check_string_count(elements.len() + 1)?;
         elements.push(raw.split_to(length));

@@ -2,7 +2,8 @@
 
 use berth_checkpoint::{Activation, spec::Head};
 use berth_core::{
-    error::{Error, Result},
+    bail,
+    error::Result,
     infer::Response,
     task::{Content, Item, Scoring, Top, Truncation},
     tensor::HostTensor,
@@ -32,9 +33,7 @@ pub fn relevance(reader: &Reader<'_>, pair: Item, is_raw: bool) -> Result<Prepar
     let sentence = &reader.config.sentence;
     let count = reader.config.labels.names.len();
     if count != 1 {
-        return Err(Error::bad_input(format!(
-            "ranking needs a model with one output, and this one has {count} labels"
-        )));
+        bail!("ranking needs a model with one output, and this one has {count} labels");
     }
     let is_raw = is_raw || sentence.ranks_with == Activation::Identity;
     let policy = TruncationPolicy { truncates: sentence.truncates, ..TruncationPolicy::STRICT };

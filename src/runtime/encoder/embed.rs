@@ -5,7 +5,8 @@ use berth_checkpoint::{
     spec::{Head, Stage},
 };
 use berth_core::{
-    error::{Error, Result, listed, quoted},
+    bad_input,
+    error::{Result, listed, quoted},
     infer::Response,
     task::{Content, Embedding, Item},
     tensor::HostTensor,
@@ -27,7 +28,7 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
         sentence.prompts.get(name).ok_or_else(|| {
             let prompts = &sentence.prompts;
             let known = if prompts.is_empty() { "none".to_owned() } else { listed(prompts.keys()) };
-            Error::bad_input(format!("there is no prompt {}; the model has {known}", quoted(name)))
+            bad_input!("there is no prompt {}; the model has {known}", quoted(name))
         })
     });
     let prompt = asked.prompt.as_ref().or(named.transpose()?).or(sentence.default_prompt.as_ref());
@@ -41,7 +42,7 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
     };
     let mut sequence = reader.sequence(item, Head::Pooled, policy)?;
     if !sentence.pools_prompt && !prompt.is_empty() {
-        let opening = reader.config.lexicon.templates[0]
+        let opening = reader.config.tokenizer.templates[0]
             .iter()
             .take_while(|(piece, _)| *piece != Piece::Text(0));
         let skipped = opening.count() + reader.encode(&cased(prompt.to_owned()), false)?.len();
@@ -55,9 +56,7 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
     let normalises = asked.normalises || (is_unit && asked_width.is_some());
     Ok(Prepared::of_one(sequence, move |pooled| {
         let width = asked_width.unwrap_or(default_width.min(pooled.width));
-        let too_many = || {
-            Error::bad_input(format!("dimensions is {width}, and the model has {}", pooled.width))
-        };
+        let too_many = || bad_input!("dimensions is {width}, and the model has {}", pooled.width);
         let mut vector = pooled.values.get(..width).ok_or_else(too_many)?.to_vec();
         if normalises {
             let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);

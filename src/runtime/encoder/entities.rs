@@ -73,13 +73,13 @@ struct Tagger {
 
 impl Tagger {
     fn token(&self, id: u32, (start, end): (usize, usize), index: usize, logits: &[f32]) -> Token {
-        let lexicon = &self.config.lexicon;
+        let tokenizer = &self.config.tokenizer;
         let written = self.text.slice(start, end);
-        let is_unknown = lexicon.special("unk_token").is_some_and(|(_, unknown)| unknown == id);
-        let word = if is_unknown { written.to_owned() } else { lexicon.token(id) };
+        let is_unknown = tokenizer.special("unk_token").is_some_and(|(_, unknown)| unknown == id);
+        let word = if is_unknown { written.to_owned() } else { tokenizer.token(id) };
         let is_subword = if is_unknown {
             false
-        } else if lexicon.marks_subwords() {
+        } else if tokenizer.marks_subwords() {
             word.chars().count() != written.chars().count()
         } else {
             start > 0 && !self.text.slice(start - 1, start + 1).contains(' ')
@@ -119,7 +119,7 @@ impl Tagger {
         };
         let best = scores::best(&scores, 1)[0];
         let word = if is_word {
-            self.config.lexicon.join(tokens.iter().map(|token| token.word.clone()).collect())
+            self.config.tokenizer.join(tokens.iter().map(|token| token.word.clone()).collect())
         } else {
             first.word.clone()
         };
@@ -134,7 +134,7 @@ impl Tagger {
         Entity {
             label: label.split_once('-').map_or(label.as_str(), |(_, kind)| kind).to_owned(),
             score: members.iter().map(|member| member.score).sum::<f32>() / members.len() as f32,
-            word: self.config.lexicon.join(words),
+            word: self.config.tokenizer.join(words),
             start: *start,
             end: members[members.len() - 1].end,
             index: *index,

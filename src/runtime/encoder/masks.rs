@@ -2,7 +2,8 @@
 
 use berth_checkpoint::spec::Head;
 use berth_core::{
-    error::{Error, Result},
+    bad_input, bail,
+    error::Result,
     task::{Content, Item},
 };
 use serde_json::{Value, json};
@@ -21,37 +22,34 @@ pub fn prepare(
     top_k: usize,
     targets: &[String],
 ) -> Result<Prepared> {
-    let lexicon = reader.config.lexicon.clone();
-    let (mask, mask_id) = lexicon
+    let tokenizer = reader.config.tokenizer.clone();
+    let (mask, mask_id) = tokenizer
         .special("mask_token")
-        .ok_or_else(|| Error::bad_input("the model's tokenizer has no mask token"))?;
+        .ok_or_else(|| bad_input!("the model's tokenizer has no mask token"))?;
     let mut sequence = reader.sequence(Item::Text(text), Head::Mask, TruncationPolicy::STRICT)?;
     sequence.read.retain(|&token| sequence.ids[token] == mask_id);
     let ids = sequence.ids.clone();
     let masks = sequence.read.clone();
     if !(1..=MAX_MASKS).contains(&masks.len()) {
-        return Err(Error::bad_input(format!(
-            "the text has {mask} {} times, and needs it 1 to {MAX_MASKS} times",
-            masks.len()
-        )));
+        bail!("the text has {mask} {} times, and needs it 1 to {MAX_MASKS} times", masks.len());
     }
     if masks.len() * top_k * ids.len() > MAX_PROPOSED_TOKENS {
-        return Err(Error::bad_input(format!(
+        bail!(
             "the masks, times top_k, times the text's tokens come to more than {MAX_PROPOSED_TOKENS}"
-        )));
+        );
     }
     // A word that the vocabulary lacks stands for its first token.
     let mut wanted = Vec::new();
     for target in targets {
         let first = reader.encode(target, false)?.get_ids().first().copied();
-        let id = lexicon.id_of(target).or(first);
-        wanted.push(id.ok_or_else(|| Error::bad_input("a target has no tokens"))? as usize);
+        let id = tokenizer.id_of(target).or(first);
+        wanted.push(id.ok_or_else(|| bad_input!("a target has no tokens"))? as usize);
     }
     wanted.sort();
     wanted.dedup();
 
     Ok(Prepared::of_one(sequence, move |logits| {
-        let padding = lexicon.special("pad_token").map(|(_, id)| id);
+        let padding = tokenizer.special("pad_token").map(|(_, id)| id);
         let proposals = |(&place, logits): (&usize, &[f32])| {
             let scores = scores::softmax(logits);
             let of_wanted: Vec<f32> =
@@ -65,8 +63,8 @@ pub fn prepare(
                 json!({
                     "score": candidates[index],
                     "token": token,
-                    "token_str": lexicon.decode(&[token], true),
-                    "sequence": lexicon.decode(&filled, masks.len() > 1),
+                    "token_str": tokenizer.decode(&[token], true),
+                    "sequence": tokenizer.decode(&filled, masks.len() > 1),
                 })
             };
             scores::best(candidates, top_k).into_iter().map(proposal).collect::<Value>()

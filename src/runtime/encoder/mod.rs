@@ -16,6 +16,7 @@ use berth_checkpoint::{
     spec::Head,
 };
 use berth_core::{
+    bad_input, bail,
     error::{Error, Result, some_of},
     plan::BASE,
     task::{Answer, Item, Options, Outputs, Request, Task, Work},
@@ -49,14 +50,12 @@ impl EncoderModel {
         precision: Precision,
         context: Context,
     ) -> Result<Self> {
-        let Checkpoint { stored, kit: config } = checkpoint;
+        let Checkpoint { stored, task_config: config } = checkpoint;
         let text = &context.settings.text;
         let longest = stored.spec.max_length;
         let max_length = text.max_model_len.unwrap_or(longest);
         if !(8..=longest).contains(&max_length) {
-            return Err(Error::bad_input(format!(
-                "--max-model-len is {max_length}, but this model takes 8 to {longest} tokens"
-            )));
+            bail!("--max-model-len is {max_length}, but this model takes 8 to {longest} tokens");
         }
         // A CPU is no faster on more, and every text waits for its whole batch.
         let tokens =
@@ -122,7 +121,7 @@ impl EncoderModel {
     }
 
     fn config_of<'a>(&'a self, adapter: Option<&'a Adapter>) -> &'a Arc<TaskConfig> {
-        match adapter.map(|adapter| &adapter.kit) {
+        match adapter.map(|adapter| &adapter.tokenization) {
             Some(Tokenization::Encoder(config)) => config,
             _ => &self.config,
         }
@@ -141,7 +140,7 @@ fn prepare(reader: &Reader<'_>, item: Item, options: &Options) -> Result<Prepare
         (Work::Rank { .. }, _) => Err(Error::bad_input(
             "a query and a document are expected: {text, text_pair}, or query with documents",
         )),
-        (Work::Answer(_), _) => Err(Error::bad_input("a question and a context are expected")),
+        (Work::Answer(_), _) => Err(bad_input!("a question and a context are expected")),
         (Work::Features, item) => embed::states(reader, item),
         (Work::Embed(embedding), item) => embed::vector(reader, item, embedding),
         (Work::Tag(tagging), Item::Text(text)) => entities::prepare(reader, text, tagging.clone()),
@@ -151,7 +150,7 @@ fn prepare(reader: &Reader<'_>, item: Item, options: &Options) -> Result<Prepare
         (Work::ZeroShot { labels, template, is_multi_label }, Item::Text(text)) => {
             classify::zero_shot(reader, text, labels.clone(), template, *is_multi_label)
         }
-        _ => Err(Error::bad_input("this task takes one text, and not a pair")),
+        _ => Err(bad_input!("this task takes one text, and not a pair")),
     }
 }
 
@@ -205,9 +204,7 @@ impl TaskService for EncoderModel {
         let config = self.config_of(adapter);
         let needs_head = !matches!(options.work, Work::Features | Work::Embed(_));
         if needs_head && let Some(part) = &config.lacks {
-            return Err(Error::bad_input(format!(
-                "the base lacks {part}, so a request must name an adapter"
-            )));
+            bail!("the base lacks {part}, so a request must name an adapter");
         }
         let reader = Reader {
             config,
@@ -242,7 +239,7 @@ impl TaskService for EncoderModel {
     fn example(&self, adapter: Option<&Adapter>) -> Option<(Vec<String>, Value)> {
         let config = self.config_of(adapter);
         let text = "Ada lives in London.".to_owned();
-        let mask = config.lexicon.special("mask_token").map_or("", |(mask, _)| mask);
+        let mask = config.tokenizer.special("mask_token").map_or("", |(mask, _)| mask);
         Some(match config.task {
             Task::FillMask => (vec![text.replace("London", mask)], json!({})),
             Task::ZeroShot => (vec![text], json!({"candidate_labels": "travel, sport"})),

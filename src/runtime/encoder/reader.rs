@@ -7,6 +7,7 @@ use berth_checkpoint::{
     spec::Head,
 };
 use berth_core::{
+    bad_input, bail,
     error::{Error, Kind, Result, quoted},
     task::{Content, Cut, Item, Truncation},
     units::Size,
@@ -64,18 +65,18 @@ impl Reader<'_> {
             let message = format!("the text has {size}, and the limit is {MAX_TEXT}");
             return Err(Error::new(Kind::TooLarge, message));
         }
-        self.config.lexicon.encode(text, needs_offsets)
+        self.config.tokenizer.encode(text, needs_offsets)
     }
 
     /// Where text is truncated, or cut into windows.
     pub fn usual_length(&self) -> usize {
-        let default = self.config.sentence.max_length.unwrap_or(self.config.lexicon.max_length);
+        let default = self.config.sentence.max_length.unwrap_or(self.config.tokenizer.max_length);
         self.cut.max_length.unwrap_or(default).min(self.max_length)
     }
 
     /// The special tokens around this many texts.
     pub fn added_tokens(&self, texts: usize) -> usize {
-        self.config.lexicon.templates[texts - 1].len() - texts
+        self.config.tokenizer.templates[texts - 1].len() - texts
     }
 
     /// A text or a pair, whole or truncated.
@@ -84,14 +85,10 @@ impl Reader<'_> {
             Item::Text(text) => vec![text],
             Item::Pair(first, second) => vec![first, second],
             Item::Tokens(ids) if ids.len() > self.max_length => {
-                return Err(Error::bad_input(format!(
-                    "it has {} tokens, and the limit is {}",
-                    ids.len(),
-                    self.max_length
-                )));
+                bail!("it has {} tokens, and the limit is {}", ids.len(), self.max_length);
             }
             Item::Tokens(ids) => return self.checked(vec![0; ids.len()], ids, head),
-            Item::Image(_) => return Err(Error::bad_input("this model takes text, not images")),
+            Item::Image(_) => bail!("this model takes text, not images"),
         };
         let encodings =
             texts.iter().map(|text| self.encode(text, false)).collect::<Result<Vec<_>>>()?;
@@ -145,11 +142,9 @@ impl Reader<'_> {
                 }
                 _ => "this truncation cannot shorten it enough".to_owned(),
             };
-            Error::bad_input(format!(
-                "the text has {total} tokens, and the limit is {limit}; {advice}"
-            ))
+            bad_input!("the text has {total} tokens, and the limit is {limit}; {advice}")
         })?;
-        let from_start = self.cut.from_start.unwrap_or(self.config.lexicon.truncates_start);
+        let from_start = self.cut.from_start.unwrap_or(self.config.tokenizer.truncates_start);
         let range = |(&length, kept): (&usize, usize)| {
             if from_start { length - kept..length } else { 0..kept }
         };
@@ -161,7 +156,7 @@ impl Reader<'_> {
         let mut ids = Vec::new();
         let mut types = Vec::new();
         let mut start = 0;
-        for &(piece, kind) in &self.config.lexicon.templates[texts.len() - 1] {
+        for &(piece, kind) in &self.config.tokenizer.templates[texts.len() - 1] {
             match piece {
                 Piece::Token(id) => ids.push(id),
                 Piece::Text(index) => {
@@ -178,12 +173,10 @@ impl Reader<'_> {
         if let Some(id) = ids.iter().find(|&&id| id as usize >= self.vocabulary) {
             let id = quoted(&id.to_string());
             let count = self.vocabulary;
-            return Err(Error::bad_input(format!(
-                "token {id} is not among the {count} of this model's vocabulary"
-            )));
+            bail!("token {id} is not among the {count} of this model's vocabulary");
         }
         if ids.is_empty() {
-            return Err(Error::bad_input("it has no tokens"));
+            bail!("it has no tokens");
         }
         let reads_first = head == Head::Sequence && self.config.spec.pooling(head).is_empty();
         let read = (0..if reads_first { 1 } else { ids.len() }).collect();
@@ -199,16 +192,16 @@ pub fn windows(
     parameter: &str,
 ) -> Result<Vec<Range<usize>>> {
     if length > room && stride >= room {
-        return Err(Error::bad_input(format!(
+        bail!(
             "{parameter} is {stride}, and must be less than the {room} tokens that a window has room for"
-        )));
+        );
     }
     let step = room.saturating_sub(stride).max(1);
     let count = 1 + length.saturating_sub(room).div_ceil(step);
     if count * room > MAX_WINDOW_TOKENS {
-        return Err(Error::bad_input(format!(
+        bail!(
             "its {count} windows have more than {MAX_WINDOW_TOKENS} tokens; lower {parameter}, or split the text"
-        )));
+        );
     }
     Ok((0..count).map(|index| index * step..length.min(index * step + room)).collect())
 }

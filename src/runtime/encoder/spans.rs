@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use berth_checkpoint::spec::Head;
 use berth_core::{
-    error::{Error, Result},
+    bail,
+    error::Result,
     task::{Answering, Content},
 };
 use berth_engine::Matrix;
@@ -39,21 +40,16 @@ pub fn prepare(
 ) -> Result<Prepared> {
     let length = asked.window.unwrap_or(reader.usual_length().min(WINDOW));
     if length > reader.max_length {
-        return Err(Error::bad_input(format!(
-            "max_seq_len is {length}, and the limit is {}",
-            reader.max_length
-        )));
+        bail!("max_seq_len is {length}, and the limit is {}", reader.max_length);
     }
     let question = reader.encode(question, false)?;
     let encoding = reader.encode(&context, true)?;
     if question.is_empty() || encoding.is_empty() {
-        return Err(Error::bad_input("neither the question nor the context can be empty"));
+        bail!("neither the question nor the context can be empty");
     }
     let taken = question.len() + reader.added_tokens(2);
     if taken >= length {
-        return Err(Error::bad_input(format!(
-            "the question has {taken} tokens, and max_seq_len is {length}"
-        )));
+        bail!("the question has {taken} tokens, and max_seq_len is {length}");
     }
     let stride = asked.stride.unwrap_or(STRIDE.min(length / 2));
     let mut sequences = Vec::new();

@@ -18,6 +18,7 @@ use berth_checkpoint::{
 };
 use berth_config::Batching;
 use berth_core::{
+    bail,
     error::{Error, Place, Result},
     generation::{Completion, Generation, Options, Prompt, Request, SamplingParams},
     plan::{BASE, BLOCK_TOKENS},
@@ -180,7 +181,7 @@ impl Generator {
         let permit = self.permits.clone().try_acquire_owned();
         let permit = permit.map_err(|_| Error::queue_full(&self.context.settings.max_queue))?;
         let (id, vocabulary, text) = match adapter.as_deref() {
-            Some(Adapter { id, vocabulary, kit: Tokenization::Decoder(text), .. }) => {
+            Some(Adapter { id, vocabulary, tokenization: Tokenization::Decoder(text), .. }) => {
                 (*id, *vocabulary, text.clone())
             }
             _ => (BASE, self.spec.vocabulary(), self.text.clone()),
@@ -222,9 +223,7 @@ impl Generator {
                 limits.max_tokens(tokens.len(), &options, chosen.max_tokens).map_err(locate)?;
             total += tokens.len() * options.n;
             if total > MAX_REQUEST_TOKENS {
-                return Err(Error::bad_input(format!(
-                    "a request's prompts, times n, have at most {MAX_REQUEST_TOKENS} tokens"
-                )));
+                bail!("a request's prompts, times n, have at most {MAX_REQUEST_TOKENS} tokens");
             }
             let is_stretched = self.spec.ropes.iter().any(|rope| rope.is_stretched(tokens.len()));
             let recomputed_at =
@@ -269,10 +268,7 @@ fn choose_max_length(
     let fitting = blocks * BLOCK_TOKENS;
     let wanted = asked.unwrap_or(model.max_length);
     if wanted > model.max_length || wanted < 2 {
-        return Err(Error::bad_input(format!(
-            "--max-model-len is {wanted}, but this model takes 2 to {} tokens",
-            model.max_length
-        )));
+        bail!("--max-model-len is {wanted}, but this model takes 2 to {} tokens", model.max_length);
     }
     if wanted > fitting {
         let needed = Size(wanted.div_ceil(BLOCK_TOKENS) as u64 * block_bytes);

@@ -2,7 +2,8 @@
 
 use berth_checkpoint::decoder::DecoderTokenizer;
 use berth_core::{
-    error::{Error, Result},
+    bad_input, bail,
+    error::Result,
     generation::{Options, Prompt},
 };
 
@@ -18,10 +19,10 @@ pub struct Limits {
 impl Limits {
     pub fn check_ids(&self, what: &str, mut ids: impl Iterator<Item = u32>) -> Result<()> {
         match ids.find(|&id| id as usize >= self.vocabulary) {
-            Some(id) => Err(Error::bad_input(format!(
+            Some(id) => Err(bad_input!(
                 "{what} has the token id `{id}`, but the vocabulary has {} tokens",
                 self.vocabulary
-            ))),
+            )),
             None => Ok(()),
         }
     }
@@ -46,7 +47,7 @@ impl Limits {
         };
         tokens.drain(..tokens.len().saturating_sub(options.truncate.unwrap_or(usize::MAX)));
         if tokens.is_empty() {
-            return Err(Error::bad_input("the prompt is empty"));
+            bail!("the prompt is empty");
         }
         self.check_ids("the prompt", tokens.iter().copied())?;
         Ok(tokens)
@@ -55,11 +56,11 @@ impl Limits {
     fn readable<'a>(&self, text: &'a str, options: &Options) -> Result<&'a str> {
         let most = (self.max_length * MAX_BYTES_PER_TOKEN).max(BYTES_ALWAYS_READ);
         if text.len() > most && options.truncate.is_none() {
-            return Err(Error::bad_input(format!(
+            bail!(
                 "the prompt has {} bytes, far more than the model's {} tokens can hold",
                 text.len(),
                 self.max_length
-            )));
+            );
         }
         Ok(&text[text.ceil_char_boundary(text.len().saturating_sub(most))..])
     }
@@ -75,15 +76,15 @@ impl Limits {
         let limit = self.max_length;
         let room = limit.saturating_sub(prompt);
         match options.asked.max_tokens.or(left) {
-            _ if room == 0 => Err(Error::bad_input(format!(
+            _ if room == 0 => Err(bad_input!(
                 "the prompt has {prompt} tokens, but the model holds {limit} with its answer (--max-model-len)"
-            ))),
-            Some(asked) if asked > room => Err(Error::bad_input(format!(
+            )),
+            Some(asked) if asked > room => Err(bad_input!(
                 "the prompt has {prompt} tokens and asks for {asked} more, but the model holds {limit} in all (--max-model-len)"
-            ))),
-            Some(0) => Err(Error::bad_input(format!(
-                "the prompt has {prompt} tokens, so max_length leaves no room"
-            ))),
+            )),
+            Some(0) => {
+                Err(bad_input!("the prompt has {prompt} tokens, so max_length leaves no room"))
+            }
             Some(asked) => Ok(asked),
             None => Ok(default.unwrap_or(room).clamp(1, room)),
         }

@@ -7,7 +7,10 @@ use std::{
     process::{Command, Stdio},
 };
 
-use berth_core::error::{Error, Result};
+use berth_core::{
+    bad_input,
+    error::{Error, Result},
+};
 use berth_store::Store;
 use zip::{CompressionMethod, ZipWriter, write::SimpleFileOptions};
 
@@ -47,7 +50,7 @@ impl Interpreter {
         // A link is not followed, since where it stands is what makes a virtual environment.
         let program = program.and_then(|path| std::path::absolute(path).ok());
         let program = program.ok_or_else(|| {
-            Error::bad_input(format!("it needs Python, and there is no {name}")).advise(RIGHT_IMAGE)
+            bad_input!("it needs Python, and there is no {name}").advise(RIGHT_IMAGE)
         })?;
         let package = zipped(package).map_err(|error| Error::internal(error.to_string()))?;
         let folder = absolute(&store.keep("berth.zip", &package)?);

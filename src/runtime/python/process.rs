@@ -12,6 +12,7 @@ use std::{
 };
 
 use berth_core::{
+    bad_input,
     device::Device,
     error::{Error, Kind, Result},
     units::Limit,
@@ -83,10 +84,8 @@ impl Process {
             .send(&launch.setup, &[], deadline)
             .and_then(|()| process.receive::<Value>(deadline));
         let (facts, _) = loaded.map_err(|lost| match lost {
-            Lost::Died(how) => {
-                Error::bad_input(format!("Python ended while it was loading, with {how}"))
-                    .advise("it must be Python 3.10 or newer; the log has what it printed")
-            }
+            Lost::Died(how) => bad_input!("Python ended while it was loading, with {how}")
+                .advise("it must be Python 3.10 or newer; the log has what it printed"),
             Lost::Late => Error::new(
                 Kind::Deadline,
                 format!("loading took longer than {}", launch.load_timeout),

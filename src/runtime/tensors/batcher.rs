@@ -8,6 +8,7 @@ use std::{
 
 use berth_config::Batching;
 use berth_core::{
+    bad_input,
     error::{Error, Kind},
     infer::Response,
 };
@@ -88,7 +89,7 @@ impl Task for Batcher {
             }
             // Its sender halves it, down to single records, each of which gets a whole answer.
             Some(Work::Whole(job)) if job.has_separate_rows => {
-                job.answer(Err(Error::bad_input("the model's answer has no row for each record")));
+                job.answer(Err(bad_input!("the model's answer has no row for each record")));
             }
             Some(Work::Whole(job)) if job.is_wanted(now) => self.run_whole(job),
             Some(Work::Split(split)) if split.job.is_wanted(now) => self.run_slice(split),
@@ -305,11 +306,11 @@ impl Batcher {
 fn blame(fault: Fault, model_has_answered: bool) -> Error {
     match fault {
         Fault::BadInput(cause) => Error::bad_input(cause),
-        Fault::WrongDatatype(cause) => Error::bad_input(format!(
+        Fault::WrongDatatype(cause) => bad_input!(
             "the model takes another datatype: {cause}; send that one, or declare it with --inputs"
-        )),
+        ),
         Fault::Rejected(cause) if model_has_answered => {
-            Error::bad_input(format!("the model rejected the input: {cause}"))
+            bad_input!("the model rejected the input: {cause}")
         }
         Fault::Rejected(cause) => {
             Error::internal(format!("the model failed, and has answered no input yet: {cause}"))

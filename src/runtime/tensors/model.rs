@@ -6,7 +6,8 @@ use std::{
 };
 
 use berth_core::{
-    error::{Error, Result, listed},
+    bad_input,
+    error::{Result, listed},
     infer::{Form, Input, Request, Response, Values},
     tensor::{Datatype, HostTensor, TensorSpec},
 };
@@ -103,7 +104,7 @@ impl TensorModel {
             let answer = self.probe(&sample, deadline).await;
             return answer
                 .map(|_| Some(sample))
-                .map_err(|error| Error::bad_input("it cannot answer its sample").advise(error));
+                .map_err(|error| bad_input!("it cannot answer its sample").advise(error));
         }
         let mut refusal = None;
         let made_up = |whole| synthetic::request(&self.signature.known, whole);
@@ -116,8 +117,8 @@ impl TensorModel {
         self.shared.context().health.live()?;
         match refusal {
             Some(error) if self.signature.is_declared => {
-                return Err(Error::bad_input(
-                    "it cannot answer made-up inputs of the declared signature",
+                return Err(bad_input!(
+                    "it cannot answer made-up inputs of the declared signature"
                 )
                 .advise(error)
                 .advise("correct the signature, or give a real request as sample"));

@@ -1,6 +1,7 @@
 //! Matches a request's inputs to `forward`'s parameters.
 
 use berth_core::{
+    bad_input, bail,
     error::{Error, Result, listed, quoted},
     infer::{Form, Input, Request, Values},
     tensor::{Datatype, TensorSpec},
@@ -43,10 +44,10 @@ impl Signature {
         if let Some(parameter) =
             parameters.iter().find(|parameter| parameter.container.is_none() && !parameter.optional)
         {
-            return Err(Error::bad_input(format!(
+            return Err(bad_input!(
                 "forward's argument {} is not a tensor, or a list, tuple or dict of tensors",
                 parameter.name
-            ))
+            )
             .advise("give it a default value, or wrap the model so that it takes only tensors"));
         }
         let mut signature = Self { parameters, known: Vec::new(), is_declared: false };
@@ -59,8 +60,7 @@ impl Signature {
             }
             return Ok(signature);
         };
-        let mismatch =
-            |error| Error::bad_input("the declared inputs do not fit forward").advise(error);
+        let mismatch = |error| bad_input!("the declared inputs do not fit forward").advise(error);
         let mut known = Vec::new();
         for (position, spec) in declared.iter().enumerate() {
             let size = |(axis, &size): (usize, &i64)| {
@@ -115,9 +115,7 @@ impl Signature {
                 (Container::Tensor, _) if rest.is_empty() => return slot(index, ""),
                 // One array under this name could be one tensor or a list of them.
                 (Container::Sequence, _) if rest.is_empty() => {
-                    return Err(Error::bad_input(format!(
-                        "{name} is a list: send its tensors as {name}.0, {name}.1 and so on"
-                    )));
+                    bail!("{name} is a list: send its tensors as {name}.0, {name}.1 and so on");
                 }
                 (Container::Sequence, Some(key)) if key.parse::<usize>().is_ok() => {
                     return slot(index, key);
@@ -141,7 +139,7 @@ impl Signature {
     }
 
     fn refuse(&self, problem: &str) -> Error {
-        Error::bad_input(format!("{problem}; the model takes {}", listed(self.names())))
+        bad_input!("{problem}; the model takes {}", listed(self.names()))
     }
 
     fn refuse_unknown(&self, name: &str) -> Error {
@@ -232,10 +230,12 @@ impl Signature {
             }
             let datatype = values.tensor.datatype();
             if datatype != spec.datatype || !spec.allows(values.tensor.shape()) {
-                return Err(Error::bad_input(format!(
+                bail!(
                     "input {} is {datatype} {given:?}, but the model takes {} {:?}",
-                    spec.name, spec.datatype, spec.shape
-                )));
+                    spec.name,
+                    spec.datatype,
+                    spec.shape
+                );
             }
         }
         Ok(())

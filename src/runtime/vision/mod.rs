@@ -7,6 +7,7 @@ use std::sync::Arc;
 use berth_checkpoint::Labels;
 use berth_codec::image;
 use berth_core::{
+    bad_input, bail,
     error::{Error, Result, some_of},
     format::InvocationsFormat,
     infer::{self, Form, Input, Response, Values},
@@ -55,10 +56,7 @@ impl VisionModel {
             match logits.map(|logits| &logits.shape[..]) {
                 Some(&[_, count]) if names.is_empty() || names.len() as i64 == count => {}
                 Some(&[_, count]) => {
-                    return Err(Error::bad_input(format!(
-                        "it has {count} outputs, and {} labels are named",
-                        names.len()
-                    )));
+                    bail!("it has {count} outputs, and {} labels are named", names.len());
                 }
                 _ => {
                     let advice = "to get the output as it is, set --task image-feature-extraction";
@@ -136,7 +134,7 @@ impl TaskService for VisionModel {
             Item::Image(file) => {
                 self.preprocessor.apply(image::decode(&file, &self.max_pixels)?, datatype)
             }
-            _ => Err(Error::bad_input("this model takes images, not text")),
+            _ => Err(bad_input!("this model takes images, not text")),
         })?;
         let is_torchserve = self.is_torchserve;
         let tensors = self.tensors.clone();

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use berth_core::{
+    bad_input,
     error::{Error, Kind, Result},
     image::{Filter, ImageSettings, Resize},
     tensor::{Datatype, Element, HostTensor},
@@ -151,9 +152,7 @@ impl Preprocessor {
             Filter::Bicubic => ResizeAlg::Convolution(FilterType::CatmullRom),
             Filter::Lanczos => ResizeAlg::Convolution(FilterType::Lanczos3),
         };
-        let failed = |error: &dyn fmt::Display| {
-            Error::bad_input(format!("the image cannot be resized: {error}"))
-        };
+        let failed = |error: &dyn fmt::Display| bad_input!("the image cannot be resized: {error}");
         let resize = |pixels: &[u8], width: u32, down: &Stretch, across: &Stretch| {
             let source =
                 ImageRef::new(width, height, pixels, kind).map_err(|error| failed(&error))?;

@@ -7,6 +7,7 @@ use berth_codec::{
     generation::{Prompts, size_of_prompts},
 };
 use berth_core::{
+    bad_input, bail,
     error::{Error, Result},
     generation::{Completion, Event, Generation, Options, Prompt, Request},
 };
@@ -31,7 +32,7 @@ impl Target {
         self.model.services.generate.as_ref().ok_or_else(|| {
             let name = &self.model.name;
             let work = self.model.service();
-            Error::bad_input(format!("model {name} {work}, and does not generate text"))
+            bad_input!("model {name} {work}, and does not generate text")
         })
     }
 
@@ -73,7 +74,7 @@ impl Target {
     /// Waits for the first token, since until then a failure can still have its own status.
     pub(super) async fn stream(self: &Arc<Self>, prompts: Prompts) -> Result<TokenStream> {
         let Ok::<[_; 1], _>([group]) = prompts.groups.try_into() else {
-            return Err(Error::bad_input("a stream takes one adapter for all of its inputs"));
+            bail!("a stream takes one adapter for all of its inputs");
         };
         let mut generation = self.start(group, prompts.options).await?;
         let first = Some(received(generation.events.recv().await)?);

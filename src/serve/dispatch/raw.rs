@@ -1,6 +1,7 @@
 //! Calls a model's own code, which reads bodies itself and may answer with a stream.
 
 use berth_core::{
+    bad_input,
     error::{Error, Kind, Result, shortened},
     raw::{Message, Reply},
 };
@@ -11,8 +12,7 @@ impl Target {
     pub(super) async fn call_handler(&self, message: Message) -> Result<Reply> {
         refuse_adapter(self.adapter.as_deref())?;
         let service = self.model.services.raw.as_ref();
-        let service =
-            service.ok_or_else(|| Error::bad_input("this model has no handler script"))?;
+        let service = service.ok_or_else(|| bad_input!("this model has no handler script"))?;
         service.call(Message { id: self.context.id.clone(), ..message }, self.call(None)).await
     }
 

@@ -2,7 +2,8 @@
 
 use berth_codec::{image, sagemaker, tasks::images, workflow::Datum};
 use berth_core::{
-    error::{Error, Result},
+    bail,
+    error::Result,
     format::Format,
     infer::{Form, Request},
     raw::{self, Message},
@@ -45,7 +46,7 @@ impl Dialect for StepInput {
         let format = target.model.settings.text.generation_format();
         let (mut prompts, reply) = sagemaker::generation::decode(self.datum.to_json()?, format)?;
         if prompts.is_streamed {
-            return Err(Error::bad_input("a step cannot stream"));
+            bail!("a step cannot stream");
         }
         // The step has named its model.
         prompts.model = None;

@@ -6,6 +6,7 @@ use berth_codec::{
     CsvHeader, Decoded, Group, Heading, Hints, sagemaker::tasks::Style, tasks::images,
 };
 use berth_core::{
+    bad_input, bail,
     error::{Error, Kind, Result, quoted},
     format::Format,
     raw::Message,
@@ -115,11 +116,10 @@ impl Target {
     ) -> Result<Heading> {
         let named = agree(self.adapter.clone(), self.adapter_in(model_field).await?)?;
         if let Some(name) = named.as_ref().filter(|_| groups.len() > 1) {
-            let message =
-                format!("the request names {}, and other adapters in its list", quoted(name));
-            return Err(Error::bad_input(message));
+            bail!("the request names {}, and other adapters in its list", quoted(name));
         }
-        let default = self.model.adapters.as_ref().and_then(|adapters| adapters.own.as_ref());
+        let default =
+            self.model.adapters.as_ref().and_then(|adapters| adapters.default_name.as_ref());
         for Group { adapter, .. } in groups.iter_mut() {
             let wants_base = adapter.take_if(|name| name.is_empty()).is_some();
             *adapter =
@@ -139,10 +139,10 @@ impl Target {
         let has_adapters = self.model.adapters.as_ref().is_some_and(|all| all.may_have_any());
         match Self::named(self.context.clone(), &name, None).await {
             Ok(named) if named.model.name == self.model.name => Ok(named.adapter),
-            Ok(other) => Err(Error::bad_input(format!(
+            Ok(other) => Err(bad_input!(
                 "to reach model {}, name it in X-Amzn-SageMaker-Target-Model",
                 other.model.name
-            ))),
+            )),
             Err(error) if error.kind == Kind::NotFound && !has_adapters => Ok(None),
             Err(error) => Err(error),
         }
@@ -167,11 +167,11 @@ impl Target {
 
 fn agree(first: Option<String>, second: Option<String>) -> Result<Option<String>> {
     match (first, second) {
-        (Some(first), Some(second)) if first != second => Err(Error::bad_input(format!(
+        (Some(first), Some(second)) if first != second => Err(bad_input!(
             "the request names two adapters, {} and {}",
             quoted(&first),
             quoted(&second)
-        ))),
+        )),
         (first, second) => Ok(first.or(second)),
     }
 }

@@ -8,6 +8,7 @@ use berth_codec::{
     tasks::{Answers, Inputs, Purpose, options},
 };
 use berth_core::{
+    bad_input,
     error::{Error, Kind, Result},
     task::{Content, Item, Outputs, Request},
     units::Size,
@@ -131,8 +132,7 @@ impl Target {
         let model = self.model.clone();
         let parameters = parameters.clone();
         let begin = move || {
-            let lacks_task =
-                || Error::bad_input(format!("model {} neither embeds nor ranks text", model.name));
+            let lacks_task = || bad_input!("model {} neither embeds nor ranks text", model.name);
             let service = model.services.task.as_ref().ok_or_else(lacks_task)?;
             let task = purpose.task(service.task(call.adapter.as_deref()))?;
             let options = Arc::new(options::read(parameters, task)?);

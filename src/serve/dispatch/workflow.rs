@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use berth_codec::workflow::{self, Datum, Graph, INPUT, Step};
 use berth_core::{
+    bad_input, bail,
     error::{Error, Kind, Place, Result},
     infer::Form,
 };
@@ -34,7 +35,7 @@ impl Target {
         if self.depth > MAX_DEPTH {
             return Err(Error::internal(format!("workflows nest at most {MAX_DEPTH} deep")));
         }
-        self.model.graph().ok_or_else(|| Error::bad_input("this model is not a workflow"))
+        self.model.graph().ok_or_else(|| bad_input!("this model is not a workflow"))
     }
 
     /// Each step starts once what it reads is there. The first failure cancels the others.
@@ -78,8 +79,7 @@ impl Target {
         let field = self.graph()?.sole_field().unwrap_or("inputs");
         let count = inputs.len();
         if !(1..=MAX_INSTANCES).contains(&count) {
-            let message = format!("the request has {count} inputs, and needs 1 to {MAX_INSTANCES}");
-            return Err(Error::bad_input(message));
+            bail!("the request has {count} inputs, and needs 1 to {MAX_INSTANCES}");
         }
         let run = |(index, input): (usize, Datum)| async move {
             let answer =

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use berth_core::error::{Error, Kind, Result, listed, quoted};
+use berth_core::{
+    bad_input, bail,
+    error::{Error, Kind, Result, listed, quoted},
+};
 use berth_store::{MAX_NAME_LENGTH, is_entry_name};
 use futures_util::future::join_all;
 
@@ -23,7 +26,7 @@ impl Registry {
             let rule = format!(
                 "1 to {MAX_NAME_LENGTH} bytes, with no slash, control character or leading dot"
             );
-            return Err(Error::bad_input(format!("a model's name has {rule}")));
+            bail!("a model's name has {rule}");
         }
         self.change(name, Change::Loading, async |registry, name| {
             if registry.has(&name) {
@@ -106,7 +109,7 @@ impl Registry {
     async fn replace(&self, name: &str, origin: Origin) -> Result<()> {
         let old = self.versions_of(name);
         if old.is_empty() && self.is_adapter(name) {
-            return Err(Error::bad_input(format!("{} is the name of an adapter", quoted(name))));
+            bail!("{} is the name of an adapter", quoted(name));
         }
         let new = self.load_versions(name, origin, &old).await?;
         for model in &new {
@@ -158,10 +161,10 @@ fn check_is_one_model(found: &[Found], name: &str) -> Result<()> {
         earlier.any(|other| other.name != model.name || other.version == model.version)
     };
     if found.is_empty() {
-        return Err(Error::bad_input(format!("model {name:?} is no longer in its source")));
+        bail!("model {name:?} is no longer in its source");
     }
     if found.iter().enumerate().any(is_repeated) {
-        return Err(Error::bad_input(format!("the source of model {name:?} holds several models"))
+        return Err(bad_input!("the source of model {name:?} holds several models")
             .advise(listed(found.iter().map(|model| model.file.display()))));
     }
     Ok(())

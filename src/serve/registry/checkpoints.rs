@@ -10,6 +10,7 @@ use berth_checkpoint::{Shard, Stored, decoder, encoder};
 use berth_codec::tasks::options;
 use berth_config::{AdapterSettings, ModelSettings};
 use berth_core::{
+    bad_input, bail,
     device::DeviceId,
     error::{Error, Place, Result},
     format::InvocationsFormat,
@@ -108,7 +109,7 @@ impl Checkpoint {
         let precision = self.precision(&context.settings, context.is_on_cpu())?;
         let task = match &self {
             Self::Decoder(_) => Task::TextGeneration,
-            Self::Encoder(checkpoint) => checkpoint.kit.task,
+            Self::Encoder(checkpoint) => checkpoint.task_config.task,
         };
         let format = settings.format_for(task);
         if format == InvocationsFormat::Pytorch {
@@ -126,13 +127,14 @@ impl Checkpoint {
                 Loaded::Decoder(Generator::load(*checkpoint, allowance, context).await?.into())
             }
             Self::Encoder(checkpoint) => {
-                if let Some(part) = checkpoint.kit.lacks.as_ref().filter(|_| !has_adapters) {
-                    return Err(Error::bad_input(format!("{task} needs {part}, which this checkpoint lacks"))
+                if let Some(part) = checkpoint.task_config.lacks.as_ref().filter(|_| !has_adapters)
+                {
+                    return Err(bad_input!("{task} needs {part}, which this checkpoint lacks")
                         .advise("serve a checkpoint that was fine-tuned for it, add adapters that bring a head, or set another --task"));
                 }
                 options::check_defaults(&settings.parameters, task)
                     .map_err(|error| error.at(Place::Named("the setting parameters".to_owned())))?;
-                if task == Task::ZeroShot && checkpoint.kit.labels.entailment().is_none() {
+                if task == Task::ZeroShot && checkpoint.task_config.labels.entailment().is_none() {
                     tracing::warn!(
                         model = context.name,
                         "no label is named entailment, so the last one is taken for it"
@@ -170,7 +172,7 @@ pub async fn load(
     let settings = context.settings.adapters.clone();
     let mut start_up = start_up_adapters(found, &settings)?;
     if let Some(taken) = model_names.iter().find(|name| start_up.contains_key(*name)) {
-        return Err(Error::bad_input(format!("an adapter and a model are both named {taken:?}")));
+        bail!("an adapter and a model are both named {taken:?}");
     }
     let mut default = None;
     if let Some(folder) = &found.default_adapter {
@@ -191,9 +193,7 @@ pub async fn load(
     let memory = least(shares, |share| share.adapters);
     let adapters = Adapters::open(loader, store.fork(), settings, memory, default, metrics).await?;
     for name in &pinned {
-        let unknown = || {
-            Error::bad_input(format!("--pin-adapters names {name:?}, and there is no such adapter"))
-        };
+        let unknown = || bad_input!("--pin-adapters names {name:?}, and there is no such adapter");
         if !start_up.contains_key(name) {
             start_up.insert(name.clone(), adapters.source_of(name).ok_or_else(unknown)?);
         }
@@ -223,7 +223,7 @@ fn start_up_adapters(
     let mut sources = BTreeMap::new();
     for (name, source) in &settings.named {
         if sources.insert(name.clone(), source.clone()).is_some_and(|earlier| earlier != *source) {
-            return Err(Error::bad_input(format!("--adapter gives two sources for {name:?}")));
+            bail!("--adapter gives two sources for {name:?}");
         }
     }
     let on_demand = settings.source.as_ref().and_then(|source| std::fs::canonicalize(source).ok());

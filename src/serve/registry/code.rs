@@ -7,7 +7,7 @@ use std::{
 };
 
 use berth_config::{Platform, Properties};
-use berth_core::error::{Error, Result};
+use berth_core::{bad_input, bail, error::Result};
 use berth_runtime::python::absolute;
 
 use super::folder::entries;
@@ -92,9 +92,7 @@ pub fn find(folder: &Path, platform: &Platform, properties: &Properties) -> Resu
         // DJL's own handlers do what berth does natively.
         Some(name) if name.starts_with("djl_python.") => None,
         Some(name) if entry_point.is_some() && !folder.join(name).is_file() => {
-            let message =
-                format!("option.entryPoint names {name}, which {} lacks", folder.display());
-            return Err(Error::bad_input(message));
+            bail!("option.entryPoint names {name}, which {} lacks", folder.display());
         }
         Some(name) => Some(folder.join(name)).filter(|script| script.is_file()),
         None => Some(folder.join("model.py")).filter(|script| mentions(script, &["def handle("])),
@@ -116,9 +114,8 @@ pub fn find(folder: &Path, platform: &Platform, properties: &Properties) -> Resu
 
 /// Call this with the dialects of every model in a source.
 pub fn report_missing(platform: &Platform, found: &[Dialect]) -> Result<()> {
-    let lacks = |variable: &str, name: &str| {
-        Error::bad_input(format!("{variable} names {name}, which the model lacks"))
-    };
+    let lacks =
+        |variable: &str, name: &str| bad_input!("{variable} names {name}, which the model lacks");
     let entry_point =
         platform.option_entrypoint.as_deref().filter(|name| !name.starts_with("djl_python."));
     if let Some(name) = entry_point.filter(|_| !found.contains(&Dialect::Djl)) {

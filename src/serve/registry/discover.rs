@@ -12,6 +12,7 @@ use berth_config::{
     torchserve::{Listed, ServerConfig},
 };
 use berth_core::{
+    bad_input, bail,
     error::{Error, Result, listed},
     kind::ModelKind,
 };
@@ -136,7 +137,7 @@ impl Search<'_> {
         let mut found = found
             .map_err(|error| error.under(format!("cannot load the weights from {weights}")))?;
         if found.is_empty() {
-            return Err(Error::bad_input(format!("there is no model in {weights}")));
+            bail!("there is no model in {weights}");
         }
         for model in &mut found {
             model.alias = Some(weights.to_owned());
@@ -204,7 +205,7 @@ impl Search<'_> {
     fn find_base(&mut self, folder: &Path, depth: usize) -> Result<Vec<Found>> {
         let found = match adapter::recorded_base(folder)? {
             Some(base) => self.follow(&base, Some("main"), folder, depth),
-            None => Err(Error::bad_input("it records no base_model_name_or_path")),
+            None => Err(bad_input!("it records no base_model_name_or_path")),
         };
         let shown = folder.display();
         found.map_err(|error| {

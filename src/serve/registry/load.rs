@@ -6,6 +6,7 @@ use berth_checkpoint::package::Contents;
 use berth_codec::workflow::{Graph, Step};
 use berth_config::{Degree, MODEL_FILE, ModelSettings, Settings};
 use berth_core::{
+    bail,
     device::{Device, DeviceId},
     error::{Error, Kind, Result, listed},
     kind::ModelKind,
@@ -134,7 +135,7 @@ impl Loader {
                 });
             }
             if loading.is_empty() {
-                return Err(Error::bad_input(format!("these form a cycle: {}", listed(waiting))));
+                bail!("these form a cycle: {}", listed(waiting));
             }
             // Unordered, so that a failure need not wait for a slow load before it.
             let loaded: BTreeMap<_, _> =
@@ -321,9 +322,7 @@ fn open(
                 placement = Placement::new(&[DeviceId::Whole(Device::Cpu)], degree, server)?;
             }
             if package.is_for_gpu == placement.is_on_cpu() {
-                let message =
-                    format!("it was compiled for another kind of device than {placement}");
-                return Err(Error::bad_input(message));
+                bail!("it was compiled for another kind of device than {placement}");
             }
             scripts::Source::Compiled(package)
         }

@@ -6,7 +6,10 @@ use std::{
 };
 
 use berth_config::{Platform, Settings};
-use berth_core::error::{Error, Result, listed};
+use berth_core::{
+    bad_input,
+    error::{Result, listed},
+};
 use berth_store::{Store, archive_stem, is_repository_name, local_path};
 
 use super::{discover::Search, folder::entries, found::Found};
@@ -102,7 +105,7 @@ fn search(mut search: Search<'_>, folder: Option<&str>, source: &str) -> Result<
         let place = search
             .only
             .map_or(source.to_owned(), |entry| format!("{}/{entry}", source.trim_end_matches('/')));
-        return Err(Error::bad_input(format!("there is no model in {place}")).advise(
+        return Err(bad_input!("there is no model in {place}").advise(
             "a model is a Hugging Face checkpoint, a folder with code/inference.py, a .mar, or a folder's model.pt or only .pt, .pth or .pt2",
         ));
     }
@@ -111,7 +114,7 @@ fn search(mut search: Search<'_>, folder: Option<&str>, source: &str) -> Result<
 
 fn example_or_failure(settings: &Settings, store: &mut Store) -> Result<Vec<Found>> {
     let folders = settings.platform.default_folders();
-    let mut error = Error::bad_input("there is no model to serve").advise(format!(
+    let mut error = bad_input!("there is no model to serve").advise(format!(
         "MODEL was not given, and these are missing or empty: {}",
         listed(folders.iter().map(|folder| folder.display()))
     ));

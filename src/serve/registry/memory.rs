@@ -6,6 +6,7 @@ use std::{
 };
 
 use berth_core::{
+    bad_input,
     device::Device,
     error::{Error, Kind, Result, listed},
     units::Size,
@@ -178,8 +179,7 @@ impl Budget {
             return Ok(0);
         }
         let capacity = account.capacity.ok_or_else(|| {
-            Error::bad_input(format!("cannot tell how much memory {device} has"))
-                .advise("set --memory-limit")
+            bad_input!("cannot tell how much memory {device} has").advise("set --memory-limit")
         })?;
         let weights: u64 = demands.iter().map(|demand| demand.weights).sum();
         let fixed = demands.iter().flat_map(|demand| [demand.kv_cache, demand.adapters]);
@@ -197,11 +197,13 @@ impl Budget {
             options.extend((fixed > 0).then_some("lower --kv-cache-size or --adapter-memory"));
             let has_limit = device == Device::Cpu && self.limit.is_some();
             options.extend(has_limit.then_some("raise --memory-limit"));
-            let message =
-                format!("{device} has {total}, but serving {} needs {}", names(), Size(needed));
-            return Err(Error::bad_input(message)
-                .advise(format!("of that, the weights take {}", Size(weights)))
-                .advise(options.join("; or ")));
+            return Err(bad_input!(
+                "{device} has {total}, but serving {} needs {}",
+                names(),
+                Size(needed)
+            )
+            .advise(format!("of that, the weights take {}", Size(weights)))
+            .advise(options.join("; or ")));
         };
         let Some(replaced) = replaced else { return Ok(spare) };
 

@@ -28,6 +28,7 @@ use std::{collections::BTreeMap, ops::Bound, sync::Arc};
 pub use adapters::{Adapters, Registration};
 use berth_config::Settings;
 use berth_core::{
+    bad_input,
     error::{Error, Kind, Result, listed, quoted, some_of},
     units::Size,
 };
@@ -169,9 +170,9 @@ impl Registry {
             None if self.loader.settings.multi_model => "this is a multi-model server".to_owned(),
             None => format!("there are several models: {}", listed(self.names())),
         };
-        Err(Error::bad_input(format!(
+        Err(bad_input!(
             "{problem}; name one in X-Amzn-SageMaker-Target-Model, or set --default-model"
-        )))
+        ))
     }
 }
 

@@ -7,8 +7,9 @@ use std::{
 
 use berth_config::{Degree, Settings};
 use berth_core::{
+    bad_input,
     device::{Device, DeviceId},
-    error::{Error, Result, listed},
+    error::{Result, listed},
 };
 use berth_engine::{DeviceSlot, Lane};
 use berth_runtime::Replica;
@@ -36,8 +37,8 @@ impl Placement {
             if let Some(index) = device_id.device().gpu() {
                 berth_engine::check_gpu(index)?;
             } else if server.require_gpu {
-                let message = format!("--require-gpu is set, but the device is {device_id}");
-                return Err(Error::bad_input(message).advise("drop one of them"));
+                return Err(bad_input!("--require-gpu is set, but the device is {device_id}")
+                    .advise("drop one of them"));
             }
         }
         let degree = if let Degree::Exactly(degree) = degree { degree } else { device_ids.len() };
@@ -48,7 +49,7 @@ impl Placement {
             device_ids.truncate(device_ids.len() / degree * degree);
         }
         if !device_ids.len().is_multiple_of(degree) {
-            return Err(Error::bad_input(format!("a tensor-parallel degree of {degree} needs that many devices for each replica, and it has {}", listed(&device_ids)))
+            return Err(bad_input!("a tensor-parallel degree of {degree} needs that many devices for each replica, and it has {}", listed(&device_ids))
                 .advise("set --devices, in which one may be listed twice"));
         }
         Ok(Self { device_ids, degree })
@@ -94,13 +95,14 @@ impl Lanes {
         let count = settled.unwrap_or(last + 1);
         let cores = self.cores.len();
         if count > cores {
-            return Err(Error::bad_input(format!("there is no cpu:{}: each lane needs a core of its own, and the process has {cores}", count - 1))
+            return Err(bad_input!("there is no cpu:{}: each lane needs a core of its own, and the process has {cores}", count - 1)
                 .advise(if settled.is_some() { "lower --cpu-lanes" } else { "a device may be listed twice, and models may share one" }));
         }
         if last >= count {
-            let message =
-                format!("there is no cpu:{last}: the cores are divided into {count} lanes");
-            return Err(Error::bad_input(message).advise("raise --cpu-lanes"));
+            return Err(bad_input!(
+                "there is no cpu:{last}: the cores are divided into {count} lanes"
+            )
+            .advise("raise --cpu-lanes"));
         }
         *settled = Some(count);
         Ok(())

@@ -4,6 +4,7 @@ use std::{path::Path, time::Instant};
 
 use berth_config::{ModelSettings, Settings};
 use berth_core::{
+    bad_input,
     device::{Device, DeviceId},
     error::{Error, Result, shortened},
     format::{Format, InvocationsFormat},
@@ -96,12 +97,11 @@ impl WorkerPoolSpec {
         store: &mut Store,
     ) -> Result<Self> {
         if found.is_from_hub && code.dialect != Dialect::Pipeline && !server.trusts_remote_code {
-            return Err(Error::bad_input(format!("{} is code from the Hub", code.entry))
+            return Err(bad_input!("{} is code from the Hub", code.entry)
                 .advise("read it, and then set --trust-remote-code"));
         }
         if settings.adapters.are_given() || found.default_adapter.is_some() {
-            let error =
-                Error::bad_input("adapters cannot be applied to a model that runs in Python");
+            let error = bad_input!("adapters cannot be applied to a model that runs in Python");
             return Err(error.advise("merge them, or load them in its handler"));
         }
         let mut interpreter = Interpreter::find(&server.python, package, store)?;
@@ -204,6 +204,6 @@ impl WorkerPoolSpec {
             Ok(reply) => shortened(&String::from_utf8_lossy(&reply.body), 300),
             Err(error) => error.to_string(),
         };
-        Err(Error::bad_input("it cannot answer its sample").advise(refusal))
+        Err(bad_input!("it cannot answer its sample").advise(refusal))
     }
 }

@@ -9,6 +9,7 @@ use berth_checkpoint::{Labels, package::Package, vision};
 use berth_codec::{CsvHeader, Hints};
 use berth_config::ModelSettings;
 use berth_core::{
+    bad_input,
     device::Device,
     error::{Error, Result},
     format::{Format, InvocationsFormat},
@@ -146,7 +147,7 @@ fn refuse_text_settings(found: &Found, settings: &ModelSettings, takes_images: b
         |folder: &PathBuf| entries(&folder.join("adapters")).is_ok_and(|names| !names.is_empty());
     let is_given = settings.adapters.are_given();
     if is_given || found.default_adapter.is_some() || found.folders.iter().any(has_adapters) {
-        return Err(Error::bad_input("adapters cannot be applied to a TorchScript model")
+        return Err(bad_input!("adapters cannot be applied to a TorchScript model")
             .advise("merge them before tracing"));
     }
     if takes_images {
@@ -154,8 +155,8 @@ fn refuse_text_settings(found: &Found, settings: &ModelSettings, takes_images: b
     }
     let format = settings.text.format.filter(|&format| format != InvocationsFormat::Pytorch);
     if let Some(format) = format.map(InvocationsFormat::name) {
-        let message = format!("the {format} format is for text, and this model takes tensors");
-        return Err(Error::bad_input(message).advise("set --invocations-format to auto"));
+        return Err(bad_input!("the {format} format is for text, and this model takes tensors")
+            .advise("set --invocations-format to auto"));
     }
     if settings.text.task.is_some() {
         tracing::warn!(
@@ -176,8 +177,7 @@ fn read_sample(
     let header = CsvHeader { names: settings.csv_header.as_deref(), is_present: false };
     let datatype_of = &|name: &str, position| model.datatype_of(name, position);
     let decoded = berth_codec::decode(format, &body, Hints { datatype_of, csv_header: header });
-    let invalid =
-        |error: Error| Error::bad_input("its sample is not a valid request").advise(error);
+    let invalid = |error: Error| bad_input!("its sample is not a valid request").advise(error);
     Ok(decoded.map_err(invalid)?.request)
 }
 

@@ -7,7 +7,8 @@ use std::{
 
 use berth_config::Settings;
 use berth_core::{
-    error::{Error, Result, listed},
+    bad_input,
+    error::{Result, listed},
     kind::ModelKind,
 };
 use berth_runtime::{health::Health, metrics::Metrics, python::Package};
@@ -91,7 +92,7 @@ fn name_models(found: &[Found], settings: &Settings) -> Result<(Vec<String>, Opt
     let mut files = HashMap::new();
     for (model, name) in found.iter().zip(&names) {
         if let Some(other) = files.insert((name, &model.version), &model.file) {
-            return Err(Error::bad_input(format!("two models would be named {name:?}"))
+            return Err(bad_input!("two models would be named {name:?}")
                 .advise(other.display())
                 .advise(model.file.display()));
         }
@@ -101,10 +102,10 @@ fn name_models(found: &[Found], settings: &Settings) -> Result<(Vec<String>, Opt
     let only = candidates.first().filter(|_| candidates.len() == 1).map(|name| name.to_string());
     let default = settings.default_model.clone().or(only);
     match default {
-        Some(default) if !names.contains(&default) => Err(Error::bad_input(format!(
+        Some(default) if !names.contains(&default) => Err(bad_input!(
             "--default-model is {default:?}, but the models are {}",
             listed(BTreeSet::from_iter(&names))
-        ))),
+        )),
         default => Ok((names, default)),
     }
 }

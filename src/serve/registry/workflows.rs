@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use berth_codec::workflow::{Graph, INPUT, Reference, Step, Template};
 use berth_core::{
+    bad_input, bail,
     error::{Error, Result, listed},
     tensor::{Datatype, TensorSpec},
 };
@@ -26,14 +27,14 @@ pub fn check_names<'a>(
         } else {
             format!("the server has {}", listed(others))
         };
-        return Err(Error::bad_input(format!("there is no model {}", step.model)).advise(known));
+        return Err(bad_input!("there is no model {}", step.model).advise(known));
     }
     let mut seen = Vec::new();
     let mut left = vec![graph];
     while let Some(next) = left.pop() {
         for Step { model, .. } in &next.steps {
             if model == name {
-                return Err(Error::bad_input("its steps lead back to itself, which is a cycle"));
+                bail!("its steps lead back to itself, which is a cycle");
             }
             if !seen.contains(&model) {
                 seen.push(model);
@@ -115,8 +116,7 @@ impl Wiring<'_> {
             reference.path.iter().any(|key| key == "*" || key.parse::<usize>().is_ok());
         if found.is_empty() && !outputs.is_empty() && !is_by_place {
             let names = listed(outputs.iter().map(|spec| &spec.name));
-            let message = format!("there is no {reference}; {} gives {names}", reference.source);
-            return Err(Error::bad_input(message));
+            bail!("there is no {reference}; {} gives {names}", reference.source);
         }
         Ok(found)
     }
@@ -139,8 +139,7 @@ impl Wiring<'_> {
                 let is_given =
                     |spec: &&TensorSpec| entries.iter().any(|(key, _)| is_part_of(key, &spec.name));
                 if let Some(missing) = about.inputs.iter().find(|spec| !is_given(spec)) {
-                    let message = format!("it gives {} no input {}", model.name, missing.name);
-                    return Err(Error::bad_input(message));
+                    bail!("it gives {} no input {}", model.name, missing.name);
                 }
             }
             Template::List(items) if has_several && items.len() == about.inputs.len() => {
@@ -158,16 +157,12 @@ impl Wiring<'_> {
             let fed: Vec<_> = about.inputs.iter().filter(is_named).collect();
             if fed.is_empty() && about.inputs_known {
                 let names = listed(about.inputs.iter().map(|spec| &spec.name));
-                let message = format!("{} has no input {name}; it takes {names}", model.name);
-                return Err(Error::bad_input(message));
+                bail!("{} has no input {name}; it takes {names}", model.name);
             }
             for given in self.outputs_at(from)? {
                 let wanted = model.datatype_of(&joined(&name, &given.name), position);
                 if let Some(wanted) = wanted.filter(|&wanted| wanted != given.datatype) {
-                    return Err(Error::bad_input(format!(
-                        "{from} is {}, and {} takes {wanted} there",
-                        given.datatype, model.name
-                    )));
+                    bail!("{from} is {}, and {} takes {wanted} there", given.datatype, model.name);
                 }
             }
             for (position, spec) in fed.into_iter().enumerate().filter(|_| from.source == INPUT) {
@@ -198,13 +193,13 @@ impl Wiring<'_> {
             if let Some((odd, specs)) = known.find(|(_, specs)| {
                 specs.len() != usual.len() || !specs.iter().zip(usual).all(|(a, b)| fits(a, b))
             }) {
-                return Err(Error::bad_input(format!(
+                bail!(
                     "there is no mean of {}, which gives {}, and {}, which gives {}",
                     first.name,
                     listed(usual),
                     odd.name,
                     listed(specs)
-                )));
+                );
             }
             for spec in usual {
                 outputs.push(TensorSpec { datatype: spec.datatype.of_mean(), ..spec.clone() });
@@ -236,7 +231,7 @@ async fn member_of(
         model.name == *name && (step.version.is_none() || model.version == step.version)
     };
     let version = step.version.as_deref().unwrap_or("that is loaded");
-    let missing = || Error::bad_input(format!("model {name} has no version {version}"));
+    let missing = || bad_input!("model {name} has no version {version}");
     let model = models.iter().rfind(is_meant).ok_or_else(missing)?;
     let has_adapter = match (&step.adapter, &model.adapters) {
         (Some(Template::Fixed(Value::String(name))), Some(adapters)) => {
@@ -245,16 +240,14 @@ async fn member_of(
         (adapter, adapters) => adapter.is_none() || adapters.is_some(),
     };
     if let Some(adapter) = step.adapter.as_ref().filter(|_| !has_adapter) {
-        return Err(Error::bad_input(format!("model {name} has no adapter {adapter}")));
+        bail!("model {name} has no adapter {adapter}");
     }
     if step.content_type.is_some() && model.services.raw.is_none() {
-        let message =
-            format!("content_type is for a model that runs in Python, and {name} does not");
-        return Err(Error::bad_input(message));
+        bail!("content_type is for a model that runs in Python, and {name} does not");
     }
     if graph.takes_mean && !model.takes_tensors() && !model.service().reads_bodies() {
-        let message = format!("there is no mean of the answers of {name}, a model of text");
-        return Err(Error::bad_input(message).advise("set combine to all"));
+        return Err(bad_input!("there is no mean of the answers of {name}, a model of text")
+            .advise("set combine to all"));
     }
     Ok((model.clone(), model.tensor_info().unwrap_or_default()))
 }
@@ -294,10 +287,10 @@ impl Workflow {
                 continue;
             };
             if let Some((second, other)) = known.iter().find(|(_, other)| *other != datatype) {
-                return Err(Error::bad_input(format!(
+                bail!(
                     "step {first} takes the input {} as {datatype}, and step {second} as {other}",
                     spec.name
-                )));
+                );
             }
             if known.len() == group.len() {
                 let name = if takes_one { String::new() } else { spec.name.clone() };

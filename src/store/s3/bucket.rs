@@ -6,7 +6,10 @@ use aws_sdk_s3::{
     Client,
     error::{ProvideErrorMetadata, SdkError},
 };
-use berth_core::error::{Error, Kind, Result};
+use berth_core::{
+    bad_input, bail,
+    error::{Error, Kind, Result},
+};
 
 use super::client::{self, Connection};
 
@@ -66,7 +69,7 @@ impl Refusal {
 impl Bucket {
     pub async fn open(name: &str) -> Result<Self> {
         if name.is_empty() {
-            return Err(Error::bad_input("an S3 source is s3://bucket/key-or-prefix"));
+            bail!("an S3 source is s3://bucket/key-or-prefix");
         }
         Ok(Self { name: name.to_owned(), connection: client::connect(None).await? })
     }
@@ -104,8 +107,8 @@ impl Bucket {
         let objects =
             self.in_its_region(key, async |bucket| bucket.head_or_list(key).await).await?;
         if objects.len() > MAX_OBJECTS {
-            let cause = format!("{} has more than {MAX_OBJECTS} objects", self.url(key));
-            return Err(Error::bad_input(cause).advise("name the model's own prefix"));
+            return Err(bad_input!("{} has more than {MAX_OBJECTS} objects", self.url(key))
+                .advise("name the model's own prefix"));
         }
         Ok(objects)
     }
@@ -178,7 +181,7 @@ impl Bucket {
     }
 
     pub fn explain_write(&self, key: &str, refusal: &Refusal) -> Error {
-        let error = Error::bad_input(format!("cannot write {}: {}", self.url(key), refusal.cause));
+        let error = bad_input!("cannot write {}: {}", self.url(key), refusal.cause);
         match refusal.status {
             Some(401 | 403) => error.advise("the credentials need s3:PutObject"),
             _ => error,
@@ -186,7 +189,7 @@ impl Bucket {
     }
 
     pub fn explain(&self, key: &str, refusal: &Refusal) -> Error {
-        let error = Error::bad_input(format!("cannot read {}: {}", self.url(key), refusal.cause));
+        let error = bad_input!("cannot read {}: {}", self.url(key), refusal.cause);
         let may_pass = matches!(refusal.status, None | Some(429 | 500..));
         let error = if may_pass { error.with_kind(Kind::Unavailable) } else { error };
         let has_bad_key = ["SignatureDoesNotMatch", "InvalidAccessKeyId"]

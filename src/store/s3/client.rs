@@ -13,7 +13,10 @@ use aws_sdk_s3::{
     error::DisplayErrorContext,
 };
 use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
-use berth_core::error::{Error, Result};
+use berth_core::{
+    bad_input,
+    error::{Error, Result},
+};
 
 use crate::source::variable;
 
@@ -33,8 +36,7 @@ fn is_set_to(name: &str, spellings: [&str; 2]) -> bool {
 pub async fn connect(region: Option<String>) -> Result<Connection> {
     for name in ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"] {
         if let Some(host) = variable(name).filter(|url| !url.contains("://")) {
-            return Err(Error::bad_input(format!("{name} is {host}"))
-                .advise("start it with http:// or https://"));
+            return Err(bad_input!("{name} is {host}").advise("start it with http:// or https://"));
         }
     }
     let http_client = http_client()?;
@@ -69,7 +71,7 @@ pub async fn connect(region: Option<String>) -> Result<Connection> {
     {
         if !matches!(error, CredentialsError::CredentialsNotLoaded(_)) {
             let cause = DisplayErrorContext(&error).to_string();
-            return Err(Error::bad_input("cannot get AWS credentials")
+            return Err(bad_input!("cannot get AWS credentials")
                 .advise(cause.split(" (").next().unwrap_or(&cause)));
         }
         lacks_credentials = true;
@@ -106,9 +108,8 @@ fn http_client() -> Result<SharedHttpClient> {
     }
     let mut trusted = TrustStore::default();
     if let Some(bundle) = variable("AWS_CA_BUNDLE") {
-        let unusable = |cause: &dyn std::fmt::Display| {
-            Error::bad_input(format!("AWS_CA_BUNDLE names {bundle}: {cause}"))
-        };
+        let unusable =
+            |cause: &dyn std::fmt::Display| bad_input!("AWS_CA_BUNDLE names {bundle}: {cause}");
         let pem = std::fs::read_to_string(&bundle).map_err(|error| unusable(&error))?;
         if !pem.contains("BEGIN CERTIFICATE") {
             return Err(unusable(&"it holds no PEM certificate"));

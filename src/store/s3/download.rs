@@ -10,6 +10,7 @@ use std::{
 };
 
 use berth_core::{
+    bad_input,
     error::{Error, Result},
     units::Size,
 };
@@ -123,8 +124,9 @@ async fn read_range(
     }
     let mut left = range.end - range.start;
     if reply.content_length.is_some_and(|length| length as u64 != left) {
-        let cause = format!("{} did not send the range that was asked for", bucket.endpoint());
-        return Err(Error::bad_input(cause).into());
+        return Err(
+            bad_input!("{} did not send the range that was asked for", bucket.endpoint()).into()
+        );
     }
     let broken = |error: &dyn std::error::Error| Ok(Some(Refusal::broken(error)));
     while left > 0 {

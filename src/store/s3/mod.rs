@@ -12,7 +12,10 @@ use std::{
     time::Duration,
 };
 
-use berth_core::error::{Error, Result};
+use berth_core::{
+    bad_input, bail,
+    error::{Error, Result},
+};
 use bucket::{Bucket, Object};
 use download::Interruption;
 use parking_lot::Mutex;
@@ -71,8 +74,7 @@ impl Buckets {
                     Err(Interruption::Replaced(url)) => url,
                 };
                 if restarts == RESTARTS {
-                    let cause = format!("{url} keeps changing during its download");
-                    return Err(Error::bad_input(cause));
+                    bail!("{url} keeps changing during its download");
                 }
                 tracing::warn!(url, "the object changed during its download, which starts over");
                 restarts += 1;
@@ -140,8 +142,7 @@ async fn fetch_once(
     let objects = find(bucket, key, only).await?;
     let url = bucket.url(key);
     if objects.is_empty() {
-        let cause = format!("{url} is not an object, and there are none under it");
-        return Err(Error::bad_input(cause).into());
+        return Err(bad_input!("{url} is not an object, and there are none under it").into());
     }
     let is_one_object = matches!(&objects[..], [object] if object.key == key);
     let is_archive = is_one_object && archive_stem(key).is_some();

@@ -1,10 +1,7 @@
 //! CloudEvents on KServe's v1 route. The reply comes in the mode of its request.
 
 use berth_codec::{Encoded, parse_json};
-use berth_core::{
-    error::{Error, Result},
-    text,
-};
+use berth_core::{bad_input, error::Result, text};
 use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::{json, value::RawValue};
@@ -42,7 +39,7 @@ impl Mode {
             return Ok(body);
         }
         let data = parse_json::<Event>(&text::decode(&body)?)?.data;
-        let data = data.ok_or_else(|| Error::bad_input("the event has no JSON under data"))?;
+        let data = data.ok_or_else(|| bad_input!("the event has no JSON under data"))?;
         Ok(String::from(Box::<str>::from(data)).into())
     }
 

@@ -4,7 +4,7 @@ mod cloud_events;
 mod predict;
 
 use actix_web::http::Method;
-use berth_core::error::{Error, Result};
+use berth_core::{bad_input, error::Result};
 use cloud_events::Mode;
 use predict::Predict;
 use serde_json::json;
@@ -52,7 +52,7 @@ async fn ready(request: Incoming) -> Result<Outgoing> {
 }
 
 async fn explain(_: Incoming) -> Result<Outgoing> {
-    Err(Error::bad_input("explain is not supported; give the InferenceService an explainer"))
+    Err(bad_input!("explain is not supported; give the InferenceService an explainer"))
 }
 
 async fn predict(mut request: Incoming) -> Result<Outgoing> {

@@ -9,7 +9,7 @@ mod translation;
 
 use actix_web::http::{Method, header::HeaderName};
 use berth_codec::media;
-use berth_core::error::{Error, Result};
+use berth_core::{bail, error::Result};
 use berth_serve::{dispatch::Target, registry::Service};
 use invocation::Invocation;
 use serde_json::json;
@@ -82,7 +82,7 @@ async fn invoke(request: Incoming) -> Result<Outgoing> {
 
 async fn answer(mut request: Incoming, mut target: Target) -> Result<Outgoing> {
     if request.header("x-amzn-sagemaker-session-id").is_some() {
-        return Err(Error::bad_input("stateful sessions are not supported"));
+        bail!("stateful sessions are not supported");
     }
     // Streaming and asynchronous calls send these two under other names.
     let header =

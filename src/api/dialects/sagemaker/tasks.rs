@@ -9,6 +9,7 @@ use berth_codec::{
     tasks::{Decoded, images},
 };
 use berth_core::{
+    bail,
     error::{Error, Kind, Result},
     format::Format,
     task::Task,
@@ -93,7 +94,7 @@ pub fn decode(invocation: Invocation, target: &Target, task: Task) -> Result<Exc
 fn read(invocation: Invocation, kind: BodyType, target: &Target, style: Style) -> Result<Read> {
     let Invocation { body, content_type, media, .. } = invocation;
     if body.trim_ascii().is_empty() {
-        return Err(Error::bad_input("the body is empty"));
+        bail!("the body is empty");
     }
     if kind == BodyType::Form {
         return tasks::of_form(body, &content_type.unwrap_or_default(), style).map(Read::One);

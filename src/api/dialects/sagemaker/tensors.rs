@@ -5,7 +5,8 @@ use berth_codec::{
     media::{self, Accept},
 };
 use berth_core::{
-    error::{Error, Result},
+    bail,
+    error::Result,
     format::Format,
     infer::{Form, Response},
 };
@@ -27,9 +28,7 @@ pub fn decode(invocation: Invocation, target: &Target) -> Result<Exchange<Outgoi
     if let Some(other) =
         options.model.filter(|name| *name != model.name && context.app.registry.has(name))
     {
-        return Err(Error::bad_input(format!(
-            "to reach model {other}, name it in X-Amzn-SageMaker-Target-Model"
-        )));
+        bail!("to reach model {other}, name it in X-Amzn-SageMaker-Target-Model");
     }
     let usual = if format == Format::JsonLines { format } else { Format::Json };
     let default = context.app.settings.default_accept.unwrap_or(usual);
@@ -48,10 +47,10 @@ pub fn decode(invocation: Invocation, target: &Target) -> Result<Exchange<Outgoi
         if matches!(format, Format::Csv | Format::JsonLines)
             && let Some(records) = records.filter(|&records| records > 1 && records != lines)
         {
-            return Err(Error::bad_input(format!(
+            bail!(
                 "the model's answer to {records} records has {lines} rows, so the lines would not \
                  match; send one record a request, or ask for application/json"
-            )));
+            );
         }
         Ok(Outgoing::new(media_type, berth_codec::encode(format, &response, framing)?))
     };

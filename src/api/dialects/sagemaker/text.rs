@@ -8,7 +8,8 @@ use berth_codec::{
     sagemaker,
 };
 use berth_core::{
-    error::{Error, Result},
+    bail,
+    error::Result,
     format::{Format, InvocationsFormat, StreamFormat},
     text,
 };
@@ -38,7 +39,7 @@ pub fn decode(invocation: Invocation, target: &Target) -> Result<Exchange<Outgoi
         let fields = Fields::parse(&invocation.body).ok().filter(is_request);
         fields.map_or_else(|| text.into(), Fields::into_value)
     } else if text.trim().is_empty() {
-        return Err(Error::bad_input("the body is empty"));
+        bail!("the body is empty");
     } else if format == Format::JsonLines || has_several_lines(&text) {
         return records::exchange(target, Records::from_json(&text), chosen?);
     } else {

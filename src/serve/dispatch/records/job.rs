@@ -9,10 +9,7 @@ use berth_codec::{
     records::{Content, Record, Records},
     sagemaker,
 };
-use berth_core::{
-    error::{Error, Result},
-    format::Format,
-};
+use berth_core::{bail, error::Result, format::Format};
 use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 
 use super::{
@@ -110,9 +107,7 @@ impl Target {
                 answer.columns.is_none_or(|names| *columns.get_or_init(|| names.clone()) == names);
             // A handler's cells are its own affair.
             if !is_alike && self.model.service() != Service::Raw {
-                return Err(Error::bad_input(
-                    "its answer has other columns than the first; ask for JSON Lines",
-                ));
+                bail!("its answer has other columns than the first; ask for JSON Lines");
             }
             Ok(answer.line.body)
         });

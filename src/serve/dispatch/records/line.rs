@@ -11,6 +11,7 @@ use berth_codec::{
     workflow::Datum,
 };
 use berth_core::{
+    bad_input, bail,
     error::{Error, Result},
     format::Format,
     infer::Form,
@@ -121,16 +122,16 @@ impl Dialect for Line {
         let format = target.model.settings.text.generation_format();
         let (prompts, reply) = sagemaker::generation::decode(body, format)?;
         if prompts.is_streamed {
-            return Err(Error::bad_input("a record cannot be streamed"));
+            bail!("a record cannot be streamed");
         }
         let is_csv = self.shared.reply_format == Format::Csv;
         Ok(Exchange::Generate(
             prompts,
             Box::new(move |heading, completions| match &completions[..] {
                 [only] if is_csv => Ok(records::cell(&only.text).into_bytes().into()),
-                _ if is_csv => Err(Error::bad_input(
-                    "a line of CSV holds one answer; ask for application/jsonlines",
-                )),
+                _ if is_csv => {
+                    Err(bad_input!("a line of CSV holds one answer; ask for application/jsonlines"))
+                }
                 _ => Ok(reply.whole(heading, completions).into()),
             }),
         ))

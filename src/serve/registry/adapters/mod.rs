@@ -12,6 +12,7 @@ use std::{
 use berth_checkpoint::adapter::CONFIG_FILE;
 use berth_config::AdapterSettings;
 use berth_core::{
+    bad_input, bail,
     error::{Error, Kind, Result, quoted},
     units::Size,
 };
@@ -71,7 +72,7 @@ impl State {
 
 pub struct Adapters {
     /// The adapter that was given as the model, under the model's name.
-    pub own: Option<String>,
+    pub default_name: Option<String>,
     /// The folder or prefix whose adapters load on first use.
     source: Option<String>,
     loader: AdapterLoader,
@@ -95,7 +96,7 @@ impl Adapters {
         store: Store,
         settings: AdapterSettings,
         memory: Size,
-        own: Option<String>,
+        default_name: Option<String>,
         metrics: Arc<AdapterMetrics>,
     ) -> Result<Arc<Self>> {
         let mut listed = BTreeSet::new();
@@ -122,7 +123,7 @@ impl Adapters {
             failed: HashMap::new(),
         };
         let adapters = Arc::new(Self {
-            own,
+            default_name,
             source: settings.source,
             loader,
             store,
@@ -139,7 +140,12 @@ impl Adapters {
     /// Whether any name could be an adapter's.
     pub fn may_have_any(&self) -> bool {
         self.source.is_some()
-            || self.state.lock().registered.keys().any(|name| Some(name) != self.own.as_ref())
+            || self
+                .state
+                .lock()
+                .registered
+                .keys()
+                .any(|name| Some(name) != self.default_name.as_ref())
     }
 
     pub fn knows(&self, name: &str) -> bool {
@@ -162,7 +168,8 @@ impl Adapters {
     pub fn list(&self, after: &str, limit: usize) -> Vec<(String, Registration)> {
         let state = self.state.lock();
         let names = state.registered.keys().chain(&state.listed);
-        let names = names.filter(|name| name.as_str() > after && Some(*name) != self.own.as_ref());
+        let names =
+            names.filter(|name| name.as_str() > after && Some(*name) != self.default_name.as_ref());
         let page = BTreeSet::from_iter(names).into_iter().take(limit);
         page.filter_map(|name| Some((name.clone(), self.registration(&state, name)?))).collect()
     }
@@ -265,10 +272,10 @@ impl Adapters {
             let rule = format!(
                 "at most {MAX_NAME_LENGTH} bytes, with no control characters or outer spaces"
             );
-            return Err(Error::bad_input(format!("an adapter's name has {rule}")));
+            bail!("an adapter's name has {rule}");
         }
         if registration.pin && !registration.preload {
-            return Err(Error::bad_input("a pinned adapter must be preloaded"));
+            bail!("a pinned adapter must be preloaded");
         }
         let _managing = self.management.lock().await;
         if !may_replace && self.knows(name) {
@@ -285,7 +292,7 @@ impl Adapters {
         } else if self.stamp_of(source).await?.is_some() {
             Ok(None)
         } else {
-            Err(Error::bad_input(format!("there is no adapter in {source}")))
+            Err(bad_input!("there is no adapter in {source}"))
         };
         let resident = resident.map_err(|error| match error.kind {
             Kind::NotFound => error.with_kind(Kind::BadInput),
@@ -311,7 +318,7 @@ impl Adapters {
     /// Requests that have it finish with it. One under the source comes back on its next use.
     pub fn unregister(&self, name: &str) -> Result<()> {
         let mut state = self.state.lock();
-        let is_default = self.own.as_deref() == Some(name);
+        let is_default = self.default_name.as_deref() == Some(name);
         if is_default || (state.registered.remove(name).is_none() && !state.listed.contains(name)) {
             return Err(unknown(name));
         }

@@ -5,6 +5,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use berth_core::{
+    bail,
     error::{Error, Kind, Result},
     units::{Limit, Size},
 };
@@ -112,9 +113,9 @@ impl Residency {
         let limit = self.max_bytes;
         if !self.fits_beside(Usage::default(), bytes) {
             let size = Size(bytes);
-            return Err(Error::bad_input(format!(
+            bail!(
                 "it takes {size}, and all adapters may take {limit} (--adapter-memory raises it)"
-            )));
+            );
         }
         if !self.fits_beside(self.total(|other| other != name && is_pinned(other)), bytes) {
             let count = &self.max_count;
