@@ -9,7 +9,7 @@ import boto3
 import numpy as np
 import pytest
 import torch
-from support import models
+from support import models, wire
 from support.models import assert_close, expected, rows
 from support.s3 import KEY, SECRET
 from support.server import answer, assert_refused, free_port, from_npy, npy, together
@@ -329,3 +329,25 @@ def test_messages_name_the_real_cause(shared):
     assert_refused(shared("id").invoke('{"instances": [[NaN]]}'), 400, "NaN")
     assert_refused(shared("id").invoke({"x": [[1]], "maks": [[1]]}), 400, 'no input "maks"')
     assert_refused(shared("lin").invoke(npy(np.ones((1, 3))), NPY), 400, "datatype", "--inputs")
+
+
+@pytest.mark.parametrize(
+    "headers, status",
+    [
+        ({"Content-Type": "image/png"}, 415),
+        ({"Content-Type": CSV, "Accept": "application/xml"}, 406),
+        ({"Content-Type": CSV, "X-Amzn-SageMaker-Adapter-Identifier": "other"}, 404),
+    ],
+)
+def test_what_the_headers_rule_out_is_refused_before_the_body_comes(shared, headers, status):
+    with wire.connect(shared("id")) as link:
+        link.sendall(wire.head("/invocations", 50_000, headers))
+        assert link.makefile("rb").readline().split()[1] == b"%d" % status
+
+
+@pytest.mark.parametrize(
+    "path", ["/invocations", "/v1/models/model:predict", "/v2/models/model/infer"]
+)
+def test_an_unknown_adapter_is_named_before_a_bad_body(shared, path):
+    reply = shared("id").post(f"{path}?adapter=other", json={"inputs": "no"})
+    assert_refused(reply, 404, '"other"')

@@ -57,14 +57,14 @@ pub enum Place {
 /// It prints on one line. With `{:#}`, its headings, its cause and its advice have a line each.
 ///
 /// A caller's own text appears in it only through [`quoted`], so that logs can leave it out.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Error {
     pub kind: Kind,
     /// Boxed, since a parser returns a `Result` for every number.
     details: Box<Details>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 struct Details {
     /// Outermost first.
     context: Vec<Context>,
@@ -72,7 +72,7 @@ struct Details {
     advice: Vec<String>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 enum Context {
     Heading(String),
     Place(Place),
@@ -216,6 +216,18 @@ impl fmt::Display for Error {
         }
         formatter.write_str(&self.details.cause)?;
         self.details.advice.iter().try_for_each(|line| write!(formatter, "{separator}{line}"))
+    }
+}
+
+/// actix logs a stream's error in this form.
+impl fmt::Debug for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let message = self.to_string();
+        formatter
+            .debug_struct("Error")
+            .field("kind", &self.kind)
+            .field("message", &message)
+            .finish()
     }
 }
 

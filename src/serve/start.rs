@@ -19,7 +19,7 @@ use crate::{
 
 /// `package` is what Python workers run.
 pub async fn start(settings: Arc<Settings>, package: Package) -> Result<Arc<App>> {
-    let metrics = Metrics::new();
+    let metrics = Metrics::default();
     let health = Arc::new(Health::default());
     let registry = registry::load_all(&settings, package, &metrics, &health).await?;
     let app = Arc::new(App::new(settings, registry, metrics, health));

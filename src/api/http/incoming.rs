@@ -127,6 +127,7 @@ impl Incoming {
         gzip: Gzip,
         dialect: impl FnOnce(Bytes) -> Result<D> + Send + 'static,
     ) -> Result<D::Reply> {
+        target.refuse_stray_adapter(target.model.service())?;
         let target = Arc::new(target);
         let answer = async {
             let body = self.body(gzip).await?;

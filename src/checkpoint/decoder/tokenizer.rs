@@ -72,7 +72,7 @@ impl DecoderTokenizer {
             Ok(None) => Err(bad_input!(
                 "this model has no chat template; send a prompt, or add a chat_template.jinja"
             )),
-            Err(error) => Err(error.clone().into()),
+            Err(error) => Err(error.clone()),
         }
     }
 

@@ -65,7 +65,9 @@ impl EncoderTokenizer {
             // With no limit, it is 1e30.
             max_length: config.or("model_max_length", f64::MAX)? as usize,
             truncates_start: config.or("truncation_side", String::new())? == "left",
-            closes_spaces: config.or("clean_up_tokenization_spaces", false)?,
+            // transformers 5 ignores this key for BPE, as in ModernBERT's published tokenizer.
+            closes_spaces: config.or("clean_up_tokenization_spaces", false)?
+                && !matches!((style, tokenizer.get_model()), (Style::Plain, ModelWrapper::BPE(_))),
             tokenizer,
             special_tokens,
             style,

@@ -154,14 +154,16 @@ impl ModelMetrics {
     }
 }
 
-impl Metrics {
-    pub fn new() -> Self {
+impl Default for Metrics {
+    fn default() -> Self {
         let families = Arc::new(Mutex::new(Families::new()));
         let models = Models::default();
         let series = SeriesSet::new(families.clone(), labels("", ""));
         Self { unrouted: Arc::new(Requests::new(series, models.clone())), families, models }
     }
+}
 
+impl Metrics {
     pub fn for_model(&self, name: &str, version: Option<&str>) -> Arc<ModelMetrics> {
         let labels = labels(name, version.unwrap_or_default());
         // While this is locked, a model that is being dropped cannot take the new series along.

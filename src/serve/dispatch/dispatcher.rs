@@ -49,6 +49,7 @@ impl Target {
                 service = Service::Infer;
             }
         }
+        self.refuse_stray_adapter(service)?;
         charge(service)?;
         match service {
             Service::Infer => dialect.tensors(self),

@@ -16,7 +16,12 @@ use berth_runtime::{adapter::Adapter, service::Call};
 use bytes::Bytes;
 use serde_json::{Map, Value};
 
-use crate::{app::seconds_since_1970, context::RequestContext, pool::Pool, registry::Model};
+use crate::{
+    app::seconds_since_1970,
+    context::RequestContext,
+    pool::Pool,
+    registry::{Model, Service},
+};
 
 /// How many of one request's records, or adapters, are worked on together.
 const AT_ONCE: usize = 64;
@@ -145,6 +150,16 @@ impl Target {
             )),
             Err(error) if error.kind == Kind::NotFound && !has_adapters => Ok(None),
             Err(error) => Err(error),
+        }
+    }
+
+    /// For a service that takes no adapter, this is known before the body is read.
+    pub fn refuse_stray_adapter(&self, service: Service) -> Result<()> {
+        match service {
+            Service::Generate | Service::Task(_) => Ok(()),
+            Service::Infer | Service::Raw | Service::Workflow => {
+                refuse_adapter(self.adapter.as_deref())
+            }
         }
     }
 

@@ -8,8 +8,11 @@ mod text;
 mod translation;
 
 use actix_web::http::{Method, header::HeaderName};
-use berth_codec::media;
-use berth_core::{bail, error::Result};
+use berth_codec::media::{self, Accept};
+use berth_core::{
+    bail,
+    error::{Error, Result},
+};
 use berth_serve::{dispatch::Target, registry::Service};
 use invocation::Invocation;
 use serde_json::json;
@@ -103,6 +106,11 @@ async fn answer(mut request: Incoming, mut target: Target) -> Result<Outgoing> {
     let mut reply = match media.as_ref().ok().and_then(|media| records::layout_of(&target, media)) {
         Some(layout) => Box::pin(records::answer(&mut request, target, layout, accept)).await?,
         None => {
+            // The caller need not send a body that its headers rule out.
+            if service == Service::Infer {
+                media.as_ref().map_err(Error::clone)?;
+                Accept::parse(accept.as_deref())?;
+            }
             let invocation = |body| Ok(Invocation { body, content_type, media, accept });
             request.answer(target, gzip, invocation).await?
         }
