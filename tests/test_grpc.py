@@ -76,8 +76,9 @@ def test_the_triton_client(shared, compression):
     assert_close(reply.as_numpy("output_0"), expected("lin", x))
 
 
-def test_health_and_metadata_agree_with_rest(shared):
-    server = shared("lin")
+def test_health_and_metadata_agree_with_rest(berth):
+    # A model learns its outputs' shapes from its first answer, so this must be its first request.
+    server = berth.model("lin", "--grpc-port=0")
     server.infer({"x": rows(1, 3)})
     with connect(server) as client:
         assert client.is_server_live() and client.is_server_ready()
