@@ -129,7 +129,7 @@ fn task(data: &[u8]) {
     for takes_images in [true, false] {
         _ = kserve::tasks::predict(data, takes_images);
         let Ok(body) = serde_json::from_slice(data) else { return };
-        let style = Style { takes_images, purpose: Purpose::Own, format: Format::Json };
+        let style = Style { takes_images, purpose: Purpose::Default, format: Format::Json };
         if let Ok((inputs, _)) = sagemaker::tasks::decode(body, style) {
             _ = TASKS.map(|task| tasks::options::read(inputs.parameters.clone(), task));
         }
