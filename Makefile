@@ -11,8 +11,8 @@ BINARY := $(TARGET)/release/berth
 # The edit build compiles beside the release build, and puts its binary in a folder of its own.
 EDIT := --release --locked --config .cargo/edit.toml --target-dir $(TARGET)/edit
 edit unit lint: export CARGO_BUILD_BUILD_DIR := $(TARGET)
-unit: export LD_LIBRARY_PATH := $(LIBTORCH)/lib
-test test-gpu test-release soak bench: export BERTH_BINARY := $(BINARY)
+unit: export LD_LIBRARY_PATH := $(LIBTORCH)/lib$(if $(NVRTC),:$(NVRTC))
+test test-cuda-kernels test-gpu test-release soak bench bench-gpu: export BERTH_BINARY := $(BINARY)
 VENV := $(CACHE)/venv
 BENCH_VENV := $(CACHE)/venv-bench
 
@@ -24,8 +24,8 @@ BASES := $(foreach base,BUILD_BASE RUNTIME_BASE PYTHON_BASE COMPAT_BASE, \
 
 PYTEST := PATH="$(CACHE)/minio/bin:$$PATH" $(VENV)/bin/pytest
 
-.PHONY: build edit unit run install dist flags two-voices many-classifiers \
-        test test-gpu test-release soak fuzz lint bench minio \
+.PHONY: build build-for-gpu edit unit run install dist flags two-voices many-classifiers \
+        test test-cuda-kernels test-gpu test-release soak fuzz lint bench bench-gpu minio \
         image image-packed image-python image-cuda local-bases libtorch venv
 
 build: libtorch
@@ -73,10 +73,23 @@ fuzz:
 	@cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
 	fuzz/run.sh $(FUZZ_SECONDS) $(ARGS)
 
+# NVRTC comes with the tests' torch, and needs no GPU.
+test-cuda-kernels: build venv
+	$(MAKE) unit CRATE=engine ARGS="-- --ignored cuda::" \
+	  NVRTC=$$(echo $(VENV)/lib/python*/site-packages/nvidia/cu13/lib)
+	$(PYTEST) --numprocesses=2 -m emulated $(ARGS)
+
+test-gpu bench-gpu: build-for-gpu
+
 test-gpu:
+	$(VENV)/bin/pytest -m gpu --require-gpu $(ARGS)
+
+bench-gpu:
+	$(VENV)/bin/python -m benches.gpu $(ARGS)
+
+build-for-gpu:
 	@ls /dev/nvidia[0-9]* >/dev/null 2>&1 || { echo "error: there is no NVIDIA GPU here" >&2; exit 1; }
 	$(MAKE) build venv FLAVOUR=cuda
-	$(VENV)/bin/pytest -m gpu --require-gpu $(ARGS)
 
 lint: libtorch venv
 	cargo fmt --all --check

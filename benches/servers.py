@@ -62,7 +62,9 @@ def running(
     body: bytes,
     headers: dict[str, str] = JSON,
 ) -> Iterator[Server]:
-    environment = os.environ | {"AWS_EC2_METADATA_DISABLED": "true", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"AWS_EC2_METADATA_DISABLED": "true"}
+    if "--devices=cuda:0" not in command:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     started = time.monotonic()
     with (log := folder / f"{port}.log").open("w") as output:

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import decoders, encoders, models, resnet, shards
+from support import decoders, encoders, gpu_cases, models, resnet, shards
 from support.encoders import TEXTS, ask, assert_same
 from support.handlers import PYTHON, write
 from support.models import assert_close, expected
@@ -82,24 +82,43 @@ def test_models_on_the_cpu_and_the_gpu_side_by_side(berth, tmp_path):
         assert_close(v2_outputs(reply)["output_0"], expected("lin", models.rows(2, 3)))
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3", "gpt2"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("fp16", 0.1), ("bf16", 0.5)])
-def test_generation_with_adapters_in_one_batch(berth, tmp_path, kind, dtype, tolerance):
-    table = "wte" if kind == "gpt2" else "embed_tokens"
-    variants = {
-        "plain": {},
-        "dora": {"use_dora": True},
-        "ends": {"target_modules": [table, "lm_head"]},
-        "grown": {"resize": 400, "modules_to_save": [table, "lm_head"]},
-    }
-    folder, references = decoders.save(tmp_path / "m", kind), {"": decoders.model(kind)}
-    for name, config in variants.items():
-        references[name] = decoders.save_adapter(folder / "adapters" / name, kind, **config)
-    server = on_gpu(berth.serve(folder, f"--dtype={dtype}", "--max-batch-tokens=33", env=VISIBLE))
-    prompts = [decoders.prompt_ids(9 + 11 * seed, seed) for seed in range(len(references))]
-    reply = decoders.complete(server, decoders.scored(prompts, 20, adapters=list(references)))
-    cases = zip(reply["choices"], references.values(), prompts, strict=True)
-    print(kind, dtype, max(decoders.assert_agrees(*case, 20, tolerance) for case in cases))
+@pytest.fixture
+def serve(berth):
+    return lambda folder, *flags: on_gpu(berth.serve(folder, *flags, env=VISIBLE))
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", "mistral", "qwen3", "phi4 mini", "gemma3 defaults", "gpt2"]
+)
+@pytest.mark.parametrize("dtype", gpu_cases.TOLERANCES)
+def test_generation_with_adapters_in_one_batch(serve, tmp_path, kind, dtype):
+    gpu_cases.check_generation(serve, tmp_path / "m", kind, dtype, "--gpu-kernels=on")
+
+
+@pytest.mark.parametrize("dtype", gpu_cases.TOLERANCES)
+def test_generation_by_libtorch_alone(serve, tmp_path, dtype):
+    gpu_cases.check_generation(serve, tmp_path / "m", "mistral", dtype, "--gpu-kernels=off")
+
+
+@pytest.mark.parametrize("kernels", ["on", "off"])
+def test_sampling_gives_what_the_cpu_gives(berth, serve, tmp_path, kernels):
+    gpu_cases.check_sampling(berth, serve, tmp_path / "m", f"--gpu-kernels={kernels}")
+
+
+def test_sequences_that_outgrow_the_cache_or_their_rope(serve, tmp_path):
+    gpu_cases.check_preemption(serve, tmp_path / "m")
+
+
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_an_encoder_by_flash_attention(serve, tmp_path, family):
+    gpu_cases.check_encoder(serve, tmp_path / "m", family, "--dtype=fp16", tolerance=0.01)
+
+
+def test_check_says_which_kernels_are_in_use(berth, tmp_path):
+    folder = decoders.save(tmp_path / "m")
+    report = berth.check(folder, "--dtype=fp16", "--max-batch-size=4", env=VISIBLE)
+    assert "berth's for the blocks" in report and "berth's for sampling, 6 CUDA graphs" in report
+    assert "berth's" not in berth.check(folder, "--gpu-kernels=off", env=VISIBLE)
 
 
 def test_a_gpu_uses_the_checkpoints_half_type_and_knows_its_memory(berth, tmp_path):

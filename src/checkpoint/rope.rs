@@ -31,6 +31,16 @@ fn plain(base: f64, pairs: usize) -> impl Iterator<Item = f32> {
 }
 
 impl Rope {
+    pub fn unscaled(base: f64, pairs: usize) -> Self {
+        Self {
+            frequencies: plain(base, pairs).collect(),
+            stretch: None,
+            amplitude: 1.0,
+            recomputes_keys: false,
+            max_length: usize::MAX,
+        }
+    }
+
     /// From the usual keys, for a family that turns whole heads.
     pub(crate) fn read(config: &JsonFile, head_size: usize) -> Result<Self> {
         Self::of_whole_heads(config, &Self::parameters(config)?, head_size)
@@ -87,13 +97,7 @@ impl Rope {
             _ => scaling.or("factor", positions as f64 / original as f64)?,
         };
         let stretched = |length: usize| positions.max((length as f64 * factor) as usize);
-        let mut rope = Self {
-            frequencies: plain(base, size / 2).collect(),
-            stretch: None,
-            amplitude: 1.0,
-            recomputes_keys: false,
-            max_length: positions,
-        };
+        let mut rope = Self { max_length: positions, ..Self::unscaled(base, size / 2) };
         match kind.as_str() {
             "default" => {}
             "linear" => {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use berth_core::{
+    device::GpuKernels,
     error::{Error, Kind, Result, listed},
     format::{InvocationsFormat, StreamFormat},
     task::{TASKS, Task},
@@ -28,6 +29,7 @@ pub struct TextSettings {
     pub parameters: Map<String, Value>,
     pub dtype: Option<Datatype>,
     pub quantization: Option<Quantization>,
+    pub gpu_kernels: GpuKernels,
     pub max_model_len: Option<usize>,
     pub max_batch_tokens: Option<usize>,
     pub kv_cache_size: Option<Size>,
@@ -60,6 +62,7 @@ impl TextSettings {
             parameters: layers.optional("parameters", object)?.unwrap_or_default(),
             dtype: layers.required("dtype", dtype)?,
             quantization: layers.required("quantize", quantisation)?,
+            gpu_kernels: layers.required("gpu-kernels", gpu_kernels)?,
             max_model_len: layers.optional("max-model-len", values::count)?,
             max_batch_tokens: layers.optional("max-batch-tokens", values::count)?,
             kv_cache_size: layers.optional("kv-cache-size", values::size)?,
@@ -142,6 +145,16 @@ fn dtype(text: &str) -> Parsed<Option<Datatype>> {
         "fp16" | "float16" | "half" => Ok(Some(Datatype::Fp16)),
         "bf16" | "bfloat16" => Ok(Some(Datatype::Bf16)),
         _ => Err("give auto, fp32, fp16 or bf16".into()),
+    }
+}
+
+fn gpu_kernels(text: &str) -> Parsed<GpuKernels> {
+    match (text.to_lowercase().as_str(), values::boolean(text)) {
+        ("auto", _) => Ok(GpuKernels::Auto),
+        ("emulated", _) => Ok(GpuKernels::Emulated),
+        (_, Ok(true)) => Ok(GpuKernels::On),
+        (_, Ok(false)) => Ok(GpuKernels::Off),
+        _ => Err("give auto, on, off or emulated".into()),
     }
 }
 

@@ -19,6 +19,18 @@ pub enum DeviceId {
     CpuLane(u8),
 }
 
+/// Whether a checkpoint on a GPU runs on berth's own kernels, or on libtorch's alone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum GpuKernels {
+    /// Those that agree with libtorch on that GPU.
+    Auto,
+    /// One that cannot be used fails the load.
+    On,
+    Off,
+    /// As `Auto`, but compiled as C++ and run on a CPU, slowly.
+    Emulated,
+}
+
 impl Device {
     pub fn gpu(self) -> Option<u8> {
         if let Self::Cuda(index) = self { Some(index) } else { None }

@@ -11,6 +11,7 @@ pub mod kind;
 pub mod path;
 pub mod plan;
 pub mod raw;
+pub mod sampling;
 pub mod task;
 pub mod tensor;
 pub mod text;

@@ -29,9 +29,14 @@ impl AllReduce {
         all
     }
 
-    /// Every shard calls this at the same point, and each gets its own copy of the same sum.
+    pub fn is_shared(&self) -> bool {
+        self.links.len() > 1
+    }
+
+    /// Every shard calls this at the same point, and each gets its own copy of the same sum. libtorch
+    /// copies straight from one GPU to another where they can reach each other.
     pub fn sum(&self, mut local: Part, device: tch::Device) -> Result<Tensor, Fault> {
-        if self.links.len() < 2 {
+        if !self.is_shared() {
             return local.ok_or(Fault::ShardLost);
         }
         for (to, _) in self.links.iter().flatten() {

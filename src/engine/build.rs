@@ -3,7 +3,9 @@
 use std::{env, path::PathBuf};
 
 fn main() {
-    println!("cargo::rerun-if-changed=shim.cpp");
+    for file in ["shim.h", "shim.cpp", "shim_gpu.cpp"] {
+        println!("cargo::rerun-if-changed={file}");
+    }
     println!("cargo::rerun-if-env-changed=LIBTORCH");
     let has_library = |folder: &PathBuf| folder.join("lib/libtorch_cpu.so").exists();
     let Some(libtorch) = env::var_os("LIBTORCH").map(PathBuf::from).filter(has_library) else {
@@ -19,6 +21,6 @@ fn main() {
         .opt_level(1)
         .flag("-isystem")
         .flag(libtorch.join("include"))
-        .file("shim.cpp")
+        .files(["shim.cpp", "shim_gpu.cpp"])
         .compile("berth_shim");
 }

@@ -10,9 +10,10 @@ use berth_core::{
 use tch::Tensor;
 
 use crate::{
-    Argument, Fault, Module, ScriptFacts, device,
+    Argument, Fault, Module, ScriptFacts, device, library,
     script::SMALL_CALL,
     shim::{self, Tag},
+    shim_gpu::OwnStream,
     transfer,
 };
 
@@ -33,7 +34,7 @@ impl CompiledModule {
         threads: usize,
     ) -> Result<Self, Fault> {
         // The compiled code asks for it by name, and only this binary knows where it is.
-        device::open_for_good("libtorch.so").map_err(Fault::Rejected)?;
+        library::open_for_good("libtorch.so").map_err(Fault::Rejected)?;
         let (loaded, nestings) = shim::Package::load(path, &package.name, device.gpu())?;
         let text = |index: usize| nestings.get(index).map_or("", |event| &event.text);
         let cause = "its inputs or outputs are not tensors in tuples, lists and dicts";
@@ -48,10 +49,11 @@ impl CompiledModule {
         let parts: Vec<_> = arguments.iter().map(|argument| &argument.parts[..]).collect();
         let names = self.facts.parameters.iter().map(|parameter| parameter.name.as_str());
         self.package.check(&parts, names).map_err(Fault::BadInput)?;
+        let _stream = OwnStream::enter(self.device)?;
         let mut inputs = Vec::new();
         let mut values = 0;
         for (parts, input) in parts.iter().zip(&self.package.inputs) {
-            let plain = transfer::to_torch(parts)?.f_to_device(device::to_tch(self.device))?;
+            let plain = transfer::send(parts, device::to_tch(self.device))?;
             values += plain.numel();
             inputs.push(match &input.odd_strides {
                 Some(strides) => {

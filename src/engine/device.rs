@@ -1,14 +1,13 @@
 //! Finds the GPUs, and says why when one cannot be used.
 
 use std::{
-    ffi::{CStr, c_char, c_int, c_uint, c_void},
+    ffi::{CStr, c_char, c_int, c_uint},
     sync::LazyLock,
 };
 
 use berth_core::{bad_input, device::Device, error::Result};
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
-use crate::Fault;
+use crate::{Fault, library::open_for_good, nvidia::driver::Context};
 
 enum Gpus {
     Absent(String),
@@ -64,27 +63,7 @@ pub(super) fn diagnose(device: Device, fault: Fault) -> Fault {
 
 /// The bytes that are free on a GPU which [`check_gpu`] has accepted.
 pub fn free_gpu_memory(index: u8) -> Option<u64> {
-    type Get = unsafe extern "C" fn(*mut c_int, c_int) -> c_int;
-    type Retain = unsafe extern "C" fn(*mut *mut c_void, c_int) -> c_int;
-    type Push = unsafe extern "C" fn(*mut c_void) -> c_int;
-    type Pop = unsafe extern "C" fn(*mut *mut c_void) -> c_int;
-    type Measure = unsafe extern "C" fn(*mut usize, *mut usize) -> c_int;
-
-    let driver = open_for_good("libcuda.so.1").ok()?;
-    let mut handle = 0;
-    let mut context = std::ptr::null_mut();
-    let mut free = 0;
-    let mut total = 0;
-    let check = |status: c_int| (status == 0).then_some(());
-    // SAFETY: these are the signatures of the CUDA driver API. The context is libtorch's own.
-    unsafe {
-        check(driver.get::<Get>("cuDeviceGet").ok()?(&mut handle, index.into()))?;
-        check(driver.get::<Retain>("cuDevicePrimaryCtxRetain").ok()?(&mut context, handle))?;
-        check(driver.get::<Push>("cuCtxPushCurrent_v2").ok()?(context))?;
-        let status = driver.get::<Measure>("cuMemGetInfo_v2").ok()?(&mut free, &mut total);
-        driver.get::<Pop>("cuCtxPopCurrent_v2").ok()?(&mut context);
-        check(status).map(|()| free as u64)
-    }
+    Context::of(index.into()).and_then(Context::free_memory).ok().map(|free| free as u64)
 }
 
 fn run_a_kernel(device: Device) -> Result<(), Fault> {
@@ -118,16 +97,6 @@ fn has_gpu_device_file() -> bool {
         let index = name.to_str().and_then(|name| name.strip_prefix("nvidia"));
         index.is_some_and(|index| index.parse::<u32>().is_ok())
     })
-}
-
-pub(super) fn open_for_good(name: &str) -> Result<&'static Library, String> {
-    // SAFETY: the libraries that are opened here are made to be loaded this way.
-    match unsafe { Library::open(Some(name), RTLD_LAZY | RTLD_GLOBAL) } {
-        Ok(library) => Ok(Box::leak(Box::new(library))),
-        Err(error) => {
-            Err(std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string))
-        }
-    }
 }
 
 /// The number of GPUs, and the newest CUDA version that the driver supports.

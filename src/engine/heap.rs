@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use berth_core::device::Device;
 use parking_lot::Mutex;
 
-use crate::shim;
+use crate::shim_gpu;
 
 /// The values that glibc would move towards by itself. Activations then reuse their pages.
 const MAP_ABOVE: c_int = 32 << 20;
@@ -47,7 +47,7 @@ pub(super) fn release<T>(tensors: T) {
 /// Hands freed tensors' memory back to the system, which allocators do not do by themselves.
 pub fn return_memory(device: Device) {
     if device != Device::Cpu {
-        shim::berth_empty_gpu_cache();
+        shim_gpu::berth_empty_gpu_cache();
     }
     // SAFETY: `malloc_trim` has no preconditions.
     unsafe { libc::malloc_trim(0) };

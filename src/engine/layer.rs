@@ -126,26 +126,24 @@ impl Layer {
         change.finish(y)
     }
 
-    pub fn embed(&self, ids: &[usize], segments: &Segments<'_>) -> Result<Tensor> {
+    pub fn embed(&self, ids: &Tensor, segments: &Segments<'_>) -> Result<Tensor> {
         // Ids past the base's table belong to an adapter with a larger one, or are token types that
-        // the model does not tell apart.
-        let last = self.shape.inputs() - 1;
-        let base_ids = Vec::from_iter(ids.iter().map(|&id| id.min(last)));
-        let y = self.weight.rows(&base_ids, self.options)?;
+        // the model does not tell apart. Minus one is a failed pick, whose sequence is about to end.
+        let last = self.shape.inputs() as i64 - 1;
+        let y = self.weight.rows(&ids.f_clamp(0, last)?, self.options)?;
         for (segment, change) in segments.changing(self.id) {
-            let ids = &ids[segment.rows.clone()];
+            let ids = segment.rows_of(ids)?;
             let mut y = segment.rows_of(&y)?;
-            let last = change.weight.as_ref().map_or(last, |table| table.size()[0] as usize - 1);
-            let indices = self.options.indices(ids.iter().map(|&id| id.min(last)))?;
+            let last = change.weight.as_ref().map_or(last, |table| table.size()[0] - 1);
+            let indices = ids.f_clamp(0, last)?;
             if let Some(table) = &change.weight {
                 y.f_copy_(&table.f_index_select(0, &indices)?)?;
             }
             if let Some(rows) = &change.rows {
-                let found =
-                    (0..).zip(ids).filter_map(|(row, id)| Some((row, *rows.by_id.get(id)?)));
-                let (targets, sources): (Vec<usize>, Vec<usize>) = found.unzip();
-                let values = rows.values.f_index_select(0, &self.options.indices(sources)?)?;
-                _ = y.f_index_copy_(0, &self.options.indices(targets)?, &values)?;
+                let (is_found, sources) =
+                    ids.f_unsqueeze(1)?.f_eq_tensor(&rows.indices)?.f_max_dim(1, false)?;
+                let values = rows.values.f_index_select(0, &sources)?;
+                y.f_copy_(&values.f_where_self(&is_found.f_unsqueeze(1)?, &y)?)?;
             }
             if let Some((a, b)) = &change.low_rank {
                 _ = y.f_addmm_(&a.f_index_select(1, &indices)?.f_transpose(0, 1)?, b)?;

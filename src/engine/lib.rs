@@ -6,8 +6,10 @@ mod all_reduce;
 mod attend;
 mod compiled;
 mod cores;
+mod cuda;
 mod decoder;
 mod device;
+mod download;
 mod encoder;
 mod fault;
 mod heap;
@@ -15,29 +17,43 @@ mod heap;
 mod kernel_tests;
 mod lane;
 mod layer;
+mod library;
 mod lora;
 mod matrix;
+mod nvidia;
 mod options;
+mod packet;
 mod pass;
 mod precision;
 mod rotation;
+mod sampling;
 mod script;
 mod segments;
 mod shim;
+mod shim_gpu;
+mod stacks;
 mod transfer;
 mod weights;
 
 pub use compiled::CompiledModule;
 pub use cores::{DeviceSlot, allowed_cores};
-pub use decoder::{Decoder, Logits};
+pub use decoder::{Decoder, Pending};
 pub use device::{check_gpu, every_gpu, free_gpu_memory};
-pub use encoder::{Encoder, Matrix, Sequence};
+pub use encoder::{Encoder, Matrix, Outputs, Sequence};
 pub use fault::Fault;
 pub use heap::return_memory;
 pub use lane::{Lane, Step, Task};
 pub use precision::Precision;
 pub use script::{Argument, Container, Module, Parameter, ScriptFacts, ScriptModule, Slot};
-pub use weights::{Adaptable, Changes, Weights};
+pub use weights::{Adaptable, Changes};
+
+pub(crate) fn xp(name: &'static str, default: usize) -> usize {
+    static ALL: parking_lot::Mutex<std::collections::BTreeMap<&str, usize>> =
+        parking_lot::Mutex::new(std::collections::BTreeMap::new());
+    *ALL.lock().entry(name).or_insert_with(|| {
+        std::env::var(format!("XP_{name}")).map_or(default, |text| text.parse().unwrap())
+    })
+}
 
 /// Call this first, while the process has one thread.
 pub fn prepare() {

@@ -1,8 +1,6 @@
 //! An adapter's change to one layer, on the layer's device. Every PEFT variant comes to
 //! `(base + x · aᵀ · b) * gain + offset`, before the base's own bias.
 
-use std::collections::HashMap;
-
 use berth_checkpoint::{Change, LowRank, Shape};
 use tch::{Kind, Tensor};
 
@@ -15,21 +13,20 @@ use crate::{
 /// How many outputs' weights DoRA's lengths are computed for at once.
 const OUTPUTS_AT_ONCE: i64 = 4096;
 
+#[derive(Default)]
 pub struct LayerAdapter {
     pub outputs: i64,
     pub weight: Option<Tensor>,
     pub rows: Option<Rows>,
     /// Both have a row for each rank, and the second is already scaled.
     pub low_rank: Option<(Tensor, Tensor)>,
-    gain: Option<Tensor>,
-    offset: Option<Tensor>,
+    pub gain: Option<Tensor>,
+    pub offset: Option<Tensor>,
 }
 
 /// Rows of an embedding, or of a head, that an adapter replaces.
 pub struct Rows {
     pub indices: Tensor,
-    /// From a token to its row of `values`.
-    pub by_id: HashMap<usize, usize>,
     pub values: Tensor,
 }
 
@@ -87,9 +84,8 @@ impl LayerAdapter {
             low_rank = Some((a.f_to_kind(options.kind)?, b.f_to_kind(options.kind)?));
         }
         let rows = change.rows.as_ref().map(|(ids, values)| -> Result<Rows> {
-            let ids = || ids.iter().map(|&id| id as usize);
-            let indices = options.indices(ids())?;
-            Ok(Rows { indices, by_id: ids().zip(0..).collect(), values: options.upload(values)? })
+            let indices = options.indices(ids.iter().map(|&id| id as usize))?;
+            Ok(Rows { indices, values: options.upload(values)? })
         });
         Ok(Self { outputs, weight, rows: rows.transpose()?, low_rank, gain, offset })
     }

@@ -45,16 +45,15 @@ impl Matrix {
     }
 
     /// Some of its rows, in the type that the model computes in.
-    pub fn rows(&self, indices: &[usize], options: TensorOptions) -> Result<Tensor> {
+    pub fn rows(&self, indices: &Tensor, options: TensorOptions) -> Result<Tensor> {
         match self {
-            Self::Dense(all) => Ok(all
-                .f_index_select(0, &options.indices(indices.iter().copied())?)?
-                .f_to_kind(options.kind)?),
+            Self::Dense(all) => Ok(all.f_index_select(0, indices)?.f_to_kind(options.kind)?),
             Self::Packed(packed) => {
+                let indices = Vec::<i64>::try_from(indices)?;
                 let mut rows = options.empty(indices.len(), packed.inputs)?;
                 let values = floats_mut(&mut rows)?;
-                for (row, &index) in values.chunks_exact_mut(packed.inputs).zip(indices) {
-                    packed.read(index, row);
+                for (row, index) in values.chunks_exact_mut(packed.inputs).zip(indices) {
+                    packed.read(index as usize, row);
                 }
                 Ok(rows)
             }
@@ -65,7 +64,7 @@ impl Matrix {
     pub fn dense(&self, options: TensorOptions) -> Result<Tensor> {
         match self {
             Self::Dense(all) => Ok(all.shallow_clone()),
-            Self::Packed(packed) => self.rows(&Vec::from_iter(0..packed.outputs), options),
+            Self::Packed(packed) => self.rows(&options.indices(0..packed.outputs)?, options),
         }
     }
 }

@@ -3,9 +3,9 @@
 use berth_checkpoint::{Norm, Shape};
 use berth_core::tensor::{Datatype, HostTensor};
 use berth_kernels::Isa;
-use tch::{Kind, Tensor};
+use tch::{Kind, Tensor, kind::Element};
 
-use crate::{Fault, transfer};
+use crate::{Fault, shim_gpu, transfer};
 
 pub type Result<T, E = Fault> = std::result::Result<T, E>;
 
@@ -45,8 +45,16 @@ impl TensorOptions {
     }
 
     pub fn indices(self, values: impl IntoIterator<Item = usize>) -> Result<Tensor> {
-        let values: Vec<i64> = values.into_iter().map(|value| value as i64).collect();
-        Ok(Tensor::f_from_slice(&values)?.f_to_device(self.device)?)
+        self.send(&Vec::from_iter(values.into_iter().map(|value| value as i64)))
+    }
+
+    /// The host does not wait for a GPU, as it would if the values were in its usual memory.
+    pub fn send<T: Element>(self, values: &[T]) -> Result<Tensor> {
+        let plain = Tensor::f_from_slice(values)?;
+        if self.device == tch::Device::Cpu {
+            return Ok(plain);
+        }
+        shim_gpu::upload(&shim_gpu::pin(&plain)?, self.device)
     }
 
     /// A matrix whose values are not yet set.

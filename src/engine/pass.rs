@@ -18,39 +18,45 @@ use crate::{
 
 pub struct Pass<'a> {
     weights: &'a Weights,
-    segments: Segments<'a>,
+    segments: &'a Segments<'a>,
     /// One for each of the spec's ropes.
     rotations: Vec<Rotation>,
     all_reduce: &'a AllReduce,
 }
 
+/// What goes into the first block. `types` may be empty for a model that has none.
+pub fn embed(
+    weights: &Weights,
+    segments: &Segments<'_>,
+    ids: &Tensor,
+    types: &[usize],
+    positions: &[Position],
+) -> Result<Tensor> {
+    let Weights { spec, layers, options, .. } = weights;
+    let mut x = layers[spec.modules.embedding].embed(ids, segments)?;
+    if let Some(scale) = spec.input.scale {
+        x = x.f_mul_scalar_(scale)?;
+    }
+    if let Some(table) = spec.input.token_types {
+        _ = x.f_add_(&layers[table].embed(&options.indices(types.iter().copied())?, segments)?)?;
+    }
+    if let Some(table) = spec.input.positions {
+        let indices = options.indices(positions.iter().map(|position| position.index))?;
+        _ = x.f_add_(&layers[table].embed(&indices, segments)?)?;
+    }
+    weights.norm(spec.input.norm, x, segments)
+}
+
 impl<'a> Pass<'a> {
     pub fn new(
         weights: &'a Weights,
-        segments: Segments<'a>,
+        segments: &'a Segments<'a>,
         positions: &[Position],
         all_reduce: &'a AllReduce,
     ) -> Result<Self> {
         let rotations =
             weights.spec.ropes.iter().map(|rope| Rotation::new(rope, positions, weights.options));
         Ok(Self { weights, segments, rotations: rotations.collect::<Result<_>>()?, all_reduce })
-    }
-
-    /// `types` may be empty for a model that has none.
-    pub fn embed(&self, ids: &[usize], types: &[usize], positions: &[Position]) -> Result<Tensor> {
-        let Weights { spec, layers, .. } = self.weights;
-        let mut x = layers[spec.modules.embedding].embed(ids, &self.segments)?;
-        if let Some(scale) = spec.input.scale {
-            x = x.f_mul_scalar_(scale)?;
-        }
-        if let Some(table) = spec.input.token_types {
-            _ = x.f_add_(&layers[table].embed(types, &self.segments)?)?;
-        }
-        if let Some(table) = spec.input.positions {
-            let indices = Vec::from_iter(positions.iter().map(|position| position.index));
-            _ = x.f_add_(&layers[table].embed(&indices, &self.segments)?)?;
-        }
-        self.norm(spec.input.norm, x)
     }
 
     /// `attend` gets queries, keys and values as tokens by heads by head size, and gives a flat
@@ -66,11 +72,8 @@ impl<'a> Pass<'a> {
         self.branch(x, &block.mlp_norms, |x| self.mlp(x, &block.mlp))
     }
 
-    pub fn norm(&self, module: Option<ModuleId>, x: Tensor) -> Result<Tensor> {
-        match module {
-            Some(module) => self.weights.layers[module].norm(&x, &self.segments),
-            None => Ok(x),
-        }
+    fn norm(&self, module: Option<ModuleId>, x: Tensor) -> Result<Tensor> {
+        self.weights.norm(module, x, self.segments)
     }
 
     fn branch(
@@ -87,7 +90,7 @@ impl<'a> Pass<'a> {
 
     fn project(&self, projection: &Projection, x: &Tensor) -> Result<Vec<Tensor>> {
         let layers = Vec::from_iter(projection.modules.iter().map(|&id| &self.weights.layers[id]));
-        let results = Layer::linear_each(&layers, x, &self.segments)?;
+        let results = Layer::linear_each(&layers, x, self.segments)?;
         if results.len() == projection.widths.len() {
             return Ok(results);
         }
@@ -114,7 +117,7 @@ impl<'a> Pass<'a> {
             }
         };
         let mixed = attend([&prepare(0)?, &prepare(1)?, &heads(2)?])?;
-        self.weights.layers[spec.output].linear(&mixed, &self.segments)
+        self.weights.layers[spec.output].linear(&mixed, self.segments)
     }
 
     fn mlp(&self, x: &Tensor, spec: &MlpSpec) -> Result<Tensor> {
@@ -131,6 +134,6 @@ impl<'a> Pass<'a> {
                 _ = y.f_mul_(&up)?;
             }
         }
-        self.weights.layers[spec.output].linear(&y, &self.segments)
+        self.weights.layers[spec.output].linear(&y, self.segments)
     }
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use berth_checkpoint::{ModuleId, Shape, Shard, Storage, Stored};
 use berth_core::{
     bad_input,
+    device::GpuKernels,
     error::Result,
     tensor::{Datatype, Quantization},
 };
@@ -16,6 +17,8 @@ pub struct Precision {
     quantization: Option<Quantization>,
     /// `None` where libtorch does all the work.
     pub(crate) isa: Option<Isa>,
+    /// `None` on a CPU that does not stand in for a GPU.
+    pub(crate) gpu_kernels: Option<GpuKernels>,
 }
 
 /// How one weight is kept.
@@ -29,11 +32,17 @@ impl Precision {
     pub fn new(
         datatype: Datatype,
         quantization: Option<Quantization>,
+        gpu_kernels: GpuKernels,
         is_on_cpu: bool,
     ) -> Result<Self> {
+        if is_on_cpu && gpu_kernels == GpuKernels::On {
+            return Err(bad_input!("--gpu-kernels is on, but the model is on a CPU"));
+        }
+        let is_on_cpu = is_on_cpu && gpu_kernels != GpuKernels::Emulated;
+        let gpu_kernels = (!is_on_cpu).then_some(gpu_kernels);
         let isa = (is_on_cpu && datatype == Datatype::Fp32).then(Isa::best).flatten();
         if isa.is_some() || quantization.is_none() {
-            return Ok(Self { datatype, quantization, isa });
+            return Ok(Self { datatype, quantization, isa, gpu_kernels });
         }
         let reason = match (is_on_cpu, datatype) {
             (false, _) => "it is for CPUs, and the model is on a GPU",

@@ -35,8 +35,7 @@ impl Rotation {
             }
         }
         let size = (angles.len() / positions.len()) as i64;
-        let angles =
-            Tensor::f_from_slice(&angles)?.f_to_device(options.device)?.f_view([-1, 1, size])?;
+        let angles = options.send(&angles)?.f_view([-1, 1, size])?;
         let finish =
             |wave: Tensor| wave.f_mul_scalar(f64::from(rope.amplitude))?.f_to_kind(options.kind);
         let cosines = finish(angles.f_cos()?)?;

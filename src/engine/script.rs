@@ -13,6 +13,7 @@ use tch::{Kind, Tensor};
 use crate::{
     Fault, device,
     shim::{self, Event, Tag},
+    shim_gpu::OwnStream,
     transfer,
 };
 
@@ -201,12 +202,10 @@ impl ScriptModule {
         let values: usize = parts.map(|part| part.elements().len()).sum();
         let is_small = values.saturating_mul(self.weights.max(512)) < SMALL_CALL;
         shim::berth_use_threads(if is_small { 1 } else { self.threads });
+        let _stream = OwnStream::enter(self.device)?;
         let mut on_device = Vec::with_capacity(arguments.len());
         for Argument { slot, parts } in arguments {
-            let mut tensor = transfer::to_torch(parts)?;
-            if self.device != Device::Cpu {
-                tensor = tensor.f_to_device(device::to_tch(self.device))?;
-            }
+            let tensor = transfer::send(parts, device::to_tch(self.device))?;
             on_device.push((slot.parameter, slot.key.as_str(), tensor));
         }
         let module = match (&self.optimised, &on_device[..]) {

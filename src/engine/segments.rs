@@ -1,20 +1,17 @@
 //! Which rows of a batch belong to which adapter, and the ways to add many adapters' low-rank
 //! products without a call into libtorch for each.
 
-use std::{
-    cell::RefCell,
-    collections::{HashMap, hash_map::Entry},
-    iter::repeat_n,
-    ops::Range,
-};
+use std::{cell::OnceCell, ops::Range};
 
 use berth_checkpoint::ModuleId;
+use berth_core::plan::BASE;
 use berth_kernels::{Isa, LowRank};
 use tch::Tensor;
 
 use crate::{
     lora::LayerAdapter,
     options::{Result, TensorOptions},
+    stacks::Stacks,
     transfer::{floats, floats_mut},
 };
 
@@ -26,6 +23,7 @@ const LOW_RANK: i64 = 32;
 const STACKED_ROWS: usize = 128;
 
 pub struct Segment<'a> {
+    pub adapter: u64,
     pub rows: Range<usize>,
     /// By module.
     pub changes: &'a [Option<LayerAdapter>],
@@ -37,19 +35,21 @@ impl Segment<'_> {
     }
 }
 
-/// Each stacked adapter's rows and rank.
-type Stacking = Vec<(Range<usize>, usize)>;
-
 pub struct Segments<'a> {
-    all: Vec<Segment<'a>>,
+    pub all: Vec<Segment<'a>>,
+    stacks: &'a Stacks,
     options: TensorOptions,
-    /// Most modules need the same one.
-    masks: RefCell<HashMap<Stacking, Tensor>>,
+    /// A column with the adapter of each row that is in a short segment.
+    owners: OnceCell<Tensor>,
 }
 
 impl<'a> Segments<'a> {
-    pub fn new(all: Vec<Segment<'a>>, options: TensorOptions) -> Self {
-        Self { all, options, masks: RefCell::default() }
+    pub fn new(all: Vec<Segment<'a>>, stacks: &'a Stacks, options: TensorOptions) -> Self {
+        Self { all, stacks, options, owners: OnceCell::new() }
+    }
+
+    fn is_short(&self, segment: &Segment<'_>) -> bool {
+        segment.rows.len() <= if self.options.is_cpu_fp32() { FEW_ROWS } else { STACKED_ROWS }
     }
 
     pub fn changing(
@@ -69,53 +69,46 @@ impl<'a> Segments<'a> {
         x: &Tensor,
         y: &mut Tensor,
     ) -> Result<impl Fn(&Segment<'_>) -> bool + use<>> {
-        let most_rows = if self.options.is_cpu_fp32() { FEW_ROWS } else { STACKED_ROWS };
         let short = Vec::from_iter(self.changing(module).filter_map(|(segment, change)| {
             let pair @ (a, _) = change.low_rank.as_ref()?;
             let suits_kernel = self.options.isa.is_some() && a.size()[0] <= LOW_RANK;
-            let is_short = segment.rows.len() <= most_rows || suits_kernel;
+            let is_short = self.is_short(segment) || suits_kernel;
             (is_short && change.weight.is_none() && change.rows.is_none())
                 .then_some((segment, pair))
         }));
         let is_done = match self.options.isa {
             Some(isa) if !short.is_empty() => add_by_kernel(isa, &short, x, y).map(|()| true)?,
-            _ => short.len() > 1 && self.add_stacked(&short, x, y)?,
+            _ => short.len() > 1 && self.add_stacked(module, &short, x, y)?,
         };
         let starts: Vec<usize> =
             short.iter().filter(|_| is_done).map(|(segment, _)| segment.rows.start).collect();
         Ok(move |segment: &Segment<'_>| starts.binary_search(&segment.rows.start).is_ok())
     }
 
-    /// Every row meets every adapter's `a`, and then keeps only its own adapter's part. No weight
-    /// is infinite, so the zeros that are left add nothing.
-    fn add_stacked(&self, short: &[Short<'_>], x: &Tensor, y: &mut Tensor) -> Result<bool> {
-        let (a, b): (Vec<&Tensor>, Vec<&Tensor>) = short.iter().map(|(_, (a, b))| (a, b)).unzip();
-        if b[0].size2()?.1 != y.size2()?.1 {
+    fn add_stacked(
+        &self,
+        module: ModuleId,
+        short: &[Short<'_>],
+        x: &Tensor,
+        y: &mut Tensor,
+    ) -> Result<bool> {
+        let (_, (_, b)) = short[0];
+        if b.size2()?.1 != y.size2()?.1 {
             return Ok(false);
         }
-        let mut reduced = x.f_linear(&Tensor::f_cat(&a, 0)?, None::<&Tensor>)?;
-        let stacking =
-            short.iter().map(|(segment, (a, _))| (segment.rows.clone(), a.size()[0] as usize));
-        let mut masks = self.masks.borrow_mut();
-        let mask = match masks.entry(stacking.collect()) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                let mask = self.foreign_ranks(new.key(), x.size2()?.0 as usize)?;
-                new.insert(mask)
+        let owners = match self.owners.get() {
+            Some(owners) => owners,
+            None => {
+                let mut owners = vec![BASE as i64; x.size2()?.0 as usize];
+                for segment in self.all.iter().filter(|segment| self.is_short(segment)) {
+                    owners[segment.rows.clone()].fill(segment.adapter as i64);
+                }
+                let owners = self.options.send(&owners)?.f_unsqueeze(1)?;
+                self.owners.get_or_init(|| owners)
             }
         };
-        Ok(y.f_addmm_(&reduced.f_masked_fill_(mask, 0.0)?, &Tensor::f_cat(&b, 0)?).map(|_| true)?)
-    }
-
-    /// True where a row meets a rank of an adapter that is not its own.
-    fn foreign_ranks(&self, stacking: &Stacking, rows: usize) -> Result<Tensor> {
-        let by_rank = |pick: fn(&Range<usize>) -> usize| {
-            let bounds = stacking.iter().flat_map(|(rows, rank)| repeat_n(pick(rows), *rank));
-            self.options.indices(bounds)
-        };
-        let rows = self.options.indices(0..rows)?.f_unsqueeze(1)?;
-        let is_before = rows.f_lt_tensor(&by_rank(|rows| rows.start)?)?;
-        Ok(is_before.f_logical_or(&rows.f_ge_tensor(&by_rank(|rows| rows.end)?)?)?)
+        let pairs = short.iter().map(|&(segment, pair)| (segment.adapter, pair)).collect();
+        self.stacks.add(module, &pairs, [x, owners], y, self.options).map(|()| true)
     }
 }
 

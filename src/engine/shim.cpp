@@ -1,12 +1,11 @@
 // What tch cannot do: run AOTInductor packages, read a TorchScript model's schema and graph, fill
 // in defaults, run in inference mode, hold 16- to 64-bit unsigned tensors, and tell one kind of
 // failure from another.
-// shim.rs declares these functions. Results and errors go back as events; no exception leaves.
+// shim.rs declares these functions.
 
-#include <ATen/Context.h>
-#include <ATen/DeviceAccelerator.h>
+#include "shim.h"
+
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/tensor.h>
 #include <c10/core/InferenceMode.h>
@@ -31,56 +30,12 @@ namespace {
 namespace jit = torch::jit;
 using c10::IValue;
 
-enum class Tag : int32_t {
-  Error, OutOfMemory,
-  Nothing, Tensor, List, Dict, Key,
-  TensorParameter, SequenceParameter, DictParameter, OtherParameter,
-  TracedInput, IndexLimit, TracedInTraining, Weights,
-};
-
-struct Event {
-  Tag tag;
-  int64_t number;
-  int64_t parameter;
-  const char* text;
-  size_t text_length;
-  const at::Tensor* tensor;
-};
-
-struct Sink {
-  void* context;
-  void (*receive)(void*, const Event*);
-
-  void send(Tag tag, int64_t number = 0, std::string_view text = "",
-            const at::Tensor* tensor = nullptr, int64_t parameter = 0) const {
-    Event event{tag, number, parameter, text.data(), text.size(), tensor};
-    receive(context, &event);
-  }
-};
-
 struct Argument {
   size_t parameter;
   const char* key;
   size_t key_length;
   const at::Tensor* tensor;
 };
-
-template <typename Body>
-void guarded(Sink sink, Body body) noexcept {
-  try {
-    body();
-  } catch (const c10::OutOfMemoryError& error) {
-    sink.send(Tag::OutOfMemory, 0, error.what_without_backtrace());
-  } catch (const std::bad_alloc& error) {
-    sink.send(Tag::OutOfMemory, 0, error.what());
-  } catch (const c10::Error& error) {
-    sink.send(Tag::Error, 0, error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    sink.send(Tag::Error, 0, error.what());
-  } catch (...) {
-    sink.send(Tag::Error, 0, "libtorch threw an unknown exception");
-  }
-}
 
 // Calling forward
 
@@ -133,6 +88,7 @@ void send_tensor(Sink sink, const at::Tensor& tensor) {
   if (!tensor.defined()) return sink.send(Tag::Nothing);
   auto plain = tensor.is_quantized() ? tensor.dequantize() : tensor;
   if (plain.layout() != at::kStrided) plain = plain.to_dense();
+  if (plain.is_cuda()) plain = host_tensor(plain.sizes(), plain.scalar_type(), true).copy_(plain);
   plain = plain.to(at::kCPU).resolve_neg().contiguous();
   sink.send(Tag::Tensor, static_cast<int64_t>(plain.scalar_type()),
             c10::toString(plain.scalar_type()), &plain);
@@ -400,25 +356,15 @@ void berth_on_threads(void (*work)(void*), void* context) {
   }
 }
 
-// cuDNN's attention compiles a kernel for each new length, and every step has one.
-void berth_prepare_attention() { at::globalContext().setSDPUseCuDNN(false); }
-
-void berth_empty_gpu_cache() {
-  // It throws when the device is lost, which the next call reports.
-  try {
-    at::accelerator::emptyCache();
-  } catch (...) {
-  }
-}
-
 c10::InferenceMode* berth_inference_mode_enter() { return new c10::InferenceMode(); }
 
 void berth_inference_mode_leave(c10::InferenceMode* guard) { delete guard; }
 
-at::Tensor* berth_tensor_empty(int32_t scalar_type, const int64_t* shape, size_t rank, Sink sink) {
+at::Tensor* berth_tensor_empty(int32_t scalar_type, const int64_t* shape, size_t rank,
+                               bool is_for_gpu, Sink sink) {
   at::Tensor* tensor = nullptr;
   guarded(sink, [&] {
-    tensor = new at::Tensor(at::empty(at::IntArrayRef(shape, rank), at::ScalarType(scalar_type)));
+    tensor = new at::Tensor(host_tensor({shape, rank}, at::ScalarType(scalar_type), is_for_gpu));
   });
   return tensor;
 }

@@ -13,7 +13,7 @@ use tch::Tensor;
 
 use crate::Fault;
 
-/// Mirrors `Tag` in `shim.cpp`, which alone makes these values.
+/// Mirrors `Tag` in `shim.h`. Only the shim makes these values.
 #[allow(dead_code)]
 #[repr(i32)]
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,7 +55,7 @@ struct RawEvent {
 }
 
 #[repr(C)]
-struct Sink {
+pub struct Sink {
     context: *mut c_void,
     receive: extern "C" fn(*mut c_void, &RawEvent),
 }
@@ -89,15 +89,19 @@ unsafe extern "C" {
     );
     pub safe fn berth_use_threads(count: i32);
     fn berth_on_threads(work: extern "C" fn(*const c_void), context: *const c_void);
-    pub safe fn berth_prepare_attention();
-    pub safe fn berth_empty_gpu_cache();
     safe fn berth_inference_mode_enter() -> *mut c_void;
     fn berth_inference_mode_leave(guard: *mut c_void);
-    fn berth_tensor_empty(kind: i32, shape: *const i64, rank: usize, sink: Sink) -> *mut c_void;
+    fn berth_tensor_empty(
+        kind: i32,
+        shape: *const i64,
+        rank: usize,
+        is_for_gpu: bool,
+        sink: Sink,
+    ) -> *mut c_void;
 }
 
 /// Makes one call into the shim, and gathers what it sends.
-fn gather<T>(call: impl FnOnce(Sink) -> T) -> Result<(T, Vec<Event>), Fault> {
+pub fn gather<T>(call: impl FnOnce(Sink) -> T) -> Result<(T, Vec<Event>), Fault> {
     extern "C" fn receive(context: *mut c_void, raw: &RawEvent) {
         // SAFETY: `context` is `events` below, which nothing else touches during the call.
         let events = unsafe { &mut *context.cast::<Vec<Event>>() };
@@ -232,10 +236,11 @@ pub fn traced_inputs(path: &Path) -> Result<Vec<Event>, Fault> {
 }
 
 /// A contiguous CPU tensor whose bytes are not yet set.
-pub fn empty_tensor(scalar_type: i32, shape: &[i64]) -> Result<Tensor, Fault> {
+pub fn empty_tensor(scalar_type: i32, shape: &[i64], is_for_gpu: bool) -> Result<Tensor, Fault> {
     // SAFETY: `shape` is read for its length only.
-    let empty =
-        |sink| unsafe { berth_tensor_empty(scalar_type, shape.as_ptr(), shape.len(), sink) };
+    let empty = |sink| unsafe {
+        berth_tensor_empty(scalar_type, shape.as_ptr(), shape.len(), is_for_gpu, sink)
+    };
     let (tensor, _) = gather(empty)?;
     // SAFETY: with no error it is a `new at::Tensor`, which is what tch owns and deletes.
     Ok(unsafe { Tensor::from_ptr(tensor.cast()) })

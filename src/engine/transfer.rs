@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use berth_core::tensor::{Datatype, HostTensor};
 use tch::{Device::Cpu, Kind, Tensor};
 
-use crate::{Fault, shim};
+use crate::{Fault, shim, shim_gpu};
 
 /// `c10::ScalarType`. tch's own `Kind` lacks the wider unsigned types.
 fn scalar_type(datatype: Datatype) -> i32 {
@@ -36,10 +36,19 @@ pub fn shape_of(tensor: &Tensor) -> Vec<usize> {
 
 /// Joins `parts` along axis 0 in new memory, so that a model may change its input in place.
 pub fn to_torch(parts: &[&HostTensor]) -> Result<Tensor, Fault> {
+    join(parts, false)
+}
+
+/// As [`to_torch`], and then to a device. The host does not wait for a GPU's copy.
+pub fn send(parts: &[&HostTensor], device: tch::Device) -> Result<Tensor, Fault> {
+    if device == Cpu { to_torch(parts) } else { shim_gpu::upload(&join(parts, true)?, device) }
+}
+
+fn join(parts: &[&HostTensor], is_for_gpu: bool) -> Result<Tensor, Fault> {
     let shape = HostTensor::joined_shape(parts)
         .ok_or_else(|| Fault::Rejected("the rows of a batch differ in shape".into()))?;
     let shape: Vec<i64> = shape.into_iter().map(|size| size as i64).collect();
-    let tensor = shim::empty_tensor(scalar_type(parts[0].datatype()), &shape)?;
+    let tensor = shim::empty_tensor(scalar_type(parts[0].datatype()), &shape, is_for_gpu)?;
     let mut target = tensor.data_ptr().cast::<u8>();
     for data in parts.iter().map(|part| part.data()).filter(|data| !data.is_empty()) {
         // SAFETY: each part's bytes match its shape, and the new tensor's shape is their sum.

@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use berth_checkpoint::{Change, ModuleId, Part, Shard, Stored, spec::ModelSpec};
 use berth_core::{device::Device, plan::BASE};
+use tch::Tensor;
 
 use crate::{
     DeviceSlot, Fault,
@@ -15,7 +16,8 @@ use crate::{
     options::{Result, TensorOptions, kind_of},
     precision::Precision,
     segments::{Segment, Segments},
-    shim,
+    shim, shim_gpu,
+    stacks::Stacks,
 };
 
 /// A pass whose tokens times weights come to less than this runs on one thread.
@@ -36,7 +38,8 @@ pub struct Weights {
     pub(super) options: TensorOptions,
     /// By module, as each adapter's changes are.
     pub(super) layers: Vec<Layer>,
-    adapters: HashMap<u64, Vec<Option<LayerAdapter>>>,
+    pub(crate) adapters: HashMap<u64, Vec<Option<LayerAdapter>>>,
+    stacks: Stacks,
     pub(crate) shard: Shard,
     device: Device,
     threads: usize,
@@ -53,7 +56,7 @@ impl Weights {
         let device = slot.device();
         let threads = slot.threads;
         let _mode = shim::InferenceMode::enter();
-        shim::berth_prepare_attention();
+        shim_gpu::berth_prepare_attention();
         shim::berth_use_threads(threads as i32);
         let options = TensorOptions {
             kind: kind_of(precision.datatype),
@@ -78,7 +81,17 @@ impl Weights {
             count += weight.map_or(0, |weight| weight.value_count());
             layers.push(Layer::new(id, shape, matrix, bias.as_ref(), options)?);
         }
-        Ok(Self { spec, options, layers, adapters: HashMap::new(), shard, device, threads, count })
+        Ok(Self {
+            spec,
+            options,
+            layers,
+            adapters: HashMap::new(),
+            stacks: Stacks::default(),
+            shard,
+            device,
+            threads,
+            count,
+        })
     }
 
     /// Runs a pass over this many tokens.
@@ -86,7 +99,23 @@ impl Weights {
         let _mode = shim::InferenceMode::enter();
         let is_small = tokens * self.count < SMALL_PASS;
         shim::berth_use_threads(if is_small { 1 } else { self.threads as i32 });
-        pass().map_err(|error| device::diagnose(self.device, error))
+        pass().map_err(|error| {
+            // Their memory may be what it lacked.
+            self.stacks.clear();
+            device::diagnose(self.device, error)
+        })
+    }
+
+    pub(super) fn norm(
+        &self,
+        module: Option<ModuleId>,
+        x: Tensor,
+        segments: &Segments<'_>,
+    ) -> Result<Tensor> {
+        match module {
+            Some(module) => self.layers[module].norm(&x, segments),
+            None => Ok(x),
+        }
     }
 
     /// Where each adapter's rows are, given the adapter and the number of rows of each sequence.
@@ -104,14 +133,14 @@ impl Weights {
             if adapter != BASE && !rows.is_empty() {
                 let gone = || Fault::Rejected("the adapter has gone".into());
                 let changes = self.adapters.get(&adapter).ok_or_else(gone)?;
-                segments.push(Segment { rows, changes });
+                segments.push(Segment { adapter, rows, changes });
             }
         }
-        Ok(Segments::new(segments, self.options))
+        Ok(Segments::new(segments, &self.stacks, self.options))
     }
 
     /// Every shard is given the same changes, and keeps its own part of them.
-    pub(super) fn install_with(
+    pub(super) fn install(
         &mut self,
         id: u64,
         changes: &Changes,
@@ -140,14 +169,9 @@ impl Weights {
         }
         Ok(())
     }
-}
 
-impl Adaptable for Weights {
-    fn install(&mut self, id: u64, changes: &Changes) -> Result<(), Fault> {
-        self.install_with(id, changes, &AllReduce::default())
-    }
-
-    fn uninstall(&mut self, id: u64) {
+    pub(super) fn uninstall(&mut self, id: u64) {
         self.adapters.remove(&id);
+        self.stacks.clear();
     }
 }

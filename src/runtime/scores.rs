@@ -1,6 +1,9 @@
 //! From logits to labelled scores.
 
-use berth_core::task::{Scoring, Top};
+use berth_core::{
+    sampling::likeliest,
+    task::{Scoring, Top},
+};
 use serde_json::{Value, json};
 
 pub fn softmax(logits: &[f32]) -> Vec<f32> {
@@ -13,21 +16,6 @@ pub fn softmax(logits: &[f32]) -> Vec<f32> {
 
 pub fn sigmoid(logit: f32) -> f32 {
     1.0 / (1.0 + (-logit).exp())
-}
-
-/// The highest scores with their ids, highest first. The earlier of two equals wins.
-pub fn likeliest(scores: &[f32], count: usize) -> Vec<(u32, f32)> {
-    if count == 0 {
-        return Vec::new();
-    }
-    let order = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-    let mut all: Vec<(u32, f32)> = (0..).zip(scores.iter().copied()).collect();
-    if count < all.len() {
-        all.select_nth_unstable_by(count, order);
-        all.truncate(count);
-    }
-    all.sort_unstable_by(order);
-    all
 }
 
 /// The indices of up to `count` scores, best first.

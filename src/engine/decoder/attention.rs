@@ -1,128 +1,20 @@
-//! The paged KV cache, and attention over it.
+//! Attention over the paged KV cache, by libtorch or by the kernels for CPUs.
 
-use berth_checkpoint::spec::{BlockSpec, ModelSpec, Window};
-use berth_core::{
-    device::Device,
-    plan::{BLOCK_TOKENS, Chunk},
-};
+use berth_checkpoint::spec::Window;
+use berth_core::plan::Chunk;
 use berth_kernels::{Isa, Memory, Span};
 use tch::Tensor;
 
 use crate::{
-    attend, heap,
+    attend,
     options::{Result, TensorOptions},
     transfer::{floats, floats_mut},
 };
 
 /// The most cached tokens, padding included, that sequences read in one call together.
-const MAX_GATHERED: usize = 1 << 15;
+pub const MAX_GATHERED: usize = 1 << 15;
 /// Padding of up to this many tokens costs less than another call.
 const FREE_PADDING: usize = 128;
-
-pub struct KvCache {
-    /// Each is slots by keys-or-values by heads by head size.
-    layers: Vec<Tensor>,
-    slots: usize,
-    max_slots: usize,
-}
-
-impl KvCache {
-    pub fn new(
-        spec: &ModelSpec,
-        shards: usize,
-        max_blocks: usize,
-        options: TensorOptions,
-    ) -> Result<Self> {
-        let layers = spec.blocks.iter().map(|BlockSpec { attention, .. }| {
-            let shape = [0, 2, (attention.kv_heads / shards) as i64, attention.head_size as i64];
-            Tensor::f_empty(shape, (options.kind, options.device))
-        });
-        let layers = layers.collect::<Result<_, _>>()?;
-        Ok(Self { layers, slots: 0, max_slots: max_blocks * BLOCK_TOKENS })
-    }
-
-    /// Grows, a layer at a time, to hold every block of the plan.
-    pub fn make_room(&mut self, plan: &[Chunk]) -> Result<()> {
-        let last = plan.iter().flat_map(|chunk| &chunk.blocks).max();
-        let needed = last.map_or(0, |last| (last + 1) * BLOCK_TOKENS);
-        if needed <= self.slots {
-            return Ok(());
-        }
-        let slots = needed.max(2 * self.slots).min(self.max_slots);
-        for layer in &mut self.layers {
-            let mut shape = layer.size();
-            shape[0] = slots as i64;
-            let larger = Tensor::f_empty(shape, (layer.kind(), layer.device()))?;
-            let kept = |tensor: &Tensor| tensor.f_narrow(0, 0, self.slots as i64);
-            kept(&larger)?.f_copy_(&kept(layer)?)?;
-            *layer = larger;
-        }
-        self.slots = slots;
-        // The smaller ones have left holes that nothing will fill.
-        heap::return_memory(Device::Cpu);
-        Ok(())
-    }
-
-    /// Stores the keys and the values, and attends to the cache. All three inputs are tokens by
-    /// heads by head size, and the answer has a flat row for each token.
-    pub fn attend(
-        &mut self,
-        layer: usize,
-        [queries, keys, values]: [&Tensor; 3],
-        access: &Access,
-        scale: f64,
-    ) -> Result<Tensor> {
-        let (isa, spans) = match access {
-            Access::InPlace(isa, spans) => (*isa, spans),
-            Access::Gathered(slots, groups) => {
-                let cache = &mut self.layers[layer];
-                _ = cache.f_index_copy_(0, slots, &Tensor::f_stack(&[keys, values], 1)?)?;
-                return self.gather_and_attend(layer, queries, groups, scale);
-            }
-        };
-        let (_, kv_heads, size) = keys.size3()?;
-        let width = (kv_heads * size) as usize;
-        let cache = floats_mut(&mut self.layers[layer])?;
-        let new = floats(keys)?.chunks_exact(width).zip(floats(values)?.chunks_exact(width));
-        let slots = spans.iter().flat_map(|span| &span.slots[span.slots.len() - span.rows.len()..]);
-        for (slot, (keys, values)) in slots.zip(new) {
-            let cached = &mut cache[slot * 2 * width..][..2 * width];
-            cached[..width].copy_from_slice(keys);
-            cached[width..].copy_from_slice(values);
-        }
-        let memory = Memory { keys: cache, values: &cache[width..], stride: 2 * width };
-        attend::by_kernel(isa, queries, kv_heads, memory, spans, scale)
-    }
-
-    fn gather_and_attend(
-        &self,
-        layer: usize,
-        queries: &Tensor,
-        groups: &[Group],
-        scale: f64,
-    ) -> Result<Tensor> {
-        let cache = &self.layers[layer];
-        let (_, heads, size) = queries.size3()?;
-        let kv_heads = cache.size()[2];
-        // The heads that share keys count as more queries, so that no key is copied for them.
-        let shared_width = heads / kv_heads * size;
-        let mut output = attend::empty_output(queries)?;
-        for &Group { sequences, ref rows, ref slots, ref mask } in groups {
-            let cached = cache.f_index_select(0, slots)?;
-            let cached = cached.f_view([sequences, -1, 2, kv_heads, size])?;
-            let cached = cached.f_permute([2, 0, 3, 1, 4])?;
-            let queries = queries.f_index_select(0, rows)?;
-            let queries = queries.f_view([sequences, -1, kv_heads, shared_width])?;
-            let queries = queries.f_transpose(1, 2)?.f_reshape([sequences, kv_heads, -1, size])?;
-            let mixed =
-                attend::by_libtorch([queries, cached.f_get(0)?, cached.f_get(1)?], mask, scale)?;
-            let mixed = mixed.f_reshape([sequences, kv_heads, -1, shared_width])?;
-            let mixed = mixed.f_transpose(1, 2)?.f_reshape([-1, heads * size])?;
-            _ = output.f_index_copy_(0, rows, &mixed)?;
-        }
-        Ok(output)
-    }
-}
 
 /// How one step reaches the cache, in the layers that have one sliding window.
 pub enum Access {
@@ -181,6 +73,63 @@ impl Access {
         };
         Ok(Self::InPlace(isa, views.into_iter().map(span).collect()))
     }
+
+    /// Stores the keys and the values, and attends to the cache. All three inputs are tokens by
+    /// heads by head size, and the answer has a flat row for each token.
+    pub fn attend(
+        &self,
+        cache: &Tensor,
+        [queries, keys, values]: [&Tensor; 3],
+        scale: f64,
+    ) -> Result<Tensor> {
+        let mut cache = cache.shallow_clone();
+        let (isa, spans) = match self {
+            Self::InPlace(isa, spans) => (*isa, spans),
+            Self::Gathered(slots, groups) => {
+                _ = cache.f_index_copy_(0, slots, &Tensor::f_stack(&[keys, values], 1)?)?;
+                return gather_and_attend(&cache, queries, groups, scale);
+            }
+        };
+        let (_, kv_heads, size) = keys.size3()?;
+        let width = (kv_heads * size) as usize;
+        let cache = floats_mut(&mut cache)?;
+        let new = floats(keys)?.chunks_exact(width).zip(floats(values)?.chunks_exact(width));
+        let slots = spans.iter().flat_map(|span| &span.slots[span.slots.len() - span.rows.len()..]);
+        for (slot, (keys, values)) in slots.zip(new) {
+            let cached = &mut cache[slot * 2 * width..][..2 * width];
+            cached[..width].copy_from_slice(keys);
+            cached[width..].copy_from_slice(values);
+        }
+        let memory = Memory { keys: cache, values: &cache[width..], stride: 2 * width };
+        attend::by_kernel(isa, queries, kv_heads, memory, spans, scale)
+    }
+}
+
+fn gather_and_attend(
+    cache: &Tensor,
+    queries: &Tensor,
+    groups: &[Group],
+    scale: f64,
+) -> Result<Tensor> {
+    let (_, heads, size) = queries.size3()?;
+    let kv_heads = cache.size()[2];
+    // The heads that share keys count as more queries, so that no key is copied for them.
+    let shared_width = heads / kv_heads * size;
+    let mut output = attend::empty_output(queries)?;
+    for &Group { sequences, ref rows, ref slots, ref mask } in groups {
+        let cached = cache.f_index_select(0, slots)?;
+        let cached = cached.f_view([sequences, -1, 2, kv_heads, size])?;
+        let cached = cached.f_permute([2, 0, 3, 1, 4])?;
+        let queries = queries.f_index_select(0, rows)?;
+        let queries = queries.f_view([sequences, -1, kv_heads, shared_width])?;
+        let queries = queries.f_transpose(1, 2)?.f_reshape([sequences, kv_heads, -1, size])?;
+        let mixed =
+            attend::by_libtorch([queries, cached.f_get(0)?, cached.f_get(1)?], mask, scale)?;
+        let mixed = mixed.f_reshape([sequences, kv_heads, -1, shared_width])?;
+        let mixed = mixed.f_transpose(1, 2)?.f_reshape([-1, heads * size])?;
+        _ = output.f_index_copy_(0, rows, &mixed)?;
+    }
+    Ok(output)
 }
 
 fn group(

@@ -1,35 +1,42 @@
 //! A decoder on one device, or split among several: its weights and its KV cache.
 
 mod attention;
+mod cache;
+mod fused;
+mod graph_check;
+mod graphs;
 mod pass;
+mod prompts;
+mod sampler;
+mod shard;
 mod tensor_parallel;
 
 use std::sync::Arc;
 
-use attention::KvCache;
 use berth_checkpoint::{Shard, Stored};
-use berth_core::plan::Chunk;
-use pass::DecoderShard;
+use berth_core::{
+    plan::{Capacity, Plan},
+    sampling::Picked,
+};
+use sampler::{Picking, Sampler};
+use shard::DecoderShard;
 use tensor_parallel::TensorParallelGroup;
 
 use crate::{
     cores::DeviceSlot,
     fault::Fault,
     precision::Precision,
-    shim, transfer,
-    weights::{Adaptable, Changes, Weights},
+    weights::{Adaptable, Changes},
 };
-
-/// A row for each position that a plan wanted, in the plan's order.
-pub struct Logits<'a> {
-    pub values: &'a [f32],
-    pub width: usize,
-}
 
 pub struct Decoder {
     shards: TensorParallelGroup<DecoderShard>,
-    /// Kept between steps, since fresh memory of this size costs more than the copy into it.
-    logits: Vec<f32>,
+}
+
+/// A step that the device may still be running.
+pub struct Pending {
+    plan: Arc<Plan>,
+    picking: Picking,
 }
 
 impl Decoder {
@@ -37,43 +44,72 @@ impl Decoder {
     pub fn load(
         stored: Arc<Stored>,
         precision: Precision,
-        cache_blocks: usize,
+        capacity: Capacity,
         slots: &[DeviceSlot],
     ) -> Result<Self, Fault> {
         let count = slots.len();
         let load = move |index: usize, slot: &DeviceSlot| {
-            let _mode = shim::InferenceMode::enter();
-            let shard = Shard::new(&stored.spec, index, count);
-            let weights = Weights::load(&stored, shard, precision, slot)?;
-            let cache = KvCache::new(&stored.spec, count, cache_blocks, weights.options)?;
-            Ok(DecoderShard { weights, cache })
+            DecoderShard::load(
+                &stored,
+                Shard::new(&stored.spec, index, count),
+                precision,
+                capacity,
+                slot,
+            )
         };
-        Ok(Self { shards: TensorParallelGroup::start(slots, load)?, logits: Vec::new() })
+        Ok(Self { shards: TensorParallelGroup::start(slots, load)? })
+    }
+
+    /// What is in use on a GPU.
+    pub fn kernels(&self) -> Option<String> {
+        let DecoderShard { graphs, fused, sampler, .. } = &self.shards.first;
+        let sampling = match sampler {
+            Sampler::Host(_) => return None,
+            Sampler::Libtorch => "libtorch's",
+            Sampler::Kernel(_) => "berth's",
+        };
+        let blocks =
+            fused.as_ref().map_or("libtorch's for the blocks", |fused| fused.blocks.describe());
+        let graphs = graphs.as_ref().map_or(0, |graphs| graphs.all.len());
+        Some(format!("{blocks}, {sampling} for sampling, {graphs} CUDA graphs"))
+    }
+
+    /// Whether a step may start before the one whose tokens it awaits has finished.
+    pub fn runs_ahead(&self) -> bool {
+        matches!(self.shards.first.sampler, Sampler::Kernel(_))
     }
 
     /// Every token must be in its adapter's vocabulary, and every position in the model's range.
-    pub fn step(&mut self, plan: &Arc<[Chunk]>) -> Result<Logits<'_>, Fault> {
-        let plan = plan.clone();
-        let logits = self.shards.run(move |shard, all_reduce| shard.step(&plan, all_reduce))?;
-        let Some(logits) = logits else { return Ok(Logits { values: &[], width: 1 }) };
-        let (rows, width) = logits.size2()?;
-        let weights = &self.shards.first.weights;
-        let values =
-            weights.run(rows as usize, || transfer::to_floats(&logits, &mut self.logits))?;
-        Ok(Logits { values, width: width as usize })
+    pub fn start(&mut self, plan: &Arc<Plan>, before: Option<&Pending>) -> Result<Pending, Fault> {
+        self.shards.first.earlier = before.and_then(|before| before.picking.on_device());
+        let shared = plan.clone();
+        let logits =
+            self.shards.run(move |shard, all_reduce| shard.step(&shared.chunks, all_reduce))?;
+        let DecoderShard { weights, sampler, earlier, .. } = &mut self.shards.first;
+        let picks = &plan.picks;
+        let picking = match logits {
+            Some(logits) => weights.run(picks.len(), || {
+                sampler.start(&logits, picks, earlier.as_ref(), weights.options)
+            })?,
+            None => Picking::Done(Vec::new()),
+        };
+        Ok(Pending { plan: plan.clone(), picking })
+    }
+
+    pub fn finish(&self, Pending { plan, picking }: Pending) -> Result<Vec<Picked>, Fault> {
+        self.shards.first.weights.run(plan.picks.len(), || picking.finish(&plan.picks))
     }
 }
 
 impl Adaptable for Decoder {
     fn install(&mut self, id: u64, changes: &Changes) -> Result<(), Fault> {
         let changes = changes.clone();
-        self.shards
-            .run(move |shard, all_reduce| shard.weights.install_with(id, &changes, all_reduce))
+        self.shards.run(move |shard, all_reduce| shard.weights.install(id, &changes, all_reduce))
     }
 
     fn uninstall(&mut self, id: u64) {
         _ = self.shards.run(move |shard, _| {
-            shard.weights.uninstall(id);
+            shard.uninstall(id);
             Ok(())
         });
     }

@@ -5,9 +5,18 @@ use berth_checkpoint::spec::{Pooling, Stage};
 use tch::{Kind, Tensor};
 
 use super::{Matrix, Sequence};
-use crate::{layer::activate, options::Result, transfer, weights::Weights};
+use crate::{
+    download::Download,
+    layer::activate,
+    options::{Result, TensorOptions},
+    transfer::floats,
+    weights::Weights,
+};
 
-pub fn read(weights: &Weights, states: &Tensor, batch: &[&Sequence]) -> Result<Vec<Matrix>> {
+/// Results that may still be on their way from a GPU. Each has the rows of some sequences.
+pub struct Outputs(Vec<(Download, Vec<usize>)>);
+
+pub fn start(weights: &Weights, states: &Tensor, batch: &[&Sequence]) -> Result<Outputs> {
     let mut outputs = Vec::new();
     let mut start = 0;
     for run in batch.chunk_by(|a, b| (a.adapter, a.head) == (b.adapter, b.head)) {
@@ -17,26 +26,31 @@ pub fn read(weights: &Weights, states: &Tensor, batch: &[&Sequence]) -> Result<V
             start += sequence.ids.len();
         }
         let mut x = states.f_index_select(0, &weights.options.indices(rows)?)?;
+        let mut counts = Vec::from_iter(run.iter().map(|sequence| sequence.read.len()));
         let pooling = weights.spec.pooling(run[0].head);
         if !pooling.is_empty() {
-            x = pool(&x, run, pooling)?;
+            x = pool(&x, run, pooling, weights.options)?;
+            counts.fill(1);
         }
-        outputs.push((run, apply_stages(weights, x, run[0])?));
+        outputs.push((Download::start(&apply_stages(weights, x, run[0])?, Kind::Float)?, counts));
     }
-    // Only now, since a copy from a GPU waits for all that came before it.
-    let mut matrices = Vec::new();
-    let mut buffer = Vec::new();
-    for (run, output) in outputs {
-        let width = output.size2()?.1 as usize;
-        let mut values = transfer::to_floats(&output, &mut buffer)?;
-        let is_pooled = !weights.spec.pooling(run[0].head).is_empty();
-        for sequence in run {
-            let rows = if is_pooled { 1 } else { sequence.read.len() };
-            let values = values.split_off(..rows * width).unwrap_or_default().to_vec();
-            matrices.push(Matrix { width, values });
+    Ok(Outputs(outputs))
+}
+
+impl Outputs {
+    pub(super) fn finish(self) -> Result<Vec<Matrix>> {
+        let mut matrices = Vec::new();
+        for (download, counts) in self.0 {
+            let output = download.finish()?;
+            let width = output.size2()?.1 as usize;
+            let mut values = floats(&output)?;
+            for rows in counts {
+                let values = values.split_off(..rows * width).unwrap_or_default().to_vec();
+                matrices.push(Matrix { width, values });
+            }
         }
+        Ok(matrices)
     }
-    Ok(matrices)
 }
 
 fn apply_stages(weights: &Weights, mut x: Tensor, sequence: &Sequence) -> Result<Tensor> {
@@ -64,29 +78,33 @@ fn apply_stages(weights: &Weights, mut x: Tensor, sequence: &Sequence) -> Result
 }
 
 /// `states` has the rows that each sequence reads. The sums are in FP32.
-fn pool(states: &Tensor, run: &[&Sequence], modes: &[Pooling]) -> Result<Tensor> {
-    let counts: Vec<i64> = run.iter().map(|sequence| sequence.read.len() as i64).collect();
-    let mut vectors = Vec::new();
-    let states = states.f_to_kind(Kind::Float)?.f_split_with_sizes(counts, 0)?;
-    for (sequence, tokens) in run.iter().zip(states) {
-        let count = sequence.read.len() as f64;
-        let sum = || tokens.f_sum_dim_intlist(0, false, Kind::Float);
-        for mode in modes {
-            vectors.push(match mode {
-                Pooling::Cls => tokens.f_select(0, 0)?,
-                Pooling::LastToken => tokens.f_select(0, -1)?,
-                Pooling::Max => tokens.f_amax(0, false)?,
-                Pooling::Mean => sum()?.f_div_scalar(count)?,
-                Pooling::RootMean => sum()?.f_div_scalar(count.sqrt())?,
-                Pooling::WeightedMean => {
-                    let shares: Vec<f32> =
-                        sequence.read.iter().map(|token| (token + 1) as f32).collect();
-                    let total = f64::from(shares.iter().sum::<f32>());
-                    let shares = Tensor::f_from_slice(&shares)?.f_to_device(tokens.device())?;
-                    shares.f_matmul(&tokens)?.f_div_scalar(total)?
-                }
-            });
-        }
-    }
-    Ok(Tensor::f_cat(&vectors, 0)?.f_view([run.len() as i64, -1])?)
+fn pool(
+    states: &Tensor,
+    run: &[&Sequence],
+    modes: &[Pooling],
+    options: TensorOptions,
+) -> Result<Tensor> {
+    let states = states.f_to_kind(Kind::Float)?;
+    let counts = options.indices(run.iter().map(|sequence| sequence.read.len()))?;
+    let reduce = |rows: &Tensor, how, initial: f64| {
+        Tensor::f_segment_reduce(rows, how, Some(&counts), None, None, 0, true, initial)
+    };
+    let sum = |rows: &Tensor| reduce(rows, "sum", 0.0);
+    let ends = || counts.f_cumsum(0, Kind::Int64);
+    let vectors = modes.iter().map(|mode| {
+        Ok(match mode {
+            Pooling::Cls => states.f_index_select(0, &ends()?.f_sub(&counts)?)?,
+            Pooling::LastToken => states.f_index_select(0, &ends()?.f_sub_scalar(1)?)?,
+            Pooling::Max => reduce(&states, "max", f64::NEG_INFINITY)?,
+            Pooling::Mean => sum(&states)?.f_div(&counts.f_unsqueeze(1)?)?,
+            Pooling::RootMean => sum(&states)?.f_div(&counts.f_unsqueeze(1)?.f_sqrt()?)?,
+            Pooling::WeightedMean => {
+                let shares =
+                    run.iter().flat_map(|sequence| &sequence.read).map(|token| (token + 1) as f32);
+                let shares = options.send(&Vec::from_iter(shares))?.f_unsqueeze(1)?;
+                sum(&states.f_mul(&shares)?)?.f_div(&sum(&shares)?)?
+            }
+        })
+    });
+    Ok(Tensor::f_cat(&vectors.collect::<Result<Vec<_>>>()?, 1)?)
 }

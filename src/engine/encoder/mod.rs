@@ -7,19 +7,59 @@ mod sequence;
 use std::collections::{HashMap, hash_map::Entry};
 
 use attention::Attention;
+use berth_checkpoint::{Shard, Stored};
+pub use heads::Outputs;
 pub use sequence::{Matrix, Sequence};
+use tch::Tensor;
 
 use crate::{
-    all_reduce::AllReduce, options::Result, pass::Pass, rotation::Position, weights::Weights,
+    DeviceSlot,
+    all_reduce::AllReduce,
+    cuda::{
+        blocks::{Blocks, Walk},
+        kernels::flash::ragged,
+        layout::Batch,
+        toolkit::Toolkit,
+    },
+    options::Result,
+    pass::{self, Pass},
+    precision::Precision,
+    rotation::Position,
+    shim,
+    weights::{Adaptable, Changes, Weights},
 };
 
 pub struct Encoder {
-    pub weights: Weights,
+    weights: Weights,
+    fused: Option<Blocks>,
+    is_as_on_gpu: bool,
 }
 
 impl Encoder {
+    pub fn load(stored: &Stored, precision: Precision, slot: &DeviceSlot) -> Result<Self> {
+        let _mode = shim::InferenceMode::enter();
+        let mut weights = Weights::load(stored, Shard::whole(&stored.spec), precision, slot)?;
+        let fused = match Toolkit::new(precision.gpu_kernels, weights.options)? {
+            Some(toolkit) => toolkit
+                .optional("the kernels for the blocks", Blocks::new(&mut weights, &toolkit))?,
+            None => None,
+        };
+        Ok(Self { weights, fused, is_as_on_gpu: precision.gpu_kernels.is_some() })
+    }
+
+    /// What is in use on a GPU.
+    pub fn kernels(&self) -> Option<String> {
+        let blocks = self.fused.as_ref().map_or("libtorch's for the blocks", Blocks::describe);
+        self.is_as_on_gpu.then(|| blocks.to_owned())
+    }
+
+    /// Whether a pass may still be running when it has been started.
+    pub fn runs_ahead(&self) -> bool {
+        self.is_as_on_gpu && crate::xp("AHEAD", 1) == 1
+    }
+
     /// Neighbours with the same adapter share its products.
-    pub fn run(&self, batch: &[&Sequence]) -> Result<Vec<Matrix>> {
+    pub fn start(&self, batch: &[&Sequence]) -> Result<Outputs> {
         let weights = &self.weights;
         let spec = &weights.spec;
         let lengths = Vec::from_iter(batch.iter().map(|sequence| sequence.ids.len()));
@@ -34,22 +74,87 @@ impl Encoder {
         weights.run(ids.len(), || {
             let segments = weights
                 .segments(batch.iter().map(|sequence| (sequence.adapter, sequence.ids.len())))?;
-            let alone = AllReduce::default();
-            let pass = Pass::new(weights, segments, &positions, &alone)?;
-            let mut x = pass.embed(&ids, &types, &positions)?;
-            let mut attentions = HashMap::new();
-            for block in &spec.blocks {
-                let window = block.attention.window;
-                let attention = match attentions.entry(window) {
-                    Entry::Occupied(known) => known.into_mut(),
-                    Entry::Vacant(new) => {
-                        new.insert(Attention::new(&lengths, window, weights.options)?)
-                    }
-                };
-                x = pass.block(x, block, |qkv| attention.apply(qkv, block.attention.scale))?;
+            let mut x = pass::embed(
+                weights,
+                &segments,
+                &weights.options.indices(ids)?,
+                &types,
+                &positions,
+            )?;
+            let adapted = self.fused.as_ref().map(|fused| fused.adapted(weights, &segments));
+            if let (Some(fused), Some(adapted)) = (&self.fused, adapted.transpose()?.flatten()) {
+                let batch =
+                    Batch { positions: &positions, ropes: &spec.ropes, chunks: &[], adapted };
+                self.run_fused(fused, &x, &batch, &lengths)?;
+            } else {
+                let alone = AllReduce::default();
+                let pass = Pass::new(weights, &segments, &positions, &alone)?;
+                let mut attend = self.plain_attention(&lengths);
+                for (index, block) in spec.blocks.iter().enumerate() {
+                    x = pass.block(x, block, |qkv| attend(index, qkv))?;
+                }
             }
-            heads::read(weights, &pass.norm(spec.final_norm, x)?, batch)
+            heads::start(weights, &weights.norm(spec.final_norm, x, &segments)?, batch)
         })
+    }
+
+    pub fn finish(&self, outputs: Outputs) -> Result<Vec<Matrix>> {
+        self.weights.run(0, || outputs.finish())
+    }
+
+    /// For a block, by its index.
+    fn plain_attention(
+        &self,
+        lengths: &[usize],
+    ) -> impl FnMut(usize, [&Tensor; 3]) -> Result<Tensor> {
+        let mut attentions = HashMap::new();
+        move |index, qkv| {
+            let spec = &self.weights.spec.blocks[index].attention;
+            let attention = match attentions.entry(spec.window) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    new.insert(Attention::new(lengths, spec.window, self.weights.options)?)
+                }
+            };
+            attention.apply(qkv, spec.scale)
+        }
+    }
+
+    fn run_fused(
+        &self,
+        blocks: &Blocks,
+        x: &Tensor,
+        batch: &Batch<'_>,
+        lengths: &[usize],
+    ) -> Result<()> {
+        let options = self.weights.options;
+        let layout = &batch.send(options)?;
+        let scratch = &blocks.scratch(layout.extent.rows, layout.extent.tiles > 0)?;
+        let sequences =
+            ragged(&Vec::from_iter(lengths.iter().map(|&length| [length; 2])), options)?;
+        let mut plain = self.plain_attention(lengths);
+        let mut attend = |index: usize, heads: &Tensor, _| {
+            let block = &blocks.all[index];
+            let inputs = block.shape.heads.split(heads)?;
+            match &block.flash {
+                Some(flash) => flash.apply(inputs.each_ref(), &sequences),
+                None => plain(index, inputs.each_ref()),
+            }
+        };
+        let walk = Walk { layout, scratch, caches: &[], all_reduce: &AllReduce::default() };
+        // SAFETY: all were made for this layout. What is freed here is reused only by later work.
+        unsafe { blocks.run(x, &walk, &mut attend) }
+    }
+}
+
+impl Adaptable for Encoder {
+    fn install(&mut self, id: u64, changes: &Changes) -> Result<()> {
+        self.weights.install(id, changes, &AllReduce::default())
+    }
+
+    fn uninstall(&mut self, id: u64) {
+        self.weights.uninstall(id);
+        self.fused.iter().for_each(|fused| fused.forget(id));
     }
 }
 

@@ -22,7 +22,7 @@ use berth_core::{
     task::{Answer, Item, Options, Outputs, Request, Task, Work},
     units::Size,
 };
-use berth_engine::{DeviceSlot, Encoder, Matrix, Precision, Sequence, Weights};
+use berth_engine::{DeviceSlot, Encoder, Matrix, Precision, Sequence};
 use futures_util::future::{BoxFuture, try_join_all};
 use packer::{Job, Packer};
 use reader::{Prepared, Reader};
@@ -41,6 +41,7 @@ pub struct EncoderModel {
     config: Arc<TaskConfig>,
     max_length: usize,
     weights: String,
+    kernels: Option<String>,
     pub adapter_loader: AdapterLoader,
 }
 
@@ -70,14 +71,24 @@ impl EncoderModel {
         let weights = format!("{}, {size} {precision}", stored.class);
         let on_lane = inbox.clone();
         let load = move |(replica, installer), slots: &[DeviceSlot]| {
-            let weights = Weights::load(&stored, Shard::whole(&stored.spec), precision, &slots[0])?;
-            let encoder = Encoder { weights };
+            let encoder = Encoder::load(&stored, precision, &slots[0])?;
+            let kernels = encoder.kernels();
             let inbox = on_lane.clone();
-            Ok((Packer { replica, encoder, installer, retries: Vec::new(), inbox }, ()))
+            Ok((
+                Packer {
+                    replica,
+                    encoder,
+                    installer,
+                    unfinished: None,
+                    retries: Vec::new(),
+                    inbox,
+                },
+                kernels,
+            ))
         };
-        inbox.context.start(installers.into_iter().enumerate(), load).await?;
+        let kernels = inbox.context.start(installers.into_iter().enumerate(), load).await?;
 
-        Ok(Self { inbox, config, max_length, weights, adapter_loader })
+        Ok(Self { inbox, config, max_length, weights, kernels, adapter_loader })
     }
 
     /// Runs two tokens through the layers and the head, under an adapter if one is given.
@@ -109,6 +120,7 @@ impl EncoderModel {
             ("input", format!("text, up to {} tokens", self.max_length)),
         ];
         facts.extend((!labels.names.is_empty()).then(|| ("labels", some_of(&labels.names))));
+        facts.extend(self.kernels.clone().map(|kernels| ("kernels", kernels)));
         let unbatched_because = self.inbox.context.unbatched_because();
         let info = Info { platform: "huggingface_encoder", facts, unbatched_because };
         let inbox = self.inbox.clone();

@@ -3,12 +3,15 @@
 use std::{sync::Arc, time::Instant};
 
 use berth_core::error::Result;
-use berth_engine::{Encoder, Fault, Matrix, Sequence, Step, Task};
+use berth_engine::{Encoder, Fault, Matrix, Outputs, Sequence, Step, Task};
 use tokio::sync::oneshot;
 
 use crate::{
     adapter::Adapter, adapters::Installer, context::pass_error, inbox::Inbox, schedule::Waiting,
 };
+
+/// With this many tokens, a GPU is still at work when the host has prepared the next pass.
+const LONG_PASS: usize = 4096;
 
 pub struct Job {
     /// Never empty, and all of one adapter.
@@ -44,10 +47,18 @@ impl Waiting for Job {
     }
 }
 
+/// One that the device has been given.
+pub struct Pass {
+    jobs: Vec<Job>,
+    outputs: Result<Outputs, Fault>,
+    started: Instant,
+}
+
 pub struct Packer {
     pub replica: usize,
     pub encoder: Encoder,
     pub installer: Installer,
+    pub unfinished: Option<Pass>,
     /// The halves of a batch that failed.
     pub retries: Vec<Vec<Job>>,
     /// Last, since it holds the memory budget of the tensors above.
@@ -56,9 +67,16 @@ pub struct Packer {
 
 impl Task for Packer {
     fn step(&mut self) -> Step {
-        let installing = self.installer.step(&mut self.encoder.weights, &self.inbox.context);
-        match (self.retries.pop().map_or_else(|| self.take(), Ok), installing) {
-            (Ok(jobs), _) => self.run(jobs),
+        let installing = self.installer.step(&mut self.encoder, &self.inbox.context);
+        let next = self.retries.pop().map_or_else(|| self.take(), Ok).map(|jobs| self.start(jobs));
+        let has_finished = self.unfinished.take().map(|pass| self.finish(pass)).is_some();
+        match (next, installing) {
+            (Ok(pass), _) if self.should_run_ahead(&pass) => {
+                let started = if has_finished { Instant::now() } else { pass.started };
+                self.unfinished = Some(Pass { started, ..pass });
+            }
+            (Ok(pass), _) => self.finish(pass),
+            (Err(_), _) if has_finished => {}
             (Err(_), Step::Worked) => {}
             (Err(Step::Finished), installing) => return installing,
             (Err(idle), _) => return idle,
@@ -77,11 +95,23 @@ impl Packer {
         Ok(jobs)
     }
 
-    fn run(&mut self, mut jobs: Vec<Job>) {
-        let context = &self.inbox.context;
+    fn start(&self, jobs: Vec<Job>) -> Pass {
         let started = Instant::now();
+        let outputs =
+            self.encoder.start(&Vec::from_iter(jobs.iter().flat_map(|job| &job.sequences)));
+        Pass { jobs, outputs, started }
+    }
+
+    fn should_run_ahead(&self, pass: &Pass) -> bool {
+        self.encoder.runs_ahead() && pass.jobs.iter().map(Job::bytes).sum::<usize>() >= LONG_PASS
+    }
+
+    fn finish(&mut self, Pass { mut jobs, outputs, started }: Pass) {
+        let context = &self.inbox.context;
+        let outcome = outputs
+            .and_then(|outputs| self.encoder.finish(outputs))
+            .inspect_err(|fault| context.note(fault));
         let batch: Vec<&Sequence> = jobs.iter().flat_map(|job| &job.sequences).collect();
-        let outcome = self.encoder.run(&batch).inspect_err(|fault| context.note(fault));
         if !jobs[0].is_probe {
             let metrics = &context.metrics;
             metrics.inference.record_since(started);

@@ -1,4 +1,4 @@
-//! One answer as it grows: from each row of logits to an event for its caller.
+//! One answer as it grows: from each token that is picked to an event for its caller.
 
 use std::{sync::Arc, time::Instant};
 
@@ -6,20 +6,21 @@ use berth_checkpoint::decoder::DecoderTokenizer;
 use berth_core::{
     error::{Error, Result},
     generation::{Event, Finish, Options, Token},
+    plan::Chunk,
+    sampling::{Choice, Pick, Picked},
 };
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
-use super::{
-    sampler::{self, Sampler},
-    text_stream::TextStream,
-};
-use crate::{adapter::Adapter, metrics::GenerationMetrics, schedule::Sequence, scores};
+use super::{sampler::Sampler, text_stream::TextStream};
+use crate::{adapter::Adapter, metrics::GenerationMetrics, schedule::Sequence};
 
 /// What the answers to one request have in common.
 pub struct Caller {
     pub options: Arc<Options>,
     pub text: Arc<DecoderTokenizer>,
     pub end_tokens: Vec<u32>,
+    /// A bit for each token that may not be chosen before `min_tokens`.
+    pub too_early: Arc<[u32]>,
     pub events: mpsc::UnboundedSender<Result<Event>>,
     pub arrived: Instant,
     pub deadline: Instant,
@@ -35,7 +36,6 @@ pub struct Answer {
     pub has_started: bool,
     pub is_over: bool,
     index: usize,
-    max_tokens: usize,
     sampler: Sampler,
     stream: TextStream,
     scored_prompt: Vec<Token>,
@@ -43,13 +43,7 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn new(
-        caller: Arc<Caller>,
-        index: usize,
-        prompt: &[u32],
-        max_tokens: usize,
-        sampler: Sampler,
-    ) -> Self {
+    pub fn new(caller: Arc<Caller>, index: usize, prompt: &[u32], sampler: Sampler) -> Self {
         let first = prompt.first().filter(|_| caller.options.scores_prompt);
         Self {
             scored_prompt: Vec::from_iter(first.map(|&id| caller.token(id, None))),
@@ -58,7 +52,6 @@ impl Answer {
             has_started: false,
             is_over: false,
             index,
-            max_tokens,
             sampler,
             first_token_at: None,
         }
@@ -71,30 +64,46 @@ impl Answer {
     }
 }
 
-/// Takes the logits at `position`: they score the prompt's next token, or choose a new one.
-pub fn take_logits(
+/// What a chunk's logits are for: each row scores the prompt's next token, or chooses a new one.
+pub fn picks(sequence: &Sequence<Answer>, chunk: &Chunk) -> impl Iterator<Item = Pick> {
+    let Answer { caller, sampler, .. } = &sequence.state;
+    let options = &caller.options;
+    (chunk.end() - chunk.logits..chunk.end()).map(move |position| {
+        if let Some(&next) = sequence.tokens.get(position + 1) {
+            return Pick { choice: Choice::Given(next), logprobs: options.logprobs.or(Some(0)) };
+        }
+        let count = position + 2 - sequence.prompt_length;
+        let banned =
+            if count <= options.min_tokens { caller.too_early.clone() } else { Arc::default() };
+        let choice = Choice::Sampled(sampler.sampling(banned, chunk.awaited));
+        Pick { choice, logprobs: options.logprobs }
+    })
+}
+
+/// Takes what was picked from the logits at `position`.
+pub fn accept(
     sequence: &mut Sequence<Answer>,
     position: usize,
-    logits: &[f32],
+    picked: &Picked,
     metrics: &GenerationMetrics,
 ) {
     let answer = &mut sequence.state;
     let caller = &answer.caller;
     let options = &caller.options;
     if let Some(&next) = sequence.tokens.get(position + 1) {
-        return answer.scored_prompt.push(caller.describe(next, logits));
+        return answer.scored_prompt.push(caller.describe(next, picked));
     }
     let count = position + 2 - sequence.prompt_length;
-    let banned = if count <= options.min_tokens { &caller.end_tokens[..] } else { &[] };
-    let Some(id) = answer.sampler.choose(logits, banned) else {
+    let Some(id) = picked.id else {
         let message =
             "the logits are not finite; the weights are damaged, or overflow this --dtype";
         return answer.fail(Error::internal(message));
     };
     sequence.tokens.push(id);
+    answer.sampler.accept(id);
 
     let is_end = caller.end_tokens.contains(&id);
-    let is_last = is_end || count == answer.max_tokens;
+    let is_last = is_end || sequence.tokens.len() == sequence.max_length;
     let (text, has_stopped) =
         answer.stream.push((!is_end).then_some(id), is_last, &caller.text, options);
     let finish = if has_stopped {
@@ -116,7 +125,7 @@ pub fn take_logits(
             metrics.token_rate.observe((count - 1) as f64 / first_token_at.elapsed().as_secs_f64());
         }
     }
-    let token = options.logprobs.map(|_| caller.describe(id, logits));
+    let token = options.logprobs.map(|_| caller.describe(id, picked));
     let scored_prompt = std::mem::take(&mut answer.scored_prompt);
     let event =
         Event { completion: answer.index, text, token, cached_tokens, scored_prompt, finish };
@@ -129,12 +138,8 @@ impl Caller {
         Token { id, bytes, logprob, is_special: self.text.is_special(id), top_logprobs: Vec::new() }
     }
 
-    fn describe(&self, id: u32, logits: &[f32]) -> Token {
-        let normaliser = sampler::log_normaliser(logits);
-        let token =
-            |id: u32| self.token(id, logits.get(id as usize).map(|logit| logit - normaliser));
-        let likeliest = scores::likeliest(logits, self.options.logprobs.unwrap_or(0));
-        let top_logprobs = likeliest.into_iter().map(|(id, _)| token(id)).collect();
-        Token { top_logprobs, ..token(id) }
+    fn describe(&self, id: u32, picked: &Picked) -> Token {
+        let likeliest = picked.likeliest.iter().map(|&(id, logprob)| self.token(id, Some(logprob)));
+        Token { top_logprobs: likeliest.collect(), ..self.token(id, picked.logprob) }
     }
 }

@@ -21,7 +21,8 @@ use berth_core::{
     bail,
     error::{Error, Place, Result},
     generation::{Completion, Generation, Options, Prompt, Request, SamplingParams},
-    plan::{BASE, BLOCK_TOKENS},
+    plan::{BASE, BLOCK_TOKENS, Capacity},
+    sampling::token_mask,
     units::Size,
 };
 use berth_engine::{Decoder, DeviceSlot, Precision};
@@ -90,6 +91,8 @@ impl Generator {
             tokens: settings.text.max_batch_tokens.unwrap_or(default_tokens),
             sequences: settings.max_batch_size.min(context.batch_requests()),
         };
+        let sequences = budget.sequences.min(budget.tokens).min(cache_blocks);
+        let capacity = Capacity { cache_blocks, max_length, sequences };
         let default_cache = (weights.0 / 2).max(LEAST_PREFIX_CACHE);
         let prefix_cache = settings.text.prefix_cache_size.map_or(default_cache, |size| size.0);
         let idle_blocks = if is_alone { 0 } else { (prefix_cache / block_bytes) as usize };
@@ -105,8 +108,10 @@ impl Generator {
         let shared = arrivals.clone();
         let stored = Arc::new(stored);
         let load = move |(replica, installer), slots: &[DeviceSlot]| {
+            let decoder = Decoder::load(stored.clone(), precision, capacity, slots)?;
+            let kernels = decoder.kernels();
             let stepper = Stepper {
-                decoder: Decoder::load(stored.clone(), precision, cache_blocks, slots)?,
+                decoder,
                 scheduler: Scheduler::new(Blocks::new(cache_blocks, idle_blocks)),
                 budget,
                 replica,
@@ -114,22 +119,25 @@ impl Generator {
                 context: on_lane.clone(),
                 metrics: metrics.clone(),
                 installer,
+                unfinished: None,
                 reduced: None,
                 reported: Load::default(),
             };
-            Ok((stepper, ()))
+            Ok((stepper, kernels))
         };
-        context.start(installers.into_iter().enumerate(), load).await?;
+        let kernels = context.start(installers.into_iter().enumerate(), load).await?;
 
         let format = settings.text.generation_format().name();
+        let mut facts = vec![
+            ("weights", format!("{class}, {weights} {precision}")),
+            ("input", format!("text, up to {max_length} tokens with its answer")),
+            ("output", format!("text, in the {format} format on /invocations")),
+            ("KV cache", format!("grows up to {}", allowance.kv_cache)),
+        ];
+        facts.extend(kernels.map(|kernels| ("kernels", kernels)));
         Ok(Self {
             max_length,
-            facts: vec![
-                ("weights", format!("{class}, {weights} {precision}")),
-                ("input", format!("text, up to {max_length} tokens with its answer")),
-                ("output", format!("text, in the {format} format on /invocations")),
-                ("KV cache", format!("grows up to {}", allowance.kv_cache)),
-            ],
+            facts,
             adapter_loader,
             arrivals,
             text,
@@ -195,12 +203,15 @@ impl Generator {
         let chosen = chosen.or(&options.dialect_defaults);
 
         let model_ends = text.end_tokens.iter().filter(|_| !options.ignores_end_token);
-        let end_tokens = model_ends.chain(&options.stop_tokens).copied().collect();
+        let end_tokens = Vec::from_iter(model_ends.chain(&options.stop_tokens).copied());
+        let is_too_early = |id: &u32| options.min_tokens > 0 && (*id as usize) < vocabulary;
+        let too_early = token_mask(end_tokens.iter().copied().filter(is_too_early));
         let (sender, events) = mpsc::unbounded_channel();
         let caller = Arc::new(Caller {
             options: options.clone(),
             text,
             end_tokens,
+            too_early,
             events: sender,
             arrived: Instant::now(),
             deadline,
@@ -232,7 +243,7 @@ impl Generator {
             let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
             let mut streams = fastrand::Rng::with_seed(seed);
             for _ in 0..options.n {
-                let sampler = Sampler::new(options.clone(), &chosen, &tokens, streams.fork());
+                let sampler = Sampler::new(&options, &chosen, &tokens, streams.fork());
                 let decoded_prompt = is_ids.then(|| caller.text.decode(&tokens, false));
                 completions.push(Completion {
                     decoded_prompt: decoded_prompt.unwrap_or_default(),
@@ -240,9 +251,9 @@ impl Generator {
                     seed: sampler.is_random().then_some(seed),
                     ..Completion::default()
                 });
-                let answer =
-                    Answer::new(caller.clone(), sequences.len(), &tokens, max_tokens, sampler);
+                let answer = Answer::new(caller.clone(), sequences.len(), &tokens, sampler);
                 let mut sequence = Sequence::new(tokens.clone(), id, frequencies, answer);
+                sequence.max_length = tokens.len() + max_tokens;
                 sequence.recomputed_at = recomputed_at;
                 if options.scores_prompt {
                     sequence.want_every_logit();

@@ -1,6 +1,8 @@
 //! The lane's side of a generator: one forward pass a step, for every sequence that can take part.
+//! A GPU is given its next pass before the last one's tokens are read, so that it never waits.
 
 use std::{
+    collections::HashSet,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::Instant,
@@ -8,9 +10,9 @@ use std::{
 
 use berth_core::{
     error::Error,
-    plan::{BLOCK_TOKENS, Chunk},
+    plan::{BLOCK_TOKENS, Plan},
 };
-use berth_engine::{Decoder, Fault, Logits, Step, Task};
+use berth_engine::{Decoder, Fault, Pending, Step, Task};
 use parking_lot::Mutex;
 
 use super::{
@@ -26,8 +28,6 @@ use crate::{
     schedule::{Budget, Scheduler, Sequence},
 };
 
-const LOGITS_WORTH_A_THREAD: usize = 1 << 18;
-
 pub struct Stepper {
     pub decoder: Decoder,
     pub scheduler: Scheduler<Answer>,
@@ -37,10 +37,18 @@ pub struct Stepper {
     pub context: Arc<Context>,
     pub metrics: Arc<GenerationMetrics>,
     pub installer: Installer,
+    pub unfinished: Option<Pass>,
     /// After a failed pass, the budget shrinks until one works, and then grows back.
     pub reduced: Option<Budget>,
     /// Its part of the gauges, which the replicas share.
     pub reported: Load,
+}
+
+/// One that the device has been given.
+pub struct Pass {
+    plan: Arc<Plan>,
+    pending: Pending,
+    started: Instant,
 }
 
 #[derive(Default)]
@@ -56,7 +64,7 @@ impl Task for Stepper {
         let installing = self.installer.step(&mut self.decoder, &self.context);
         let plan = self.plan();
         self.report_load();
-        if plan.is_empty() {
+        if plan.chunks.is_empty() && self.unfinished.is_none() {
             return match installing {
                 Step::Finished if is_open => Step::Idle(None),
                 other => other,
@@ -97,21 +105,35 @@ impl Stepper {
         }
     }
 
-    fn plan(&mut self) -> Arc<[Chunk]> {
-        let plan = self.scheduler.plan(self.reduced.unwrap_or(self.budget));
+    fn plan(&mut self) -> Arc<Plan> {
+        let chunks = self.scheduler.plan(self.reduced.unwrap_or(self.budget));
         self.metrics.preemptions.inc_by(std::mem::take(&mut self.scheduler.preemptions));
-        plan.into()
+        let mut picks = Vec::new();
+        for chunk in &chunks {
+            if let Some(sequence) = self.scheduler.sequence_of(chunk) {
+                picks.extend(answer::picks(sequence, chunk));
+            }
+        }
+        Arc::new(Plan { chunks, picks })
     }
 
     /// Left to the lane, a panic would have the same plan tried again for ever.
-    fn catch_panic(&mut self, plan: &[Chunk], pass: impl FnOnce(&mut Self)) {
+    fn catch_panic(&mut self, plan: &Plan, pass: impl FnOnce(&mut Self)) {
+        let before = self.unfinished.as_ref().map(|pass| pass.plan.clone());
         if catch_unwind(AssertUnwindSafe(|| pass(self))).is_err() {
+            self.unfinished = None;
             self.fail(plan, &Error::dropped());
+            before.iter().for_each(|plan| self.fail(plan, &Error::dropped()));
         }
     }
 
-    fn fail(&mut self, plan: &[Chunk], error: &Error) {
-        plan.iter().for_each(|chunk| self.scheduler.sequence_of(chunk).state.fail(error.clone()));
+    fn fail(&mut self, plan: &Plan, error: &Error) {
+        for chunk in &plan.chunks {
+            let sequence = self.scheduler.sequence_of(chunk);
+            if let Some(sequence) = sequence.filter(|sequence| !sequence.state.is_over) {
+                sequence.state.fail(error.clone());
+            }
+        }
     }
 
     fn drop_unwanted(&mut self) {
@@ -136,74 +158,88 @@ impl Stepper {
         self.reported = load;
     }
 
-    fn run(&mut self, plan: &Arc<[Chunk]>) {
-        let tokens = plan.iter().map(|chunk| chunk.tokens.len()).sum();
-        let started = Instant::now();
-        let logits = match self.decoder.step(plan) {
-            Ok(logits) => logits,
-            Err(fault) => return self.recover(&fault, plan, tokens),
-        };
-        let mut sequences = self.scheduler.advance(plan);
-        let metrics = &self.context.metrics;
-        if !sequences[0].state.caller.is_probe {
-            metrics.inference.record_since(started);
-            metrics.record_batch(plan.len(), tokens);
-            let adapters = plan.chunk_by(|a, b| a.adapter == b.adapter).count();
-            metrics.with_adapters().in_batch.observe(adapters as f64);
-            for answer in sequences.iter_mut().map(|sequence| &mut sequence.state) {
-                if !std::mem::replace(&mut answer.has_started, true) {
-                    metrics.queue.observe((started - answer.caller.arrived).as_secs_f64());
+    /// Starts this plan, and then finishes the one before it.
+    fn run(&mut self, plan: &Arc<Plan>) {
+        let before = self.unfinished.take();
+        let mut started = Instant::now();
+        let awaited = before.as_ref().map(|pass| &pass.pending);
+        let outcome = (!plan.chunks.is_empty()).then(|| self.decoder.start(plan, awaited));
+        if let Some(Ok(_)) = outcome {
+            self.scheduler.start(&plan.chunks);
+        }
+        if let Some(before) = before {
+            if !self.finish(before) {
+                return;
+            }
+            started = Instant::now();
+        }
+        match outcome {
+            Some(Ok(pending)) => {
+                let pass = Pass { plan: plan.clone(), pending, started };
+                if self.decoder.runs_ahead() {
+                    self.unfinished = Some(pass);
+                } else {
+                    self.finish(pass);
                 }
             }
+            Some(Err(fault)) => self.recover(&fault, plan),
+            None => {}
         }
-        // On a CPU, libtorch's own threads would still be spinning on the other cores.
-        let slot = &self.context.replicas[self.replica].lane.slot;
-        let threads = if self.context.is_on_cpu() { 1 } else { slot.threads };
-        deliver(plan, sequences, &logits, threads, &self.metrics);
+    }
+
+    /// False if it has failed, and with it any pass that has started since.
+    fn finish(&mut self, Pass { plan, pending, started }: Pass) -> bool {
+        let picked = match self.decoder.finish(pending) {
+            Ok(picked) => picked,
+            Err(fault) => {
+                self.recover(&fault, &plan);
+                return false;
+            }
+        };
+        self.record(&plan, started);
+        let mut rest = &picked[..];
+        for chunk in &plan.chunks {
+            let picked = rest.split_off(..chunk.logits).unwrap_or_default();
+            let Some(sequence) = self.scheduler.finish(chunk) else { continue };
+            for (position, picked) in (chunk.end() - chunk.logits..).zip(picked) {
+                answer::accept(sequence, position, picked, &self.metrics);
+            }
+        }
         self.reduced.take_if(|reduced| reduced.tokens >= self.budget.tokens);
         if let Some(reduced) = &mut self.reduced {
             reduced.tokens += reduced.tokens.div_ceil(8);
         }
+        true
+    }
+
+    fn record(&mut self, plan: &Plan, started: Instant) {
+        let metrics = &self.context.metrics;
+        let mut has_callers = false;
+        for chunk in &plan.chunks {
+            let answer = self.scheduler.sequence_of(chunk).map(|sequence| &mut sequence.state);
+            let Some(answer) = answer.filter(|answer| !answer.caller.is_probe) else { continue };
+            has_callers = true;
+            if !std::mem::replace(&mut answer.has_started, true) {
+                metrics.queue.observe((started - answer.caller.arrived).as_secs_f64());
+            }
+        }
+        if has_callers {
+            metrics.inference.record_since(started);
+            metrics.record_batch(plan.chunks.len(), plan.tokens());
+            let adapters = HashSet::<u64>::from_iter(plan.chunks.iter().map(|chunk| chunk.adapter));
+            metrics.with_adapters().in_batch.observe(adapters.len() as f64);
+        }
     }
 
     /// Halving the pass fits it into less memory, and leaves a guilty sequence by itself.
-    fn recover(&mut self, fault: &Fault, plan: &[Chunk], tokens: usize) {
+    fn recover(&mut self, fault: &Fault, plan: &Plan) {
         self.context.note(fault);
+        self.scheduler.rewind();
         let is_lost = matches!(fault, Fault::DeviceLost(_));
-        if tokens > 1 && !is_lost {
-            self.reduced = Some(Budget { tokens: tokens / 2, ..self.budget });
+        if plan.tokens() > 1 && !is_lost {
+            self.reduced = Some(Budget { tokens: plan.tokens() / 2, ..self.budget });
             return;
         }
         self.fail(plan, &pass_error(fault, "--kv-cache-size"));
     }
-}
-
-/// Gives each sequence its rows. A GPU makes them faster than one thread can sample from them.
-fn deliver(
-    plan: &[Chunk],
-    sequences: Vec<&mut Sequence<Answer>>,
-    logits: &Logits<'_>,
-    threads: usize,
-    metrics: &GenerationMetrics,
-) {
-    let mut rest = logits.values;
-    let width = logits.width;
-    let shares = plan.iter().zip(sequences).map(move |(chunk, sequence)| {
-        (chunk, sequence, rest.split_off(..chunk.logits * width).unwrap_or_default())
-    });
-    let shares = Mutex::new(shares);
-    let next = || shares.lock().next();
-    let work = || {
-        for (chunk, sequence, rows) in std::iter::from_fn(next) {
-            for (position, row) in (chunk.end() - chunk.logits..).zip(rows.chunks_exact(width)) {
-                answer::take_logits(sequence, position, row, metrics);
-            }
-        }
-    };
-    std::thread::scope(|scope| {
-        for _ in 1..threads.min(logits.values.len() / LOGITS_WORTH_A_THREAD) {
-            scope.spawn(work);
-        }
-        work();
-    });
 }

@@ -1,13 +1,93 @@
 use std::collections::HashMap;
 
-use berth_core::plan::BLOCK_TOKENS;
+use berth_core::plan::Chunk;
 use proptest::prelude::*;
 
 use super::{Blocks, Budget, Scheduler, Sequence};
 
-/// Stands for keys and values: they depend on the adapter and on every token so far.
-fn history(adapter: u64, tokens: &[u32]) -> (u64, Vec<u32>) {
-    (adapter, tokens.to_vec())
+/// Stands for a device. A token's keys depend on the adapter and on every token so far, which it
+/// reads from its cache, and so does the token that it picks.
+#[derive(Default)]
+struct Device {
+    cache: HashMap<usize, (u64, Vec<u32>)>,
+    picks: Vec<u32>,
+}
+
+fn next_token(adapter: u64, history: &[u32]) -> u32 {
+    (history.iter().sum::<u32>() + history.len() as u32 / 3 + adapter as u32) % 3
+}
+
+impl Device {
+    fn run(&mut self, plan: &[Chunk]) -> Vec<u32> {
+        let mut picks = Vec::new();
+        for chunk in plan {
+            let mut history = Vec::new();
+            for at in 0..chunk.start {
+                let (adapter, cached) = &self.cache[&chunk.slot(at)];
+                assert_eq!((*adapter, &cached[..at]), (chunk.adapter, &history[..]));
+                history.clone_from(cached);
+            }
+            for (at, &token) in (chunk.start..).zip(&chunk.tokens) {
+                history.push(chunk.awaited.map_or(token, |pick| self.picks[pick]));
+                self.cache.insert(chunk.slot(at), (chunk.adapter, history.clone()));
+                if at >= chunk.end() - chunk.logits {
+                    picks.push(next_token(chunk.adapter, &history));
+                }
+            }
+        }
+        self.picks.clone_from(&picks);
+        picks
+    }
+}
+
+#[derive(Debug, Clone)]
+struct Job {
+    prompt: Vec<u32>,
+    adapter: u64,
+    new_tokens: usize,
+    scores_prompt: bool,
+    /// Whether the scheduler is told how long it gets. An end token comes unannounced.
+    knows_its_end: bool,
+    recomputed_after: Option<usize>,
+    arrival: usize,
+}
+
+fn any_job() -> impl Strategy<Value = Job> {
+    let recomputed_after = prop::option::weighted(0.2, 1..20_usize);
+    let parts =
+        (1..60, 0..3_u32, 0..2_u64, 1..30_usize, any::<[bool; 2]>(), recomputed_after, 0..40_usize);
+    parts.prop_map(|(length, variant, adapter, new_tokens, flags, recomputed_after, arrival)| Job {
+        // Prompts share their first block, and often more.
+        prompt: (0..length).map(|at| if at < 20 { 7 } else { variant }).collect(),
+        adapter,
+        new_tokens,
+        scores_prompt: flags[0],
+        knows_its_end: flags[1],
+        recomputed_after,
+        arrival,
+    })
+}
+
+impl Job {
+    fn sequence(&self, index: usize) -> Sequence<usize> {
+        let mut sequence = Sequence::new(self.prompt.clone(), self.adapter, 0, index);
+        sequence.recomputed_at = self.recomputed_after.map(|count| self.prompt.len() + count);
+        if self.knows_its_end {
+            sequence.max_length = self.prompt.len() + self.new_tokens;
+        }
+        if self.scores_prompt {
+            sequence.want_every_logit();
+        }
+        sequence
+    }
+
+    /// Each position that needs logits, with the token that is picked there.
+    fn picks_alone(&self) -> Vec<(usize, u32)> {
+        let mut tokens = self.prompt.clone();
+        (0..self.new_tokens).for_each(|_| tokens.push(next_token(self.adapter, &tokens)));
+        let first = if self.scores_prompt { 0 } else { self.prompt.len() - 1 };
+        (first..tokens.len() - 1).map(|at| (at, next_token(self.adapter, &tokens[..=at]))).collect()
+    }
 }
 
 proptest! {
@@ -15,56 +95,53 @@ proptest! {
 
     #[test]
     fn each_sequence_reads_only_its_own_history_and_finishes(
-        jobs in prop::collection::vec((1..60_usize, 0..3_u32, 0..2_u64, 1..30_usize, any::<bool>(), 0..40_usize), 1..16),
+        jobs in prop::collection::vec(any_job(), 1..16),
         capacity in 6..20_usize,
         idle_limit in 0..20_usize,
         tokens in 1..50_usize,
         sequences in 1..8_usize,
+        runs_ahead: bool,
+        failing_step in 0..100_usize,
     ) {
         let mut scheduler = Scheduler::new(Blocks::new(capacity, idle_limit));
-        let mut cache = HashMap::new();
+        let mut device = Device::default();
         let mut delivered = vec![Vec::new(); jobs.len()];
+        let mut unfinished = None;
         for step in 0.. {
             prop_assert!(step < 100_000, "no progress");
-            for (index, &(length, variant, adapter, _, scores, arrival)) in jobs.iter().enumerate() {
-                if arrival == step {
-                    // Prompts share their first block, and often more.
-                    let prompt = (0..length).map(|at| if at < 20 { 7 } else { variant }).collect();
-                    let mut sequence = Sequence::new(prompt, adapter, 0, index);
-                    if scores {
-                        sequence.want_every_logit();
-                    }
-                    scheduler.add(vec![sequence]);
-                }
+            for (index, job) in jobs.iter().enumerate().filter(|(_, job)| job.arrival == step) {
+                scheduler.add(vec![job.sequence(index)]);
             }
             let plan = scheduler.plan(Budget { tokens, sequences });
             prop_assert!(plan.len() <= sequences);
             prop_assert!(plan.iter().map(|chunk| chunk.tokens.len()).sum::<usize>() <= tokens);
+            prop_assert!(plan.iter().flat_map(|chunk| &chunk.blocks).all(|&block| block < capacity));
+            let picks = device.run(&plan);
+            scheduler.start(&plan);
+            if step == failing_step {
+                unfinished = None;
+                scheduler.rewind();
+                continue;
+            }
+            let finished = if runs_ahead { unfinished.replace((plan, picks)) } else { Some((plan, picks)) };
+            let (plan, picks) = finished.unwrap_or_default();
+            let mut picks = &picks[..];
             for chunk in &plan {
-                let held = &scheduler.sequence_of(chunk).tokens;
-                for at in chunk.start..chunk.end() {
-                    prop_assert!(chunk.slot(at) < capacity * BLOCK_TOKENS);
-                    cache.insert(chunk.slot(at), history(chunk.adapter, &held[..=at]));
-                }
-            }
-            for (chunk, sequence) in plan.iter().zip(scheduler.advance(&plan)) {
-                for at in 0..chunk.end() {
-                    prop_assert_eq!(&cache[&chunk.slot(at)], &history(chunk.adapter, &sequence.tokens[..=at]));
-                }
-                delivered[sequence.state].extend(chunk.end() - chunk.logits..chunk.end());
+                let picks = picks.split_off(..chunk.logits).unwrap();
+                let Some(sequence) = scheduler.finish(chunk) else { continue };
+                delivered[sequence.state].extend((chunk.end() - chunk.logits..).zip(picks.iter().copied()));
                 if chunk.end() == sequence.tokens.len() {
-                    sequence.tokens.push(sequence.state as u32 % 2);
+                    sequence.tokens.extend(picks.last());
                 }
             }
-            scheduler.retain(|sequence| sequence.tokens.len() < sequence.prompt_length + jobs[sequence.state].3);
+            scheduler.retain(|sequence| sequence.tokens.len() < sequence.prompt_length + jobs[sequence.state].new_tokens);
             if step >= 40 && scheduler.running() + scheduler.waiting() == 0 {
                 break;
             }
         }
         prop_assert_eq!(scheduler.blocks.in_use(), 0);
-        for (&(length, _, _, new, scores, _), delivered) in jobs.iter().zip(delivered) {
-            let first = if scores { 0 } else { length - 1 };
-            prop_assert_eq!(delivered, Vec::from_iter(first..length + new - 1));
+        for (job, delivered) in jobs.iter().zip(delivered) {
+            prop_assert_eq!(delivered, job.picks_alone());
         }
     }
 }
@@ -77,8 +154,7 @@ fn a_long_list_takes_turns_with_a_later_request() {
     scheduler.add(request('a', 5));
     let mut order = String::new();
     while let [chunk] = &scheduler.plan(Budget { tokens: 1, sequences: 1 })[..] {
-        order.push(scheduler.sequence_of(chunk).state);
-        scheduler.sequence_of(chunk).state = '-';
+        order.push(std::mem::replace(&mut scheduler.sequence_of(chunk).unwrap().state, '-'));
         scheduler.retain(|sequence| sequence.state != '-');
         if order.len() == 1 {
             scheduler.add(request('b', 2));

@@ -2,6 +2,9 @@
 //!
 //! Prefill and decode are one case: a sequence has tokens whose keys are not cached yet. Older
 //! sequences go first, and when the cache is full the youngest gives way and is recomputed later.
+//!
+//! A pass can be planned while the one before it runs. A sequence whose next token that pass will
+//! give is then one token longer than it knows.
 
 use std::collections::VecDeque;
 
@@ -17,6 +20,10 @@ pub struct Sequence<T> {
     pub state: T,
     /// When it has this many tokens, all of them are computed again in one piece.
     pub recomputed_at: Option<usize>,
+    /// It ends when it has this many tokens, so the last of them is never computed.
+    pub max_length: usize,
+    /// Given at each admission, in rising order.
+    number: u64,
     prefill_length: usize,
     adapter: u64,
     root: Prefix,
@@ -24,6 +31,9 @@ pub struct Sequence<T> {
     wanted_from: usize,
     turn: u64,
     computed: usize,
+    /// Where the latest pass that has started ends, and its last pick in that pass.
+    started: usize,
+    last_pick: usize,
     blocks: Vec<BlockId>,
     /// Ends with its last full block.
     prefix: Prefix,
@@ -37,6 +47,8 @@ impl<T> Sequence<T> {
             prompt_length: prompt.len(),
             prefill_length: prompt.len(),
             recomputed_at: None,
+            max_length: usize::MAX,
+            number: 0,
             wanted_from: prompt.len().saturating_sub(1),
             tokens: prompt,
             reused: 0,
@@ -45,6 +57,8 @@ impl<T> Sequence<T> {
             root,
             turn: 0,
             computed: 0,
+            started: 0,
+            last_pick: 0,
             blocks: Vec::new(),
             prefix: root,
         }
@@ -63,11 +77,43 @@ impl<T> Sequence<T> {
             self.prefix = self.root;
             self.prefill_length = length;
             self.computed = 0;
+            self.started = 0;
+        }
+    }
+
+    /// With the token that it awaits, if any.
+    fn length(&self) -> usize {
+        self.tokens.len().max(self.started + 1)
+    }
+
+    fn is_awaiting(&self) -> bool {
+        self.started >= self.tokens.len()
+    }
+
+    /// Whether the token that it awaits will end it, or have it computed again.
+    fn must_wait(&self) -> bool {
+        let limit = self.recomputed_at.unwrap_or(usize::MAX).min(self.max_length);
+        self.is_awaiting() && self.length() >= limit
+    }
+
+    fn next_chunk(&self, most_tokens: usize) -> Chunk {
+        let start = self.started;
+        let end = self.length().min(start + most_tokens);
+        let awaited = self.is_awaiting().then_some(self.last_pick);
+        Chunk {
+            adapter: self.adapter,
+            start,
+            tokens: if awaited.is_some() { vec![0] } else { self.tokens[start..end].to_vec() },
+            awaited,
+            prefill_length: self.prefill_length,
+            blocks: self.blocks.clone(),
+            logits: end.saturating_sub(self.wanted_from.max(start)),
+            sequence: self.number,
         }
     }
 
     fn blocks_lacking(&self) -> usize {
-        self.tokens.len().div_ceil(BLOCK_TOKENS) - self.blocks.len()
+        self.length().div_ceil(BLOCK_TOKENS) - self.blocks.len()
     }
 
     fn full_blocks(&self) -> &[[u32; BLOCK_TOKENS]] {
@@ -90,11 +136,19 @@ pub struct Scheduler<T> {
     waiting: VecDeque<Sequence<T>>,
     /// The latest that has started.
     turn: u64,
+    admissions: u64,
 }
 
 impl<T> Scheduler<T> {
     pub fn new(blocks: Blocks) -> Self {
-        Self { blocks, preemptions: 0, running: Vec::new(), waiting: VecDeque::new(), turn: 0 }
+        Self {
+            blocks,
+            preemptions: 0,
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            turn: 0,
+            admissions: 0,
+        }
     }
 
     /// One request's sequences, each of which must fit the whole cache at its longest. Requests
@@ -121,34 +175,27 @@ impl<T> Scheduler<T> {
         self.waiting.retain_mut(is_wanted);
     }
 
-    /// The next pass, with each adapter's chunks together. Nothing counts as computed until
-    /// [`Self::advance`], so a pass that fails can be planned again.
+    /// The next pass, which follows the last one that has started. At most one may be unfinished.
     pub fn plan(&mut self, budget: Budget) -> Vec<Chunk> {
         let mut chunks = Vec::new();
         let mut tokens_left = budget.tokens;
         let preemptions = self.preemptions;
-        while chunks.len() < budget.sequences && tokens_left > 0 {
-            let index = chunks.len();
-            let is_there =
-                index < self.running.len() || (self.preemptions == preemptions && self.admit());
-            if !is_there || !self.give_blocks(index) {
+        for index in 0..budget.sequences {
+            let may_admit = self.preemptions == preemptions;
+            if tokens_left == 0 || (index >= self.running.len() && !(may_admit && self.admit())) {
                 break;
             }
-            let sequence = &self.running[index];
-            let start = sequence.computed;
-            let end = sequence.tokens.len().min(start + tokens_left);
-            tokens_left -= end - start;
-            chunks.push(Chunk {
-                adapter: sequence.adapter,
-                start,
-                tokens: sequence.tokens[start..end].to_vec(),
-                prefill_length: sequence.prefill_length,
-                blocks: sequence.blocks.clone(),
-                logits: end.saturating_sub(sequence.wanted_from.max(start)),
-                sequence: index,
-            });
+            if self.running[index].must_wait() {
+                continue;
+            }
+            if !self.give_blocks(index) {
+                break;
+            }
+            let chunk = self.running[index].next_chunk(tokens_left);
+            tokens_left -= chunk.tokens.len();
+            chunks.push(chunk);
         }
-        chunks.sort_by_key(|chunk| chunk.adapter);
+        chunks.sort_by_key(|chunk| (chunk.tokens.len() > 1, chunk.adapter));
         chunks
     }
 
@@ -169,7 +216,10 @@ impl<T> Scheduler<T> {
         }
         cached.iter().for_each(|&id| self.blocks.share(id));
         sequence.computed = cached.len() * BLOCK_TOKENS;
+        sequence.started = sequence.computed;
         sequence.reused = sequence.computed;
+        self.admissions += 1;
+        sequence.number = self.admissions;
         sequence.blocks = cached;
         sequence.prefix = prefix;
         self.turn = self.turn.max(sequence.turn);
@@ -185,6 +235,8 @@ impl<T> Scheduler<T> {
                 self.running[index].blocks.push(id);
             } else if let Some(mut youngest) = self.running.pop() {
                 self.blocks.release(std::mem::take(&mut youngest.blocks));
+                // What a pass that has started gives it is dropped, and computed again.
+                youngest.started = 0;
                 self.waiting.push_front(youngest);
                 self.preemptions += 1;
             }
@@ -192,25 +244,44 @@ impl<T> Scheduler<T> {
         index < self.running.len()
     }
 
-    pub fn sequence_of(&mut self, chunk: &Chunk) -> &mut Sequence<T> {
-        &mut self.running[chunk.sequence]
+    /// `None` if it has been dropped, or has given way, since the chunk was planned.
+    pub fn sequence_of(&mut self, chunk: &Chunk) -> Option<&mut Sequence<T>> {
+        let index = self.index_of(chunk)?;
+        Some(&mut self.running[index])
     }
 
-    /// Records that a plan was computed, and gives each chunk's sequence. Where a chunk was its
-    /// sequence's last, the caller must now push a token or drop the sequence.
-    pub fn advance(&mut self, plan: &[Chunk]) -> Vec<&mut Sequence<T>> {
-        let mut running: Vec<_> = self.running.iter_mut().map(Some).collect();
-        let advance = |chunk: &Chunk| {
-            let sequence = running[chunk.sequence].take()?;
-            for index in chunk.start / BLOCK_TOKENS..chunk.end() / BLOCK_TOKENS {
-                let tokens = sequence.full_blocks()[index];
-                sequence.prefix =
-                    self.blocks.publish(sequence.blocks[index], sequence.prefix, tokens);
+    fn index_of(&self, chunk: &Chunk) -> Option<usize> {
+        self.running.binary_search_by_key(&chunk.sequence, |sequence| sequence.number).ok()
+    }
+
+    /// Records that a pass has started.
+    pub fn start(&mut self, chunks: &[Chunk]) {
+        let mut picks = 0;
+        for chunk in chunks {
+            picks += chunk.logits;
+            if let Some(sequence) = self.sequence_of(chunk) {
+                sequence.started = chunk.end();
+                sequence.last_pick = picks.saturating_sub(1);
             }
-            sequence.computed = chunk.end();
-            sequence.wanted_from = sequence.wanted_from.max(chunk.end());
-            Some(sequence)
-        };
-        plan.iter().filter_map(advance).collect()
+        }
+    }
+
+    /// Forgets the passes that have started and not finished, so that they are planned again.
+    pub fn rewind(&mut self) {
+        self.running.iter_mut().for_each(|sequence| sequence.started = sequence.computed);
+    }
+
+    /// Records that a chunk was computed. If it was its sequence's last, the caller must now push a
+    /// token or drop the sequence.
+    pub fn finish(&mut self, chunk: &Chunk) -> Option<&mut Sequence<T>> {
+        let index = self.index_of(chunk)?;
+        let sequence = &mut self.running[index];
+        for block in chunk.start / BLOCK_TOKENS..chunk.end() / BLOCK_TOKENS {
+            let tokens = sequence.full_blocks()[block];
+            sequence.prefix = self.blocks.publish(sequence.blocks[block], sequence.prefix, tokens);
+        }
+        sequence.computed = chunk.end();
+        sequence.wanted_from = sequence.wanted_from.max(chunk.end());
+        Some(sequence)
     }
 }

@@ -70,8 +70,10 @@ impl Checkpoint {
     }
 
     fn precision(&self, settings: &ModelSettings, is_on_cpu: bool) -> Result<Precision> {
-        let datatype = settings.text.dtype.or(self.stored().half.filter(|_| !is_on_cpu));
-        Precision::new(datatype.unwrap_or(Datatype::Fp32), settings.text.quantization, is_on_cpu)
+        let text = &settings.text;
+        let half = self.stored().half.filter(|_| !is_on_cpu);
+        let datatype = text.dtype.or(half).unwrap_or(Datatype::Fp32);
+        Precision::new(datatype, text.quantization, text.gpu_kernels, is_on_cpu)
     }
 
     pub fn demands(

@@ -1,0 +1,132 @@
+//! What is asked of one row of logits, and what comes back. The logits stay on their device.
+
+use std::sync::Arc;
+
+pub struct Pick {
+    pub choice: Choice,
+    /// Score the token, and this many of the likeliest.
+    pub logprobs: Option<usize>,
+}
+
+pub enum Choice {
+    /// The prompt's own next token.
+    Given(u32),
+    Sampled(Sampling),
+}
+
+/// In transformers' order: bias, penalties, temperature, top-k, top-p, min-p.
+#[derive(Debug, Clone)]
+pub struct Sampling {
+    /// At most one for each token.
+    pub adjustments: Vec<Adjustment>,
+    /// A bit for each token that may not be chosen. Tokens past its end may be.
+    pub banned: Arc<[u32]>,
+    pub penalties: Penalties,
+    /// A pick of the step before, which has not finished, and whose token counts as generated.
+    pub awaited: Option<usize>,
+    /// `None` takes the likeliest token.
+    pub temperature: Option<f32>,
+    /// Zero is no limit.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// From the sequence's own random stream, at least 0 and below 1.
+    pub draw: f64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Adjustment {
+    pub id: u32,
+    pub bias: f32,
+    /// How often it has been generated: zero if only the prompt has it, and `None` if neither has.
+    pub count: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Penalties {
+    pub repetition: f32,
+    pub presence: f32,
+    pub frequency: f32,
+}
+
+#[derive(Debug, Default)]
+pub struct Picked {
+    /// `None` when the logits are not numbers.
+    pub id: Option<u32>,
+    /// These two are under the model's own distribution, and are there only if they were asked for.
+    pub logprob: Option<f32>,
+    pub likeliest: Vec<(u32, f32)>,
+}
+
+impl Sampling {
+    /// Whether the likeliest logit is the answer.
+    pub fn is_plain(&self) -> bool {
+        self.temperature.is_none()
+            && self.adjustments.is_empty()
+            && self.banned.is_empty()
+            && self.awaited.is_none()
+    }
+
+    pub fn banned_ids(&self) -> impl Iterator<Item = u32> {
+        let words = (0..).step_by(32).zip(self.banned.iter()).filter(|(_, word)| **word != 0);
+        words.flat_map(|(first, word)| {
+            (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| first + bit)
+        })
+    }
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            adjustments: Vec::new(),
+            banned: Arc::default(),
+            penalties: Penalties::NONE,
+            awaited: None,
+            temperature: None,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            draw: 0.0,
+        }
+    }
+}
+
+impl Penalties {
+    pub const NONE: Self = Self { repetition: 1.0, presence: 0.0, frequency: 0.0 };
+
+    pub fn apply(self, score: f32, count: u32) -> f32 {
+        let score = if score < 0.0 { score * self.repetition } else { score / self.repetition };
+        score - self.cost(count)
+    }
+
+    /// What is taken from the score of a token that has been generated this often.
+    pub fn cost(self, count: u32) -> f32 {
+        self.frequency * count as f32 + self.presence * count.min(1) as f32
+    }
+}
+
+/// A bit for each of these tokens.
+pub fn token_mask(ids: impl IntoIterator<Item = u32>) -> Arc<[u32]> {
+    let mut words = Vec::new();
+    for id in ids {
+        let word = id as usize / 32;
+        words.resize(words.len().max(word + 1), 0);
+        words[word] |= 1 << (id % 32);
+    }
+    words.into()
+}
+
+/// The highest scores with their ids, highest first. The earlier of two equals wins.
+pub fn likeliest(scores: &[f32], count: usize) -> Vec<(u32, f32)> {
+    if count == 0 {
+        return Vec::new();
+    }
+    let order = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+    let mut all: Vec<(u32, f32)> = (0..).zip(scores.iter().copied()).collect();
+    if count < all.len() {
+        all.select_nth_unstable_by(count, order);
+        all.truncate(count);
+    }
+    all.sort_unstable_by(order);
+    all
+}

@@ -1,0 +1,215 @@
+//! A step as the kernels read it: rows, pieces of attention, and tiles of adapters.
+
+use std::ops::Range;
+
+use berth_checkpoint::Rope;
+use berth_core::plan::Chunk;
+use bytemuck::NoUninit;
+use tch::Tensor;
+
+use super::toolkit::{Address, address};
+use crate::{
+    options::{Result, TensorOptions},
+    packet::Packet,
+    rotation::Position,
+};
+
+/// Beside one for each row, so that a few long rows can fill a GPU.
+pub const SPARE_PIECES: usize = 64;
+/// A piece is not made shorter than this.
+const LEAST_KEYS: usize = 32;
+pub const TILE_ROWS: usize = 4;
+
+/// `Row` and `Piece` mirror those of `plan.cuh`, and `Tile` that of `lora.cu`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Row {
+    position: i32,
+    slot: i32,
+    frequencies: i32,
+    first_piece: i32,
+    pieces: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Piece {
+    row: i32,
+    position: i32,
+    blocks: i32,
+    index: i32,
+    count: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Tile {
+    changes: Address,
+    first_row: i32,
+    rows: i32,
+}
+
+// SAFETY: it is integers with no padding.
+unsafe impl NoUninit for Row {}
+// SAFETY: it is integers with no padding.
+unsafe impl NoUninit for Piece {}
+// SAFETY: it is integers with no padding.
+unsafe impl NoUninit for Tile {}
+
+/// What a pass computes.
+pub struct Batch<'a> {
+    pub positions: &'a [Position],
+    pub ropes: &'a [Rope],
+    /// Empty where there is no cache.
+    pub chunks: &'a [Chunk],
+    /// The rows of each adapter, with where its changes are.
+    pub adapted: Vec<(Range<usize>, Address)>,
+}
+
+/// How many of each a step has room for, which decides its grids and its offsets.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Extent {
+    pub rows: usize,
+    pub pieces: usize,
+    pub tiles: usize,
+}
+
+/// A step on the device.
+pub struct Layout {
+    pub extent: Extent,
+    pub words: Tensor,
+}
+
+impl Extent {
+    /// Enough for any step of up to this many chunks of one token.
+    pub fn of_bucket(rows: usize, has_adapters: bool) -> Self {
+        Self { rows, pieces: rows + SPARE_PIECES, tiles: if has_adapters { rows } else { 0 } }
+    }
+
+    /// Where the tiles, the rows and the pieces start, and where they end, in bytes.
+    fn offsets(self) -> [usize; 4] {
+        let rows = self.tiles * size_of::<Tile>();
+        let pieces = rows + self.rows * size_of::<Row>();
+        [0, rows, pieces, pieces + self.pieces * size_of::<Piece>()]
+    }
+
+    /// The most words that a step takes, if no sequence has more blocks than this.
+    pub fn most_words(self, blocks: usize, ropes: &[Rope]) -> usize {
+        let frequencies: usize = ropes.iter().map(|rope| rope.frequencies(0).len()).sum();
+        self.offsets()[3] / 4 + self.rows * (blocks + frequencies)
+    }
+}
+
+impl Layout {
+    pub fn start(&self) -> Address {
+        address(&self.words)
+    }
+
+    pub fn tiles(&self) -> Address {
+        self.start() + self.extent.offsets()[0]
+    }
+
+    pub fn rows(&self) -> Address {
+        self.start() + self.extent.offsets()[1]
+    }
+
+    pub fn pieces(&self) -> Address {
+        self.start() + self.extent.offsets()[2]
+    }
+}
+
+impl Batch<'_> {
+    /// Those that the paged kernel attends for. They come first.
+    pub fn single_tokens(&self) -> &[Chunk] {
+        &self.chunks[..self.chunks.partition_point(|chunk| chunk.tokens.len() == 1)]
+    }
+
+    pub fn extent(&self) -> Extent {
+        Extent {
+            rows: self.positions.len(),
+            pieces: self.piece_counts().sum(),
+            tiles: self.adapted.iter().map(|(rows, _)| rows.len().div_ceil(TILE_ROWS)).sum(),
+        }
+    }
+
+    /// No piece is longer than an equal share of the spare ones would be.
+    fn piece_counts(&self) -> impl Iterator<Item = usize> {
+        let keys: usize = self.single_tokens().iter().map(Chunk::end).sum();
+        let longest = keys.div_ceil(SPARE_PIECES).max(LEAST_KEYS * crate::xp("KEYS", 1));
+        self.single_tokens().iter().map(move |chunk| chunk.end().div_ceil(longest))
+    }
+
+    pub fn send(&self, options: TensorOptions) -> Result<Layout> {
+        let extent = self.extent();
+        Ok(Layout { extent, words: self.write(extent).send(options)? })
+    }
+
+    /// Starts a packet. What the extent has room for beyond this batch is padding.
+    pub fn write(&self, extent: Extent) -> Packet {
+        let [tiles_at, rows_at, pieces_at, end] = extent.offsets().map(|bytes| bytes / 4);
+        let mut packet = Packet::zeros(end);
+
+        let padding =
+            Row { position: 0, slot: -1, frequencies: end as i32, first_piece: 0, pieces: 0 };
+        let mut rows = vec![padding; extent.rows];
+        self.write_positions(&mut rows, &mut packet);
+        let slots = self
+            .chunks
+            .iter()
+            .flat_map(|chunk| (chunk.start..chunk.end()).map(|at| chunk.slot(at)));
+        for (row, slot) in rows.iter_mut().zip(slots) {
+            row.slot = slot as i32;
+        }
+
+        let mut pieces = Vec::new();
+        for (row, (chunk, count)) in
+            self.single_tokens().iter().zip(self.piece_counts()).enumerate()
+        {
+            let blocks = packet.push_indices(chunk.blocks.iter().copied()).start as i32;
+            let count = count as i32;
+            rows[row].first_piece = pieces.len() as i32;
+            rows[row].pieces = count;
+            let position = chunk.start as i32;
+            pieces.extend((0..count).map(|index| Piece {
+                row: row as i32,
+                position,
+                blocks,
+                index,
+                count,
+            }));
+        }
+
+        let mut tiles = Vec::new();
+        for &(ref rows, changes) in &self.adapted {
+            tiles.extend(rows.clone().step_by(TILE_ROWS).map(|first| Tile {
+                changes,
+                first_row: first as i32,
+                rows: (rows.end - first).min(TILE_ROWS) as i32,
+            }));
+        }
+
+        assert!(
+            pieces.len() <= extent.pieces && tiles.len() <= extent.tiles,
+            "a step exceeds {extent:?}"
+        );
+        packet.write(tiles_at, &tiles);
+        packet.write(rows_at, &rows);
+        packet.write(pieces_at, &pieces);
+        packet
+    }
+
+    /// Neighbours with the same frequencies share them, which is nearly always all rows.
+    fn write_positions(&self, rows: &mut [Row], packet: &mut Packet) {
+        let mut written = None;
+        let mut offset = 0;
+        for (row, &Position { index, length }) in rows.iter_mut().zip(self.positions) {
+            let stretch = self.ropes.iter().any(|rope| rope.is_stretched(length)).then_some(length);
+            if written.replace(stretch) != Some(stretch) {
+                offset = packet.len();
+                self.ropes.iter().for_each(|rope| _ = packet.push(&rope.frequencies(length)));
+            }
+            row.position = index as i32;
+            row.frequencies = offset as i32;
+        }
+    }
+}

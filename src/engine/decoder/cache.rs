@@ -1,0 +1,131 @@
+//! The paged KV cache. It takes memory only as its blocks come into use.
+
+use berth_checkpoint::spec::ModelSpec;
+use berth_core::{
+    device::Device,
+    plan::{BLOCK_TOKENS, Chunk},
+};
+use tch::Tensor;
+
+use crate::{
+    Fault, heap,
+    nvidia::{driver::Context, virtual_memory::Reservation},
+    options::{Result, TensorOptions},
+    shim_gpu,
+};
+
+pub struct KvCache {
+    /// Each is slots by keys-or-values by heads by head size.
+    pub layers: Vec<Tensor>,
+    /// By layer. Empty where the tensors have their own memory.
+    reservations: Vec<Reservation>,
+    /// How many have memory.
+    slots: usize,
+    max_slots: usize,
+}
+
+impl KvCache {
+    /// One that `is_fixed` never moves, as the graphs need.
+    pub fn new(
+        spec: &ModelSpec,
+        shards: usize,
+        max_blocks: usize,
+        is_fixed: bool,
+        options: TensorOptions,
+    ) -> Result<Self> {
+        let max_slots = max_blocks * BLOCK_TOKENS;
+        let shapes = |slots: usize| {
+            let layers = spec.blocks.iter().map(|block| &block.attention);
+            layers.map(move |layer| {
+                [slots, 2, layer.kv_heads / shards, layer.head_size].map(|size| size as i64)
+            })
+        };
+        if let tch::Device::Cuda(index) = options.device {
+            let context = Context::of(index)?;
+            match shapes(max_slots).map(|shape| reserve(context, shape, options)).collect() {
+                Ok((layers, reservations)) => {
+                    return Ok(Self { layers, reservations, slots: 0, max_slots });
+                }
+                // Some virtual GPUs cannot.
+                Err(fault) => tracing::warn!("the KV cache takes all of its memory now: {fault}"),
+            }
+        }
+        let slots = if is_fixed { max_slots } else { 0 };
+        let layers =
+            shapes(slots).map(|shape| Tensor::f_empty(shape, (options.kind, options.device)));
+        Ok(Self {
+            layers: layers.collect::<Result<_, _>>()?,
+            reservations: Vec::new(),
+            slots,
+            max_slots,
+        })
+    }
+
+    /// Grows to hold every block of the plan.
+    pub fn make_room(&mut self, plan: &[Chunk]) -> Result<()> {
+        let last = plan.iter().flat_map(|chunk| &chunk.blocks).max();
+        let needed = last.map_or(0, |last| (last + 1) * BLOCK_TOKENS);
+        if needed <= self.slots {
+            return Ok(());
+        }
+        let slots = needed.max(2 * self.slots).min(self.max_slots);
+        if self.reservations.is_empty() {
+            return self.move_to(slots);
+        }
+        match self.commit(slots) {
+            Err(Fault::OutOfMemory) => {
+                shim_gpu::berth_empty_gpu_cache();
+                self.commit(needed)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn commit(&mut self, slots: usize) -> Result<()> {
+        for (layer, reservation) in self.layers.iter().zip(&mut self.reservations) {
+            reservation
+                .commit(slots * layer.stride()[0] as usize * layer.kind().elt_size_in_bytes())?;
+        }
+        self.slots = slots;
+        Ok(())
+    }
+
+    /// A layer at a time, so that little is held twice.
+    fn move_to(&mut self, slots: usize) -> Result<()> {
+        for layer in &mut self.layers {
+            let mut shape = layer.size();
+            shape[0] = slots as i64;
+            let larger = Tensor::f_empty(shape, (layer.kind(), layer.device()))?;
+            let kept = |tensor: &Tensor| tensor.f_narrow(0, 0, self.slots as i64);
+            kept(&larger)?.f_copy_(&kept(layer)?)?;
+            *layer = larger;
+        }
+        self.slots = slots;
+        // The smaller ones have left holes that nothing will fill.
+        heap::return_memory(Device::Cpu);
+        Ok(())
+    }
+}
+
+fn reserve(
+    context: Context,
+    shape: [i64; 4],
+    options: TensorOptions,
+) -> Result<(Tensor, Reservation)> {
+    let strides = [1, 2, 3, 4].map(|axis| shape[axis..].iter().product::<i64>());
+    let bytes = (shape[0] * strides[0]) as usize * options.kind.elt_size_in_bytes();
+    let mut reservation = Reservation::new(context, bytes)?;
+    // libtorch asks which device has the first byte.
+    reservation.commit(1)?;
+    // SAFETY: the cache keeps the reservation, and puts memory behind a slot before it is used.
+    let layer = unsafe {
+        Tensor::f_from_blob(
+            reservation.start as *const u8,
+            &shape,
+            &strides,
+            options.kind,
+            options.device,
+        )
+    }?;
+    Ok((layer, reservation))
+}
