@@ -1,6 +1,7 @@
 """The CUDA path."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from support import decoders, encoders, gpu_cases, models, resnet, shards
 from support.encoders import TEXTS, ask, assert_same
 from support.handlers import PYTHON, write
 from support.models import assert_close, expected
-from support.server import DATATYPES, answer, assert_refused, v2_outputs
+from support.server import DATATYPES, answer, assert_refused, from_npy, npy, together, v2_outputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -44,6 +45,28 @@ def test_every_datatype_reaches_the_gpu_and_back(berth):
         np.testing.assert_array_equal(
             v2_outputs(server.infer({"x": x}))["output_0"], x, strict=True
         )
+
+
+def test_large_calls_that_overlap_are_never_crossed(berth):
+    server = on_gpu(berth.model("id", "--max-batch-requests=3", env=VISIBLE))
+    arrays = [np.random.default_rng(seed).random((2, 1 << 18), np.float32) for seed in range(48)]
+    kind = "application/x-npy"
+    replies = together([partial(server.invoke, npy(array), kind, kind) for array in arrays])
+    for array, reply in zip(arrays, replies, strict=True):
+        np.testing.assert_array_equal(from_npy(reply), array)
+
+
+@pytest.mark.timeout(600)
+def test_a_compiled_package(berth, tmp_path):
+    torch.manual_seed(0)
+    model, file = torch.nn.Linear(3, 2).eval(), tmp_path / "model.pt2"
+    rows = [{0: torch.export.Dim("rows", max=64)}]
+    example = (torch.ones(4, 3, device="cuda"),)
+    program = torch.export.export(copy.deepcopy(model).cuda(), example, dynamic_shapes=rows)
+    torch._inductor.aoti_compile_and_package(program, package_path=str(file))
+    server = on_gpu(berth.serve(file, env=VISIBLE))
+    x = models.rows(5, 3)
+    assert_close(answer(server.invoke(x.tolist())), model(torch.tensor(x)).detach().numpy())
 
 
 def test_a_bad_index_is_caught_on_the_host(berth):
@@ -112,6 +135,26 @@ def test_sequences_that_outgrow_the_cache_or_their_rope(serve, tmp_path):
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
 def test_an_encoder_by_flash_attention(serve, tmp_path, family):
     gpu_cases.check_encoder(serve, tmp_path / "m", family, "--dtype=fp16", tolerance=0.01)
+
+
+def test_a_generator_is_reloaded_while_another_answers(berth, tmp_path):
+    for name in "ab":
+        decoders.save(tmp_path / "m" / name)
+    server = on_gpu(
+        berth.serve(tmp_path / "m", "--enable-management", "--kv-cache-size=1GB", env=VISIBLE)
+    )
+
+    def reload():
+        for action in ["load", "unload", "load"]:
+            answer(server.post(f"/v2/repository/models/a/{action}"))
+
+    def check(name, count):
+        for seed in range(count):
+            decoders.check(server, decoders.model(), decoders.prompt_ids(20, seed), model=name)
+
+    together([reload, partial(check, "b", 40)])
+    check("a", 1)
+    assert not server.warnings()
 
 
 def test_check_says_which_kernels_are_in_use(berth, tmp_path):

@@ -23,7 +23,7 @@ jobs:
       fail-fast: false
       matrix:
         # The long ones run weekly, or on request.
-        target: ${{ fromJSON((github.event_name == 'schedule' || github.event_name == 'workflow_dispatch') && '["soak", "fuzz", "test-release"]' || '["lint", "test"]') }}
+        target: ${{ fromJSON((github.event_name == 'schedule' || github.event_name == 'workflow_dispatch') && '["soak", "fuzz", "test-release"]' || '["lint", "test", "test-cuda-kernels"]') }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -10,10 +10,9 @@ use berth_core::{
 use tch::Tensor;
 
 use crate::{
-    Argument, Fault, Module, ScriptFacts, device, library,
+    Argument, Fault, Forward, Module, ScriptFacts, device, library,
     script::SMALL_CALL,
     shim::{self, Tag},
-    shim_gpu::OwnStream,
     transfer,
 };
 
@@ -45,15 +44,16 @@ impl CompiledModule {
         Ok(Self { loaded, package, facts, outputs, device, threads: threads as i32 })
     }
 
-    fn call(&self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
+    fn call(&self, arguments: &[Argument<'_>]) -> Result<Forward, Fault> {
         let parts: Vec<_> = arguments.iter().map(|argument| &argument.parts[..]).collect();
         let names = self.facts.parameters.iter().map(|parameter| parameter.name.as_str());
         self.package.check(&parts, names).map_err(Fault::BadInput)?;
-        let _stream = OwnStream::enter(self.device)?;
+        let mut uploaded = Vec::new();
         let mut inputs = Vec::new();
         let mut values = 0;
         for (parts, input) in parts.iter().zip(&self.package.inputs) {
-            let plain = transfer::send(parts, device::to_tch(self.device))?;
+            let plain = transfer::send(parts, self.device)?;
+            uploaded.push(plain.shallow_clone());
             values += plain.numel();
             inputs.push(match &input.odd_strides {
                 Some(strides) => {
@@ -68,14 +68,14 @@ impl CompiledModule {
         let is_small = values.saturating_mul(self.package.weights) < SMALL_CALL;
         shim::berth_use_threads(if is_small { 1 } else { self.threads });
         // SAFETY: `check` has held the inputs to what the package's own source says of them.
-        let events = unsafe { self.loaded.run(&inputs) }?;
-        let tensors = events.iter().filter(|event| event.tag == Tag::Tensor).map(transfer::to_host);
-        let response =
-            Response { layout: self.outputs.clone(), tensors: tensors.collect::<Result<_, _>>()? };
-        if response.names().len() != response.tensors.len() {
+        let mut outputs = unsafe { self.loaded.run(&inputs) }?;
+        outputs.retain(|event| event.tag == Tag::Tensor);
+        if (Response { layout: self.outputs.clone(), tensors: Vec::new() }).names().len()
+            != outputs.len()
+        {
             return Err(Fault::Rejected("the model returned something other than tensors".into()));
         }
-        Ok(response)
+        Forward::new(self.device, uploaded, self.outputs.clone(), outputs)
     }
 }
 
@@ -84,7 +84,7 @@ impl Module for CompiledModule {
         &self.facts
     }
 
-    fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
+    fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Forward, Fault> {
         self.call(arguments).map_err(|fault| device::diagnose(self.device, fault))
     }
 }

@@ -12,6 +12,7 @@ mod device;
 mod download;
 mod encoder;
 mod fault;
+mod forward;
 mod heap;
 #[cfg(test)]
 mod kernel_tests;
@@ -41,6 +42,7 @@ pub use decoder::{Decoder, Pending};
 pub use device::{check_gpu, every_gpu, free_gpu_memory};
 pub use encoder::{Encoder, Matrix, Outputs, Sequence};
 pub use fault::Fault;
+pub use forward::Forward;
 pub use heap::return_memory;
 pub use lane::{Lane, Step, Task};
 pub use precision::Precision;

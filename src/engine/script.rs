@@ -5,15 +5,14 @@ use std::{collections::BTreeSet, path::Path, sync::Arc};
 use berth_core::{
     device::Device,
     error::quoted,
-    infer::{Layout, Response},
+    infer::Layout,
     tensor::{Datatype, Element, HostTensor, TensorSpec},
 };
 use tch::{Kind, Tensor};
 
 use crate::{
-    Fault, device,
+    Fault, Forward, device,
     shim::{self, Event, Tag},
-    shim_gpu::OwnStream,
     transfer,
 };
 
@@ -91,7 +90,7 @@ pub trait Module: Send {
     fn facts(&self) -> &ScriptFacts;
 
     /// `arguments` are sorted by parameter, and a sequence's items by index.
-    fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Response, Fault>;
+    fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Forward, Fault>;
 }
 
 /// A faster copy of a module, and the shape of a row on which it was seen to agree.
@@ -197,15 +196,14 @@ impl ScriptModule {
         Ok(())
     }
 
-    fn call(&self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
+    fn call(&self, arguments: &[Argument<'_>]) -> Result<Forward, Fault> {
         let parts = arguments.iter().flat_map(|argument| &argument.parts);
         let values: usize = parts.map(|part| part.elements().len()).sum();
         let is_small = values.saturating_mul(self.weights.max(512)) < SMALL_CALL;
         shim::berth_use_threads(if is_small { 1 } else { self.threads });
-        let _stream = OwnStream::enter(self.device)?;
         let mut on_device = Vec::with_capacity(arguments.len());
         for Argument { slot, parts } in arguments {
-            let tensor = transfer::send(parts, device::to_tch(self.device))?;
+            let tensor = transfer::send(parts, self.device)?;
             on_device.push((slot.parameter, slot.key.as_str(), tensor));
         }
         let module = match (&self.optimised, &on_device[..]) {
@@ -216,9 +214,10 @@ impl ScriptModule {
             }
             _ => &self.module,
         };
-        let mut tensors = Vec::new();
-        let layout = read_output(&mut module.forward(&on_device)?.into_iter(), &mut tensors)?;
-        Ok(Response { layout: Arc::new(layout), tensors })
+        let mut outputs = Vec::new();
+        let layout = read_output(&mut module.forward(&on_device)?.into_iter(), &mut outputs);
+        let inputs = on_device.into_iter().map(|(.., tensor)| tensor).collect();
+        Forward::new(self.device, inputs, Arc::new(layout), outputs)
     }
 }
 
@@ -227,7 +226,7 @@ impl Module for ScriptModule {
         &self.facts
     }
 
-    fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
+    fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Forward, Fault> {
         self.check_indices(arguments)?;
         self.call(arguments).map_err(|fault| device::diagnose(self.device, fault))
     }
@@ -253,33 +252,30 @@ fn frozen(module: &shim::Module, facts: &ScriptFacts, device: Device) -> Option<
             Some((slot.parameter, slot.key.as_str(), transfer::to_torch(&[&tensor]).ok()?))
         });
         let mut events = module.forward(&inputs.collect::<Option<Vec<_>>>()?).ok()?.into_iter();
-        let mut tensors = Vec::new();
-        Some((read_output(&mut events, &mut tensors).ok()?, tensors))
+        let mut outputs = Vec::new();
+        let layout = read_output(&mut events, &mut outputs);
+        Some((layout, outputs.iter().map(transfer::to_host).collect::<Result<Vec<_>, _>>().ok()?))
     };
     (answer(module)? == answer(&copy)?).then_some(copy)
 }
 
-fn read_output(
-    events: &mut impl Iterator<Item = Event>,
-    tensors: &mut Vec<HostTensor>,
-) -> Result<Layout, Fault> {
-    let Some(event) = events.next() else { return Ok(Layout::Nothing) };
-    Ok(match event.tag {
+fn read_output(events: &mut impl Iterator<Item = Event>, tensors: &mut Vec<Event>) -> Layout {
+    let Some(event) = events.next() else { return Layout::Nothing };
+    match event.tag {
         Tag::Tensor => {
-            tensors.push(transfer::to_host(&event)?);
+            tensors.push(event);
             Layout::Tensor(tensors.len() - 1)
         }
         Tag::List => {
-            let items = (0..event.number).map(|_| read_output(events, tensors));
-            Layout::List(items.collect::<Result<_, _>>()?)
+            Layout::List((0..event.number).map(|_| read_output(events, tensors)).collect())
         }
         Tag::Dict => {
             let entries = (0..event.number).map(|_| {
                 let key = events.next().map(|key| key.text).unwrap_or_default();
-                Ok((key, read_output(events, tensors)?))
+                (key, read_output(events, tensors))
             });
-            Layout::Dict(entries.collect::<Result<_, Fault>>()?)
+            Layout::Dict(entries.collect())
         }
         _ => Layout::Nothing,
-    })
+    }
 }

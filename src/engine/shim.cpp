@@ -88,8 +88,10 @@ void send_tensor(Sink sink, const at::Tensor& tensor) {
   if (!tensor.defined()) return sink.send(Tag::Nothing);
   auto plain = tensor.is_quantized() ? tensor.dequantize() : tensor;
   if (plain.layout() != at::kStrided) plain = plain.to_dense();
-  if (plain.is_cuda()) plain = host_tensor(plain.sizes(), plain.scalar_type(), true).copy_(plain);
-  plain = plain.to(at::kCPU).resolve_neg().contiguous();
+  plain = plain.resolve_neg().contiguous();
+  // Nothing waits for this copy here: forward.rs does.
+  if (plain.is_cuda()) plain = host_tensor(plain.sizes(), plain.scalar_type(), true).copy_(plain, true);
+  plain = plain.to(at::kCPU);
   sink.send(Tag::Tensor, static_cast<int64_t>(plain.scalar_type()),
             c10::toString(plain.scalar_type()), &plain);
 }

@@ -44,18 +44,16 @@ void berth_copy(const at::Tensor* source, const at::Tensor* target, Sink sink) {
   guarded(sink, [&] { target->copy_(*source, true); });
 }
 
-c10::StreamGuard* berth_own_stream_enter(int32_t gpu, Sink sink) {
-  c10::StreamGuard* guard = nullptr;
+void berth_upload_beside(const at::Tensor* source, int32_t gpu, Sink sink) {
   guarded(sink, [&] {
     // libtorch keeps freed memory by stream, so a thread stays with one. A lane has one device.
     thread_local c10::Stream stream =
         c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(at::Device(at::kCUDA, gpu));
-    guard = new c10::StreamGuard(stream);
+    c10::StreamGuard guard(stream);
+    auto copy = source->to(at::Device(at::kCUDA, gpu));
+    sink.send(Tag::Tensor, 0, "", &copy);
   });
-  return guard;
 }
-
-void berth_own_stream_leave(c10::StreamGuard* guard) { delete guard; }
 
 // A side of the window is -1 if it has no end.
 void berth_flash_attention(const at::Tensor* const* inputs, Sequences queries, Sequences keys,

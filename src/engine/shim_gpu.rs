@@ -3,7 +3,6 @@
 use std::ffi::c_void;
 
 use berth_checkpoint::spec::Window;
-use berth_core::device::Device;
 use tch::Tensor;
 
 use crate::{
@@ -23,8 +22,7 @@ unsafe extern "C" {
     fn berth_pin(plain: *const c_void, sink: Sink);
     fn berth_upload(source: *const c_void, gpu: i32, sink: Sink);
     fn berth_copy(source: *const c_void, target: *const c_void, sink: Sink);
-    fn berth_own_stream_enter(gpu: i32, sink: Sink) -> *mut c_void;
-    fn berth_own_stream_leave(guard: *mut c_void);
+    fn berth_upload_beside(source: *const c_void, gpu: i32, sink: Sink);
     fn berth_flash_attention(
         inputs: &[*const c_void; 3],
         queries: Sequences,
@@ -64,24 +62,10 @@ pub fn copy(source: &Tensor, target: &Tensor) -> Result<(), Fault> {
     gather(|sink| unsafe { berth_copy(raw(source), raw(target), sink) }).map(drop)
 }
 
-/// While it lives, this thread's work on a GPU has its own stream. One lane's copies then overlap
-/// another's kernels.
-pub struct OwnStream(*mut c_void);
-
-impl OwnStream {
-    pub fn enter(device: Device) -> Result<Option<Self>, Fault> {
-        let Some(gpu) = device.gpu() else { return Ok(None) };
-        // SAFETY: it takes only numbers.
-        let (guard, _) = gather(|sink| unsafe { berth_own_stream_enter(gpu.into(), sink) })?;
-        Ok(Some(Self(guard)))
-    }
-}
-
-impl Drop for OwnStream {
-    fn drop(&mut self) {
-        // SAFETY: the guard came from this thread, as the type is not `Send`, and is freed once.
-        unsafe { berth_own_stream_leave(self.0) }
-    }
+/// On a stream of its own, so that it overlaps the GPU's other work. The host waits for it.
+pub fn upload_beside(source: &Tensor, gpu: u8) -> Result<Tensor, Fault> {
+    // SAFETY: the tensor is alive.
+    sent_tensor(|sink| unsafe { berth_upload_beside(raw(source), gpu.into(), sink) })
 }
 
 /// Sequences that lie one after another.

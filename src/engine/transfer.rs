@@ -2,7 +2,10 @@
 
 use std::ptr::NonNull;
 
-use berth_core::tensor::{Datatype, HostTensor};
+use berth_core::{
+    device::Device,
+    tensor::{Datatype, HostTensor},
+};
 use tch::{Device::Cpu, Kind, Tensor};
 
 use crate::{Fault, shim, shim_gpu};
@@ -39,9 +42,10 @@ pub fn to_torch(parts: &[&HostTensor]) -> Result<Tensor, Fault> {
     join(parts, false)
 }
 
-/// As [`to_torch`], and then to a device. The host does not wait for a GPU's copy.
-pub fn send(parts: &[&HostTensor], device: tch::Device) -> Result<Tensor, Fault> {
-    if device == Cpu { to_torch(parts) } else { shim_gpu::upload(&join(parts, true)?, device) }
+/// As [`to_torch`], on a device. A GPU must have finished with it before it is dropped.
+pub fn send(parts: &[&HostTensor], device: Device) -> Result<Tensor, Fault> {
+    let Some(gpu) = device.gpu() else { return to_torch(parts) };
+    shim_gpu::upload_beside(&join(parts, true)?, gpu)
 }
 
 fn join(parts: &[&HostTensor], is_for_gpu: bool) -> Result<Tensor, Fault> {

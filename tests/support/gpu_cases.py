@@ -38,7 +38,7 @@ def check_generation(serve, folder, kind, dtype, *flags):
 
 
 def check_sampling(berth, serve, folder, *flags):
-    """A seed gives the same tokens on every device. The CPU's are held to transformers elsewhere."""
+    """A seed gives the same tokens on every device. Other tests hold the CPU's to PyTorch."""
     settings = [
         {"temperature": 1.0},
         {"temperature": 2.0, "top_k": 9},

@@ -12,7 +12,7 @@ use berth_core::{
     tensor::{Content, HostTensor, Named},
     units::Limit,
 };
-use berth_engine::{Argument, Fault, Module, ScriptFacts};
+use berth_engine::{Argument, Fault, Forward, Module, ScriptFacts};
 use serde_json::Value;
 
 use super::{
@@ -54,7 +54,7 @@ impl Module for ExportedModule {
         &self.facts
     }
 
-    fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Response, Fault> {
+    fn forward(&mut self, arguments: &[Argument<'_>]) -> Result<Forward, Fault> {
         let join = |Argument { parts, .. }: &Argument<'_>| {
             Some(Named { name: String::new(), content: Content::Numbers(HostTensor::join(parts)?) })
         };
@@ -84,9 +84,9 @@ impl Module for ExportedModule {
         let numbers = |Named { content, .. }| {
             if let Content::Numbers(tensor) = content { Some(tensor) } else { None }
         };
-        Ok(Response {
+        Ok(Forward::Done(Response {
             layout: Arc::new(read_layout(&outcome.layout)),
             tensors: outputs.into_iter().filter_map(numbers).collect(),
-        })
+        }))
     }
 }

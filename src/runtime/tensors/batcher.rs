@@ -12,14 +12,13 @@ use berth_core::{
     error::{Error, Kind},
     infer::Response,
 };
-use berth_engine::{Fault, Module, Step, Task};
+use berth_engine::{Fault, Forward, Module, Step, Task};
 
 use super::{
     executor::Executor,
     independence::{self, NO_BATCH_AXIS, Verdict},
     job::{Job, RowSignature},
     shared::Shared,
-    signature::Column,
 };
 use crate::schedule::Waiting;
 
@@ -29,6 +28,9 @@ const MAX_SIGNATURES: usize = 4096;
 /// One bad request can spoil a probe, so a signature gets a few.
 const MAX_PROBES: u8 = 3;
 
+/// A GPU takes long enough over inputs of this size for the next call's to be copied meanwhile.
+const LARGE_CALL: usize = 1 << 20;
+
 /// What is left to do for the batch in hand. Each step is one forward call, or one probe.
 enum Work {
     /// Requests that share a call.
@@ -36,6 +38,13 @@ enum Work {
     /// One request, exactly as it was sent.
     Whole(Job),
     Split(Split),
+}
+
+/// A forward call for one whole request, or for several that are merged.
+struct Call {
+    jobs: Vec<Job>,
+    forward: Result<Forward, Fault>,
+    started: Instant,
 }
 
 /// One request, some rows at a time.
@@ -65,6 +74,8 @@ pub struct Batcher {
     executor: Executor,
     shared: Arc<Shared>,
     backlog: VecDeque<Work>,
+    /// The call that a GPU is running. The next one starts before it is finished.
+    running: Option<Call>,
     /// Failures wait for the rest of their batch, which may show that the model works.
     failed: Vec<(Job, Fault)>,
     trust: HashMap<RowSignature, Trust>,
@@ -78,7 +89,8 @@ impl Task for Batcher {
             self.inconclusive = None;
             match self.shared.inbox.take(self.replica) {
                 Ok(jobs) => self.plan(jobs),
-                Err(rest) => return rest,
+                Err(rest) if self.running.is_none() => return rest,
+                Err(_) => {}
             }
         }
         let now = Instant::now();
@@ -91,9 +103,9 @@ impl Task for Batcher {
             Some(Work::Whole(job)) if job.has_separate_rows => {
                 job.answer(Err(bad_input!("the model's answer has no row for each record")));
             }
-            Some(Work::Whole(job)) if job.is_wanted(now) => self.run_whole(job),
+            Some(Work::Whole(job)) if job.is_wanted(now) => self.start(vec![job]),
             Some(Work::Split(split)) if split.job.is_wanted(now) => self.run_slice(split),
-            _ => {}
+            _ => self.finish_running(),
         }
         if self.executor.has_answered || self.backlog.is_empty() {
             for (job, fault) in self.failed.drain(..) {
@@ -111,6 +123,7 @@ impl Batcher {
             executor: Executor { module, shared: shared.clone(), has_answered: false },
             shared,
             backlog: VecDeque::new(),
+            running: None,
             failed: Vec::new(),
             trust: HashMap::new(),
             inconclusive: None,
@@ -152,6 +165,7 @@ impl Batcher {
             _ if self.shared.context().settings.batching == Batching::On => return true,
             _ => {}
         }
+        self.finish_running();
         match independence::probe(&mut self.executor, jobs) {
             Verdict::Independent => {
                 self.record(signature, Trust::Independent);
@@ -199,14 +213,39 @@ impl Batcher {
         self.record(signature, Trust::Unknown(probes));
     }
 
-    fn run_measured(&mut self, parts: &[&[Column]], rows: usize) -> Result<Response, Fault> {
-        let metrics = &self.shared.context().metrics;
-        metrics.record_batch(parts.len(), rows);
-        metrics.inference.time(|| self.executor.run(parts))
+    fn start(&mut self, jobs: Vec<Job>) {
+        let mut started = Instant::now();
+        self.shared.context().metrics.record_batch(jobs.len(), jobs.iter().map(Job::rows).sum());
+        let forward = self.executor.start(&Vec::from_iter(jobs.iter().map(|job| &job.columns[..])));
+        let is_large = jobs.iter().map(Job::bytes).sum::<usize>() >= LARGE_CALL;
+        if self.running.is_some() {
+            self.finish_running();
+            started = Instant::now();
+        }
+        if is_large && matches!(forward, Ok(Forward::Running(_))) && self.inconclusive.is_none() {
+            self.running = Some(Call { jobs, forward, started });
+        } else {
+            self.finish(Call { jobs, forward, started });
+        }
     }
 
-    fn run_whole(&mut self, job: Job) {
-        match self.run_measured(&[&job.columns], job.rows()) {
+    fn finish_running(&mut self) {
+        if let Some(call) = self.running.take() {
+            self.finish(call);
+        }
+    }
+
+    fn finish(&mut self, Call { jobs, forward, started }: Call) {
+        let outcome = forward.and_then(|forward| self.executor.finish(forward));
+        self.shared.context().metrics.inference.record_since(started);
+        match <[Job; 1]>::try_from(jobs) {
+            Ok([job]) => self.answer_whole(job, outcome),
+            Err(jobs) => self.answer_merged(jobs, outcome),
+        }
+    }
+
+    fn answer_whole(&mut self, job: Job, outcome: Result<Response, Fault>) {
+        match outcome {
             Ok(response) => {
                 if let Some(signature) = self.inconclusive.take() {
                     self.count_inconclusive(signature);
@@ -223,13 +262,17 @@ impl Batcher {
         }
     }
 
-    fn run_merged(&mut self, mut jobs: Vec<Job>) {
+    fn run_merged(&mut self, jobs: Vec<Job>) {
         if jobs.len() < 2 || !self.shared.is_batching() {
-            return self.run_apart(jobs);
+            self.run_apart(jobs)
+        } else {
+            self.start(jobs)
         }
+    }
+
+    fn answer_merged(&mut self, mut jobs: Vec<Job>, outcome: Result<Response, Fault>) {
         let rows = jobs.iter().map(Job::rows).sum();
-        let parts: Vec<_> = jobs.iter().map(|job| &job.columns[..]).collect();
-        match self.run_measured(&parts, rows) {
+        match outcome {
             Ok(response) if response.rows() == Some(rows) => {
                 let mut start = 0;
                 for job in jobs {
@@ -256,7 +299,10 @@ impl Batcher {
 
     fn run_slice(&mut self, Split { job, mut rows_at_once, mut answers, mut done }: Split) {
         let rows = rows_at_once.min(job.rows() - done);
-        match self.run_measured(&[&job.slice_rows(done..done + rows)], rows) {
+        self.finish_running();
+        let metrics = &self.shared.context().metrics;
+        metrics.record_batch(1, rows);
+        match metrics.inference.time(|| self.executor.run(&[&job.slice_rows(done..done + rows)])) {
             Ok(answer) if answer.rows() == Some(rows) => {
                 answers.push(answer);
                 done += rows;

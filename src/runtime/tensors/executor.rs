@@ -6,7 +6,7 @@ use berth_core::{
     infer::Response,
     tensor::{HostTensor, TensorSpec},
 };
-use berth_engine::{Argument, Fault, Module};
+use berth_engine::{Argument, Fault, Forward, Module};
 
 use super::{shared::Shared, signature::Column};
 
@@ -23,8 +23,18 @@ pub struct Executor {
 }
 
 impl Executor {
-    /// Runs `parts`, which have one row signature, as one batch.
     pub fn run(&mut self, parts: &[&[Column]]) -> Result<Response, Fault> {
+        self.start(parts).and_then(|forward| self.finish(forward))
+    }
+
+    pub fn finish(&mut self, forward: Forward) -> Result<Response, Fault> {
+        let response = forward.finish().inspect_err(|fault| self.shared.context().note(fault))?;
+        self.learn_outputs(&response);
+        Ok(response)
+    }
+
+    /// Starts `parts`, which have one row signature, as one batch.
+    pub fn start(&mut self, parts: &[&[Column]]) -> Result<Forward, Fault> {
         let (settled, in_doubt) = self.fallback_columns(parts);
         let first_fault = match self.attempt(parts, &settled) {
             Err(fault) if fault.is_rejection() => fault,
@@ -74,7 +84,7 @@ impl Executor {
         (settled, in_doubt)
     }
 
-    fn attempt(&mut self, parts: &[&[Column]], on_fallback: &[usize]) -> Result<Response, Fault> {
+    fn attempt(&mut self, parts: &[&[Column]], on_fallback: &[usize]) -> Result<Forward, Fault> {
         let mut arguments = Vec::with_capacity(parts[0].len());
         for (index, column) in parts[0].iter().enumerate() {
             let tensors =
@@ -86,13 +96,13 @@ impl Executor {
         }
         let outcome = self.module.forward(&arguments);
         match &outcome {
-            Ok(response) => self.learn(parts, &arguments, response),
+            Ok(_) => self.learn_datatypes(parts, &arguments),
             Err(fault) => self.shared.context().note(fault),
         }
         outcome
     }
 
-    fn learn(&mut self, parts: &[&[Column]], arguments: &[Argument<'_>], response: &Response) {
+    fn learn_datatypes(&self, parts: &[&[Column]], arguments: &[Argument<'_>]) {
         for (index, argument) in arguments.iter().enumerate() {
             if parts.iter().any(|part| part[index].values.guessed) {
                 let datatypes = &mut self.shared.learned.write().datatypes;
@@ -101,6 +111,9 @@ impl Executor {
                 }
             }
         }
+    }
+
+    fn learn_outputs(&mut self, response: &Response) {
         if !std::mem::replace(&mut self.has_answered, true) {
             self.shared.learned.write().outputs = response.specs();
         }
