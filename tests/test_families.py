@@ -111,6 +111,55 @@ def test_what_gemma3_does_not_implement_is_refused_by_name(berth, tmp_path, chan
     assert next(iter(changes)) in berth.fails(tmp_path / "m")
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes", "words"),
+    [
+        ("gemma3", {"layer_types": ["full_attention"]}, "layer_types has nothing for layer 1"),
+        ("gemma3", {"sliding_window": 0}, "sliding_window cannot be 0"),
+        ("gemma3", {"query_pre_attn_scalar": -4}, "query_pre_attn_scalar cannot be -4"),
+        ("gemma3", {"rms_norm_eps": -1}, "rms_norm_eps cannot be -1"),
+        ("llama", decoders.rope("linear"), "linear needs a factor"),
+        ("llama", decoders.rope("linear", factor=0), "linear gives angles"),
+        ("phi3", decoders.rope("default", partial_rotary_factor=1.5), "factor cannot be 1.5"),
+        (
+            "phi3 longrope",
+            decoders.rope("longrope", **decoders.FACTORS | {"long_factor": [0] * 4}),
+            "longrope gives angles",
+        ),
+        ("modernbert", {"is_causal": True}, "is_causal"),
+        ("modernbert", {"classifier_pooling": "max"}, "not cls or mean"),
+        ("modernbert", {"num_attention_heads": 3}, "3, does not divide hidden_size"),
+    ],
+)
+def test_an_impossible_config_is_refused_by_its_key(berth, tmp_path, kind, changes, words):
+    if kind == "modernbert":
+        folder = encoders.save(tmp_path / "m", encoders.model(kind))
+    else:
+        folder = decoders.save(tmp_path / "m", kind)
+    edit_json(folder / "config.json", **changes)
+    assert words in berth.fails(folder)
+
+
+def test_a_null_local_theta_is_modernberts_global_one(berth, tmp_path):
+    """As transformers 4 has it."""
+    same = {"rope_type": "default", "rope_theta": 7.0}
+    ropes = {"full_attention": same, "sliding_attention": same}
+    reference = encoders.model("modernbert", rope_parameters=ropes)
+    path = encoders.save(tmp_path / "m", reference) / "config.json"
+    edit_json(path, rope_parameters=None, global_rope_theta=7.0)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"local_rope_theta": None}))
+    wanted = encoders.pipeline("text-classification", reference)(encoders.TEXTS)
+    assert_same(answer(encoders.ask(berth.serve(path.parent), encoders.TEXTS)), wanted)
+
+
+def test_an_unfinished_character_takes_nothing_from_the_prompt(berth, tmp_path):
+    server = berth.serve(decoders.save(tmp_path / "m", like_sentencepiece=True))
+    first_byte = decoders.tokenizer(True).convert_tokens_to_ids("<0xF0>")
+    for prompt in ["How", "How\n", "😀😀😀😀"]:
+        body = {"prompt": prompt, "max_tokens": 1, "logit_bias": {first_byte: 100}}
+        assert decoders.complete(server, body)["choices"][0]["text"] == "\ufffd"
+
+
 @pytest.mark.parametrize(("kind", "name"), [("phi3", "Llama"), ("gemma3", "Gemma")])
 def test_a_decoders_tokenizer_marks_spaces_as_transformers_does(berth, tmp_path, kind, name):
     """Phi-3 names Llama's class, and yet transformers follows its tokenizer.json."""

@@ -86,6 +86,18 @@ impl JsonFile {
         }
     }
 
+    pub fn positive_or(&self, key: &str, default: f64) -> Result<f64> {
+        match self.or(key, default)? {
+            number if number > 0.0 => Ok(number),
+            number => Err(self.refuse(format_args!("{key} cannot be {number}"))),
+        }
+    }
+
+    /// A norm's, which may be zero.
+    pub fn epsilon_or(&self, key: &str, default: f64) -> Result<f64> {
+        if self.or(key, default)? == 0.0 { Ok(0.0) } else { self.positive_or(key, default) }
+    }
+
     /// With the fields of an object in place of those that are missing or null.
     pub fn with_defaults(&self, defaults: Value) -> Self {
         let mut file = self.clone();

@@ -87,15 +87,15 @@ impl Rope {
             let cause = format!("rotating {size} values of a head is not implemented");
             return Err(config.lack(cause));
         }
-        let base = scaling.required("rope_theta")?;
+        let base = scaling.positive_or("rope_theta", 1e4)?;
         let positions = config.size("max_position_embeddings")?;
         const ORIGINAL: &str = "original_max_position_embeddings";
         let original = config.or(ORIGINAL, scaling.or(ORIGINAL, positions)?)?.max(1);
         let kind = Self::kind(scaling)?;
-        let factor: f64 = match kind.as_str() {
-            "linear" | "dynamic" | "llama3" => scaling.required("factor")?,
-            _ => scaling.or("factor", positions as f64 / original as f64)?,
-        };
+        if ["linear", "dynamic", "llama3"].contains(&kind.as_str()) && !scaling.is_set("factor") {
+            return Err(config.refuse(format_args!("the RoPE scaling {kind} needs a factor")));
+        }
+        let factor: f64 = scaling.or("factor", positions as f64 / original as f64)?;
         let stretched = |length: usize| positions.max((length as f64 * factor) as usize);
         let mut rope = Self { max_length: positions, ..Self::unscaled(base, size / 2) };
         match kind.as_str() {
@@ -124,6 +124,17 @@ impl Rope {
                     .lack(format_args!("the RoPE scaling {other} is not implemented"))
                     .advise("berth has default, linear, dynamic, llama3, yarn and longrope"));
             }
+        }
+        let longest = rope.frequencies(rope.max_length);
+        if !rope
+            .frequencies
+            .iter()
+            .chain(&*longest)
+            .chain([&rope.amplitude])
+            .all(|each| each.is_finite())
+        {
+            let cause = format!("the RoPE scaling {kind} gives angles that are not numbers");
+            return Err(config.refuse(cause).advise(format!("check its factors, and {ORIGINAL}")));
         }
         Ok(rope)
     }

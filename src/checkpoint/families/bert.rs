@@ -71,7 +71,7 @@ impl Bert {
         let config = &config.with_defaults(json!({"max_position_embeddings": 512}));
         Ok(Self {
             sizes: Sizes::read(config, keys)?,
-            norm: Norm::Layer(config.or("layer_norm_eps", 1e-12)?),
+            norm: Norm::Layer(config.epsilon_or("layer_norm_eps", 1e-12)?),
             activation,
             mask_activation: activation,
             token_types: Some(config.size_or("type_vocab_size", 2)?),

@@ -37,7 +37,7 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     }));
     let has_bias = config.or("attention_bias", false)?;
     let model = Llama {
-        norm: Norm::RmsPlusOne(config.or("rms_norm_eps", 1e-6)?),
+        norm: Norm::RmsPlusOne(config.epsilon_or("rms_norm_eps", 1e-6)?),
         activation: Activation::read(config, "hidden_activation", Activation::GeluTanh)?,
         qkv_bias: has_bias,
         output_bias: has_bias,
@@ -45,11 +45,12 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     };
     let mut full = Rope::layer_parameters(config, "full_attention", config.or("rope_theta", 1e6)?)?;
     full.fields.extend(config.section(&["rope_scaling"])?.fields);
-    let local_theta = config.or("rope_local_base_freq", 1e4)?;
+    let local_theta = config.positive_or("rope_local_base_freq", 1e4)?;
     let sliding = Rope::layer_parameters(config, "sliding_attention", local_theta)?;
     let rope = |parameters| Rope::of_whole_heads(config, parameters, model.sizes.head_size);
+    config.size_or("sliding_window", 1)?;
     let pattern = config.size_or("sliding_window_pattern", 6)?;
-    let scale = config.or("query_pre_attn_scalar", 256.0_f64)?.powf(-0.5);
+    let scale = config.positive_or("query_pre_attn_scalar", 256.0)?.powf(-0.5);
 
     let norms = |layer: &mut Scope<'_>, input, output| Norms {
         output: Some(model.norm(layer, output)),

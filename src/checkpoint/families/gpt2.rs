@@ -31,7 +31,7 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let config = &config.with_defaults(json!({"n_inner": 4 * config.size("n_embd")?}));
     let sizes = Sizes::read(config, &KEYS)?;
     let Sizes { vocabulary, hidden, intermediate, positions, .. } = sizes;
-    let norm = Norm::Layer(config.or("layer_norm_epsilon", 1e-5)?);
+    let norm = Norm::Layer(config.epsilon_or("layer_norm_epsilon", 1e-5)?);
     let activation = Activation::read(config, "activation_function", Activation::GeluTanh)?;
 
     let mut modules = Modules::new(&["model.", "transformer."], "wte", vocabulary, hidden);

@@ -41,7 +41,7 @@ impl Llama {
     pub fn read(config: &JsonFile) -> Result<Self> {
         Ok(Self {
             sizes: Sizes::read(config, &SizeKeys::LLAMA)?,
-            norm: Norm::Rms(config.or("rms_norm_eps", 1e-6)?),
+            norm: Norm::Rms(config.epsilon_or("rms_norm_eps", 1e-6)?),
             activation: Activation::read(config, "hidden_act", Activation::Silu)?,
             is_tied: config.or("tie_word_embeddings", false)?,
             qkv_bias: false,

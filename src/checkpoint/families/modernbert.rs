@@ -31,12 +31,18 @@ struct ModernBert<'a> {
 }
 
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
+    config.refuse_set(&["is_causal"])?;
+    let global_theta = config.positive_or("global_rope_theta", 1.6e5)?;
+    // An absent one is 10,000, and a null one is the global one.
+    let local_theta =
+        if config.fields.contains_key("local_rope_theta") { global_theta } else { 1e4 };
+    let local_theta = config.positive_or("local_rope_theta", local_theta)?;
     let config =
         &config.with_defaults(json!({"vocab_size": 50_368, "max_position_embeddings": 8192}));
     let model = ModernBert {
         config,
         sizes: Sizes::read(config, &SizeKeys::BERT)?,
-        norm: Norm::Layer(config.or("norm_eps", 1e-5)?),
+        norm: Norm::Layer(config.epsilon_or("norm_eps", 1e-5)?),
         norm_bias: config.or("norm_bias", false)?,
     };
     let Sizes { vocabulary, hidden, layers, positions, .. } = model.sizes;
@@ -50,8 +56,8 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
         final_norm: Some(model.norm(&mut modules.under(""), "final_norm")),
         heads: model.heads(&mut modules)?,
         ropes: vec![
-            model.rope("full_attention", "global_rope_theta", 1.6e5)?,
-            model.rope("sliding_attention", "local_rope_theta", 1e4)?,
+            model.rope("full_attention", global_theta)?,
+            model.rope("sliding_attention", local_theta)?,
         ],
         max_length: positions,
         modules,
@@ -63,10 +69,9 @@ impl ModernBert<'_> {
         scope.norm(name, self.sizes.hidden, self.norm, self.norm_bias)
     }
 
-    fn rope(&self, layer_type: &str, older_key: &str, theta: f64) -> Result<Rope> {
+    fn rope(&self, layer_type: &str, theta: f64) -> Result<Rope> {
         let config = self.config;
-        let mut parameters =
-            Rope::layer_parameters(config, layer_type, config.or(older_key, theta)?)?;
+        let mut parameters = Rope::layer_parameters(config, layer_type, theta)?;
         parameters.fields.extend(config.section(&["rope_scaling"])?.fields);
         Rope::of_whole_heads(config, &parameters, self.sizes.head_size)
     }
@@ -119,7 +124,14 @@ impl ModernBert<'_> {
             let last = Stage::Linear(last, Activation::Identity);
             HeadSpec::new(head, vec![Stage::Linear(dense, activation), Stage::Norm(norm), last])
         };
-        let pooling = vec![config.or("classifier_pooling", Pooling::Cls)?];
+        let pooling = match config.or("classifier_pooling", "cls".to_owned())?.as_str() {
+            "cls" => vec![Pooling::Cls],
+            "mean" => vec![Pooling::Mean],
+            other => {
+                return Err(config
+                    .refuse(format_args!("classifier_pooling is {other:?}, and not cls or mean")));
+            }
+        };
         Ok(vec![
             HeadSpec { pooling, ..ending_in(Head::Sequence, classifier) },
             ending_in(Head::Token, classifier),

@@ -49,9 +49,11 @@ fn read_rope(config: &JsonFile, head_size: usize) -> Result<Rope> {
     if ["su", "yarn"].contains(&Rope::kind(&parameters)?.as_str()) {
         parameters.fields.insert("rope_type".into(), "longrope".into());
     }
-    let share: f64 = parameters.or("partial_rotary_factor", 1.0)?;
-    let mut rope =
-        Rope::new(config, &parameters, head_size.min((head_size as f64 * share) as usize))?;
+    let share = parameters.positive_or("partial_rotary_factor", 1.0)?;
+    if share > 1.0 {
+        return Err(config.refuse(format_args!("partial_rotary_factor cannot be {share}")));
+    }
+    let mut rope = Rope::new(config, &parameters, (head_size as f64 * share) as usize)?;
     rope.recomputes_keys = true;
     Ok(rope)
 }

@@ -54,16 +54,17 @@ impl Sizes {
             kv_heads = config.size_or("num_key_value_heads", kv_heads)?;
             head_size = config.size_or("head_dim", head_size)?;
         }
-        let fills_width = keys.has_head_keys || heads * head_size == hidden;
-        if !fills_width
-            || heads % kv_heads != 0
-            || heads * head_size > MAX_SIZE
-            || layers > MAX_LAYERS
-        {
-            return Err(config.refuse(format_args!(
-                "there cannot be {layers} layers of {heads} heads, with {kv_heads} for keys, in a width of {hidden}"
-            )));
-        }
+        let heads_key = keys.heads;
+        let fault = if !keys.has_head_keys && heads * head_size != hidden {
+            Some(format!("{heads_key}, {heads}, does not divide {}, {hidden}", keys.hidden))
+        } else if heads % kv_heads != 0 {
+            Some(format!("num_key_value_heads, {kv_heads}, does not divide {heads_key}, {heads}"))
+        } else if heads * head_size > MAX_SIZE {
+            Some(format!("{heads_key} cannot be {heads}, with heads of {head_size} values"))
+        } else {
+            (layers > MAX_LAYERS).then(|| format!("{} cannot be {layers}", keys.layers))
+        };
+        fault.map_or(Ok(()), |fault| Err(config.refuse(fault)))?;
         Ok(Self {
             vocabulary: config.size("vocab_size")?,
             hidden,
@@ -102,6 +103,9 @@ impl Sizes {
 /// Whether `layer_types` gives this layer a sliding window. `None` if it does not say.
 pub fn is_sliding(config: &JsonFile, layer: usize) -> Result<Option<bool>> {
     match config.fields.get("layer_types").and_then(|types| types.get(layer)) {
+        None if config.is_set("layer_types") => {
+            Err(config.refuse(format_args!("layer_types has nothing for layer {layer}")))
+        }
         None => Ok(None),
         Some(kind) if kind == "sliding_attention" => Ok(Some(true)),
         Some(kind) if kind == "full_attention" => Ok(Some(false)),

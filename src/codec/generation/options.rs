@@ -66,7 +66,10 @@ pub fn read(fields: &mut Fields) -> Result<Options> {
     for (id, bias) in fields.take::<BTreeMap<String, f32>>("logit_bias")?.unwrap_or_default() {
         let entry = id.parse().ok().zip(Some(bias).filter(|bias| bias.abs() <= 100.0));
         let Some(entry) = entry else {
-            bail!("logit_bias maps token ids to numbers from -100 to 100, but has {}", quoted(&id));
+            bail!(
+                "logit_bias maps token ids to numbers from -100 to 100, but maps {} to {bias}",
+                quoted(&id)
+            );
         };
         options.logit_bias.push(entry);
     }

@@ -14,8 +14,8 @@ pub struct TextStream {
     window: Vec<u32>,
     /// How many of them are there only for that reason.
     context: usize,
-    /// How many bytes of the window's text have been taken.
-    taken: usize,
+    /// The start of the window's text, which has been taken.
+    taken: String,
     /// Text that may turn out to start a stop sequence.
     held: String,
 }
@@ -26,7 +26,7 @@ impl TextStream {
         let starts = prompt.len().saturating_sub(PROMPT_CONTEXT)..prompt.len();
         let mut windows = starts.map(|start| &prompt[start..]);
         let window = windows.find(|ids| !decode(ids).starts_with(UNFINISHED)).unwrap_or_default();
-        let taken = decode(window).len();
+        let taken = decode(window);
         Self { window: window.to_vec(), context: window.len(), taken, held: String::new() }
     }
 
@@ -40,15 +40,23 @@ impl TextStream {
         options: &Options,
     ) -> (String, bool) {
         self.window.extend(id);
-        let text = tokenizer.decode(&self.window, options.keeps_special_tokens);
+        let mut text = tokenizer.decode(&self.window, options.keeps_special_tokens);
+        let is_settled = is_last || !text.ends_with(UNFINISHED);
+        // Byte fallback spoils a whole run of bytes for one bad one, and so also those already taken.
+        let taken = self.taken.trim_end_matches(UNFINISHED);
+        if is_settled && text.contains(UNFINISHED) && !text.starts_with(taken) {
+            self.window.drain(..std::mem::take(&mut self.context));
+            self.taken.clear();
+            text = tokenizer.decode(&self.window, options.keeps_special_tokens);
+        }
         let whole = if is_last { &text } else { text.trim_end_matches(UNFINISHED) };
-        if whole.len() > self.taken {
-            self.held += &whole[whole.floor_char_boundary(self.taken)..];
-            self.taken = whole.len();
+        if whole.len() > self.taken.len() {
+            self.held += &whole[whole.floor_char_boundary(self.taken.len())..];
+            whole.clone_into(&mut self.taken);
             if whole.len() == text.len() {
                 self.window.drain(..self.context);
                 self.context = self.window.len();
-                self.taken = tokenizer.decode(&self.window, options.keeps_special_tokens).len();
+                self.taken = tokenizer.decode(&self.window, options.keeps_special_tokens);
             }
         }
 
