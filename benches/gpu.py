@@ -9,6 +9,7 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -74,8 +75,8 @@ def served_rate(server: servers.Server, count: int, adapters: int = 0, **fields:
 
 def generate_rate(model: Any, count: int, answer: int = ANSWER) -> float:
     ids = fresh_prompts(count).cuda()
-    options = {"do_sample": False, "min_new_tokens": answer, "max_new_tokens": answer}
-    options |= {"attention_mask": torch.ones_like(ids), "pad_token_id": 0}
+    options: dict[str, Any] = {"min_new_tokens": answer, "max_new_tokens": answer}
+    options |= {"do_sample": False, "attention_mask": torch.ones_like(ids), "pad_token_id": 0}
     return count * answer / seconds_of(lambda: model.generate(ids, **options))
 
 
@@ -153,7 +154,7 @@ def encoder(folder: Path, rounds: int) -> None:
         started = time.monotonic()
         batches = tokenised(size)
         tokenising = time.monotonic() - started
-        rates[tokenising] = repeated(lambda batches=batches: rate(batches), rounds)  # type: ignore[misc]
+        rates[tokenising] = repeated(partial(rate, batches), rounds)
     tokenising, alone = max(rates.items(), key=lambda item: median(item[1]))
     whole = [TEXTS / (TEXTS / each + tokenising) for each in alone]
 

@@ -20,7 +20,7 @@ LLAMAS: dict[str, dict[str, Any]] = {
 }
 
 
-def tokenizer(size: int) -> transformers.PreTrainedTokenizerFast:
+def tokenizer(size: int) -> Any:
     """Token 7 is the word w7."""
     words = {f"w{index}": index for index in range(size)}
     raw = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
@@ -29,7 +29,7 @@ def tokenizer(size: int) -> transformers.PreTrainedTokenizerFast:
 
 
 def llama(size: str, folder: Path) -> Any:
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    heads: dict[str, Any] = {"num_attention_heads": 32, "num_key_value_heads": 8}
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY, max_position_embeddings=8192, **heads, **LLAMAS[size]
     )

@@ -4,7 +4,6 @@
 use std::{
     cell::RefCell,
     collections::{HashMap, hash_map::Entry},
-    ops::Range,
 };
 
 use berth_checkpoint::{
@@ -24,9 +23,9 @@ use super::{
         product::Product,
         rotation::{Rotate, RotationShape, RotationWeights},
     },
-    layout::Layout,
+    layout::{Adapted, Layout},
     operands::{Linear, adapter_table, norm_weights},
-    toolkit::{Address, Toolkit},
+    toolkit::Toolkit,
 };
 use crate::{
     Fault,
@@ -201,12 +200,8 @@ impl Blocks {
         }
     }
 
-    /// Each adapter's rows, with where its changes are. `None` if one of them needs the plain pass.
-    pub fn adapted(
-        &self,
-        weights: &Weights,
-        segments: &Segments<'_>,
-    ) -> Result<Option<Vec<(Range<usize>, Address)>>> {
+    /// `None` if an adapter needs the plain pass.
+    pub fn adapted(&self, weights: &Weights, segments: &Segments<'_>) -> Result<Option<Adapted>> {
         let mut tables = self.tables.borrow_mut();
         let mut adapted = Vec::new();
         for segment in &segments.all {

@@ -56,14 +56,16 @@ unsafe impl NoUninit for Piece {}
 // SAFETY: it is integers with no padding.
 unsafe impl NoUninit for Tile {}
 
+/// The rows of each adapter, with where its changes are.
+pub type Adapted = Vec<(Range<usize>, Address)>;
+
 /// What a pass computes.
 pub struct Batch<'a> {
     pub positions: &'a [Position],
     pub ropes: &'a [Rope],
     /// Empty where there is no cache.
     pub chunks: &'a [Chunk],
-    /// The rows of each adapter, with where its changes are.
-    pub adapted: Vec<(Range<usize>, Address)>,
+    pub adapted: Adapted,
 }
 
 /// How many of each a step has room for, which decides its grids and its offsets.
