@@ -49,7 +49,8 @@ def bandwidth() -> float:
 def serve(folder: Path, body: object, *flags: str) -> contextlib.AbstractContextManager[Any]:
     torch.cuda.empty_cache()
     first = json.dumps(body).encode()
-    return servers.berth_from(str(folder), folder.parent, first, "--devices=cuda:0", *flags)
+    usual = ["--devices=cuda:0", "--gpu-kernels=on"]
+    return servers.berth_from(str(folder), folder.parent, first, *usual, *flags)
 
 
 def fresh_prompts(count: int) -> torch.Tensor:

@@ -15,6 +15,7 @@ from support.server import DATATYPES, answer, assert_refused, from_npy, npy, tog
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 VISIBLE = {"CUDA_VISIBLE_DEVICES": None}
+KERNELS = VISIBLE | {"BERTH_GPU_KERNELS": "on"}
 
 
 def gpus(count):
@@ -107,7 +108,7 @@ def test_models_on_the_cpu_and_the_gpu_side_by_side(berth, tmp_path):
 
 @pytest.fixture
 def serve(berth):
-    return lambda folder, *flags: on_gpu(berth.serve(folder, *flags, env=VISIBLE))
+    return lambda folder, *flags: on_gpu(berth.serve(folder, *flags, env=KERNELS))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def serve(berth):
 )
 @pytest.mark.parametrize("dtype", gpu_cases.TOLERANCES)
 def test_generation_with_adapters_in_one_batch(serve, tmp_path, kind, dtype):
-    gpu_cases.check_generation(serve, tmp_path / "m", kind, dtype, "--gpu-kernels=on")
+    gpu_cases.check_generation(serve, tmp_path / "m", kind, dtype)
 
 
 @pytest.mark.parametrize("dtype", gpu_cases.TOLERANCES)
@@ -141,7 +142,7 @@ def test_a_generator_is_reloaded_while_another_answers(berth, tmp_path):
     for name in "ab":
         decoders.save(tmp_path / "m" / name)
     server = on_gpu(
-        berth.serve(tmp_path / "m", "--enable-management", "--kv-cache-size=1GB", env=VISIBLE)
+        berth.serve(tmp_path / "m", "--enable-management", "--kv-cache-size=1GB", env=KERNELS)
     )
 
     def reload():
@@ -159,7 +160,7 @@ def test_a_generator_is_reloaded_while_another_answers(berth, tmp_path):
 
 def test_check_says_which_kernels_are_in_use(berth, tmp_path):
     folder = decoders.save(tmp_path / "m")
-    report = berth.check(folder, "--dtype=fp16", "--max-batch-size=4", env=VISIBLE)
+    report = berth.check(folder, "--dtype=fp16", "--max-batch-size=4", env=KERNELS)
     assert "berth's for the blocks" in report and "berth's for sampling, 6 CUDA graphs" in report
     assert "berth's" not in berth.check(folder, "--gpu-kernels=off", env=VISIBLE)
 
@@ -172,8 +173,9 @@ def test_a_gpu_uses_the_checkpoints_half_type_and_knows_its_memory(berth, tmp_pa
 
 
 @pytest.mark.parametrize("kind", shards.KINDS)
-def test_shards_give_the_same_answers(berth, tmp_path, kind):
-    shards.assert_shards_agree(berth, tmp_path / "m", kind, [gpus(1), gpus(2), gpus(4)], VISIBLE)
+@pytest.mark.parametrize("env", [VISIBLE, KERNELS], ids=["auto", "on"])
+def test_shards_give_the_same_answers(berth, tmp_path, kind, env):
+    shards.assert_shards_agree(berth, tmp_path / "m", kind, [gpus(1), gpus(2), gpus(4)], env)
 
 
 @pytest.mark.parametrize("family", encoders.FAMILIES)

@@ -132,7 +132,7 @@ pub const SETTINGS: &[Setting] = &[
     model("stream-format", "jsonlines|sse", "", "How /invocations streams").or_else("jsonlines for lmi, else sse").of(DECODERS),
     model("dtype", "TYPE", "auto", "fp32, fp16 or bf16; auto is fp32 on a CPU, and the checkpoint's half type on a GPU").of(CHECKPOINTS),
     model("quantize", "int8|none", "none", "Keep the weights in 8 bits, on a CPU").of(CHECKPOINTS),
-    model("gpu-kernels", "auto|on|off", "auto", "berth's own GPU kernels: auto leaves out any that disagrees with libtorch, and on then fails; emulated runs them on a CPU, for tests").of(CHECKPOINTS),
+    model("gpu-kernels", "auto|on|off", "auto", "berth's own GPU kernels: on uses those that agree with libtorch; auto is off, as they have not run on a GPU; emulated runs them on a CPU, for tests").of(CHECKPOINTS),
     model("max-model-len", "TOKENS", "", "The longest text, or prompt with its answer").or_else("the model's own, or what the KV cache holds").of(CHECKPOINTS),
     model("max-batch-tokens", "TOKENS", "", "The most tokens in one forward call").or_else("256 on a CPU and 2048 on a GPU; for an encoder, 1024 and 16384").of(CHECKPOINTS),
     model("kv-cache-size", "SIZE", "", "What the KV cache may grow to").or_else("most of the spare memory").of(DECODERS),

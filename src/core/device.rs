@@ -22,12 +22,12 @@ pub enum DeviceId {
 /// Whether a checkpoint on a GPU runs on berth's own kernels, or on libtorch's alone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum GpuKernels {
-    /// Those that agree with libtorch on that GPU.
+    /// What has been seen to work on GPUs.
     Auto,
-    /// One that cannot be used fails the load.
+    /// Those that agree with libtorch on that GPU.
     On,
     Off,
-    /// As `Auto`, but compiled as C++ and run on a CPU, slowly.
+    /// As `On`, but compiled as C++ and run on a CPU, slowly.
     Emulated,
 }
 

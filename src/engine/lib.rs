@@ -49,14 +49,6 @@ pub use precision::Precision;
 pub use script::{Argument, Container, Module, Parameter, ScriptFacts, ScriptModule, Slot};
 pub use weights::{Adaptable, Changes};
 
-pub(crate) fn xp(name: &'static str, default: usize) -> usize {
-    static ALL: parking_lot::Mutex<std::collections::BTreeMap<&str, usize>> =
-        parking_lot::Mutex::new(std::collections::BTreeMap::new());
-    *ALL.lock().entry(name).or_insert_with(|| {
-        std::env::var(format!("XP_{name}")).map_or(default, |text| text.parse().unwrap())
-    })
-}
-
 /// Call this first, while the process has one thread.
 pub fn prepare() {
     heap::prepare();

@@ -96,7 +96,7 @@ impl Launcher for Gpu {
 
     /// Only within a graph, where the two streams' waits cost the host nothing.
     fn side_by_side(&self, first: Work<'_>, second: Work<'_>) -> Result<()> {
-        if self.current.load(Relaxed) == DEFAULT_STREAM || crate::xp("SIDE", 1) == 0 {
+        if self.current.load(Relaxed) == DEFAULT_STREAM {
             return first().and_then(|()| second());
         }
         self.side.follow(&self.captured)?;

@@ -137,7 +137,7 @@ impl Batch<'_> {
     /// No piece is longer than an equal share of the spare ones would be.
     fn piece_counts(&self) -> impl Iterator<Item = usize> {
         let keys: usize = self.single_tokens().iter().map(Chunk::end).sum();
-        let longest = keys.div_ceil(SPARE_PIECES).max(LEAST_KEYS * crate::xp("KEYS", 1));
+        let longest = keys.div_ceil(SPARE_PIECES).max(LEAST_KEYS);
         self.single_tokens().iter().map(move |chunk| chunk.end().div_ceil(longest))
     }
 

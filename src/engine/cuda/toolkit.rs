@@ -82,31 +82,25 @@ impl<A> Kernel<A> {
 pub struct Toolkit {
     pub launcher: Arc<dyn Launcher>,
     pub options: TensorOptions,
-    setting: GpuKernels,
     checked: RefCell<HashSet<String>>,
 }
 
 impl Toolkit {
     /// `None` if no kernel is to be used.
     pub fn new(setting: Option<GpuKernels>, options: TensorOptions) -> Result<Option<Self>> {
-        let Some(setting) = setting.filter(|&setting| setting != GpuKernels::Off) else {
-            return Ok(None);
+        let launcher: Option<Arc<dyn Launcher>> = match (setting, options.device) {
+            // The kernels are not the default until they have run on a GPU.
+            (None | Some(GpuKernels::Off | GpuKernels::Auto), _) => None,
+            (_, tch::Device::Cuda(index)) => {
+                optional("the GPU kernels", Gpu::new(index))?.map(|gpu| Arc::new(gpu) as _)
+            }
+            _ => Some(Arc::new(Emulator::default())),
         };
-        let launcher: Result<Arc<dyn Launcher>> = match options.device {
-            tch::Device::Cuda(index) => Gpu::new(index).map(|gpu| Arc::new(gpu) as _),
-            _ => Ok(Arc::new(Emulator::default())),
-        };
-        Ok(optional(setting, "the GPU kernels", launcher)?
-            .map(|launcher| Self::on(launcher, setting, options)))
+        Ok(launcher.map(|launcher| Self::on(launcher, options)))
     }
 
-    pub fn on(launcher: Arc<dyn Launcher>, setting: GpuKernels, options: TensorOptions) -> Self {
-        Self { launcher, options, setting, checked: RefCell::default() }
-    }
-
-    /// Under `auto`, a part that cannot be used is left out.
-    pub fn optional<T>(&self, part: &str, outcome: Result<T>) -> Result<Option<T>> {
-        optional(self.setting, part, outcome)
+    pub fn on(launcher: Arc<dyn Launcher>, options: TensorOptions) -> Self {
+        Self { launcher, options, checked: RefCell::default() }
     }
 
     pub fn get<O: Operation>(&self, shape: O::Shape) -> Result<O> {
@@ -155,13 +149,11 @@ impl Toolkit {
     }
 }
 
-fn optional<T>(setting: GpuKernels, part: &str, outcome: Result<T>) -> Result<Option<T>> {
+/// A part that cannot be used is left out, with a warning.
+pub fn optional<T>(part: &str, outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Ok(made) => Ok(Some(made)),
         Err(Fault::OutOfMemory) => Err(Fault::OutOfMemory),
-        Err(fault) if setting == GpuKernels::On => {
-            Err(Fault::Rejected(format!("--gpu-kernels is on, but {part} cannot be used: {fault}")))
-        }
         Err(fault) => {
             tracing::warn!("serving without {part}: {fault}");
             Ok(None)

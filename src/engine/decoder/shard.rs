@@ -19,7 +19,7 @@ use crate::{
     all_reduce::AllReduce,
     cuda::{
         layout::{Batch, Layout},
-        toolkit::Toolkit,
+        toolkit::{Toolkit, optional},
     },
     options::Result,
     packet::{Packet, part},
@@ -63,11 +63,10 @@ impl DecoderShard {
         let mut fused = None;
         let mut graphs = None;
         if let Some(toolkit) = Toolkit::new(precision.gpu_kernels, weights.options)? {
-            fused = toolkit
-                .optional("the kernels for the blocks", Fused::new(&mut weights, &toolkit))?;
+            fused = optional("the kernels for the blocks", Fused::new(&mut weights, &toolkit))?;
             if index == 0
-                && let Some(kernel) = toolkit
-                    .optional("the kernel for sampling", toolkit.get(stored.spec.vocabulary()))?
+                && let Some(kernel) =
+                    optional("the kernel for sampling", toolkit.get(stored.spec.vocabulary()))?
             {
                 sampler = Sampler::Kernel(kernel);
             }
@@ -76,12 +75,12 @@ impl DecoderShard {
                 // SAFETY: the shard keeps them together, and its cache is fixed.
                 let captured =
                     unsafe { Graphs::capture(fused, &weights, &cache.layers, capacity, &toolkit) };
-                graphs = toolkit.optional("the graphs", captured)?;
+                graphs = optional("the graphs", captured)?;
             }
             // A graph is made of the same kernels as any other step, so they go with it.
             if let (Some(all), Some(kernels)) = (&graphs, &fused) {
                 let outcome = graph_check::check(all, kernels, &mut weights, &mut cache);
-                if toolkit.optional("the kernels for the blocks", outcome)?.is_none() {
+                if optional("the kernels for the blocks", outcome)?.is_none() {
                     graphs = None;
                     fused = None;
                 }

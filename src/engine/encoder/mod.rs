@@ -19,7 +19,7 @@ use crate::{
         blocks::{Blocks, Walk},
         kernels::flash::ragged,
         layout::Batch,
-        toolkit::Toolkit,
+        toolkit::{Toolkit, optional},
     },
     options::Result,
     pass::{self, Pass},
@@ -40,8 +40,9 @@ impl Encoder {
         let _mode = shim::InferenceMode::enter();
         let mut weights = Weights::load(stored, Shard::whole(&stored.spec), precision, slot)?;
         let fused = match Toolkit::new(precision.gpu_kernels, weights.options)? {
-            Some(toolkit) => toolkit
-                .optional("the kernels for the blocks", Blocks::new(&mut weights, &toolkit))?,
+            Some(toolkit) => {
+                optional("the kernels for the blocks", Blocks::new(&mut weights, &toolkit))?
+            }
             None => None,
         };
         Ok(Self { weights, fused, is_as_on_gpu: precision.gpu_kernels.is_some() })
@@ -55,7 +56,7 @@ impl Encoder {
 
     /// Whether a pass may still be running when it has been started.
     pub fn runs_ahead(&self) -> bool {
-        self.is_as_on_gpu && crate::xp("AHEAD", 1) == 1
+        self.is_as_on_gpu
     }
 
     /// Neighbours with the same adapter share its products.

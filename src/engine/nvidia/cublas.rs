@@ -23,7 +23,7 @@ const ADD_BIAS: c_int = 4;
 const MAX_WORKSPACE_BYTES: c_int = 1;
 
 #[repr(C)]
-#[derive(Default, Clone, Copy)]
+#[derive(Default)]
 struct Heuristic {
     algorithm: [u64; 8],
     unused: [u64; 4],
@@ -141,9 +141,8 @@ impl Cublas {
                 set(&product, BIAS_POINTER, bias.data_ptr())?;
             }
             let handle = self.handle.0;
-            let mut best = [Heuristic::default(); 8];
+            let mut best = Heuristic::default();
             let mut found = 0;
-            let wanted = crate::xp("ALGO", 0);
             cublasLtMatmulAlgoGetHeuristic(
                 handle,
                 product.0,
@@ -152,14 +151,13 @@ impl Cublas {
                 c.0,
                 c.0,
                 self.preference.0,
-                wanted as c_int + 1,
-                &mut *best.as_mut_ptr(),
+                1,
+                &mut best,
                 &mut found,
             )?;
             if found == 0 {
                 return Err(Fault::Rejected("cuBLASLt has no such product on this GPU".into()));
             }
-            let best = best[wanted.min(found as usize - 1)];
             let workspace = self.workspace.data_ptr();
             let y = y.data_ptr();
             cublasLtMatmul(

@@ -178,7 +178,7 @@ impl Context {
             shared_bytes: 0,
             stream,
             attributes: &early,
-            attribute_count: u32::from(self.capability >= 90 && crate::xp("PDL", 1) == 1),
+            attribute_count: u32::from(self.capability >= 90),
         };
         // SAFETY: the caller's promise.
         self.enter(|| unsafe { cuLaunchKernelEx(&config, function, &arguments, 0) })

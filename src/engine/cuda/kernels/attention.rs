@@ -117,9 +117,8 @@ impl Operation for PagedAttention {
             let constants = &[&shape.heads.constants()[..], &own].concat();
             toolkit.compile(Source { name, files, threads, vector, constants })
         };
-        let threads = crate::xp("ATTEND", 128);
         Ok(Self {
-            attend: compile(c"attend", threads)?,
+            attend: compile(c"attend", 128)?,
             merge: compile(c"merge", 128)?,
             shape,
             blocks: keys * groups,

@@ -150,10 +150,7 @@ impl Operation for Lora {
                 ],
             })
         };
-        Ok(Self {
-            shrink: compile(c"shrink", crate::xp("SHRINK", 256))?,
-            expand: compile(c"expand", crate::xp("EXPAND", 128))?,
-        })
+        Ok(Self { shrink: compile(c"shrink", 256)?, expand: compile(c"expand", 128)? })
     }
 
     fn error(&self, options: TensorOptions) -> Result<f64> {

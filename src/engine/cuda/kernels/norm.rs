@@ -71,7 +71,7 @@ impl Operation for AddNorm {
         let kernel = toolkit.compile(Source {
             name: c"add_and_norm",
             files: &[include_str!("norm.cu")],
-            threads: (width / vector).next_multiple_of(32).min(crate::xp("NORM", 512)),
+            threads: (width / vector).next_multiple_of(32).min(512),
             vector,
             constants: &[("WIDTH", &width)],
         })?;

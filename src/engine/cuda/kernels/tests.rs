@@ -3,7 +3,6 @@
 use std::{ffi::CStr, mem::MaybeUninit, sync::Arc};
 
 use berth_checkpoint::{Activation, spec::Window};
-use berth_core::device::GpuKernels;
 use tch::{Kind, Tensor};
 
 use super::{
@@ -65,7 +64,7 @@ fn on_cpu(kind: Kind) -> TensorOptions {
 fn try_shapes<O: Operation>(shapes: &[O::Shape]) {
     for (index, &shape) in shapes.iter().enumerate() {
         for (turn, kind) in KINDS.into_iter().enumerate() {
-            let toolkit = |launcher| Toolkit::on(launcher, GpuKernels::On, on_cpu(kind));
+            let toolkit = |launcher| Toolkit::on(launcher, on_cpu(kind));
             let outcome = toolkit(Arc::new(Emulator::default())).get::<O>(shape);
             outcome.unwrap_or_else(|fault| panic!("{shape:?} in {kind:?}: {fault}"));
             let one = [CAPABILITIES[(index + turn) % CAPABILITIES.len()]];
