@@ -48,12 +48,10 @@ impl CompiledModule {
         let parts: Vec<_> = arguments.iter().map(|argument| &argument.parts[..]).collect();
         let names = self.facts.parameters.iter().map(|parameter| parameter.name.as_str());
         self.package.check(&parts, names).map_err(Fault::BadInput)?;
-        let mut uploaded = Vec::new();
         let mut inputs = Vec::new();
         let mut values = 0;
         for (parts, input) in parts.iter().zip(&self.package.inputs) {
             let plain = transfer::send(parts, self.device)?;
-            uploaded.push(plain.shallow_clone());
             values += plain.numel();
             inputs.push(match &input.odd_strides {
                 Some(strides) => {
@@ -75,7 +73,7 @@ impl CompiledModule {
         {
             return Err(Fault::Rejected("the model returned something other than tensors".into()));
         }
-        Forward::new(self.device, uploaded, self.outputs.clone(), outputs)
+        Forward::new(self.device, self.outputs.clone(), outputs)
     }
 }
 

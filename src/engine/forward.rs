@@ -6,7 +6,6 @@ use berth_core::{
     device::Device,
     infer::{Layout, Response},
 };
-use tch::Tensor;
 
 use crate::{
     device,
@@ -27,8 +26,6 @@ pub struct Running {
     layout: Arc<Layout>,
     /// In pinned memory, which the GPU has yet to fill.
     outputs: Vec<Event>,
-    /// They belong to the stream that uploads, which would reuse them as soon as they were freed.
-    _inputs: Vec<Tensor>,
 }
 
 fn respond(layout: Arc<Layout>, outputs: &[Event]) -> Result<Response> {
@@ -36,15 +33,10 @@ fn respond(layout: Arc<Layout>, outputs: &[Event]) -> Result<Response> {
 }
 
 impl Forward {
-    pub(crate) fn new(
-        device: Device,
-        inputs: Vec<Tensor>,
-        layout: Arc<Layout>,
-        outputs: Vec<Event>,
-    ) -> Result<Self> {
+    pub(crate) fn new(device: Device, layout: Arc<Layout>, outputs: Vec<Event>) -> Result<Self> {
         let Some(gpu) = device.gpu() else { return respond(layout, &outputs).map(Self::Done) };
         let arrival = driver::Event::record(Context::of(gpu.into())?, DEFAULT_STREAM)?;
-        Ok(Self::Running(Running { device, arrival, layout, outputs, _inputs: inputs }))
+        Ok(Self::Running(Running { device, arrival, layout, outputs }))
     }
 
     pub fn finish(self) -> Result<Response> {

@@ -216,8 +216,7 @@ impl ScriptModule {
         };
         let mut outputs = Vec::new();
         let layout = read_output(&mut module.forward(&on_device)?.into_iter(), &mut outputs);
-        let inputs = on_device.into_iter().map(|(.., tensor)| tensor).collect();
-        Forward::new(self.device, inputs, Arc::new(layout), outputs)
+        Forward::new(self.device, Arc::new(layout), outputs)
     }
 }
 

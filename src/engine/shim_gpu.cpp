@@ -46,11 +46,14 @@ void berth_copy(const at::Tensor* source, const at::Tensor* target, Sink sink) {
 
 void berth_upload_beside(const at::Tensor* source, int32_t gpu, Sink sink) {
   guarded(sink, [&] {
+    c10::impl::VirtualGuardImpl cuda(at::kCUDA);
+    at::Device device(at::kCUDA, gpu);
     // libtorch keeps freed memory by stream, so a thread stays with one. A lane has one device.
-    thread_local c10::Stream stream =
-        c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(at::Device(at::kCUDA, gpu));
+    thread_local c10::Stream stream = cuda.getStreamFromGlobalPool(device);
     c10::StreamGuard guard(stream);
-    auto copy = source->to(at::Device(at::kCUDA, gpu));
+    auto copy = source->to(device);
+    // Or the next upload could have its memory while the model still reads it.
+    cuda.recordDataPtrOnStream(copy.storage().data_ptr(), cuda.getDefaultStream(device));
     sink.send(Tag::Tensor, 0, "", &copy);
   });
 }

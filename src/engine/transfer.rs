@@ -42,7 +42,7 @@ pub fn to_torch(parts: &[&HostTensor]) -> Result<Tensor, Fault> {
     join(parts, false)
 }
 
-/// As [`to_torch`], on a device. A GPU must have finished with it before it is dropped.
+/// As [`to_torch`], on a device.
 pub fn send(parts: &[&HostTensor], device: Device) -> Result<Tensor, Fault> {
     let Some(gpu) = device.gpu() else { return to_torch(parts) };
     shim_gpu::upload_beside(&join(parts, true)?, gpu)

@@ -14,6 +14,9 @@ use crate::{
     shim_gpu,
 };
 
+/// Slots. A step that fails part of the way keeps what it took, so the steps are small.
+const GROWTH: usize = 1024;
+
 pub struct KvCache {
     /// Each is slots by keys-or-values by heads by head size.
     pub layers: Vec<Tensor>,
@@ -68,11 +71,10 @@ impl KvCache {
         if needed <= self.slots {
             return Ok(());
         }
-        let slots = needed.max(2 * self.slots).min(self.max_slots);
         if self.reservations.is_empty() {
-            return self.move_to(slots);
+            return self.move_to(needed.max(2 * self.slots).min(self.max_slots));
         }
-        match self.commit(slots) {
+        match self.commit(needed.max(self.slots + GROWTH).min(self.max_slots)) {
             Err(Fault::OutOfMemory) => {
                 shim_gpu::berth_empty_gpu_cache();
                 self.commit(needed)

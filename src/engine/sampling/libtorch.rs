@@ -1,4 +1,4 @@
-//! Sampling on a GPU with libtorch's own operations, for all rows at once.
+//! Sampling on a GPU with libtorch's own operations.
 
 use berth_core::sampling::{Choice, Pick, Sampling};
 use tch::{Kind, Tensor};
@@ -19,9 +19,16 @@ pub fn pick(logits: &Tensor, picks: &[Pick], options: TensorOptions) -> Result<T
         .unzip();
     let scores = adjust(&logits, &samplings, options)?;
     let (best, mut ids) = scores.f_max_dim(1, true)?;
-    if samplings.iter().any(|sampling| sampling.temperature.is_some()) {
-        let is_random = column(&samplings, |sampling| sampling.temperature.is_some(), options)?;
-        ids = draw(&scores.f_sub(&best)?, &samplings, options)?.f_where_self(&is_random, &ids)?;
+    // Only these rows, since a draw takes several times the memory of its scores.
+    let (rows, random): (Vec<usize>, Vec<&Sampling>) = samplings
+        .into_iter()
+        .enumerate()
+        .filter(|(_, sampling)| sampling.temperature.is_some())
+        .unzip();
+    if !rows.is_empty() {
+        let rows = options.indices(rows)?;
+        let gaps = scores.f_index_select(0, &rows)?.f_sub_(&best.f_index_select(0, &rows)?)?;
+        _ = ids.f_index_copy_(0, &rows, &draw(&gaps, &random, options)?)?;
     }
     let given = options.send(&given)?.f_unsqueeze(1)?;
     let is_chosen = best.f_isfinite()?.f_logical_and(&given.f_lt(0)?)?;
