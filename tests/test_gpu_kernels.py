@@ -45,6 +45,13 @@ def test_an_encoder_with_an_adapter(serve, tmp_path, family, copies):
     gpu_cases.check_encoder(serve, tmp_path / "m", family, copies=copies)
 
 
+def test_a_missing_compiler_and_int8_are_named(berth, tmp_path):
+    folder = decoders.save(tmp_path / "m")
+    assert "C++ compiler" in berth.check(folder, *EMULATED, env=COMPILER | {"CXX": "false"})
+    assert "emulated" in berth.fails(folder, *EMULATED, "--quantize=int8")
+    assert "on a CPU" in berth.fails(folder, "--gpu-kernels=on")
+
+
 def test_shards(serve, tmp_path):
     flags = ["--devices=cpu,cpu", "--tensor-parallel=2"]
     gpu_cases.check_generation(serve, tmp_path / "m", "eight heads", "fp32", *flags)

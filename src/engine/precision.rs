@@ -45,6 +45,9 @@ impl Precision {
             return Ok(Self { datatype, quantization, isa, gpu_kernels });
         }
         let reason = match (is_on_cpu, datatype) {
+            _ if gpu_kernels == Some(GpuKernels::Emulated) => {
+                "--gpu-kernels emulated stands in for a GPU"
+            }
             (false, _) => "it is for CPUs, and the model is on a GPU",
             (true, Datatype::Fp32) => "it needs a CPU with AVX2 or NEON",
             (true, _) => "it goes only with --dtype fp32",

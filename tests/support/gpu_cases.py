@@ -56,7 +56,9 @@ def check_sampling(berth, serve, folder, *flags):
         return [ids_of(reply["choices"][0]) for reply in replies]
 
     decoders.save(folder)
-    assert tokens(serve(folder, *flags)) == tokens(berth.serve(folder))
+    server = serve(folder, *flags)
+    assert not server.warnings("serving without")
+    assert tokens(server) == tokens(berth.serve(folder))
 
 
 def check_preemption(serve, folder):
@@ -66,7 +68,7 @@ def check_preemption(serve, folder):
     choices = complete(server, scored(prompts, 40))["choices"]
     for choice, prompt in zip(choices, prompts, strict=True):
         assert_agrees(choice, decoders.model("dynamic"), prompt, 40)
-    assert server.metric("preemptions_total") > 0
+    assert server.metric("preemptions_total") > 0 and not server.warnings("serving without")
 
 
 def check_encoder(serve, folder, family, *flags, copies=80, tolerance=encoders.TOLERANCE):

@@ -42,12 +42,16 @@ fn build(source: &str, name: &CStr) -> Result<Entry, Box<dyn std::error::Error>>
     let folder = tempfile::tempdir()?;
     std::fs::write(folder.path().join("emulation.h"), include_str!("kernels/emulation.h"))?;
     std::fs::write(folder.path().join("kernel.cpp"), source)?;
-    let compiler = std::env::var_os("CXX").unwrap_or("c++".into());
+    let compiler = std::env::var_os("CXX").filter(|name| !name.is_empty()).unwrap_or("c++".into());
     let mut command = Command::new(&compiler);
     command.current_dir(&folder).args(FLAGS.split(' ')).args(["kernel.cpp", "-o", "kernel.so"]);
-    let output = command.output().map_err(|error| format!("{}: {error}", compiler.display()))?;
+    let failure = |cause: String| {
+        format!("the C++ compiler {compiler:?}, one program that CXX may name, failed: {cause}")
+    };
+    let output = command.output().map_err(|error| failure(error.to_string()))?;
     if !output.status.success() {
-        return Err(String::from_utf8_lossy(&output.stderr).into());
+        let log = String::from_utf8_lossy(&output.stderr);
+        return Err(failure(format!("{} {log}", output.status)).into());
     }
     // SAFETY: it has no initialisers, its entry has this type, and it is never closed.
     unsafe {

@@ -100,7 +100,9 @@ impl Operation for PagedAttention {
         // A head must fit one warp.
         let vector = toolkit.vector([size]).max(size.div_ceil(32).next_power_of_two());
         if !size.is_multiple_of(vector) || vector > 16 {
-            return Err(Fault::Rejected(format!("paged attention has no heads of {size} values")));
+            return Err(Fault::Rejected(format!(
+                "paged attention cannot share a head of {size} values equally among up to 32 threads, with 1, 2, 4, 8 or 16 each"
+            )));
         }
         let lanes = (size / vector).next_power_of_two();
         let groups = (queries / keys).div_ceil(MAX_GROUP);
