@@ -143,7 +143,7 @@ class Pod:
 
 def security_flags(context):
     assert context.pop("runAsNonRoot") and context["runAsUser"] > 0
-    yield f"--user={context.pop('runAsUser')}:{context.pop('runAsGroup')}"
+    yield f"--user={context.pop('runAsUser')}"
     yield f"--read-only={context.pop('readOnlyRootFilesystem')}"
     escalates = context.pop("allowPrivilegeEscalation")
     yield f"--security-opt=no-new-privileges={not escalates}"

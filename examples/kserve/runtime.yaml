@@ -36,7 +36,6 @@ spec:
       securityContext:
         # The image names no user, because SageMaker expects root.
         runAsUser: 1000
-        runAsGroup: 1000
         runAsNonRoot: true
         readOnlyRootFilesystem: true
         allowPrivilegeEscalation: false

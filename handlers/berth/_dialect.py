@@ -33,6 +33,8 @@ class Setup:
     is_hugging_face: bool
     trusts_remote_code: bool
     options: dict[str, Any]
+    # The most bytes that the server could take for one reply.
+    max_reply: int
 
     @property
     def device(self) -> str:
@@ -60,12 +62,19 @@ class Dialect:
 
     def _whole(self, requests: list[Request]) -> list[bytes]:
         bodies = []
+        room = self.setup.max_reply
         for outcome in self.answer_all(requests):
             if isinstance(outcome, BaseException):
                 raise outcome
             response = outcome if isinstance(outcome, Response) else Response(outcome)
             pieces = response.body if isinstance(response.body, Iterator) else [response.body]
-            bodies.append(b"".join(map(as_bytes, pieces)))
+            body = bytearray()
+            for piece in pieces:
+                body += as_bytes(piece)
+                if len(body) > room:
+                    raise Error(f"the reply passes {self.setup.max_reply} bytes (--request-memory raises it)", 413)
+            room -= len(body)
+            bodies.append(bytes(body))
             if response.status >= 400:
                 raise Error(bodies[-1].decode(errors="replace"), response.status)
         return bodies

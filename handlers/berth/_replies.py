@@ -10,6 +10,7 @@ from ._frames import Channel
 from ._values import JSON, as_bytes
 
 log = logging.getLogger("berth")
+SENT_ALONE = 1 << 20
 
 
 def as_error(error: BaseException) -> Error:
@@ -70,8 +71,13 @@ class Replies:
         if goes_on:
             entry["goes_on"] = True
             self.begun.add(index)
+        # The server takes or refuses a frame whole, so a large reply has its own.
+        if is_large := len(body) > SENT_ALONE:
+            self.flush()
         self._entries.append(entry)
         self._parts.append(body)
+        if is_large:
+            self.flush()
 
     def add_tensors(
         self, index: int, specs: list[dict[str, Any]], parts: list[bytes], layout: Any = None

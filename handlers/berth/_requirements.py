@@ -6,6 +6,7 @@ is missing, and then given exactly that.
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -61,7 +62,7 @@ class Requirements:
                 r"^\.|/|\.(whl|gz)$", target
             )
             places = [start / target for start in (file.parent, Path.cwd()) if is_path and target]
-            path = next((place.resolve() for place in places if place.exists()), None)
+            path = next((Path(os.path.abspath(place)) for place in places if place.exists()), None)
             if path and option in INCLUDES:
                 self.read(path, INCLUDES[option])
             elif path:

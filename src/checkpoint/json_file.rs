@@ -6,7 +6,7 @@ use std::{
 };
 
 use berth_core::{
-    error::{Error, Kind, Result},
+    error::{Error, Kind, Result, listed},
     text,
     units::Size,
 };
@@ -118,6 +118,17 @@ impl JsonFile {
     /// Fails if any of these keys asks for something.
     pub fn refuse_set(&self, keys: &[&str]) -> Result<()> {
         keys.iter().find(|key| self.is_set(key)).map_or(Ok(()), |key| Err(self.unimplemented(key)))
+    }
+
+    pub fn warn_of_others(&self, is_known: impl Fn(&str) -> bool) {
+        let others = Vec::from_iter(self.fields.keys().filter(|key| !is_known(key)));
+        if !others.is_empty() {
+            let path = self.path.display();
+            tracing::warn!(
+                "berth does not know these keys of {path}, so they have no effect: {}",
+                listed(others)
+            );
+        }
     }
 
     /// For a key that it has.

@@ -9,6 +9,7 @@ mod families;
 mod formats;
 mod json_file;
 mod labels;
+mod mapping;
 mod modules;
 pub mod package;
 pub mod pickle;
@@ -29,11 +30,13 @@ use berth_core::kind::ModelKind;
 pub use change::{Change, LowRank};
 pub use formats::Storage;
 pub use labels::Labels;
+pub use mapping::mapping_faults;
 pub use modules::{ModuleId, Modules, Norm, Projection, Shape};
 pub use rope::Rope;
 pub use shard::{Part, Shard, WeightPart};
 pub use stored::Stored;
 pub use tokenization::Tokenization;
+pub use tokenizer::tokenising_cost;
 
 /// The kind of checkpoint in this folder, if it holds one.
 pub fn kind_in(folder: &Path) -> Option<ModelKind> {

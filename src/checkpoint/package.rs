@@ -42,8 +42,8 @@ pub struct Package {
     pub inputs: Vec<Input>,
     /// About how many it has.
     pub weights: usize,
-    /// The longest table that it looks up in where a bad index would end the process.
-    pub fatal_index: Option<i128>,
+    /// Whether a bad input, such as an index that is out of range, would abort its process.
+    pub can_abort: bool,
 }
 
 #[derive(Clone)]
@@ -99,7 +99,7 @@ pub fn inspect(path: &Path) -> Result<Contents> {
         is_for_gpu: metadata["AOTI_DEVICE_KEY"] == "cuda",
         inputs,
         weights: path.metadata().map_or(0, |about| about.len() as usize / 4),
-        fatal_index: fatal_index(&kernels),
+        can_abort: can_abort(&kernels),
     }))
 }
 
@@ -128,12 +128,9 @@ fn captures(pattern: &str, text: &str) -> Vec<Vec<String>> {
 }
 
 /// An exception cannot leave a parallel region.
-fn fatal_index(kernels: &str) -> Option<i128> {
-    let parallel =
-        kernels.split("extern \"C\"").filter(|kernel| kernel.contains("#pragma omp parallel"));
-    let limits =
-        parallel.flat_map(|kernel| captures(r"index out of bounds: [^\n]*?< (\d+)L", kernel));
-    limits.filter_map(|limit| limit[0].parse().ok()).max()
+fn can_abort(kernels: &str) -> bool {
+    let mut kernels = kernels.split("extern \"C\"");
+    kernels.any(|kernel| kernel.contains("#pragma omp parallel") && kernel.contains("TORCH_CHECK"))
 }
 
 /// From the checks that the source has for each input, which its own code skips.
@@ -269,15 +266,6 @@ impl Package {
                         "input {name} has {size} along axis {axis}, which must match the other inputs"
                     ));
                 }
-            }
-            let integers = parts.iter().filter(|part| !part.datatype().is_float());
-            let mut indices = integers.flat_map(|part| part.elements());
-            if let Some(limit) = self.fatal_index
-                && indices.any(|index| !(-limit..limit).contains(&(index.as_f64() as i128)))
-            {
-                return Err(format!(
-                    "input {name} has an index that is out of range for a table of {limit} rows"
-                ));
             }
         }
         Ok(())

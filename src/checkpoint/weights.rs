@@ -15,6 +15,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use crate::{
     json_file::{self, JsonFile},
+    mapping::map_file,
     pickle,
 };
 
@@ -101,12 +102,4 @@ fn safetensors(bytes: &Bytes) -> Result<BTreeMap<String, HostTensor>, String> {
         tensors.insert(name.to_owned(), tensor.map_err(|error| format!("{name}: {error}"))?);
     }
     Ok(tensors)
-}
-
-/// A file's bytes, read from disk as they are touched.
-#[allow(unsafe_code)]
-fn map_file(path: &Path) -> std::io::Result<Bytes> {
-    // SAFETY: a checkpoint is mapped only while it loads, and must not be rewritten meanwhile.
-    let map = unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?)? };
-    Ok(Bytes::from_owner(map))
 }

@@ -17,11 +17,12 @@ use crate::json::parse;
 const MAX_WARNINGS: usize = 64;
 
 /// They say something about the caller or another server, and nothing about the answer.
-const WITHOUT_MEANING: [&str; 9] = [
+const WITHOUT_MEANING: [&str; 10] = [
     "metadata",
     "options",
     "pad_token_id",
     "parallel_tool_calls",
+    "priority",
     "prompt_cache_key",
     "service_tier",
     "store",
@@ -45,22 +46,16 @@ fn is_off(name: &str, value: &Value) -> Option<bool> {
         | "suffix"
         | "audio"
         | "bad_words"
-        | "bad_words_ids"
-        | "force_words_ids"
         | "allowed_token_ids"
-        | "suppress_tokens"
         | "watermark"
         | "use_beam_search"
-        | "no_repeat_ngram_size"
-        | "min_length"
-        | "penalty_alpha"
         | "return_tensors"
         | "continue_final_message"
         | "chat_template" => is_empty,
         "tool_choice" | "function_call" => value == "none" || value == "auto",
         "response_format" => is_empty || value["type"] == "text",
         "modalities" => *value == json!(["text"]),
-        "num_beams" | "num_beam_groups" | "best_of" | "typical_p" => value.as_f64() == Some(1.0),
+        "best_of" => value.as_f64() == Some(1.0),
         _ => return None,
     })
 }
@@ -164,6 +159,20 @@ impl Fields {
             Some(Value::Array(_)) => self.required(name),
             _ => Ok(Vec::from_iter(self.take(name)?)),
         }
+    }
+
+    /// Takes a field only if it has this number, which has a meaning of its own.
+    pub fn take_if(&mut self, name: &str, number: i64) -> bool {
+        self.peek(name).is_some_and(|value| value == number) && self.0.shift_remove(name).is_some()
+    }
+
+    /// Takes the fields of which `read` makes something.
+    pub fn take_each<T>(&mut self, read: impl Fn(&str, &Value) -> Option<T>) -> Vec<(String, T)> {
+        let mut taken = Vec::new();
+        self.0.retain(|name, value| {
+            read(name, value).map(|made| taken.push((name.clone(), made))).is_none()
+        });
+        taken
     }
 
     /// Brings the fields of an inner object up beside these, over any of the same name.

@@ -11,7 +11,7 @@ use berth_core::{
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use crate::{Decoded, Hints, Options, array, numbers::Numbers};
+use crate::{Decoded, Hints, Options, array, non_finite::Masked, numbers::Numbers};
 
 /// More named tensors than any model takes.
 pub const MAX_INPUTS: usize = 1024;
@@ -20,9 +20,11 @@ const MAX_NAME_LENGTH: usize = 1024;
 pub fn decode_document(text: &str, hints: Hints<'_>) -> Result<Decoded> {
     let start = text.trim_ascii_start();
     if start.starts_with('{') {
-        let mut documents = serde_json::Deserializer::from_str(text).into_iter::<Object<'_>>();
+        let masked = Masked::of(text);
+        let mut documents =
+            serde_json::Deserializer::from_str(&masked.text).into_iter::<Object<'_>>();
         let object = documents.next().ok_or_else(|| bad_input!("the body is empty"))?;
-        let object = object.map_err(|error| invalid(error, text))?;
+        let object = object.map_err(|error| invalid(error, text))?.unmask(&masked);
         let rest = &text[documents.byte_offset()..];
         if !rest.trim_ascii().is_empty() {
             return decode_several(text, rest, hints);
@@ -72,7 +74,7 @@ pub fn decode_records<'a>(
     for record in records {
         let (number, line) = record?;
         let row = if line.trim_ascii_start().starts_with('{') {
-            parse::<Object<'_>>(line).and_then(|object| object.into_tensors(&mut options))
+            Object::parse(line).and_then(|object| object.into_tensors(&mut options))
         } else {
             Ok(vec![(String::new(), line)])
         };
@@ -109,9 +111,10 @@ fn holds_objects(text: &str) -> bool {
 /// An array with one object of named inputs for each row.
 fn read_instances(text: &str, hints: Hints<'_>) -> Result<Vec<Input>> {
     let mut rows = Rows::default();
-    for (index, instance) in parse::<Vec<&RawValue>>(text)?.into_iter().enumerate() {
+    let masked = Masked::of(text);
+    for (index, instance) in parse::<Vec<&RawValue>>(&masked.text)?.into_iter().enumerate() {
         let mut push = || {
-            let object = parse::<Object<'_>>(instance.get())?;
+            let object = Object::parse(masked.unmask(instance.get()))?;
             if ["datatype", "shape"].iter().all(|key| object.0.iter().any(|(name, _)| name == key))
             {
                 bail!("this is a KServe v2 body; send it to /v2/models/NAME/infer");
@@ -179,6 +182,15 @@ impl Rows {
 struct Object<'a>(Texts<'a>);
 
 impl<'a> Object<'a> {
+    fn parse(text: &'a str) -> Result<Self> {
+        let masked = Masked::of(text);
+        Ok(parse::<Object<'_>>(&masked.text)?.unmask(&masked))
+    }
+
+    fn unmask<'b>(self, masked: &Masked<'b>) -> Object<'b> {
+        Object(self.0.into_iter().map(|(key, value)| (key, masked.unmask(value))).collect())
+    }
+
     /// Takes out the options, and opens an `inputs` or `instances` envelope.
     fn into_tensors(self, options: &mut Options) -> Result<Texts<'a>> {
         let mut tensors = Vec::new();
@@ -195,7 +207,7 @@ impl<'a> Object<'a> {
                         options.adapter.take().or(names.into_iter().find(|name| !name.is_empty()));
                 }
                 ("parameters", b'{') => {
-                    if let Some((name, _)) = parse::<Object<'_>>(value)?.0.first() {
+                    if let Some((name, _)) = Object::parse(value)?.0.first() {
                         bail!("this model takes no parameters, but got {}", quoted(name));
                     }
                 }
@@ -207,7 +219,7 @@ impl<'a> Object<'a> {
             _ => return Object(tensors).flatten(),
         };
         if content.starts_with('{') {
-            return parse::<Object<'_>>(content)?.flatten();
+            return Object::parse(content)?.flatten();
         }
         Ok(vec![(String::new(), content)])
     }
@@ -217,7 +229,7 @@ impl<'a> Object<'a> {
         let mut tensors = Vec::new();
         for (name, value) in self.0 {
             if value.starts_with('{') {
-                let inner = parse::<Object<'_>>(value)?.0.into_iter();
+                let inner = Object::parse(value)?.0.into_iter();
                 tensors.extend(inner.map(|(key, value)| (format!("{name}.{key}"), value)));
             } else {
                 tensors.push((name, value));
@@ -276,7 +288,6 @@ fn invalid(error: serde_json::Error, text: &str) -> Error {
     let line = text.split('\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
     let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
     let is_non_finite = rest.starts_with("NaN") || rest.starts_with("Infinity");
-    let hint =
-        if is_non_finite { "; JSON has no NaN or Infinity, so send binary or npy" } else { "" };
+    let hint = if is_non_finite { "; only a tensor can hold NaN or Infinity" } else { "" };
     bad_input!("invalid JSON: {cause}{hint}")
 }

@@ -13,6 +13,7 @@ pub struct Numbers {
     datatype: Datatype,
     data: Vec<u8>,
     guessed: bool,
+    takes_null: bool,
     /// While the datatype is a guess and every value fits: the same values as BOOL or INT64.
     fallback: Option<(Datatype, Vec<u8>)>,
 }
@@ -24,8 +25,14 @@ impl Numbers {
             datatype: datatype.unwrap_or(Datatype::Fp32),
             data: Vec::new(),
             guessed,
+            takes_null: false,
             fallback: guessed.then(|| (Datatype::Int64, Vec::new())),
         }
+    }
+
+    /// As KServe's own client writes it.
+    pub fn with_null_as_nan(self) -> Self {
+        Self { takes_null: true, ..self }
     }
 
     pub fn len(&self) -> usize {
@@ -34,8 +41,12 @@ impl Numbers {
 
     #[inline]
     pub fn push(&mut self, token: &str) -> Result<()> {
-        let element =
-            if self.datatype.is_float() { parse_float(token) } else { parse_whole(token) };
+        let null = || (self.takes_null && token == "null").then_some(Element::Float(f64::NAN));
+        let element = if self.datatype.is_float() {
+            parse_float(token).or_else(null)
+        } else {
+            parse_whole(token)
+        };
         let before = self.data.len();
         if !element.is_some_and(|element| self.datatype.write(element, &mut self.data)) {
             self.data.truncate(before);

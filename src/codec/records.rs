@@ -21,6 +21,7 @@ use crate::{
     csv::{self, in_quotes, unquoted},
     decoded::DatatypeOf,
     json::{decode_records, parse},
+    non_finite::Masked,
     numbers::Numbers,
     tasks::{images, item_of},
 };
@@ -169,7 +170,7 @@ fn lines(text: &str) -> impl Iterator<Item = (usize, Result<&str>)> + Clone {
 }
 
 fn is_whole(text: &str) -> bool {
-    parse::<IgnoredAny>(text).is_ok()
+    parse::<IgnoredAny>(&Masked::of(text).text).is_ok()
 }
 
 /// Whether a body that calls itself JSON is JSON Lines.

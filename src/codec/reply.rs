@@ -1,5 +1,6 @@
 //! What every reply has.
 
+use berth_core::memory::Permit;
 use serde_json::{Value, json};
 
 #[derive(Clone)]
@@ -9,6 +10,8 @@ pub struct Heading {
     pub model: String,
     pub version: Option<String>,
     pub created: u64,
+    /// The reply is charged to it as it is written.
+    pub memory: Permit,
 }
 
 impl Heading {

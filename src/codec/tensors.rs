@@ -5,6 +5,7 @@ use berth_core::{
     error::Result,
     format::Format,
     infer::{Form, Response, Values},
+    memory::Permit,
     text,
 };
 use bytes::Bytes;
@@ -34,11 +35,19 @@ pub fn can_encode(format: Format, response: &Response) -> bool {
 }
 
 /// Call [`can_encode`] first.
-pub fn encode(format: Format, response: &Response, framing: Framing) -> Result<Encoded> {
-    Ok(match format {
-        Format::Json => write::json(response),
-        Format::JsonLines => write::json_lines(response),
-        Format::Csv => write::csv(response, framing.csv_header),
-        Format::Npy => npy::encode(&response.tensors[0])?.into(),
-    })
+pub fn encode(
+    format: Format,
+    response: &Response,
+    framing: Framing,
+    memory: &Permit,
+) -> Result<Encoded> {
+    match format {
+        Format::Json => write::json(response, memory),
+        Format::JsonLines => write::json_lines(response, memory),
+        Format::Csv => write::csv(response, framing.csv_header, memory),
+        Format::Npy => {
+            memory.charge(response.size_in_bytes())?;
+            npy::encode(&response.tensors[0]).map(Encoded::from)
+        }
+    }
 }

@@ -68,7 +68,7 @@ proptest! {
     fn every_format_keeps_every_value(tensor in tensors()) {
         let response = Response { layout: Arc::new(Layout::Tensor(0)), tensors: vec![tensor.clone()] };
         for format in Format::ALL {
-            let body = encode(format, &response, Framing::default()).unwrap().body;
+            let body = encode(format, &response, Framing::default(), &berth_core::memory::Permit::unlimited()).unwrap().body;
             let back = decode_as(format, body, Some(tensor.datatype())).unwrap().tensor;
             prop_assert_eq!(back.shape(), tensor.shape());
             prop_assert!(back.elements().eq(tensor.elements()), "{:?}", format);

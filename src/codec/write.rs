@@ -1,27 +1,32 @@
-//! Tensors as JSON, JSON Lines and CSV text.
+//! Tensors as JSON, JSON Lines and CSV text, which is charged as it grows.
+
+use std::io;
 
 use berth_core::{
+    error::{Error, Result},
     infer::{Layout, Response},
+    memory::Permit,
     tensor::{Datatype, Element, HostTensor, TensorSpec},
 };
 
 use crate::{Encoded, csv::in_quotes};
 
-pub fn json(response: &Response) -> Encoded {
-    let mut writer = Writer::for_response(response);
+pub fn json(response: &Response, memory: &Permit) -> Result<Encoded> {
+    let mut writer = Writer::for_response(response, memory);
     writer.whole(response);
     writer.finish()
 }
 
 /// One line for each row, or one line in all when the outputs have no rows in common.
-pub fn json_lines(response: &Response) -> Encoded {
+pub fn json_lines(response: &Response, memory: &Permit) -> Result<Encoded> {
     let Some(rows) = response.rows() else {
-        let mut whole = json(response);
+        let mut whole = json(response, memory)?;
         whole.body.push(b'\n');
-        return whole;
+        return Ok(whole);
     };
-    let mut writer = Writer::for_response(response);
+    let mut writer = Writer::for_response(response, memory);
     for row in 0..rows {
+        writer.check()?;
         writer.row(response, row);
         writer.text("\n");
     }
@@ -29,8 +34,8 @@ pub fn json_lines(response: &Response) -> Encoded {
 }
 
 /// KServe v1: an item for each row, or the whole answer when the outputs have no rows in common.
-pub fn predictions(response: &Response) -> Encoded {
-    let mut writer = Writer::for_response(response);
+pub fn predictions(response: &Response, memory: &Permit) -> Result<Encoded> {
+    let mut writer = Writer::for_response(response, memory);
     writer.text(r#"{"predictions":"#);
     match response.rows() {
         Some(rows) => writer.array(0..rows, |writer, row| writer.row(response, row)),
@@ -51,8 +56,8 @@ pub fn column_names_of(outputs: &[TensorSpec]) -> Vec<String> {
 }
 
 /// One line for each row, with every output flattened into it.
-pub fn csv(response: &Response, with_header: bool) -> Encoded {
-    let mut writer = Writer::for_response(response);
+pub fn csv(response: &Response, with_header: bool, memory: &Permit) -> Result<Encoded> {
+    let mut writer = Writer::for_response(response, memory);
     let width = |tensor: &HostTensor| tensor.row_shape().iter().product::<usize>();
     if with_header {
         writer.separated(column_names_of(&response.specs()), |writer, column| {
@@ -64,6 +69,7 @@ pub fn csv(response: &Response, with_header: bool) -> Encoded {
     let mut outputs: Vec<_> =
         response.tensors.iter().map(|tensor| (width(tensor), tensor.elements())).collect();
     for _ in 0..response.rows().unwrap_or(1) {
+        writer.check()?;
         let cells = outputs.iter_mut().flat_map(|(width, elements)| elements.take(*width));
         writer.separated(cells, |writer, cell| match cell {
             Element::Float(value) if !value.is_finite() => {
@@ -76,29 +82,82 @@ pub fn csv(response: &Response, with_header: bool) -> Encoded {
     writer.finish()
 }
 
-#[derive(Default)]
-pub struct Writer {
+/// Once the ledger has refused it more room, it writes nothing.
+pub struct Writer<'a> {
     body: Vec<u8>,
     non_finite: u64,
+    memory: &'a Permit,
+    charged: usize,
+    refusal: Option<Error>,
 }
 
-impl Writer {
-    pub fn for_response(response: &Response) -> Self {
-        Self { body: Vec::with_capacity(256 + 3 * response.size_in_bytes()), non_finite: 0 }
+impl io::Write for Writer<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.bytes(bytes);
+        Ok(bytes.len())
     }
 
-    pub fn finish(self) -> Encoded {
-        Encoded { body: self.body, non_finite: self.non_finite }
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(memory: &'a Permit) -> Self {
+        Self { body: Vec::new(), non_finite: 0, memory, charged: 0, refusal: None }
+    }
+
+    /// Capacity takes no memory until it is written to, and spares a copy.
+    fn for_response(response: &Response, memory: &'a Permit) -> Self {
+        Self { body: Vec::with_capacity(1024 + 7 * response.size_in_bytes()), ..Self::new(memory) }
+    }
+
+    fn check(&self) -> Result<()> {
+        self.refusal.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn finish(self) -> Result<Encoded> {
+        self.check()?;
+        self.memory.refund(self.charged - self.body.len());
+        Ok(Encoded { body: self.body, non_finite: self.non_finite })
+    }
+
+    pub fn length(&self) -> usize {
+        self.body.len()
+    }
+
+    #[inline]
+    pub fn bytes(&mut self, bytes: &[u8]) {
+        let length = self.body.len() + bytes.len();
+        if length <= self.charged || self.make_room(length) {
+            self.body.extend_from_slice(bytes);
+        }
     }
 
     #[inline]
     pub fn text(&mut self, text: &str) {
-        self.body.extend_from_slice(text.as_bytes());
+        self.bytes(text.as_bytes());
+    }
+
+    #[cold]
+    fn make_room(&mut self, length: usize) -> bool {
+        let room = length + (length / 16).max(512);
+        // Growing makes a copy.
+        let copied = if room > self.body.capacity() { self.body.len() } else { 0 };
+        if self.refusal.is_none() {
+            self.refusal = self.memory.charge(room - self.charged + copied).err();
+        }
+        if self.refusal.is_none() {
+            self.body.reserve(room - self.body.len());
+            self.memory.refund(copied);
+            self.charged = room;
+        }
+        self.refusal.is_none()
     }
 
     pub fn json(&mut self, value: impl serde::Serialize) {
-        // Writing to a vector cannot fail.
-        _ = serde_json::to_writer(&mut self.body, &value);
+        // A refusal is kept for `finish`.
+        _ = serde_json::to_writer(self, &value);
     }
 
     pub fn separated<T>(
@@ -107,8 +166,11 @@ impl Writer {
         mut write: impl FnMut(&mut Self, T),
     ) {
         for (index, item) in items.into_iter().enumerate() {
+            if self.refusal.is_some() {
+                return;
+            }
             if index > 0 {
-                self.body.push(b',');
+                self.text(",");
             }
             write(self, item);
         }
@@ -124,10 +186,14 @@ impl Writer {
         self.text("]");
     }
 
-    pub fn object<T>(&mut self, entries: &[(String, T)], mut write: impl FnMut(&mut Self, &T)) {
+    pub fn object<T>(
+        &mut self,
+        entries: impl IntoIterator<Item = (impl AsRef<str>, T)>,
+        mut write: impl FnMut(&mut Self, T),
+    ) {
         self.text("{");
         self.separated(entries, |writer, (key, item)| {
-            writer.json(key);
+            writer.json(key.as_ref());
             writer.text(":");
             write(writer, item);
         });
@@ -164,7 +230,7 @@ impl Writer {
     /// Nested arrays, leaving out some leading axes of size 1.
     pub fn nested(&mut self, tensor: &HostTensor, skipped_axes: usize) {
         fn write(
-            writer: &mut Writer,
+            writer: &mut Writer<'_>,
             shape: &[usize],
             elements: &mut impl Iterator<Item = Element>,
         ) {
@@ -197,6 +263,7 @@ impl Writer {
             Layout::Tensor(index) => tensor(self, *index),
             Layout::List(items) => self.array(items, |writer, item| writer.value(item, tensor)),
             Layout::Dict(entries) => {
+                let entries = entries.iter().map(|(key, item)| (key, item));
                 self.object(entries, |writer, item| writer.value(item, tensor))
             }
         }

@@ -20,6 +20,8 @@ pub enum Kind {
     NotAcceptable,
     Conflict,
     TooLarge,
+    /// The parts of a request are too large together, and no one of them is to blame.
+    TooMuch,
     UnsupportedMedia,
     Unavailable,
     /// Too many requests wait already.
@@ -27,6 +29,8 @@ pub enum Kind {
     Deadline,
     OutOfMemory,
     Internal,
+    /// The model cannot answer, whatever its input.
+    Unfit,
     /// An architecture or a task that berth has no code for.
     Unimplemented,
     /// A handler script chose this status.
@@ -194,9 +198,9 @@ impl Error {
             Kind::WrongMethod => 405,
             Kind::NotAcceptable => 406,
             Kind::Conflict => 409,
-            Kind::TooLarge => 413,
+            Kind::TooLarge | Kind::TooMuch => 413,
             Kind::UnsupportedMedia => 415,
-            Kind::Internal => 500,
+            Kind::Internal | Kind::Unfit => 500,
             Kind::Unavailable | Kind::Full => 503,
             Kind::Deadline => 504,
             Kind::OutOfMemory => 507,

@@ -1,11 +1,14 @@
 //! What crosses the seam when a model generates text, as plain data.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use serde_json::{Map, Value};
 use tokio::sync::mpsc;
 
-use crate::error::Result;
+use crate::{
+    error::{Error, Result},
+    memory::Permit,
+};
 
 pub struct Request {
     pub prompts: Vec<Prompt>,
@@ -23,7 +26,11 @@ pub enum Prompt {
 pub struct Chat {
     pub messages: Vec<Value>,
     /// For the template, beside the messages.
-    pub variables: Map<String, Value>,
+    pub variables: Arc<Map<String, Value>>,
+    /// The answer goes on with the last message.
+    pub continues: bool,
+    /// Each is a request's field, with the variables of which the template must read one.
+    pub needs: Vec<(&'static str, &'static [&'static str])>,
 }
 
 /// The choices that a checkpoint's `generation_config.json` can make too.
@@ -68,18 +75,40 @@ pub struct Options {
     pub seed: Option<u64>,
     /// Answers for each prompt.
     pub n: usize,
-    pub min_tokens: usize,
+    pub min_tokens: Option<usize>,
+    pub max_time: Option<Duration>,
     pub ignores_end_token: bool,
     pub stop: Vec<String>,
     pub stop_tokens: Vec<u32>,
+    /// As transformers finds them: in the special tokens too, and from within the prompt.
+    pub stop_strings: Vec<String>,
     pub keeps_stop: bool,
     pub keeps_special_tokens: bool,
-    pub omits_special_tokens_from_prompt: bool,
-    /// Keep only this many tokens from the end of the prompt.
-    pub truncate: Option<usize>,
+    /// Unless it is asked for, a text gets them, and a chat does not.
+    pub adds_special_tokens: Option<bool>,
+    pub truncate: Option<Truncate>,
+    /// Truncation keeps the start of the prompt, and not its end.
+    pub keeps_start: bool,
     /// Describe each token, with this many of the likeliest tokens at its position.
     pub logprobs: Option<usize>,
     pub scores_prompt: bool,
+    /// The answer is empty, and only the prompt is described.
+    pub only_echoes: bool,
+    /// Prompts share cached keys only under the same one.
+    pub salt: [u8; 32],
+    /// Its answer must be the one that transformers' `generate` gives, or an error.
+    pub is_as_transformers: bool,
+    /// The keys that it has set to a value with no effect, which beats the checkpoint's.
+    pub switched_off: Vec<String>,
+    /// A key that it has set, which is not implemented and changes only sampled answers.
+    pub unmet_if_sampled: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Truncate {
+    To(usize),
+    /// To what leaves room for the answer.
+    ToFit,
 }
 
 /// Dropping it cancels whatever is left.
@@ -88,6 +117,15 @@ pub struct Generation {
     pub completions: Vec<Completion>,
     /// Never waits for its reader. It is bounded by the tokens that were asked for.
     pub events: mpsc::UnboundedReceiver<Result<Event>>,
+    pub memory: Permit,
+}
+
+impl Generation {
+    pub async fn next(&mut self) -> Result<Event> {
+        let event = self.events.recv().await.unwrap_or_else(|| Err(Error::dropped()))?;
+        self.memory.refund(Event::COST);
+        Ok(event)
+    }
 }
 
 /// One more token of one completion.
@@ -100,6 +138,11 @@ pub struct Event {
     pub cached_tokens: usize,
     pub scored_prompt: Vec<Token>,
     pub finish: Option<Finish>,
+}
+
+impl Event {
+    /// The memory that one takes until it has been read.
+    pub const COST: usize = size_of::<Result<Self>>() + 32;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -122,6 +165,13 @@ pub struct Token {
 }
 
 impl Token {
+    /// The memory that one takes without its `top_logprobs`.
+    pub const COST: usize = size_of::<Self>() + 32;
+
+    pub fn characters_begun(&self) -> usize {
+        self.bytes.iter().filter(|&&byte| !self.is_special && byte & 0xc0 != 0x80).count()
+    }
+
     pub fn text(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(&self.bytes)
     }
@@ -131,7 +181,7 @@ impl Token {
 #[derive(Debug, Default)]
 pub struct Completion {
     /// A prompt of token ids as text; else empty.
-    pub decoded_prompt: String,
+    pub decoded_prompt: Arc<str>,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub scored_prompt: Vec<Token>,
@@ -139,19 +189,24 @@ pub struct Completion {
     pub text: String,
     pub generated_tokens: usize,
     pub tokens: Vec<Token>,
+    /// Those that begin in `scored_prompt` and `tokens`.
+    pub characters: usize,
     pub finish: Option<Finish>,
 }
 
 impl Completion {
     /// About how many bytes encoding it goes through.
     pub fn size(&self) -> usize {
-        self.text.len() + 1024 * (self.tokens.len() + self.scored_prompt.len())
+        let top_logprobs = self.tokens.first().map_or(0, |token| token.top_logprobs.len());
+        self.text.len() + 128 * (1 + top_logprobs) * (self.tokens.len() + self.scored_prompt.len())
     }
 
     /// Returns the text that is new.
     pub fn absorb(&mut self, event: Event) -> String {
         self.text += &event.text;
         self.generated_tokens += 1;
+        let described = event.scored_prompt.iter().chain(&event.token);
+        self.characters += described.map(Token::characters_begun).sum::<usize>();
         self.tokens.extend(event.token);
         self.cached_tokens += event.cached_tokens;
         self.scored_prompt.extend(event.scored_prompt);

@@ -121,6 +121,16 @@ pub struct Answer {
     pub tokens: usize,
 }
 
+impl Answer {
+    /// About the memory that it takes, with its place in a reply.
+    pub fn cost(&self) -> usize {
+        768 + match &self.content {
+            Content::Json(value) => 8 * value.to_string().len(),
+            Content::Numbers(numbers) => numbers.size_in_bytes(),
+        }
+    }
+}
+
 pub enum Content {
     Json(Value),
     /// Each of its tensors has one row.

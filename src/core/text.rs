@@ -39,3 +39,8 @@ pub fn records(text: &str) -> impl Iterator<Item = Result<(usize, &str)>> + Clon
         _ => Ok((number, line.trim_end_matches('\r'))),
     })
 }
+
+/// Whether one of these lists, whose words have spaces between them, has this word.
+pub fn is_among(word: &str, lists: &[&str]) -> bool {
+    lists.iter().flat_map(|list| list.split(' ')).any(|known| known == word)
+}

@@ -21,6 +21,7 @@ pub struct CompiledModule {
     package: Package,
     facts: ScriptFacts,
     outputs: Arc<Layout>,
+    output_count: usize,
     device: Device,
     threads: i32,
 }
@@ -41,7 +42,8 @@ impl CompiledModule {
         let specs = package.specs(text(0)).ok_or_else(unreadable)?;
         let outputs = Arc::new(package::layout(text(1)).ok_or_else(unreadable)?);
         let facts = ScriptFacts::of_export(specs, package.max_rows());
-        Ok(Self { loaded, package, facts, outputs, device, threads: threads as i32 })
+        let output_count = Response { layout: outputs.clone(), tensors: Vec::new() }.names().len();
+        Ok(Self { loaded, package, facts, outputs, output_count, device, threads: threads as i32 })
     }
 
     fn call(&self, arguments: &[Argument<'_>]) -> Result<Forward, Fault> {
@@ -68,10 +70,8 @@ impl CompiledModule {
         // SAFETY: `check` has held the inputs to what the package's own source says of them.
         let mut outputs = unsafe { self.loaded.run(&inputs) }?;
         outputs.retain(|event| event.tag == Tag::Tensor);
-        if (Response { layout: self.outputs.clone(), tensors: Vec::new() }).names().len()
-            != outputs.len()
-        {
-            return Err(Fault::Rejected("the model returned something other than tensors".into()));
+        if outputs.len() != self.output_count {
+            return Err(Fault::Unfit("the model returned something other than tensors".into()));
         }
         Forward::new(self.device, self.outputs.clone(), outputs)
     }

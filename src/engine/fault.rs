@@ -12,7 +12,13 @@ pub enum Fault {
     Rejected(String),
     /// It was rejected for the datatype of an input.
     WrongDatatype(String),
+    /// The model cannot work here, whatever its input.
+    Unfit(String),
     OutOfMemory,
+    /// The ledger has no room for the pass, for now or for good.
+    OverBudget(Kind, String),
+    /// The process that runs the model has ended, or cannot be started.
+    NoWorker(String),
     /// Another shard has failed, and its own fault says why.
     ShardLost,
     /// The device can run nothing more in this process.
@@ -38,8 +44,18 @@ impl Fault {
 
     /// From PyTorch's own words for an error that a model raised.
     pub fn rejection(cause: String) -> Self {
+        let lacks_device = [
+            "from the 'CUDA' backend",
+            "not linked with support for",
+            "NVIDIA driver",
+            "Cannot initialize CUDA",
+            "not compiled with CUDA",
+            "No CUDA GPUs",
+        ];
         if cause.contains("same dtype") || cause.contains("should be the same") {
             Self::WrongDatatype(cause)
+        } else if lacks_device.iter().any(|sign| cause.contains(sign)) {
+            Self::Unfit(cause)
         } else {
             Self::Rejected(cause)
         }
@@ -50,10 +66,18 @@ impl Fault {
         matches!(self, Self::Rejected(_) | Self::WrongDatatype(_))
     }
 
+    /// Whether a smaller pass might fit.
+    pub fn is_memory(&self) -> bool {
+        matches!(self, Self::OutOfMemory | Self::OverBudget(..))
+    }
+
     /// For a load that ended in it.
     pub fn kind(&self) -> Kind {
         match self {
             Self::OutOfMemory => Kind::OutOfMemory,
+            Self::OverBudget(kind, _) => *kind,
+            Self::NoWorker(_) => Kind::Unavailable,
+            Self::Unfit(_) => Kind::Unfit,
             Self::DeviceLost(_) | Self::ShardLost => Kind::Internal,
             Self::BadInput(_) | Self::Rejected(_) | Self::WrongDatatype(_) => Kind::BadInput,
         }
@@ -83,9 +107,12 @@ impl fmt::Display for Fault {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::ShardLost => formatter.write_str("another shard has failed"),
-            Self::BadInput(cause) | Self::Rejected(cause) | Self::WrongDatatype(cause) => {
-                formatter.write_str(cause)
-            }
+            Self::BadInput(cause)
+            | Self::Rejected(cause)
+            | Self::WrongDatatype(cause)
+            | Self::Unfit(cause)
+            | Self::OverBudget(_, cause)
+            | Self::NoWorker(cause) => formatter.write_str(cause),
             Self::OutOfMemory => formatter.write_str("out of memory"),
             Self::DeviceLost(cause) => write!(formatter, "the GPU has failed: {cause}"),
         }

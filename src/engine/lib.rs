@@ -12,6 +12,7 @@ mod device;
 mod download;
 mod encoder;
 mod fault;
+mod fork;
 mod forward;
 mod heap;
 #[cfg(test)]
@@ -21,6 +22,7 @@ mod layer;
 mod library;
 mod lora;
 mod matrix;
+mod meter;
 mod nvidia;
 mod options;
 mod packet;
@@ -42,9 +44,11 @@ pub use decoder::{Decoder, Pending};
 pub use device::{check_gpu, every_gpu, free_gpu_memory};
 pub use encoder::{Encoder, Matrix, Outputs, Sequence};
 pub use fault::Fault;
+pub use fork::crashes_in_fork;
 pub use forward::Forward;
 pub use heap::return_memory;
 pub use lane::{Lane, Step, Task};
+pub use meter::metered;
 pub use precision::Precision;
 pub use script::{Argument, Container, Module, Parameter, ScriptFacts, ScriptModule, Slot};
 pub use weights::{Adaptable, Changes};
@@ -52,6 +56,7 @@ pub use weights::{Adaptable, Changes};
 /// Call this first, while the process has one thread.
 pub fn prepare() {
     heap::prepare();
+    meter::install();
     berth_kernels::use_thread_pool(shim::on_every_thread);
     // TF32 convolutions are off by 1e-3, and by a different amount at each batch size. libtorch's
     // own switch is not enough, because a trace fixes its value in each convolution.

@@ -8,7 +8,9 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/tensor.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/impl/alloc_cpu.h>
 #include <caffe2/serialize/inline_container.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/csrc/jit/api/module.h>
@@ -35,6 +37,34 @@ struct Argument {
   const char* key;
   size_t key_length;
   const at::Tensor* tensor;
+};
+
+// Asks meter.rs before each allocation. oneDNN frees by the address alone, so the size is kept in
+// front of the data.
+struct MeteredAllocator final : c10::Allocator {
+  static constexpr size_t HEADER = 64;
+  static inline bool (*count)(ptrdiff_t);
+
+  c10::DataPtr allocate(size_t size) override {
+    if (size == 0) return {nullptr, nullptr, &release, at::kCPU};
+    TORCH_CHECK_WITH(OutOfMemoryError, size <= PTRDIFF_MAX && count(size), "out of memory");
+    auto* start = static_cast<char*>(c10::alloc_cpu(HEADER + size));
+    *reinterpret_cast<size_t*>(start) = size;
+    return {start + HEADER, start + HEADER, &release, at::kCPU};
+  }
+
+  static void release(void* data) {
+    if (!data) return;
+    auto* start = static_cast<char*>(data) - HEADER;
+    count(-*reinterpret_cast<ptrdiff_t*>(start));
+    c10::free_cpu(start);
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+
+  void copy_data(void* target, const void* source, size_t size) const override {
+    default_copy_data(target, source, size);
+  }
 };
 
 // Calling forward
@@ -111,8 +141,10 @@ void send_value(Sink sink, const IValue& value) {
     for (auto& item : items) send_value(sink, item);
     return;
   }
-  TORCH_CHECK(value.isGenericDict(), "the model returned a ", value.tagKind(),
-              ", and only tensors, numbers, and tuples, lists and dicts of them can be sent");
+  if (!value.isGenericDict()) {
+    throw Unfit(c10::str("the model returned a ", value.tagKind(),
+                         ", and only tensors, numbers, and tuples, lists and dicts of them can be sent"));
+  }
   auto dict = value.toGenericDict();
   sink.send(Tag::Dict, dict.size());
   for (auto& entry : dict) {
@@ -209,6 +241,22 @@ int64_t count_weights(const jit::Module& module, jit::Graph& graph) {
   return count;
 }
 
+// A trace fixes the GPU on which it was made in its code, where loading does not move it.
+void move_from_gpus(jit::Block* block, at::Device device) {
+  for (auto* node : block->nodes()) {
+    for (auto* inner : node->blocks()) move_from_gpus(inner, device);
+    std::optional<at::Device> named;
+    if (node->kind() == c10::prim::Constant || node->kind() == c10::aten::device) {
+      if (node->output()->type()->kind() != c10::TypeKind::DeviceObjType) continue;
+      auto value = jit::toIValue(node->inputs().empty() ? node->output() : node->input(0));
+      if (value) named = value->isString() ? at::Device(value->toStringRef()) : value->toDevice();
+    }
+    if (!named || !named->is_cuda()) continue;
+    jit::WithInsertPoint before(node);
+    node->output()->replaceAllUsesWith(block->owningGraph()->insertConstant(device));
+  }
+}
+
 void send_graph_facts(Sink sink, const jit::Module& module) {
   auto graph = module.get_method("forward").graph()->copy();
   jit::Inline(*graph);
@@ -263,12 +311,22 @@ void send_traced_inputs(Sink sink, const char* path) {
 
 extern "C" {
 
+void berth_meter_allocations(bool (*count)(ptrdiff_t)) {
+  static MeteredAllocator allocator;
+  MeteredAllocator::count = count;
+  c10::SetCPUAllocator(&allocator, 1);
+}
+
 // `gpu` is -1 for the CPU. Sends forward's parameters and what its graph shows.
 jit::Module* berth_script_load(const char* path, int32_t gpu, Sink sink) {
   jit::Module* loaded = nullptr;
   guarded(sink, [&] {
-    auto module = jit::load(path, gpu < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, gpu));
+    auto device = gpu < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, gpu);
+    auto module = jit::load(path, device);
     module.eval();
+    for (auto part : module.modules()) {
+      for (auto& method : part.get_methods()) move_from_gpus(method.graph()->block(), device);
+    }
     auto& parameters = module.get_method("forward").function().getSchema().arguments();
     for (auto& parameter : c10::ArrayRef(parameters).slice(1)) {
       bool optional = parameter.default_value() || parameter.type()->cast<c10::OptionalType>();

@@ -6,7 +6,7 @@
 #include <ATen/ops/empty.h>
 
 enum class Tag : int32_t {
-  Error, OutOfMemory,
+  Error, OutOfMemory, Unfit,
   Nothing, Tensor, List, Dict, Key,
   TensorParameter, SequenceParameter, DictParameter, OtherParameter,
   TracedInput, IndexLimit, TracedInTraining, Weights,
@@ -32,12 +32,19 @@ struct Sink {
   }
 };
 
+// No other input would have been answered either.
+struct Unfit : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 template <typename Body>
 void guarded(Sink sink, Body body) noexcept {
   try {
     body();
   } catch (const c10::OutOfMemoryError& error) {
     sink.send(Tag::OutOfMemory, 0, error.what_without_backtrace());
+  } catch (const Unfit& error) {
+    sink.send(Tag::Unfit, 0, error.what());
   } catch (const std::bad_alloc& error) {
     sink.send(Tag::OutOfMemory, 0, error.what());
   } catch (const c10::Error& error) {

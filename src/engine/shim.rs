@@ -20,6 +20,7 @@ use crate::Fault;
 pub enum Tag {
     Error,
     OutOfMemory,
+    Unfit,
     Nothing,
     Tensor,
     List,
@@ -87,6 +88,7 @@ unsafe extern "C" {
         count: usize,
         sink: Sink,
     );
+    pub safe fn berth_meter_allocations(count: extern "C" fn(isize) -> bool);
     pub safe fn berth_use_threads(count: i32);
     fn berth_on_threads(work: extern "C" fn(*const c_void), context: *const c_void);
     safe fn berth_inference_mode_enter() -> *mut c_void;
@@ -120,6 +122,7 @@ pub fn gather<T>(call: impl FnOnce(Sink) -> T) -> Result<(T, Vec<Event>), Fault>
     match events.last() {
         Some(Event { tag: Tag::Error, text, .. }) => Err(Fault::from_libtorch(text)),
         Some(Event { tag: Tag::OutOfMemory, .. }) => Err(Fault::OutOfMemory),
+        Some(Event { tag: Tag::Unfit, text, .. }) => Err(Fault::Unfit(text.clone())),
         _ => Ok((result, events)),
     }
 }

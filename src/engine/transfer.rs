@@ -8,7 +8,7 @@ use berth_core::{
 };
 use tch::{Device::Cpu, Kind, Tensor};
 
-use crate::{Fault, shim, shim_gpu};
+use crate::{Fault, meter, shim, shim_gpu};
 
 /// `c10::ScalarType`. tch's own `Kind` lacks the wider unsigned types.
 fn scalar_type(datatype: Datatype) -> i32 {
@@ -70,10 +70,13 @@ pub fn to_host(event: &shim::Event) -> Result<HostTensor, Fault> {
         (event.tag, &event.tensor, datatype_of(event.number))
     else {
         let cause = format!("the model returned a {} tensor, which cannot be sent", event.text);
-        return Err(Fault::Rejected(cause));
+        return Err(Fault::Unfit(cause));
     };
     let shape = shape_of(tensor);
     let length = shape.iter().product::<usize>() * datatype.size();
+    if !meter::count(length as isize) {
+        return Err(Fault::OutOfMemory);
+    }
     let mut data = Vec::new();
     data.try_reserve_exact(length).map_err(|_| Fault::OutOfMemory)?;
     if length > 0 {

@@ -133,7 +133,7 @@ impl AdapterLoader {
     ) -> Result<Adapter> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(BASE + 1);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        let AdapterFiles { changes, vocabulary, tokenization } = files;
+        let AdapterFiles { changes, vocabulary, tokenization, .. } = files;
         let holds = Box::new((Installed { id, links: self.links.clone() }, permit));
         let portions = self.portions(changes);
         let outcomes = self.links.iter().map(|link| {

@@ -6,11 +6,12 @@ use berth_config::{Batching, ModelSettings};
 use berth_core::{
     device::Device,
     error::{Error, Kind, Result},
+    memory::{Ledger, Permit},
 };
 use berth_engine::{DeviceSlot, Fault, Lane, Task};
 use futures_util::future::try_join_all;
 
-use crate::{health::Health, metrics::ModelMetrics};
+use crate::{adapter::Adapter, health::Health, metrics::ModelMetrics, service::Call};
 
 /// One copy of a model.
 #[derive(Clone)]
@@ -28,6 +29,7 @@ pub struct Context {
     pub replicas: Vec<Replica>,
     pub metrics: Arc<ModelMetrics>,
     pub health: Arc<Health>,
+    pub ledger: Arc<Ledger>,
     /// Its part of the memory budget. The lanes' tasks hold it until their tensors are freed.
     pub _lease: Box<dyn Send + Sync>,
 }
@@ -45,8 +47,9 @@ impl Context {
         }
     }
 
-    pub(crate) fn probe_deadline(&self) -> Instant {
-        Instant::now() + self.settings.load_timeout.value
+    pub fn probe_call(&self, adapter: Option<Arc<Adapter>>) -> Call {
+        let deadline = Instant::now() + self.settings.load_timeout.value;
+        Call { deadline, adapter, memory: Permit::unlimited() }
     }
 
     pub fn is_on_cpu(&self) -> bool {
@@ -105,6 +108,7 @@ pub fn pass_error(fault: &Fault, memory_flag: &str) -> Error {
             Kind::OutOfMemory,
             format!("the model ran out of memory; lower {memory_flag}"),
         ),
+        Fault::OverBudget(..) => fault.clone().into(),
         _ => Error::internal(format!("the model failed: {fault}")),
     }
 }

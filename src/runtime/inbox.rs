@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use crate::{
     Context,
     order::{Order, Rehearsal},
-    schedule::{Limits, Next, Queue, Waiting},
+    schedule::{Limits, Next, Queue, Ticket, Waiting},
 };
 
 pub struct Inbox<T> {
@@ -22,6 +22,31 @@ pub struct Inbox<T> {
     orders: Mutex<Vec<Order<T>>>,
     queue: Mutex<Queue<T>>,
     closed: AtomicBool,
+}
+
+/// How a job comes to the model.
+#[derive(Clone, Copy)]
+pub enum Entry {
+    /// It is refused if the queue is full.
+    New,
+    /// The next piece of a request that is under way.
+    Continued,
+    /// Every replica must be probed, so this passes the queue, to the one that it names.
+    Probe(usize),
+}
+
+/// Takes a job out of the queue when its caller has gone.
+struct Queued<'a, T: Waiting> {
+    inbox: &'a Inbox<T>,
+    ticket: Option<Ticket>,
+}
+
+impl<T: Waiting> Drop for Queued<'_, T> {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            self.inbox.with_queue(|queue| queue.remove(ticket));
+        }
+    }
 }
 
 impl<T: Waiting> Inbox<T> {
@@ -46,26 +71,45 @@ impl<T: Waiting> Inbox<T> {
         result
     }
 
-    pub fn push(&self, job: T) -> Result<()> {
-        self.context.health.live()?;
-        let now = job.arrived();
-        let pushed = self.with_queue(|queue| queue.push(job, now));
+    /// Queues a job, and waits for the `answer` that it sends.
+    pub async fn submit<R>(
+        &self,
+        job: T,
+        entry: Entry,
+        answer: oneshot::Receiver<Result<R>>,
+        deadline: Instant,
+    ) -> Result<R> {
+        let ticket = match entry {
+            Entry::New => {
+                self.context.health.live()?;
+                let now = job.arrived();
+                let pushed = self.with_queue(|queue| queue.push(job, now));
+                Some(pushed.map_err(|_| Error::queue_full(&self.context.settings.max_queue))?)
+            }
+            Entry::Continued => Some(self.with_queue(|queue| queue.readmit(job))),
+            Entry::Probe(replica) => {
+                // In front, since an order to panic may wait for long.
+                self.orders.lock().insert(0, Order::Run { job, replica });
+                None
+            }
+        };
         self.context.wake();
-        pushed.map_err(|_| Error::queue_full(&self.context.settings.max_queue))
-    }
-
-    /// Every replica must be probed, so this passes the queue.
-    pub fn push_probe(&self, replica: usize, job: T) {
-        // In front, since an order to panic may wait for long.
-        self.orders.lock().insert(0, Order::Run { job, replica: Some(replica) });
-        self.context.wake();
+        let mut queued = Queued { inbox: self, ticket };
+        let answer = answer.await;
+        queued.ticket = None;
+        match answer {
+            Ok(result) => result,
+            Err(_) if Instant::now() < deadline => Err(Error::dropped()),
+            // The queue drops a job whose deadline has passed.
+            Err(_) => Err(Error::deadline(&self.context.settings.request_timeout)),
+        }
     }
 
     pub fn rehearse_panic(&self, rehearsal: Rehearsal) {
         self.orders.lock().push(Order::Panic(rehearsal));
     }
 
-    /// For the next piece of a request that is under way.
+    /// For a job that was taken, and has more to do after the others have had their turn.
     pub fn readmit(&self, job: T) {
         self.with_queue(|queue| queue.readmit(job));
         self.context.wake();
@@ -77,23 +121,10 @@ impl<T: Waiting> Inbox<T> {
         self.context.wake();
     }
 
-    /// The queue drops a job whose deadline has passed.
-    pub async fn answer<R>(
-        &self,
-        answer: oneshot::Receiver<Result<R>>,
-        deadline: Instant,
-    ) -> Result<R> {
-        match answer.await {
-            Ok(result) => result,
-            Err(_) if Instant::now() < deadline => Err(Error::dropped()),
-            Err(_) => Err(Error::deadline(&self.context.settings.request_timeout)),
-        }
-    }
-
     /// The next batch, or else what its task is to do.
     pub fn take(&self, replica: usize) -> Result<Vec<T>, Step> {
         let is_for_replica = |order: &mut Order<T>| match order {
-            Order::Run { replica: named, .. } => *named == Some(replica),
+            Order::Run { replica: named, .. } => *named == replica,
             Order::Panic(_) => true,
         };
         let order = self.orders.lock().extract_if(.., is_for_replica).next();

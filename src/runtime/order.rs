@@ -6,8 +6,8 @@ use std::sync::{
 };
 
 pub enum Order<T> {
-    /// A probe names the replica that it is for.
-    Run { job: T, replica: Option<usize> },
+    /// A job for one replica, as a probe is.
+    Run { job: T, replica: usize },
     /// It waits until a replica has requests in hand.
     Panic(Rehearsal),
 }

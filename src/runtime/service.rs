@@ -5,7 +5,9 @@ use std::{sync::Arc, time::Instant};
 use berth_core::{
     error::Result,
     generation::{self, Generation},
-    infer, raw,
+    infer,
+    memory::Permit,
+    raw,
     task::{self, Outputs, Task},
     tensor::{Datatype, TensorSpec},
 };
@@ -40,6 +42,7 @@ pub struct Info {
 pub struct Call {
     pub deadline: Instant,
     pub adapter: Option<Arc<Adapter>>,
+    pub memory: Permit,
 }
 
 /// Tensors to tensors.
@@ -82,6 +85,11 @@ pub trait TaskService: Send + Sync {
         call: Call,
     ) -> Result<BoxFuture<'static, Result<Outputs>>>;
 
+    /// The answer for each row of tensors that the model has given, if callers expect no tensors.
+    fn describe(&self, _: &infer::Response) -> Option<Vec<Value>> {
+        None
+    }
+
     /// The one or two texts, and the parameters, of a request that it answers, if it takes text.
     fn example(&self, _: Option<&Adapter>) -> Option<(Vec<String>, Value)> {
         None
@@ -90,5 +98,8 @@ pub trait TaskService: Send + Sync {
 
 /// A body as it came, to users' own code.
 pub trait RawService: Send + Sync {
+    /// Fails while it has no worker, and cannot start one.
+    fn ready(&self) -> Result<()>;
+
     fn call(&self, message: raw::Message, call: Call) -> BoxFuture<'_, Result<raw::Reply>>;
 }

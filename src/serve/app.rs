@@ -3,21 +3,19 @@
 use std::{sync::Arc, time::SystemTime};
 
 use berth_config::Settings;
+use berth_core::memory::Ledger;
 use berth_runtime::{health::Health, metrics::Metrics};
 
-use crate::{
-    pool::Pool,
-    registry::{Model, Registry},
-    request_memory::RequestMemory,
-};
+use crate::{pool::ModelTurns, registry::Registry};
 
 pub struct App {
     pub settings: Arc<Settings>,
     pub registry: Arc<Registry>,
     pub metrics: Metrics,
     pub health: Arc<Health>,
-    pub pool: Pool,
-    pub memory: Arc<RequestMemory>,
+    /// For work on requests whose model is not known yet.
+    pub(crate) turns: ModelTurns,
+    pub memory: Arc<Ledger>,
     /// In seconds since 1970.
     pub started: u64,
 }
@@ -29,17 +27,9 @@ impl App {
         metrics: Metrics,
         health: Arc<Health>,
     ) -> Self {
-        let queue_length = |model: &Arc<Model>| {
-            // A generator's running requests have places of their own, beside its queue.
-            let running =
-                model.services.generate.as_ref().map_or(0, |_| model.settings.max_batch_size);
-            model.settings.max_queue.value.saturating_add(running)
-        };
-        let waiting = registry.all().iter().map(queue_length).reduce(usize::saturating_add);
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
-            pool: Pool::new(cores, waiting.unwrap_or(settings.usual.max_queue.value)),
-            memory: RequestMemory::new(registry.request_memory(&settings)),
+            turns: ModelTurns::new(settings.usual.max_queue.value),
+            memory: registry.ledger(),
             started: seconds_since_1970(),
             settings,
             registry,

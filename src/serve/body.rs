@@ -9,7 +9,7 @@ use berth_core::{
 };
 use bytes::Bytes;
 
-use crate::{context::RequestContext, request_memory::Reading};
+use crate::{context::RequestContext, reading::Reading};
 
 pub struct Body {
     pub bytes: Bytes,
@@ -41,7 +41,7 @@ impl Body {
         reading: Reading,
         decode: impl FnOnce(Bytes) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let app = self.context.app.clone();
+        let context = self.context.clone();
         let size = self.size();
         let work = move || {
             let bytes = self.expand()?;
@@ -51,7 +51,7 @@ impl Body {
                 None => decode(bytes),
             }
         };
-        app.pool.admit(size, work).await
+        context.admit(size, work).await
     }
 }
 

@@ -7,11 +7,16 @@ use std::{
 
 use berth_core::{
     error::{Error, Result, shortened},
+    memory::Permit,
     units::Limit,
 };
 use parking_lot::Mutex;
 
-use crate::{app::App, registry::Model, request_memory::MemoryPermit};
+use crate::{
+    app::App,
+    pool::{self, RequestTurns},
+    registry::Model,
+};
 
 pub const MAX_ID_LENGTH: usize = 128;
 /// Proxies refuse long headers.
@@ -27,12 +32,23 @@ pub struct RequestContext {
     /// The id in a v2 body.
     body_id: OnceLock<String>,
     pub model: OnceLock<Arc<Model>>,
-    pub memory: MemoryPermit,
+    pub memory: Permit,
+    turns: RequestTurns,
     answered_by: Mutex<Vec<String>>,
 }
 
 impl RequestContext {
     pub fn new(app: &Arc<App>, protocol: &'static str, id: String) -> Arc<Self> {
+        Self::with_memory(app, protocol, id, app.memory.permit())
+    }
+
+    /// For a workflow's step or a piece of a job, whose `memory` is a part of the whole's.
+    pub fn with_memory(
+        app: &Arc<App>,
+        protocol: &'static str,
+        id: String,
+        memory: Permit,
+    ) -> Arc<Self> {
         Arc::new(Self {
             app: app.clone(),
             protocol,
@@ -40,9 +56,32 @@ impl RequestContext {
             id,
             body_id: OnceLock::new(),
             model: OnceLock::new(),
-            memory: app.memory.permit(),
+            memory,
+            turns: RequestTurns::default(),
             answered_by: Mutex::default(),
         })
+    }
+
+    /// Runs work that goes through about `bytes`, off the I/O threads if that is many.
+    pub async fn offload<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        pool::run(&self.turns, self.model_turns(), false, bytes, work).await
+    }
+
+    /// As [`Self::offload`], for a new request, which is refused when too many wait already.
+    pub async fn admit<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        pool::run(&self.turns, self.model_turns(), true, bytes, work).await
+    }
+
+    fn model_turns(&self) -> &pool::ModelTurns {
+        self.model.get().map_or(&self.app.turns, |model| &model.turns)
     }
 
     pub fn note_body_id(&self, id: String) {

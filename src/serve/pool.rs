@@ -1,52 +1,83 @@
-//! Keeps the decoding and encoding of large bodies off the I/O threads, so that health stays prompt.
+//! Keeps decoding, tokenising and encoding off the I/O threads, so that health stays prompt.
+//!
+//! Work passes three gates, each of which lets through as many as there are threads, in order of
+//! arrival: its request's, its model's and the server's. So requests take turns within a model, and
+//! models within the server. Short work has gates and threads of its own.
 
-use std::sync::Arc;
+use std::sync::{
+    LazyLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use berth_core::error::{Error, Kind, Result};
 use tokio::sync::Semaphore;
 
-/// For work that is slow whatever its size.
-pub const NEVER_INLINE: usize = usize::MAX;
+/// A byte costs about this many times more to tokenise than to parse.
+pub const TOKENISING_COST: usize = 32;
 /// Up to this size, the work takes well under a millisecond.
-const INLINE_BYTES: usize = 32 << 10;
+pub const INLINE_BYTES: usize = 32 << 10;
+/// Up to this size, it takes a few.
+const SHORT_BYTES: usize = 256 << 10;
 
-pub struct Pool {
-    threads: Arc<Semaphore>,
+static THREADS: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+static SERVER: LazyLock<Gates> = LazyLock::new(Gates::default);
+
+/// For short work, and for long work.
+struct Gates([Semaphore; 2]);
+
+impl Default for Gates {
+    fn default() -> Self {
+        Self([Semaphore::new(*THREADS), Semaphore::new(*THREADS)])
+    }
+}
+
+/// One model's way into the pool.
+pub struct ModelTurns {
+    gates: Gates,
     admitted: Semaphore,
 }
 
-impl Pool {
-    pub fn new(threads: usize, waiting: usize) -> Self {
-        let admitted = threads.saturating_add(waiting).min(Semaphore::MAX_PERMITS);
-        Self { threads: Arc::new(Semaphore::new(threads)), admitted: Semaphore::new(admitted) }
-    }
+/// One request's way into the pool.
+#[derive(Default)]
+pub struct RequestTurns {
+    gates: Gates,
+    is_admitted: AtomicBool,
+}
 
-    /// As [`Self::run`], for new requests, which are refused when too many wait already.
-    pub async fn admit<T: Send + 'static>(
-        &self,
-        bytes: usize,
-        work: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let message = "too many large bodies wait to be decoded (--max-queue raises the limit)";
-        let admission = (bytes > INLINE_BYTES).then(|| self.admitted.try_acquire()).transpose();
-        let _permit = admission.map_err(|_| Error::new(Kind::Full, message))?;
-        self.run(bytes, work).await
+impl ModelTurns {
+    pub fn new(waiting: usize) -> Self {
+        let admitted = THREADS.saturating_add(waiting).min(Semaphore::MAX_PERMITS);
+        Self { gates: Gates::default(), admitted: Semaphore::new(admitted) }
     }
+}
 
-    pub async fn run<T: Send + 'static>(
-        &self,
-        bytes: usize,
-        work: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        if bytes <= INLINE_BYTES {
-            return work();
-        }
-        // The permit goes with the work, which runs on even if its caller leaves.
-        let permit = self.threads.clone().acquire_owned().await;
-        let task = tokio::task::spawn_blocking(move || {
-            let _permit = permit;
-            work()
-        });
-        task.await.map_err(|_| Error::internal("a codec failed unexpectedly"))?
+/// Runs work that goes through about `bytes`. If `may_refuse`, a request's first work is refused
+/// when too many wait already.
+pub async fn run<T: Send + 'static>(
+    request: &RequestTurns,
+    model: &ModelTurns,
+    may_refuse: bool,
+    bytes: usize,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    if bytes <= INLINE_BYTES {
+        return work();
     }
+    let is_new = may_refuse && !request.is_admitted.load(Relaxed);
+    let message = "too many large bodies wait to be decoded (--max-queue raises the limit)";
+    let admission = is_new.then(|| model.admitted.try_acquire()).transpose();
+    let _admission = admission.map_err(|_| Error::new(Kind::Full, message))?;
+    request.is_admitted.store(true, Relaxed);
+
+    let length = usize::from(bytes > SHORT_BYTES);
+    let _request_turn = request.gates.0[length].acquire().await;
+    let _model_turn = model.gates.0[length].acquire().await;
+    let thread = SERVER.0[length].acquire().await;
+    let task = tokio::task::spawn_blocking(move || {
+        // It goes with the work, which cannot be stopped once it has begun.
+        let _thread = thread;
+        work()
+    });
+    task.await.map_err(|_| Error::internal("a codec failed unexpectedly"))?
 }

@@ -34,8 +34,15 @@ async fn probe_workflow(app: &Arc<App>, model: Arc<Model>) -> Result<()> {
     let (Some(_), Some(sample)) = (&model.workflow, &model.settings.sample) else { return Ok(()) };
     let (content_type, body) = sample::with_content_type(sample, &model.folders)?;
     let target = Target::new(RequestContext::new(app, "other", String::new()), model);
-    let answer =
-        async { target.run_workflow(Datum::of_body(&content_type, body)?, Form::Arrays).await };
+    let answer = async {
+        target
+            .run_workflow(
+                Datum::of_body(&content_type, body)?,
+                Form::Arrays,
+                &target.context.memory,
+            )
+            .await
+    };
     let heading = format!("model {:?} cannot answer its sample", target.model.name);
     let answer = target.within_deadline(answer).await;
     answer.map(drop).map_err(|error| Error::bad_input(heading).advise(error))

@@ -22,7 +22,11 @@ use berth_core::{
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
+use crate::cancel::Cancel;
+
 const LAYOUT: &str = "sources-v1";
+/// Beside it, a file for each name whose meaning can move, such as a branch on the Hub.
+const NOTES: &str = "refs-v1";
 const FILES: &str = "files";
 const MANIFEST: &str = "manifest.json";
 
@@ -36,6 +40,7 @@ type Manifest = BTreeMap<String, (u64, u32)>;
 pub struct Cache {
     pub folder: Option<PathBuf>,
     pub limit: Size,
+    pub cancel: Cancel,
 }
 
 pub enum Lookup {
@@ -55,6 +60,7 @@ pub struct Staging {
     root: PathBuf,
     destination: PathBuf,
     limit: Size,
+    cancel: Cancel,
     reserved: u64,
     /// The size of every other entry.
     others: u64,
@@ -79,6 +85,27 @@ impl Cache {
         }
     }
 
+    /// As [`Self::look_up`], but a miss makes no room.
+    pub fn find(&self, identity: &str) -> Option<Entry> {
+        self.root().ok()?.join(hashed(identity)).exists().then_some(())?;
+        if let Ok(Lookup::Hit(entry)) = self.look_up(identity) { Some(entry) } else { None }
+    }
+
+    /// A read-only cache does without.
+    pub fn remember(&self, name: &str, meaning: &str) {
+        let Ok(root) = self.root() else { return };
+        let folder = root.with_file_name(NOTES);
+        _ = fs::create_dir_all(&folder).and_then(|()| {
+            let file = tempfile::NamedTempFile::new_in(&folder)?;
+            fs::write(&file, meaning)?;
+            Ok(file.persist(folder.join(hashed(name)))?)
+        });
+    }
+
+    pub fn recall(&self, name: &str) -> Option<String> {
+        fs::read_to_string(self.root().ok()?.with_file_name(NOTES).join(hashed(name))).ok()
+    }
+
     /// A place that is removed again, even after a crash.
     pub fn scratch(&self) -> Result<Staging> {
         loop {
@@ -90,7 +117,7 @@ impl Cache {
     }
 
     fn look_up_in(&self, root: &Path, identity: &str) -> io::Result<Lookup> {
-        let destination = root.join(hex::encode(&Sha256::digest(identity)[..16]));
+        let destination = root.join(hashed(identity));
         let existing = exclusively(root, || Ok(Entry::open(&destination).ok()))?;
         if let Some(entry) = existing {
             if entry.is_whole() {
@@ -118,6 +145,7 @@ impl Cache {
                 root: root.to_owned(),
                 destination,
                 limit: self.limit,
+                cancel: self.cancel.clone(),
                 reserved: 0,
                 others,
             }))
@@ -180,6 +208,7 @@ impl Staging {
 
     /// Makes room for `bytes` that are about to be written, or says which limit they would pass.
     pub fn reserve(&mut self, bytes: u64) -> Result<()> {
+        self.cancel.check()?;
         self.reserved = self.reserved.saturating_add(bytes);
         let Some(room) = self.limit.0.checked_sub(self.reserved) else {
             let needed = Size(self.reserved);
@@ -226,6 +255,10 @@ impl Staging {
         };
         publish().map_err(|error| unusable(&self.root, error))
     }
+}
+
+fn hashed(identity: &str) -> String {
+    hex::encode(&Sha256::digest(identity)[..16])
 }
 
 /// Creates the file, and the folders above it.

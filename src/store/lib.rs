@@ -4,6 +4,7 @@
 
 mod archive;
 mod cache;
+mod cancel;
 mod files;
 mod hub;
 mod s3;
@@ -22,6 +23,7 @@ use berth_core::{
     units::Size,
 };
 use cache::{Cache, Entry};
+use cancel::Cancel;
 pub use files::Output;
 pub use hub::is_repository_name;
 use source::Source;
@@ -44,13 +46,33 @@ pub fn is_entry_name(name: &str) -> bool {
 
 impl Store {
     pub fn new(cache_dir: Option<PathBuf>, cache_size: Size) -> Self {
-        let cache = Cache { folder: cache_dir, limit: cache_size };
+        let cache = Cache { folder: cache_dir, limit: cache_size, cancel: Cancel::default() };
         Self { cache, buckets: s3::Buckets::new(), in_use: Vec::new() }
     }
 
     /// The same cache and connections, holding nothing in place.
     pub fn fork(&self) -> Self {
-        Self { cache: self.cache.clone(), buckets: self.buckets.clone(), in_use: Vec::new() }
+        self.fork_with(Cancel::default())
+    }
+
+    fn fork_with(&self, cancel: Cancel) -> Self {
+        let buckets = self.buckets.fork(cancel.clone());
+        Self { cache: Cache { cancel, ..self.cache.clone() }, buckets, in_use: Vec::new() }
+    }
+
+    /// Runs `work` on a thread of its own. Dropping the future stops its downloads.
+    pub async fn off_thread<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let cancel = Cancel::default();
+        let _guard = cancel.0.clone().drop_guard();
+        let mut store = self.fork_with(cancel);
+        let task = tokio::task::spawn_blocking(move || (work(&mut store), store.in_use));
+        let panicked = |_| Error::internal("reading its files ended in a panic");
+        let (outcome, in_use) = task.await.map_err(panicked)?;
+        self.in_use.extend(in_use);
+        outcome
     }
 
     /// The local file or folder that `source` stands for. With `only`, other entries of an S3 prefix

@@ -4,13 +4,11 @@ use std::sync::Arc;
 
 use actix_web::http::Method;
 use berth_codec::Fields;
-use berth_core::{
-    bad_input,
-    error::{Error, Kind, Result, quoted},
-};
+use berth_config::ModelSettings;
+use berth_core::error::Result;
 use berth_serve::{
     RequestContext,
-    registry::{Adapters, Model, Registration, access},
+    registry::{AdapterRequest, Adapters, IfKnown, Model, Registration, access},
 };
 use serde_json::{Value, json};
 
@@ -45,45 +43,46 @@ fn adapters_of(request: &Incoming) -> Result<(Arc<Model>, Arc<Adapters>)> {
         (None, [only]) => only.clone(),
         (None, _) => registry.default_model()?,
     };
-    let refusal = || bad_input!("model {} cannot have adapters", model.name);
-    Ok((model.clone(), model.adapters.clone().ok_or_else(refusal)?))
+    Ok((model.clone(), model.adapters()?.clone()))
 }
 
 /// A request that is allowed to change a model's adapters.
 struct Management {
     context: Arc<RequestContext>,
-    model: Arc<Model>,
-    adapters: Arc<Adapters>,
+    /// The model itself is not held, since a reload may replace it before the change has its turn.
+    model: String,
+    settings: ModelSettings,
     /// From the body, else from the query.
     fields: Fields,
 }
 
 impl Management {
     async fn begin(request: &mut Incoming) -> Result<Self> {
-        let (model, adapters) = adapters_of(request)?;
+        let (model, _) = adapters_of(request)?;
         access::may_manage_adapters(&request.app().settings, &model)?;
         let fields = request.fields().await?;
-        Ok(Self { context: request.context.clone(), model, adapters, fields })
+        let context = request.context.clone();
+        Ok(Self { context, model: model.name.clone(), settings: model.settings.clone(), fields })
     }
 
     fn source(&mut self, name: &str) -> Result<String> {
         let source = self.fields.text(name)?;
-        access::confine_adapter_source(&source, &self.context.app.settings, &self.model)
+        access::confine_adapter_source(&source, &self.context.app.settings, &self.settings)
     }
 
-    async fn register(
-        self,
-        name: &str,
-        registration: Registration,
-        may_replace: bool,
-    ) -> Result<()> {
-        if self.context.app.registry.has(name) {
-            let message = format!("{} is the name of a model", quoted(name));
-            return Err(Error::new(Kind::Conflict, message));
-        }
+    fn switch(&mut self, name: &str) -> Result<Option<bool>> {
+        self.fields.has(name).then(|| self.fields.switch(name, false)).transpose()
+    }
+
+    async fn register(self, name: &str, request: AdapterRequest) -> Result<()> {
         self.fields.finish()?;
-        let work = self.adapters.register(name, registration, may_replace);
-        self.context.within(&self.model.settings.load_timeout, work).await
+        let work = self.context.app.registry.register(&self.model, name, request);
+        self.context.within(&self.settings.load_timeout, work).await
+    }
+
+    async fn unregister(self, name: &str) -> Result<()> {
+        let work = self.context.app.registry.unregister(&self.model, name);
+        self.context.within(&self.settings.load_timeout, work).await
     }
 }
 
@@ -113,30 +112,32 @@ async fn describe(request: Incoming) -> Result<Outgoing> {
 async fn register(mut request: Incoming) -> Result<Outgoing> {
     let mut change = Management::begin(&mut request).await?;
     let name = change.fields.text("name")?;
-    let registration = Registration {
-        source: change.source("src")?,
-        preload: change.fields.switch("preload", true)?,
-        pin: change.fields.switch("pin", false)?,
-        is_late: true,
+    let wanted = AdapterRequest {
+        if_known: IfKnown::Refuse,
+        source: Some(change.source("src")?),
+        preload: change.switch("preload")?,
+        pin: change.switch("pin")?,
     };
-    change.register(&name, registration, false).await?;
+    change.register(&name, wanted).await?;
     status(&request, &name, "registered")
 }
 
 async fn update(mut request: Incoming) -> Result<Outgoing> {
     let mut change = Management::begin(&mut request).await?;
     let name = request.name();
-    let old = request.context.within_longest(change.adapters.describe(&name)).await?;
-    let source = if change.fields.has("src") { change.source("src")? } else { old.source };
-    let pin = change.fields.switch("pin", old.pin)?;
-    let preload = change.fields.switch("preload", old.preload || pin)?;
-    change.register(&name, Registration { source, preload, pin, is_late: true }, true).await?;
+    let wanted = AdapterRequest {
+        if_known: IfKnown::Update,
+        source: change.fields.has("src").then(|| change.source("src")).transpose()?,
+        preload: change.switch("preload")?,
+        pin: change.switch("pin")?,
+    };
+    change.register(&name, wanted).await?;
     status(&request, &name, "updated")
 }
 
 async fn unregister(mut request: Incoming) -> Result<Outgoing> {
     let name = request.name();
-    Management::begin(&mut request).await?.adapters.unregister(&name)?;
+    Management::begin(&mut request).await?.unregister(&name).await?;
     status(&request, &name, "unregistered")
 }
 
@@ -148,18 +149,18 @@ fn success(name: &str, done: &str) -> Result<Outgoing> {
 async fn load(mut request: Incoming) -> Result<Outgoing> {
     let mut change = Management::begin(&mut request).await?;
     let name = change.fields.text("lora_name")?;
-    let source = change.source("lora_path")?;
+    let source = Some(change.source("lora_path")?);
     let may_replace = change.fields.switch("load_inplace", false)?;
-    let pin =
-        may_replace && change.adapters.knows(&name) && change.adapters.describe(&name).await?.pin;
-    let registration = Registration { source, preload: true, pin, is_late: true };
-    change.register(&name, registration, may_replace).await?;
+    let if_known = if may_replace { IfKnown::Replace } else { IfKnown::Refuse };
+    change
+        .register(&name, AdapterRequest { if_known, source, preload: Some(true), pin: None })
+        .await?;
     success(&name, "added")
 }
 
 async fn unload(mut request: Incoming) -> Result<Outgoing> {
     let mut change = Management::begin(&mut request).await?;
     let name = change.fields.text("lora_name")?;
-    change.adapters.unregister(&name)?;
+    change.unregister(&name).await?;
     success(&name, "removed")
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use actix_web::http::Method;
-use berth_codec::{Fields, generation, openai, tasks};
+use berth_codec::{Fields, Heading, generation, openai, tasks};
 use berth_core::{
     error::{Error, Result},
     format::{InvocationsFormat, StreamFormat},
@@ -69,7 +69,9 @@ async fn perform(
     let (mut inputs, reply) =
         request.decode(Reading::Values, move |body| decode(Fields::parse(&body)?)).await?;
     let model = inputs.model.take();
-    let encode = move |heading: &_, answers| Ok(Outgoing::json(reply(heading, answers).encode()?));
+    let encode = move |heading: &Heading, answers| {
+        reply(heading, answers)?.encode(&heading.memory).map(Outgoing::json)
+    };
     answer(request, model, Exchange::Task(inputs, Box::new(encode))).await
 }
 

@@ -43,7 +43,7 @@ pub async fn admit(context: &Arc<RequestContext>, request: Request<Body>) -> Res
         let length = (bytes.len() as u32).to_be_bytes();
         Ok(if is_compressed { Bytes::from([&[0][..], &length, &bytes].concat()) } else { framed })
     };
-    Ok(Request::from_parts(head, Body::new(Full::new(context.app.pool.admit(size, open).await?))))
+    Ok(Request::from_parts(head, Body::new(Full::new(context.admit(size, open).await?))))
 }
 
 fn length_in(framed: &[u8]) -> Option<usize> {

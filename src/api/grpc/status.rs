@@ -19,12 +19,12 @@ pub fn status_of(error: Error) -> Status {
         Kind::NotFound => Code::NotFound,
         Kind::WrongMethod => Code::Unimplemented,
         Kind::Conflict => Code::AlreadyExists,
-        Kind::TooLarge | Kind::OutOfMemory => Code::ResourceExhausted,
+        Kind::TooLarge | Kind::TooMuch | Kind::OutOfMemory => Code::ResourceExhausted,
         Kind::Unavailable | Kind::Full => Code::Unavailable,
         Kind::Deadline => Code::DeadlineExceeded,
         Kind::Handler(..500) | Kind::Unimplemented => Code::InvalidArgument,
         Kind::Handler(507) => Code::ResourceExhausted,
-        Kind::Internal | Kind::Handler(_) => Code::Internal,
+        Kind::Internal | Kind::Unfit | Kind::Handler(_) => Code::Internal,
     };
     let mut status = Status::new(code, shortened(&error.to_string(), MAX_MESSAGE));
     status.set_source(Arc::new(error));

@@ -92,7 +92,8 @@ impl Transport for ModelInferRequest {
             ..Default::default()
         };
         for (Named { name, content }, _) in wanted.choose(&outputs)? {
-            response.raw_output_contents.push(content.to_raw());
+            // tonic copies it into its own buffer.
+            heading.memory.charge(response.raw_output_contents.push_mut(content.to_raw()).len())?;
             response.outputs.push(InferOutputTensor {
                 name: name.clone(),
                 datatype: content.datatype_name().into(),

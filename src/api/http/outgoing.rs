@@ -26,7 +26,8 @@ use serde_json::{Value, json};
 /// They are about one connection, and so never pass between a caller and a Python handler.
 pub const CONNECTION_HEADERS: [&str; 5] =
     ["connection", "content-length", "expect", "keep-alive", "transfer-encoding"];
-/// A larger body is sent in pieces of this size.
+/// A larger body is sent in pieces.
+const SENT_WHOLE: usize = 64 << 10;
 const PIECE: usize = 256 << 10;
 
 pub struct Outgoing {
@@ -90,7 +91,7 @@ impl Outgoing {
         }
         match self.body {
             Body::Stream(pieces) => response.streaming(pieces),
-            Body::Whole(body) if body.len() <= PIECE => response.body(body),
+            Body::Whole(body) if body.len() <= SENT_WHOLE => response.body(body),
             // It counts against the memory for requests until its client has read it. Given whole,
             // it would be copied into a buffer that lasts as long as the connection.
             Body::Whole(body) => {

@@ -1,12 +1,10 @@
 //! Sends a generation whole, or as it grows, as server-sent events or as JSON Lines.
 
-use std::{fmt::Display, io::Write};
-
 use berth_codec::{
-    Heading,
+    Heading, Json,
     generation::{Decoded, Reply},
 };
-use berth_core::format::StreamFormat;
+use berth_core::{error::Result, format::StreamFormat, generation::Completion};
 use berth_serve::dispatch::{Exchange, TokenStream};
 use bytes::Bytes;
 use futures_util::stream;
@@ -22,8 +20,9 @@ pub fn generation_exchange(
     error_body: ErrorBody,
 ) -> Exchange<Outgoing> {
     if !prompts.is_streamed {
-        let encode =
-            move |heading: &_, completions| Ok(Outgoing::json(reply.whole(heading, completions)));
+        let encode = move |heading: &Heading, completions: Vec<Completion>| {
+            reply.whole(heading, &completions).encode(&heading.memory).map(Outgoing::json)
+        };
         return Exchange::Generate(prompts, Box::new(encode));
     }
     let encode = move |heading: &Heading, tokens| {
@@ -60,36 +59,39 @@ impl EventStream {
         while !self.tokens.is_finished()
             && (self.chunk.is_empty() || (self.tokens.is_ready() && self.chunk.len() < CHUNK_SIZE))
         {
-            match self.tokens.next().await {
-                Ok((index, text)) => self.write_token(index, text),
-                // The status has gone out as 200, so the error is the last event.
-                Err(error) => self.write((self.error_body)(&error, true)),
+            let token = self.tokens.next().await;
+            // The status has gone out as 200, so an error is the last event.
+            if let Err(error) = token.and_then(|(index, text)| self.write_token(index, text)) {
+                self.tokens.fail(&error);
+                let body = (self.error_body)(&error, true).to_string();
+                frame(&mut self.chunk, self.format, body.as_bytes());
             }
         }
-        (!self.chunk.is_empty()).then(|| std::mem::take(&mut self.chunk).into())
+        let chunk = Some(std::mem::take(&mut self.chunk)).filter(|chunk| !chunk.is_empty())?;
+        Some(chunk.into())
     }
 
-    fn write_token(&mut self, index: usize, text: String) {
-        let completion = &self.tokens.completions()[index];
-        for piece in self.reply.piece(&self.heading, index, completion, text) {
-            self.write(piece);
+    fn write_token(&mut self, index: usize, text: String) -> Result<()> {
+        let Self { tokens, heading, reply, format, chunk, .. } = self;
+        let completions = tokens.completions();
+        let piece = reply.piece(heading, index, &completions[index], text);
+        let last = tokens.is_finished().then(|| reply.last_piece(heading, completions)).flatten();
+        for piece in piece.into_iter().chain(last.map(Json::from)) {
+            let body = piece.encode(&heading.memory)?.body;
+            frame(chunk, *format, &body);
+            heading.memory.refund(body.len());
         }
-        if !self.tokens.is_finished() {
-            return;
+        if tokens.is_finished() && reply.says_done() && *format == StreamFormat::Events {
+            frame(chunk, *format, b"[DONE]");
         }
-        if let Some(piece) = self.reply.last_piece(&self.heading, self.tokens.completions()) {
-            self.write(piece);
-        }
-        if self.reply.says_done() && self.format == StreamFormat::Events {
-            self.write("[DONE]");
-        }
+        Ok(())
     }
+}
 
-    fn write(&mut self, piece: impl Display) {
-        // Writing to memory cannot fail.
-        _ = match self.format {
-            StreamFormat::Events => write!(self.chunk, "data: {piece}\n\n"),
-            StreamFormat::JsonLines => writeln!(self.chunk, "{piece}"),
-        };
-    }
+fn frame(chunk: &mut Vec<u8>, format: StreamFormat, piece: &[u8]) {
+    let (start, end) = match format {
+        StreamFormat::Events => ("data: ", "\n\n"),
+        StreamFormat::JsonLines => ("", "\n"),
+    };
+    [start.as_bytes(), piece, end.as_bytes()].iter().for_each(|part| chunk.extend_from_slice(part));
 }

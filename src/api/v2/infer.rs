@@ -92,8 +92,8 @@ impl<T: Transport> Dialect for Infer<T> {
             wanted.check_sole(kserve::tasks::OUTPUT)?;
         }
         let metrics = target.model.metrics.clone();
-        let encode = move |heading: &_, answers| {
-            let (outputs, non_finite) = kserve::tasks::outputs(answers)?;
+        let encode = move |heading: &Heading, answers| {
+            let (outputs, non_finite) = kserve::tasks::outputs(answers, &heading.memory)?;
             metrics.non_finite.inc_by(non_finite);
             T::encode(heading, outputs, &wanted)
         };
@@ -118,8 +118,12 @@ impl<T: Transport> Dialect for Infer<T> {
     fn workflow(self, target: &Target) -> Result<Exchange<T::Reply>> {
         if self.0.has_strings() {
             let StringRequest { inputs, fields, wanted } = self.strings(target)?;
-            let encode = move |heading: &_, answers: Vec<_>| {
-                T::encode(heading, kserve::workflow::as_strings(&answers)?, &wanted)
+            let encode = move |heading: &Heading, answers: Vec<_>| {
+                T::encode(
+                    heading,
+                    kserve::workflow::as_strings(&answers, &heading.memory)?,
+                    &wanted,
+                )
             };
             let rows = kserve::workflow::rows_of(&inputs)?;
             return Ok(Exchange::WorkflowEach(rows, fields.into_map(), Box::new(encode)));
@@ -130,8 +134,8 @@ impl<T: Transport> Dialect for Infer<T> {
             Datum::Map(mut entries) if entries.len() == 1 => entries.remove(0).1,
             several => several,
         };
-        let encode = move |heading: &_, answer| {
-            T::encode(heading, kserve::workflow::outputs(answer)?, &wanted)
+        let encode = move |heading: &Heading, answer| {
+            T::encode(heading, kserve::workflow::outputs(answer, &heading.memory)?, &wanted)
         };
         Ok(Exchange::Workflow(input, Form::Shaped, Box::new(encode)))
     }

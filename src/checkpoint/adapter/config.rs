@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use berth_core::error::Result;
+use berth_core::{error::Result, text::is_among};
 use onig::{Regex, RegexOptions, Syntax};
 use serde_json::Value;
 
@@ -19,6 +19,14 @@ const OTHER_ARITHMETIC: [&str; 8] = [
     "use_bdlora",
     "use_qalora",
 ];
+const HONOURED: &str = "alpha_pattern auto_mapping base_model_name_or_path ensure_weight_tying \
+    init_lora_weights lora_alpha modules_to_save peft_type r rank_pattern revision task_type \
+    trainable_token_indices use_dora use_rslora";
+/// They are about training, or the tensors show them, or they belong to a key that is checked.
+const HARMLESS: &str = "astra_config bias corda_config enable_lora eva_config exclude_modules \
+    fan_in_fan_out inference_mode layers_pattern layers_to_transform loftq_config lora_bias \
+    lora_dropout lora_ga_config megatron_config megatron_core merge_weights peft_version \
+    qalora_group_size runtime_config target_modules velora_config";
 /// The others move part of the base's weights into the adapter.
 const INITS_THAT_KEEP_THE_BASE: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
@@ -81,6 +89,9 @@ impl Config {
                 .refuse(format_args!("init_lora_weights is {init}, which alters the base"))
                 .advise("save it with PEFT's path_initial_model_for_weight_conversion"));
         }
+        file.warn_of_others(|key| {
+            is_among(key, &[HONOURED, HARMLESS]) || OTHER_ARITHMETIC.contains(&key)
+        });
         Ok(Self {
             uses_dora: file.or("use_dora", false)?,
             ties_weights: file.or("ensure_weight_tying", false)?,

@@ -23,24 +23,41 @@ use crate::{
 
 const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
-/// Every file that is read, with the one that makes it an adapter first. A trainer leaves much more in the same folder.
-pub const FILES: [&str; 9] = [
+/// All that is read, with the file that makes it an adapter first. A trainer leaves much more in the
+/// same folder.
+pub const FILES: &[&str] = &[
     CONFIG_FILE,
     WEIGHTS[0],
     WEIGHTS[1],
     "chat_template.jinja",
     "config.json",
-    "model.py",
+    SCRIPT,
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "added_tokens.json",
+    "merges.txt",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    // sentence-transformers' own.
+    "1_Pooling",
+    "2_Dense",
+    "2_Normalize",
+    "3_Dense",
+    "config_sentence_transformers.json",
+    "modules.json",
+    "sentence_bert_config.json",
 ];
+pub const SCRIPT: &str = "model.py";
 
 pub struct AdapterFiles {
     pub changes: Vec<(ModuleId, Change)>,
     /// The rows of its embedding, which it may have resized.
     pub vocabulary: usize,
     pub tokenization: Tokenization,
+    /// The text of its `model.py`.
+    pub script: Option<String>,
 }
 
 impl AdapterFiles {
@@ -53,11 +70,8 @@ impl AdapterFiles {
         // FP32 weights may be held in half of their size, and a file has a header.
         let limit = Size(memory.0.saturating_mul(2).saturating_add(16 << 20));
         let config = Config::read(folder)?;
-        let script = folder.join("model.py");
-        if json_file::read_text(&script).is_ok_and(|code| code.contains("_formatter")) {
-            let cause = "this is a DJL formatter, and berth does not run Python";
-            return Err(Error::bad_file(&script, cause));
-        }
+        let script = folder.join(SCRIPT);
+        let script = script.exists().then(|| json_file::read_text(&script)).transpose()?;
         let path = WEIGHTS.into_iter().map(|name| folder.join(name)).find(|path| path.exists());
         let path = path.ok_or_else(|| bad_input!("it has no {}", WEIGHTS[0]))?;
         let Tensors { path, by_name } = Tensors::read(path, limit)?;
@@ -75,7 +89,7 @@ impl AdapterFiles {
                 Tokenization::Encoder(Arc::new(task.for_adapter(folder, &config.file, &changes)?))
             }
         };
-        Ok(Self { changes, vocabulary, tokenization })
+        Ok(Self { changes, vocabulary, tokenization, script })
     }
 
     pub fn weight_count(&self) -> usize {
@@ -83,7 +97,9 @@ impl AdapterFiles {
     }
 }
 
-/// The base that the adapter in this folder records.
-pub fn recorded_base(folder: &Path) -> Result<Option<String>> {
-    Ok(Config::read(folder)?.base().map(str::to_owned))
+/// The base that the adapter in this folder records, with its revision on the Hub.
+pub fn recorded_base(folder: &Path) -> Result<Option<(String, String)>> {
+    let config = Config::read(folder)?;
+    let revision = config.file.or("revision", "main".to_owned())?;
+    Ok(config.base().map(|base| (base.to_owned(), revision)))
 }

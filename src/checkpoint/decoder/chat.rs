@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     io::{self, Write},
     path::Path,
+    sync::Arc,
 };
 
 use berth_core::{
@@ -12,24 +13,26 @@ use berth_core::{
     generation::Chat,
     units::Size,
 };
-use minijinja::{
-    Environment, ErrorKind, Value,
-    syntax::SyntaxConfig,
-    value::{Kwargs, Serde},
-};
+use minijinja::{Environment, ErrorKind, value::Serde};
+use onig::Regex;
 use serde_json::Value as Json;
 
+use super::jinja;
 use crate::json_file::{JsonFile, read_text};
 
 const NAME: &str = "chat";
-/// Enough for tens of thousands of messages.
-const MAX_INSTRUCTIONS: u64 = 20_000_000;
+/// transformers would take these for arguments of its own.
+const RESERVED: [&str; 3] = ["chat_template", "sanitize_control_tokens", "tools"];
+/// Marks the end of a message that is to be continued.
+const CUT_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 const MAX_TEXT: usize = 64 << 20;
 
 pub struct ChatTemplate(Environment<'static>);
 
 impl ChatTemplate {
     pub fn read(folder: &Path, config: &JsonFile) -> Result<Option<Self>> {
+        // Without it, a caller's text could pass for the template's own tokens.
+        config.refuse_set(&["sanitize_control_tokens"])?;
         let file = folder.join("chat_template.jinja");
         let (source, path) = if file.exists() {
             (read_text(&file)?, &file)
@@ -43,20 +46,14 @@ impl ChatTemplate {
     }
 
     fn compile(source: &str) -> Result<Self, minijinja::Error> {
-        let mut jinja = Environment::new();
-        jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        jinja.set_fuel(Some(MAX_INSTRUCTIONS));
-        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        jinja.add_filter("tojson", to_json);
-        jinja.add_function("raise_exception", |message: String| Err::<String, _>(failed(message)));
-        jinja.add_function("strftime_now", |format: String| {
-            jiff::fmt::strtime::format(format, jiff::Timestamp::now()).map_err(failed)
-        });
+        let mut jinja = jinja::environment()?;
+        let mut source = source.replace("\r\n", "\n").replace('\r', "\n");
         // The generation tag marks the assistant's words for training, and adds nothing.
-        let mut source = source.replace("\r\n", "\n");
-        for opening in ["{% ", "{%- "] {
-            for (tag, plain) in [("generation ", "if true "), ("endgeneration ", "endif ")] {
-                source = source.replace(&format!("{opening}{tag}"), &format!("{opening}{plain}"));
+        for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
+            if let Ok(tag) = Regex::new(&format!(r"(\{{%[-+]?\s*){tag}(?=\s*[-+]?%\}})")) {
+                source = tag.replace_all(&source, |found: &onig::Captures<'_>| {
+                    [found.at(1).unwrap_or_default(), plain].concat()
+                });
             }
         }
         jinja.add_template_owned(NAME, source)?;
@@ -64,21 +61,49 @@ impl ChatTemplate {
     }
 
     pub fn render(&self, chat: Chat, special_tokens: &BTreeMap<String, String>) -> Result<String> {
+        let Chat { mut messages, variables: given, continues, needs } = chat;
+        let is_read =
+            |name: &&str| self.0.get_template(NAME).is_ok_and(|chat| chat.source().contains(name));
+        if let Some((field, _)) = needs.iter().find(|(_, names)| !names.iter().any(is_read)) {
+            bail!("{field} is not supported by this model's chat template");
+        }
         let mut variables: BTreeMap<String, Json> =
             special_tokens.iter().map(|(name, token)| (name.clone(), token[..].into())).collect();
         variables.extend(["tools", "documents"].map(|name| (name.to_owned(), Json::Null)));
-        variables.insert("add_generation_prompt".into(), true.into());
-        let is_reserved = |name: &&String| name.ends_with("_token") || *name == "tools";
-        if let Some(name) = chat.variables.keys().find(is_reserved) {
-            let name = quoted(name);
-            bail!("chat_template_kwargs cannot set {name}");
+        variables.insert("add_generation_prompt".into(), (!continues).into());
+        let is_reserved =
+            |name: &&String| name.ends_with("_token") || RESERVED.contains(&name.as_str());
+        if let Some(name) = given.keys().find(is_reserved) {
+            bail!("chat_template_kwargs cannot set {}", quoted(name));
         }
-        variables.extend(chat.variables);
-        variables.insert("messages".into(), chat.messages.into());
+        variables.extend(Arc::unwrap_or_clone(given));
+        messages.iter_mut().for_each(alias_reasoning);
+        let last = messages.last_mut().and_then(|last| last.get_mut("content"));
+        if let Some(Json::String(content)) = last.filter(|_| continues) {
+            *content += CUT_HERE;
+        }
+        variables.insert("messages".into(), messages.into());
+        let text = self.write(&variables)?;
+        if !continues {
+            return Ok(text);
+        }
+        let lost =
+            || bad_input!("the chat template leaves out the message that is to be continued");
+        let (before, after) = text.split_at(text.rfind(CUT_HERE.trim_end()).ok_or_else(lost)?);
+        // A template that has trimmed the mark would have trimmed the message.
+        Ok(if after.starts_with(CUT_HERE) {
+            before
+        } else {
+            before.trim_end_matches(jinja::is_space)
+        }
+        .to_owned())
+    }
+
+    fn write(&self, variables: &BTreeMap<String, Json>) -> Result<String> {
         let mut text = Bounded(Vec::new());
         let template = self.0.get_template(NAME);
         let rendered = template
-            .and_then(|chat| chat.render_captured_to(Serde(&variables), &mut text).map(drop));
+            .and_then(|chat| chat.render_captured_to(Serde(variables), &mut text).map(drop));
         rendered.map(|()| String::from_utf8_lossy(&text.0).into_owned()).map_err(|error| {
             if error.kind() == ErrorKind::WriteFailure {
                 let limit = Size(MAX_TEXT as u64);
@@ -88,6 +113,17 @@ impl ChatTemplate {
             let cause = format!("{:?}", shortened(&cause, 300));
             bad_input!("the chat template refuses these messages: {cause}")
         })
+    }
+}
+
+/// Templates know a message's reasoning under several names.
+fn alias_reasoning(message: &mut Json) {
+    let names = ["reasoning_content", "thinking", "reasoning"];
+    if let Some(reasoning) = names.iter().find_map(|name| message.get(name).cloned()) {
+        if message.get("thinking").is_none() {
+            message["thinking"] = reasoning.clone();
+        }
+        message["reasoning_content"] = reasoning;
     }
 }
 
@@ -111,35 +147,4 @@ impl Write for Bounded {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-fn failed(cause: impl ToString) -> minijinja::Error {
-    minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string())
-}
-
-/// As Python's `json.dumps` lays it out, with no escaping for HTML.
-fn to_json(value: &Value, options: Kwargs) -> Result<String, minijinja::Error> {
-    fn write(value: &Json, indent: Option<usize>, depth: usize) -> String {
-        let below = |item| write(item, indent, depth + 1);
-        let (items, [open, close]): (Vec<String>, _) = match value {
-            Json::Array(items) => (items.iter().map(below).collect(), ['[', ']']),
-            Json::Object(fields) => {
-                let field = |(key, item): (&String, _)| {
-                    format!("{}: {}", Json::from(&key[..]), below(item))
-                };
-                (fields.iter().map(field).collect(), ['{', '}'])
-            }
-            plain => return plain.to_string(),
-        };
-        match indent.filter(|_| !items.is_empty()) {
-            Some(width) => {
-                let [inner, outer] = [depth + 1, depth].map(|depth| " ".repeat(width * depth));
-                format!("{open}\n{inner}{}\n{outer}{close}", items.join(&format!(",\n{inner}")))
-            }
-            None => format!("{open}{}{close}", items.join(", ")),
-        }
-    }
-    let indent = options.get::<Option<usize>>("indent")?.map(|width| width.min(16));
-    _ = options.get::<Option<bool>>("ensure_ascii")?;
-    Ok(write(&serde_json::to_value(value).map_err(failed)?, indent, 0))
 }

@@ -1,14 +1,14 @@
 //! Checkpoints that generate text.
 
 mod chat;
+mod generation_config;
+mod jinja;
 mod tokenizer;
 
 use std::path::Path;
 
-use berth_core::{
-    error::{Result, listed},
-    generation::SamplingParams,
-};
+use berth_core::error::{Result, listed};
+pub use generation_config::{GenerationConfig, Rules};
 pub use tokenizer::DecoderTokenizer;
 
 use crate::{
@@ -22,26 +22,28 @@ use crate::{
 pub struct Checkpoint {
     pub stored: Stored,
     pub text: DecoderTokenizer,
-    pub defaults: SamplingParams,
+    pub generation: GenerationConfig,
 }
 
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
         let config = JsonFile::read(&folder.join("config.json"))?;
         let family = family_of(&config)?;
-        config.refuse_set(&["use_bidirectional_attention"])?;
-        if !config.or("is_causal", true)? {
-            return Err(config.unimplemented("is_causal"));
-        }
+        refuse_bidirectional(&config)?;
         let spec = family.spec(&config)?;
-        let generation = JsonFile::read_if_present(&folder.join("generation_config.json"))?;
+        let generation = generation_config::file_in(folder, &config)?;
         let tensors = Tensors::map_checkpoint(folder)?;
         Ok(Self {
+            generation: GenerationConfig::read(&generation, spec.vocabulary())?,
             stored: Stored::new(spec, family.class.into(), &config, tensors)?,
             text: DecoderTokenizer::of_model(folder, &config, &generation, family.tokenizer)?,
-            defaults: read_defaults(&generation)?,
         })
     }
+}
+
+pub(crate) fn refuse_bidirectional(config: &JsonFile) -> Result<()> {
+    config.refuse_set(&["use_bidirectional_attention"])?;
+    if config.or("is_causal", true)? { Ok(()) } else { Err(config.unimplemented("is_causal")) }
 }
 
 fn family_of(config: &JsonFile) -> Result<&'static Family> {
@@ -55,25 +57,5 @@ fn family_of(config: &JsonFile) -> Result<&'static Family> {
             .advise(format!("berth runs {}", listed(DECODERS.iter().map(|family| family.class))))
             .advise(format!("and encoders of the types {encoders}"))
             .advise("another model can be served, for tensors only, as a TorchScript trace")
-    })
-}
-
-fn read_defaults(file: &JsonFile) -> Result<SamplingParams> {
-    let neutral = [("num_beams", 1.0), ("no_repeat_ngram_size", 0.0), ("typical_p", 1.0)];
-    let numbers = neutral.into_iter().filter(|(key, neutral)| {
-        file.get::<f64>(key).is_ok_and(|value| value.is_some_and(|value| value != *neutral))
-    });
-    let lists = ["bad_words_ids", "suppress_tokens"].into_iter().filter(|key| file.is_set(key));
-    for key in numbers.map(|(key, _)| key).chain(lists) {
-        tracing::warn!("{key} in {} has no effect", file.path.display());
-    }
-    Ok(SamplingParams {
-        sample: file.get("do_sample")?,
-        temperature: file.get("temperature")?,
-        top_k: file.get::<i64>("top_k")?.map(|count| count.max(0) as usize),
-        top_p: file.get("top_p")?,
-        min_p: file.get("min_p")?,
-        repetition_penalty: file.get("repetition_penalty")?,
-        max_tokens: file.get("max_new_tokens")?,
     })
 }

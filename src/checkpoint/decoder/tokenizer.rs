@@ -8,7 +8,7 @@ use tokenizers::Tokenizer;
 use super::chat::ChatTemplate;
 use crate::{
     json_file::JsonFile,
-    tokenizer::{self, SpecialTokens, Style, read_config},
+    tokenizer::{self, Loaded, SpecialTokens, Style, TokenizerConfig},
 };
 
 #[derive(Clone)]
@@ -28,10 +28,17 @@ impl DecoderTokenizer {
         generation: &JsonFile,
         style: Style,
     ) -> Result<Self> {
-        let mut special_tokens = style.special_tokens();
-        let config = read_config(folder, &mut special_tokens)?;
-        let tokenizer = Arc::new(tokenizer::read(folder, &config, &special_tokens, style)?);
-        let template = ChatTemplate::read(folder, &config).map(|found| found.map(Arc::new));
+        let config = TokenizerConfig::of_model(folder, model)?;
+        let Loaded { tokenizer, special_tokens, closes_spaces, .. } =
+            tokenizer::read(&config, style, &SpecialTokens::new())?;
+        if closes_spaces {
+            let path = config.file.path.display();
+            tracing::warn!(
+                "clean_up_tokenization_spaces in {path} has no effect on generated text"
+            );
+        }
+        let tokenizer = Arc::new(tokenizer);
+        let template = ChatTemplate::read(folder, &config.file).map(|found| found.map(Arc::new));
         if let Err(error) = &template {
             tracing::warn!("chat requests will fail: {error}");
         }
@@ -49,12 +56,16 @@ impl DecoderTokenizer {
     /// A copy with what an adapter's folder adds: tokens, a chat template or an end token.
     pub(crate) fn for_adapter(&self, folder: &Path) -> Result<Self> {
         let mut adapted = self.clone();
-        let config = read_config(folder, &mut adapted.special_tokens)?;
-        if tokenizer::adds_tokens(folder, &self.tokenizer)? {
-            let extended = tokenizer::read(folder, &config, &adapted.special_tokens, self.style)?;
-            adapted.tokenizer = Arc::new(extended);
+        let config = TokenizerConfig::read(folder)?;
+        if tokenizer::adds_tokens(&config, &self.tokenizer)? {
+            adapted.tokenizer =
+                Arc::new(tokenizer::read(&config, self.style, &self.special_tokens)?.tokenizer);
         }
-        if let Some(template) = ChatTemplate::read(folder, &config).transpose() {
+        let named = config.named.iter();
+        adapted.special_tokens.extend(
+            named.filter_map(|(role, token)| Some((role.clone(), token.as_ref()?.content.clone()))),
+        );
+        if let Some(template) = ChatTemplate::read(folder, &config.file).transpose() {
             adapted.template = template.map(|template| Some(Arc::new(template)));
         }
         let new_end = adapted.named_end_token().filter(|&id| Some(id) != self.named_end_token());
@@ -62,7 +73,8 @@ impl DecoderTokenizer {
         Ok(adapted)
     }
 
-    fn named_end_token(&self) -> Option<u32> {
+    /// The one that a chat template ends its turns with, as a rule.
+    pub fn named_end_token(&self) -> Option<u32> {
         self.tokenizer.token_to_id(self.special_tokens.get("eos_token")?)
     }
 
@@ -99,6 +111,16 @@ impl DecoderTokenizer {
             return tokenizer::raw_bytes(&piece).unwrap_or(text.into_bytes());
         }
         text.into_bytes()
+    }
+
+    /// The special token that is written in this way.
+    pub fn special_id(&self, text: &str) -> Option<u32> {
+        self.tokenizer.token_to_id(text).filter(|&id| self.is_special(id))
+    }
+
+    /// Whether decoding passes over it.
+    pub fn is_skipped(&self, id: u32, keep_special_tokens: bool) -> bool {
+        self.tokenizer.id_to_token(id).is_none() || (!keep_special_tokens && self.is_special(id))
     }
 
     pub fn is_special(&self, id: u32) -> bool {

@@ -1,5 +1,6 @@
 //! Checkpoints of the BERT kind, which classify, tag and embed text.
 
+mod pooling;
 mod sentence;
 mod task_config;
 mod tokenizer;
@@ -10,15 +11,18 @@ use berth_core::{
     error::{Result, listed},
     task::Task,
 };
+pub use pooling::HostStage;
 pub use sentence::Sentence;
 pub use task_config::TaskConfig;
 pub use tokenizer::{EncoderTokenizer, Piece};
 
 use crate::{
-    families::{ENCODERS, Family},
+    decoder::refuse_bidirectional,
+    families::{DECODERS, ENCODERS, Family},
     json_file::JsonFile,
     spec::{Head, HeadSpec},
     stored::Stored,
+    tokenizer::TokenizerConfig,
     weights::{ADAPTER_CONFIG, Tensors, holds_checkpoint},
 };
 
@@ -29,7 +33,11 @@ pub struct Checkpoint {
 }
 
 pub(super) fn is_in(folder: &Path) -> bool {
-    let is_encoder = |config: JsonFile| family_of(&config).is_ok();
+    // A decoder with a pooling is run for its states, as an encoder is.
+    let is_encoder = |config: JsonFile| {
+        family_of(&config).is_ok()
+            || (decoder_of(&config).is_some() && folder.join(sentence::FILE).exists())
+    };
     if holds_checkpoint(folder) {
         return JsonFile::read(&folder.join("config.json")).is_ok_and(is_encoder);
     }
@@ -43,10 +51,22 @@ impl Checkpoint {
         let chain = sentence::Chain::read(whole)?;
         let folder = chain.transformer().unwrap_or(whole);
         let config = JsonFile::read(&folder.join("config.json"))?;
-        let family = family_of(&config)?;
+        let decoder = decoder_of(&config);
+        let family = decoder.map_or_else(|| family_of(&config), Ok)?;
         // A class with code of its own may share nothing but the name.
         config.refuse_set(&["is_decoder", "auto_map"])?;
         let mut spec = family.spec(&config)?;
+        if decoder.is_some() {
+            refuse_bidirectional(&config)?;
+            if !chain.has_pooling() {
+                return Err(
+                    config.lack("a decoder with no Pooling in modules.json is not implemented")
+                );
+            }
+            let modules = &mut spec.modules;
+            modules.all[modules.lm_head].is_optional = true;
+            modules.is_tied = false;
+        }
         if spec.max_length < 8 {
             let count = spec.max_length;
             return Err(config.refuse(format_args!("there cannot be only {count} positions")));
@@ -59,12 +79,19 @@ impl Checkpoint {
         spec.heads.push(HeadSpec { head: Head::Pooled, pooling, stages });
         let class = config.class()?.unwrap_or(format!("{}Model", family.class));
         let stored = Stored::new(spec, class, &config, tensors)?;
-        let tokenizer = EncoderTokenizer::read(folder, family.tokenizer)?;
+        let tokenizer =
+            EncoderTokenizer::read(&TokenizerConfig::of_model(folder, &config)?, family.tokenizer)?;
         Ok(Self {
             task_config: TaskConfig::of_model(task, &config, &stored, tokenizer, sentence)?,
             stored,
         })
     }
+}
+
+fn decoder_of(config: &JsonFile) -> Option<&'static Family> {
+    DECODERS.iter().find(|family| {
+        config.fields.get("model_type").is_some_and(|name| name == family.model_type)
+    })
 }
 
 fn family_of(config: &JsonFile) -> Result<&'static Family> {

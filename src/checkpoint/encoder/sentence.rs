@@ -8,9 +8,11 @@ use std::{
 use berth_core::{
     error::{Error, Result},
     path::confined,
+    text::is_among,
 };
 use serde::Deserialize;
 
+use super::pooling::HostStage;
 use crate::{
     activation::Activation,
     json_file::{JsonFile, read_json},
@@ -31,8 +33,26 @@ const SWITCHES: [(&str, Pooling); 6] = [
     ("pooling_mode_lasttoken", Pooling::LastToken),
 ];
 
+/// The first of these that a folder has describes its Transformer.
+const FAMILIES: [&str; 7] =
+    ["bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"];
+
+// The keys of each file that are honoured, or that change no vector of `encode`.
+const WHOLE_KEYS: &str = "__version__ activation_fn default_prompt_name model_type prompts \
+    similarity_fn_name truncate_dim";
+const TRANSFORMER_KEYS: &str = "backend config_args config_kwargs do_lower_case document_length \
+    max_seq_length modality_config model_args model_kwargs module_output_name processing_kwargs \
+    processor_kwargs query_expansion query_length tokenizer_args tokenizer_name_or_path \
+    transformer_task unpad_inputs";
+const POOLING_KEYS: &str =
+    "embedding_dimension include_prompt pooling_mode word_embedding_dimension";
+const DENSE_KEYS: &str = "activation_function bias in_features module_input_name \
+    module_output_name out_features use_residual";
+/// Of the arguments that a Transformer passes on to transformers.
+const HARMLESS_ARGUMENTS: &str = "attn_implementation device_map dtype padding padding_side \
+    return_tensors torch_dtype trust_remote_code";
+
 /// A plain checkpoint has what sentence-transformers would give it: the mean, and nothing else.
-#[derive(Debug, Clone)]
 pub struct Sentence {
     /// Whether the folder itself describes a pooling.
     pub is_defined: bool,
@@ -47,6 +67,8 @@ pub struct Sentence {
     pub dimensions: Option<usize>,
     /// What a cross-encoder does to its logit.
     pub ranks_with: Activation,
+    /// What follows an adapter's own pooling. Its base's is part of the model.
+    pub own_stages: Option<Vec<HostStage>>,
 }
 
 /// The entries of `modules.json`: the last part of each one's type, and its folder.
@@ -87,6 +109,23 @@ impl Chain {
         Ok(Self(chain))
     }
 
+    pub fn has_pooling(&self) -> bool {
+        self.0.len() > 1
+    }
+
+    /// As [`Self::stages`], for an adapter.
+    pub fn host_stages(&self, mut width: usize) -> Result<Vec<HostStage>> {
+        let stage = |(kind, folder): &(String, PathBuf)| {
+            let config = stage_config(folder)?;
+            if kind == "Normalize" {
+                Ok(HostStage::UnitLength)
+            } else {
+                HostStage::dense(folder, &config, &mut width)
+            }
+        };
+        self.0.iter().skip(2).map(stage).collect()
+    }
+
     pub fn transformer(&self) -> Option<&Path> {
         self.0.first().map(|(_, folder)| folder.as_path())
     }
@@ -100,16 +139,10 @@ impl Chain {
     ) -> Result<Vec<Stage>> {
         let mut stages = Vec::new();
         for (index, (kind, folder)) in self.0.iter().enumerate().skip(2) {
+            let config = stage_config(folder)?;
             if kind == "Normalize" {
                 stages.push(Stage::UnitLength);
                 continue;
-            }
-            let config = JsonFile::read(&folder.join("config.json"))?;
-            for key in ["module_input_name", "module_output_name"] {
-                let name = config.or(key, "sentence_embedding".to_owned())?;
-                if name != "sentence_embedding" {
-                    return Err(config.lack(format_args!("{key} = {name} is not implemented")));
-                }
             }
             for (name, tensor) in Tensors::map_checkpoint(folder)?.by_name {
                 tensors.by_name.insert(format!("{index}.{name}"), tensor);
@@ -134,13 +167,21 @@ impl Chain {
 impl Sentence {
     /// `model` is the encoder's `config.json`.
     pub(super) fn read(folder: &Path, chain: &Chain, model: &JsonFile) -> Result<Self> {
-        let transformer =
-            JsonFile::read_if_present(&model.path.with_file_name("sentence_bert_config.json"))?;
+        let names = FAMILIES
+            .map(|family| model.path.with_file_name(format!("sentence_{family}_config.json")));
+        let transformer = JsonFile::read_if_present(
+            names.iter().find(|path| path.exists()).unwrap_or(&names[0]),
+        )?;
+        transformer.warn_of_others(|key| is_among(key, &[TRANSFORMER_KEYS]));
         let whole = JsonFile::read_if_present(&folder.join("config_sentence_transformers.json"))?;
         let pooling = match chain.0.get(1) {
             Some((_, folder)) => JsonFile::read(&folder.join("config.json"))?,
             None => model.section(&[])?,
         };
+        whole.warn_of_others(|key| is_among(key, &[WHOLE_KEYS]));
+        pooling.warn_of_others(|key| {
+            is_among(key, &[POOLING_KEYS]) || SWITCHES.iter().any(|(known, _)| *known == key)
+        });
         let mut modes = pooling
             .or("pooling_mode", Vec::new())
             .or_else(|_| pooling.required("pooling_mode").map(|one| vec![one]))?;
@@ -168,16 +209,65 @@ impl Sentence {
             prompts.get(&name).cloned().ok_or_else(missing)
         });
         Ok(Self {
-            is_defined: chain.0.len() > 1,
+            is_defined: chain.has_pooling(),
             truncates: !chain.0.is_empty() || ranking.is_some(),
             pooling: if modes.is_empty() { vec![Pooling::Mean] } else { modes },
             pools_prompt: pooling.or("include_prompt", true)?,
-            max_length: transformer.get("max_seq_length")?,
+            max_length: max_length_of(&transformer)?,
             lowers_case: transformer.or("do_lower_case", false)?,
             default_prompt: default_prompt.transpose()?,
             prompts,
             dimensions: whole.get("truncate_dim")?,
             ranks_with: ranks_with.transpose()?.unwrap_or(Activation::Sigmoid),
+            own_stages: None,
         })
     }
+}
+
+fn stage_config(folder: &Path) -> Result<JsonFile> {
+    let config = JsonFile::read_if_present(&folder.join("config.json"))?;
+    config.warn_of_others(|key| is_among(key, &[DENSE_KEYS]));
+    for key in ["module_input_name", "module_output_name"] {
+        if config.or(key, "sentence_embedding".to_owned())? != "sentence_embedding" {
+            return Err(config.unimplemented(key));
+        }
+    }
+    Ok(config)
+}
+
+/// The length at which a Transformer truncates. Any other argument that would change its tokens or
+/// its states is refused.
+fn max_length_of(transformer: &JsonFile) -> Result<Option<usize>> {
+    transformer.refuse_set(&["tokenizer_name_or_path"])?;
+    let modalities = transformer.section(&["modality_config"])?;
+    let output = modalities.section(&["text"])?.or("method_output_name", "logits".to_owned())?;
+    if modalities.is_set("message") || !["last_hidden_state", "logits"].contains(&output.as_str()) {
+        return Err(transformer.unimplemented("modality_config"));
+    }
+    let processing = transformer.section(&["processing_kwargs"])?;
+    // The strongest first.
+    let sections = [
+        ("processing_kwargs", processing.section(&["text"])?),
+        ("processing_kwargs", processing.section(&["common"])?),
+        ("processor_kwargs", transformer.section(&["processor_kwargs", "tokenizer_args"])?),
+        ("model_kwargs", transformer.section(&["model_kwargs", "model_args"])?),
+        ("config_kwargs", transformer.section(&["config_kwargs", "config_args"])?),
+    ];
+    let mut max_length = None;
+    for (name, section) in sections {
+        for (key, value) in &section.fields {
+            match key.as_str() {
+                "max_length" | "model_max_length" => max_length = max_length.or(section.get(key)?),
+                "truncation" | "add_special_tokens"
+                    if value == true || value == "longest_first" => {}
+                _ if is_among(key, &[HARMLESS_ARGUMENTS]) => {}
+                _ => {
+                    return Err(
+                        section.lack(format_args!("{key} = {value} in {name} is not implemented"))
+                    );
+                }
+            }
+        }
+    }
+    Ok(max_length.or(transformer.get("max_seq_length")?))
 }

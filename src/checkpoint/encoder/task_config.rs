@@ -8,7 +8,10 @@ use berth_core::{
     task::Task,
 };
 
-use super::{sentence::Sentence, tokenizer::EncoderTokenizer};
+use super::{
+    sentence::{Chain, Sentence},
+    tokenizer::EncoderTokenizer,
+};
 use crate::{
     change::Change,
     json_file::JsonFile,
@@ -16,6 +19,7 @@ use crate::{
     modules::ModuleId,
     spec::{Head, ModelSpec, Stage},
     stored::Stored,
+    tokenizer::TokenizerConfig,
 };
 
 /// How a class's name ends, PEFT's `task_type` for it, and its task.
@@ -114,6 +118,16 @@ impl TaskConfig {
     ) -> Result<Self> {
         let config = JsonFile::read_if_present(&folder.join("config.json"))?;
         let mut adapted = Self { task: self.task_of_adapter(peft, &config)?, ..self.clone() };
+        let tokenizer = TokenizerConfig::read(folder)?;
+        let chain = Chain::read(folder)?;
+        if chain.has_pooling() {
+            let mut sentence = Sentence::read(folder, &chain, &config)?;
+            sentence.own_stages =
+                Some(chain.host_stages(self.spec.hidden() * sentence.pooling.len())?);
+            sentence.max_length = sentence.max_length.or(tokenizer.max_length()?);
+            adapted.sentence = Arc::new(sentence);
+            adapted.task = Task::SentenceEmbedding;
+        }
         let head = Head::of(adapted.task);
         let is_in = |stages: &[Stage], id| stages.iter().any(|stage| stage.module() == Some(id));
         for (id, change) in changes {
@@ -151,7 +165,8 @@ impl TaskConfig {
                 adapted.task = Task::TextClassification;
             }
         }
-        adapted.tokenizer = self.tokenizer.of_adapter(folder)?.map_or(adapted.tokenizer, Arc::new);
+        adapted.tokenizer =
+            self.tokenizer.of_adapter(&tokenizer)?.map_or(adapted.tokenizer, Arc::new);
         Ok(adapted)
     }
 

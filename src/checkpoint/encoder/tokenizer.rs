@@ -1,14 +1,12 @@
 //! An encoder's tokenizer, with the special tokens that go around one text or two.
 
-use std::path::Path;
-
 use berth_core::{
     bad_input,
     error::{Error, Result},
 };
 use tokenizers::{Decoder, Encoding, ModelWrapper, Tokenizer};
 
-use crate::tokenizer::{self, SpecialTokens, Style};
+use crate::tokenizer::{self, Loaded, SpecialTokens, Style, TokenizerConfig};
 
 /// What transformers closes up when a tokenizer's config asks for it.
 const SPACED: [&str; 10] = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
@@ -36,38 +34,34 @@ pub struct EncoderTokenizer {
 }
 
 impl EncoderTokenizer {
-    pub(super) fn read(folder: &Path, style: Style) -> Result<Self> {
-        Self::with(folder, style, style.special_tokens())
+    pub(super) fn read(config: &TokenizerConfig, style: Style) -> Result<Self> {
+        Self::with(config, style, &SpecialTokens::new())
     }
 
     /// An adapter's own, if it has added tokens.
-    pub(super) fn of_adapter(&self, folder: &Path) -> Result<Option<Self>> {
-        let adds = tokenizer::adds_tokens(folder, &self.tokenizer)?;
-        adds.then(|| Self::with(folder, self.style, self.special_tokens.clone())).transpose()
+    pub(super) fn of_adapter(&self, config: &TokenizerConfig) -> Result<Option<Self>> {
+        let adds = tokenizer::adds_tokens(config, &self.tokenizer)?;
+        adds.then(|| Self::with(config, self.style, &self.special_tokens)).transpose()
     }
 
-    fn with(folder: &Path, style: Style, mut special_tokens: SpecialTokens) -> Result<Self> {
-        let config = tokenizer::read_config(folder, &mut special_tokens)?;
-        let tokenizer = tokenizer::read(folder, &config, &special_tokens, style)?;
-        let inputs = config.get::<Vec<String>>("model_input_names")?;
-        let has_types =
-            inputs.is_none_or(|names| names.iter().any(|name| name == "token_type_ids"));
+    fn with(config: &TokenizerConfig, style: Style, inherited: &SpecialTokens) -> Result<Self> {
+        let Loaded { tokenizer, special_tokens, has_token_types, truncates_start, closes_spaces } =
+            tokenizer::read(config, style, inherited)?;
         let template = |example: tokenizers::Result<Encoding>, texts| {
-            example.ok().and_then(|example| template_of(&example, texts, has_types)).ok_or_else(
-                || Error::bad_file(folder, "its tokenizer gives no token for the letter a"),
-            )
+            let template =
+                example.ok().and_then(|example| template_of(&example, texts, has_token_types));
+            template.ok_or_else(|| {
+                Error::bad_file(&config.folder, "its tokenizer gives no token for the letter a")
+            })
         };
         Ok(Self {
             templates: [
                 template(tokenizer.encode("a", true), 1)?,
                 template(tokenizer.encode(("a", "a"), true), 2)?,
             ],
-            // With no limit, it is 1e30.
-            max_length: config.or("model_max_length", f64::MAX)? as usize,
-            truncates_start: config.or("truncation_side", String::new())? == "left",
-            // transformers 5 ignores this key for BPE, as in ModernBERT's published tokenizer.
-            closes_spaces: config.or("clean_up_tokenization_spaces", false)?
-                && !matches!((style, tokenizer.get_model()), (Style::Plain, ModelWrapper::BPE(_))),
+            max_length: config.max_length()?.unwrap_or(usize::MAX),
+            truncates_start,
+            closes_spaces,
             tokenizer,
             special_tokens,
             style,

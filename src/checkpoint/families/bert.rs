@@ -12,13 +12,13 @@ use crate::{
     json_file::JsonFile,
     modules::{Modules, Norm},
     spec::{BlockSpec, Head, HeadSpec, InputSpec, MlpSpec, ModelSpec, Norms, Stage, Window},
-    tokenizer::Style,
+    tokenizer::{Class, Style},
 };
 
 pub const FAMILY: Family = Family {
     model_type: "bert",
     class: "Bert",
-    tokenizer: Style::Bert,
+    tokenizer: Style::Usually(Class::Bert),
     describe: |config| Ok(Bert::read(config, &SizeKeys::BERT)?.spec(&NAMES)),
 };
 

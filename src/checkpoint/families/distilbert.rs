@@ -8,11 +8,19 @@ use super::{
     sizes::SizeKeys,
 };
 use crate::{
-    activation::Activation, json_file::JsonFile, modules::Norm, spec::ModelSpec, tokenizer::Style,
+    activation::Activation,
+    json_file::JsonFile,
+    modules::Norm,
+    spec::ModelSpec,
+    tokenizer::{Class, Style},
 };
 
-pub const FAMILY: Family =
-    Family { model_type: "distilbert", class: "DistilBert", tokenizer: Style::Bert, describe };
+pub const FAMILY: Family = Family {
+    model_type: "distilbert",
+    class: "DistilBert",
+    tokenizer: Style::Usually(Class::Bert),
+    describe,
+};
 
 const KEYS: SizeKeys = SizeKeys {
     hidden: "dim",

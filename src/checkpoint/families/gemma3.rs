@@ -15,13 +15,13 @@ use crate::{
     modules::{Norm, Scope},
     rope::Rope,
     spec::{AttentionSpec, BlockSpec, ModelSpec, Norms, Window},
-    tokenizer::Style,
+    tokenizer::{Class, Style},
 };
 
 pub const FAMILY: Family = Family {
     model_type: "gemma3_text",
     class: "Gemma3ForCausalLM",
-    tokenizer: Style::Plain,
+    tokenizer: Style::Usually(Class::Gemma),
     describe,
 };
 

@@ -12,11 +12,15 @@ use crate::{
     json_file::JsonFile,
     modules::{Modules, Norm},
     spec::{BlockSpec, InputSpec, MlpSpec, ModelSpec, Norms, Window},
-    tokenizer::Style,
+    tokenizer::{Class, Style},
 };
 
-pub const FAMILY: Family =
-    Family { model_type: "gpt2", class: "GPT2LMHeadModel", tokenizer: Style::Gpt2, describe };
+pub const FAMILY: Family = Family {
+    model_type: "gpt2",
+    class: "GPT2LMHeadModel",
+    tokenizer: Style::Usually(Class::Gpt2),
+    describe,
+};
 
 const KEYS: SizeKeys = SizeKeys {
     hidden: "n_embd",

@@ -12,11 +12,15 @@ use crate::{
     modules::{ModuleId, Modules, Norm, Scope},
     rope::Rope,
     spec::{AttentionSpec, BlockSpec, InputSpec, MlpSpec, ModelSpec, Norms, Window},
-    tokenizer::Style,
+    tokenizer::{Class, Style},
 };
 
-pub const FAMILY: Family =
-    Family { model_type: "llama", class: "LlamaForCausalLM", tokenizer: Style::Llama, describe };
+pub const FAMILY: Family = Family {
+    model_type: "llama",
+    class: "LlamaForCausalLM",
+    tokenizer: Style::Usually(Class::Plain),
+    describe,
+};
 
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let mut model = Llama::read(config)?;

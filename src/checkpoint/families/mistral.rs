@@ -11,13 +11,13 @@ use crate::{
     json_file::JsonFile,
     rope::Rope,
     spec::{ModelSpec, Window},
-    tokenizer::Style,
+    tokenizer::{Class, Style},
 };
 
 pub const FAMILY: Family = Family {
     model_type: "mistral",
     class: "MistralForCausalLM",
-    tokenizer: Style::Plain,
+    tokenizer: Style::Always(Class::Plain),
     describe,
 };
 

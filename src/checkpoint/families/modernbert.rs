@@ -17,11 +17,15 @@ use crate::{
         AttentionSpec, BlockSpec, Head, HeadSpec, InputSpec, MlpSpec, ModelSpec, Norms, Pooling,
         Stage, Window,
     },
-    tokenizer::Style,
+    tokenizer::{Class, Style},
 };
 
-pub const FAMILY: Family =
-    Family { model_type: "modernbert", class: "ModernBert", tokenizer: Style::Plain, describe };
+pub const FAMILY: Family = Family {
+    model_type: "modernbert",
+    class: "ModernBert",
+    tokenizer: Style::Always(Class::Plain),
+    describe,
+};
 
 struct ModernBert<'a> {
     config: &'a JsonFile,

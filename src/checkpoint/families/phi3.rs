@@ -8,11 +8,15 @@ use crate::{
     json_file::JsonFile,
     rope::Rope,
     spec::{AttentionSpec, BlockSpec, MlpSpec, ModelSpec, Norms, Window},
-    tokenizer::Style,
+    tokenizer::{Class, Style},
 };
 
-pub const FAMILY: Family =
-    Family { model_type: "phi3", class: "Phi3ForCausalLM", tokenizer: Style::Plain, describe };
+pub const FAMILY: Family = Family {
+    model_type: "phi3",
+    class: "Phi3ForCausalLM",
+    tokenizer: Style::Always(Class::Plain),
+    describe,
+};
 
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let config = &config.with_defaults(json!({

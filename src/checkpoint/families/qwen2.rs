@@ -11,11 +11,15 @@ use crate::{
     json_file::JsonFile,
     rope::Rope,
     spec::{ModelSpec, Window},
-    tokenizer::Style,
+    tokenizer::{Class, Style},
 };
 
-pub const FAMILY: Family =
-    Family { model_type: "qwen2", class: "Qwen2ForCausalLM", tokenizer: Style::Qwen, describe };
+pub const FAMILY: Family = Family {
+    model_type: "qwen2",
+    class: "Qwen2ForCausalLM",
+    tokenizer: Style::Always(Class::Qwen),
+    describe,
+};
 
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let model = Llama { qkv_bias: true, ..Llama::read(config)? };

@@ -4,10 +4,19 @@ use berth_core::error::Result;
 use serde_json::json;
 
 use super::{family::Family, llama::Llama, qwen2};
-use crate::{json_file::JsonFile, rope::Rope, spec::ModelSpec, tokenizer::Style};
+use crate::{
+    json_file::JsonFile,
+    rope::Rope,
+    spec::ModelSpec,
+    tokenizer::{Class, Style},
+};
 
-pub const FAMILY: Family =
-    Family { model_type: "qwen3", class: "Qwen3ForCausalLM", tokenizer: Style::Qwen, describe };
+pub const FAMILY: Family = Family {
+    model_type: "qwen3",
+    class: "Qwen3ForCausalLM",
+    tokenizer: Style::Usually(Class::Qwen),
+    describe,
+};
 
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let config = &config.with_defaults(json!({"head_dim": 128}));

@@ -7,11 +7,25 @@ use super::{
     family::Family,
     sizes::SizeKeys,
 };
-use crate::{activation::Activation, json_file::JsonFile, spec::ModelSpec, tokenizer::Style};
+use crate::{
+    activation::Activation,
+    json_file::JsonFile,
+    spec::ModelSpec,
+    tokenizer::{Class, Style},
+};
 
-pub const FAMILY: Family =
-    Family { model_type: "roberta", class: "Roberta", tokenizer: Style::Roberta, describe };
-pub const XLM_FAMILY: Family = Family { model_type: "xlm-roberta", class: "XLMRoberta", ..FAMILY };
+pub const FAMILY: Family = Family {
+    model_type: "roberta",
+    class: "Roberta",
+    tokenizer: Style::Usually(Class::Roberta),
+    describe,
+};
+pub const XLM_FAMILY: Family = Family {
+    model_type: "xlm-roberta",
+    class: "XLMRoberta",
+    tokenizer: Style::Usually(Class::XlmRoberta),
+    ..FAMILY
+};
 
 const NAMES: Names = Names {
     sequence_head: ("classifier.dense", Activation::Tanh, "classifier.out_proj"),

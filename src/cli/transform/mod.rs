@@ -19,7 +19,7 @@ use berth_core::{
     format::Format,
 };
 use berth_serve::{
-    App, RequestContext,
+    RequestContext,
     dispatch::{RecordLayout, Tally, Target},
     registry::{Model, Service, blocking},
 };
@@ -37,7 +37,8 @@ const PROGRESS_BAR: &str = "{wide_bar} {binary_bytes} of {binary_total_bytes}, {
 struct Transform<'a> {
     settings: &'a Settings,
     job: TransformSettings,
-    app: Arc<App>,
+    /// The pieces are its parts, so that they wait for one another's memory.
+    context: Arc<RequestContext>,
     model: Arc<Model>,
     store: Store,
     progress: ProgressBar,
@@ -66,7 +67,8 @@ pub async fn run(settings: Arc<Settings>) -> Result<()> {
     let style = ProgressStyle::with_template(PROGRESS_BAR);
     let progress = ProgressBar::new(files.iter().map(|file| file.size).sum());
     let progress = progress.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-    let transform = Transform { settings: &settings, job, app, model, store, progress };
+    let context = RequestContext::new(&app, "other", String::new());
+    let transform = Transform { settings: &settings, job, context, model, store, progress };
 
     let started = Instant::now();
     let mut tally = Tally::default();
@@ -148,8 +150,9 @@ impl Transform<'_> {
         format: Format,
     ) -> Result<(Vec<u8>, Tally)> {
         let id = format!("the piece from line {}", offset + 1);
-        let target =
-            Arc::new(Target::new(RequestContext::new(&self.app, "other", id), self.model.clone()));
+        let memory = self.context.memory.part();
+        let context = RequestContext::with_memory(&self.context.app, "other", id, memory);
+        let target = Arc::new(Target::new(context, self.model.clone()));
         target.within_deadline(target.answer_records(records, format)).await
     }
 
@@ -187,7 +190,7 @@ impl Transform<'_> {
             let layout = layout.clone();
             let model = self.model.clone();
             let records =
-                self.app.pool.run(size, move || layout.split(&text, offset, &model)).await?;
+                self.context.offload(size, move || layout.split(&text, offset, &model)).await?;
             Ok::<_, Error>((self.answer(records, offset, reply_format).await?, position))
         });
         let mut answers = answers.buffered(self.settings.threads + 1);

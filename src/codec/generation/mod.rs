@@ -1,6 +1,7 @@
 //! What the dialects' requests to generate text have in common.
 
 pub mod options;
+mod unused;
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use berth_core::{
 };
 use serde_json::{Value, json};
 
-use crate::{Fields, Group, Heading, adapters};
+use crate::{Fields, Group, Heading, Json, adapters};
 
 /// Prompts times `n`.
 const MAX_ANSWERS: usize = 4096;
@@ -31,7 +32,11 @@ pub struct Prompts {
 
 impl Prompts {
     /// Takes the choice of adapters from `fields`, which must then hold nothing that matters.
-    pub(crate) fn new(prompts: Vec<Prompt>, options: Options, mut fields: Fields) -> Result<Self> {
+    pub(crate) fn new(
+        prompts: Vec<Prompt>,
+        mut options: Options,
+        mut fields: Fields,
+    ) -> Result<Self> {
         if prompts.len() * options.n > MAX_ANSWERS {
             bail!("a request has at most {MAX_ANSWERS} answers: its prompts times n");
         }
@@ -39,6 +44,7 @@ impl Prompts {
             bail!("a request's prompts, times n, have at most {MAX_SIZE} bytes");
         }
         let groups = adapters::group(prompts, &mut fields)?;
+        unused::take(&mut fields, &mut options)?;
         fields.finish()?;
         Ok(Self { model: None, groups, options: Arc::new(options), is_streamed: false })
     }
@@ -56,22 +62,33 @@ pub fn size_of_prompts(prompts: &[Prompt], options: &Options) -> usize {
             _ => 8,
         }
     }
+    // The chats of a request share their variables.
+    let variables = prompts.iter().find_map(|prompt| match prompt {
+        Prompt::Chat(chat) => Some(chat.variables.values().map(of_json).sum::<usize>()),
+        _ => None,
+    });
     let size = |prompt: &Prompt| match prompt {
         Prompt::Text(text) => text.len() + 16,
         Prompt::Tokens(ids) => 4 * ids.len() + 16,
         Prompt::Chat(chat) => {
-            chat.messages.iter().chain(chat.variables.values()).map(of_json).sum::<usize>() + 512
+            chat.messages.iter().map(of_json).sum::<usize>() + variables.unwrap_or(0) + 512
         }
     };
     prompts.iter().map(size).sum::<usize>() * options.n
 }
 
 pub trait Reply: Send {
-    fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Value;
+    fn whole<'a>(&'a self, heading: &Heading, completions: &'a [Completion]) -> Json<'a>;
 
-    /// The events for the latest token of one completion, which brought `text`.
-    fn piece(&self, _: &Heading, _index: usize, _: &Completion, _text: String) -> Vec<Value> {
-        Vec::new()
+    /// The event for the latest token of one completion, which brought `text`.
+    fn piece<'a>(
+        &'a self,
+        _: &Heading,
+        _index: usize,
+        _: &'a Completion,
+        _text: String,
+    ) -> Option<Json<'a>> {
+        None
     }
 
     fn last_piece(&self, _: &Heading, _: &[Completion]) -> Option<Value> {

@@ -1,13 +1,14 @@
 //! What the dialects' requests have in common. Each takes the others' names for a parameter too.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use berth_core::{
     bad_input, bail,
     error::{Error, Place, Result, quoted},
-    generation::{Chat, Options, SamplingParams},
+    generation::{Chat, Options, SamplingParams, Truncate},
 };
 use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
 
 use crate::Fields;
 
@@ -19,6 +20,8 @@ const MAX_STOP_LENGTH: usize = 1024;
 const MAX_COUNT: usize = u32::MAX as usize;
 
 pub fn read(fields: &mut Fields) -> Result<Options> {
+    let own_stops = fields.has("stop_strings").then(|| "stop_strings".to_owned());
+    let stop_strings: Vec<String> = fields.list("stop_strings")?;
     let mut float =
         |name, range| Ok::<_, Error>(fields.number(name, range)?.map(|number| number as f32));
     let mut options = Options {
@@ -39,25 +42,36 @@ pub fn read(fields: &mut Fields) -> Result<Options> {
         },
         max_total: fields.count(&["max_length"], 2, MAX_COUNT)?,
         n: fields.count(&["n", "num_return_sequences"], 1, MAX_N)?.unwrap_or(1),
-        min_tokens: fields.count(&["min_new_tokens", "min_tokens"], 0, MAX_COUNT)?.unwrap_or(0),
-        truncate: fields.count(&["truncate", "truncate_prompt_tokens"], 1, MAX_COUNT)?,
+        min_tokens: fields.count(&["min_new_tokens", "min_tokens"], 0, MAX_COUNT)?,
+        max_time: fields.number("max_time", 0.0..=1e9)?.map(Duration::from_secs_f64),
+        truncate: read_truncate(fields)?,
+        keeps_start: match fields.take::<String>("truncation_side")?.as_deref() {
+            None | Some("left") => false,
+            Some("right") => true,
+            Some(_) => bail!("truncation_side is left or right"),
+        },
         // Its ids take the place of the model's own.
         ignores_end_token: fields.flag("ignore_eos")?
             | fields.flag("ignore_eos_token")?
             | fields.has("eos_token_id"),
         stop_tokens: [fields.list("stop_token_ids")?, fields.list("eos_token_id")?].concat(),
-        stop: [fields.list("stop")?, fields.list("stop_sequences")?, fields.list("stop_strings")?]
-            .concat(),
+        stop: [fields.list("stop")?, fields.list("stop_sequences")?, stop_strings.clone()].concat(),
+        stop_strings,
+        switched_off: Vec::from_iter(own_stops),
         keeps_stop: fields.flag("include_stop_str_in_output")?,
         keeps_special_tokens: fields.take("skip_special_tokens")? == Some(false),
-        omits_special_tokens_from_prompt: fields.take("add_special_tokens")? == Some(false),
+        adds_special_tokens: fields.take("add_special_tokens")?,
         ..Options::default()
     };
     if let Some(seed) = fields.take::<serde_json::Number>("seed")? {
         let whole = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
         options.seed = Some(whole.ok_or_else(|| bad_input!("seed must be a whole number"))?);
     }
+    if let Some(salt) = fields.take::<String>("cache_salt")? {
+        options.salt = Sha256::digest(salt).into();
+    }
     options.stop.retain(|stop| !stop.is_empty());
+    options.stop_strings.retain(|stop| !stop.is_empty());
     if options.stop.len().max(options.stop_tokens.len()) > MAX_STOPS
         || options.stop.iter().any(|stop| stop.len() > MAX_STOP_LENGTH)
     {
@@ -79,6 +93,12 @@ pub fn read(fields: &mut Fields) -> Result<Options> {
     Ok(options)
 }
 
+fn read_truncate(fields: &mut Fields) -> Result<Option<Truncate>> {
+    let to_fit = fields.take_if("truncate_prompt_tokens", -1).then_some(Truncate::ToFit);
+    let count = fields.count(&["truncate", "truncate_prompt_tokens"], 1, MAX_COUNT)?;
+    Ok(count.map(Truncate::To).or(to_fit))
+}
+
 /// Whether the request sets something that only sampling uses.
 pub fn shapes_sampling(asked: &SamplingParams) -> bool {
     asked.temperature.is_some()
@@ -87,19 +107,41 @@ pub fn shapes_sampling(asked: &SamplingParams) -> bool {
         || asked.min_p.is_some_and(|share| share > 0.0)
 }
 
-pub fn read_chat(messages: Vec<Value>, fields: &mut Fields) -> Result<Chat> {
+/// What a request says of all its chats. They have no messages yet.
+pub fn read_template_fields(fields: &mut Fields) -> Result<Chat> {
+    let mut variables: Map<_, _> = fields.take("chat_template_kwargs")?.unwrap_or_default();
+    let mut needs: Vec<(_, &[_])> = Vec::new();
+    if let Some(adds) = fields.take::<bool>("add_generation_prompt")? {
+        variables.insert("add_generation_prompt".into(), adds.into());
+    }
+    let in_variables = variables.shift_remove("continue_final_message");
+    let continues = fields.flag("continue_final_message")? || in_variables == Some(true.into());
+    if continues && variables.get("add_generation_prompt") == Some(&true.into()) {
+        bail!("continue_final_message and add_generation_prompt cannot both be true");
+    }
+    if let Some(effort) = fields.take::<String>("reasoning_effort")? {
+        let thinks = effort != "none";
+        needs.extend(
+            thinks.then_some(("reasoning_effort", &["reasoning_effort", "enable_thinking"][..])),
+        );
+        variables.entry("enable_thinking").or_insert(thinks.into());
+        variables.entry("reasoning_effort").or_insert(effort.into());
+    }
+    if let Some(documents) = fields.take::<Vec<Value>>("documents")?.filter(|all| !all.is_empty()) {
+        needs.push(("documents", &["documents"]));
+        variables.entry("documents").or_insert(documents.into());
+    }
+    Ok(Chat { messages: Vec::new(), variables: variables.into(), continues, needs })
+}
+
+pub fn read_messages(messages: Vec<Value>) -> Result<Vec<Value>> {
     if messages.is_empty() {
         bail!("messages is empty");
     }
     let read = |(index, message)| {
         read_message(message).map_err(|error| error.at(Place::Named(format!("messages[{index}]"))))
     };
-    let messages = messages.into_iter().enumerate().map(read).collect::<Result<_>>()?;
-    let mut variables: Map<_, _> = fields.take("chat_template_kwargs")?.unwrap_or_default();
-    if let Some(adds) = fields.take::<bool>("add_generation_prompt")? {
-        variables.insert("add_generation_prompt".into(), adds.into());
-    }
-    Ok(Chat { messages, variables })
+    messages.into_iter().enumerate().map(read).collect()
 }
 
 /// Gives it the plain role and text that templates are written for.

@@ -7,11 +7,11 @@ use berth_core::{
     generation::{Completion, Options, Prompt},
     tensor::Named,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::strings::Strings;
 use crate::{
-    Fields, Heading,
+    Fields, Heading, Json,
     generation::{Decoded, Prompts, Reply, finish_reason, options, token_json},
 };
 
@@ -51,28 +51,28 @@ struct Generated {
 }
 
 impl Reply for Generated {
-    fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Value {
-        let mut reply = heading.envelope();
+    fn whole<'a>(&'a self, heading: &Heading, completions: &'a [Completion]) -> Json<'a> {
+        let mut reply = Json::from(heading.envelope());
         for completion in completions {
             if self.has_details {
-                let logprobs: Value = completion.tokens.iter().map(token_json).collect();
-                reply["details"] =
-                    json!({"finish_reason": finish_reason(&completion), "logprobs": logprobs});
+                let details = Json::object("finish_reason", json!(finish_reason(completion)));
+                let logprobs = Json::list(completion.tokens.iter().map(token_json));
+                reply = reply.with("details", details.with("logprobs", logprobs));
             }
-            reply[OUTPUT] = completion.text.into();
+            reply = reply.with(OUTPUT, json!(completion.text));
         }
         reply
     }
 
-    fn piece(
-        &self,
+    fn piece<'a>(
+        &'a self,
         heading: &Heading,
         _: usize,
-        completion: &Completion,
+        completion: &'a Completion,
         text: String,
-    ) -> Vec<Value> {
+    ) -> Option<Json<'a>> {
         if text.is_empty() && !self.has_details && completion.finish.is_none() {
-            return Vec::new();
+            return None;
         }
         let mut event = heading.envelope();
         event[OUTPUT] = text.into();
@@ -80,7 +80,7 @@ impl Reply for Generated {
             event["details"] =
                 json!({"finish_reason": finish_reason(completion), "token": token_json(last)});
         }
-        vec![event]
+        Some(event.into())
     }
 }
 
@@ -118,11 +118,9 @@ struct Predicted {
 }
 
 impl Reply for Predicted {
-    fn whole(&self, _: &Heading, completions: Vec<Completion>) -> Value {
-        let texts = Vec::from_iter(completions.into_iter().map(|completion| completion.text));
-        if self.n == 1 {
-            return json!({"predictions": texts});
-        }
-        json!({"predictions": Vec::from_iter(texts.chunks(self.n))})
+    fn whole<'a>(&'a self, _: &Heading, completions: &'a [Completion]) -> Json<'a> {
+        let texts = |all: &'a [Completion]| Json::list(all.iter().map(|one| json!(one.text)));
+        let nested = || Json::list(completions.chunks(self.n).map(texts));
+        Json::object("predictions", if self.n == 1 { texts(completions) } else { nested() })
     }
 }

@@ -3,6 +3,7 @@
 use berth_core::{
     bail,
     error::Result,
+    memory::Permit,
     task::{Item, Task},
     tensor::Named,
     text,
@@ -14,7 +15,6 @@ use crate::{
     json::parse,
     sagemaker::tasks as pipeline,
     tasks::{Answers, Inputs, PAIRS, Purpose, each_answer, images, item_of, joined},
-    workflow::Datum,
 };
 
 pub const OUTPUT: &str = "output_0";
@@ -66,12 +66,15 @@ fn inputs_of(items: Vec<Item>, fields: Fields) -> Result<Inputs> {
 }
 
 /// Also returns how many numbers in their JSON are `null`.
-pub fn outputs(answers: Answers) -> Result<(Vec<Named>, u64)> {
+pub fn outputs(answers: Answers, memory: &Permit) -> Result<(Vec<Named>, u64)> {
     let are_numbers = answers.iter().all(|(task, _)| gives_numbers(*task));
-    if let Some(numbers) = are_numbers.then(|| joined(&answers)).flatten() {
+    if are_numbers && let Some(numbers) = joined(&answers, memory)? {
         return Ok((numbers.named(), 0));
     }
-    let texts = each_answer(answers).iter().map(Datum::encode).collect::<Result<Vec<_>>>()?;
+    let texts = each_answer(answers)
+        .iter()
+        .map(|answer| answer.encode(memory))
+        .collect::<Result<Vec<_>>>()?;
     let non_finite = texts.iter().map(|text| text.non_finite).sum();
     let shape = vec![texts.len()];
     let elements = texts.into_iter().map(|text| text.body.into()).collect();

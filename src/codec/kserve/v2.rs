@@ -16,6 +16,7 @@ use serde_json::{Value, value::RawValue};
 use crate::{
     Encoded, Fields, Heading, array,
     json::{MAX_INPUTS, parse},
+    non_finite::Masked,
     numbers::Numbers,
     write::Writer,
 };
@@ -149,7 +150,8 @@ pub fn decode(
 ) -> Result<TensorRequest> {
     let (json, mut binary) = split(body, json_length)?;
     let json = text::decode(&json)?;
-    let Body { id, parameters, inputs, outputs } = parse(&json)?;
+    let masked = Masked::of(&json);
+    let Body { id, parameters, inputs, outputs } = parse(&masked.text)?;
     if let Some(id) = id {
         note_id(id);
     }
@@ -166,7 +168,7 @@ pub fn decode(
         parameters.finish()?;
     }
 
-    let read = |mut input: BodyInput<'_>| match read_tensor(&mut input, &mut binary) {
+    let read = |mut input: BodyInput<'_>| match read_tensor(&mut input, &masked, &mut binary) {
         Ok(tensor) => Ok(Input { name: input.name, values: Values::typed(tensor) }),
         Err(error) => Err(error.at(Place::Input(input.name.to_owned()))),
     };
@@ -204,7 +206,11 @@ pub fn shape_of(sizes: &[i64]) -> Result<Vec<usize>> {
     shape.map_err(|_| bad_input!("its shape has a negative size; give the real one"))
 }
 
-fn read_tensor(input: &mut BodyInput<'_>, binary: &mut Bytes) -> Result<HostTensor> {
+fn read_tensor(
+    input: &mut BodyInput<'_>,
+    masked: &Masked<'_>,
+    binary: &mut Bytes,
+) -> Result<HostTensor> {
     let datatype: Datatype = input.datatype.parse()?;
     let shape = shape_of(&input.shape)?;
     let count = element_count(&shape)?;
@@ -213,8 +219,8 @@ fn read_tensor(input: &mut BodyInput<'_>, binary: &mut Bytes) -> Result<HostTens
     parameters.finish()?;
     match (input.data, binary_size) {
         (Some(data), None) => {
-            let mut numbers = Numbers::new(Some(datatype));
-            let nesting = array::read_all(data.get(), &mut numbers)?;
+            let mut numbers = Numbers::new(Some(datatype)).with_null_as_nan();
+            let nesting = array::read_all(masked.unmask(data.get()), &mut numbers)?;
             if numbers.len() != count {
                 bail!("shape {shape:?} holds {count} values, but data has {}", numbers.len());
             }
@@ -265,7 +271,7 @@ pub fn encode(
     wanted: &Wanted,
 ) -> Result<(Encoded, Option<usize>)> {
     let outputs = wanted.choose(all)?;
-    let mut writer = Writer::default();
+    let mut writer = Writer::new(&heading.memory);
     let mut raw = Vec::new();
     writer.text(r#"{"model_name":"#);
     writer.json(&heading.model);
@@ -297,8 +303,7 @@ pub fn encode(
     });
     writer.text("}");
 
-    let Encoded { mut body, non_finite } = writer.finish();
-    let json_length = (!raw.is_empty()).then_some(body.len());
-    raw.iter().for_each(|part| body.extend_from_slice(part));
-    Ok((Encoded { body, non_finite }, json_length))
+    let json_length = (!raw.is_empty()).then_some(writer.length());
+    raw.iter().for_each(|part| writer.bytes(part));
+    Ok((writer.finish()?, json_length))
 }

@@ -1,6 +1,6 @@
 //! A workflow's inputs and answers as v2 tensors.
 
-use berth_core::{bail, error::Result, tensor::Named};
+use berth_core::{bail, error::Result, memory::Permit, tensor::Named};
 
 use super::{strings::Strings, tasks::OUTPUT};
 use crate::workflow::Datum;
@@ -23,12 +23,12 @@ pub fn rows_of(columns: &[Strings]) -> Result<Vec<Datum>> {
 }
 
 /// Tensors if all of the answer is numbers, and else one string.
-pub fn outputs(answer: Datum) -> Result<Vec<Named>> {
-    answer.to_response().map(|response| response.named()).or_else(|_| as_strings(&[answer]))
+pub fn outputs(answer: Datum, memory: &Permit) -> Result<Vec<Named>> {
+    answer.to_response().map(|response| response.named()).or_else(|_| as_strings(&[answer], memory))
 }
 
-pub fn as_strings(answers: &[Datum]) -> Result<Vec<Named>> {
+pub fn as_strings(answers: &[Datum], memory: &Permit) -> Result<Vec<Named>> {
     let elements =
-        answers.iter().map(|answer| Ok(answer.to_body(None)?.1)).collect::<Result<_>>()?;
+        answers.iter().map(|answer| Ok(answer.to_body(None, memory)?.1)).collect::<Result<_>>()?;
     Ok(vec![Strings { name: OUTPUT.into(), shape: vec![answers.len()], elements }.into()])
 }

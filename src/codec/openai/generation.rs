@@ -3,12 +3,12 @@
 use berth_core::{
     bad_input,
     error::Result,
-    generation::{Completion, Finish, Options, Prompt, Token},
+    generation::{Chat, Completion, Finish, Options, Prompt, Token},
 };
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Fields, Heading,
+    Fields, Heading, Json,
     generation::{
         Decoded, Prompts, Reply,
         options::{self, MAX_TOP_LOGPROBS},
@@ -23,6 +23,7 @@ struct Answers {
     n: usize,
     /// The prompts, if each answer starts with its own.
     echoed: Vec<Prompt>,
+    only_echoes: bool,
     has_logprobs: bool,
     spells_ids: bool,
     streams_usage: bool,
@@ -31,17 +32,24 @@ struct Answers {
 pub fn completion(mut fields: Fields) -> Result<Decoded> {
     fields.open("parameters")?;
     let prompts = read_prompts(fields.required("prompt")?)?;
+    let echoes = fields.flag("echo")?;
+    let only_echoes = echoes && fields.take_if("max_tokens", 0);
     let mut options = options::read(&mut fields)?;
+    options.only_echoes = only_echoes;
     options.dialect_defaults.max_tokens = Some(16);
+    if only_echoes {
+        options.asked.max_tokens = Some(1);
+    }
     options.logprobs = fields.count(&["logprobs"], 0, MAX_TOP_LOGPROBS)?;
-    let echoed = if fields.flag("echo")? { prompts.clone() } else { Vec::new() };
+    let echoed = if echoes { prompts.clone() } else { Vec::new() };
     options.scores_prompt = !echoed.is_empty() && options.logprobs.is_some();
     exchange(fields, prompts, options, echoed)
 }
 
 pub fn chat(mut fields: Fields) -> Result<Decoded> {
     fields.open("parameters")?;
-    let chat = options::read_chat(fields.required("messages")?, &mut fields)?;
+    let messages = options::read_messages(fields.required("messages")?)?;
+    let chat = Chat { messages, ..options::read_template_fields(&mut fields)? };
     let mut options = options::read(&mut fields)?;
     let top_logprobs = fields.count(&["top_logprobs"], 0, MAX_TOP_LOGPROBS)?;
     options.logprobs = if fields.flag("logprobs")? {
@@ -65,6 +73,7 @@ fn exchange(
         is_chat: matches!(prompts[..], [Prompt::Chat(_)]),
         n: options.n,
         echoed,
+        only_echoes: options.only_echoes,
         has_logprobs: options.logprobs.is_some(),
         spells_ids: fields.flag("return_tokens_as_token_ids")?,
         streams_usage: fields.flag("include_usage")?,
@@ -90,22 +99,22 @@ fn read_prompts(prompt: Value) -> Result<Vec<Prompt>> {
 }
 
 impl Answers {
-    fn envelope(&self, heading: &Heading, is_chunk: bool, choices: Vec<Value>) -> Value {
+    fn envelope(&self, heading: &Heading, is_chunk: bool) -> Value {
         let (prefix, object) = match (self.is_chat, is_chunk) {
             (true, true) => ("chatcmpl", "chat.completion.chunk"),
             (true, false) => ("chatcmpl", "chat.completion"),
             (false, _) => ("cmpl", "text_completion"),
         };
         let Heading { id, model, created, .. } = heading;
-        json!({"id": format!("{prefix}-{id}"), "object": object, "created": created, "model": model, "choices": choices})
+        json!({"id": format!("{prefix}-{id}"), "object": object, "created": created, "model": model})
     }
 
     fn usage(&self, completions: &[Completion]) -> Value {
         let firsts = || completions.iter().step_by(self.n);
         let prompt: usize = firsts().map(|first| first.prompt_tokens).sum();
         let cached: usize = firsts().map(|first| first.cached_tokens).sum();
-        let generated: usize =
-            completions.iter().map(|completion| completion.generated_tokens).sum();
+        let answers = completions.iter().filter(|_| !self.only_echoes);
+        let generated: usize = answers.map(|completion| completion.generated_tokens).sum();
         json!({
             "prompt_tokens": prompt,
             "completion_tokens": generated,
@@ -122,28 +131,34 @@ impl Answers {
         }
     }
 
-    /// The tokens are the scored prompt's and then the generated ones, from `first` on.
-    fn choice(
-        &self,
+    /// It describes the scored prompt and every token, or else only the latest.
+    fn choice<'a>(
+        &'a self,
         index: usize,
-        completion: &Completion,
-        (key, content): (&str, Value),
-        first: usize,
-    ) -> Value {
+        completion: &'a Completion,
+        (key, content): (&'static str, Value),
+        is_whole: bool,
+    ) -> Json<'a> {
         let reason = |finish| if finish == Finish::Length { "length" } else { "stop" };
-        let finish = completion.finish.map(reason);
-        let tokens = completion.scored_prompt.iter().chain(&completion.tokens);
+        let Completion { scored_prompt, tokens, .. } = completion;
+        let known = scored_prompt.len() + tokens.len();
+        let first = if is_whole { 0 } else { known.saturating_sub(1) };
+        let tokens = scored_prompt.iter().chain(tokens).skip(first);
         let logprobs = match (self.has_logprobs, self.is_chat) {
-            (false, _) => Value::Null,
-            (true, true) => {
-                json!({"content": tokens.skip(first).map(|token| self.chat_token(token, true)).collect::<Value>()})
-            }
+            (false, _) => Value::Null.into(),
+            (true, true) => Json::object(
+                "content",
+                Json::list(tokens.map(|token| self.chat_token(token, true))),
+            ),
             (true, false) => {
-                let start = tokens.clone().take(first).map(characters_begun).sum();
-                self.completion_tokens(&tokens.skip(first).collect::<Vec<_>>(), start)
+                let described: usize = tokens.clone().map(Token::characters_begun).sum();
+                self.completion_tokens(tokens, completion.characters - described)
             }
         };
-        json!({"index": index, key: content, "logprobs": logprobs, "finish_reason": finish})
+        Json::object("index", json!(index))
+            .with(key, content)
+            .with("logprobs", logprobs)
+            .with("finish_reason", json!(completion.finish.map(reason)))
     }
 
     fn spelling(&self, token: &Token) -> String {
@@ -164,29 +179,27 @@ impl Answers {
         entry
     }
 
-    fn completion_tokens(&self, tokens: &[&Token], mut offset: usize) -> Value {
+    fn completion_tokens<'a>(
+        &'a self,
+        tokens: impl Iterator<Item = &'a Token> + Clone + 'a,
+        mut offset: usize,
+    ) -> Json<'a> {
         let top_logprobs = |token: &Token| {
             let mut by_text = Map::new();
             for candidate in token.top_logprobs.iter().chain([token]) {
                 by_text.entry(self.spelling(candidate)).or_insert(json!(logprob(candidate)));
             }
-            token.logprob.map(|_| by_text)
+            token.logprob.map_or(Value::Null, |_| by_text.into())
         };
-        let mut advance = |token: &Token| {
-            let next = offset + characters_begun(token);
-            std::mem::replace(&mut offset, next)
+        let advance = move |token: &Token| {
+            let next = offset + token.characters_begun();
+            json!(std::mem::replace(&mut offset, next))
         };
-        json!({
-            "tokens": tokens.iter().map(|token| self.spelling(token)).collect::<Value>(),
-            "token_logprobs": tokens.iter().map(|token| logprob(token)).collect::<Value>(),
-            "top_logprobs": tokens.iter().map(|token| top_logprobs(token)).collect::<Value>(),
-            "text_offset": tokens.iter().map(|token| advance(token)).collect::<Value>(),
-        })
+        Json::object("tokens", Json::list(tokens.clone().map(|token| json!(self.spelling(token)))))
+            .with("token_logprobs", Json::list(tokens.clone().map(|token| json!(logprob(token)))))
+            .with("top_logprobs", Json::list(tokens.clone().map(top_logprobs)))
+            .with("text_offset", Json::list(tokens.map(advance)))
     }
-}
-
-fn characters_begun(token: &Token) -> usize {
-    token.bytes.iter().filter(|&&byte| !token.is_special && byte & 0xc0 != 0x80).count()
 }
 
 fn logprob(token: &Token) -> Option<f32> {
@@ -194,30 +207,30 @@ fn logprob(token: &Token) -> Option<f32> {
 }
 
 impl Reply for Answers {
-    fn whole(&self, heading: &Heading, completions: Vec<Completion>) -> Value {
+    fn whole<'a>(&'a self, heading: &Heading, completions: &'a [Completion]) -> Json<'a> {
         let choices = completions.iter().enumerate().map(|(index, completion)| {
             let content = if self.is_chat {
                 ("message", json!({"role": "assistant", "content": completion.text}))
             } else {
                 ("text", [self.echo(index, completion), &completion.text].concat().into())
             };
-            self.choice(index, completion, content, 0)
+            self.choice(index, completion, content, true)
         });
-        let mut reply = self.envelope(heading, false, choices.collect());
-        reply["usage"] = self.usage(&completions);
-        reply
+        Json::from(self.envelope(heading, false))
+            .with("choices", Json::list(choices))
+            .with("usage", self.usage(completions))
     }
 
-    fn piece(
-        &self,
+    fn piece<'a>(
+        &'a self,
         heading: &Heading,
         index: usize,
-        completion: &Completion,
+        completion: &'a Completion,
         text: String,
-    ) -> Vec<Value> {
+    ) -> Option<Json<'a>> {
         let is_first = completion.generated_tokens == 1;
         if text.is_empty() && !is_first && !self.has_logprobs && completion.finish.is_none() {
-            return Vec::new();
+            return None;
         }
         let content = match (self.is_chat, is_first) {
             (true, true) => ("delta", json!({"role": "assistant", "content": text})),
@@ -225,13 +238,13 @@ impl Reply for Answers {
             (false, true) => ("text", [self.echo(index, completion), &text].concat().into()),
             (false, false) => ("text", text.into()),
         };
-        let known = completion.scored_prompt.len() + completion.generated_tokens;
-        let first = if is_first { 0 } else { known - 1 };
-        vec![self.envelope(heading, true, vec![self.choice(index, completion, content, first)])]
+        let choices = Json::list([self.choice(index, completion, content, is_first)].into_iter());
+        Some(Json::from(self.envelope(heading, true)).with("choices", choices))
     }
 
     fn last_piece(&self, heading: &Heading, completions: &[Completion]) -> Option<Value> {
-        let mut chunk = self.streams_usage.then(|| self.envelope(heading, true, Vec::new()))?;
+        let mut chunk = self.streams_usage.then(|| self.envelope(heading, true))?;
+        chunk["choices"] = json!([]);
         chunk["usage"] = self.usage(completions);
         Some(chunk)
     }

@@ -49,7 +49,9 @@ pub fn embeddings(mut fields: Fields) -> Result<Decoded> {
     Ok((inputs, Box::new(move |heading, answers| embedded(heading, answers, is_base64))))
 }
 
-fn embedded(heading: &Heading, answers: Answers, is_base64: bool) -> Datum {
+fn embedded(heading: &Heading, answers: Answers, is_base64: bool) -> Result<Datum> {
+    let spelled = answers.iter().filter(|_| is_base64).map(|(_, answer)| answer.cost());
+    heading.memory.charge(spelled.sum::<usize>() / 3 * 4)?;
     let usage = usage(&answers);
     let entry = |(index, (_, answer)): (usize, (_, Answer))| {
         let embedding = match &answer.content {
@@ -64,12 +66,12 @@ fn embedded(heading: &Heading, answers: Answers, is_base64: bool) -> Datum {
             ("embedding", embedding),
         ])
     };
-    Datum::object([
+    Ok(Datum::object([
         ("object", Datum::json("list")),
         ("model", Datum::json(&heading.model[..])),
         ("usage", Datum::json(usage)),
         ("data", Datum::List(answers.into_iter().enumerate().map(entry).collect())),
-    ])
+    ]))
 }
 
 pub fn rerank(mut fields: Fields) -> Result<Decoded> {
@@ -108,9 +110,9 @@ struct Ranking {
 }
 
 impl Ranking {
-    fn reply(self, heading: &Heading, answers: Answers) -> Datum {
+    fn reply(self, heading: &Heading, answers: Answers) -> Result<Datum> {
         let usage = usage(&answers);
-        let all = joined(&answers);
+        let all = joined(&answers, &heading.memory)?;
         let scores = Vec::from_iter(
             all.iter().flat_map(|all| all.tensors[0].elements()).map(Element::as_f64),
         );
@@ -130,13 +132,13 @@ impl Ranking {
         };
         let results = Datum::List(ranked.into_iter().map(result).collect());
         if self.is_tei {
-            return results;
+            return Ok(results);
         }
-        Datum::object([
+        Ok(Datum::object([
             ("id", Datum::json(&heading.id[..])),
             ("model", Datum::json(&heading.model[..])),
             ("usage", Datum::json(usage)),
             ("results", results),
-        ])
+        ]))
     }
 }

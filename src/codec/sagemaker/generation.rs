@@ -5,12 +5,12 @@ use berth_core::{
     bad_input, bail,
     error::Result,
     format::InvocationsFormat::{self, HuggingFace, Lmi, Tgi},
-    generation::{Completion, Options, Prompt, Token},
+    generation::{Chat, Completion, Options, Prompt, Token},
 };
 use serde_json::{Value, json};
 
 use crate::{
-    Fields, Heading,
+    Fields, Heading, Json,
     generation::{
         Decoded, Prompts, Reply, finish_reason,
         options::{self, MAX_TOP_LOGPROBS},
@@ -31,7 +31,7 @@ pub fn decode(body: Value, format: InvocationsFormat) -> Result<Decoded> {
         bail!("the body needs inputs, messages or prompt");
     };
     fields.open("parameters")?;
-    let (prompts, is_list) = read_inputs(inputs, &mut fields)?;
+    let (prompts, is_list) = read_inputs(inputs, &mut fields, format)?;
     let mut options = options::read(&mut fields)?;
     apply_defaults(&mut options, format);
     let is_streamed = fields.flag("stream")?;
@@ -54,12 +54,27 @@ pub fn decode(body: Value, format: InvocationsFormat) -> Result<Decoded> {
     Ok((Prompts { model, is_streamed, ..Prompts::new(prompts, options, fields)? }, reply))
 }
 
-fn read_inputs(inputs: Value, fields: &mut Fields) -> Result<(Vec<Prompt>, bool)> {
+fn read_inputs(
+    inputs: Value,
+    fields: &mut Fields,
+    format: InvocationsFormat,
+) -> Result<(Vec<Prompt>, bool)> {
     let is_chat = |items: &[Value]| items.first().is_some_and(Value::is_object);
+    let is_told =
+        ["continue_final_message", "add_generation_prompt"].iter().any(|key| fields.has(key));
+    let mut template = None;
     let mut one = |input: Value| match input {
         Value::String(text) => Ok(Prompt::Text(text)),
         Value::Array(messages) if is_chat(&messages) => {
-            options::read_chat(messages, fields).map(Prompt::Chat)
+            let messages = options::read_messages(messages)?;
+            let shared: &Chat = match &template {
+                Some(shared) => shared,
+                None => template.insert(options::read_template_fields(fields)?),
+            };
+            // The pipeline goes on with an assistant's message.
+            let is_begun = messages.last().is_some_and(|last| last["role"] == "assistant");
+            let continues = shared.continues || (format == HuggingFace && !is_told && is_begun);
+            Ok(Prompt::Chat(Chat { messages, continues, ..shared.clone() }))
         }
         _ => Err(bad_input!("inputs is a string, or a list of strings")),
     };
@@ -78,6 +93,9 @@ fn apply_defaults(options: &mut Options, format: InvocationsFormat) {
     match format {
         HuggingFace => {
             options.uses_checkpoint_defaults = true;
+            options.is_as_transformers = true;
+            // The pipeline leaves these in the text.
+            options.stop.retain(|stop| !options.stop_strings.contains(stop));
             defaults.max_tokens = Some(20);
             defaults.top_k = Some(50);
         }
@@ -112,6 +130,14 @@ impl Answers {
             Prompt::Text(prompt) if self.repeats_prompt => {
                 [prompt, &completion.text[..]].concat().into()
             }
+            Prompt::Chat(chat) if self.repeats_prompt && chat.continues => {
+                let mut messages = chat.messages.clone();
+                let content = messages.last_mut().map(|last| &mut last["content"]);
+                if let Some(Value::String(begun)) = content {
+                    *begun += &completion.text;
+                }
+                messages.into()
+            }
             Prompt::Chat(chat) if self.repeats_prompt => {
                 let answer = json!({"role": "assistant", "content": completion.text});
                 chat.messages.iter().cloned().chain([answer]).collect()
@@ -129,80 +155,86 @@ impl Answers {
         entry
     }
 
-    fn tokens(&self, tokens: &[Token]) -> Value {
-        tokens.iter().map(|token| self.token(token)).collect()
+    fn tokens<'a>(&'a self, tokens: &'a [Token]) -> Json<'a> {
+        Json::list(tokens.iter().map(|token| self.token(token)))
     }
 
-    fn details(&self, index: usize, completion: &Completion) -> Value {
-        let mut details = json!({
+    fn details<'a>(&'a self, index: usize, completion: &'a Completion) -> Json<'a> {
+        let counts = json!({
             "finish_reason": finish_reason(completion),
             "generated_tokens": completion.generated_tokens,
             "input_length": completion.prompt_tokens,
             "seed": completion.seed,
-            "prefill": self.tokens(&completion.scored_prompt),
         });
-        if let (Lmi, Prompt::Text(prompt)) = (self.format, &self.prompts[index / self.n]) {
-            details["inputs"] = prompt[..].into();
+        let details = Json::from(counts).with("prefill", self.tokens(&completion.scored_prompt));
+        match (self.format, &self.prompts[index / self.n]) {
+            (Lmi, Prompt::Text(prompt)) => details.with("inputs", json!(prompt)),
+            _ => details,
         }
-        details
     }
 
-    fn answer(&self, index: usize, completion: &Completion) -> Value {
-        let mut answer = json!({"generated_text": self.generated_text(index, completion)});
-        if self.has_details {
-            answer["details"] = self.details(index, completion);
-            answer["details"]["tokens"] = self.tokens(&completion.tokens);
-            if completion.tokens.iter().any(|token| !token.top_logprobs.is_empty()) {
-                let top = completion.tokens.iter().map(|token| self.tokens(&token.top_logprobs));
-                answer["details"]["top_tokens"] = top.collect();
-            }
+    fn answer<'a>(&'a self, index: usize, completion: &'a Completion) -> Json<'a> {
+        let answer = Json::object("generated_text", self.generated_text(index, completion));
+        if !self.has_details {
+            return answer;
         }
-        answer
+        let tokens = &completion.tokens;
+        let mut details = self.details(index, completion).with("tokens", self.tokens(tokens));
+        if tokens.iter().any(|token| !token.top_logprobs.is_empty()) {
+            let top = tokens.iter().map(|token| self.tokens(&token.top_logprobs));
+            details = details.with("top_tokens", Json::list(top));
+        }
+        answer.with("details", details)
     }
 }
 
 impl Reply for Answers {
-    fn whole(&self, _: &Heading, completions: Vec<Completion>) -> Value {
-        let mut answers: Vec<Value> =
-            completions.iter().enumerate().map(|(index, one)| self.answer(index, one)).collect();
+    fn whole<'a>(&'a self, _: &Heading, completions: &'a [Completion]) -> Json<'a> {
+        let answer = move |index: usize| self.answer(index, &completions[index]);
+        let all = 0..completions.len();
         let is_nested = self.is_list && (self.format == HuggingFace || self.n > 1);
         if is_nested {
-            answers.chunks(self.n).map(Value::from).collect()
+            let of_prompt = move |first| Json::list((first..first + self.n).map(answer));
+            Json::list(all.step_by(self.n).map(of_prompt))
         } else if self.format == Lmi && !self.is_list && self.n == 1 {
-            answers.remove(0)
+            answer(0)
         } else {
-            answers.into()
+            Json::list(all.map(answer))
         }
     }
 
-    fn piece(
-        &self,
+    fn piece<'a>(
+        &'a self,
         _: &Heading,
         index: usize,
-        completion: &Completion,
+        completion: &'a Completion,
         text: String,
-    ) -> Vec<Value> {
-        let Some(token) = completion.tokens.last() else { return Vec::new() };
+    ) -> Option<Json<'a>> {
+        let token = completion.tokens.last()?;
         // Clients join these texts, so each is what was safe to send, and not the token's own.
-        let mut line = json!({"token": self.token(token)});
-        line["token"]["text"] = text.into();
-        if self.format != Lmi {
-            line["index"] = completion.generated_tokens.into();
-            line["generated_text"] = Value::Null;
-            line["details"] = Value::Null;
+        let mut described = self.token(token);
+        described["text"] = text.into();
+        let mut line = Json::object("token", described);
+        let is_last = completion.finish.is_some();
+        let has_every_field = self.format != Lmi;
+        if has_every_field {
+            line = line.with("index", json!(completion.generated_tokens));
+        }
+        if is_last || has_every_field {
+            let whole = is_last.then(|| self.generated_text(index, completion));
+            line = line.with("generated_text", whole.unwrap_or_default());
+        }
+        if is_last && self.has_details {
+            line = line.with("details", self.details(index, completion));
+        } else if has_every_field {
+            line = line.with("details", Value::Null);
         }
         if !token.top_logprobs.is_empty() {
-            line["top_tokens"] = self.tokens(&token.top_logprobs);
+            line = line.with("top_tokens", self.tokens(&token.top_logprobs));
         }
         if self.prompts.len() * self.n > 1 {
-            line["sequence"] = index.into();
+            line = line.with("sequence", json!(index));
         }
-        if completion.finish.is_some() {
-            line["generated_text"] = self.generated_text(index, completion);
-            if self.has_details {
-                line["details"] = self.details(index, completion);
-            }
-        }
-        vec![line]
+        Some(line)
     }
 }

@@ -4,6 +4,7 @@ use berth_core::{
     bad_input, bail,
     error::{Error, Kind, Place, Result},
     format::{Format, InvocationsFormat},
+    memory::Permit,
     task::{Answer, Content, Item, Task},
 };
 use bytes::Bytes;
@@ -67,7 +68,7 @@ pub fn of_items(items: Vec<Item>, is_list: bool, fields: Fields, style: Style) -
             _ => !is_list,
         };
         let mut all = each_answer(answers);
-        if is_bare { all.swap_remove(0) } else { Datum::List(all) }
+        Ok(if is_bare { all.swap_remove(0) } else { Datum::List(all) })
     };
     Ok((Inputs::new(items, is_list, fields, style.purpose)?, Box::new(reply)))
 }
@@ -161,33 +162,36 @@ pub fn encode(
     heading: &Heading,
     answers: Answers,
 ) -> Result<Encoded> {
+    let memory = &heading.memory;
     match format {
-        Format::Json => reply(heading, answers).encode(),
+        Format::Json => reply(heading, answers)?.encode(memory),
         Format::JsonLines => {
-            let mut encoded = reply(heading, answers).encode()?;
+            let mut encoded = reply(heading, answers)?.encode(memory)?;
             encoded.body.push(b'\n');
             Ok(encoded)
         }
         Format::Csv => {
-            let (columns, lines) = table(answers)?;
+            let (columns, lines) = table(answers, memory)?;
+            memory.charge(lines.iter().map(Vec::len).sum())?;
             let lines = [columns.join(",").into_bytes()].into_iter().chain(lines);
             Ok(Vec::from_iter(lines.flat_map(|line| line.into_iter().chain([b'\n']))).into())
         }
         Format::Npy => {
-            let numbers = joined(&answers).filter(|numbers| crate::can_encode(format, numbers));
+            let numbers =
+                joined(&answers, memory)?.filter(|numbers| crate::can_encode(format, numbers));
             let message = "this answer is not one array; ask for application/json";
             let numbers = numbers.ok_or_else(|| Error::new(Kind::NotAcceptable, message))?;
-            crate::encode(format, &numbers, Framing::default())
+            crate::encode(format, &numbers, Framing::default(), memory)
         }
     }
 }
 
 /// The columns, and a line of CSV for each answer.
-fn table(answers: Answers) -> Result<(Vec<String>, Vec<Vec<u8>>)> {
+fn table(answers: Answers, memory: &Permit) -> Result<(Vec<String>, Vec<Vec<u8>>)> {
     let mut header = None;
     let mut lines = Vec::new();
     for (task, answer) in answers {
-        let (columns, line) = cells(task, answer)?;
+        let (columns, line) = cells(task, answer, memory)?;
         if *header.get_or_insert_with(|| columns.clone()) != columns {
             return Err(unfit_for_csv());
         }
@@ -197,9 +201,9 @@ fn table(answers: Answers) -> Result<(Vec<String>, Vec<Vec<u8>>)> {
 }
 
 /// The columns, and the line of CSV, of one record's answer.
-pub fn row(answers: Answers) -> Result<(Vec<String>, Vec<u8>)> {
+pub fn row(answers: Answers, memory: &Permit) -> Result<(Vec<String>, Vec<u8>)> {
     let Ok::<[_; 1], _>([(task, answer)]) = answers.try_into() else { return Err(unfit_for_csv()) };
-    cells(task, answer)
+    cells(task, answer, memory)
 }
 
 fn unfit_for_csv() -> Error {
@@ -217,21 +221,27 @@ pub fn usual_columns(task: Task) -> Vec<String> {
 }
 
 /// A vector or a flat object has a cell for each value. Anything else is one cell of JSON.
-fn cells(task: Task, answer: Answer) -> Result<(Vec<String>, Vec<u8>)> {
+fn cells(task: Task, answer: Answer, memory: &Permit) -> Result<(Vec<String>, Vec<u8>)> {
     let is_flat = |value: &Value| !value.is_array() && !value.is_object();
+    // TorchServe's keys are labels, which differ from one answer to the next.
+    let has_columns = |fields: &Map<String, Value>| {
+        fields.values().all(is_flat)
+            && (task != Task::ImageClassification
+                || fields.get("label").is_some_and(Value::is_string))
+    };
     Ok(match &answer.content {
         Content::Numbers(numbers) if task != Task::FeatureExtraction => {
-            let mut line = write::csv(numbers, false).body;
+            let mut line = write::csv(numbers, false, memory)?.body;
             line.pop();
             (write::column_names_of(&numbers.specs()), line)
         }
-        Content::Json(Value::Object(fields)) if fields.values().all(is_flat) => {
+        Content::Json(Value::Object(fields)) if has_columns(fields) => {
             let cell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), csv::cell);
             let line = Vec::from_iter(fields.values().map(cell)).join(",");
             (fields.keys().cloned().collect(), line.into())
         }
         _ => {
-            let json = datum_of(answer).encode()?.body;
+            let json = datum_of(answer).encode(memory)?.body;
             (vec!["output".to_owned()], csv::in_quotes(&String::from_utf8_lossy(&json)).into())
         }
     })

@@ -7,6 +7,7 @@ use berth_core::{
     bad_input, bail,
     error::Result,
     infer::Response,
+    memory::Permit,
     task::{Answer, Content, Item, Task},
 };
 
@@ -16,7 +17,7 @@ const MAX_ITEMS: usize = 100_000;
 
 /// A body's inputs, and the way to answer it.
 pub type Decoded = (Inputs, Reply);
-pub type Reply = Box<dyn FnOnce(&Heading, Answers) -> Datum + Send>;
+pub type Reply = Box<dyn FnOnce(&Heading, Answers) -> Result<Datum> + Send>;
 
 /// The parameters are read later, since each adapter can have its own task.
 pub struct Inputs {
@@ -83,12 +84,14 @@ impl Purpose {
 }
 
 /// One tensor for all the answers, if they are numbers of one shape.
-pub(crate) fn joined(answers: &Answers) -> Option<Response> {
+pub(crate) fn joined(answers: &Answers, memory: &Permit) -> Result<Option<Response>> {
     let numbers = answers.iter().map(|(_, answer)| match &answer.content {
         Content::Numbers(response) => Some(response.clone()),
         Content::Json(_) => None,
     });
-    Response::join(&numbers.collect::<Option<Vec<_>>>()?)
+    let Some(numbers) = numbers.collect::<Option<Vec<_>>>() else { return Ok(None) };
+    memory.charge(numbers.iter().map(Response::size_in_bytes).sum())?;
+    Ok(Response::join(&numbers))
 }
 
 /// The keys of an input that is two texts.

@@ -46,8 +46,21 @@ pub fn check_defaults(defaults: &Map<String, Value>, task: Task) -> Result<()> {
     read_tagging(&mut fields).map(drop)
 }
 
-/// About how many times these parameters make the server go through each text.
-pub fn repeats(fields: &Fields, task: Option<Task>) -> usize {
+/// About what a request's parameters add to the work on each of its texts.
+#[derive(Clone, Copy)]
+pub struct Effort {
+    pub repeats: usize,
+    pub added_bytes: usize,
+}
+
+pub fn effort(fields: &Fields, task: Option<Task>) -> Effort {
+    fn size(value: &Value) -> usize {
+        match value {
+            Value::Array(texts) => texts.iter().map(size).sum(),
+            text => text.as_str().map_or(0, str::len),
+        }
+    }
+    let size_of = |name| fields.peek(name).map_or(0, size);
     let count = match (fields.peek("candidate_labels"), task) {
         (Some(Value::Array(labels)), _) => labels.len(),
         (Some(Value::String(labels)), _) => labels.split(',').count(),
@@ -57,7 +70,10 @@ pub fn repeats(fields: &Fields, task: Option<Task>) -> usize {
         }
         _ => 1,
     };
-    count.clamp(1, MAX_CHOICES)
+    let repeats = count.clamp(1, MAX_CHOICES);
+    let added = ["prompt", "candidate_labels", "targets", "ignore_labels"].map(size_of);
+    let added_bytes = added.iter().sum::<usize>() + repeats * size_of("hypothesis_template");
+    Effort { repeats, added_bytes }
 }
 
 fn choice<T: Copy>(fields: &mut Fields, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
@@ -78,11 +94,14 @@ fn read_cut(fields: &mut Fields) -> Result<Cut> {
         ("only_second", Truncation::Second),
         ("do_not_truncate", Truncation::Never),
     ];
-    let truncate = choice(fields, "truncate", &truncations)?;
+    let sides = [("left", true), ("right", false)];
+    let to_fit = fields.take_if("truncate_prompt_tokens", -1).then_some(Truncation::Usual);
+    let truncate = choice(fields, "truncate", &truncations)?.or(to_fit);
+    let direction = choice(fields, "truncation_direction", &sides)?;
     Ok(Cut {
         truncation: truncate.or(choice(fields, "truncation", &truncations)?),
         max_length: fields.count(&["max_length", "truncate_prompt_tokens"], 1, MAX_TOKENS)?,
-        from_start: choice(fields, "truncation_direction", &[("left", true), ("right", false)])?,
+        from_start: direction.or(choice(fields, "truncation_side", &sides)?),
     })
 }
 

@@ -8,6 +8,7 @@ use berth_core::{
     error::{Error, Kind, Result, quoted, some_of},
     format::Format,
     infer::{Input, Layout, Response, Values},
+    memory::Permit,
     tensor::{Datatype, Element, HostTensor},
     text,
 };
@@ -31,11 +32,13 @@ pub enum Datum {
     Skipped,
 }
 
-fn size_of(value: &Value) -> usize {
+fn text_size(value: &Value) -> usize {
     match value {
         Value::String(text) => text.len(),
-        Value::Array(items) => items.iter().map(size_of).sum(),
-        Value::Object(entries) => entries.iter().map(|(key, item)| key.len() + size_of(item)).sum(),
+        Value::Array(items) => items.iter().map(text_size).sum(),
+        Value::Object(entries) => {
+            entries.iter().map(|(key, item)| key.len() + text_size(item)).sum()
+        }
         _ => 8,
     }
 }
@@ -47,7 +50,7 @@ impl Datum {
 
     pub fn json(value: impl Into<Value>) -> Self {
         let value = value.into();
-        let size = size_of(&value);
+        let size = text_size(&value);
         Self::Json(Arc::new(value), size)
     }
 
@@ -173,6 +176,31 @@ impl Datum {
         }
     }
 
+    /// About the memory that it holds, or else would as JSON values.
+    pub fn cost(&self, as_json: bool) -> usize {
+        fn of_value(value: &Value) -> usize {
+            size_of::<Value>()
+                + match value {
+                    Value::String(text) => text.len(),
+                    Value::Array(items) => items.iter().map(of_value).sum(),
+                    Value::Object(entries) => {
+                        entries.iter().map(|(key, item)| 128 + key.len() + of_value(item)).sum()
+                    }
+                    _ => 0,
+                }
+        }
+        match self {
+            Self::Json(value, _) => of_value(value),
+            Self::Tensor(Values { tensor, .. }) | Self::Array(tensor) if as_json => {
+                tensor.elements().len() * size_of::<Value>()
+            }
+            Self::File(_, body) if as_json => 3 * body.len(),
+            Self::List(items) => items.iter().map(|item| 128 + item.cost(as_json)).sum(),
+            Self::Map(entries) => entries.iter().map(|(_, item)| 128 + item.cost(as_json)).sum(),
+            other => other.size(),
+        }
+    }
+
     /// A key is a name, a place in a list, or `*` for every place.
     pub fn select(&self, path: &[String]) -> Result<Self> {
         let [key, rest @ ..] = path else { return Ok(self.clone()) };
@@ -219,12 +247,13 @@ impl Datum {
         })
     }
 
-    pub fn to_text(&self) -> Result<String> {
-        Ok(match self.to_json()? {
-            Value::String(text) => text,
-            Value::Null => String::new(),
-            other => other.to_string(),
-        })
+    pub fn to_text(&self, memory: &Permit) -> Result<String> {
+        if matches!(self, Self::Json(..) | Self::File(..))
+            && let Value::String(text) = self.to_json()?
+        {
+            return memory.charge(text.len()).map(|()| text);
+        }
+        Ok(String::from_utf8_lossy(&self.encode(memory)?.body).into_owned())
     }
 
     /// As a model of tensors would read it from a body. Inner names join with dots.
@@ -271,7 +300,7 @@ impl Datum {
                 };
                 decode(format, body, datatype_of)
             }
-            _ => decode(Format::Json, &self.encode()?.body.into(), datatype_of),
+            _ => decode(Format::Json, &self.encode(&Permit::unlimited())?.body.into(), datatype_of),
         }
     }
 

@@ -9,6 +9,7 @@ use std::collections::HashSet;
 use berth_core::{
     bail,
     error::{Result, listed},
+    memory::Permit,
 };
 pub use datum::{Datum, mean};
 use serde::Deserialize;
@@ -97,9 +98,13 @@ impl Step {
     }
 
     /// Its input and its adapter, unless its condition is not met.
-    pub fn prepare(&self, known: &[(String, Datum)]) -> Result<Option<(Datum, Option<String>)>> {
+    pub fn prepare(
+        &self,
+        known: &[(String, Datum)],
+        memory: &Permit,
+    ) -> Result<Option<(Datum, Option<String>)>> {
         if let Some((value, among)) = &self.when {
-            let mut value = &value.fill(known)?.to_json()?;
+            let mut value = &value.fill(known, memory)?.to_json()?;
             // One row's answer is a list on some protocols, and bare on others.
             while let Value::Array(items) = value {
                 let [only] = &items[..] else {
@@ -107,7 +112,7 @@ impl Step {
                 };
                 value = only;
             }
-            let among = among.iter().map(|other| other.fill(known)?.to_json());
+            let among = among.iter().map(|other| other.fill(known, memory)?.to_json());
             let is_equal = |other: &Value| {
                 other == value || (other.is_number() && other.as_f64() == value.as_f64())
             };
@@ -115,9 +120,12 @@ impl Step {
                 return Ok(None);
             }
         }
-        let adapter =
-            self.adapter.as_ref().map(|adapter| adapter.fill(known)?.to_text()).transpose()?;
-        Ok(match self.input.fill(known)? {
+        let adapter = self
+            .adapter
+            .as_ref()
+            .map(|adapter| adapter.fill(known, memory)?.to_text(memory))
+            .transpose()?;
+        Ok(match self.input.fill(known, memory)? {
             Datum::Skipped => None,
             input => Some((input, adapter.filter(|name| !name.is_empty()))),
         })

@@ -1,6 +1,7 @@
 //! How a step's input, or the answer, is put together: any value, in which `"$step.key"` stands
 //! for what is there, and `${step.key}` for its text within other text.
 
+use berth_core::memory::Permit;
 use std::fmt;
 
 use berth_core::error::{Error, Kind, Place, Result};
@@ -119,7 +120,7 @@ impl Template {
     }
 
     /// `known` has every source that it names.
-    pub fn fill(&self, known: &[(String, Datum)]) -> Result<Datum> {
+    pub fn fill(&self, known: &[(String, Datum)], memory: &Permit) -> Result<Datum> {
         Ok(match self {
             Self::Fixed(value) => Datum::json(value.clone()),
             Self::Reference(reference) => {
@@ -134,19 +135,19 @@ impl Template {
             Self::Text(pieces) => {
                 let mut text = String::new();
                 for piece in pieces {
-                    text += &piece.fill(known)?.to_text()?;
+                    text += &piece.fill(known, memory)?.to_text(memory)?;
                     if text.len() > MAX_TEXT {
                         return Err(Error::new(Kind::TooLarge, "its text would pass 64MB"));
                     }
                 }
                 Datum::json(text)
             }
-            Self::List(items) => {
-                Datum::List(items.iter().map(|item| item.fill(known)).collect::<Result<_>>()?)
-            }
+            Self::List(items) => Datum::List(
+                items.iter().map(|item| item.fill(known, memory)).collect::<Result<_>>()?,
+            ),
             Self::Map(entries) => {
                 let entries =
-                    entries.iter().map(|(key, item)| Ok((key.clone(), item.fill(known)?)));
+                    entries.iter().map(|(key, item)| Ok((key.clone(), item.fill(known, memory)?)));
                 Datum::Map(entries.collect::<Result<_>>()?)
             }
         })

@@ -97,7 +97,7 @@ impl DecoderShard {
     /// The logits that the plan wants, if it wants any and this is the first shard.
     pub fn step(&mut self, chunks: &[Chunk], all_reduce: &AllReduce) -> Result<Option<Tensor>> {
         let tokens = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
-        self.weights.run(tokens, || self.cache.make_room(chunks))?;
+        self.weights.run(tokens, || crate::meter::unmetered(|| self.cache.make_room(chunks)))?;
         self.weights.run(tokens, || {
             let x = self.states(chunks, all_reduce)?;
             if self.weights.shard.index == 0 { logits(&self.weights, chunks, x) } else { Ok(None) }

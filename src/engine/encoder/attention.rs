@@ -132,7 +132,13 @@ impl Group {
                 Rows::One { start, length } => all.f_narrow(0, *start, *length),
                 Rows::Padded { gathered, .. } => all.f_index_select(0, gathered),
             };
-            picked?.f_view([self.sequences, -1, heads, size])?.f_transpose(1, 2)
+            let sharing = heads / all.size3()?.1;
+            let picked = if sharing == 1 {
+                picked?
+            } else {
+                picked?.f_repeat_interleave_self_int(sharing, 1, None)?
+            };
+            picked.f_view([self.sequences, -1, heads, size])?.f_transpose(1, 2)
         });
         let mixed = attend::by_libtorch([queries?, keys?, values?], &self.mask, scale)?;
         let mixed = mixed.f_transpose(1, 2)?.f_reshape([-1, heads * size])?;

@@ -39,12 +39,15 @@ impl Encoder {
     pub fn load(stored: &Stored, precision: Precision, slot: &DeviceSlot) -> Result<Self> {
         let _mode = shim::InferenceMode::enter();
         let mut weights = Weights::load(stored, Shard::whole(&stored.spec), precision, slot)?;
-        let fused = match Toolkit::new(precision.gpu_kernels, weights.options)? {
-            Some(toolkit) => {
-                optional("the kernels for the blocks", Blocks::new(&mut weights, &toolkit))?
-            }
-            None => None,
-        };
+        // The kernels would look for a KV cache in a decoder that embeds.
+        let is_causal = stored.spec.blocks.iter().any(|block| block.attention.window.after == 0);
+        let fused =
+            match Toolkit::new(precision.gpu_kernels, weights.options)?.filter(|_| !is_causal) {
+                Some(toolkit) => {
+                    optional("the kernels for the blocks", Blocks::new(&mut weights, &toolkit))?
+                }
+                None => None,
+            };
         Ok(Self { weights, fused, is_as_on_gpu: precision.gpu_kernels.is_some() })
     }
 

@@ -1,16 +1,19 @@
 //! Each token's state, or one vector for a text.
 
+use std::sync::Once;
+
 use berth_checkpoint::{
-    encoder::Piece,
+    encoder::{HostStage, Piece},
     spec::{Head, Stage},
 };
 use berth_core::{
-    bad_input,
+    bad_input, bail,
     error::{Result, listed, quoted},
     infer::Response,
     task::{Content, Embedding, Item},
     tensor::HostTensor,
 };
+use berth_engine::Sequence;
 
 use super::reader::{Prepared, Reader, TruncationPolicy};
 
@@ -20,6 +23,20 @@ pub fn states(reader: &Reader<'_>, item: Item) -> Result<Prepared> {
         let shape = vec![1, 1, states.rows().len(), states.width];
         Ok(Content::Numbers(Response::of(HostTensor::from_floats(shape, &states.values)?)))
     }))
+}
+
+/// Nothing shows for certain whose ids they are.
+fn of_ids(reader: &Reader<'_>, ids: Vec<u32>, head: Head) -> Result<Sequence> {
+    const ADVICE: &str = "LangChain's OpenAIEmbeddings sends OpenAI's own ids, unless it has check_embedding_ctx_length=False";
+    static WARNING: Once = Once::new();
+    let is_opened = ids
+        .first()
+        .is_some_and(|&id| reader.config.tokenizer.templates[0][0].0 == Piece::Token(id));
+    let sequence = reader.sequence(Item::Tokens(ids), head, TruncationPolicy::STRICT);
+    if sequence.is_ok() && !is_opened {
+        WARNING.call_once(|| tracing::warn!("token ids are taken for this model's own; {ADVICE}"));
+    }
+    sequence.map_err(|error| error.advise(ADVICE))
 }
 
 pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prepared> {
@@ -40,7 +57,11 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
         Item::Pair(first, second) => Item::Pair(cased([prompt, &first].concat()), cased(second)),
         other => other,
     };
-    let mut sequence = reader.sequence(item, Head::Pooled, policy)?;
+    let head = if sentence.own_stages.is_some() { Head::States } else { Head::Pooled };
+    let mut sequence = match item {
+        Item::Tokens(ids) => of_ids(reader, ids, head)?,
+        item => reader.sequence(item, head, policy)?,
+    };
     if !sentence.pools_prompt && !prompt.is_empty() {
         let opening = reader.config.tokenizer.templates[0]
             .iter()
@@ -52,15 +73,31 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
     let asked_width = asked.dimensions;
     let default_width = sentence.dimensions.unwrap_or(usize::MAX);
     // As with OpenAI, a unit vector is still one when it has been shortened.
-    let is_unit = matches!(reader.config.spec.stages(Head::Pooled), [.., Stage::UnitLength]);
+    let is_unit = match &sentence.own_stages {
+        Some(stages) => matches!(stages[..], [.., HostStage::UnitLength]),
+        None => matches!(reader.config.spec.stages(Head::Pooled), [.., Stage::UnitLength]),
+    };
+    let sentence = sentence.clone();
+    let first = sequence.read[0];
     let normalises = asked.normalises || (is_unit && asked_width.is_some());
-    Ok(Prepared::of_one(sequence, move |pooled| {
-        let width = asked_width.unwrap_or(default_width.min(pooled.width));
-        let too_many = || bad_input!("dimensions is {width}, and the model has {}", pooled.width);
-        let mut vector = pooled.values.get(..width).ok_or_else(too_many)?.to_vec();
+    Ok(Prepared::of_one(sequence, move |output| {
+        let mut vector = match &sentence.own_stages {
+            None => output.values.clone(),
+            Some(stages) => {
+                let pooled = sentence
+                    .pooling
+                    .iter()
+                    .flat_map(|mode| mode.apply(&output.values, output.width, first));
+                stages.iter().fold(pooled.collect(), |vector: Vec<f32>, stage| stage.apply(&vector))
+            }
+        };
+        let width = asked_width.unwrap_or(default_width.min(vector.len()));
+        if width > vector.len() {
+            bail!("dimensions is {width}, and the model has {}", vector.len());
+        }
+        vector.truncate(width);
         if normalises {
-            let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
-            vector.iter_mut().for_each(|value| *value /= length);
+            vector = HostStage::UnitLength.apply(&vector);
         }
         Ok(Content::Numbers(Response::of(HostTensor::from_floats(vec![1, width], &vector)?)))
     }))

@@ -19,7 +19,7 @@ use berth_core::{
     bad_input, bail,
     error::{Error, Result, some_of},
     plan::BASE,
-    task::{Answer, Item, Options, Outputs, Request, Task, Work},
+    task::{Answer, Item, Options, Outputs, Request, Task, Top, Work},
     units::Size,
 };
 use berth_engine::{DeviceSlot, Encoder, Matrix, Precision, Sequence};
@@ -32,7 +32,7 @@ use tokio::sync::oneshot;
 use crate::{
     AdapterLoader, Context,
     adapter::Adapter,
-    inbox::Inbox,
+    inbox::{Entry, Inbox},
     service::{Call, Info, Services, TaskService},
 };
 
@@ -96,11 +96,11 @@ impl EncoderModel {
         let id = adapter.as_ref().map_or(BASE, |adapter| adapter.id);
         let config = self.config_of(adapter.as_deref());
         let head = if config.lacks.is_some() { Head::States } else { Head::of(config.task) };
-        let call = Call { deadline: self.inbox.context.probe_deadline(), adapter };
+        let call = self.inbox.context.probe_call(adapter);
         let probes = (0..self.inbox.context.replicas.len()).map(|replica| {
             let sequence =
                 Sequence { ids: vec![0, 0], types: vec![0, 0], adapter: id, head, read: vec![0] };
-            run(self.inbox.clone(), vec![sequence], call.clone(), Some(replica))
+            run(self.inbox.clone(), vec![sequence], call.clone(), Entry::Probe(replica))
         });
         let outputs = try_join_all(probes).await?;
         let mut values = outputs.iter().flatten().flat_map(|output| &output.values);
@@ -166,14 +166,41 @@ fn prepare(reader: &Reader<'_>, item: Item, options: &Options) -> Result<Prepare
     }
 }
 
+/// About the memory that one item takes until it has its answer: its tokens, the model's outputs,
+/// and the JSON or the tensor that is made of them.
+fn cost_of(reader: &Reader<'_>, sequences: &[Sequence], work: &Work) -> usize {
+    const ENTRY: usize = 1024;
+    let labels = reader.config.labels.names.len();
+    let hidden = reader.config.spec.hidden();
+    let of_sequence = |Sequence { ids, read, head, .. }: &Sequence| {
+        let values = match head {
+            Head::States => read.len() * hidden,
+            Head::Pooled => hidden,
+            Head::Sequence => labels,
+            Head::Token => read.len() * labels,
+            Head::Span => read.len() * 2,
+            Head::Mask => read.len() * reader.vocabulary,
+        };
+        let entries = match work {
+            Work::Classify { top: Top::One, .. } => ENTRY,
+            Work::Classify { .. } => labels * ENTRY,
+            Work::Tag(_) => read.len() * ENTRY,
+            Work::Fill { top_k, .. } => read.len() * top_k * (ENTRY + 8 * ids.len()),
+            Work::Answer(answering) => answering.top_k * ENTRY,
+            _ => ENTRY,
+        };
+        16 * ids.len() + 8 * values + entries
+    };
+    sequences.iter().map(of_sequence).sum()
+}
+
 /// A batch's worth of `sequences` waits at a time, so that a long request takes turns with others.
 async fn run(
     inbox: Arc<Inbox<Job>>,
     sequences: Vec<Sequence>,
     call: Call,
-    probed: Option<usize>,
+    mut entry: Entry,
 ) -> Result<Vec<Matrix>> {
-    let Call { deadline, adapter } = call;
     let limits = inbox.limits();
     let mut outputs = Vec::new();
     let mut rest = sequences.into_iter().peekable();
@@ -190,17 +217,12 @@ async fn run(
         let job = Job {
             sequences,
             arrived: Instant::now(),
-            deadline,
-            is_probe: probed.is_some(),
+            call: call.clone(),
+            is_probe: matches!(entry, Entry::Probe(_)),
             reply,
-            _adapter: adapter.clone(),
         };
-        match probed {
-            Some(replica) => inbox.push_probe(replica, job),
-            None if outputs.is_empty() => inbox.push(job)?,
-            None => inbox.readmit(job),
-        }
-        outputs.extend(inbox.answer(answer, deadline).await?);
+        outputs.extend(inbox.submit(job, entry, answer, call.deadline).await?);
+        entry = Entry::Continued;
     }
     Ok(outputs)
 }
@@ -224,17 +246,21 @@ impl TaskService for EncoderModel {
             vocabulary: adapter.map_or(self.config.spec.vocabulary(), |adapter| adapter.vocabulary),
             max_length: self.max_length,
             cut: &options.cut,
+            memory: &call.memory,
         };
         let mut sequences = Vec::new();
         let mut finishers = Vec::new();
+        let mut cost = 0;
         for item in Request::each(items, first_index, |item| prepare(&reader, item, &options))? {
+            cost += cost_of(&reader, &item.sequences, &options.work);
             let tokens = item.sequences.iter().map(|sequence| sequence.ids.len()).sum();
             finishers.push((item.sequences.len(), tokens, item.finish));
             sequences.extend(item.sequences);
         }
-        let running = run(self.inbox.clone(), sequences, call, None);
+        let inbox = self.inbox.clone();
         Ok(Box::pin(async move {
-            let outputs = running.await?;
+            call.memory.wait_for(cost).await?;
+            let outputs = run(inbox, sequences, call, Entry::New).await?;
             // Each number may become an entry with its own text.
             let size = outputs.iter().map(|output| 16 * output.values.len()).sum();
             let finish = move || {

@@ -3,11 +3,11 @@
 use std::{sync::Arc, time::Instant};
 
 use berth_core::error::Result;
-use berth_engine::{Encoder, Fault, Matrix, Outputs, Sequence, Step, Task};
+use berth_engine::{Encoder, Fault, Matrix, Outputs, Sequence, Step, Task, metered};
 use tokio::sync::oneshot;
 
 use crate::{
-    adapter::Adapter, adapters::Installer, context::pass_error, inbox::Inbox, schedule::Waiting,
+    adapters::Installer, context::pass_error, inbox::Inbox, schedule::Waiting, service::Call,
 };
 
 /// With this many tokens, a GPU is still at work when the host has prepared the next pass.
@@ -17,14 +17,17 @@ pub struct Job {
     /// Never empty, and all of one adapter.
     pub sequences: Vec<Sequence>,
     pub arrived: Instant,
-    pub deadline: Instant,
+    /// It keeps its adapter installed, even if the caller has gone.
+    pub call: Call,
     pub is_probe: bool,
     pub reply: oneshot::Sender<Result<Vec<Matrix>>>,
-    /// Keeps it installed, even if the caller has gone.
-    pub _adapter: Option<Arc<Adapter>>,
 }
 
 impl Waiting for Job {
+    fn request(&self) -> u64 {
+        self.call.memory.request()
+    }
+
     fn rows(&self) -> usize {
         self.sequences.len()
     }
@@ -39,11 +42,11 @@ impl Waiting for Job {
     }
 
     fn is_wanted(&self, now: Instant) -> bool {
-        now < self.deadline && !self.reply.is_closed()
+        now < self.call.deadline && !self.reply.is_closed()
     }
 
-    fn is_mergeable(&self) -> bool {
-        !self.is_probe
+    fn class(&self) -> Option<u64> {
+        (!self.is_probe).then_some(0)
     }
 }
 
@@ -97,8 +100,8 @@ impl Packer {
 
     fn start(&self, jobs: Vec<Job>) -> Pass {
         let started = Instant::now();
-        let outputs =
-            self.encoder.start(&Vec::from_iter(jobs.iter().flat_map(|job| &job.sequences)));
+        let batch = Vec::from_iter(jobs.iter().flat_map(|job| &job.sequences));
+        let outputs = metered(&self.inbox.context.ledger, || self.encoder.start(&batch));
         Pass { jobs, outputs, started }
     }
 
@@ -128,9 +131,7 @@ impl Packer {
                 }
             }
             // Halving finds the guilty request, and also fits a batch into less memory.
-            Err(fault)
-                if jobs.len() > 1 && (fault == Fault::OutOfMemory || fault.is_rejection()) =>
-            {
+            Err(fault) if jobs.len() > 1 && (fault.is_memory() || fault.is_rejection()) => {
                 self.retries.extend([jobs.split_off(jobs.len() / 2), jobs]);
             }
             Err(fault) => {

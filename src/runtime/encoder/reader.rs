@@ -5,10 +5,12 @@ use std::{ops::Range, sync::Arc};
 use berth_checkpoint::{
     encoder::{Piece, TaskConfig},
     spec::Head,
+    tokenising_cost,
 };
 use berth_core::{
     bad_input, bail,
     error::{Error, Kind, Result, quoted},
+    memory::Permit,
     task::{Content, Cut, Item, Truncation},
     units::Size,
 };
@@ -42,6 +44,7 @@ pub struct Reader<'a> {
     pub vocabulary: usize,
     pub max_length: usize,
     pub cut: &'a Cut,
+    pub memory: &'a Permit,
 }
 
 /// What a task does with text that is too long.
@@ -65,6 +68,7 @@ impl Reader<'_> {
             let message = format!("the text has {size}, and the limit is {MAX_TEXT}");
             return Err(Error::new(Kind::TooLarge, message));
         }
+        let _scratch = self.memory.scratch(tokenising_cost(text))?;
         self.config.tokenizer.encode(text, needs_offsets)
     }
 

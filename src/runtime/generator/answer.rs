@@ -11,23 +11,29 @@ use berth_core::{
 };
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
-use super::{sampler::Sampler, text_stream::TextStream};
-use crate::{adapter::Adapter, metrics::GenerationMetrics, schedule::Sequence};
+use super::{
+    cost,
+    rules::{Position, TokenRules},
+    sampler::Sampler,
+    stop_strings::StopStrings,
+    text_stream::TextStream,
+};
+use crate::{metrics::GenerationMetrics, schedule::Sequence, service::Call};
 
 /// What the answers to one request have in common.
 pub struct Caller {
     pub options: Arc<Options>,
     pub text: Arc<DecoderTokenizer>,
     pub end_tokens: Vec<u32>,
-    /// A bit for each token that may not be chosen before `min_tokens`.
-    pub too_early: Arc<[u32]>,
+    pub rules: TokenRules,
+    pub stop_strings: Vec<String>,
     pub events: mpsc::UnboundedSender<Result<Event>>,
     pub arrived: Instant,
-    pub deadline: Instant,
+    /// Its adapter stays loaded, and its memory taken, until its last answer ends.
+    pub call: Call,
     /// Start-up probes stay out of the metrics.
     pub is_probe: bool,
-    /// Its adapter stays loaded, and its place in the queue taken, until its last answer ends.
-    pub _adapter: Option<Arc<Adapter>>,
+    /// Its place in the queue.
     pub _permit: OwnedSemaphorePermit,
 }
 
@@ -38,6 +44,7 @@ pub struct Answer {
     index: usize,
     sampler: Sampler,
     stream: TextStream,
+    stops: StopStrings,
     scored_prompt: Vec<Token>,
     first_token_at: Option<Instant>,
 }
@@ -48,6 +55,7 @@ impl Answer {
         Self {
             scored_prompt: Vec::from_iter(first.map(|&id| caller.token(id, None))),
             stream: TextStream::after(prompt, &caller.text, &caller.options),
+            stops: StopStrings::after(prompt, &caller.stop_strings, &caller.text),
             caller,
             has_started: false,
             is_over: false,
@@ -72,11 +80,15 @@ pub fn picks(sequence: &Sequence<Answer>, chunk: &Chunk) -> impl Iterator<Item =
         if let Some(&next) = sequence.tokens.get(position + 1) {
             return Pick { choice: Choice::Given(next), logprobs: options.logprobs.or(Some(0)) };
         }
-        let count = position + 2 - sequence.prompt_length;
-        let banned =
-            if count <= options.min_tokens { caller.too_early.clone() } else { Arc::default() };
-        let choice = Choice::Sampled(sampler.sampling(banned, chunk.awaited));
-        Pick { choice, logprobs: options.logprobs }
+        let Sequence { ref tokens, prompt_length, max_length, .. } = *sequence;
+        let banned = caller.rules.banned(&Position {
+            tokens,
+            index: position + 1,
+            prompt_length,
+            max_length,
+        });
+        let sampling = sampler.sampling(banned, caller.rules.biases(tokens), chunk.awaited);
+        Pick { choice: Choice::Sampled(sampling), logprobs: options.logprobs }
     })
 }
 
@@ -91,7 +103,10 @@ pub fn accept(
     let caller = &answer.caller;
     let options = &caller.options;
     if let Some(&next) = sequence.tokens.get(position + 1) {
-        return answer.scored_prompt.push(caller.describe(next, picked));
+        return match caller.call.memory.charge(cost::of_description(options)) {
+            Ok(()) => answer.scored_prompt.push(caller.describe(next, picked)),
+            Err(error) => answer.fail(error),
+        };
     }
     let count = position + 2 - sequence.prompt_length;
     let Some(id) = picked.id else {
@@ -99,14 +114,22 @@ pub fn accept(
             "the logits are not finite; the weights are damaged, or overflow this --dtype";
         return answer.fail(Error::internal(message));
     };
+    if let Err(error) = caller.call.memory.charge(Event::COST + cost::of_token(options)) {
+        return answer.fail(error);
+    }
     sequence.tokens.push(id);
     answer.sampler.accept(id);
 
     let is_end = caller.end_tokens.contains(&id);
-    let is_last = is_end || sequence.tokens.len() == sequence.max_length;
-    let (text, has_stopped) =
-        answer.stream.push((!is_end).then_some(id), is_last, &caller.text, options);
-    let finish = if has_stopped {
+    let is_stop = answer.stops.is_completed_by(id, &caller.stop_strings, &caller.text);
+    let is_late = options.max_time.is_some_and(|most| caller.arrived.elapsed() > most);
+    let is_last = is_end || is_stop || is_late || sequence.tokens.len() == sequence.max_length;
+    let is_shown = !is_end || options.is_as_transformers || options.keeps_stop;
+    let shown = (is_shown && !options.only_echoes).then_some(id);
+    let (text, has_stopped) = answer.stream.push(shown, is_last, &caller.text, options);
+    let finish = if options.only_echoes {
+        Some(Finish::Length)
+    } else if has_stopped || is_stop {
         Some(Finish::Stop)
     } else if is_end {
         Some(Finish::EndToken)
@@ -125,7 +148,8 @@ pub fn accept(
             metrics.token_rate.observe((count - 1) as f64 / first_token_at.elapsed().as_secs_f64());
         }
     }
-    let token = options.logprobs.map(|_| caller.describe(id, picked));
+    let token =
+        options.logprobs.filter(|_| !options.only_echoes).map(|_| caller.describe(id, picked));
     let scored_prompt = std::mem::take(&mut answer.scored_prompt);
     let event =
         Event { completion: answer.index, text, token, cached_tokens, scored_prompt, finish };

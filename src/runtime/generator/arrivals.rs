@@ -9,7 +9,9 @@ use crate::{order::Order, schedule::Sequence};
 type Sequences = Vec<Sequence<Answer>>;
 
 pub struct Arrivals {
-    pub orders: VecDeque<Order<Sequences>>,
+    pub requests: VecDeque<Sequences>,
+    /// They pass the requests.
+    pub orders: Vec<Order<Sequences>>,
     /// The sequences that each replica has.
     loads: Vec<usize>,
     pub is_closed: bool,
@@ -17,18 +19,28 @@ pub struct Arrivals {
 
 impl Arrivals {
     pub fn new(replicas: usize) -> Self {
-        Self { orders: VecDeque::new(), loads: vec![0; replicas], is_closed: false }
+        let loads = vec![0; replicas];
+        Self { requests: VecDeque::new(), orders: Vec::new(), loads, is_closed: false }
     }
 
-    /// `room` is how many sequences one step can hold. An idle replica never leaves a request here.
-    pub fn take(&mut self, replica: usize, load: usize, room: usize) -> Option<Order<Sequences>> {
+    /// `has_room` says that it could give a slot to one more request. An idle replica never leaves
+    /// a request here.
+    pub fn take(
+        &mut self,
+        replica: usize,
+        load: usize,
+        has_room: bool,
+    ) -> Option<Order<Sequences>> {
         self.loads[replica] = load;
-        let has_turn =
-            self.loads.len() == 1 || (load < room && self.loads.iter().all(|&other| load <= other));
-        let place = self.orders.iter().position(|order| match order {
-            Order::Run { replica: named, .. } => named.map_or(has_turn, |named| named == replica),
+        let is_for_replica = |order: &mut Order<_>| match order {
+            Order::Run { replica: named, .. } => *named == replica,
             Order::Panic(_) => load > 0,
-        })?;
-        self.orders.remove(place)
+        };
+        let has_turn =
+            self.loads.len() == 1 || (has_room && self.loads.iter().all(|&other| load <= other));
+        let order = self.orders.extract_if(.., is_for_replica).next();
+        order.or_else(|| {
+            Some(Order::Run { job: self.requests.pop_front_if(|_| has_turn)?, replica })
+        })
     }
 }

@@ -2,9 +2,13 @@
 
 mod answer;
 mod arrivals;
+mod cost;
 mod prompts;
+mod rules;
 mod sampler;
+mod settings;
 mod stepper;
+mod stop_strings;
 mod text_stream;
 
 use std::{sync::Arc, time::Instant};
@@ -13,7 +17,7 @@ use answer::{Answer, Caller};
 use arrivals::Arrivals;
 use berth_checkpoint::{
     Rope, Shard, Tokenization,
-    decoder::{Checkpoint, DecoderTokenizer},
+    decoder::{Checkpoint, DecoderTokenizer, GenerationConfig},
     spec::ModelSpec,
 };
 use berth_config::Batching;
@@ -22,13 +26,13 @@ use berth_core::{
     error::{Error, Place, Result},
     generation::{Completion, Generation, Options, Prompt, Request, SamplingParams},
     plan::{BASE, BLOCK_TOKENS, Capacity},
-    sampling::token_mask,
     units::Size,
 };
 use berth_engine::{Decoder, DeviceSlot, Precision};
 use parking_lot::Mutex;
 use prompts::Limits;
 use sampler::Sampler;
+use settings::Settings;
 use stepper::{Load, Stepper};
 use tokio::sync::{Semaphore, mpsc};
 
@@ -55,7 +59,7 @@ pub struct Generator {
     arrivals: Arc<Mutex<Arrivals>>,
     spec: Arc<ModelSpec>,
     text: Arc<DecoderTokenizer>,
-    defaults: SamplingParams,
+    config: GenerationConfig,
     max_length: usize,
     facts: Vec<(&'static str, String)>,
     /// One for each request that can run, and each that can wait.
@@ -72,7 +76,7 @@ impl Generator {
         let metrics = context.metrics.with_generation();
         let precision = allowance.precision;
         let context = Arc::new(context);
-        let Checkpoint { stored, text, defaults } = checkpoint;
+        let Checkpoint { stored, text, generation: config } = checkpoint;
         let spec = stored.spec.clone();
         let class = stored.class.clone();
         let datatype = precision.datatype;
@@ -144,7 +148,7 @@ impl Generator {
             permits: Arc::new(Semaphore::new(permits)),
             context,
             spec,
-            defaults,
+            config,
         })
     }
 
@@ -153,7 +157,7 @@ impl Generator {
         let info =
             Info { platform: "huggingface_decoder", facts: self.facts.clone(), unbatched_because };
         let arrivals = self.arrivals.clone();
-        let order = move |rehearsal| arrivals.lock().orders.push_back(Order::Panic(rehearsal));
+        let order = move |rehearsal| arrivals.lock().orders.push(Order::Panic(rehearsal));
         Services {
             info,
             generate: Some(Arc::new(self)),
@@ -168,11 +172,10 @@ impl Generator {
         let options =
             Options { n: 1, dialect_defaults, ignores_end_token: true, ..Options::default() };
         let options = Arc::new(options);
-        let deadline = self.context.probe_deadline();
         for replica in 0..self.context.replicas.len() {
             let prompts = vec![Prompt::Tokens(vec![0; 2.min(self.max_length - 1)])];
             let request = Request { prompts, options: options.clone() };
-            let call = Call { deadline, adapter: adapter.clone() };
+            let call = self.context.probe_call(adapter.clone());
             let mut generation = self.submit(request, call, Some(replica))?;
             while let Some(event) = generation.events.recv().await {
                 event?;
@@ -184,39 +187,32 @@ impl Generator {
     /// A probe names the replica that it is for.
     fn submit(&self, request: Request, call: Call, probed: Option<usize>) -> Result<Generation> {
         let Request { prompts, options } = request;
-        let Call { deadline, adapter } = call;
+        let memory = call.memory.clone();
         self.context.health.live()?;
         let permit = self.permits.clone().try_acquire_owned();
         let permit = permit.map_err(|_| Error::queue_full(&self.context.settings.max_queue))?;
-        let (id, vocabulary, text) = match adapter.as_deref() {
+        let (id, vocabulary, text) = match call.adapter.as_deref() {
             Some(Adapter { id, vocabulary, tokenization: Tokenization::Decoder(text), .. }) => {
                 (*id, *vocabulary, text.clone())
             }
             _ => (BASE, self.spec.vocabulary(), self.text.clone()),
         };
-        let limits = Limits { vocabulary, max_length: self.max_length };
+        let limits = Limits { vocabulary, max_length: self.max_length, memory: &memory };
         limits.check_ids("logit_bias", options.logit_bias.iter().map(|(id, _)| *id))?;
-        let mut chosen = options.asked.clone();
-        if options.uses_checkpoint_defaults {
-            chosen = chosen.or(&self.defaults);
-        }
-        let chosen = chosen.or(&options.dialect_defaults);
-
-        let model_ends = text.end_tokens.iter().filter(|_| !options.ignores_end_token);
-        let end_tokens = Vec::from_iter(model_ends.chain(&options.stop_tokens).copied());
-        let is_too_early = |id: &u32| options.min_tokens > 0 && (*id as usize) < vocabulary;
-        let too_early = token_mask(end_tokens.iter().copied().filter(is_too_early));
+        let Settings { chosen, max_total, end_tokens, rules, stop_strings } =
+            Settings::new(&options, &prompts, &self.config, &text, vocabulary)?;
+        let needs_last_token = rules.need_last_token();
         let (sender, events) = mpsc::unbounded_channel();
         let caller = Arc::new(Caller {
             options: options.clone(),
             text,
             end_tokens,
-            too_early,
+            rules,
+            stop_strings,
             events: sender,
             arrived: Instant::now(),
-            deadline,
+            call,
             is_probe: probed.is_some(),
-            _adapter: adapter,
             _permit: permit,
         });
 
@@ -228,14 +224,23 @@ impl Generator {
             let locate = |error: Error| {
                 if is_list { error.at(Place::Item("prompt", index)) } else { error }
             };
+            if Instant::now() >= caller.call.deadline {
+                return Err(Error::deadline(&self.context.settings.request_timeout));
+            }
             let is_ids = matches!(prompt, Prompt::Tokens(_));
             let tokens = limits.tokenise(prompt, &caller.text, &options).map_err(locate)?;
-            let max_tokens =
-                limits.max_tokens(tokens.len(), &options, chosen.max_tokens).map_err(locate)?;
+            let default =
+                max_total.map(|total| total.saturating_sub(tokens.len())).or(chosen.max_tokens);
+            let max_tokens = limits.max_tokens(tokens.len(), &options, default).map_err(locate)?;
             total += tokens.len() * options.n;
             if total > MAX_REQUEST_TOKENS {
                 bail!("a request's prompts, times n, have at most {MAX_REQUEST_TOKENS} tokens");
             }
+            memory.reserve(options.n * cost::to_reserve(tokens.len(), max_tokens, &options))?;
+            let own = options.n * cost::of_prompt(tokens.len(), &options, &chosen);
+            memory.reserve(own).and_then(|()| memory.charge(own))?;
+            let decoded_prompt: Arc<str> =
+                if is_ids { caller.text.decode(&tokens, false).into() } else { Arc::default() };
             let is_stretched = self.spec.ropes.iter().any(|rope| rope.is_stretched(tokens.len()));
             let recomputed_at =
                 self.spec.ropes.iter().find_map(Rope::recomputed_at).filter(|_| !is_stretched);
@@ -244,17 +249,18 @@ impl Generator {
             let mut streams = fastrand::Rng::with_seed(seed);
             for _ in 0..options.n {
                 let sampler = Sampler::new(&options, &chosen, &tokens, streams.fork());
-                let decoded_prompt = is_ids.then(|| caller.text.decode(&tokens, false));
                 completions.push(Completion {
-                    decoded_prompt: decoded_prompt.unwrap_or_default(),
+                    decoded_prompt: decoded_prompt.clone(),
                     prompt_tokens: tokens.len(),
                     seed: sampler.is_random().then_some(seed),
                     ..Completion::default()
                 });
                 let answer = Answer::new(caller.clone(), sequences.len(), &tokens, sampler);
-                let mut sequence = Sequence::new(tokens.clone(), id, frequencies, answer);
+                let mut sequence =
+                    Sequence::new(tokens.clone(), id, frequencies, options.salt, answer);
                 sequence.max_length = tokens.len() + max_tokens;
                 sequence.recomputed_at = recomputed_at;
+                sequence.needs_last_token = needs_last_token;
                 if options.scores_prompt {
                     sequence.want_every_logit();
                 }
@@ -262,9 +268,14 @@ impl Generator {
             }
         }
         self.context.metrics.queue_depth.inc_by(sequences.len() as i64);
-        self.arrivals.lock().orders.push_back(Order::Run { job: sequences, replica: probed });
+        match probed {
+            Some(replica) => {
+                self.arrivals.lock().orders.push(Order::Run { job: sequences, replica })
+            }
+            None => self.arrivals.lock().requests.push_back(sequences),
+        }
         self.context.wake();
-        Ok(Generation { completions, events })
+        Ok(Generation { completions, events, memory })
     }
 }
 

@@ -1,22 +1,24 @@
 //! Turns a prompt into tokens, and holds it to the model's limits.
 
-use berth_checkpoint::decoder::DecoderTokenizer;
+use berth_checkpoint::{decoder::DecoderTokenizer, tokenising_cost};
 use berth_core::{
     bad_input, bail,
     error::Result,
-    generation::{Options, Prompt},
+    generation::{Options, Prompt, Truncate},
+    memory::Permit,
 };
 
 /// No real text has this many bytes to a token. It spares the tokenizer a hopeless prompt.
 const MAX_BYTES_PER_TOKEN: usize = 32;
 const BYTES_ALWAYS_READ: usize = 1 << 20;
 
-pub struct Limits {
+pub struct Limits<'a> {
+    pub memory: &'a Permit,
     pub vocabulary: usize,
     pub max_length: usize,
 }
 
-impl Limits {
+impl Limits<'_> {
     pub fn check_ids(&self, what: &str, mut ids: impl Iterator<Item = u32>) -> Result<()> {
         match ids.find(|&id| id as usize >= self.vocabulary) {
             Some(id) => Err(bad_input!(
@@ -33,19 +35,31 @@ impl Limits {
         tokenizer: &DecoderTokenizer,
         options: &Options,
     ) -> Result<Vec<u32>> {
+        let encode = |text: &str, adds_special_tokens| {
+            let text = self.readable(text, options)?;
+            let _scratch = self.memory.scratch(tokenising_cost(text))?;
+            tokenizer.encode(text, adds_special_tokens)
+        };
         let mut tokens = match prompt {
             Prompt::Tokens(ids) => ids,
             Prompt::Text(text) if text.is_empty() => Vec::new(),
-            Prompt::Text(text) => {
-                let adds_special_tokens = !options.omits_special_tokens_from_prompt;
-                tokenizer.encode(self.readable(&text, options)?, adds_special_tokens)?
-            }
+            Prompt::Text(text) => encode(&text, options.adds_special_tokens.unwrap_or(true))?,
             // The template has put in the special tokens.
             Prompt::Chat(chat) => {
-                tokenizer.encode(self.readable(&tokenizer.render(chat)?, options)?, false)?
+                encode(&tokenizer.render(chat)?, options.adds_special_tokens.unwrap_or(false))?
             }
         };
-        tokens.drain(..tokens.len().saturating_sub(options.truncate.unwrap_or(usize::MAX)));
+        let most = match options.truncate {
+            None => usize::MAX,
+            Some(Truncate::To(count)) => count,
+            Some(Truncate::ToFit) => {
+                self.max_length.saturating_sub(options.asked.max_tokens.unwrap_or(1)).max(1)
+            }
+        };
+        if options.keeps_start {
+            tokens.truncate(most);
+        }
+        tokens.drain(..tokens.len().saturating_sub(most));
         if tokens.is_empty() {
             bail!("the prompt is empty");
         }
@@ -61,6 +75,9 @@ impl Limits {
                 text.len(),
                 self.max_length
             );
+        }
+        if options.keeps_start {
+            return Ok(&text[..text.floor_char_boundary(most)]);
         }
         Ok(&text[text.ceil_char_boundary(text.len().saturating_sub(most))..])
     }

@@ -18,6 +18,10 @@ pub struct Sampler {
     random: fastrand::Rng,
 }
 
+pub fn is_random(chosen: &SamplingParams) -> bool {
+    chosen.sample == Some(true) && chosen.temperature.unwrap_or(1.0) >= LEAST_TEMPERATURE
+}
+
 impl Sampler {
     pub fn new(
         options: &Options,
@@ -25,15 +29,13 @@ impl Sampler {
         prompt: &[u32],
         random: fastrand::Rng,
     ) -> Self {
-        let temperature = chosen.temperature.unwrap_or(1.0);
-        let is_random = chosen.sample == Some(true) && temperature >= LEAST_TEMPERATURE;
         let sampling = Sampling {
             penalties: Penalties {
                 repetition: chosen.repetition_penalty.unwrap_or(1.0),
                 presence: options.presence_penalty,
                 frequency: options.frequency_penalty,
             },
-            temperature: is_random.then_some(temperature),
+            temperature: is_random(chosen).then_some(chosen.temperature.unwrap_or(1.0)),
             top_k: chosen.top_k.unwrap_or(0),
             top_p: chosen.top_p.unwrap_or(1.0),
             min_p: chosen.min_p.unwrap_or(0.0),
@@ -54,13 +56,32 @@ impl Sampler {
     }
 
     /// For the next token, or for the one after it if the next is `awaited`.
-    pub fn sampling(&self, banned: Arc<[u32]>, awaited: Option<usize>) -> Sampling {
+    pub fn sampling(
+        &self,
+        banned: Arc<[u32]>,
+        biases: impl Iterator<Item = (u32, f32)>,
+        awaited: Option<usize>,
+    ) -> Sampling {
         let mut random = self.random.clone();
         if awaited.is_some() {
             random.f64();
         }
         let awaited = awaited.filter(|_| self.is_penalised());
-        Sampling { banned, awaited, draw: random.f64(), ..self.sampling.clone() }
+        let mut sampling =
+            Sampling { banned, awaited, draw: random.f64(), ..self.sampling.clone() };
+        let mut added = HashMap::new();
+        for (id, bias) in biases {
+            match self.places.get(&id) {
+                Some(&place) => sampling.adjustments[place].bias += bias,
+                None => *added.entry(id).or_insert(0.0) += bias,
+            }
+        }
+        sampling.adjustments.extend(added.into_iter().map(|(id, bias)| Adjustment {
+            id,
+            bias,
+            count: None,
+        }));
+        sampling
     }
 
     pub fn accept(&mut self, id: u32) {
@@ -96,10 +117,10 @@ mod tests {
     #[test]
     fn a_draw_is_the_same_whether_or_not_the_token_before_is_known() {
         let mut sampler = sampler(&Options::default(), None);
-        let first = sampler.sampling(Arc::default(), None).draw;
-        let ahead = sampler.sampling(Arc::default(), Some(0)).draw;
+        let first = sampler.sampling(Arc::default(), [].into_iter(), None).draw;
+        let ahead = sampler.sampling(Arc::default(), [].into_iter(), Some(0)).draw;
         sampler.accept(5);
-        assert_eq!(sampler.sampling(Arc::default(), None).draw, ahead);
+        assert_eq!(sampler.sampling(Arc::default(), [].into_iter(), None).draw, ahead);
         assert_ne!(first, ahead);
     }
 
@@ -108,7 +129,7 @@ mod tests {
         let options = Options { logit_bias: vec![(2, 0.5), (3, -1.0)], ..Options::default() };
         let mut sampler = sampler(&options, Some(2.0));
         [2, 2, 1].into_iter().for_each(|id| sampler.accept(id));
-        let adjustments = sampler.sampling(Arc::default(), None).adjustments;
+        let adjustments = sampler.sampling(Arc::default(), [].into_iter(), None).adjustments;
         let found = Vec::from_iter(adjustments.iter().map(|each| (each.id, each.bias, each.count)));
         assert_eq!(
             found,

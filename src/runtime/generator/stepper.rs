@@ -12,7 +12,7 @@ use berth_core::{
     error::Error,
     plan::{BLOCK_TOKENS, Plan},
 };
-use berth_engine::{Decoder, Fault, Pending, Step, Task};
+use berth_engine::{Decoder, Fault, Pending, Step, Task, metered};
 use parking_lot::Mutex;
 
 use super::{
@@ -84,9 +84,11 @@ impl Stepper {
             self.drop_unwanted();
             let mut arrivals = arrivals.lock();
             let mut has_taken = false;
-            while let Some(order) =
-                arrivals.take(self.replica, load(&self.scheduler), self.budget.sequences)
-            {
+            while let Some(order) = arrivals.take(
+                self.replica,
+                load(&self.scheduler),
+                self.scheduler.requests() < self.budget.sequences,
+            ) {
                 match order {
                     Order::Run { job: sequences, .. } => {
                         self.reported.waiting += sequences.len() as i64;
@@ -139,7 +141,7 @@ impl Stepper {
     fn drop_unwanted(&mut self) {
         let now = Instant::now();
         self.scheduler.retain(|Sequence { state: answer, .. }| {
-            if now >= answer.caller.deadline && !answer.is_over {
+            if now >= answer.caller.call.deadline && !answer.is_over {
                 answer.fail(Error::deadline(&self.context.settings.request_timeout));
             }
             !answer.is_over && !answer.caller.events.is_closed()
@@ -163,7 +165,8 @@ impl Stepper {
         let before = self.unfinished.take();
         let mut started = Instant::now();
         let awaited = before.as_ref().map(|pass| &pass.pending);
-        let outcome = (!plan.chunks.is_empty()).then(|| self.decoder.start(plan, awaited));
+        let outcome = (!plan.chunks.is_empty())
+            .then(|| metered(&self.context.ledger, || self.decoder.start(plan, awaited)));
         if let Some(Ok(_)) = outcome {
             self.scheduler.start(&plan.chunks);
         }

@@ -6,6 +6,8 @@ use berth_core::generation::Options;
 /// What a decoder gives for the bytes of a character that has not ended yet.
 const UNFINISHED: char = char::REPLACEMENT_CHARACTER;
 const PROMPT_CONTEXT: usize = 8;
+/// A run of this many tokens that make no whole character is taken as it is.
+const MAX_UNFINISHED: usize = 256;
 
 /// tokenizers' `DecodeStream` would hold back all text before an unfinished character, never give
 /// it up at the end, and fail when a token changes the text before it.
@@ -30,8 +32,8 @@ impl TextStream {
         Self { window: window.to_vec(), context: window.len(), taken, held: String::new() }
     }
 
-    /// Returns what can be sent now, and whether a stop sequence has ended the text. An end token
-    /// is given as `None`.
+    /// Returns what can be sent now, and whether a stop sequence has ended the text. A token that
+    /// is not to be shown is given as `None`.
     pub fn push(
         &mut self,
         id: Option<u32>,
@@ -39,9 +41,12 @@ impl TextStream {
         tokenizer: &DecoderTokenizer,
         options: &Options,
     ) -> (String, bool) {
-        self.window.extend(id);
+        // The window must not grow with tokens that give no text.
+        self.window
+            .extend(id.filter(|&id| !tokenizer.is_skipped(id, options.keeps_special_tokens)));
+        let is_last_of_window = is_last || self.window.len() >= self.context + MAX_UNFINISHED;
         let mut text = tokenizer.decode(&self.window, options.keeps_special_tokens);
-        let is_settled = is_last || !text.ends_with(UNFINISHED);
+        let is_settled = is_last_of_window || !text.ends_with(UNFINISHED);
         // Byte fallback spoils a whole run of bytes for one bad one, and so also those already taken.
         let taken = self.taken.trim_end_matches(UNFINISHED);
         if is_settled && text.contains(UNFINISHED) && !text.starts_with(taken) {
@@ -49,7 +54,7 @@ impl TextStream {
             self.taken.clear();
             text = tokenizer.decode(&self.window, options.keeps_special_tokens);
         }
-        let whole = if is_last { &text } else { text.trim_end_matches(UNFINISHED) };
+        let whole = if is_last_of_window { &text } else { text.trim_end_matches(UNFINISHED) };
         if whole.len() > self.taken.len() {
             self.held += &whole[whole.floor_char_boundary(self.taken.len())..];
             whole.clone_into(&mut self.taken);

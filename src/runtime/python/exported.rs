@@ -1,4 +1,5 @@
-//! A program from `torch.export.save`, which only Python can run, as a model of tensors.
+//! A model of tensors in a worker: a program from `torch.export.save`, which only Python can run, or
+//! a compiled package that could abort.
 
 use std::{
     sync::Arc,
@@ -61,10 +62,10 @@ impl Module for ExportedModule {
         let inputs: Option<Vec<Named>> = arguments.iter().map(join).collect();
         let inputs =
             inputs.ok_or_else(|| Fault::Rejected("the rows of a batch differ in shape".into()))?;
-        let lost_device = |error: Error| Fault::DeviceLost(error.to_string());
+        let no_worker = |error| Fault::NoWorker(format!("its worker cannot be started: {error}"));
         let mut process = match self.process.take().filter(|process| process.ending().is_none()) {
             Some(process) => process,
-            None => Process::start(&self.launch).map_err(lost_device)?.0,
+            None => Process::start(&self.launch).map_err(no_worker)?.0,
         };
         let mut parts = Vec::new();
         let deadline = Instant::now() + self.timeout.value;
@@ -72,12 +73,14 @@ impl Module for ExportedModule {
         let answered =
             process.send(&batch, &parts, deadline).and_then(|()| process.receive(deadline));
         let (Replies { mut replies }, mut parts) =
-            answered.map_err(|lost| Fault::Rejected(lost.as_error(&self.timeout).to_string()))?;
+            answered.map_err(|lost| Fault::NoWorker(lost.as_error(&self.timeout).to_string()))?;
         self.process = Some(process);
 
         let mut outcome =
             replies.pop().ok_or_else(|| Fault::Rejected("the worker gave no answer".into()))?;
         let (_, outputs) = outcome.take(&mut parts).map_err(|error| match error.kind {
+            Kind::TooLarge | Kind::Unavailable => Fault::OverBudget(error.kind, error.to_string()),
+            Kind::Handler(413) => Fault::OverBudget(Kind::TooLarge, error.to_string()),
             Kind::Handler(507) => Fault::OutOfMemory,
             _ => Fault::rejection(error.to_string()),
         })?;

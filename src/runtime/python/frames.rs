@@ -69,7 +69,23 @@ fn as_object<S: Serializer>(pairs: &&[(String, String)], serializer: S) -> Resul
     serializer.collect_map(pairs.iter().map(|(name, value)| (name, value)))
 }
 
-fn specs(tensors: &[Named], parts: &mut Vec<Bytes>) -> Option<Vec<Spec>> {
+/// A frame's two lengths, and its header.
+pub fn start(header: &impl Serialize, parts: &[Bytes]) -> Vec<u8> {
+    let header = serde_json::to_vec(header).unwrap_or_default();
+    let size: usize = parts.iter().map(Bytes::len).sum();
+    [&(header.len() as u32).to_le_bytes()[..], &(size as u64).to_le_bytes(), &header].concat()
+}
+
+impl Spec {
+    /// Its tensor, from the front of `parts`.
+    pub fn take(&self, parts: &mut Bytes) -> Result<Named> {
+        let data = parts.split_to(self.size.min(parts.len()));
+        let content = Content::from_raw(&self.datatype, self.shape.clone(), data)?;
+        Ok(Named { name: self.name.clone(), content })
+    }
+}
+
+pub fn specs(tensors: &[Named], parts: &mut Vec<Bytes>) -> Option<Vec<Spec>> {
     let spec = |Named { name, content }: &Named| Spec {
         name: name.clone(),
         datatype: content.datatype_name().to_owned(),
@@ -105,14 +121,19 @@ impl<'a> Entry<'a> {
 }
 
 impl Outcome {
+    pub fn size(&self) -> usize {
+        self.size + self.tensors.iter().map(|spec| spec.size).sum::<usize>()
+    }
+
     /// Its body and its tensors, from the front of its frame's `parts`.
-    pub fn take(&mut self, parts: &mut Bytes) -> Result<(Bytes, Vec<Named>)> {
-        let mut take = |size: usize| parts.split_to(size.min(parts.len()));
-        let body = take(self.size);
-        let tensor = |Spec { name, datatype, shape, size }| {
-            Ok(Named { name, content: Content::from_raw(&datatype, shape, take(size))? })
+    pub fn take(&mut self, parts: &mut Result<Bytes>) -> Result<(Bytes, Vec<Named>)> {
+        let parts = match parts {
+            Ok(parts) => parts,
+            Err(_) if self.size() == 0 => &mut Bytes::new(),
+            Err(refusal) => return Err(refusal.clone()),
         };
-        let tensors: Vec<Result<Named>> = self.tensors.drain(..).map(tensor).collect();
+        let body = parts.split_to(self.size.min(parts.len()));
+        let tensors = Vec::from_iter(self.tensors.iter().map(|spec| spec.take(parts)));
         match (self.error.take(), self.status) {
             (Some(message), status @ 400..600) => Err(Error::new(Kind::Handler(status), message)),
             (Some(message), _) => Err(Error::new(Kind::Handler(500), message)),

@@ -15,18 +15,27 @@ use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use super::frames::Outcome;
-use crate::schedule::Waiting;
+use crate::{schedule::Waiting, service::Call};
 
 /// How far a stream may run ahead of its reader, which never holds up the worker.
 const MAX_BACKLOG: Size = Size(64 << 20);
 /// What a piece costs to hold, besides its bytes.
 const PIECE_OVERHEAD: usize = 128;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Attempt {
+    First,
+    /// Its batch lost a worker. Alone, it shows whether it was the cause.
+    Alone,
+    /// It was slow alone too, and gets what is left of its time after the others of its batch.
+    Last,
+}
+
 pub struct Job {
     pub message: Message,
     pub arrived: Instant,
-    deadline: Instant,
-    pub is_alone: bool,
+    pub call: Call,
+    pub attempt: Attempt,
     /// Its stream has lost its reader, or its time.
     pub is_abandoned: bool,
     /// Until the reply has begun.
@@ -47,12 +56,12 @@ impl AsRef<[u8]> for Counted {
 }
 
 impl Job {
-    pub fn new(message: Message, deadline: Instant, reply: oneshot::Sender<Result<Reply>>) -> Self {
+    pub fn new(message: Message, call: Call, reply: oneshot::Sender<Result<Reply>>) -> Self {
         Self {
             message,
             arrived: Instant::now(),
-            deadline,
-            is_alone: false,
+            call,
+            attempt: Attempt::First,
             is_abandoned: false,
             reply: Some(reply),
             stream: None,
@@ -83,6 +92,11 @@ impl Job {
             Ok(content) => content,
             Err(error) => return self.fail(error),
         };
+        let memory =
+            if self.has_begun() { self.call.memory.part() } else { self.call.memory.clone() };
+        if let Err(error) = memory.charge(outcome.size() + PIECE_OVERHEAD) {
+            return self.fail(error);
+        }
         if let Some(reply) = self.reply.take() {
             let (stream, rest) = outcome.goes_on.then(mpsc::unbounded_channel).unzip();
             self.stream =
@@ -93,10 +107,10 @@ impl Job {
         } else if let Some((stream, backlog)) = &self.stream {
             let cost = (body.len() + PIECE_OVERHEAD).min(MAX_BACKLOG.0 as usize);
             match backlog.clone().try_acquire_many_owned(cost as u32) {
-                _ if Instant::now() >= self.deadline => self.fail(Error::deadline(timeout)),
+                _ if Instant::now() >= self.call.deadline => self.fail(Error::deadline(timeout)),
                 Ok(_permit) => {
                     let piece = Bytes::from_owner(Counted { piece: body, _permit });
-                    self.is_abandoned = stream.send(Ok(piece)).is_err();
+                    self.is_abandoned = stream.send(Ok(memory.attach(piece))).is_err();
                 }
                 Err(_) => self.fail(Error::new(
                     Kind::TooLarge,
@@ -108,6 +122,10 @@ impl Job {
 }
 
 impl Waiting for Job {
+    fn request(&self) -> u64 {
+        self.call.memory.request()
+    }
+
     fn rows(&self) -> usize {
         1
     }
@@ -121,10 +139,10 @@ impl Waiting for Job {
     }
 
     fn is_wanted(&self, now: Instant) -> bool {
-        now < self.deadline && self.reply.as_ref().is_some_and(|reply| !reply.is_closed())
+        now < self.call.deadline && self.reply.as_ref().is_some_and(|reply| !reply.is_closed())
     }
 
-    fn is_mergeable(&self) -> bool {
-        !self.is_alone
+    fn class(&self) -> Option<u64> {
+        (self.attempt == Attempt::First).then_some(0)
     }
 }

@@ -2,6 +2,7 @@
 
 mod exported;
 mod frames;
+mod isolated;
 mod job;
 mod package;
 mod process;
@@ -15,16 +16,17 @@ use berth_core::{
 };
 pub use exported::ExportedModule;
 use futures_util::future::{BoxFuture, try_join_all};
+pub use isolated::{ISOLATED_WORKER, run_isolated};
 use job::Job;
 pub use package::{Interpreter, Package, absolute};
-pub use process::Launch;
 use process::Process;
+pub use process::{Launch, Program};
 use supervisor::{Supervisor, WorkerPool};
 use tokio::sync::oneshot;
 
 use crate::{
     Context,
-    inbox::Inbox,
+    inbox::{Entry, Inbox},
     service::{Call, Info, RawService, Services},
 };
 
@@ -65,7 +67,12 @@ impl PythonModel {
             ("handler", setup["entry"].as_str().unwrap_or_default().to_owned()),
             ("workers", format!("{workers}, each with {} threads", slot.threads)),
         ];
-        let pool = Arc::new(WorkerPool { inbox, alive: AtomicUsize::new(workers), is_vital });
+        let pool = Arc::new(WorkerPool {
+            inbox,
+            alive: AtomicUsize::new(workers),
+            failure: Default::default(),
+            is_vital,
+        });
         let processes = [first].into_iter().chain(others.into_iter().map(|(process, _)| process));
         for ((replica, launch), process) in
             pool.inbox.context.replicas.iter().zip(launches).zip(processes)
@@ -86,11 +93,18 @@ impl PythonModel {
 }
 
 impl RawService for PythonModel {
+    fn ready(&self) -> Result<()> {
+        self.pool.ready()
+    }
+
     fn call(&self, message: Message, call: Call) -> BoxFuture<'_, Result<Reply>> {
         Box::pin(async move {
             let (reply, answer) = oneshot::channel();
-            self.pool.inbox.push(Job::new(message, call.deadline, reply))?;
-            self.pool.inbox.answer(answer, call.deadline).await
+            let deadline = call.deadline;
+            self.pool
+                .inbox
+                .submit(Job::new(message, call, reply), Entry::New, answer, deadline)
+                .await
         })
     }
 }

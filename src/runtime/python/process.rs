@@ -6,8 +6,9 @@ use std::{
         fd::OwnedFd,
         unix::{net::UnixStream, process::CommandExt},
     },
-    path::PathBuf,
-    process::Child,
+    path::{Path, PathBuf},
+    process::{Child, Command},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -15,15 +16,22 @@ use berth_core::{
     bad_input,
     device::Device,
     error::{Error, Kind, Result},
+    memory::{Ledger, Scratch},
     units::Limit,
 };
 use berth_engine::DeviceSlot;
 use bytes::{Buf, Bytes, BytesMut};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde_json::{Value, json};
+use tempfile::TempDir;
 
-use super::package::{Interpreter, RIGHT_IMAGE};
+use super::{
+    frames,
+    isolated::ISOLATED_WORKER,
+    package::{Interpreter, RIGHT_IMAGE},
+};
+use crate::Context;
 
 /// A worker's children may hold its socket open, so its exit does not always end a read.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -33,16 +41,26 @@ const JOINED_UP_TO: usize = 256 << 10;
 const THREAD_VARIABLES: [&str; 4] =
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"];
 
+#[derive(Clone)]
+pub enum Program {
+    Python(Interpreter),
+    /// berth itself, with a folder for what libtorch unpacks, since a worker is killed to end it.
+    Berth(Arc<TempDir>),
+}
+
 /// All that it takes to start a worker, as often as need be.
 #[derive(Clone)]
 pub struct Launch {
-    pub interpreter: Interpreter,
+    pub program: Program,
     pub model: String,
     pub folder: PathBuf,
     pub slot: DeviceSlot,
     pub load_timeout: Limit<Duration>,
     /// The first frame, which `_dialect.Setup` reads.
     pub setup: Value,
+    /// What the worker was given of the memory budget. The ledger counts what it takes beyond that.
+    pub allowance: u64,
+    pub ledger: Arc<Ledger>,
 }
 
 /// Why a worker cannot go on.
@@ -71,6 +89,28 @@ pub struct Process {
     socket: BufReader<UnixStream>,
     /// The kernel kills them too when this closes, which it does however the server ends.
     _lifeline: UnixStream,
+    ledger: Arc<Ledger>,
+    allowance: u64,
+    excess: Scratch,
+    measured_at: Instant,
+}
+
+impl Launch {
+    /// For a compiled package that could abort the process that runs it.
+    pub fn of_package(file: &Path, slot: DeviceSlot, context: &Context) -> Result<Self> {
+        let scratch = TempDir::new().map_err(|error| Error::io(&std::env::temp_dir(), error))?;
+        let ledger = context.ledger.clone();
+        Ok(Self {
+            program: Program::Berth(scratch.into()),
+            model: context.name.clone(),
+            folder: PathBuf::new(),
+            load_timeout: context.settings.load_timeout.clone(),
+            setup: json!({"file": file.to_string_lossy(), "threads": slot.threads, "max_scratch": ledger.ceiling()}),
+            slot,
+            allowance: u64::MAX,
+            ledger,
+        })
+    }
 }
 
 impl Process {
@@ -106,7 +146,14 @@ impl Process {
         let (log, printed) = io::pipe()?;
         socket.set_read_timeout(Some(LOOK_EVERY))?;
         socket.set_write_timeout(Some(LOOK_EVERY))?;
-        let mut command = launch.interpreter.command("_worker", "main", &launch.folder);
+        let mut command = match &launch.program {
+            Program::Python(interpreter) => interpreter.command("_worker", "main", &launch.folder),
+            Program::Berth(scratch) => {
+                let mut command = Command::new("/proc/self/exe");
+                command.arg0("berth").arg(ISOLATED_WORKER).env("TMPDIR", scratch.path());
+                command
+            }
+        };
         command
             .stdin(OwnedFd::from(theirs))
             .stdout(OwnedFd::from(their_lifeline))
@@ -118,9 +165,19 @@ impl Process {
         let child =
             command.env("CUDA_VISIBLE_DEVICES", visible_gpu(launch.slot.device())).spawn()?;
         launch.slot.confine(child.id());
+        // When memory runs out, the kernel should end a worker, and not the server.
+        _ = std::fs::write(format!("/proc/{}/oom_score_adj", child.id()), "1000");
         let model = launch.model.clone();
         let worker = child.id();
-        let process = Self { child, socket: BufReader::with_capacity(64 << 10, socket), _lifeline };
+        let process = Self {
+            child,
+            socket: BufReader::with_capacity(64 << 10, socket),
+            _lifeline,
+            ledger: launch.ledger.clone(),
+            allowance: launch.allowance,
+            excess: launch.ledger.scratch(),
+            measured_at: Instant::now(),
+        };
         std::thread::Builder::new()
             .name("worker-log".into())
             .spawn(move || relay(log, &model, worker))?;
@@ -136,6 +193,18 @@ impl Process {
             (_, Some(signal)) => format!("signal {signal}"),
             (code, None) => format!("exit status {}", code.unwrap_or_default()),
         })
+    }
+
+    pub fn measure(&mut self) {
+        if self.measured_at.elapsed() < LOOK_EVERY {
+            return;
+        }
+        self.measured_at = Instant::now();
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()));
+        let own = status.unwrap_or_default().lines().find_map(|line| {
+            line.strip_prefix("RssAnon:")?.trim_end_matches("kB").trim().parse::<u64>().ok()
+        });
+        self.excess.set((own.unwrap_or(0) << 10).saturating_sub(self.allowance) as usize);
     }
 
     /// Its socket closes a moment before its status is known.
@@ -166,7 +235,7 @@ impl Process {
                     match self.ending() {
                         Some(how) => return Err(Lost::Died(how)),
                         None if Instant::now() >= deadline => return Err(Lost::Late),
-                        None => {}
+                        None => self.measure(),
                     }
                 }
                 _ => return Err(Lost::Died(self.wait_for_ending())),
@@ -181,11 +250,8 @@ impl Process {
         parts: &[Bytes],
         deadline: Instant,
     ) -> Result<(), Lost> {
-        let header = serde_json::to_vec(header).unwrap_or_default();
         let size: usize = parts.iter().map(Bytes::len).sum();
-        let mut start =
-            [&(header.len() as u32).to_le_bytes()[..], &(size as u64).to_le_bytes(), &header]
-                .concat();
+        let mut start = frames::start(header, parts);
         let (joined, separate) = parts.split_at(if size < JOINED_UP_TO { parts.len() } else { 0 });
         joined.iter().for_each(|part| start.extend_from_slice(part));
         let mut pieces = [&start[..]].into_iter().chain(separate.iter().map(|part| &part[..]));
@@ -196,23 +262,36 @@ impl Process {
         })
     }
 
-    /// A frame's header, and its parts in one piece.
-    pub fn receive<T: DeserializeOwned>(&mut self, deadline: Instant) -> Result<(T, Bytes), Lost> {
-        const MAX_FRAME: u64 = 16 << 30;
-        let mut read = |length: u64| {
-            if length >= MAX_FRAME {
-                return Err(Lost::Died("a frame that cannot be read".into()));
-            }
-            let mut bytes = BytesMut::zeroed(length as usize);
-            self.transfer(bytes.len(), deadline, |socket, done| socket.read(&mut bytes[done..]))?;
-            Ok(bytes.freeze())
-        };
-        let mut lengths = read(12)?;
-        let header = read(lengths.get_u32_le().into())?;
-        let parts = read(lengths.get_u64_le())?;
-        let header = serde_json::from_slice(&header)
+    /// A frame's header, and its parts in one piece. Parts that the ledger has no room for are skipped.
+    pub fn receive<T: DeserializeOwned>(
+        &mut self,
+        deadline: Instant,
+    ) -> Result<(T, Result<Bytes>), Lost> {
+        const MAX_HEADER: usize = 256 << 20;
+        const SKIPPED_AT_ONCE: usize = 1 << 20;
+        let mut lengths = self.read(12, deadline)?;
+        let header_length = lengths.get_u32_le() as usize;
+        let length = lengths.get_u64_le() as usize;
+        if header_length > MAX_HEADER {
+            return Err(Lost::Died("a frame that cannot be read".into()));
+        }
+        let header = serde_json::from_slice(&self.read(header_length, deadline)?)
             .map_err(|error| Lost::Died(format!("a frame that cannot be read: {error}")))?;
-        Ok((header, parts))
+        self.measure();
+        let mut scratch = self.ledger.scratch();
+        if let Err(refusal) = scratch.grow_to(length) {
+            for start in (0..length).step_by(SKIPPED_AT_ONCE) {
+                self.read(SKIPPED_AT_ONCE.min(length - start), deadline)?;
+            }
+            return Ok((header, Err(refusal)));
+        }
+        Ok((header, Ok(self.read(length, deadline)?)))
+    }
+
+    fn read(&mut self, length: usize, deadline: Instant) -> Result<Bytes, Lost> {
+        let mut bytes = BytesMut::zeroed(length);
+        self.transfer(length, deadline, |socket, done| socket.read(&mut bytes[done..]))?;
+        Ok(bytes.freeze())
     }
 }
 

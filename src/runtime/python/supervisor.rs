@@ -10,11 +10,12 @@ use std::{
 
 use berth_core::error::{Error, Kind, Result};
 use berth_engine::{Step, Task};
+use parking_lot::Mutex;
 use serde_json::json;
 
 use super::{
     frames::{Batch, Entry, Replies},
-    job::Job,
+    job::{Attempt, Job},
     process::{Launch, Lost, Process},
 };
 use crate::inbox::Inbox;
@@ -29,18 +30,30 @@ const MAX_FAILED_STARTS: u32 = 5;
 pub struct WorkerPool {
     pub inbox: Inbox<Job>,
     pub alive: AtomicUsize,
-    /// A server of many models must outlive one that cannot start.
+    /// Why the latest start has failed.
+    pub failure: Mutex<Option<Error>>,
+    /// It is the server's only model.
     pub is_vital: bool,
+}
+
+impl WorkerPool {
+    pub fn ready(&self) -> Result<()> {
+        let failure = self.failure.lock().clone().filter(|_| self.alive.load(Relaxed) == 0);
+        let Some(error) = failure else { return Ok(()) };
+        let name = &self.inbox.context.name;
+        let error = error.under(format!("model {name:?} has no worker, and cannot start one"));
+        Err(error.with_kind(Kind::Unavailable))
+    }
 }
 
 pub struct Supervisor {
     process: Option<Process>,
     launch: Launch,
     batch: u64,
-    /// Losses since the last answer, which lengthen the pause.
+    longest_answer: Duration,
+    /// Losses since the last answer that no request has caused, which lengthen the pause.
     losses: u32,
     failed_starts: u32,
-    last_failure: Option<Error>,
     next_start: Instant,
     /// Last, since it holds the worker's part of the memory budget.
     pool: Arc<WorkerPool>,
@@ -48,9 +61,11 @@ pub struct Supervisor {
 
 impl Task for Supervisor {
     fn step(&mut self) -> Step {
-        let Some(process) = &self.process else { return self.restart() };
+        let Some(process) = &mut self.process else { return self.restart() };
+        process.measure();
         if let Some(how) = process.ending() {
             self.lose(&Lost::Died(how));
+            self.pause();
             return Step::Worked;
         }
         match self.pool.inbox.take(0) {
@@ -72,7 +87,7 @@ impl Supervisor {
             batch: 0,
             losses: 0,
             failed_starts: 0,
-            last_failure: None,
+            longest_answer: Duration::ZERO,
             next_start: Instant::now(),
             pool,
         }
@@ -83,31 +98,51 @@ impl Supervisor {
         let metrics = self.pool.inbox.context.metrics.clone();
         jobs.iter().for_each(|job| metrics.queue.record_since(job.arrived));
         metrics.record_batch(jobs.len(), jobs.len());
+        let patience = self.patience(&jobs);
         let mut pending: Vec<Option<Job>> = jobs.into_iter().map(Some).collect();
-        let outcome = self.exchange(&mut pending);
+        let outcome = self.exchange(&mut pending, patience);
         metrics.inference.record_since(started);
-        let Err(lost) = outcome else { return self.losses = 0 };
+        let Err(lost) = outcome else {
+            self.longest_answer = self.longest_answer.max(started.elapsed());
+            return self.losses = 0;
+        };
 
         let error = self.lose(&lost);
+        let timeout = self.pool.inbox.context.settings.python.timeout.value;
+        let was_hurried = matches!(lost, Lost::Late) && started.elapsed() < timeout;
         let pending: Vec<Job> = pending.into_iter().flatten().collect();
-        // Alone, a request shows whether it was the cause.
-        let is_guilty = pending.len() == 1;
-        for mut job in pending.into_iter().rev() {
-            job.is_alone = true;
-            if is_guilty || job.has_begun() {
-                job.fail(error.clone())
+        let is_alone = pending.len() == 1;
+        for mut job in pending {
+            if job.has_begun() || (is_alone && (!was_hurried || job.attempt == Attempt::Last)) {
+                job.fail(error.clone());
             } else {
-                self.pool.inbox.put_back(job)
+                job.attempt = if is_alone { Attempt::Last } else { Attempt::Alone };
+                self.pool.inbox.put_back(job);
             }
         }
     }
 
+    /// How long the worker may stay silent. While one request could be holding up others, that is
+    /// short enough for those to be run again in time, unless the model is known to be that slow.
+    fn patience(&self, jobs: &[Job]) -> Duration {
+        let settings = &self.pool.inbox.context.settings;
+        let whole = settings.request_timeout.value;
+        let left = jobs[0].call.deadline.saturating_duration_since(Instant::now());
+        let patience = match jobs[0].attempt {
+            Attempt::First if jobs.len() == 1 => Duration::MAX,
+            Attempt::First => (left / 2).max(whole / 4),
+            Attempt::Alone => whole / 8,
+            Attempt::Last => left,
+        };
+        patience.max(4 * self.longest_answer).min(settings.python.timeout.value)
+    }
+
     /// Ends when every job has its whole answer. The worker's time starts again with each piece.
-    fn exchange(&mut self, pending: &mut [Option<Job>]) -> Result<(), Lost> {
+    fn exchange(&mut self, pending: &mut [Option<Job>], patience: Duration) -> Result<(), Lost> {
         let Some(process) = &mut self.process else { return Ok(()) };
         let timeout = self.pool.inbox.context.settings.python.timeout.value;
         let mut parts = Vec::new();
-        let mut deadline = Instant::now() + timeout;
+        let mut deadline = Instant::now() + patience;
         self.batch += 1;
         let requests =
             pending.iter().flatten().map(|job| Entry::of(&job.message, &mut parts)).collect();
@@ -145,7 +180,6 @@ impl Supervisor {
         self.pool.alive.fetch_sub(1, Relaxed);
         context.metrics.worker_restarts().inc();
         tracing::warn!(model = context.name, "{error}, and another is started");
-        self.pause();
         error
     }
 
@@ -156,17 +190,15 @@ impl Supervisor {
     }
 
     fn restart(&mut self) -> Step {
-        let WorkerPool { inbox, alive, is_vital } = &*self.pool;
+        let WorkerPool { inbox, alive, is_vital, .. } = &*self.pool;
         let launch = &self.launch;
         if inbox.is_closed() {
             return Step::Finished;
         }
-        if let Some(error) = self.last_failure.as_ref().filter(|_| alive.load(Relaxed) == 0) {
-            let heading = format!("model {:?} has no worker, and cannot start one", launch.model);
-            let error = error.clone().under(heading);
+        if let Err(error) = self.pool.ready() {
             while let Ok(jobs) = inbox.take(0) {
                 for mut job in jobs {
-                    job.fail(error.clone().with_kind(Kind::Unavailable));
+                    job.fail(error.clone());
                 }
             }
             if *is_vital && self.failed_starts >= MAX_FAILED_STARTS {
@@ -180,12 +212,12 @@ impl Supervisor {
             Ok((process, _)) => {
                 self.process = Some(process);
                 self.failed_starts = 0;
-                self.last_failure = None;
+                *self.pool.failure.lock() = None;
                 alive.fetch_add(1, Relaxed);
             }
             Err(error) => {
                 tracing::warn!(model = launch.model, "a worker could not be started: {error}");
-                self.last_failure = Some(error);
+                *self.pool.failure.lock() = Some(error);
                 self.failed_starts += 1;
                 self.pause();
             }

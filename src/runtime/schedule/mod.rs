@@ -1,7 +1,9 @@
 //! Decides what runs together, and when. Plain data and an injected clock: no tensors, no threads.
 
 mod blocks;
+mod line;
 mod queue;
+mod sequence;
 #[cfg(test)]
 mod sequence_tests;
 mod sequences;
@@ -9,5 +11,6 @@ mod sequences;
 mod tests;
 
 pub use blocks::Blocks;
-pub use queue::{Limits, Next, Queue, Waiting};
-pub use sequences::{Budget, Scheduler, Sequence};
+pub use queue::{Limits, Next, Queue, Ticket, Waiting};
+pub use sequence::Sequence;
+pub use sequences::{Budget, Scheduler};

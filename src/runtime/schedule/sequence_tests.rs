@@ -70,7 +70,7 @@ fn any_job() -> impl Strategy<Value = Job> {
 
 impl Job {
     fn sequence(&self, index: usize) -> Sequence<usize> {
-        let mut sequence = Sequence::new(self.prompt.clone(), self.adapter, 0, index);
+        let mut sequence = Sequence::new(self.prompt.clone(), self.adapter, 0, [0; 32], index);
         sequence.recomputed_at = self.recomputed_after.map(|count| self.prompt.len() + count);
         if self.knows_its_end {
             sequence.max_length = self.prompt.len() + self.new_tokens;
@@ -100,6 +100,7 @@ proptest! {
         idle_limit in 0..20_usize,
         tokens in 1..50_usize,
         sequences in 1..8_usize,
+        spacing in 1..30_usize,
         runs_ahead: bool,
         failing_step in 0..100_usize,
     ) {
@@ -109,9 +110,9 @@ proptest! {
         let mut unfinished = None;
         for step in 0.. {
             prop_assert!(step < 100_000, "no progress");
-            for (index, job) in jobs.iter().enumerate().filter(|(_, job)| job.arrival == step) {
-                scheduler.add(vec![job.sequence(index)]);
-            }
+            // Those that arrive together make one request.
+            let arriving = jobs.iter().enumerate().filter(|(_, job)| job.arrival / spacing * spacing == step);
+            scheduler.add(arriving.map(|(index, job)| job.sequence(index)).collect());
             let plan = scheduler.plan(Budget { tokens, sequences });
             prop_assert!(plan.len() <= sequences);
             prop_assert!(plan.iter().map(|chunk| chunk.tokens.len()).sum::<usize>() <= tokens);
@@ -149,8 +150,9 @@ proptest! {
 #[test]
 fn a_long_list_takes_turns_with_a_later_request() {
     let mut scheduler = Scheduler::new(Blocks::new(100, 0));
-    let request =
-        |name: char, count| (0..count).map(|_| Sequence::new(vec![1], 0, 0, name)).collect();
+    let request = |name: char, count| {
+        (0..count).map(|_| Sequence::new(vec![1], 0, 0, [0; 32], name)).collect()
+    };
     scheduler.add(request('a', 5));
     let mut order = String::new();
     while let [chunk] = &scheduler.plan(Budget { tokens: 1, sequences: 1 })[..] {
@@ -161,4 +163,56 @@ fn a_long_list_takes_turns_with_a_later_request() {
         }
     }
     assert_eq!(order, "aababaa");
+}
+
+/// Gives every sequence that has its logits a token, and returns how many tokens each request got.
+fn run_pass(scheduler: &mut Scheduler<char>, budget: Budget) -> HashMap<char, usize> {
+    let mut tokens = HashMap::new();
+    let plan = scheduler.plan(budget);
+    scheduler.start(&plan);
+    for chunk in &plan {
+        let sequence = scheduler.finish(chunk).unwrap();
+        *tokens.entry(sequence.state).or_default() += chunk.tokens.len();
+        sequence.tokens.extend((chunk.logits > 0).then_some(1));
+    }
+    tokens
+}
+
+fn request(name: char, count: usize, length: usize) -> Vec<Sequence<char>> {
+    (0..count).map(|_| Sequence::new(vec![1; length], 0, 0, [0; 32], name)).collect()
+}
+
+#[test]
+fn a_newcomer_is_served_at_once_whatever_others_hold() {
+    let budget = Budget { tokens: 64, sequences: 64 };
+    // Every slot, every block, and every token of the next many passes.
+    for (count, length, blocks) in [(500, 2, 1000), (500, 30, 20), (1, 5000, 1000), (9, 5000, 9000)]
+    {
+        let mut scheduler = Scheduler::new(Blocks::new(blocks, 0));
+        scheduler.add(request('a', count, length));
+        scheduler.add(request('b', count, length));
+        (0..10).for_each(|_| drop(run_pass(&mut scheduler, budget)));
+        scheduler.add(request('c', 1, 10));
+        assert_eq!(run_pass(&mut scheduler, budget).get(&'c'), Some(&10), "{count} of {length}");
+        assert_eq!(run_pass(&mut scheduler, budget).get(&'c'), Some(&1), "{count} of {length}");
+    }
+}
+
+#[test]
+fn short_prompts_never_keep_a_long_one_out() {
+    for sequences in [1, 64] {
+        let budget = Budget { tokens: 64, sequences };
+        let mut scheduler = Scheduler::new(Blocks::new(9000, 0));
+        scheduler.add(request('s', 1, 16));
+        scheduler.add(request('l', 1, 640));
+        let mut served = 0;
+        for _ in 0..400 {
+            while scheduler.waiting() < 5 {
+                scheduler.add(request('s', 1, 16));
+            }
+            served += run_pass(&mut scheduler, budget).get(&'l').unwrap_or(&0);
+            scheduler.retain(|sequence| sequence.tokens.len() < sequence.prompt_length + 3);
+        }
+        assert_eq!(served, 642, "{sequences} at once");
+    }
 }

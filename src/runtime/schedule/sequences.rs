@@ -1,125 +1,15 @@
 //! Continuous batching: which tokens of which sequences the next forward pass computes.
 //!
-//! Prefill and decode are one case: a sequence has tokens whose keys are not cached yet. Older
-//! sequences go first, and when the cache is full the youngest gives way and is recomputed later.
-//!
-//! A pass can be planned while the one before it runs. A sequence whose next token that pass will
-//! give is then one token longer than it knows.
+//! Prefill and decode are one case: a sequence has tokens whose keys are not cached yet. When the
+//! slots or the cache are full, the youngest sequence of the request with the most gives way, and is
+//! computed again later. A request's only sequence gives way to no newcomer.
 
-use std::collections::VecDeque;
+use berth_core::plan::{BLOCK_TOKENS, Chunk};
 
-use berth_core::plan::{BLOCK_TOKENS, BlockId, Chunk};
+use super::{blocks::Blocks, line::Line, sequence::Sequence};
 
-use super::blocks::{Blocks, Prefix};
-
-pub struct Sequence<T> {
-    pub tokens: Vec<u32>,
-    pub prompt_length: usize,
-    /// How many of its tokens came from the prefix cache when it was last admitted.
-    pub reused: usize,
-    pub state: T,
-    /// When it has this many tokens, all of them are computed again in one piece.
-    pub recomputed_at: Option<usize>,
-    /// It ends when it has this many tokens, so the last of them is never computed.
-    pub max_length: usize,
-    /// Given at each admission, in rising order.
-    number: u64,
-    prefill_length: usize,
-    adapter: u64,
-    root: Prefix,
-    /// The first position whose logits have yet to be delivered.
-    wanted_from: usize,
-    turn: u64,
-    computed: usize,
-    /// Where the latest pass that has started ends, and its last pick in that pass.
-    started: usize,
-    last_pick: usize,
-    blocks: Vec<BlockId>,
-    /// Ends with its last full block.
-    prefix: Prefix,
-}
-
-impl<T> Sequence<T> {
-    /// Sequences share cached blocks only under the same `adapter` and `frequencies`.
-    pub fn new(prompt: Vec<u32>, adapter: u64, frequencies: usize, state: T) -> Self {
-        let root = Prefix::Empty { adapter, frequencies };
-        Self {
-            prompt_length: prompt.len(),
-            prefill_length: prompt.len(),
-            recomputed_at: None,
-            max_length: usize::MAX,
-            number: 0,
-            wanted_from: prompt.len().saturating_sub(1),
-            tokens: prompt,
-            reused: 0,
-            state,
-            adapter,
-            root,
-            turn: 0,
-            computed: 0,
-            started: 0,
-            last_pick: 0,
-            blocks: Vec::new(),
-            prefix: root,
-        }
-    }
-
-    pub fn want_every_logit(&mut self) {
-        self.wanted_from = 0;
-    }
-
-    /// Forgets its keys, if it has just grown to where they have other frequencies.
-    fn restart_if_due(&mut self, blocks: &mut Blocks) {
-        let length = self.tokens.len();
-        if self.recomputed_at.take_if(|at| *at <= length).is_some() {
-            blocks.release(std::mem::take(&mut self.blocks));
-            self.root = Prefix::Empty { adapter: self.adapter, frequencies: length };
-            self.prefix = self.root;
-            self.prefill_length = length;
-            self.computed = 0;
-            self.started = 0;
-        }
-    }
-
-    /// With the token that it awaits, if any.
-    fn length(&self) -> usize {
-        self.tokens.len().max(self.started + 1)
-    }
-
-    fn is_awaiting(&self) -> bool {
-        self.started >= self.tokens.len()
-    }
-
-    /// Whether the token that it awaits will end it, or have it computed again.
-    fn must_wait(&self) -> bool {
-        let limit = self.recomputed_at.unwrap_or(usize::MAX).min(self.max_length);
-        self.is_awaiting() && self.length() >= limit
-    }
-
-    fn next_chunk(&self, most_tokens: usize) -> Chunk {
-        let start = self.started;
-        let end = self.length().min(start + most_tokens);
-        let awaited = self.is_awaiting().then_some(self.last_pick);
-        Chunk {
-            adapter: self.adapter,
-            start,
-            tokens: if awaited.is_some() { vec![0] } else { self.tokens[start..end].to_vec() },
-            awaited,
-            prefill_length: self.prefill_length,
-            blocks: self.blocks.clone(),
-            logits: end.saturating_sub(self.wanted_from.max(start)),
-            sequence: self.number,
-        }
-    }
-
-    fn blocks_lacking(&self) -> usize {
-        self.length().div_ceil(BLOCK_TOKENS) - self.blocks.len()
-    }
-
-    fn full_blocks(&self) -> &[[u32; BLOCK_TOKENS]] {
-        self.tokens.as_chunks().0
-    }
-}
+/// Prompts get at least this part of a pass, however many sequences decode.
+const PROMPTS_PART: usize = 4;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Budget {
@@ -132,32 +22,18 @@ pub struct Scheduler<T> {
     pub preemptions: u64,
     /// Oldest first.
     running: Vec<Sequence<T>>,
-    /// By turn.
-    waiting: VecDeque<Sequence<T>>,
-    /// The latest that has started.
-    turn: u64,
+    line: Line<T>,
     admissions: u64,
 }
 
 impl<T> Scheduler<T> {
     pub fn new(blocks: Blocks) -> Self {
-        Self {
-            blocks,
-            preemptions: 0,
-            running: Vec::new(),
-            waiting: VecDeque::new(),
-            turn: 0,
-            admissions: 0,
-        }
+        Self { blocks, preemptions: 0, running: Vec::new(), line: Line::new(), admissions: 0 }
     }
 
-    /// One request's sequences, each of which must fit the whole cache at its longest. Requests
-    /// take turns to start theirs, so that a long list holds up no later caller.
+    /// One request's sequences, each of which must fit the whole cache at its longest.
     pub fn add(&mut self, sequences: Vec<Sequence<T>>) {
-        for (turn, sequence) in (self.turn + 1..).zip(sequences) {
-            let place = self.waiting.partition_point(|other| other.turn <= turn);
-            self.waiting.insert(place, Sequence { turn, ..sequence });
-        }
+        self.line.add(sequences);
     }
 
     pub fn running(&self) -> usize {
@@ -165,55 +41,120 @@ impl<T> Scheduler<T> {
     }
 
     pub fn waiting(&self) -> usize {
-        self.waiting.len()
+        self.line.len()
     }
 
+    pub fn requests(&self) -> usize {
+        self.line.requests()
+    }
+
+    /// Asks about every running sequence, and some of those that wait.
     pub fn retain(&mut self, mut is_wanted: impl FnMut(&mut Sequence<T>) -> bool) {
         for dropped in self.running.extract_if(.., |sequence| !is_wanted(sequence)) {
+            self.line.end(&dropped);
             self.blocks.release(dropped.blocks);
         }
-        self.waiting.retain_mut(is_wanted);
+        self.line.sweep(is_wanted);
     }
 
     /// The next pass, which follows the last one that has started. At most one may be unfinished.
     pub fn plan(&mut self, budget: Budget) -> Vec<Chunk> {
+        self.give_blocks();
+        while self.admit(budget).is_some() {}
+
+        let ready = self.running.iter().filter(|sequence| sequence.tokens_lacking() > 0);
+        let (mut decodes, mut prompts): (Vec<_>, Vec<_>) =
+            ready.partition(|sequence| sequence.tokens_lacking() == 1);
+        let wanted: usize = prompts.iter().map(|prompt| prompt.tokens_lacking()).sum();
+        let for_decodes = budget.tokens - wanted.min(budget.tokens.div_ceil(PROMPTS_PART));
+        if decodes.len() > for_decodes {
+            decodes.sort_by_key(|sequence| self.line.running_in(sequence.request));
+            decodes.truncate(for_decodes);
+        }
+        prompts.sort_by_key(|prompt| prompt.due);
+
         let mut chunks = Vec::new();
         let mut tokens_left = budget.tokens;
-        let preemptions = self.preemptions;
-        for index in 0..budget.sequences {
-            let may_admit = self.preemptions == preemptions;
-            if tokens_left == 0 || (index >= self.running.len() && !(may_admit && self.admit())) {
-                break;
+        for sequence in decodes.iter().chain(&prompts) {
+            if tokens_left > 0 {
+                tokens_left -= chunks.push_mut(sequence.next_chunk(tokens_left)).tokens.len();
             }
-            if self.running[index].must_wait() {
-                continue;
-            }
-            if !self.give_blocks(index) {
-                break;
-            }
-            let chunk = self.running[index].next_chunk(tokens_left);
-            tokens_left -= chunk.tokens.len();
-            chunks.push(chunk);
         }
+        self.line.advance(budget.tokens - tokens_left - decodes.len(), prompts.len());
         chunks.sort_by_key(|chunk| (chunk.tokens.len() > 1, chunk.adapter));
         chunks
     }
 
-    /// Starts the oldest waiting sequence on its cached prefix, if all of its tokens have room.
-    fn admit(&mut self) -> bool {
-        let Some(mut sequence) = self.waiting.pop_front() else { return false };
+    fn give_blocks(&mut self) {
+        let mut index = 0;
+        while let Some(sequence) = self.running.get_mut(index) {
+            if sequence.must_wait() {
+                index += 1;
+                continue;
+            }
+            sequence.restart_if_due(&mut self.blocks);
+            if sequence.blocks_lacking() == 0 {
+                index += 1;
+            } else if let Some(id) = self.blocks.allocate() {
+                sequence.blocks.push(id);
+            } else if self.preempt(1).is_some_and(|preempted| preempted < index) {
+                index -= 1;
+            }
+        }
+    }
+
+    /// Stops the youngest sequence of the request that runs the most, if that is at `least` this
+    /// many. Returns the index that it had.
+    fn preempt(&mut self, least: usize) -> Option<usize> {
+        let counts = self.running.iter().map(|sequence| self.line.running_in(sequence.request));
+        let (_, index) = counts.zip(0..).max().filter(|&(count, _)| count >= least)?;
+        let mut sequence = self.running.remove(index);
+        self.blocks.release(std::mem::take(&mut sequence.blocks));
+        // What a pass that has started gives it is dropped, and computed again.
+        sequence.started = 0;
+        self.line.put_back(sequence);
+        self.preemptions += 1;
+        Some(index)
+    }
+
+    /// How many of the next pass's tokens go to running sequences, before a prompt that is `due`.
+    fn tokens_before(&self, due: u64, budget: Budget) -> usize {
+        let mut decodes = 0;
+        let mut prompts = 0;
+        for sequence in &self.running {
+            match sequence.tokens_lacking() {
+                1 => decodes += 1,
+                lacking if sequence.due <= due => prompts += lacking,
+                _ => {}
+            }
+        }
+        prompts + decodes.min(budget.tokens - budget.tokens.div_ceil(PROMPTS_PART))
+    }
+
+    /// Starts the next waiting sequence on its cached prefix, or makes some room for it.
+    fn admit(&mut self, budget: Budget) -> Option<()> {
+        let next = self.line.head()?;
+        next.restart_if_due(&mut self.blocks);
         let mut cached = Vec::new();
-        let mut prefix = sequence.root;
-        for &tokens in &sequence.full_blocks()[..sequence.wanted_from / BLOCK_TOKENS] {
+        let mut prefix = next.root;
+        let has_slot = self.running.len() < budget.sequences.min(budget.tokens);
+        let reusable = if has_slot { next.wanted_from / BLOCK_TOKENS } else { 0 };
+        for &tokens in &next.full_blocks()[..reusable] {
             let Some((id, longer)) = self.blocks.find(prefix, tokens) else { break };
             cached.push(id);
             prefix = longer;
         }
         let already_in_use = cached.iter().filter(|&&id| !self.blocks.is_idle(id)).count();
-        if sequence.blocks_lacking() - already_in_use > self.blocks.available() {
-            self.waiting.push_front(sequence);
-            return false;
+        let has_blocks = next.blocks_lacking() - already_in_use <= self.blocks.available();
+        let Sequence { request, due, .. } = *next;
+        if self.tokens_before(due, budget) >= budget.tokens {
+            return None;
         }
+        if !has_slot || !has_blocks {
+            return self.preempt(self.line.running_in(request) + 2).map(drop);
+        }
+
+        let mut sequence = self.line.start(request)?;
         cached.iter().for_each(|&id| self.blocks.share(id));
         sequence.computed = cached.len() * BLOCK_TOKENS;
         sequence.started = sequence.computed;
@@ -222,26 +163,10 @@ impl<T> Scheduler<T> {
         sequence.number = self.admissions;
         sequence.blocks = cached;
         sequence.prefix = prefix;
-        self.turn = self.turn.max(sequence.turn);
+        let lacking = sequence.blocks_lacking();
+        sequence.blocks.extend(std::iter::from_fn(|| self.blocks.allocate()).take(lacking));
         self.running.push(sequence);
-        true
-    }
-
-    /// False if the sequence itself had to give way.
-    fn give_blocks(&mut self, index: usize) -> bool {
-        self.running[index].restart_if_due(&mut self.blocks);
-        while self.running.get(index).is_some_and(|sequence| sequence.blocks_lacking() > 0) {
-            if let Some(id) = self.blocks.allocate() {
-                self.running[index].blocks.push(id);
-            } else if let Some(mut youngest) = self.running.pop() {
-                self.blocks.release(std::mem::take(&mut youngest.blocks));
-                // What a pass that has started gives it is dropped, and computed again.
-                youngest.started = 0;
-                self.waiting.push_front(youngest);
-                self.preemptions += 1;
-            }
-        }
-        index < self.running.len()
+        Some(())
     }
 
     /// `None` if it has been dropped, or has given way, since the chunk was planned.

@@ -15,6 +15,10 @@ struct Call {
 }
 
 impl Waiting for Call {
+    /// A hundred ids make one request.
+    fn request(&self) -> u64 {
+        if self.id < 100 { self.id as u64 } else { self.id as u64 / 100 * 100 }
+    }
     fn rows(&self) -> usize {
         self.rows
     }
@@ -27,8 +31,8 @@ impl Waiting for Call {
     fn is_wanted(&self, now: Instant) -> bool {
         now < self.deadline
     }
-    fn is_mergeable(&self) -> bool {
-        self.group != 0
+    fn class(&self) -> Option<u64> {
+        (self.group != 0).then_some(self.group.into())
     }
     fn matches(&self, other: &Self) -> bool {
         self.group == other.group
@@ -58,7 +62,7 @@ fn a_full_batch_does_not_wait_behind_one_with_room() {
     let mut queue = Queue::new(LIMITS);
     let now = Instant::now();
     let calls = [call(0, 1, 2, now), call(1, 4, 1, now), call(2, 4, 1, now)];
-    calls.iter().for_each(|call| queue.push(call.clone(), now).unwrap());
+    calls.iter().for_each(|call| _ = queue.push(call.clone(), now).unwrap());
     assert_eq!(queue.next(now), Next::Batch(calls[1..].to_vec()));
 }
 
@@ -71,6 +75,26 @@ fn a_full_queue_refuses_until_its_requests_expire() {
     let later = now + 10 * SECOND;
     queue.push(call(2, 1, 1, later), later).unwrap();
     assert_eq!(queue.next(later), Next::Batch(vec![call(2, 1, 1, later)]));
+}
+
+#[test]
+fn requests_take_turns_and_each_has_one_place() {
+    let mut queue = Queue::new(Limits { queue_length: 3, ..LIMITS });
+    let now = Instant::now();
+    for id in (100..104).chain(200..202) {
+        queue.push(call(id, 1, 0, now), now).unwrap();
+    }
+    let withdrawn = queue.push(call(1, 1, 0, now), now).unwrap();
+    assert!(queue.push(call(2, 1, 0, now), now).is_err());
+    queue.remove(withdrawn).unwrap();
+    let mut order = Vec::new();
+    while let Next::Batch(batch) = queue.next(now) {
+        order.push(batch[0].id);
+        if order.len() == 3 {
+            queue.push(call(2, 1, 0, now), now).unwrap();
+        }
+    }
+    assert_eq!(order, [100, 200, 101, 201, 102, 2, 103]);
 }
 
 proptest! {

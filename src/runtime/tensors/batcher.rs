@@ -17,7 +17,7 @@ use berth_engine::{Fault, Forward, Module, Step, Task};
 use super::{
     executor::Executor,
     independence::{self, NO_BATCH_AXIS, Verdict},
-    job::{Job, RowSignature},
+    job::{Job, RowSignature, Split},
     shared::Shared,
 };
 use crate::schedule::Waiting;
@@ -37,7 +37,8 @@ enum Work {
     Merged(Vec<Job>),
     /// One request, exactly as it was sent.
     Whole(Job),
-    Split(Split),
+    /// One request, some rows at a time.
+    Split(Job, Split),
 }
 
 /// A forward call for one whole request, or for several that are merged.
@@ -47,17 +48,9 @@ struct Call {
     started: Instant,
 }
 
-/// One request, some rows at a time.
-struct Split {
-    job: Job,
-    rows_at_once: usize,
-    answers: Vec<Response>,
-    done: usize,
-}
-
 impl Work {
     fn split(job: Job, rows_at_once: usize) -> Self {
-        Self::Split(Split { job, rows_at_once, answers: Vec::new(), done: 0 })
+        Self::Split(job, Split { rows_at_once, answers: Vec::new(), done: 0 })
     }
 }
 
@@ -104,7 +97,7 @@ impl Task for Batcher {
                 job.answer(Err(bad_input!("the model's answer has no row for each record")));
             }
             Some(Work::Whole(job)) if job.is_wanted(now) => self.start(vec![job]),
-            Some(Work::Split(split)) if split.job.is_wanted(now) => self.run_slice(split),
+            Some(Work::Split(job, split)) if job.is_wanted(now) => self.run_slice(job, split),
             _ => self.finish_running(),
         }
         if self.executor.has_answered || self.backlog.is_empty() {
@@ -133,6 +126,9 @@ impl Batcher {
     fn plan(&mut self, mut jobs: Vec<Job>) {
         if jobs[0].is_warm_up {
             return jobs.into_iter().for_each(|job| self.warm_up(job));
+        }
+        if let Some(split) = jobs[0].split.take() {
+            return self.backlog.push_back(Work::Split(jobs.remove(0), split));
         }
         jobs.iter().for_each(|job| self.shared.context().metrics.queue.record_since(job.arrived));
         let rows_at_once = self.shared.inbox.limits().rows_at_once(&jobs[0]);
@@ -252,8 +248,10 @@ impl Batcher {
                 }
                 job.answer(Ok(response));
             }
-            Err(Fault::OutOfMemory)
-                if job.rows() > 1 && self.may_regroup(std::slice::from_ref(&job)) =>
+            Err(fault)
+                if fault.is_memory()
+                    && job.rows() > 1
+                    && self.may_regroup(std::slice::from_ref(&job)) =>
             {
                 let half = job.rows() / 2;
                 self.backlog.push_front(Work::split(job, half));
@@ -297,13 +295,22 @@ impl Batcher {
         jobs.into_iter().rev().for_each(|job| self.backlog.push_front(Work::Whole(job)));
     }
 
-    fn run_slice(&mut self, Split { job, mut rows_at_once, mut answers, mut done }: Split) {
+    fn run_slice(&mut self, mut job: Job, split: Split) {
+        let Split { mut rows_at_once, mut answers, mut done } = split;
         let rows = rows_at_once.min(job.rows() - done);
         self.finish_running();
         let metrics = &self.shared.context().metrics;
         metrics.record_batch(1, rows);
         match metrics.inference.time(|| self.executor.run(&[&job.slice_rows(done..done + rows)])) {
             Ok(answer) if answer.rows() == Some(rows) => {
+                // The first slice shows the size of the whole, which joining them copies.
+                let size = answer.size_in_bytes();
+                let expected =
+                    if done == 0 { (2 * size / rows).saturating_mul(job.rows()) } else { 0 };
+                let memory = &job.call.memory;
+                if let Err(error) = memory.reserve(expected).and_then(|()| memory.charge(size)) {
+                    return job.answer(Err(error));
+                }
                 answers.push(answer);
                 done += rows;
             }
@@ -311,12 +318,14 @@ impl Batcher {
                 self.distrust(&job, NO_BATCH_AXIS);
                 return self.run_apart(vec![job]);
             }
-            Err(Fault::OutOfMemory) if rows > 1 => rows_at_once = rows / 2,
+            Err(fault) if fault.is_memory() && rows > 1 => rows_at_once = rows / 2,
             Err(fault) => return self.failed.push((job, fault)),
         }
         if done < job.rows() {
-            self.backlog.push_front(Work::Split(Split { job, rows_at_once, answers, done }));
+            job.split = Some(Split { rows_at_once, answers, done });
+            self.shared.inbox.readmit(job);
         } else if let Some(response) = Response::join(&answers) {
+            job.call.memory.refund(response.size_in_bytes());
             job.answer(Ok(response));
         } else {
             self.distrust(&job, "the shape of its output changes with the other rows");
@@ -330,7 +339,7 @@ impl Batcher {
         let twice = run().and_then(|first| Ok((first, run()?)));
         let (first, second) = match twice {
             Ok(answers) => answers,
-            Err(fault) => return job.answer(Err(Error::internal(fault.to_string()))),
+            Err(fault) => return job.answer(Err(fault.into())),
         };
         if !independence::agree(&first, &second) {
             let model = &self.shared.context().name;
@@ -364,6 +373,6 @@ fn blame(fault: Fault, model_has_answered: bool) -> Error {
         Fault::OutOfMemory => {
             Error::new(Kind::OutOfMemory, "the model ran out of memory on this input")
         }
-        Fault::DeviceLost(_) | Fault::ShardLost => Error::internal(fault.to_string()),
+        _ => fault.into(),
     }
 }

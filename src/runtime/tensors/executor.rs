@@ -6,7 +6,7 @@ use berth_core::{
     infer::Response,
     tensor::{HostTensor, TensorSpec},
 };
-use berth_engine::{Argument, Fault, Forward, Module};
+use berth_engine::{Argument, Fault, Forward, Module, metered};
 
 use super::{shared::Shared, signature::Column};
 
@@ -94,7 +94,7 @@ impl Executor {
                 });
             arguments.push(Argument { slot: &column.slot, parts: tensors.collect() });
         }
-        let outcome = self.module.forward(&arguments);
+        let outcome = metered(&self.shared.context().ledger, || self.module.forward(&arguments));
         match &outcome {
             Ok(_) => self.learn_datatypes(parts, &arguments),
             Err(fault) => self.shared.context().note(fault),

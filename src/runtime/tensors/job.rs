@@ -1,26 +1,38 @@
 //! A request on its way through the queue and the model.
 
-use std::{ops::Range, time::Instant};
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    ops::Range,
+    time::Instant,
+};
 
 use berth_core::{error::Result, infer::Response, tensor::Datatype};
 use berth_engine::Slot;
 use tokio::sync::oneshot;
 
 use super::signature::Column;
-use crate::schedule::Waiting;
+use crate::{schedule::Waiting, service::Call};
 
 pub struct Job {
     pub columns: Vec<Column>,
     /// `None` when it can be neither merged nor split.
     pub rows: Option<usize>,
     pub arrived: Instant,
-    pub deadline: Instant,
+    pub call: Call,
     pub is_warm_up: bool,
     /// Its several rows may run together only once the model is known to keep them apart.
     pub has_separate_rows: bool,
+    /// Set once it runs some rows at a time.
+    pub split: Option<Split>,
     /// Sending consumes it, and dropping it wakes the caller with an error: there is no way to
     /// answer twice, or to leave a caller waiting.
     pub reply: oneshot::Sender<Result<Response>>,
+}
+
+pub struct Split {
+    pub rows_at_once: usize,
+    pub answers: Vec<Response>,
+    pub done: usize,
 }
 
 /// What jobs in one batch have in common: each input's place, datatype and row shape.
@@ -28,8 +40,11 @@ pub type RowSignature = Vec<(Slot, Datatype, Vec<usize>)>;
 
 impl Job {
     pub fn answer(self, result: Result<Response>) {
+        let charge = |response: Response| {
+            self.call.memory.charge(response.size_in_bytes()).map(|()| response)
+        };
         // The caller may have gone.
-        _ = self.reply.send(result);
+        _ = self.reply.send(result.and_then(charge));
     }
 
     pub fn slice_rows(&self, rows: Range<usize>) -> Vec<Column> {
@@ -54,6 +69,10 @@ impl Job {
 }
 
 impl Waiting for Job {
+    fn request(&self) -> u64 {
+        self.call.memory.request()
+    }
+
     fn rows(&self) -> usize {
         self.rows.unwrap_or(1)
     }
@@ -67,11 +86,13 @@ impl Waiting for Job {
     }
 
     fn is_wanted(&self, now: Instant) -> bool {
-        now < self.deadline && !self.reply.is_closed()
+        now < self.call.deadline && !self.reply.is_closed()
     }
 
-    fn is_mergeable(&self) -> bool {
-        self.rows.is_some() && !self.is_warm_up
+    fn class(&self) -> Option<u64> {
+        let mut hasher = DefaultHasher::new();
+        self.row_traits().for_each(|traits| traits.hash(&mut hasher));
+        (self.rows.is_some() && !self.is_warm_up && self.split.is_none()).then(|| hasher.finish())
     }
 
     fn matches(&self, other: &Self) -> bool {

@@ -1,13 +1,10 @@
 //! Callers' side of a model of tensors.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 use berth_core::{
     bad_input,
-    error::{Result, listed},
+    error::{Kind, Result, listed},
     infer::{Form, Input, Request, Response, Values},
     tensor::{Datatype, HostTensor, TensorSpec},
 };
@@ -24,6 +21,7 @@ use super::{
 };
 use crate::{
     Context,
+    inbox::Entry,
     service::{Call, InferService, Info, Services, TensorInfo},
 };
 
@@ -99,9 +97,8 @@ impl TensorModel {
 
     async fn find_warm_up(&self, sample: Option<Request>) -> Result<Option<Request>> {
         let model = &self.context().name;
-        let deadline = self.context().probe_deadline() + Duration::from_secs(1);
         if let Some(sample) = sample {
-            let answer = self.probe(&sample, deadline).await;
+            let answer = self.probe(&sample).await;
             return answer
                 .map(|_| Some(sample))
                 .map_err(|error| bad_input!("it cannot answer its sample").advise(error));
@@ -109,8 +106,11 @@ impl TensorModel {
         let mut refusal = None;
         let made_up = |whole| synthetic::request(&self.signature.known, whole);
         for request in [0, 1].into_iter().filter_map(made_up) {
-            match self.probe(&request, deadline).await {
+            match self.probe(&request).await {
                 Ok(_) => return Ok(Some(request)),
+                Err(error) if error.kind == Kind::Unfit => {
+                    return Err(bad_input!("it cannot answer any input").advise(error));
+                }
                 Err(error) => refusal = Some(error),
             }
         }
@@ -134,37 +134,31 @@ impl TensorModel {
         Ok(None)
     }
 
-    async fn probe(&self, request: &Request, deadline: Instant) -> Result<()> {
-        let probe = |replica| self.submit(request.clone(), deadline, Some(replica));
+    async fn probe(&self, request: &Request) -> Result<()> {
+        let probe = |replica| {
+            self.submit(request.clone(), self.context().probe_call(None), Entry::Probe(replica))
+        };
         try_join_all((0..self.context().replicas.len()).map(probe)).await.map(drop)
     }
 
-    /// A probe names the replica that it is for.
-    async fn submit(
-        &self,
-        request: Request,
-        deadline: Instant,
-        probed: Option<usize>,
-    ) -> Result<Response> {
+    async fn submit(&self, request: Request, call: Call, entry: Entry) -> Result<Response> {
         let is_records = request.form == Form::SeparateRecords;
         let rows = request.inputs.first().and_then(|input| input.values.tensor.rows());
         let has_separate_rows = is_records && rows > Some(1);
         let bound = self.signature.bind(request)?;
         let (reply, answer) = oneshot::channel();
+        let deadline = call.deadline;
         let job = Job {
             columns: bound.columns,
             rows: bound.rows,
             arrived: Instant::now(),
-            deadline,
-            is_warm_up: probed.is_some(),
+            call,
+            split: None,
+            is_warm_up: matches!(entry, Entry::Probe(_)),
             has_separate_rows,
             reply,
         };
-        match probed {
-            Some(replica) => self.shared.inbox.push_probe(replica, job),
-            None => self.shared.inbox.push(job)?,
-        }
-        let mut response = self.shared.inbox.answer(answer, deadline).await?;
+        let mut response = self.shared.inbox.submit(job, entry, answer, deadline).await?;
         if bound.added_batch_axis {
             for tensor in response.tensors.iter_mut().filter(|tensor| tensor.rows() == Some(1)) {
                 *tensor = tensor.reshaped(tensor.row_shape().to_vec())?;
@@ -205,7 +199,7 @@ impl InferService for TensorModel {
     }
 
     fn infer(&self, request: Request, call: Call) -> BoxFuture<'_, Result<Response>> {
-        Box::pin(self.submit(request, call.deadline, None))
+        Box::pin(self.submit(request, call, Entry::New))
     }
 }
 

@@ -11,7 +11,7 @@ use berth_core::{
     error::{Error, Result, some_of},
     format::InvocationsFormat,
     infer::{self, Form, Input, Response, Values},
-    task::{Answer, Content, Item, Outputs, Request, Scoring, Task, Work},
+    task::{Answer, Content, Item, Outputs, Request, Scoring, Task, Top, Work},
     tensor::HostTensor,
     units::Limit,
 };
@@ -30,6 +30,7 @@ pub struct VisionModel {
     tensors: Arc<dyn InferService>,
     max_pixels: Limit<usize>,
     is_torchserve: bool,
+    is_archive: bool,
     preprocessor: Preprocessor,
     /// `None` unless it classifies.
     labels: Option<Arc<Labels>>,
@@ -42,6 +43,7 @@ impl VisionModel {
         preprocessor: Preprocessor,
         labels: Option<Labels>,
         sample: Option<infer::Request>,
+        is_archive: bool,
     ) -> Result<Services> {
         let blank = as_request(preprocessor.blank(tensors.datatype_of("", 0))?);
         let unfit =
@@ -70,8 +72,14 @@ impl VisionModel {
         let is_torchserve = settings.text.format == Some(InvocationsFormat::Pytorch);
         let tensors = Arc::new(tensors);
         let mut services = tensors.clone().into_services();
-        let model =
-            Self { tensors, max_pixels, is_torchserve, preprocessor, labels: labels.map(Arc::new) };
+        let model = Self {
+            tensors,
+            max_pixels,
+            is_torchserve,
+            is_archive,
+            preprocessor,
+            labels: labels.map(Arc::new),
+        };
         services.info.facts = vec![
             ("task", model.task(None).to_string()),
             ("images", model.preprocessor.to_string()),
@@ -98,6 +106,13 @@ fn as_torchserve(entries: &Value) -> Value {
         .collect()
 }
 
+fn logits_of(response: &Response) -> Result<Vec<f32>> {
+    let index = response.names().iter().position(|name| name == "logits").unwrap_or(0);
+    let logits = response.tensors.get(index);
+    let logits = logits.ok_or_else(|| Error::internal("the model gave no logits"))?;
+    Ok(logits.elements().map(|logit| logit.as_f64() as f32).collect())
+}
+
 fn answer(
     mut response: Response,
     work: &Work,
@@ -106,10 +121,7 @@ fn answer(
 ) -> Result<Answer> {
     let content = match (work, labels) {
         (&Work::Classify { top, scoring }, Some(labels)) => {
-            let index = response.names().iter().position(|name| name == "logits").unwrap_or(0);
-            let logits = response.tensors.get(index);
-            let logits = logits.ok_or_else(|| Error::internal("the model gave no logits"))?;
-            let logits: Vec<f32> = logits.elements().map(|logit| logit.as_f64() as f32).collect();
+            let logits = logits_of(&response)?;
             let usual = if logits.len() == 1 { Scoring::Sigmoid } else { labels.scoring };
             let entries = scores::classify(&logits, &labels.names, scoring.unwrap_or(usual), top);
             Content::Json(if is_torchserve { as_torchserve(&entries) } else { entries })
@@ -125,6 +137,14 @@ fn answer(
 impl TaskService for VisionModel {
     fn task(&self, _: Option<&Adapter>) -> Task {
         if self.labels.is_some() { Task::ImageClassification } else { Task::ImageFeatures }
+    }
+
+    fn describe(&self, response: &Response) -> Option<Vec<Value>> {
+        let labels = self.labels.as_ref().filter(|_| self.is_archive && self.is_torchserve)?;
+        let logits = logits_of(response).ok()?;
+        let count = response.tensors.first()?.shape().last().filter(|&&count| count > 0)?;
+        let best = |row| scores::classify(row, &labels.names, labels.scoring, Top::Best(5));
+        Some(logits.chunks(*count).map(|row| as_torchserve(&best(row))).collect())
     }
 
     fn begin(&self, request: Request, call: Call) -> Result<BoxFuture<'static, Result<Outputs>>> {

@@ -7,11 +7,12 @@ use berth_core::{
     error::Result,
     generation::Completion,
     infer::{Request, Response},
+    memory::Permit,
 };
 
 use super::{
     dialect::{Dialect, Encoder, Exchange},
-    target::{Target, refuse_adapter},
+    target::Target,
 };
 use crate::registry::Service;
 
@@ -24,7 +25,7 @@ impl Target {
     ) -> Result<D::Reply> {
         let target = self.clone();
         let decode = move || target.model.metrics.decode.time(|| target.decode(open()?));
-        let exchange = self.pool().admit(size, decode).await?;
+        let exchange = self.context.admit(size, decode).await?;
         self.dispatch(exchange).await
     }
 
@@ -33,10 +34,11 @@ impl Target {
         self: &Arc<Self>,
         size: usize,
         dialect: D,
+        memory: &Permit,
     ) -> Result<D::Reply> {
         let target = self.clone();
-        let exchange = self.pool().run(size, move || target.decode(dialect)).await?;
-        self.dispatch(exchange).await
+        let exchange = self.context.offload(size, move || target.decode(dialect)).await?;
+        self.dispatch_within(exchange, memory).await
     }
 
     fn decode<D: Dialect>(&self, dialect: D) -> Result<Exchange<D::Reply>> {
@@ -60,63 +62,75 @@ impl Target {
         }
     }
 
-    /// The larger futures are boxed, so that a small request need not move them around.
     pub async fn dispatch<R: Send + 'static>(self: &Arc<Self>, exchange: Exchange<R>) -> Result<R> {
+        self.dispatch_within(exchange, &self.context.memory).await
+    }
+
+    /// The larger futures are boxed, so that a small request need not move them around.
+    pub(super) async fn dispatch_within<R: Send + 'static>(
+        self: &Arc<Self>,
+        exchange: Exchange<R>,
+        memory: &Permit,
+    ) -> Result<R> {
+        let heading = || self.heading(None, memory);
         match exchange {
             Exchange::Infer(request, encoder) => {
-                let response = self.infer(request).await?;
-                self.encode(encoder, self.heading(None), response.size_in_bytes(), response).await
+                let response = self.infer(request, memory).await?;
+                // Axes of no length hold no bytes, and still take text.
+                let shapes = response.tensors.iter().flat_map(|tensor| tensor.shape());
+                let size = response.size_in_bytes().max(shapes.copied().max().unwrap_or(0));
+                self.encode(encoder, heading(), size, response).await
             }
             Exchange::Generate(mut prompts, encoder) => {
-                let heading = Box::pin(self.address_prompts(&mut prompts)).await?;
+                let heading = Box::pin(self.address_prompts(&mut prompts, memory)).await?;
                 // A reply may repeat its prompts.
                 let groups = prompts.groups.iter();
                 let repeated: usize =
                     groups.map(|group| size_of_prompts(&group.items, &prompts.options)).sum();
-                let completions = Box::pin(self.generate(prompts)).await?;
+                let completions = Box::pin(self.generate(prompts, memory)).await?;
                 let size: usize = completions.iter().map(Completion::size).sum();
                 self.encode(encoder, heading, size + repeated, completions).await
             }
             Exchange::Stream(mut prompts, encoder) => {
-                let heading = Box::pin(self.address_prompts(&mut prompts)).await?;
-                encoder(&heading, Box::pin(self.stream(prompts)).await?)
+                let heading = Box::pin(self.address_prompts(&mut prompts, memory)).await?;
+                encoder(&heading, Box::pin(self.stream(prompts, memory)).await?)
             }
             Exchange::Task(mut inputs, encoder) => {
-                let heading =
-                    Box::pin(self.address(&mut inputs.groups, inputs.model.take())).await?;
-                let (answers, size) = Box::pin(self.perform(inputs)).await?;
+                let named = inputs.model.take();
+                let heading = Box::pin(self.address(&mut inputs.groups, named, memory)).await?;
+                let (answers, size) = Box::pin(self.perform(inputs, memory)).await?;
                 self.encode(encoder, heading, size, answers).await
             }
             Exchange::Raw(message, encoder) => {
-                let reply = self.call_handler_whole(message).await?;
-                self.encode(encoder, self.heading(None), reply.size(), reply).await
+                let reply = self.call_handler_whole(message, memory).await?;
+                self.encode(encoder, heading(), reply.size(), reply).await
             }
             Exchange::RawStream(message, encoder) => {
-                encoder(&self.heading(None), self.call_handler(message).await?)
+                encoder(&heading(), self.call_handler(message, memory).await?)
             }
             Exchange::Workflow(input, form, encoder) => {
-                let answer = self.run_workflow(input, form).await?;
-                self.encode(encoder, self.heading(None), answer.size(), answer).await
+                let answer = self.run_workflow(input, form, memory).await?;
+                self.encode(encoder, heading(), answer.size(), answer).await
             }
             Exchange::WorkflowEach(inputs, parameters, encoder) => {
-                let answers = Box::pin(self.run_workflow_each(inputs, &parameters)).await?;
+                let answers = Box::pin(self.run_workflow_each(inputs, &parameters, memory)).await?;
                 let size = answers.iter().map(Datum::size).sum();
-                self.encode(encoder, self.heading(None), size, answers).await
+                self.encode(encoder, heading(), size, answers).await
             }
             Exchange::Records(records, format, encoder) => {
                 let (lines, _) = self.answer_records(records, format).await?;
-                encoder(&self.heading(None), lines)
+                encoder(&heading(), lines)
             }
         }
     }
 
-    async fn infer(self: &Arc<Self>, request: Request) -> Result<Response> {
-        refuse_adapter(self.adapter.as_deref())?;
+    async fn infer(self: &Arc<Self>, request: Request, memory: &Permit) -> Result<Response> {
         if let Some(service) = &self.model.services.infer {
-            return service.infer(request, self.call(None)).await;
+            return service.infer(request, self.call(None, memory)).await;
         }
-        let answer = self.run_workflow(Datum::of_inputs(request.inputs), request.form).await?;
-        self.pool().run(answer.size(), move || answer.to_response()).await
+        let input = Datum::of_inputs(request.inputs);
+        let answer = self.run_workflow(input, request.form, memory).await?;
+        self.context.offload(answer.size(), move || answer.to_response()).await
     }
 
     async fn encode<T: Send + 'static, R: Send + 'static>(
@@ -127,6 +141,6 @@ impl Target {
         answer: T,
     ) -> Result<R> {
         let metrics = self.model.metrics.clone();
-        self.pool().run(size, move || metrics.encode.time(|| encoder(&heading, answer))).await
+        self.context.offload(size, move || metrics.encode.time(|| encoder(&heading, answer))).await
     }
 }

@@ -10,14 +10,13 @@ use berth_core::{
     bad_input, bail,
     error::{Error, Result},
     generation::{Completion, Event, Generation, Options, Prompt, Request},
+    memory::Permit,
 };
 use berth_runtime::service::GenerateService;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::target::Target;
-
-/// A byte costs about this many times more to tokenise than to parse.
-const TOKENISING_COST: usize = 32;
+use super::target::{AT_ONCE, Target};
+use crate::pool::TOKENISING_COST;
 
 /// Dropping it frees the model's slot.
 pub struct TokenStream {
@@ -36,48 +35,68 @@ impl Target {
         })
     }
 
-    pub(super) async fn address_prompts(&self, prompts: &mut Prompts) -> Result<Heading> {
+    pub(super) async fn address_prompts(
+        &self,
+        prompts: &mut Prompts,
+        memory: &Permit,
+    ) -> Result<Heading> {
         self.generator()?;
-        self.address(&mut prompts.groups, prompts.model.take()).await
+        self.address(&mut prompts.groups, prompts.model.take(), memory).await
     }
 
-    async fn start(&self, group: Group<Prompt>, options: Arc<Options>) -> Result<Generation> {
-        let size = TOKENISING_COST * size_of_prompts(&group.items, &options);
-        let call = self.call(self.load_adapter(group.adapter.as_deref()).await?);
+    async fn start(
+        &self,
+        group: Group<Prompt>,
+        options: Arc<Options>,
+        memory: &Permit,
+    ) -> Result<Generation> {
+        let biases = group.items.len() * options.n * options.logit_bias.len();
+        let size = TOKENISING_COST * (size_of_prompts(&group.items, &options) + biases);
+        let call = self.call(self.load_adapter(group.adapter.as_deref()).await?, memory);
         let generator = self.generator()?.clone();
         let request = Request { prompts: group.items, options };
-        self.pool().admit(size, move || generator.generate(request, call)).await
+        self.context.admit(size, move || generator.generate(request, call)).await
     }
 
     async fn complete(
         &self,
         group: Group<Prompt>,
         options: Arc<Options>,
+        memory: &Permit,
     ) -> Result<Vec<Completion>> {
-        let Generation { mut completions, mut events } = self.start(group, options).await?;
-        let mut unfinished = completions.len();
+        let mut generation = self.start(group, options, memory).await?;
+        let mut unfinished = generation.completions.len();
         while unfinished > 0 {
-            let event = received(events.recv().await)?;
+            let event = generation.next().await?;
             unfinished -= usize::from(event.finish.is_some());
-            completions[event.completion].absorb(event);
+            generation.completions[event.completion].absorb(event);
         }
-        Ok(completions)
+        Ok(generation.completions)
     }
 
     /// Each group holds only its own adapter, so that a list can name more than fit in memory.
-    pub(super) async fn generate(&self, prompts: Prompts) -> Result<Vec<Completion>> {
+    pub(super) async fn generate(
+        &self,
+        prompts: Prompts,
+        memory: &Permit,
+    ) -> Result<Vec<Completion>> {
+        // Each group has a place in the queue, which one request must not fill.
         let groups = stream::iter(prompts.groups);
-        let completions = groups.map(|group| self.complete(group, prompts.options.clone()));
-        completions.buffered(self.at_once()).try_concat().await
+        let completions = groups.map(|group| self.complete(group, prompts.options.clone(), memory));
+        completions.buffered(AT_ONCE.min(self.model.settings.max_queue.value)).try_concat().await
     }
 
     /// Waits for the first token, since until then a failure can still have its own status.
-    pub(super) async fn stream(self: &Arc<Self>, prompts: Prompts) -> Result<TokenStream> {
+    pub(super) async fn stream(
+        self: &Arc<Self>,
+        prompts: Prompts,
+        memory: &Permit,
+    ) -> Result<TokenStream> {
         let Ok::<[_; 1], _>([group]) = prompts.groups.try_into() else {
             bail!("a stream takes one adapter for all of its inputs");
         };
-        let mut generation = self.start(group, prompts.options).await?;
-        let first = Some(received(generation.events.recv().await)?);
+        let mut generation = self.start(group, prompts.options, memory).await?;
+        let first = Some(generation.next().await?);
         let unfinished = generation.completions.len();
         Ok(TokenStream { target: self.clone(), generation, first, unfinished })
     }
@@ -97,22 +116,19 @@ impl TokenStream {
         self.first.is_some() || !self.generation.events.is_empty()
     }
 
-    /// Which completion has grown, and by what text. An error finishes the stream.
+    /// Finishes the stream, whose status has been counted as 200.
+    pub fn fail(&mut self, error: &Error) {
+        self.unfinished = 0;
+        self.target.context.record_late(error);
+    }
+
+    /// Which completion has grown, and by what text.
     pub async fn next(&mut self) -> Result<(usize, String)> {
-        let events = &mut self.generation.events;
         let event = match self.first.take() {
-            Some(first) => Ok(first),
-            None => self.target.within_deadline(async { received(events.recv().await) }).await,
+            Some(first) => first,
+            None => self.target.within_deadline(self.generation.next()).await?,
         };
-        let event = event.inspect_err(|error| {
-            self.unfinished = 0;
-            self.target.context.record_late(error);
-        })?;
         self.unfinished -= usize::from(event.finish.is_some());
         Ok((event.completion, self.generation.completions[event.completion].absorb(event)))
     }
-}
-
-fn received(event: Option<Result<Event>>) -> Result<Event> {
-    event.unwrap_or_else(|| Err(Error::dropped()))
 }

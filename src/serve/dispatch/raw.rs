@@ -3,26 +3,35 @@
 use berth_core::{
     bad_input,
     error::{Error, Kind, Result, shortened},
+    memory::Permit,
     raw::{Message, Reply},
 };
 
-use super::target::{Target, refuse_adapter};
+use super::target::Target;
 
 impl Target {
-    pub(super) async fn call_handler(&self, message: Message) -> Result<Reply> {
-        refuse_adapter(self.adapter.as_deref())?;
+    pub(super) async fn call_handler(&self, message: Message, memory: &Permit) -> Result<Reply> {
         let service = self.model.services.raw.as_ref();
         let service = service.ok_or_else(|| bad_input!("this model has no handler script"))?;
-        service.call(Message { id: self.context.id.clone(), ..message }, self.call(None)).await
+        service
+            .call(Message { id: self.context.id.clone(), ..message }, self.call(None, memory))
+            .await
     }
 
     /// Joins a stream, and takes a bad status for an error.
-    pub(super) async fn call_handler_whole(&self, message: Message) -> Result<Reply> {
-        let mut reply = self.call_handler(message).await?;
+    pub(super) async fn call_handler_whole(
+        &self,
+        message: Message,
+        memory: &Permit,
+    ) -> Result<Reply> {
+        let mut reply = self.call_handler(message, memory).await?;
         if let Some(mut rest) = reply.rest.take() {
             let mut body = Vec::from(reply.body);
             while let Some(piece) = rest.recv().await {
-                body.extend_from_slice(&piece?);
+                let piece = piece?;
+                // Growing makes a copy.
+                memory.charge(2 * piece.len())?;
+                body.extend_from_slice(&piece);
             }
             reply.body = body.into();
         }

@@ -1,10 +1,11 @@
 //! A workflow's step as a dialect. It reads and answers as `/invocations` does, with no text between.
 
-use berth_codec::{image, sagemaker, tasks::images, workflow::Datum};
+use berth_codec::{Heading, image, sagemaker, tasks::images, workflow::Datum};
 use berth_core::{
     bail,
     error::Result,
     format::Format,
+    generation::Completion,
     infer::{Form, Request},
     raw::{self, Message},
     task::Task,
@@ -14,7 +15,13 @@ use super::{
     dialect::{Dialect, Exchange},
     target::Target,
 };
-use crate::registry::Model;
+use crate::{
+    Reading,
+    registry::{Model, Service},
+};
+
+/// JSON takes about this many times more as values than as text.
+const TREE_COST: usize = 8;
 
 pub struct StepInput {
     pub datum: Datum,
@@ -25,6 +32,14 @@ pub struct StepInput {
 
 impl Dialect for StepInput {
     type Reply = Datum;
+
+    fn cost(&self, service: Service) -> usize {
+        match service {
+            Service::Infer => 4 * self.datum.size(),
+            Service::Generate | Service::Task(_) => 2 * self.datum.cost(true),
+            Service::Raw | Service::Workflow => 0,
+        }
+    }
 
     fn holds_images(&self) -> bool {
         holds_images(&self.datum)
@@ -50,8 +65,12 @@ impl Dialect for StepInput {
         }
         // The step has named its model.
         prompts.model = None;
-        let encode =
-            move |heading: &_, completions| Ok(Datum::json(reply.whole(heading, completions)));
+        let encode = move |heading: &Heading, completions: Vec<Completion>| {
+            heading
+                .memory
+                .charge(TREE_COST * completions.iter().map(Completion::size).sum::<usize>())?;
+            Ok(Datum::json(reply.whole(heading, &completions).into_value()))
+        };
         Ok(Exchange::Generate(prompts, Box::new(encode)))
     }
 
@@ -67,18 +86,24 @@ impl Dialect for StepInput {
             other => sagemaker::tasks::decode(other.to_json()?, style)?,
         };
         inputs.model = None;
-        let encode = move |heading: &_, answers| reply(heading, answers).merged();
+        let encode = move |heading: &_, answers| reply(heading, answers)?.merged();
         Ok(Exchange::Task(inputs, Box::new(encode)))
     }
 
     fn raw(self, target: &Target) -> Result<Exchange<Datum>> {
-        let (content_type, body) = self.datum.to_body(self.content_type)?;
+        let (content_type, body) = self.datum.to_body(self.content_type, &target.context.memory)?;
         let is_npy = Format::from_media_type(&content_type) == Some(Format::Npy);
         let accept = if is_npy { Format::Npy } else { Format::Json };
         let mut message = Message { body, ..target.envelope.clone() };
         message.set_header("content-type", &content_type);
         message.set_header("accept", accept.media_type());
-        Ok(Exchange::Raw(message, Box::new(|_, reply| Ok(read_reply(reply)))))
+        Ok(Exchange::Raw(
+            message,
+            Box::new(|heading, reply| {
+                heading.memory.charge(Reading::Values.cost(&reply.body))?;
+                Ok(read_reply(reply))
+            }),
+        ))
     }
 
     fn workflow(self, _: &Target) -> Result<Exchange<Datum>> {

@@ -9,6 +9,7 @@ use berth_core::{
     bad_input, bail,
     error::{Error, Kind, Result, quoted},
     format::Format,
+    memory::Permit,
     raw::Message,
     task::Task,
 };
@@ -19,12 +20,11 @@ use serde_json::{Map, Value};
 use crate::{
     app::seconds_since_1970,
     context::RequestContext,
-    pool::Pool,
     registry::{Model, Service},
 };
 
 /// How many of one request's records, or adapters, are worked on together.
-const AT_ONCE: usize = 64;
+pub(super) const AT_ONCE: usize = 64;
 
 pub struct Target {
     pub context: Arc<RequestContext>,
@@ -100,17 +100,12 @@ impl Target {
         Style::new(task, settings.format_for(task), names_pooling, format)
     }
 
-    pub(super) fn pool(&self) -> &Pool {
-        &self.context.app.pool
-    }
-
-    /// A request must not fill the queue by itself.
-    pub(super) fn at_once(&self) -> usize {
-        AT_ONCE.min(self.model.settings.max_queue.value)
-    }
-
-    pub(super) fn call(&self, adapter: Option<Arc<Adapter>>) -> Call {
-        Call { deadline: self.context.started + self.model.settings.request_timeout.value, adapter }
+    pub(super) fn call(&self, adapter: Option<Arc<Adapter>>, memory: &Permit) -> Call {
+        Call {
+            deadline: self.context.started + self.model.settings.request_timeout.value,
+            adapter,
+            memory: memory.clone(),
+        }
     }
 
     /// Settles the adapter of each group of a body, which all the ways of naming one must agree on.
@@ -118,6 +113,7 @@ impl Target {
         &self,
         groups: &mut [Group<T>],
         model_field: Option<String>,
+        memory: &Permit,
     ) -> Result<Heading> {
         let named = agree(self.adapter.clone(), self.adapter_in(model_field).await?)?;
         if let Some(name) = named.as_ref().filter(|_| groups.len() > 1) {
@@ -134,7 +130,7 @@ impl Target {
             }
         }
         let sole = if let [only] = groups { only.adapter.as_ref() } else { None };
-        Ok(self.heading(sole))
+        Ok(self.heading(sole, memory))
     }
 
     /// Clients put anything in `model`, so an unknown name matters only where it could be a
@@ -148,7 +144,11 @@ impl Target {
                 "to reach model {}, name it in X-Amzn-SageMaker-Target-Model",
                 other.model.name
             )),
-            Err(error) if error.kind == Kind::NotFound && !has_adapters => Ok(None),
+            Err(error)
+                if error.kind == Kind::NotFound && (!has_adapters || self.adapter.is_some()) =>
+            {
+                Ok(None)
+            }
             Err(error) => Err(error),
         }
     }
@@ -170,12 +170,13 @@ impl Target {
         }
     }
 
-    pub(super) fn heading(&self, adapter: Option<&String>) -> Heading {
+    pub(super) fn heading(&self, adapter: Option<&String>, memory: &Permit) -> Heading {
         Heading {
             id: self.context.reply_id().to_owned(),
             model: adapter.unwrap_or(&self.model.name).clone(),
             version: self.model.version.clone(),
             created: seconds_since_1970(),
+            memory: memory.clone(),
         }
     }
 }

@@ -1,60 +1,72 @@
 //! Cuts a request for a task into parts, tokenises or decodes each off the I/O threads, and puts
 //! the answers together.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use berth_codec::{
     Fields, Group, image,
-    tasks::{Answers, Inputs, Purpose, options},
+    tasks::{
+        Answers, Inputs, Purpose,
+        options::{self, Effort},
+    },
 };
 use berth_core::{
     bad_input,
-    error::{Error, Kind, Result},
-    task::{Content, Item, Outputs, Request},
-    units::Size,
+    error::Result,
+    memory::Permit,
+    task::{Item, Options, Outputs, Request, Task},
 };
 use futures_util::{StreamExt, stream};
 
-use super::target::Target;
-use crate::{pool::NEVER_INLINE, request_memory::MemoryPermit};
+use parking_lot::Mutex;
 
-/// A part is one place in the model's queue, and one turn of a thread.
+use super::target::{AT_ONCE, Target};
+use crate::pool::{INLINE_BYTES, TOKENISING_COST};
+
+/// A part is one turn in the model's queue, and one of a thread.
 const PART_ITEMS: usize = 16;
 const PART_BYTES: usize = 8 << 10;
 /// About how much of one request is worked on at once.
 const BYTES_AT_ONCE: usize = 4 << 20;
 /// About what an image takes once it has been resized for a model.
 const PREPARED_IMAGE: usize = 1 << 20;
-const MEMORY_RETRY: Duration = Duration::from_millis(5);
-const MAX_ANSWERS: Size = Size(256 << 20);
 
 struct Part {
     adapter: Option<String>,
     first_index: usize,
     items: Vec<Item>,
+    weight: usize,
 }
 
-/// How much of a part an item fills, when its work is done `repeats` times.
-fn weight(item: &Item, repeats: usize) -> usize {
+/// How much of a part an item fills.
+fn weight(item: &Item, effort: Effort) -> usize {
     match item {
         // Each image has its own part, so that they are decoded side by side.
         Item::Image(_) => item.size().max(PART_BYTES),
-        _ => item.size().max(PART_BYTES / PART_ITEMS) * repeats,
+        _ => item.size().max(PART_BYTES / PART_ITEMS) * effort.repeats + effort.added_bytes,
     }
 }
 
-fn cut_into_parts(groups: Vec<Group<Item>>, repeats: usize) -> Vec<Part> {
+fn cut_into_parts(groups: Vec<Group<Item>>, effort: Effort) -> Vec<Part> {
     let mut parts = Vec::<Part>::new();
     let mut index = 0;
     for Group { adapter, items } in groups {
         let mut room = 0;
         for item in items {
-            let size = weight(&item, repeats);
+            let size = weight(&item, effort);
             match parts.last_mut().filter(|_| size <= room) {
-                Some(part) => part.items.push(item),
+                Some(part) => {
+                    part.items.push(item);
+                    part.weight += size;
+                }
                 None => {
                     let adapter = adapter.clone();
-                    parts.push(Part { adapter, first_index: index, items: vec![item] });
+                    parts.push(Part {
+                        adapter,
+                        first_index: index,
+                        items: vec![item],
+                        weight: size,
+                    });
                     room = PART_BYTES;
                 }
             }
@@ -65,23 +77,45 @@ fn cut_into_parts(groups: Vec<Group<Item>>, repeats: usize) -> Vec<Part> {
     parts
 }
 
+/// What the parts of one request have in common.
+struct Shared {
+    is_list: bool,
+    purpose: Purpose,
+    parameters: Fields,
+    /// As they were read for each task, since each adapter can have its own.
+    options: Mutex<Vec<(Task, Arc<Options>)>>,
+}
+
+impl Shared {
+    fn options_for(&self, task: Task) -> Result<Arc<Options>> {
+        let mut known = self.options.lock();
+        if let Some((_, options)) = known.iter().find(|(other, _)| *other == task) {
+            return Ok(options.clone());
+        }
+        let options = Arc::new(options::read(self.parameters.clone(), task)?);
+        Ok(known.push_mut((task, options)).1.clone())
+    }
+}
+
 impl Target {
     /// Also returns about how many bytes the answers hold.
-    pub(super) async fn perform(&self, inputs: Inputs) -> Result<(Answers, usize)> {
+    pub(super) async fn perform(
+        &self,
+        inputs: Inputs,
+        memory: &Permit,
+    ) -> Result<(Answers, usize)> {
         let Inputs { groups, is_list, mut parameters, purpose, .. } = inputs;
         parameters.fall_back_on(&self.parameters);
         let task = self.model.services.task.as_ref().map(|service| service.task(None));
-        let repeats = options::repeats(&parameters, task);
-        let items = groups.iter().flat_map(|group| &group.items);
-        let bytes: usize = items.map(|item| weight(item, repeats)).sum();
-        let parts = cut_into_parts(groups, repeats);
+        let parts = cut_into_parts(groups, options::effort(&parameters, task));
+        let bytes: usize = parts.iter().map(|part| part.weight).sum();
         let at_once = (BYTES_AT_ONCE * parts.len() / bytes.max(1))
             .max(self.context.app.settings.threads + 1)
-            .min(self.at_once());
+            .min(AT_ONCE);
 
-        let under_way = Arc::new(());
+        let shared = Arc::new(Shared { is_list, purpose, parameters, options: Mutex::default() });
         let mut finished = stream::iter(parts)
-            .map(|part| self.answer_part(part, is_list, &parameters, purpose, &under_way))
+            .map(|part| self.answer_part(part, shared.clone(), memory.part()))
             .buffered(at_once);
         let mut answers = Vec::new();
         let mut size = 0;
@@ -89,31 +123,18 @@ impl Target {
             let (part_answers, part_size) = part?;
             answers.extend(part_answers);
             size += part_size;
-            if size as u64 > MAX_ANSWERS.0 {
-                let message = format!("the answers pass {MAX_ANSWERS}; send fewer inputs");
-                return Err(Error::new(Kind::TooLarge, message));
-            }
         }
         Ok((answers, size))
     }
 
-    /// A small file can hold many pixels, and turning or resizing them makes a copy. A part waits
-    /// only while others of its own request are `under_way`, since they will give room back.
-    async fn permit_for(&self, part: &Part, under_way: &Arc<()>) -> Result<MemoryPermit> {
-        let [Item::Image(file)] = &part.items[..] else { return self.context.memory.annex(0) };
+    /// A small file can hold many pixels, and turning or resizing them makes a copy.
+    async fn decoded_size(&self, part: &Part) -> Result<usize> {
+        let [Item::Image(file)] = &part.items[..] else { return Ok(0) };
         let file = file.clone();
         let model = self.model.clone();
         let size = file.len();
         let measure = move || Ok(image::decoded_size(&file, &model.settings.max_image_pixels));
-        let size = PREPARED_IMAGE + 2 * self.pool().run(size, measure).await?.unwrap_or(0);
-        loop {
-            match self.context.memory.annex(size) {
-                Err(error) if error.kind == Kind::Full && Arc::strong_count(under_way) > 1 => {
-                    tokio::time::sleep(MEMORY_RETRY).await
-                }
-                outcome => return outcome,
-            }
-        }
+        Ok(PREPARED_IMAGE + 2 * self.context.offload(size, measure).await?.unwrap_or(0))
     }
 
     /// Also returns about how many bytes the answers hold. Each part holds only its own adapter,
@@ -121,38 +142,32 @@ impl Target {
     async fn answer_part(
         &self,
         part: Part,
-        is_list: bool,
-        parameters: &Fields,
-        purpose: Purpose,
-        under_way: &Arc<()>,
+        shared: Arc<Shared>,
+        memory: Permit,
     ) -> Result<(Answers, usize)> {
-        let permit = self.permit_for(&part, under_way).await?;
-        let _counted = under_way.clone();
-        let call = self.call(self.load_adapter(part.adapter.as_deref()).await?);
+        let decoded_size = self.decoded_size(&part).await?;
+        memory.wait_for(decoded_size).await?;
+        let call = self.call(self.load_adapter(part.adapter.as_deref()).await?, &memory);
         let model = self.model.clone();
-        let parameters = parameters.clone();
+        // It is never done on an I/O thread, since even a short text takes a while.
+        let size = (TOKENISING_COST * part.weight).max(decoded_size).max(INLINE_BYTES + 1);
         let begin = move || {
             let lacks_task = || bad_input!("model {} neither embeds nor ranks text", model.name);
             let service = model.services.task.as_ref().ok_or_else(lacks_task)?;
-            let task = purpose.task(service.task(call.adapter.as_deref()))?;
-            let options = Arc::new(options::read(parameters, task)?);
-            let first_index = is_list.then_some(part.first_index);
-            let request = Request { items: part.items, first_index, options };
-            let running = model.metrics.decode.time(|| service.begin(request, call))?;
-            permit.shrink_to(PREPARED_IMAGE);
-            Ok((task, running, permit))
+            let task = shared.purpose.task(service.task(call.adapter.as_deref()))?;
+            let first_index = shared.is_list.then_some(part.first_index);
+            let request =
+                Request { items: part.items, first_index, options: shared.options_for(task)? };
+            Ok((task, model.metrics.decode.time(|| service.begin(request, call))?))
         };
-        let (task, running, _permit) = self.pool().admit(NEVER_INLINE, begin).await?;
+        let (task, running) = self.context.admit(size, begin).await?;
+        memory.shrink_to(PREPARED_IMAGE);
         let Outputs { size, finish } = running.await?;
         let finish = move || {
             let answers: Answers = finish()?.into_iter().map(|answer| (task, answer)).collect();
-            let size = answers.iter().map(|(_, answer)| match &answer.content {
-                Content::Json(value) => 4 * value.to_string().len(),
-                Content::Numbers(numbers) => numbers.size_in_bytes(),
-            });
-            let size = size.sum();
-            Ok((answers, size))
+            let size = answers.iter().map(|(_, answer)| answer.cost()).sum();
+            memory.hand_over(size).map(|()| (answers, size))
         };
-        self.pool().run(size, finish).await
+        self.context.offload(size, finish).await
     }
 }

@@ -8,6 +8,7 @@ use berth_core::{
     bad_input, bail,
     error::{Error, Kind, Place, Result},
     infer::Form,
+    memory::Permit,
 };
 use futures_util::{
     StreamExt, TryStreamExt,
@@ -18,20 +19,21 @@ use serde_json::{Map, Value};
 
 use super::{
     step::StepInput,
-    target::{Target, refuse_adapter},
+    target::{AT_ONCE, Target},
 };
 use crate::context::RequestContext;
 
 /// Loads are checked for cycles, but two at the same moment could still close one.
 const MAX_DEPTH: usize = 16;
 const MAX_INSTANCES: usize = 100_000;
+/// Filling a template may select from what it reads, or spell it out.
+const CONVERSION_COST: usize = 4;
 
 /// The input and the steps' answers, by name.
 type Known = Vec<(String, Datum)>;
 
 impl Target {
     fn graph(&self) -> Result<&Arc<Graph>> {
-        refuse_adapter(self.adapter.as_deref())?;
         if self.depth > MAX_DEPTH {
             return Err(Error::internal(format!("workflows nest at most {MAX_DEPTH} deep")));
         }
@@ -39,7 +41,12 @@ impl Target {
     }
 
     /// Each step starts once what it reads is there. The first failure cancels the others.
-    pub(crate) fn run_workflow(&self, input: Datum, form: Form) -> BoxFuture<'_, Result<Datum>> {
+    pub(crate) fn run_workflow<'a>(
+        &'a self,
+        input: Datum,
+        form: Form,
+        memory: &'a Permit,
+    ) -> BoxFuture<'a, Result<Datum>> {
         Box::pin(async move {
             let graph = self.graph()?;
             let input = match graph.sole_field() {
@@ -54,7 +61,7 @@ impl Target {
                     let Some(sources) = sources_of(&graph.steps[index], &known) else {
                         return true;
                     };
-                    running.push(self.run_step(graph, index, sources, form));
+                    running.push(self.run_step(graph, index, sources, form, memory.part()));
                     false
                 });
                 let Some(finished) = running.next().await else { break };
@@ -62,12 +69,14 @@ impl Target {
             }
             let graph = graph.clone();
             let size = size_of(&known);
+            let memory = memory.clone();
             let finish = move || {
-                let output = graph.output.fill(&known);
+                let _scratch = memory.scratch(CONVERSION_COST * size)?;
+                let output = graph.output.fill(&known, &memory);
                 let output = output.map_err(|error| error.at(Place::Named("output".into())))?;
                 if graph.takes_mean { workflow::mean(&output) } else { Ok(output) }
             };
-            self.pool().run(size, finish).await
+            self.context.offload(size, finish).await
         })
     }
 
@@ -75,6 +84,7 @@ impl Target {
         &self,
         inputs: Vec<Datum>,
         parameters: &Map<String, Value>,
+        memory: &Permit,
     ) -> Result<Vec<Datum>> {
         let field = self.graph()?.sole_field().unwrap_or("inputs");
         let count = inputs.len();
@@ -82,12 +92,15 @@ impl Target {
             bail!("the request has {count} inputs, and needs 1 to {MAX_INSTANCES}");
         }
         let run = |(index, input): (usize, Datum)| async move {
-            let answer =
-                self.run_workflow(input.with_parameters(parameters, field)?, Form::Arrays).await;
-            answer.map_err(|error| error.at(Place::Item("input", index)))
+            let memory = memory.part();
+            let input = input.with_parameters(parameters, field)?;
+            memory.wait_for(input.cost(false)).await?;
+            let answer = self.run_workflow(input, Form::Arrays, &memory).await;
+            let answer = answer.map_err(|error| error.at(Place::Item("input", index)))?;
+            memory.hand_over(answer.cost(false)).map(|()| answer)
         };
         let runs = stream::iter(inputs.into_iter().enumerate()).map(run);
-        runs.buffered(self.at_once()).try_collect().await
+        runs.buffered(AT_ONCE).try_collect().await
     }
 
     /// Returns the step's name, and its answer.
@@ -97,26 +110,32 @@ impl Target {
         index: usize,
         known: Known,
         form: Form,
+        memory: Permit,
     ) -> Result<(String, Datum)> {
         let step = &graph.steps[index];
         let size = size_of(&known);
         let shared = graph.clone();
-        let prepare = move || shared.steps[index].prepare(&known);
+        let for_texts = memory.part();
+        let prepare = move || {
+            let _scratch = for_texts.scratch(CONVERSION_COST * size)?;
+            shared.steps[index].prepare(&known, &for_texts)
+        };
         let answer = async {
-            let Some((datum, adapter)) = self.pool().run(size, prepare).await? else {
+            let Some((datum, adapter)) = self.context.offload(size, prepare).await? else {
                 return Ok(Datum::Skipped);
             };
-            let mut member = Self { adapter, ..self.member(step)? };
+            let mut member = Self { adapter, ..self.member(step, memory.clone())? };
             if graph.is_ensemble {
                 member.read_parameters(self.envelope.query.clone());
             }
             let member = Arc::new(member);
             let size = datum.size();
             let input = StepInput { datum, form, content_type: step.content_type.clone() };
-            let answer = member.within_deadline(member.answer_within(size, input)).await;
+            let answer = member.within_deadline(member.answer_within(size, input, &memory)).await;
             let status = answer.as_ref().map_or_else(Error::status, |_| 200);
             member.model.metrics.requests.count(member.context.protocol, status);
-            answer
+            let answer = answer?;
+            memory.hand_over(answer.cost(false)).map(|()| answer)
         };
         let role = if graph.is_ensemble { "member" } else { "step" };
         let locate = |error: Error| error.at(Place::Named(format!("{role} {}", step.name)));
@@ -124,12 +143,12 @@ impl Target {
     }
 
     /// A step's own time starts now. A Python handler also gets the caller's headers and query.
-    fn member(&self, step: &Step) -> Result<Self> {
+    fn member(&self, step: &Step, memory: Permit) -> Result<Self> {
         let app = &self.context.app;
         // The workflow itself is there, so this is no 404.
         let model = app.registry.get(&step.model, step.version.as_deref());
         let model = model.map_err(|error| error.with_kind(Kind::Unavailable))?;
-        let context = RequestContext::new(app, "workflow", self.context.id.clone());
+        let context = RequestContext::with_memory(app, "workflow", self.context.id.clone(), memory);
         let envelope = self.envelope.clone();
         Ok(Self { envelope, depth: self.depth + 1, ..Self::new(context, model) })
     }

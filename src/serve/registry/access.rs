@@ -1,12 +1,14 @@
 //! Who may load what at run time.
 
-use std::path::{Component, Path, PathBuf};
-
-use berth_config::Settings;
+use berth_config::{ModelSettings, Settings};
 use berth_core::error::{Error, Kind, Result, quoted};
 use berth_store::{archive_names, local_path};
 
-use super::{Model, locate::server_source};
+use super::{
+    Model,
+    folder::resolved,
+    locate::{Origin, server_source},
+};
 
 pub fn may_manage_models(settings: &Settings) -> Result<()> {
     check_switch(settings.enable_management || settings.multi_model, "models")
@@ -34,8 +36,22 @@ pub(super) fn confine_entry(name: &str, settings: &Settings) -> Result<()> {
     archive_names(name).chain([name.to_owned()]).try_for_each(confine)
 }
 
-pub fn confine_adapter_source(source: &str, settings: &Settings, model: &Model) -> Result<String> {
-    let adapters = &model.settings.adapters;
+/// For the weights that a model's own files name, or an adapter's base. A platform's models, and
+/// those of the server's own source, are trusted until `--allow-source` draws a line.
+pub(super) fn confine_pointer(source: &str, origin: &Origin, settings: &Settings) -> Result<()> {
+    let is_from_caller = origin.url.is_some() && !settings.multi_model;
+    if settings.allowed_sources.is_empty() && !is_from_caller {
+        return Ok(());
+    }
+    confine(source, settings, origin.followed.iter()).map(drop)
+}
+
+pub fn confine_adapter_source(
+    source: &str,
+    settings: &Settings,
+    model: &ModelSettings,
+) -> Result<String> {
+    let adapters = &model.adapters;
     // The platform chooses the folder, and an adapter holds no code.
     if adapters.platform_manages && local_path(source).is_some() {
         return Ok(source.to_owned());
@@ -70,20 +86,9 @@ fn confine<'a>(
 
 fn is_under(url: &str, root: &str) -> bool {
     let Some(rest) = url.strip_prefix(root.strip_suffix('/').unwrap_or(root)) else { return false };
-    let is_revision = rest.starts_with('@') && root.starts_with("hf://");
+    let is_revision = rest.starts_with(['@', ':']) && root.starts_with("hf://");
     (rest.is_empty() || rest.starts_with('/') || is_revision)
         && !url.split('/').any(|step| step == "..")
-}
-
-/// A missing path resolves as far as it exists, so that a refusal never tells whether it does.
-fn resolved(path: &Path) -> Option<PathBuf> {
-    let path = std::path::absolute(path).ok()?;
-    let (existing, rest) = path
-        .ancestors()
-        .find_map(|start| Some((start.canonicalize().ok()?, path.strip_prefix(start).ok()?)))?;
-    rest.components().try_fold(existing, |path, step| {
-        matches!(step, Component::Normal(_)).then(|| path.join(step))
-    })
 }
 
 #[cfg(test)]

@@ -15,8 +15,8 @@ use super::{
     load::Wanted,
     locate::{self, Origin},
     memory::Share,
-    turns::{Change, MAX_PENDING},
-    waiting::{blocking, within},
+    policy::Change,
+    waiting::within,
 };
 
 impl Registry {
@@ -28,7 +28,7 @@ impl Registry {
             );
             bail!("a model's name has {rule}");
         }
-        self.change(name, Change::Loading, async |registry, name| {
+        self.change(name, Change::Load, async |registry, name| {
             if registry.has(&name) {
                 let message = format!("model {} is already loaded", quoted(&name));
                 return Err(Error::new(Kind::Conflict, message));
@@ -41,7 +41,7 @@ impl Registry {
     /// Loads a model of the server's source, or reads a loaded one again. The old one serves until
     /// the new one is warm, and stays if that fails.
     pub async fn load(self: &Arc<Self>, name: &str) -> Result<()> {
-        self.change(name, Change::Loading, async |registry, name| {
+        self.change(name, Change::Load, async |registry, name| {
             let origin = registry.origin_of(&name).await?;
             let outcome = registry.replace(&name, origin.clone()).await;
             if let Some(error) = outcome.as_ref().err().filter(|_| !registry.has(&name)) {
@@ -54,12 +54,14 @@ impl Registry {
 
     /// Ends once the model's requests have, and its memory is free.
     pub async fn unload(self: &Arc<Self>, name: &str) -> Result<()> {
-        self.change(name, Change::Unloading, async |registry, name| {
+        self.change(name, Change::Unload, async |registry, name| {
             let origin = registry.get(&name, None)?.origin.clone();
             if origin.url.is_none() {
                 registry.changes.absent.lock().insert(name.clone(), (origin, "unloaded".into()));
             }
+            let turn = registry.changes.take_turn(&name, Change::Remove).await?;
             let old = registry.models.write().remove(&name);
+            drop(turn);
             drain(old.unwrap_or_default()).await;
             tracing::info!(model = name, "unloaded");
             Ok(())
@@ -73,15 +75,14 @@ impl Registry {
         change: Change,
         work: impl FnOnce(Arc<Self>, String) -> F + Send + 'static,
     ) -> Result<()> {
-        let full =
-            |_| Error::new(Kind::Full, format!("{MAX_PENDING} loads and unloads wait already"));
-        let permit = self.changes.pending.clone().try_acquire_owned().map_err(full)?;
         let registry = self.clone();
         let name = name.to_owned();
         let task = self.changes.runtime.spawn(async move {
-            let _permit = permit;
-            let _turn = registry.changes.take_turn(&name, change).await;
-            work(registry.clone(), name.clone()).await
+            let turn = registry.changes.take_turn(&name, change).await?;
+            turn.claim(&name)?;
+            let outcome = work(registry.clone(), name.clone()).await;
+            registry.loader.budget.review();
+            outcome
         });
         task.await.map_err(|_| Error::internal("the change ended in a panic"))?
     }
@@ -112,16 +113,12 @@ impl Registry {
             bail!("{} is the name of an adapter", quoted(name));
         }
         let new = self.load_versions(name, origin, &old).await?;
-        for model in &new {
-            // A version that is new takes the place of the highest, for callers who name none.
-            let before = old.iter().find(|old| old.version == model.version).or(old.last());
-            let old_adapters = before.and_then(|old| old.adapters.as_ref());
-            if let Some((new, old)) = model.adapters.as_ref().zip(old_adapters) {
-                new.inherit(old).await?;
-            }
-        }
+        let turn = self.changes.take_turn(name, Change::Switch).await?;
+        let timeout = &self.loader.settings.usual.load_timeout;
+        within(timeout, "loading its adapters", self.replay(name, &new)).await?;
         self.models.write().insert(name.to_owned(), new);
         self.changes.absent.lock().remove(name);
+        drop(turn);
         drain(old).await;
         Ok(())
     }
@@ -135,16 +132,16 @@ impl Registry {
         let _turn = self.changes.loads.acquire().await;
         let settings = self.loader.settings.clone();
         let mut store = self.loader.store.fork();
-        let Origin { url, entry, .. } = origin.clone();
-        let fetching = blocking(move || {
-            let found = match url {
-                Some(url) => locate::locate_at(&url, &settings.platform, &mut store),
-                None => locate::locate(&settings, &mut store, entry.as_deref()),
-            };
-            Ok((found?, store))
+        let from = origin.clone();
+        let fetching = store.off_thread(move |store| {
+            let guard = |source: &str| access::confine_pointer(source, &from, &settings);
+            match &from.url {
+                Some(url) => locate::locate_at(url, &settings.platform, store, &guard),
+                None => locate::locate(&settings, store, from.entry.as_deref(), &guard),
+            }
         });
         let timeout = &self.loader.settings.usual.load_timeout;
-        let (mut found, store) = within(timeout, "fetching the model", fetching).await?;
+        let mut found = within(timeout, "fetching the model", fetching).await?;
         found.retain(|model| !origin.has_siblings || model.steps.iter().any(|step| step == name));
         check_is_one_model(&found, name)?;
         let want = |found| Wanted { found, name: name.to_owned(), origin: origin.clone() };

@@ -23,11 +23,11 @@ use berth_engine::Precision;
 use berth_runtime::{
     Allowance, Context, EncoderModel, Generator, adapter::Adapter, service::Services,
 };
-use berth_store::{Store, archive_stem};
+use berth_store::{Store, archive_stem, local_path};
 
 use super::{
     Adapters, Registration,
-    folder::{entries, is_archive},
+    folder::{entries, is_archive, is_same_file},
     found::Found,
     memory::{Demand, Share, Want},
     placement::Placement,
@@ -193,7 +193,9 @@ pub async fn load(
     };
     let pinned: Vec<_> = settings.pinned.iter().chain(&default).cloned().collect();
     let memory = least(shares, |share| share.adapters);
-    let adapters = Adapters::open(loader, store.fork(), settings, memory, default, metrics).await?;
+    let own = start_up.keys().cloned().collect();
+    let adapters =
+        Adapters::open(loader, store.fork(), settings, memory, default, own, metrics).await?;
     for name in &pinned {
         let unknown = || bad_input!("--pin-adapters names {name:?}, and there is no such adapter");
         if !start_up.contains_key(name) {
@@ -204,9 +206,8 @@ pub async fn load(
     let mut start_up = Vec::from_iter(start_up);
     start_up.sort_by_key(|(name, _)| pinned.contains(name));
     for (name, source) in start_up {
-        let registration =
-            Registration { source, preload: true, pin: pinned.contains(&name), is_late: false };
-        adapters.register(&name, registration, true).await?;
+        let registration = Registration { source, preload: true, pin: pinned.contains(&name) };
+        adapters.register(&name, registration).await?;
         let probe = model.probe(Some(adapters.get(&name).await?)).await;
         probe.map_err(|error| error.under(format!("adapter {name:?} cannot answer")))?;
     }
@@ -228,9 +229,11 @@ fn start_up_adapters(
             bail!("--adapter gives two sources for {name:?}");
         }
     }
-    let on_demand = settings.source.as_ref().and_then(|source| std::fs::canonicalize(source).ok());
+    let on_demand = settings.source.as_deref().and_then(local_path);
     let folders = found.folders.iter().map(|folder| folder.join("adapters"));
-    let is_eager = |folder: &PathBuf| folder.is_dir() && folder.canonicalize().ok() != on_demand;
+    let is_eager = |folder: &PathBuf| {
+        folder.is_dir() && !on_demand.is_some_and(|source| is_same_file(source, folder))
+    };
     for folder in folders.filter(is_eager) {
         for entry in entries(&folder)? {
             let path = folder.join(&entry);

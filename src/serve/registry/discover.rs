@@ -17,11 +17,11 @@ use berth_core::{
     kind::ModelKind,
 };
 use berth_runtime::python::absolute;
-use berth_store::{Store, archive_names, archive_stem, is_repository_name};
+use berth_store::{Store, archive_names, archive_stem, is_repository_name, local_path};
 
 use super::{
     code::{self, Code, Dialect},
-    folder::{NOT_MODELS, entries, is_archive},
+    folder::{NOT_MODELS, entries, is_archive, is_same_file, resolved},
     found::{Found, Version},
     torchserve,
 };
@@ -31,6 +31,9 @@ const WEIGHTS_EXTENSIONS: [&str; 5] = [".pt", ".pth", ".pt2", ".ts", ".torchscri
 /// Enough for an archive of a whole path. It also ends loops of links and of archives.
 const MAX_DEPTH: usize = 8;
 
+/// Refuses a source that a model's files may not point to.
+pub type Guard<'a> = &'a dyn Fn(&str) -> Result<()>;
+
 pub struct Search<'a> {
     pub platform: &'a Platform,
     pub store: &'a mut Store,
@@ -38,6 +41,9 @@ pub struct Search<'a> {
     pub weights: Option<&'a str>,
     /// The one subfolder or archive of the source to look in.
     pub only: Option<&'a str>,
+    pub guard: Guard<'a>,
+    /// Where the source is, once it has been fetched. Its files may point anywhere within it.
+    pub root: Option<PathBuf>,
 }
 
 impl Search<'_> {
@@ -49,6 +55,7 @@ impl Search<'_> {
             needed.chain([MODEL_FILE, PROPERTIES_FILE, "code", "adapters"]).collect();
         let needed = self.only.map(|_| &needed[..]);
         let path = source.map(|source| self.store.fetch(source, needed)).transpose()?;
+        self.root.clone_from(&path);
         let mut found = match (path, self.weights) {
             (Some(path), weights) if path.is_dir() || is_archive(&path) => {
                 self.search(&path, weights, 0)?
@@ -77,15 +84,20 @@ impl Search<'_> {
     }
 
     /// `weights` is a URL, a Hub id, or a path from `folder` or from here.
-    fn source_of(&self, weights: &str, revision: Option<&str>, folder: &Path) -> String {
+    fn source_of(&self, weights: &str, revision: Option<&str>, folder: &Path) -> Result<String> {
         let revision = revision.or(self.platform.revision()).unwrap_or("main");
         let source = match local_weights(weights, folder) {
             Some(path) => path.display().to_string(),
             None if is_repository_name(weights) => format!("hf://{weights}@{revision}"),
             None => weights.to_owned(),
         };
+        let path = local_path(&source).and_then(resolved);
+        let mut roots = self.root.as_deref().into_iter().chain([folder]).filter_map(resolved);
+        if !path.is_some_and(|path| roots.any(|root| path.starts_with(root))) {
+            (self.guard)(&source)?;
+        }
         tracing::info!("the weights come from {source}");
-        source
+        Ok(source)
     }
 
     /// The folder's code, with the weights that it is to load.
@@ -96,17 +108,18 @@ impl Search<'_> {
         revision: Option<&str>,
     ) -> Result<Found> {
         let mut file = code.folder.clone();
-        match weights {
+        let source = weights.map(|weights| self.source_of(weights, revision, &file)).transpose()?;
+        match weights.zip(source.as_ref()) {
             // A DJL handler fetches a Hub id itself.
-            Some(id)
+            Some((id, _))
                 if code.dialect == Dialect::Djl
                     && is_repository_name(id)
                     && local_weights(id, &file).is_none() =>
             {
                 code.options.insert("model_id".into(), id.to_owned());
             }
-            Some(weights) => {
-                let fetched = self.store.fetch(&self.source_of(weights, revision, &file), None);
+            Some((weights, source)) => {
+                let fetched = self.store.fetch(source, None);
                 let fetched = fetched.and_then(|path| {
                     if is_archive(&path) { self.store.unpack(&path) } else { Ok(path) }
                 });
@@ -118,7 +131,11 @@ impl Search<'_> {
             }
             None => {}
         }
-        Ok(Found { code: Some(code), ..Found::new(ModelKind::Python, file) })
+        Ok(Found {
+            code: Some(code),
+            followed: Vec::from_iter(source),
+            ..Found::new(ModelKind::Python, file)
+        })
     }
 
     /// The models in `weights`.
@@ -129,7 +146,7 @@ impl Search<'_> {
         folder: &Path,
         depth: usize,
     ) -> Result<Vec<Found>> {
-        let source = self.source_of(weights, revision, folder);
+        let source = self.source_of(weights, revision, folder)?;
         let found = match self.store.fetch(&source, None) {
             Ok(path) if path.is_dir() || is_archive(&path) => self.search(&path, None, depth + 1),
             file => file.map(|file| vec![Found::script(file)]),
@@ -141,6 +158,7 @@ impl Search<'_> {
         }
         for model in &mut found {
             model.alias = Some(weights.to_owned());
+            model.followed.push(source.clone());
             model.is_from_hub |= source.starts_with("hf://");
             // A sole model's steps would be taken for those of the folder that points to it.
             model.steps.retain(|_| model.name.is_some());
@@ -156,8 +174,7 @@ impl Search<'_> {
         let folder = if path.is_dir() { path.to_owned() } else { self.store.unpack(path)? };
         let properties = Properties::read(&folder.join(PROPERTIES_FILE))?;
         let is_here = |weights: &&str| {
-            local_weights(weights, &folder)
-                .is_some_and(|path| path.canonicalize().ok() == folder.canonicalize().ok())
+            local_weights(weights, &folder).is_some_and(|path| is_same_file(&path, &folder))
         };
         let in_model_file = read_weights(&folder)?;
         let weights = properties.get("option.model_id").or(weights).or(in_model_file.as_deref());
@@ -204,7 +221,7 @@ impl Search<'_> {
 
     fn find_base(&mut self, folder: &Path, depth: usize) -> Result<Vec<Found>> {
         let found = match adapter::recorded_base(folder)? {
-            Some(base) => self.follow(&base, Some("main"), folder, depth),
+            Some((base, revision)) => self.follow(&base, Some(&revision), folder, depth),
             None => Err(bad_input!("it records no base_model_name_or_path")),
         };
         let shown = folder.display();

@@ -1,6 +1,9 @@
 //! The entries of a folder, and which of them may be models.
 
-use std::path::Path;
+use std::{
+    os::unix::fs::MetadataExt,
+    path::{Component, Path, PathBuf},
+};
 
 use berth_core::error::{Error, Result};
 use berth_store::{archive_stem, is_entry_name};
@@ -30,4 +33,21 @@ pub fn may_name_a_model(name: &str) -> bool {
 
 pub fn is_archive(path: &Path) -> bool {
     !path.is_dir() && archive_stem(&path.to_string_lossy()).is_some()
+}
+
+/// By identity, since `realpath` cannot follow a link into another process's root, as KServe makes.
+pub fn is_same_file(first: &Path, second: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|about| (about.dev(), about.ino()));
+    identity(first).is_some_and(|first| Some(first) == identity(second))
+}
+
+/// A missing path resolves as far as it exists, so that a refusal never tells whether it does.
+pub fn resolved(path: &Path) -> Option<PathBuf> {
+    let path = std::path::absolute(path).ok()?;
+    let (existing, rest) = path
+        .ancestors()
+        .find_map(|start| Some((start.canonicalize().ok()?, path.strip_prefix(start).ok()?)))?;
+    rest.components().try_fold(existing, |path, step| {
+        matches!(step, Component::Normal(_)).then(|| path.join(step))
+    })
 }

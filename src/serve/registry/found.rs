@@ -44,6 +44,8 @@ pub struct Found {
     pub default_adapter: Option<PathBuf>,
     /// What its weights were called where they were asked for.
     pub alias: Option<String>,
+    /// The sources that its files have pointed to.
+    pub followed: Vec<String>,
     /// The subfolders and archives on the way to it, without its version's.
     pub steps: Vec<String>,
     pub code: Option<Code>,
@@ -79,6 +81,7 @@ impl Found {
             folders: Vec::new(),
             default_adapter: None,
             alias: None,
+            followed: Vec::new(),
             steps: Vec::new(),
             code: None,
             is_from_hub: false,

@@ -5,13 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use berth_core::error::{Kind, Result};
 use berth_store::archive_stem;
 
-use super::{
-    Registry,
-    folder::may_name_a_model,
-    locate,
-    turns::Change,
-    waiting::{blocking, within},
-};
+use super::{Registry, folder::may_name_a_model, locate, policy::Change, waiting::within};
 
 pub struct Listing {
     pub name: String,
@@ -25,14 +19,14 @@ impl Registry {
     /// The names of the subfolders and archives that may be models.
     pub(super) async fn repository(&self) -> Result<BTreeSet<String>> {
         let settings = &self.loader.settings;
-        let store = self.loader.store.fork();
+        let mut store = self.loader.store.fork();
         let is_folder = |source: &String| {
             self.has_repository && archive_stem(source).is_none() && !source.starts_with("hf://")
         };
         let Some(source) = locate::server_source(settings).filter(is_folder) else {
             return Ok(BTreeSet::new());
         };
-        let listing = blocking(move || store.children(&source));
+        let listing = store.off_thread(move |store| store.children(&source));
         let children = within(&settings.usual.request_timeout, "listing the source", listing).await;
         let children = children.map_err(|error| error.with_kind(Kind::Unavailable))?;
         let names =
@@ -60,11 +54,9 @@ impl Registry {
         for (name, (_, reason)) in absent {
             note(name, "UNAVAILABLE", reason);
         }
-        for (name, change) in self.changes.under_way.lock().iter() {
-            match change {
-                Change::Loading => note(name.clone(), "LOADING", String::new()),
-                Change::Unloading => note(name.clone(), "UNLOADING", String::new()),
-            }
+        for (name, change) in self.changes.policy.lock().under_way() {
+            let state = if *change == Change::Load { "LOADING" } else { "UNLOADING" };
+            note(name.to_owned(), state, String::new());
         }
         let mut index = Vec::new();
         for model in loaded {

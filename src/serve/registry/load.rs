@@ -32,9 +32,11 @@ use super::{
     placement::{Lanes, Placement},
     python::{self, WorkerPoolSpec},
     scripts,
+    stamp::Stamp,
     waiting::{blocking, within},
     workflows,
 };
+use crate::pool::ModelTurns;
 
 const LOADED_AT_ONCE: usize = 8;
 
@@ -55,6 +57,8 @@ enum Opened {
 struct Planned {
     wanted: Wanted,
     settings: ModelSettings,
+    /// Of weights that berth itself reads.
+    stamp: Option<Stamp>,
     placement: Placement,
     opened: Opened,
     demands: Vec<Demand>,
@@ -80,7 +84,7 @@ impl Loader {
         health: Arc<Health>,
     ) -> Self {
         let store = Store::new(settings.cache_dir.clone(), settings.cache_size);
-        let budget = Budget::new(settings.memory_limit);
+        let budget = Budget::new(settings.memory_limit, settings.request_memory);
         let lanes = Lanes::new(&settings);
         Self { settings, store, package, metrics, health, budget, lanes }
     }
@@ -118,18 +122,21 @@ impl Loader {
         for model in &mut planned {
             model.leases = leases.by_ref().take(model.demands.len()).collect();
         }
+        self.budget.review();
         let mut models = others;
         let first_new = models.len();
         while !planned.is_empty() {
             let waiting = waiting_workflows(&planned);
             let mut loading = Vec::new();
             let ready = planned.extract_if(.., |model| !waiting.contains(&model.wanted.name));
-            for (position, model) in ready.enumerate() {
+            for (position, mut model) in ready.enumerate() {
                 let heading = cannot_serve(&model.wanted, &self.settings);
                 let timeout = model.settings.load_timeout.clone();
+                let stamp = model.stamp.take();
                 let load = self.load_one(model, &files, &names, &models);
                 loading.push(async move {
                     let loaded = within(&timeout, "loading", load).await;
+                    let loaded = stamp.iter().try_for_each(Stamp::check).and(loaded);
                     let model = loaded.map_err(|error| error.under(heading));
                     model.map(|model| (position, Arc::new(model)))
                 });
@@ -142,6 +149,7 @@ impl Loader {
                 stream::iter(loading).buffer_unordered(LOADED_AT_ONCE).try_collect().await?;
             models.extend(loaded.into_values());
         }
+        self.budget.review();
         Ok(models.split_off(first_new))
     }
 
@@ -183,6 +191,7 @@ impl Loader {
             replicas: self.lanes.replicas(&placement)?,
             metrics: metrics.clone(),
             health: self.health.clone(),
+            ledger: self.budget.ledger.clone(),
             _lease: Box::new(leases),
         };
         let mut workflow = None;
@@ -194,14 +203,20 @@ impl Loader {
                 (Services { info, ..Services::default() }, None)
             }
             Opened::Tensors(source) => (scripts::load(&found, source, context).await?, None),
-            Opened::Python(pool) => (pool.load(&found, context).await?, None),
+            Opened::Python(pool) => {
+                let is_vital = model_names.len() == 1 && !self.settings.multi_model;
+                (pool.load(&found, is_vital, context).await?, None)
+            }
             Opened::Checkpoint(checkpoint) => {
                 checkpoints::load(&found, checkpoint, &shares, context, files, model_names).await?
             }
         };
         tracing::info!(model = name, version, device = %placement, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
         let Found { file, alias, folders, .. } = found;
+        // A generator's running requests have places of their own, beside its queue.
+        let running = services.generate.as_ref().map_or(0, |_| settings.max_batch_size);
         Ok(Model {
+            turns: ModelTurns::new(settings.max_queue.value.saturating_add(running)),
             name,
             version,
             alias,
@@ -241,6 +256,7 @@ fn plan(
         server.for_model(&found.folders, &found.given, found.kind, origin.takes_adapter_flags)
     };
     let mut settings = settings_of(found)?;
+    let stamp = (found.code.is_none() && found.graph.is_none()).then(|| Stamp::of(&found.file));
     let mut open = |found: &Found, settings: &ModelSettings| {
         open(found, name, settings, server, package, store)
     };
@@ -264,6 +280,7 @@ fn plan(
         }
         opened => opened,
     };
+    let opened = stamp.iter().try_for_each(Stamp::check).and(opened);
     let (placement, demands, opened) = opened.map_err(|error| error.under(heading))?;
     // A workflow's models share its flags, so only its own file can be in vain.
     let model_file = found.file.join(MODEL_FILE);
@@ -279,7 +296,7 @@ fn plan(
             "{origin} has no effect: one copy of the model serves every request, on --threads threads"
         );
     }
-    Ok(Planned { wanted, settings, placement, opened, demands, leases: Vec::new() })
+    Ok(Planned { wanted, settings, stamp, placement, opened, demands, leases: Vec::new() })
 }
 
 /// Reads what comes before the weights, and decides where they go.

@@ -1,6 +1,7 @@
 //! Decides which source a model comes from.
 
 use std::{
+    io::ErrorKind,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -8,11 +9,15 @@ use std::{
 use berth_config::{Platform, Settings};
 use berth_core::{
     bad_input,
-    error::{Result, listed},
+    error::{Error, Result, listed},
 };
 use berth_store::{Store, archive_stem, is_repository_name, local_path};
 
-use super::{discover::Search, folder::entries, found::Found};
+use super::{
+    discover::{Guard, Search},
+    folder::entries,
+    found::Found,
+};
 
 const EXAMPLE: &[u8] = include_bytes!("../../../examples/iris/model.pt");
 
@@ -26,6 +31,8 @@ pub struct Origin {
     /// Other models are in the same place.
     pub has_siblings: bool,
     pub takes_adapter_flags: bool,
+    /// The sources that its files pointed to at the start.
+    pub followed: Vec<String>,
 }
 
 impl Origin {
@@ -43,7 +50,13 @@ impl Origin {
             })
             .cloned();
         let has_siblings = found.name.is_some() && found.name != entry && !found.steps.is_empty();
-        Self { url: None, entry, has_siblings, takes_adapter_flags }
+        Self {
+            url: None,
+            entry,
+            has_siblings,
+            takes_adapter_flags,
+            followed: found.followed.clone(),
+        }
     }
 }
 
@@ -59,28 +72,43 @@ pub fn server_source(settings: &Settings) -> Option<String> {
 }
 
 /// The load's deadline ends the process if it never comes.
-pub fn wait_for_late_link(settings: &Settings) {
+pub fn wait_for_late_link(settings: &Settings) -> Result<()> {
     let [_, usual] = settings.platform.default_folders();
     let path = settings.model_dir.as_deref().map_or(Some(usual.as_path()), local_path);
-    let Some(path) = path.filter(|_| settings.platform.model_comes_late) else { return };
-    let is_there = || path.is_file() || entries(path).is_ok_and(|entries| !entries.is_empty());
-    if !is_there() {
-        tracing::info!("waiting for {} to appear", path.display());
+    let Some(path) = path.filter(|_| settings.platform.model_comes_late) else { return Ok(()) };
+    for looks in 0_u64.. {
+        match std::fs::read_dir(path) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                return Err(Error::io(path, error).advise(
+                    "a modelcar can be read only by its own user and group; set KServe's uidModelcar, or runAsUser and runAsGroup for the whole pod",
+                ));
+            }
+            _ if path.is_file() || entries(path).is_ok_and(|entries| !entries.is_empty()) => break,
+            _ if looks == 0 => tracing::info!("waiting for {} to appear", path.display()),
+            _ => std::thread::sleep(Duration::from_millis(100)),
+        }
     }
-    while !is_there() {
-        std::thread::sleep(Duration::from_millis(100));
-    }
+    Ok(())
 }
 
 /// Fetches the server's source, or `only` one entry of it, and finds one or more models there.
-pub fn locate(settings: &Settings, store: &mut Store, only: Option<&str>) -> Result<Vec<Found>> {
+pub fn locate(
+    settings: &Settings,
+    store: &mut Store,
+    only: Option<&str>,
+    guard: Guard<'_>,
+) -> Result<Vec<Found>> {
     let platform = &settings.platform;
     let folder = server_source(settings);
     let Some(source) = folder.as_deref().or(platform.weights_source()) else {
         return example_or_failure(settings, store);
     };
     let weights = platform.weights_source().filter(|_| !settings.multi_model);
-    let mut found = search(Search { platform, store, weights, only }, folder.as_deref(), source)?;
+    let mut found = search(
+        Search { platform, store, weights, only, guard, root: None },
+        folder.as_deref(),
+        source,
+    )?;
     if let ([sole], None) = (&mut found[..], only) {
         sole.alias.get_or_insert_with(|| source.trim_start_matches("hf://").to_owned());
     }
@@ -88,8 +116,13 @@ pub fn locate(settings: &Settings, store: &mut Store, only: Option<&str>) -> Res
 }
 
 /// Fetches a source other than the server's, and finds the models there.
-pub fn locate_at(url: &str, platform: &Platform, store: &mut Store) -> Result<Vec<Found>> {
-    search(Search { platform, store, weights: None, only: None }, Some(url), url)
+pub fn locate_at(
+    url: &str,
+    platform: &Platform,
+    store: &mut Store,
+    guard: Guard<'_>,
+) -> Result<Vec<Found>> {
+    search(Search { platform, store, weights: None, only: None, guard, root: None }, Some(url), url)
 }
 
 fn search(mut search: Search<'_>, folder: Option<&str>, source: &str) -> Result<Vec<Found>> {

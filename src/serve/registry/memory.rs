@@ -9,10 +9,13 @@ use berth_core::{
     bad_input,
     device::Device,
     error::{Error, Kind, Result, listed},
+    memory::Ledger,
     units::Size,
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
+
+use super::host::{self, resident_memory};
 
 /// libtorch and the server on a CPU; libraries' workspaces on a GPU.
 const CPU_OVERHEAD: u64 = 160 << 20;
@@ -21,8 +24,11 @@ const GPU_OVERHEAD: u64 = 512 << 20;
 const PLANNED_PERCENT: u64 = 80;
 const LEAST_LATE_CACHE: u64 = 64 << 20;
 const LEAST_FOR_REQUESTS: u64 = 64 << 20;
+const LEAST_SCRATCH: u64 = 128 << 20;
+/// The rest is for what allocators keep, and for connections.
+const CEILING_PERCENT: u64 = 90;
 /// Where the size of the memory cannot be read.
-const USUAL_FOR_REQUESTS: u64 = 1 << 30;
+const USUAL_LEFT: u64 = 2 << 30;
 
 /// What one replica or shard asks for.
 #[derive(Clone)]
@@ -101,12 +107,17 @@ type Accounts = Arc<Mutex<HashMap<Device, Account>>>;
 
 pub struct Budget {
     limit: Option<Size>,
+    for_requests: Option<Size>,
     accounts: Accounts,
+    pub ledger: Arc<Ledger>,
 }
 
 impl Budget {
-    pub fn new(limit: Option<Size>) -> Self {
-        Self { limit, accounts: Accounts::default() }
+    pub fn new(limit: Option<Size>, for_requests: Option<Size>) -> Self {
+        let ledger = Ledger::new(0, 0);
+        let budget = Self { limit, for_requests, accounts: Accounts::default(), ledger };
+        budget.review();
+        budget
     }
 
     /// A lease for each demand, or none at all. At start-up, `replaced` is `None`, and the models
@@ -148,17 +159,21 @@ impl Budget {
         Ok(demands.into_iter().map(lease).collect())
     }
 
-    /// Half of what no model has been promised. Activations and replies need the rest.
-    pub fn for_requests(&self) -> Size {
+    /// Call it when models have come or gone. Requests get half of what no model has been promised
+    /// or has taken, and share the rest with the scratch of forward passes.
+    pub fn review(&self) {
         let leased = self.accounts.lock().get(&Device::Cpu).map_or(0, |account| account.leased);
-        let used = (leased + CPU_OVERHEAD).max(resident_memory().map_or(0, |size| size.0));
-        let left = host_capacity(self.limit).map(|capacity| capacity.saturating_sub(used));
-        Size(left.map_or(USUAL_FOR_REQUESTS, |left| (left / 2).max(LEAST_FOR_REQUESTS)))
+        let resident = resident_memory().map_or(0, |size| size.0);
+        let used = (leased + CPU_OVERHEAD).max(resident.saturating_sub(self.ledger.held() as u64));
+        let left = host::capacity(self.limit).map_or(USUAL_LEFT, |all| all.saturating_sub(used));
+        let limit = self.for_requests.map_or((left / 2).max(LEAST_FOR_REQUESTS), |size| size.0);
+        let ceiling = (left / 100 * CEILING_PERCENT).max(limit.saturating_add(LEAST_SCRATCH));
+        self.ledger.set_limits(limit as usize, ceiling as usize);
     }
 
     fn capacity(&self, device: Device) -> Option<u64> {
         match device {
-            Device::Cpu => host_capacity(self.limit),
+            Device::Cpu => host::capacity(self.limit),
             Device::Cuda(index) => berth_engine::free_gpu_memory(index),
         }
     }
@@ -258,37 +273,13 @@ fn free_now(device: Device, capacity: u64) -> Option<u64> {
     }
 }
 
-pub fn host_capacity(limit: Option<Size>) -> Option<u64> {
-    limit.map(|limit| limit.0).or_else(host_memory)
-}
-
-pub fn resident_memory() -> Option<Size> {
-    kilobytes_in("/proc/self/status", "VmRSS:").map(Size)
-}
-
-/// The machine's memory, or the container's limit if that is less.
-fn host_memory() -> Option<u64> {
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limits = limits
-        .into_iter()
-        .filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok());
-    limits.chain(kilobytes_in("/proc/meminfo", "MemTotal:")).min()
-}
-
-/// In bytes.
-fn kilobytes_in(file: &str, key: &str) -> Option<u64> {
-    let text = std::fs::read_to_string(file).ok()?;
-    let value = text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?;
-    Some(value.parse::<u64>().ok()? << 10)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn models_divide_the_spare_memory_and_give_it_back() {
-        let budget = Budget::new(Some(Size(CPU_OVERHEAD + (4000 << 20))));
+        let budget = Budget::new(Some(Size(CPU_OVERHEAD + (4000 << 20))), None);
         let weights = |megabytes: u64| Demand::of_weights("a", Device::Cpu, megabytes << 20);
         let decoder = Demand { kv_cache: Want::Spare, adapters: Want::Spare, ..weights(1000) };
         let leases = budget.lease(vec![decoder; 2], None).unwrap();

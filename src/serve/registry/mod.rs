@@ -6,17 +6,21 @@ mod changes;
 mod checkpoints;
 mod code;
 mod discover;
+mod edits;
 mod folder;
 mod found;
+mod host;
 mod index;
 mod load;
 mod locate;
 mod memory;
 mod model;
 mod placement;
+mod policy;
 mod python;
 pub mod sample;
 mod scripts;
+mod stamp;
 mod start;
 mod torchserve;
 mod turns;
@@ -26,14 +30,14 @@ mod workflows;
 use std::{collections::BTreeMap, ops::Bound, sync::Arc};
 
 pub use adapters::{Adapters, Registration};
-use berth_config::Settings;
 use berth_core::{
     bad_input,
     error::{Error, Kind, Result, listed, quoted, some_of},
-    units::Size,
+    memory::Ledger,
 };
+pub use edits::{AdapterRequest, IfKnown};
+pub use host::resident_memory;
 pub use index::Listing;
-pub use memory::resident_memory;
 pub use model::{Model, Service, Workflow};
 use parking_lot::RwLock;
 pub use start::load_all;
@@ -65,8 +69,8 @@ impl Registry {
         })
     }
 
-    pub fn request_memory(&self, settings: &Settings) -> Size {
-        settings.request_memory.unwrap_or_else(|| self.loader.budget.for_requests())
+    pub(crate) fn ledger(&self) -> Arc<Ledger> {
+        self.loader.budget.ledger.clone()
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -109,8 +113,10 @@ impl Registry {
 
     /// As [`Self::get`], but also by alias, and `None` if no model goes by this name.
     pub fn find(&self, name: &str, version: Option<&str>) -> Result<Option<Arc<Model>>> {
-        let has_alias =
-            |model: &Arc<Model>| model.alias.as_deref() == Some(name) && !model.takes_tensors();
+        let has_alias = |model: &Arc<Model>| {
+            model.alias.as_deref().is_some_and(|alias| alias == name || hub_id(alias) == Some(name))
+                && !model.takes_tensors()
+        };
         let models = self.models.read();
         let aliased = || models.values().find(|versions| versions.last().is_some_and(has_alias));
         let versions = models.get(name).or_else(aliased);
@@ -133,8 +139,15 @@ impl Registry {
     pub fn check_known(&self, name: &str, version: Option<&str>) -> Result<()> {
         let model = match self.get(name, version) {
             Ok(model) => model,
-            Err(error) => return self.is_adapter(name).then_some(()).ok_or(error),
+            Err(_) if self.is_adapter(name) => return Ok(()),
+            // Its message names the other models.
+            Err(_) if self.loader.settings.api_key.is_some() => {
+                let message = format!("there is no such model or version as {}", quoted(name));
+                return Err(Error::new(Kind::NotFound, message));
+            }
+            Err(error) => return Err(error),
         };
+        model.services.raw.iter().try_for_each(|service| service.ready())?;
         let mut steps = model.graph().into_iter().flat_map(|graph| &graph.steps);
         let Some(step) = steps.find(|step| !self.has(&step.model)) else { return Ok(()) };
         Err(Error::new(Kind::Unavailable, format!("its model {} is not loaded", step.model)))
@@ -185,6 +198,10 @@ fn choose_version(versions: &[Arc<Model>], version: Option<&str>) -> Result<Arc<
         let others = or_none(listed(versions.iter().flat_map(|model| &model.version)));
         Error::new(Kind::NotFound, format!("model {name} has no version {wanted}; it has {others}"))
     })
+}
+
+fn hub_id(source: &str) -> Option<&str> {
+    source.strip_prefix("hf://")?.split(['@', ':']).next()
 }
 
 fn or_none(names: String) -> String {

@@ -12,6 +12,7 @@ use berth_runtime::{
 use berth_store::Store;
 
 use super::{adapters::Adapters, locate::Origin, memory::Share, placement::Placement};
+use crate::pool::ModelTurns;
 
 /// It is freed when its last request has ended.
 pub struct Model {
@@ -29,6 +30,7 @@ pub struct Model {
     pub workflow: Option<Workflow>,
     /// `None` for a model that cannot have any.
     pub adapters: Option<Arc<Adapters>>,
+    pub(crate) turns: ModelTurns,
     pub(super) origin: Origin,
     pub placement: Placement,
     /// One for each of its shards and replicas.

@@ -1,6 +1,6 @@
 //! Plans, starts and warms the workers of a model that runs in Python.
 
-use std::{path::Path, time::Instant};
+use std::{path::Path, sync::Arc};
 
 use berth_config::{ModelSettings, Settings};
 use berth_core::{
@@ -8,13 +8,14 @@ use berth_core::{
     device::{Device, DeviceId},
     error::{Error, Result, shortened},
     format::{Format, InvocationsFormat},
+    memory::Ledger,
     raw::Message,
 };
 use berth_engine::DeviceSlot;
 use berth_runtime::{
     Context,
-    python::{Interpreter, Launch, Package, PythonModel, absolute},
-    service::{Call, RawService, Services},
+    python::{Interpreter, Launch, Package, Program, PythonModel, absolute},
+    service::{RawService, Services},
 };
 use berth_store::Store;
 use serde_json::json;
@@ -22,7 +23,8 @@ use serde_json::json;
 use super::{
     code::{Code, Dialect},
     found::Found,
-    memory::{self, Demand},
+    host,
+    memory::Demand,
     placement::Placement,
     sample,
 };
@@ -32,13 +34,12 @@ const WORKER_OVERHEAD: u64 = 300 << 20;
 
 /// How many workers a model gets, where they run, and how each is started.
 pub struct WorkerPoolSpec {
-    /// Its slot is replaced for each worker.
+    /// Its slot and its ledger are replaced for each worker.
     launch: Launch,
     pub platform: &'static str,
     /// Where each worker runs.
     workers: Vec<DeviceId>,
     bytes_each: u64,
-    is_vital: bool,
     /// Why berth does not run the model itself, for a pipeline.
     pub instead_of: Option<Error>,
 }
@@ -60,7 +61,7 @@ fn count_workers(
     settings: &ModelSettings,
     server: &Settings,
 ) -> usize {
-    let fitting = memory::host_capacity(server.memory_limit)
+    let fitting = host::capacity(server.memory_limit)
         .map_or(usize::MAX, |capacity| (capacity * 3 / 4 / bytes_each) as usize);
     let most = server.threads.min(fitting).max(1);
     let is_on_whole_cpu = placement.device_ids == [DeviceId::Whole(Device::Cpu)];
@@ -138,10 +139,17 @@ impl WorkerPoolSpec {
         });
         let slot = DeviceSlot::whole(Device::Cpu, 1);
         let load_timeout = settings.load_timeout.clone();
-        let launch =
-            Launch { interpreter, model: name.to_owned(), folder, slot, load_timeout, setup };
-        let is_vital = !server.multi_model;
-        Ok(Self { launch, platform, workers, bytes_each, is_vital, instead_of: None })
+        let launch = Launch {
+            program: Program::Python(interpreter),
+            model: name.to_owned(),
+            folder,
+            slot,
+            load_timeout,
+            setup,
+            allowance: bytes_each,
+            ledger: Ledger::new(0, 0),
+        };
+        Ok(Self { launch, platform, workers, bytes_each, instead_of: None })
     }
 
     pub fn demands(&self) -> Vec<Demand> {
@@ -152,8 +160,11 @@ impl WorkerPoolSpec {
         self.workers.iter().map(demand).collect()
     }
 
-    pub fn launch_on(&self, slot: DeviceSlot) -> Launch {
-        Launch { slot, ..self.launch.clone() }
+    pub fn launch_on(&self, slot: DeviceSlot, ledger: &Arc<Ledger>) -> Launch {
+        let mut launch = Launch { slot, ledger: ledger.clone(), ..self.launch.clone() };
+        // Joining a reply copies it.
+        launch.setup["max_reply"] = (ledger.limit() / 2).into();
+        launch
     }
 
     /// The workers that may run on the same cores divide the threads.
@@ -163,15 +174,18 @@ impl WorkerPoolSpec {
             let shares_cores =
                 |other: &&DeviceId| slot.cores.is_empty() || **other == slot.device_id;
             let sharing = self.workers.iter().filter(shares_cores).count();
-            self.launch_on(DeviceSlot { threads: (slot.threads / sharing).max(1), ..slot.clone() })
+            self.launch_on(
+                DeviceSlot { threads: (slot.threads / sharing).max(1), ..slot.clone() },
+                &context.ledger,
+            )
         };
         slots.take(self.workers.len()).map(launch).collect()
     }
 
-    pub async fn load(self, found: &Found, context: Context) -> Result<Services> {
+    pub async fn load(self, found: &Found, is_vital: bool, context: Context) -> Result<Services> {
         let name = context.name.clone();
         let sample = context.settings.sample.clone();
-        let timeout = context.settings.load_timeout.value;
+        let call = context.probe_call(None);
         tracing::info!(
             model = name,
             kind = self.platform,
@@ -180,7 +194,7 @@ impl WorkerPoolSpec {
             "it runs in Python"
         );
         let model =
-            PythonModel::load(self.platform, self.launches(&context), self.is_vital, context).await;
+            PythonModel::load(self.platform, self.launches(&context), is_vital, context).await;
         let model = model.map_err(|error| match self.instead_of {
             Some(first) => nor_transformers(first, &error),
             None => error.under(format!(
@@ -198,7 +212,6 @@ impl WorkerPoolSpec {
         let (content_type, body) = sample::with_content_type(&sample, &found.sample_folders())?;
         let headers = vec![("content-type".into(), content_type)];
         let message = Message { body, headers, ..Message::default() };
-        let call = Call { deadline: Instant::now() + timeout, adapter: None };
         let refusal = match model.call(message, call).await {
             Ok(reply) if reply.status < 400 => return Ok(model.into_services()),
             Ok(reply) => shortened(&String::from_utf8_lossy(&reply.body), 300),

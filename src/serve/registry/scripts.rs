@@ -21,7 +21,7 @@ use berth_core::{
 use berth_engine::{CompiledModule, DeviceSlot, Fault, ScriptModule};
 use berth_runtime::{
     Context, Preprocessor, TensorModel, VisionModel,
-    python::ExportedModule,
+    python::{ExportedModule, Launch},
     service::{InferService, Services},
 };
 
@@ -76,13 +76,20 @@ async fn open(
             };
             TensorModel::load("pytorch_torchscript", open, context).await
         }
+        Source::Compiled(package) if package.can_abort => {
+            let slots = context.replicas.iter().map(|replica| replica.lane.slot.clone());
+            let launches: Vec<_> = slots
+                .map(|slot| Launch::of_package(&file, slot, &context))
+                .collect::<Result<_>>()?;
+            let timeout = context.settings.request_timeout.clone();
+            let open = move |slot: &DeviceSlot| {
+                let launch = launches.iter().find(|launch| launch.slot.device_id == slot.device_id);
+                let launch = launch.unwrap_or(&launches[0]).clone();
+                Ok(Box::new(ExportedModule::load(launch, timeout.clone())?) as _)
+            };
+            TensorModel::load("pytorch_aotinductor", open, context).await
+        }
         Source::Compiled(package) => {
-            if package.fatal_index.is_some() && package.inputs.len() > 1 {
-                tracing::warn!(
-                    model = context.name,
-                    "an index that is out of range for one of its shorter tables would end the process"
-                );
-            }
             let open = move |slot: &DeviceSlot| {
                 let module =
                     CompiledModule::load(&file, package.clone(), slot.device(), slot.threads)?;
@@ -95,9 +102,11 @@ async fn open(
                 Vec::from_iter(context.replicas.iter().map(|replica| replica.lane.slot.clone()));
             context.move_to_own_lanes(slots)?;
             let platform = pool.platform;
+            let ledger = context.ledger.clone();
             let timeout = context.settings.python.timeout.clone();
             let open = move |slot: &DeviceSlot| {
-                let module = ExportedModule::load(pool.launch_on(slot.clone()), timeout.clone())?;
+                let module =
+                    ExportedModule::load(pool.launch_on(slot.clone(), &ledger), timeout.clone())?;
                 Ok(Box::new(module) as _)
             };
             TensorModel::load(platform, open, context).await
@@ -118,7 +127,7 @@ pub async fn load(found: &Found, source: Source, context: Context) -> Result<Ser
         return Ok(Arc::new(model).into_services());
     };
     tracing::info!(model = model.context().name, "images are prepared with: {preprocessor}");
-    VisionModel::load(model, preprocessor, labels, sample).await
+    VisionModel::load(model, preprocessor, labels, sample, found.label.is_some()).await
 }
 
 /// `None` unless a setting or a file says that the model takes images. It has labels if it classifies.

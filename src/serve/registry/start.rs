@@ -18,7 +18,7 @@ use super::{
     found::Found,
     load::{Loader, Wanted},
     locate::{self, Origin},
-    waiting::{blocking, within},
+    waiting::within,
 };
 
 pub async fn load_all(
@@ -34,12 +34,11 @@ pub async fn load_all(
     }
     let mut store = loader.store.fork();
     let for_thread = settings.clone();
-    let fetching = blocking(move || {
-        locate::wait_for_late_link(&for_thread);
-        locate::locate(&for_thread, &mut store, None).map(|found| (found, store))
+    let fetching = store.off_thread(move |store| {
+        locate::wait_for_late_link(&for_thread)?;
+        locate::locate(&for_thread, store, None, &|_| Ok(()))
     });
-    let (found, store) =
-        within(&settings.usual.load_timeout, "fetching the model", fetching).await?;
+    let found = within(&settings.usual.load_timeout, "fetching the model", fetching).await?;
     let (names, default) = name_models(&found, settings)?;
     let mut takers = Vec::new();
     for (model, name) in found.iter().zip(&names) {
@@ -128,7 +127,9 @@ mod tests {
         let (_, layers) = berth_config::parse_arguments(line.split_whitespace().map(String::from));
         let settings = Settings::read(layers, Default::default())?;
         let mut found =
-            locate::locate(&settings, &mut Store::new(None, settings.cache_size), None)?;
+            locate::locate(&settings, &mut Store::new(None, settings.cache_size), None, &|_| {
+                Ok(())
+            })?;
         found.sort_by_key(|model| model.version.clone());
         let (names, default) = name_models(&found, &settings)?;
         Ok(listed(found.iter().zip(&names).map(|(model, name)| {

@@ -1,6 +1,6 @@
 //! Finds the objects that a key or prefix stands for, and explains S3's refusals.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Once};
 
 use aws_sdk_s3::{
     Client,
@@ -113,6 +113,24 @@ impl Bucket {
         Ok(objects)
     }
 
+    /// Whoever may only write cannot know.
+    pub async fn has(&mut self, key: &str) -> Result<bool> {
+        let head = async |bucket: &Self| {
+            let head = bucket.client().head_object().bucket(&bucket.name).key(key).send().await;
+            match head.map_err(Refusal::from) {
+                Ok(_) => Ok(true),
+                Err(Refusal { status: Some(404), .. }) => Ok(false),
+                Err(Refusal { status: Some(403), .. }) => {
+                    static WARNING: Once = Once::new();
+                    WARNING.call_once(|| tracing::warn!("without s3:GetObject on the outputs, a rerun cannot skip those that are finished"));
+                    Ok(false)
+                }
+                Err(refusal) => Err(refusal),
+            }
+        };
+        self.in_its_region(key, head).await
+    }
+
     /// `prefix` is empty, or ends in a slash. A very long listing is cut short.
     pub async fn children(&mut self, prefix: &str) -> Result<Vec<String>> {
         let list = async |bucket: &Self| {
@@ -184,6 +202,7 @@ impl Bucket {
         let error = bad_input!("cannot write {}: {}", self.url(key), refusal.cause);
         match refusal.status {
             Some(401 | 403) => error.advise("the credentials need s3:PutObject"),
+            None | Some(429 | 500..) => error.with_kind(Kind::Unavailable),
             _ => error,
         }
     }
@@ -201,7 +220,7 @@ impl Bucket {
             }
             _ if has_bad_key => error.advise("check the access key and its secret"),
             Some(401 | 403) => {
-                error.advise("the credentials need s3:GetObject, and s3:ListBucket for a prefix")
+                error.advise("the credentials need s3:GetObject, and s3:ListBucket for a prefix; a bucket whose requester pays needs AWS_REQUEST_PAYER=requester")
             }
             None => error.advise(format!("check that {} can be reached", self.endpoint())),
             _ => error,

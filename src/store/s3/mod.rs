@@ -25,6 +25,7 @@ use crate::{
     Listed,
     archive::{self, archive_stem},
     cache::{Cache, Entry, Lookup, inside},
+    cancel::Cancel,
 };
 
 /// How many times to start over when an object is replaced during its download.
@@ -32,17 +33,21 @@ const RESTARTS: usize = 3;
 /// A caller may be waiting to hear that S3 is down.
 const STAMP_TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(Clone)]
 pub struct Buckets {
     /// Connections by bucket, so that credentials and regions are looked up once.
     known: Arc<Mutex<HashMap<String, Bucket>>>,
     runtime: Handle,
+    cancel: Cancel,
 }
 
 /// Each `location` is `bucket/key-or-prefix`.
 impl Buckets {
     pub fn new() -> Self {
-        Self { known: Arc::default(), runtime: Handle::current() }
+        Self { known: Arc::default(), runtime: Handle::current(), cancel: Cancel::default() }
+    }
+
+    pub fn fork(&self, cancel: Cancel) -> Self {
+        Self { known: self.known.clone(), runtime: self.runtime.clone(), cancel }
     }
 
     fn with<T>(
@@ -53,7 +58,7 @@ impl Buckets {
         let (name, key) = location.split_once('/').unwrap_or((location, ""));
         let known = self.known.lock().get(name).cloned();
         let mut bucket = known.map_or_else(|| self.runtime.block_on(Bucket::open(name)), Ok)?;
-        let done = self.runtime.block_on(work(&mut bucket, key))?;
+        let done = self.runtime.block_on(self.cancel.around(work(&mut bucket, key)))?;
         self.known.lock().insert(name.to_owned(), bucket);
         Ok(done)
     }
@@ -108,9 +113,7 @@ impl Buckets {
     }
 
     pub fn has(&self, location: &str) -> Result<bool> {
-        self.with(location, async |bucket, key| {
-            Ok(bucket.find(key).await?.iter().any(|object| object.key == key))
-        })
+        self.with(location, async |bucket, key| bucket.has(key).await)
     }
 
     pub fn upload(&self, path: &Path, location: &str) -> Result<()> {

@@ -1,7 +1,7 @@
 //! `{"instances": …}` to each service, and `{"predictions": …}` back.
 
 use berth_codec::{
-    CsvHeader, Encoded, Fields, kserve,
+    CsvHeader, Encoded, Fields, Heading, kserve,
     tasks::{self, images},
     workflow::Datum,
 };
@@ -35,19 +35,30 @@ impl Dialect for Predict {
 
     fn tensors(self, target: &Target) -> Result<Exchange<Encoded>> {
         let request = target.decode_tensors(Format::Json, &self.0, CsvHeader::default())?.request;
-        let encode = |_: &_, response: Response| Ok(berth_codec::predictions(&response));
+        let task = target.model.services.task.clone();
+        let encode = move |heading: &Heading, response: Response| match task
+            .and_then(|task| task.describe(&response))
+        {
+            Some(answers) => predictions(heading, answers.into_iter().map(Datum::json).collect()),
+            None => berth_codec::predictions(&response, &heading.memory),
+        };
         Ok(Exchange::Infer(request, Box::new(encode)))
     }
 
     fn prompts(self, _: &Target) -> Result<Exchange<Encoded>> {
         let (prompts, reply) = kserve::generation::predict(&self.0)?;
-        let encode = move |heading: &_, completions| Ok(reply.whole(heading, completions).into());
+        let encode = move |heading: &Heading, completions: Vec<_>| {
+            reply.whole(heading, &completions).encode(&heading.memory)
+        };
         Ok(Exchange::Generate(prompts, Box::new(encode)))
     }
 
     fn task(self, _: &Target, task: Task) -> Result<Exchange<Encoded>> {
         let inputs = kserve::tasks::predict(&self.0, task.takes_images())?;
-        Ok(Exchange::Task(inputs, Box::new(|_, answers| predictions(tasks::each_answer(answers)))))
+        Ok(Exchange::Task(
+            inputs,
+            Box::new(|heading, answers| predictions(heading, tasks::each_answer(answers))),
+        ))
     }
 
     fn raw(self, target: &Target) -> Result<Exchange<Encoded>> {
@@ -60,10 +71,10 @@ impl Dialect for Predict {
         let inputs =
             fields.required::<Vec<Value>>("instances")?.into_iter().map(Datum::json).collect();
         let parameters = fields.take("parameters")?.unwrap_or_default();
-        Ok(Exchange::WorkflowEach(inputs, parameters, Box::new(|_, answers| predictions(answers))))
+        Ok(Exchange::WorkflowEach(inputs, parameters, Box::new(predictions)))
     }
 }
 
-fn predictions(answers: Vec<Datum>) -> Result<Encoded> {
-    Datum::object([("predictions", Datum::List(answers))]).encode()
+fn predictions(heading: &Heading, answers: Vec<Datum>) -> Result<Encoded> {
+    Datum::object([("predictions", Datum::List(answers))]).encode(&heading.memory)
 }

@@ -1,7 +1,7 @@
 //! `/invocations` for a model that takes tensors.
 
 use berth_codec::{
-    CsvHeader, Decoded,
+    CsvHeader, Decoded, Heading,
     media::{self, Accept},
 };
 use berth_core::{
@@ -37,7 +37,7 @@ pub fn decode(invocation: Invocation, target: &Target) -> Result<Exchange<Outgoi
     let first = request.inputs.first().filter(|_| request.form == Form::Records);
     let records = first.and_then(|input| input.values.tensor.rows());
 
-    let encode = move |_: &_, response: Response| {
+    let encode = move |heading: &Heading, response: Response| {
         let (mut format, media_type) =
             accept.choose(default, |format| berth_codec::can_encode(format, &response))?;
         if format == Format::Json && json_means_lines {
@@ -52,7 +52,10 @@ pub fn decode(invocation: Invocation, target: &Target) -> Result<Exchange<Outgoi
                  match; send one record a request, or ask for application/json"
             );
         }
-        Ok(Outgoing::new(media_type, berth_codec::encode(format, &response, framing)?))
+        Ok(Outgoing::new(
+            media_type,
+            berth_codec::encode(format, &response, framing, &heading.memory)?,
+        ))
     };
     Ok(Exchange::Infer(request, Box::new(encode)))
 }

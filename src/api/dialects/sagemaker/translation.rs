@@ -3,7 +3,7 @@
 use std::{future::ready, sync::Arc};
 
 use actix_web::http::header::{HeaderName, HeaderValue};
-use berth_codec::{media::Accept, workflow::Datum};
+use berth_codec::{Heading, media::Accept, workflow::Datum};
 use berth_core::{
     error::{Error, Kind, Result},
     infer::Form,
@@ -52,8 +52,8 @@ impl Dialect for Invocation {
     fn workflow(self, _: &Target) -> Result<Exchange<Outgoing>> {
         let input = Datum::of_body(&self.content_type.unwrap_or_default(), self.body)?;
         let accept = Accept::unchecked(self.accept.as_deref());
-        let encode = move |_: &_, answer: Datum| {
-            let (content_type, body) = answer.to_reply(&accept)?;
+        let encode = move |heading: &Heading, answer: Datum| {
+            let (content_type, body) = answer.to_reply(&accept, &heading.memory)?;
             Ok(Outgoing::whole(body).header("content-type", content_type))
         };
         Ok(Exchange::Workflow(input, Form::Arrays, Box::new(encode)))

@@ -16,7 +16,10 @@ use super::{
     blame::{blame, patiently},
     line::{Line, Shared},
 };
-use crate::{dispatch::target::Target, registry::Service};
+use crate::{
+    dispatch::target::{AT_ONCE, Target},
+    registry::Service,
+};
 
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
@@ -45,6 +48,7 @@ impl Target {
             let service = self.model.service();
             let has_rows =
                 service == Service::Infer || (service.takes_images() && !records.hold_images());
+            self.refuse_stray_adapter(if has_rows { Service::Infer } else { service })?;
             let columns = if has_rows {
                 self.answer_rows(&mut records, format).await?
             } else {
@@ -62,8 +66,14 @@ impl Target {
                     "bad records were marked"
                 );
             }
-            let size = 256 * records.all.len();
-            self.pool().run(size, move || Ok((records.write(format, &columns, marks), tally))).await
+            let sizes = records.all.iter().map(|record| match &record.content {
+                Content::Answer(line) => 256 + line.len() / 8,
+                _ => 256,
+            });
+            let size = sizes.sum();
+            self.context
+                .offload(size, move || Ok((records.write(format, &columns, marks), tally)))
+                .await
         })
     }
 
@@ -78,7 +88,7 @@ impl Target {
         let columns = OnceLock::new();
         let mut running = FuturesUnordered::new();
         for record in &mut records.all {
-            if running.len() == self.at_once() {
+            if running.len() == AT_ONCE {
                 running.next().await.transpose()?;
             }
             running.push(self.answer_record(record, &shared, &columns));
@@ -98,8 +108,13 @@ impl Target {
         columns: &OnceLock<Vec<String>>,
     ) -> Result<()> {
         let Content::Input(input) = &record.content else { return Ok(()) };
-        let attempt = || {
-            self.answer_within(input.size(), Line { input: input.clone(), shared: shared.clone() })
+        let attempt = || async {
+            let memory = self.context.memory.part();
+            let line = Line { input: input.clone(), shared: shared.clone() };
+            let mut answer = self.answer_within(input.size(), line, &memory).await?;
+            answer.line.body.shrink_to_fit();
+            // Joining the lines copies them.
+            memory.hand_over(2 * answer.line.body.len()).map(|()| answer)
         };
         let line = patiently(attempt).await.and_then(|answer| {
             self.model.metrics.non_finite.inc_by(answer.line.non_finite);

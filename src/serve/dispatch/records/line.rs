@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use berth_codec::{
-    Encoded,
+    Encoded, Heading,
     media::Accept,
     parse_json,
     records::{self, Input, Records},
@@ -132,7 +132,7 @@ impl Dialect for Line {
                 _ if is_csv => {
                     Err(bad_input!("a line of CSV holds one answer; ask for application/jsonlines"))
                 }
-                _ => Ok(reply.whole(heading, completions).into()),
+                _ => Ok(reply.whole(heading, &completions).encode(&heading.memory)?.into()),
             }),
         ))
     }
@@ -147,9 +147,9 @@ impl Dialect for Line {
             inputs,
             Box::new(move |heading, answers| {
                 if style.format != Format::Csv {
-                    return Ok(reply(heading, answers).encode()?.into());
+                    return Ok(reply(heading, answers)?.encode(&heading.memory)?.into());
                 }
-                let (columns, line) = sagemaker::tasks::row(answers)?;
+                let (columns, line) = sagemaker::tasks::row(answers, &heading.memory)?;
                 Ok(Answer { line: line.into(), columns: Some(columns) })
             }),
         ))
@@ -165,7 +165,9 @@ impl Dialect for Line {
         let input =
             Datum::of_body(envelope.header("content-type").unwrap_or_default(), self.body())?;
         let accept = Accept::unchecked(envelope.header("accept"));
-        let encode = move |_: &_, answer: Datum| self.shared.one_line(&answer.to_reply(&accept)?.1);
+        let encode = move |heading: &Heading, answer: Datum| {
+            self.shared.one_line(&answer.to_reply(&accept, &heading.memory)?.1)
+        };
         Ok(Exchange::Workflow(input, Form::Arrays, Box::new(encode)))
     }
 }

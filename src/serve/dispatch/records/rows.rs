@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use berth_codec::{
-    Framing, column_names_of,
+    Framing, Heading, column_names_of,
     columns::Columns,
     records::{Content, Input, Records},
 };
@@ -11,6 +11,7 @@ use berth_core::{
     error::{Error, Kind, Place, Result},
     format::Format,
     infer::Response,
+    memory::Permit,
 };
 
 use super::blame::{blame, patiently};
@@ -36,7 +37,6 @@ impl Target {
         records: &mut Records,
         format: Format,
     ) -> Result<Vec<String>> {
-        refuse_adapter(self.adapter.as_deref())?;
         let all = records.all.iter_mut();
         let taken = all.filter_map(|record| record.take_input().map(|input| (record, input)));
         let (mut pending, inputs): (Vec<_>, Vec<_>) = taken.unzip();
@@ -93,10 +93,17 @@ impl Target {
             let decoded =
                 berth_codec::decode_rows(&rows.inputs[run], rows.columns.as_ref(), &datatype_of)?;
             refuse_adapter(decoded.options.adapter.as_deref())?;
-            let encode = move |_: &_, response| encode(&model, response, count, format);
+            let encode = move |heading: &Heading, response| {
+                encode(&model, response, count, format, &heading.memory)
+            };
             Ok(Exchange::Infer(decoded.request, Box::new(encode)))
         };
-        self.dispatch(self.pool().run(size, decode).await?).await
+        let exchange = self.context.offload(size, decode).await?;
+        let memory = self.context.memory.part();
+        let (lines, columns) = self.dispatch_within(exchange, &memory).await?;
+        // Joining the lines copies them.
+        memory.hand_over(2 * lines.iter().map(Vec::len).sum::<usize>())?;
+        Ok((lines, columns))
     }
 }
 
@@ -104,7 +111,13 @@ fn may_be_a_rows_fault(error: &Error) -> bool {
     matches!(error.kind, Kind::BadInput | Kind::StrayHeader | Kind::Internal | Kind::NotFound)
 }
 
-fn encode(model: &Model, mut response: Response, count: usize, format: Format) -> Result<Answer> {
+fn encode(
+    model: &Model,
+    mut response: Response,
+    count: usize,
+    format: Format,
+    memory: &Permit,
+) -> Result<Answer> {
     if response.rows() != Some(count) {
         if count > 1 || response.tensors.is_empty() {
             return Err(Error::internal("the model's answer has no row for each record"));
@@ -113,7 +126,8 @@ fn encode(model: &Model, mut response: Response, count: usize, format: Format) -
         response.give_one_row()?;
     }
     let format = if format == Format::Csv { format } else { Format::JsonLines };
-    let encoded = berth_codec::encode(format, &response, Framing::default())?;
+    let encoded = berth_codec::encode(format, &response, Framing::default(), memory)?;
+    memory.charge(encoded.body.len())?;
     model.metrics.non_finite.inc_by(encoded.non_finite);
     let lines = encoded.body.split(|&byte| byte == b'\n').take(count).map(<[u8]>::to_vec);
     Ok((lines.collect(), column_names_of(&response.specs())))

@@ -43,7 +43,7 @@ fn missing(source: &str) -> Error {
 
 /// `stamp` is the latest that is known. Returns the stamp of what was read.
 fn read(
-    mut store: Store,
+    store: &mut Store,
     loader: &AdapterLoader,
     source: &str,
     stamp: String,
@@ -52,10 +52,10 @@ fn read(
     let mut before = Some(stamp);
     for _ in 0..RESTARTS {
         let version = before.ok_or_else(|| missing(source))?;
-        let path = store.fetch(source, Some(&FILES)).map_err(unavailable)?;
+        let path = store.fetch(source, Some(FILES)).map_err(unavailable)?;
         let folder = if is_archive(&path) { store.unpack(&path) } else { Ok(path) };
         let files = folder.and_then(|folder| loader.read(&descend(folder), memory));
-        before = store.stamp(source, &FILES).map_err(unavailable)?;
+        before = store.stamp(source, FILES).map_err(unavailable)?;
         if before.as_ref() == Some(&version) {
             return Ok((files?, version));
         }
@@ -63,18 +63,13 @@ fn read(
     Err(Error::new(Kind::Unavailable, format!("{source} keeps changing")))
 }
 
-async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let done = tokio::task::spawn_blocking(work).await;
-    done.map_err(|_| Error::internal("reading it ended in a panic"))?
-}
-
 impl Adapters {
     pub(super) async fn stamp_of(&self, source: &str) -> Result<Option<String>> {
         let source = source.to_owned();
-        let store = self.store.fork();
-        off_thread(move || store.stamp(&source, &FILES).map_err(unavailable)).await
+        self.store
+            .fork()
+            .off_thread(move |store| store.stamp(&source, FILES).map_err(unavailable))
+            .await
     }
 
     /// An adapter that is refused is `BadInput`, and one that is not there is `NotFound`.
@@ -99,11 +94,13 @@ impl Adapters {
         let memory = self.state.lock().resident.max_bytes;
         // It also bounds the files that wait in memory for room. A replacement never waits.
         let _turn = OptionFuture::from(is_cold.then(|| self.loads.acquire())).await;
-        let store = self.store.fork();
         let loader = self.loader.clone();
         let owned = source.to_owned();
-        let (files, stamp) =
-            off_thread(move || read(store, &loader, &owned, stamp, memory)).await?;
+        let (files, stamp) = self
+            .store
+            .fork()
+            .off_thread(move |store| read(store, &loader, &owned, stamp, memory))
+            .await?;
         let bytes = self.loader.size_of(&files);
         let permit = loop {
             let permit = self.state.lock().make_room(name, bytes)?;

@@ -5,7 +5,7 @@ mod residency;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -26,10 +26,10 @@ use parking_lot::Mutex;
 use residency::{AdapterPermit, Residency};
 use tokio::{sync::Semaphore, task};
 
-use super::waiting::blocking;
-
 /// How long a missing or refused adapter is not looked for again.
 const REMEMBER_FAILURE: Duration = Duration::from_secs(5);
+/// A load outlasts two such looks, so that a caller who tries again at once loses nothing.
+const LOOK_FOR_CALLERS: Duration = Duration::from_secs(1);
 const LOADS_AT_ONCE: usize = 4;
 /// Callers choose the names, so each collection of them needs a bound.
 const MAX_PENDING: usize = 4096;
@@ -40,19 +40,23 @@ pub struct Registration {
     pub source: String,
     pub preload: bool,
     pub pin: bool,
-    /// It came through a route, so a reload of the model would not find it again.
-    pub is_late: bool,
 }
 
-type Load = Shared<BoxFuture<'static, Result<Arc<Adapter>>>>;
+#[derive(Clone)]
+struct Load {
+    /// So that a load can tell when it has been disowned.
+    task: task::Id,
+    outcome: Shared<BoxFuture<'static, Result<Arc<Adapter>>>>,
+    /// Each request that waits has a clone.
+    interest: Arc<()>,
+}
 
 struct State {
     registered: BTreeMap<String, Registration>,
     /// The names seen under the source. It is for listings, and never decides a 404.
     listed: BTreeSet<String>,
     resident: Residency,
-    /// Each with its task, so that a load can tell when it has been disowned.
-    loading: HashMap<String, (task::Id, Load)>,
+    loading: HashMap<String, Load>,
     failed: HashMap<String, (Instant, Error)>,
 }
 
@@ -62,6 +66,11 @@ impl State {
         self.loading.remove(name);
         self.failed.remove(name);
         self.resident.remove(name);
+    }
+
+    /// Whether the name's load is the task that asks.
+    fn is_current(&self, name: &str) -> bool {
+        self.loading.get(name).is_some_and(|load| load.task == task::id())
     }
 
     fn make_room(&mut self, name: &str, bytes: u64) -> Result<Option<AdapterPermit>> {
@@ -80,9 +89,9 @@ pub struct Adapters {
     metrics: Arc<AdapterMetrics>,
     state: Mutex<State>,
     loads: Semaphore,
-    /// One registration at a time.
-    management: tokio::sync::Mutex<()>,
-    /// Loads run here, and so outlive the request that began them.
+    /// The names that the model's files and settings bring.
+    own: BTreeSet<String>,
+    /// Loads run here, since several requests may wait for one.
     runtime: tokio::runtime::Handle,
 }
 
@@ -97,11 +106,12 @@ impl Adapters {
         settings: AdapterSettings,
         memory: Size,
         default_name: Option<String>,
+        own: BTreeSet<String>,
         metrics: Arc<AdapterMetrics>,
     ) -> Result<Arc<Self>> {
         let mut listed = BTreeSet::new();
         if let Some(source) = settings.source.clone() {
-            let store = store.fork();
+            let mut store = store.fork();
             let what = format!("cannot list the adapters in {source}");
             if local_path(&source).is_some_and(|folder| folder.join(CONFIG_FILE).exists()) {
                 let message =
@@ -109,7 +119,7 @@ impl Adapters {
                 let advice = format!("use --adapter NAME={source}");
                 return Err(Error::bad_input(message).advise(advice));
             }
-            let names = blocking(move || store.children(&source)).await;
+            let names = store.off_thread(move |store| store.children(&source)).await;
             let names = names.map_err(|error| error.under(what))?;
             let folders = names.iter().filter_map(|name| name.strip_suffix('/'));
             listed.extend(folders.filter(|name| is_entry_name(name)).map(str::to_owned));
@@ -130,7 +140,7 @@ impl Adapters {
             metrics,
             state: Mutex::new(state),
             loads: Semaphore::new(LOADS_AT_ONCE),
-            management: tokio::sync::Mutex::new(()),
+            own,
             runtime: tokio::runtime::Handle::current(),
         });
         tokio::spawn(Self::keep_fresh(Arc::downgrade(&adapters), settings.refresh));
@@ -146,6 +156,10 @@ impl Adapters {
                 .registered
                 .keys()
                 .any(|name| Some(name) != self.default_name.as_ref())
+    }
+
+    pub(super) fn came_at_start(&self, name: &str) -> bool {
+        self.own.contains(name)
     }
 
     pub fn knows(&self, name: &str) -> bool {
@@ -187,7 +201,7 @@ impl Adapters {
         state.registered.get(name).cloned().or_else(|| {
             let folder = self.source.as_ref().filter(|_| is_entry_name(name))?;
             let source = format!("{}/{name}/", folder.trim_end_matches('/'));
-            Some(Registration { source, preload: false, pin: false, is_late: false })
+            Some(Registration { source, preload: false, pin: false })
         })
     }
 
@@ -215,19 +229,51 @@ impl Adapters {
                 return Err(Error::new(Kind::Unavailable, "too many adapters wait to be loaded"));
             }
             let start = || {
-                let task = self.runtime.spawn(self.clone().load_on_demand(name.to_owned(), source));
+                let interest = Arc::new(());
+                let load =
+                    self.clone().load_on_demand(name.to_owned(), source, Arc::downgrade(&interest));
+                let task = self.runtime.spawn(load);
                 let panicked = Err(Error::internal("loading ended in a panic"));
-                (task.id(), task.map(|done| done.unwrap_or(panicked)).boxed().shared())
+                let id = task.id();
+                let outcome = task.map(|done| done.unwrap_or(panicked)).boxed().shared();
+                Load { task: id, outcome, interest }
             };
-            state.loading.entry(name.to_owned()).or_insert_with(start).1.clone()
+            state.loading.entry(name.to_owned()).or_insert_with(start).clone()
         };
-        load.await
+        let _interest = load.interest;
+        load.outcome.await
     }
 
-    async fn load_on_demand(self: Arc<Self>, name: String, source: String) -> Result<Arc<Adapter>> {
-        let loaded = self.load(&name, &source).await;
+    /// Ends once no request has waited for this task's load for a while, and disowns it.
+    async fn abandoned(&self, name: &str, interest: &Weak<()>) -> Error {
+        let mut was_wanted = true;
+        loop {
+            tokio::time::sleep(LOOK_FOR_CALLERS).await;
+            let mut state = self.state.lock();
+            let is_current = state.is_current(name);
+            let is_wanted = interest.strong_count() > usize::from(is_current);
+            if !is_wanted && !was_wanted {
+                if is_current {
+                    state.loading.remove(name);
+                }
+                return Error::new(Kind::Deadline, "nobody waits for the adapter any more");
+            }
+            was_wanted = is_wanted;
+        }
+    }
+
+    async fn load_on_demand(
+        self: Arc<Self>,
+        name: String,
+        source: String,
+        interest: Weak<()>,
+    ) -> Result<Arc<Adapter>> {
+        let loaded = tokio::select! {
+            loaded = self.load(&name, &source) => loaded,
+            error = self.abandoned(&name, &interest) => Err(error),
+        };
         let mut state = self.state.lock();
-        let is_current = state.loading.get(&name).is_some_and(|(id, _)| *id == task::id());
+        let is_current = state.is_current(&name);
         if is_current {
             state.loading.remove(&name);
         }
@@ -262,12 +308,7 @@ impl Adapters {
     }
 
     /// The old version serves until the new one is loaded, and stays if that fails.
-    pub async fn register(
-        &self,
-        name: &str,
-        registration: Registration,
-        may_replace: bool,
-    ) -> Result<()> {
+    pub(super) async fn register(&self, name: &str, registration: Registration) -> Result<()> {
         if name.len() > MAX_NAME_LENGTH || name.contains(char::is_control) || name.trim() != name {
             let rule = format!(
                 "at most {MAX_NAME_LENGTH} bytes, with no control characters or outer spaces"
@@ -276,11 +317,6 @@ impl Adapters {
         }
         if registration.pin && !registration.preload {
             bail!("a pinned adapter must be preloaded");
-        }
-        let _managing = self.management.lock().await;
-        if !may_replace && self.knows(name) {
-            let message = format!("adapter {} is already loaded", quoted(name));
-            return Err(Error::new(Kind::Conflict, message));
         }
         if self.state.lock().registered.len() >= MAX_NAMES {
             let message = format!("at most {MAX_NAMES} adapters can be registered");
@@ -305,18 +341,8 @@ impl Adapters {
         Ok(())
     }
 
-    /// Takes over what was registered with the model that this one replaces.
-    pub(super) async fn inherit(&self, old: &Self) -> Result<()> {
-        let _managing = old.management.lock().await;
-        let registered = old.state.lock().registered.clone();
-        for (name, registration) in registered.into_iter().filter(|(_, known)| known.is_late) {
-            self.register(&name, registration, true).await?;
-        }
-        Ok(())
-    }
-
     /// Requests that have it finish with it. One under the source comes back on its next use.
-    pub fn unregister(&self, name: &str) -> Result<()> {
+    pub(super) fn unregister(&self, name: &str) -> Result<()> {
         let mut state = self.state.lock();
         let is_default = self.default_name.as_deref() == Some(name);
         if is_default || (state.registered.remove(name).is_none() && !state.listed.contains(name)) {

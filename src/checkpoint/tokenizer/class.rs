@@ -1,0 +1,214 @@
+//! transformers' tokenizer classes. Each but the plain one takes only the vocabulary from the files,
+//! and builds the other parts anew.
+
+use berth_core::error::Result;
+use serde_json::{Value, json};
+use tokenizers::{
+    AddedToken, ModelWrapper, Tokenizer,
+    processors::{bert::BertProcessing, roberta::RobertaProcessing, template::TemplateProcessing},
+};
+
+use super::{
+    config::{ROLES, SpecialTokens},
+    parts::{Parts, metaspace, replace, split, unmark_spaces},
+};
+use crate::json_file::JsonFile;
+
+/// How Qwen cuts text into words.
+const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Class {
+    /// It follows the files.
+    Plain,
+    Bert,
+    /// BERT's, with no token types.
+    DistilBert,
+    Gemma,
+    Gpt2,
+    Llama,
+    Qwen,
+    Roberta,
+    XlmRoberta,
+}
+
+/// Which class a family's checkpoints get.
+#[derive(Clone, Copy)]
+pub enum Style {
+    /// Unless the checkpoint names another.
+    Usually(Class),
+    Always(Class),
+}
+
+impl Style {
+    pub(super) fn choose(self, declared: Option<&str>, parts: &Parts) -> Class {
+        let class = match (self, declared.map(|name| name.trim_end_matches("Fast"))) {
+            (Self::Always(class), _) | (Self::Usually(class), None) => class,
+            (_, Some("BertTokenizer" | "ElectraTokenizer")) => Class::Bert,
+            (_, Some("DistilBertTokenizer")) => Class::DistilBert,
+            (_, Some("GemmaTokenizer")) => Class::Gemma,
+            (_, Some("GPT2Tokenizer")) => Class::Gpt2,
+            (_, Some("LlamaTokenizer")) => Class::Llama,
+            (_, Some("Qwen2Tokenizer")) => Class::Qwen,
+            (_, Some("RobertaTokenizer")) => Class::Roberta,
+            (_, Some("XLMRobertaTokenizer")) => Class::XlmRoberta,
+            _ => Class::Plain,
+        };
+        let has_bytes = [&parts.pre_tokenizer, &parts.decoder]
+            .iter()
+            .any(|part| part.to_string().contains("ByteLevel"));
+        // A class would make nonsense of another kind of vocabulary.
+        match (class, &parts.model) {
+            _ if parts.sentencepiece.is_some() => match class {
+                Class::Gemma | Class::Llama | Class::XlmRoberta => class,
+                _ => Class::Plain,
+            },
+            (Class::Llama, _) if has_bytes => Class::Plain,
+            (Class::Bert | Class::DistilBert, ModelWrapper::WordPiece(_))
+            | (Class::XlmRoberta, ModelWrapper::Unigram(_))
+            | (Class::Gpt2 | Class::Qwen | Class::Roberta, ModelWrapper::BPE(_)) => class,
+            _ if !parts.is_complete => match parts.model {
+                ModelWrapper::WordPiece(_) => Class::Bert,
+                _ => Class::Gpt2,
+            },
+            (Class::Gemma | Class::Llama, ModelWrapper::BPE(_)) => class,
+            _ => Class::Plain,
+        }
+    }
+}
+
+impl Class {
+    pub(super) fn special_tokens(self) -> Vec<(String, AddedToken)> {
+        const END: &str = "<|endoftext|>";
+        let usual = match self {
+            Self::Plain => [""; 7],
+            Self::Bert | Self::DistilBert => ["", "", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
+            Self::Gemma => ["<bos>", "<eos>", "<unk>", "", "<pad>", "", "<mask>"],
+            Self::Gpt2 => [END, END, END, "", "", "", ""],
+            Self::Llama => ["<s>", "</s>", "<unk>", "", "", "", ""],
+            Self::Qwen => ["", END, END, "", END, "", ""],
+            Self::Roberta | Self::XlmRoberta => {
+                ["<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"]
+            }
+        };
+        let named = ROLES.into_iter().zip(usual).filter(|(_, text)| !text.is_empty());
+        named.map(|(role, text)| (role.to_owned(), AddedToken::from(text, true))).collect()
+    }
+
+    pub(super) fn rebuild(
+        self,
+        parts: &mut Parts,
+        config: &JsonFile,
+        special: &SpecialTokens,
+    ) -> Result<()> {
+        let is_marked = matches!(self, Self::Gemma | Self::Llama | Self::XlmRoberta);
+        let adds_space = config.or("add_prefix_space", is_marked)?;
+        let bytes = |cuts_words: bool| json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": true, "use_regex": cuts_words});
+        let sequence = |steps: [Value; 2]| json!({"type": "Sequence", "pretokenizers": steps});
+        let prepend = |scheme| if adds_space { scheme } else { "never" };
+        [parts.normalizer, parts.pre_tokenizer, parts.decoder] = match self {
+            Self::Plain => return Ok(()),
+            Self::Bert | Self::DistilBert => [
+                json!({
+                    "type": "BertNormalizer",
+                    "clean_text": true,
+                    "handle_chinese_chars": config.or("tokenize_chinese_chars", true)?,
+                    "strip_accents": config.get::<bool>("strip_accents")?,
+                    "lowercase": config.or("do_lower_case", true)?,
+                }),
+                json!({"type": "BertPreTokenizer"}),
+                json!({"type": "WordPiece", "prefix": "##", "cleanup": true}),
+            ],
+            Self::Gemma => [
+                replace(json!({"String": " "}), "▁"),
+                split(json!({"String": " "}), "MergedWithPrevious"),
+                unmark_spaces(true, false),
+            ],
+            Self::Gpt2 | Self::Roberta => [Value::Null, bytes(true), bytes(true)],
+            Self::Llama => {
+                let scheme = if config.or("legacy", false)? { "always" } else { "first" };
+                [Value::Null, metaspace(prepend(scheme), false), unmark_spaces(true, adds_space)]
+            }
+            Self::Qwen => [
+                json!({"type": "NFC"}),
+                sequence([split(json!({"Regex": QWEN_WORDS}), "Isolated"), bytes(false)]),
+                bytes(true),
+            ],
+            Self::XlmRoberta => {
+                let steps = parts.normalizer["normalizers"].as_array().into_iter().flatten();
+                let table =
+                    steps.chain([&parts.normalizer]).find(|step| step["type"] == "Precompiled");
+                let marks = metaspace(prepend("always"), true);
+                let words = sequence([json!({"type": "WhitespaceSplit"}), marks.clone()]);
+                [table.cloned().unwrap_or_default(), words, marks]
+            }
+        };
+        let unknown = special.get("unk_token").cloned();
+        match &mut parts.model {
+            ModelWrapper::BPE(model) => {
+                model.unk_token = unknown.filter(|_| self == Self::Gemma);
+                model.byte_fallback = is_marked;
+                model.fuse_unk = is_marked;
+                model.dropout = None;
+                model.ignore_merges = false;
+                model.end_of_word_suffix = None;
+            }
+            ModelWrapper::WordPiece(model) => model.unk_token = unknown.unwrap_or_default(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Sets the special tokens that go around a text. Those of `tokenizer.json` beat `add_bos_token`.
+    pub(super) fn surround(
+        self,
+        tokenizer: &mut Tokenizer,
+        config: &JsonFile,
+        special: &SpecialTokens,
+        is_complete: bool,
+    ) -> Result<()> {
+        let numbered = |role: &str| {
+            let text = special.get(role)?;
+            Some((text.clone(), tokenizer.token_to_id(text)?))
+        };
+        let needed =
+            |role| numbered(role).ok_or_else(|| config.refuse(format_args!("{role} is missing")));
+        match self {
+            Self::Bert | Self::DistilBert => {
+                let processor = BertProcessing::new(needed("sep_token")?, needed("cls_token")?);
+                tokenizer.with_post_processor(Some(processor));
+            }
+            Self::Roberta => {
+                let processor = RobertaProcessing::new(needed("sep_token")?, needed("cls_token")?)
+                    .trim_offsets(config.or("trim_offsets", true)?)
+                    .add_prefix_space(config.or("add_prefix_space", false)?);
+                tokenizer.with_post_processor(Some(processor));
+            }
+            Self::XlmRoberta => {
+                let processor = RobertaProcessing::new(needed("eos_token")?, needed("bos_token")?);
+                tokenizer.with_post_processor(Some(processor.trim_offsets(false)));
+            }
+            _ if is_complete => {}
+            _ => {
+                let wanted =
+                    |role| numbered(role).filter(|_| config.is_set(&format!("add_{role}")));
+                let processor = between(["bos_token", "eos_token"].map(wanted))
+                    .map_err(|error| config.refuse(error))?;
+                tokenizer.with_post_processor(Some(processor));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn between([start, end]: [Option<(String, u32)>; 2]) -> tokenizers::Result<TemplateProcessing> {
+    let around = |text: &str, kind: u8| {
+        let piece = |token: &Option<(String, u32)>| Some(format!("{}:{kind}", token.as_ref()?.0));
+        Vec::from_iter(
+            [piece(&start), Some(format!("{text}:{kind}")), piece(&end)].into_iter().flatten(),
+        )
+    };
+    let mut builder = TemplateProcessing::builder();
+    builder.try_single(around("$A", 0))?.try_pair([around("$A", 0), around("$B", 1)].concat())?;
+    Ok(builder.special_tokens(Vec::from_iter(start.iter().chain(&end).cloned())).build()?)
+}

@@ -1,0 +1,130 @@
+//! One sequence of tokens, and how much of it the KV cache holds.
+//!
+//! A pass can be planned while the one before it runs. A sequence whose next token that pass will
+//! give is then one token longer than it knows.
+
+use berth_core::plan::{BLOCK_TOKENS, BlockId, Chunk};
+
+use super::blocks::{Blocks, Prefix, Salt};
+
+pub struct Sequence<T> {
+    pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+    /// How many of its tokens came from the prefix cache when it was last admitted.
+    pub reused: usize,
+    pub state: T,
+    /// When it has this many tokens, all of them are computed again in one piece.
+    pub recomputed_at: Option<usize>,
+    /// It ends when it has this many tokens, so the last of them is never computed.
+    pub max_length: usize,
+    /// Its next pick cannot be planned while its last token is awaited.
+    pub needs_last_token: bool,
+    /// Given at each admission, in rising order.
+    pub(super) number: u64,
+    prefill_length: usize,
+    adapter: u64,
+    pub(super) root: Prefix,
+    /// The first position whose logits have yet to be delivered.
+    pub(super) wanted_from: usize,
+    pub(super) request: u64,
+    /// When its prompt is due, by the clock of the waiting line.
+    pub(super) due: u64,
+    pub(super) computed: usize,
+    /// Where the latest pass that has started ends, and its last pick in that pass.
+    pub(super) started: usize,
+    pub(super) last_pick: usize,
+    pub(super) blocks: Vec<BlockId>,
+    /// Ends with its last full block.
+    pub(super) prefix: Prefix,
+}
+
+impl<T> Sequence<T> {
+    /// Sequences share cached blocks only under the same adapter, frequencies and salt.
+    pub fn new(prompt: Vec<u32>, adapter: u64, frequencies: usize, salt: Salt, state: T) -> Self {
+        let root = Prefix::Empty { adapter, frequencies, salt };
+        Self {
+            prompt_length: prompt.len(),
+            prefill_length: prompt.len(),
+            recomputed_at: None,
+            max_length: usize::MAX,
+            needs_last_token: false,
+            number: 0,
+            wanted_from: prompt.len().saturating_sub(1),
+            tokens: prompt,
+            reused: 0,
+            state,
+            adapter,
+            root,
+            request: 0,
+            due: 0,
+            computed: 0,
+            started: 0,
+            last_pick: 0,
+            blocks: Vec::new(),
+            prefix: root,
+        }
+    }
+
+    pub fn want_every_logit(&mut self) {
+        self.wanted_from = 0;
+    }
+
+    /// Forgets its keys, if it has just grown to where they have other frequencies.
+    pub(super) fn restart_if_due(&mut self, blocks: &mut Blocks) {
+        let length = self.tokens.len();
+        if self.recomputed_at.take_if(|at| *at <= length).is_some() {
+            blocks.release(std::mem::take(&mut self.blocks));
+            if let Prefix::Empty { frequencies, .. } = &mut self.root {
+                *frequencies = length;
+            }
+            self.prefix = self.root;
+            self.prefill_length = length;
+            self.computed = 0;
+            self.started = 0;
+        }
+    }
+
+    /// With the token that it awaits, if any.
+    fn length(&self) -> usize {
+        self.tokens.len().max(self.started + 1)
+    }
+
+    /// How many tokens the next passes have to compute before it gets another.
+    pub(super) fn tokens_lacking(&self) -> usize {
+        if self.must_wait() { 0 } else { self.length() - self.started }
+    }
+
+    fn is_awaiting(&self) -> bool {
+        self.started >= self.tokens.len()
+    }
+
+    /// Whether the token that it awaits will end it, have it computed again, or is needed.
+    pub(super) fn must_wait(&self) -> bool {
+        let limit = self.recomputed_at.unwrap_or(usize::MAX).min(self.max_length);
+        self.is_awaiting() && (self.length() >= limit || self.needs_last_token)
+    }
+
+    pub(super) fn next_chunk(&self, most_tokens: usize) -> Chunk {
+        let start = self.started;
+        let end = self.length().min(start + most_tokens);
+        let awaited = self.is_awaiting().then_some(self.last_pick);
+        Chunk {
+            adapter: self.adapter,
+            start,
+            tokens: if awaited.is_some() { vec![0] } else { self.tokens[start..end].to_vec() },
+            awaited,
+            prefill_length: self.prefill_length,
+            blocks: self.blocks.clone(),
+            logits: end.saturating_sub(self.wanted_from.max(start)),
+            sequence: self.number,
+        }
+    }
+
+    pub(super) fn blocks_lacking(&self) -> usize {
+        self.length().div_ceil(BLOCK_TOKENS) - self.blocks.len()
+    }
+
+    pub(super) fn full_blocks(&self) -> &[[u32; BLOCK_TOKENS]] {
+        self.tokens.as_chunks().0
+    }
+}

@@ -1,0 +1,90 @@
+//! A repository on the Hugging Face Hub becomes a cache entry, with only the files that serving
+//! reads.
+
+mod client;
+mod download;
+mod home;
+mod listing;
+
+use std::path::PathBuf;
+
+use berth_core::{bad_input, bail, error::Result};
+use client::{Client, Failure, header};
+use listing::SEGMENT;
+use percent_encoding::utf8_percent_encode;
+use serde::Deserialize;
+
+use crate::cache::{Cache, Entry};
+
+/// A copy in Hugging Face's own cache has no entry.
+type Fetched = (PathBuf, Option<Entry>);
+
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
+}
+
+pub fn is_repository_name(name: &str) -> bool {
+    let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
+    let is_part =
+        |part: &str| !part.is_empty() && !part.starts_with('.') && part.chars().all(is_plain);
+    name.splitn(2, '/').all(is_part)
+}
+
+/// `location` is `org/name`, with any revision after `@`, or after `:` as KServe has it.
+pub fn fetch(location: &str, cache: &Cache) -> Result<Fetched> {
+    let (repository, revision) = location.split_once(['@', ':']).unwrap_or((location, "main"));
+    let repository = repository.trim_end_matches('/');
+    if !is_repository_name(repository) {
+        bail!("a Hub source is hf://org/name, or hf://org/name@revision");
+    }
+    let client = Client::new(repository, cache.cancel.clone());
+    let identity = |revision: &str| format!("{} {repository} {revision}", client.endpoint);
+    let ours =
+        |commit: &str| cache.find(&identity(commit)).map(|entry| (entry.files(), Some(entry)));
+    let last_seen = || ours(&cache.recall(&identity(revision))?);
+    let theirs = || Some((home::snapshot(repository, revision)?, None));
+    // Only a commit is its own identity, and it never moves.
+    if let Some(fetched) = ours(revision) {
+        return Ok(fetched);
+    }
+    if home::is_offline() {
+        let missing = || {
+            bad_input!("HF_HUB_OFFLINE is set, and {repository} is not in HF_HOME or berth's cache")
+        };
+        return theirs().or_else(last_seen).ok_or_else(missing);
+    }
+
+    let escaped = utf8_percent_encode(revision, SEGMENT);
+    let url = client.url(&format!("api/models/{repository}/revision/{escaped}"))?;
+    let mut first = Some(client.ask::<Revision>(&url));
+    if let Some(Err(failure)) = &first
+        && !matches!(failure, Failure::Refused(reply) if header(reply, "x-error-code") == Some("RevisionNotFound"))
+        && let Some(fetched) = last_seen().or_else(theirs)
+    {
+        tracing::warn!("{}; the cached copy is served", client.explain("the listing", failure));
+        return Ok(fetched);
+    }
+    let (Revision { sha }, _) =
+        client.persist("the listing", |_| first.take().unwrap_or_else(|| client.ask(&url)))?;
+    let fetched =
+        ours(&sha).map_or_else(|| fetch_commit(&client, &sha, &identity(&sha), cache), Ok)?;
+    cache.remember(&identity(revision), &sha);
+    Ok(fetched)
+}
+
+fn fetch_commit(client: &Client, commit: &str, identity: &str, cache: &Cache) -> Result<Fetched> {
+    let files = listing::files_to_serve(client, commit)?;
+    let is_whole = |folder: &PathBuf| {
+        let size = |name| folder.join(name).metadata().ok().map(|about| about.len());
+        files.iter().all(|file| size(&file.path) == Some(file.size))
+    };
+    if let Some(folder) = home::snapshot(&client.repository, commit).filter(is_whole) {
+        return Ok((folder, None));
+    }
+    let entry = cache.get_or_fill(identity, |staging| {
+        staging.reserve(files.iter().map(|file| file.size).fold(0, u64::saturating_add))?;
+        download::all(client, commit, &files, &staging.files())
+    })?;
+    Ok((entry.files(), Some(entry)))
+}
