@@ -24,6 +24,9 @@ class Frame:
         start, self._taken = self._taken, self._taken + size
         return self._payload[start : self._taken]
 
+    def rest(self) -> bytes:
+        return self.take(len(self._payload))
+
 
 class Channel:
     def __init__(self, descriptor: int) -> None:

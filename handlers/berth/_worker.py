@@ -8,6 +8,7 @@ import os
 import site
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,10 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
+def report_failure(channel: Channel, error: BaseException) -> None:
+    channel.send({"error": explain(error), "lacks_package": isinstance(error, ImportError)})
+
+
 def answer(dialect: Dialect, frame: Frame, replies: Replies) -> None:
     plain = {}
     for index, entry in enumerate(frame.header["requests"]):
@@ -100,8 +105,7 @@ def serve(channel: Channel) -> None:
         module: Any = importlib.import_module(f"berth._dialects.{setup.dialect}")
         dialect: Dialect = module.load(setup)
     except (Exception, SystemExit) as error:
-        channel.send({"error": explain(error), "lacks_package": isinstance(error, ImportError)})
-        return
+        return report_failure(channel, error)
     # Otherwise each full collection walks through all of torch and the model.
     gc.freeze()
     channel.send(dialect.facts())
@@ -111,7 +115,7 @@ def serve(channel: Channel) -> None:
             answer(dialect, frame, Replies(channel, frame.header["batch"]))
 
 
-def main() -> None:
+def main(serve: Callable[[Channel], None] = serve) -> None:
     channel = take_descriptors()
     set_up_logging()
     # Installed requirements may have .pth files.

@@ -23,6 +23,13 @@ pub const FILES: Package = embed![
     "berth/_dialects/sagemaker.py",
     "berth/_dialects/torchserve.py",
     "berth/_frames.py",
+    "berth/_hooks/__init__.py",
+    "berth/_hooks/calls.py",
+    "berth/_hooks/djl.py",
+    "berth/_hooks/rolling_batch.py",
+    "berth/_hooks/standards.py",
+    "berth/_hooks/vllm.py",
+    "berth/_hooks/worker.py",
     "berth/_replies.py",
     "berth/_requirements.py",
     "berth/_state.py",
@@ -30,6 +37,10 @@ pub const FILES: Package = embed![
     "berth/_values.py",
     "berth/_worker.py",
     "djl_python/__init__.py",
+    "djl_python/encode_decode.py",
+    "djl_python/input_parser.py",
+    "djl_python/output_formatter.py",
+    "djl_python/request_io.py",
 ];
 
 #[cfg(test)]

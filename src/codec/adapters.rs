@@ -34,3 +34,12 @@ pub fn group<T>(items: Vec<T>, fields: &mut Fields) -> Result<Vec<Group<T>>> {
     let alone = |(name, item)| Group { adapter: Some(name), items: vec![item] };
     Ok(names.into_iter().zip(items).map(alone).collect())
 }
+
+/// What a body has in `model`, and the one adapter that it names, whatever else it holds.
+pub fn named_in(body: &[u8]) -> (Option<String>, Option<String>) {
+    let Ok(mut fields) = Fields::parse(body) else { return (None, None) };
+    _ = fields.open("parameters");
+    let groups = group(vec![()], &mut fields).unwrap_or_default();
+    let adapter = groups.into_iter().next().and_then(|group| group.adapter);
+    (fields.take("model").unwrap_or_default(), adapter)
+}

@@ -26,7 +26,7 @@ mod tests;
 pub mod workflow;
 mod write;
 
-pub use adapters::Group;
+pub use adapters::{Group, named_in};
 pub use decoded::{CsvHeader, Decoded, Framing, Hints, Options};
 pub use fields::Fields;
 pub use json::parse as parse_json;

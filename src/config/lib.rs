@@ -7,6 +7,7 @@ mod images;
 mod layers;
 mod model_file;
 mod origin;
+mod other_servers;
 mod python;
 mod records;
 mod reference;

@@ -9,7 +9,6 @@ const SCRIPTS: &[ModelKind] = &[Tensors];
 const DECODERS: &[ModelKind] = &[Decoder];
 const CHECKPOINTS: &[ModelKind] = &[Decoder, Encoder];
 const PYTHON: &[ModelKind] = &[Python];
-const OPAQUE: &[ModelKind] = &[Tensors, Python];
 const QUEUED: &[ModelKind] = &[Tensors, Encoder, Python];
 const ONE_PASS: &[ModelKind] = &[Tensors, Encoder];
 
@@ -81,7 +80,7 @@ pub const SETTINGS: &[Setting] = &[
     server("http-port", "PORT", "8080", "The port of every HTTP route; 0 picks a free one"),
     server("grpc-port", "PORT|off", "off", "The port of KServe's v2 protocol over gRPC"),
     server("max-request-size", "SIZE", "100MB", "The largest body, before and after decompression"),
-    server("request-memory", "SIZE", "", "What all requests in flight may hold").or_else("half of the memory that the start-up models leave, and at least 64MB"),
+    server("request-memory", "SIZE", "", "What all requests in flight, and their replies, may hold").or_else("half of the memory that the start-up models leave, and at least 64MB"),
     server("max-connections", "N", "10000", "The most open connections, HTTP and gRPC together"),
     server("stall-timeout", "DURATION", "60s", "A client that reads nothing of its reply for this long is cut off"),
     server("default-accept", "TYPE", "", "The media type of /invocations replies when Accept leaves it open").or_else("JSON"),
@@ -92,7 +91,7 @@ pub const SETTINGS: &[Setting] = &[
     server("cpu-lanes", "N", "", "Into how many lanes, from cpu:0, the cores are divided").or_else("as many as the first models name"),
     server("memory-limit", "SIZE", "", "The memory that models on the CPU may plan for").or_else("the container's limit, else the machine's"),
     server("python", "PROGRAM", "python3", "The interpreter for models that bring code"),
-    server("trust-remote-code", "", "false", "Run code that comes from the Hugging Face Hub"),
+    server("trust-remote-code", "", "false", "Run code that comes from the Hugging Face Hub, or with an adapter under --adapters"),
     server("cache-dir", "FOLDER", "", "Where downloads and unpacked archives go").or_else("the user's cache folder, else the temp folder"),
     server("cache-size", "SIZE", "100GB", "The most that the cache holds; the least recently used entries go first"),
     server("api-key", "KEY", "", "Require this bearer token on everything but health"),
@@ -126,7 +125,7 @@ pub const SETTINGS: &[Setting] = &[
     model("max-image-pixels", "N", "64000000", "The largest image").of(SCRIPTS),
     model("pipeline", "", "false", "Run the checkpoint with a transformers pipeline, in Python").of(PLACED),
     model("python-workers", "N", "", "Processes that run the model's code").or_else("one a core for SageMaker and TorchServe handlers on a CPU, else 1").of(PYTHON),
-    model("worker-timeout", "DURATION", "", "A worker that is silent for this long is killed").or_else("the request timeout").of(OPAQUE),
+    model("worker-timeout", "DURATION", "", "A worker that is silent for this long is killed").or_else("the request timeout").of(&[Tensors, Decoder, Python]),
     model("whole-bodies", "", "false", "Give the model's code a batch job's body as it came, and not a record at a time").of(PYTHON),
     model("invocations-format", "FORMAT", "auto", "Whose reply shapes /invocations gives: pytorch, huggingface, lmi or tgi").of(PLACED),
     model("stream-format", "jsonlines|sse", "", "How /invocations streams").or_else("jsonlines for lmi, else sse").of(DECODERS),

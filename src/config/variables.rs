@@ -6,7 +6,7 @@ use berth_core::{bad_input, error::Result};
 use serde::Deserialize;
 
 use crate::{
-    Layers, Origin, djl,
+    Layers, Origin, djl, other_servers,
     records::JobSettings,
     table::{self, SETTINGS},
     values,
@@ -17,7 +17,7 @@ const EMPTY_PLACEHOLDER: &str = "__MAEVE_EMPTY_STRING_PLACEHOLDER__";
 
 /// A platform's variable, the setting that it gives, and the unit of its bare number.
 /// Strongest first.
-const PLATFORM_SETTINGS: [(&str, &str, &str); 25] = [
+const PLATFORM_SETTINGS: [(&str, &str, &str); 27] = [
     ("SAGEMAKER_TS_MAX_WORKERS", "usual-workers", ""),
     ("SAGEMAKER_TS_MIN_WORKERS", "usual-workers", ""),
     ("SAGEMAKER_MODEL_SERVER_WORKERS", "usual-workers", ""),
@@ -42,18 +42,9 @@ const PLATFORM_SETTINGS: [(&str, &str, &str); 25] = [
     ("MAX_BATCH_SIZE", "max-batch-requests", ""),
     ("MAX_CONCURRENT_REQUESTS", "max-queue", ""),
     ("MAX_TOTAL_TOKENS", "max-model-len", ""),
+    ("VLLM_API_KEY", "api-key", ""),
+    ("SM_VLLM_API_KEY", "api-key", ""),
     ("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "platform-manages-adapters", ""),
-];
-
-const ONE_LENGTH: &str = "--max-model-len limits a prompt with its answer";
-
-/// Variables of other servers that change nothing here, and why.
-const WITHOUT_EFFECT: [(&str, &str); 5] = [
-    ("MAX_INPUT_LENGTH", ONE_LENGTH),
-    ("MAX_INPUT_TOKENS", ONE_LENGTH),
-    ("CA_REPOSITORY_ARN", "name the package index in PIP_INDEX_URL"),
-    ("SAGEMAKER_MODEL_SERVER_VMARGS", "there is no JVM"),
-    ("TS_MAX_RESPONSE_SIZE", "replies have no size limit"),
 ];
 
 /// The variables that have a value.
@@ -72,6 +63,11 @@ pub struct Platform {
     /// DJL's `OPTION_*` variables, under the names that its handlers know.
     #[serde(skip)]
     pub options: Vec<(String, String)>,
+    /// Those of AWS's hosting standards: where its script is, and a variable that names a hook.
+    pub sagemaker_model_path: Option<PathBuf>,
+    pub custom_script_filename: Option<String>,
+    #[serde(skip)]
+    pub hook_variable: Option<String>,
     option_model_id: Option<String>,
     hf_model_id: Option<String>,
     option_revision: Option<String>,
@@ -143,10 +139,9 @@ impl Variables {
         for (variable, value) in &self.0 {
             if let Some(name) = variable.strip_prefix("BERTH_") {
                 add_berth_variable(layers, variable, &name.to_lowercase().replace('_', "-"), value);
-            } else if variable.starts_with("SM_VLLM_") {
-                layers.warnings.push(format!("{variable} has no effect: it is for vLLM"));
-            } else if let Some((_, why)) =
-                WITHOUT_EFFECT.iter().find(|(known, _)| known == variable)
+            } else if PLATFORM_SETTINGS.iter().all(|(known, ..)| known != variable)
+                && !is_service_link(variable, value)
+                && let Some(why) = other_servers::why_unused(variable)
             {
                 layers.warnings.push(format!("{variable} has no effect: {why}"));
             }
@@ -214,21 +209,29 @@ impl Variables {
             Some((name.strip_prefix("OPTION_")?.to_lowercase(), value.clone()))
         };
         platform.options = self.0.iter().filter_map(option).collect();
+        let is_hook = |name: &&String| {
+            ["CUSTOM_PRE_PROCESS", "CUSTOM_POST_PROCESS"].contains(&name.as_str())
+                || name.starts_with("CUSTOM_FASTAPI_")
+        };
+        platform.hook_variable = self.0.keys().find(is_hook).cloned();
         platform.model_comes_late = text("MODEL_INIT_MODE") == "async";
         Ok(platform)
     }
 }
 
-fn add_berth_variable(layers: &mut Layers, variable: &str, name: &str, value: &str) {
-    // Kubernetes injects variables for each Service, and one may be named berth or berth-http.
-    let is_service_link = value.starts_with("tcp://")
+/// Kubernetes injects variables for each Service, and one may be named berth or vllm.
+fn is_service_link(variable: &str, value: &str) -> bool {
+    value.starts_with("tcp://")
         || value.starts_with("udp://")
-        || ["service-host", "service-port", "-tcp-", "-udp-"]
+        || ["SERVICE_HOST", "SERVICE_PORT", "_TCP_", "_UDP_"]
             .iter()
-            .any(|part| name.contains(part));
+            .any(|part| variable.contains(part))
+}
+
+fn add_berth_variable(layers: &mut Layers, variable: &str, name: &str, value: &str) {
     let origin = &Origin::Variable(variable.to_owned());
     match table::find(name) {
-        _ if is_service_link => {}
+        _ if is_service_link(variable, value) => {}
         Some(setting) if setting.adds_up => {
             value.split(',').for_each(|value| layers.add(setting.name, value, origin));
         }

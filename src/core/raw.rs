@@ -23,6 +23,8 @@ pub enum Route {
     Plain,
     /// The body is one line of a batch job.
     Record,
+    /// One that only hooks are given, other than `/invocations`.
+    Path(&'static str),
     /// The body is KServe v1's.
     V1,
     /// There is no body, but tensors and parameters.

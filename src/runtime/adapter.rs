@@ -1,6 +1,10 @@
 //! A LoRA adapter, as a request holds it.
 
+use std::sync::Arc;
+
 use berth_checkpoint::Tokenization;
+
+use crate::python::Hooks;
 
 /// An adapter that is ready on its model's lane. It stays there for as long as this lives.
 pub struct Adapter {
@@ -8,6 +12,8 @@ pub struct Adapter {
     pub id: u64,
     pub vocabulary: usize,
     pub tokenization: Tokenization,
+    /// In place of its model's.
+    pub hooks: Option<Arc<Hooks>>,
     /// Dropping it frees the adapter's tensors and its memory permit.
     pub _holds: Box<dyn Send + Sync>,
 }

@@ -142,7 +142,7 @@ impl AdapterLoader {
             outcome
         });
         match try_join_all(Vec::from_iter(outcomes)).await.map(|all| all.into_iter().collect()) {
-            Ok(Ok(())) => Ok(Adapter { id, vocabulary, tokenization, _holds: holds }),
+            Ok(Ok(())) => Ok(Adapter { id, vocabulary, tokenization, hooks: None, _holds: holds }),
             Ok(Err(Fault::OutOfMemory)) => {
                 Err(Error::new(Kind::OutOfMemory, "the device has no room for it"))
             }

@@ -4,7 +4,9 @@ import base64
 import csv
 import io
 import json
+import logging
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -98,14 +100,16 @@ class Defaults:
         dtype = {} if self.setup.has_gpu else {"model_kwargs": {"torch_dtype": "float32"}}
         pipeline = build(task, folder, device=device, trust_remote_code=trusts, **dtype)
         # transformers would make up the weights of a head that the checkpoint lacks.
-        if (kind := type(pipeline.model)).__name__ != saved and not task.endswith(
-            "feature-extraction"
-        ):
-            _, report = kind.from_pretrained(folder, output_loading_info=True)
+        kind = type(pipeline.model)
+        if not task.endswith("feature-extraction"):
+            _, report = kind.from_pretrained(folder, output_loading_info=True, device_map="meta")
             if missing := sorted(report["missing_keys"]):
                 raise Error(
-                    f"{task} needs weights that this checkpoint lacks, such as {missing[0]}"
+                    f"{task} needs weights that this checkpoint lacks, such as {missing[0]}; "
+                    "set another --task"
                 )
+        if sampling_rate(pipeline) and not shutil.which("ffmpeg"):
+            logging.getLogger("berth").warning("there is no ffmpeg, so only WAV files can be read")
         return pipeline
 
     def decode(self, request: Request) -> Any:
@@ -138,6 +142,9 @@ class Defaults:
             # A pipeline would take such a string for a path or a URL, and open it.
             if getattr(model, "image_processor", None) or getattr(model, "feature_extractor", None):
                 inputs = with_files(inputs, getattr(model, "image_processor", None) is not None)
+            if (rate := sampling_rate(model)) and not shutil.which("ffmpeg"):
+                is_list = isinstance(inputs, list)
+                inputs = [read_wav(each, rate) for each in inputs] if is_list else read_wav(inputs, rate)
             return model(inputs, **parameters)
         except Exception as error:
             # As in that container, the input is taken to be at fault.
@@ -163,6 +170,30 @@ def open_image(file: bytes) -> Any:
         return ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB")
     except Exception as error:
         raise Error(f"the image cannot be decoded: {type(error).__name__}") from None
+
+
+def sampling_rate(pipeline: Any) -> int | None:
+    return getattr(getattr(pipeline, "feature_extractor", None), "sampling_rate", None)
+
+
+def read_wav(file: Any, rate: int) -> Any:
+    """Its samples at this rate, as transformers gets them from ffmpeg."""
+    if not isinstance(file, bytes):
+        return file
+    import numpy
+    from scipy import signal
+    from scipy.io import wavfile
+
+    try:
+        own_rate, samples = wavfile.read(io.BytesIO(file))
+    except Exception as error:
+        raise Error(f"without ffmpeg, a recording must be a WAV file: {error}") from None
+    if samples.dtype.kind in "iu":
+        limits = numpy.iinfo(samples.dtype)
+        half = (int(limits.max) - int(limits.min) + 1) / 2
+        samples = (samples - (limits.min + half)) / half
+    samples = samples.reshape(len(samples), -1).mean(1)
+    return signal.resample_poly(samples, rate, own_rate).astype("float32")
 
 
 def with_files(inputs: Any, are_images: bool) -> Any:

@@ -7,12 +7,18 @@ use berth_codec::{Fields, Heading, generation, openai, tasks};
 use berth_core::{
     error::{Error, Result},
     format::{InvocationsFormat, StreamFormat},
+    raw::{Message, Route},
 };
-use berth_serve::{Reading, dispatch::Exchange, registry::Model};
+use berth_serve::{
+    Reading,
+    dispatch::{Exchange, Target},
+    registry::Model,
+};
+use bytes::Bytes;
 use serde_json::{Value, json};
 
 use crate::http::{
-    Incoming, Outgoing, Protocol, Routes, about, generation_exchange, json_reply, reason,
+    Incoming, Outgoing, Protocol, Routes, about, generation_exchange, json_reply, pass_on, reason,
 };
 
 /// A longer list of adapters is cut short; `/adapters` has pages.
@@ -29,10 +35,10 @@ const PROTOCOL: Protocol = Protocol {
 pub fn routes(routes: &mut Routes) {
     routes.claim(PROTOCOL);
     let both = |end| [format!("/v1/{end}"), format!("/openai/v1/{end}")];
-    let chat = |request| generate(request, openai::generation::chat);
+    let chat = |request| generate(request, "/v1/chat/completions", openai::generation::chat);
     let chatting = about("Continue a chat", "Choices").taking("Chat");
     routes.at(both("chat/completions")).on(Method::POST, chat, chatting);
-    let complete = |request| generate(request, openai::generation::completion);
+    let complete = |request| generate(request, "/v1/completions", openai::generation::completion);
     let completing = about("Continue a prompt", "Choices").taking("Completion");
     routes.at(both("completions")).on(Method::POST, complete, completing);
     let embed = |request| perform(request, openai::tasks::embeddings);
@@ -53,13 +59,38 @@ fn error_body(error: &Error, _: bool) -> Value {
 
 async fn generate(
     mut request: Incoming,
+    path: &'static str,
     decode: fn(Fields) -> Result<generation::Decoded>,
 ) -> Result<Outgoing> {
-    let (mut prompts, reply) =
-        request.decode(Reading::Values, move |body| decode(Fields::parse(&body)?)).await?;
-    let model = prompts.model.take();
-    let exchange = generation_exchange((prompts, reply), StreamFormat::Events, error_body);
-    answer(request, model, exchange).await
+    let read = move |body: Bytes| {
+        let fields = Fields::parse(&body)?;
+        let model = fields.peek("model").and_then(Value::as_str).map(str::to_owned);
+        Ok((body, model, decode(fields)))
+    };
+    let (body, model, decoded) = request.decode(Reading::Values, read).await?;
+    // Only a hook could mend the body.
+    if let Err(error) = &decoded
+        && !request.app().registry.all().iter().any(|model| model.may_have_hooks())
+    {
+        return Err(error.clone());
+    }
+    let target = Arc::new(target(&request, model).await?);
+    let answer = async {
+        if let Some(hooked) = Box::pin(target.through_hooks(Some(body.clone()))).await? {
+            let envelope = request.envelope(Some("application/json"), request.header("accept"));
+            let message = Message { body, route: Route::Path(path), ..envelope };
+            let context = request.context.clone();
+            let exchange =
+                Exchange::RawStream(message, Box::new(|_, reply| pass_on(reply, context)));
+            return Box::pin(hooked.dispatch(exchange)).await;
+        }
+        let (mut prompts, reply) = decoded?;
+        prompts.model = None;
+        target
+            .dispatch(generation_exchange((prompts, reply), StreamFormat::Events, error_body))
+            .await
+    };
+    target.within_deadline(answer).await
 }
 
 async fn perform(
@@ -72,23 +103,18 @@ async fn perform(
     let encode = move |heading: &Heading, answers| {
         reply(heading, answers)?.encode(&heading.memory).map(Outgoing::json)
     };
-    answer(request, model, Exchange::Task(inputs, Box::new(encode))).await
+    let target = Arc::new(target(&request, model).await?);
+    target.within_deadline(target.dispatch(Exchange::Task(inputs, Box::new(encode)))).await
 }
 
-async fn answer(
-    request: Incoming,
-    model: Option<String>,
-    exchange: Exchange<Outgoing>,
-) -> Result<Outgoing> {
+async fn target(request: &Incoming, model: Option<String>) -> Result<Target> {
     // TGI's own examples give every model this name.
     let is_tgi = |model: Arc<Model>| model.settings.text.format == Some(InvocationsFormat::Tgi);
     let is_placeholder = |name: &str| {
         name.is_empty()
             || (name == "tgi" && request.app().registry.default_model().is_ok_and(is_tgi))
     };
-    let target =
-        Arc::new(request.target(model.as_deref().filter(|name| !is_placeholder(name))).await?);
-    target.within_deadline(target.dispatch(exchange)).await
+    request.target(model.as_deref().filter(|name| !is_placeholder(name))).await
 }
 
 /// KServe's v1 protocol has the same route, and reads `models`.

@@ -1,6 +1,7 @@
 //! What every dialect on HTTP is built from.
 
 pub mod gate;
+mod handled;
 mod incoming;
 pub mod openapi;
 mod outgoing;
@@ -8,6 +9,7 @@ mod protocol;
 mod routes;
 mod streaming;
 
+pub use handled::pass_on;
 pub use incoming::{Gzip, Incoming};
 pub use outgoing::{CONNECTION_HEADERS, Outgoing, json_reply, reason, usual_error};
 pub use protocol::Protocol;

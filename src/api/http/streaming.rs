@@ -1,7 +1,7 @@
 //! Sends a generation whole, or as it grows, as server-sent events or as JSON Lines.
 
 use berth_codec::{
-    Heading, Json,
+    Heading,
     generation::{Decoded, Reply},
 };
 use berth_core::{error::Result, format::StreamFormat, generation::Completion};
@@ -73,10 +73,7 @@ impl EventStream {
 
     fn write_token(&mut self, index: usize, text: String) -> Result<()> {
         let Self { tokens, heading, reply, format, chunk, .. } = self;
-        let completions = tokens.completions();
-        let piece = reply.piece(heading, index, &completions[index], text);
-        let last = tokens.is_finished().then(|| reply.last_piece(heading, completions)).flatten();
-        for piece in piece.into_iter().chain(last.map(Json::from)) {
+        for piece in tokens.pieces(&**reply, heading, index, text) {
             let body = piece.encode(&heading.memory)?.body;
             frame(chunk, *format, &body);
             heading.memory.refund(body.len());

@@ -104,6 +104,7 @@ impl<'a> Entry<'a> {
         match route {
             Route::Plain => plain,
             Route::Record => Self { route: Some("record"), ..plain },
+            Route::Path(path) => Self { route: Some(path), ..plain },
             Route::V1 => Self { route: Some("v1"), ..plain },
             Route::V2(tensors, parameters) => Self {
                 route: Some("v2"),

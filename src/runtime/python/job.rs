@@ -72,6 +72,12 @@ impl Job {
         self.reply.is_none()
     }
 
+    /// Whether its reply, or the rest of its stream, still has a reader and time.
+    pub fn is_awaited(&self, now: Instant) -> bool {
+        let is_read = self.stream.as_ref().is_some_and(|(stream, _)| !stream.is_closed());
+        self.is_wanted(now) || (is_read && now < self.call.deadline)
+    }
+
     pub fn fail(&mut self, error: Error) {
         // The caller may have gone.
         match (self.reply.take(), self.stream.take()) {

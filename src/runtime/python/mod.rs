@@ -2,6 +2,7 @@
 
 mod exported;
 mod frames;
+mod hooks;
 mod isolated;
 mod job;
 mod package;
@@ -16,6 +17,7 @@ use berth_core::{
 };
 pub use exported::ExportedModule;
 use futures_util::future::{BoxFuture, try_join_all};
+pub use hooks::{Generate, Hooks};
 pub use isolated::{ISOLATED_WORKER, run_isolated};
 use job::Job;
 pub use package::{Interpreter, Package, absolute};

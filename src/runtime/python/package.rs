@@ -69,7 +69,10 @@ impl Interpreter {
             "import sys; sys.path[:] = filter(None, sys.path); from berth.{module} import {function}; {function}()"
         );
         let mut command = Command::new(&self.program);
-        command.args(["-u", "-c", &code]).current_dir(folder).env_remove("BERTH_API_KEY");
+        command.args(["-u", "-c", &code]).current_dir(folder);
+        for secret in ["BERTH_API_KEY", "VLLM_API_KEY", "SM_VLLM_API_KEY"] {
+            command.env_remove(secret);
+        }
         command
             .env("PYTHONPATH", std::env::join_paths(paths).unwrap_or_default())
             .env("PYTHONDONTWRITEBYTECODE", "1");

@@ -44,6 +44,7 @@ const THREAD_VARIABLES: [&str; 4] =
 #[derive(Clone)]
 pub enum Program {
     Python(Interpreter),
+    Hooks(Interpreter),
     /// berth itself, with a folder for what libtorch unpacks, since a worker is killed to end it.
     Berth(Arc<TempDir>),
 }
@@ -148,6 +149,9 @@ impl Process {
         socket.set_write_timeout(Some(LOOK_EVERY))?;
         let mut command = match &launch.program {
             Program::Python(interpreter) => interpreter.command("_worker", "main", &launch.folder),
+            Program::Hooks(interpreter) => {
+                interpreter.command("_hooks.worker", "main", &launch.folder)
+            }
             Program::Berth(scratch) => {
                 let mut command = Command::new("/proc/self/exe");
                 command.arg0("berth").arg(ISOLATED_WORKER).env("TMPDIR", scratch.path());
@@ -182,6 +186,11 @@ impl Process {
             .name("worker-log".into())
             .spawn(move || relay(log, &model, worker))?;
         Ok(process)
+    }
+
+    /// For a thread that writes while this reads.
+    pub fn second_socket(&self) -> io::Result<UnixStream> {
+        self.socket.get_ref().try_clone()
     }
 
     /// How it ended, if it has. It is left unreaped, so that its group's id stays its own.

@@ -15,6 +15,7 @@ use berth_core::{
     raw,
     task::Task,
 };
+use bytes::Bytes;
 use serde_json::{Map, Value};
 
 use super::{generate::TokenStream, target::Target};
@@ -49,6 +50,11 @@ pub trait Dialect: Sized + Send + 'static {
     /// The memory that decoding it for this service takes, if that has yet to be charged.
     fn cost(&self, _: Service) -> usize {
         0
+    }
+
+    /// A body that may name an adapter, for a model that may have hooks.
+    fn json(&self) -> Option<Bytes> {
+        None
     }
 
     /// Asked only for a model that takes both images and tensors.

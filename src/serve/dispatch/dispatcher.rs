@@ -12,6 +12,7 @@ use berth_core::{
 
 use super::{
     dialect::{Dialect, Encoder, Exchange},
+    hooks::Passage,
     target::Target,
 };
 use crate::registry::Service;
@@ -23,6 +24,10 @@ impl Target {
         size: usize,
         open: impl FnOnce() -> Result<D> + Send + 'static,
     ) -> Result<D::Reply> {
+        if self.model.may_have_hooks() {
+            let dialect = self.context.admit(size, open).await?;
+            return Box::pin(self.answer_within(size, dialect, &self.context.memory)).await;
+        }
         let target = self.clone();
         let decode = move || target.model.metrics.decode.time(|| target.decode(open()?));
         let exchange = self.context.admit(size, decode).await?;
@@ -36,9 +41,13 @@ impl Target {
         dialect: D,
         memory: &Permit,
     ) -> Result<D::Reply> {
-        let target = self.clone();
-        let exchange = self.context.offload(size, move || target.decode(dialect)).await?;
-        self.dispatch_within(exchange, memory).await
+        let mut target = self.clone();
+        if self.model.may_have_hooks() {
+            target = Box::pin(self.through_hooks(dialect.json())).await?.unwrap_or(target);
+        }
+        let decoder = target.clone();
+        let exchange = self.context.offload(size, move || decoder.decode(dialect)).await?;
+        target.dispatch_within(exchange, memory).await
     }
 
     fn decode<D: Dialect>(&self, dialect: D) -> Result<Exchange<D::Reply>> {
@@ -55,6 +64,7 @@ impl Target {
         charge(service)?;
         match service {
             Service::Infer => dialect.tensors(self),
+            Service::Generate if matches!(self.passage, Passage::Before(_)) => dialect.raw(self),
             Service::Generate => dialect.prompts(self),
             Service::Task(task) => dialect.task(self, task),
             Service::Raw => dialect.raw(self),

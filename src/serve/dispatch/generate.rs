@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use berth_codec::{
-    Group, Heading,
-    generation::{Prompts, size_of_prompts},
+    Group, Heading, Json,
+    generation::{Prompts, Reply, size_of_prompts},
 };
 use berth_core::{
     bad_input, bail,
@@ -52,7 +52,9 @@ impl Target {
     ) -> Result<Generation> {
         let biases = group.items.len() * options.n * options.logit_bias.len();
         let size = TOKENISING_COST * (size_of_prompts(&group.items, &options) + biases);
-        let call = self.call(self.load_adapter(group.adapter.as_deref()).await?, memory);
+        let adapter = self.load_adapter(group.adapter.as_deref()).await?;
+        self.check_passage(group.adapter.as_deref(), adapter.as_deref())?;
+        let call = self.call(adapter, memory);
         let generator = self.generator()?.clone();
         let request = Request { prompts: group.items, options };
         self.context.admit(size, move || generator.generate(request, call)).await
@@ -103,7 +105,7 @@ impl Target {
 }
 
 impl TokenStream {
-    pub fn completions(&self) -> &[Completion] {
+    fn completions(&self) -> &[Completion] {
         &self.generation.completions
     }
 
@@ -114,6 +116,20 @@ impl TokenStream {
     /// Whether [`Self::next`] need not wait.
     pub fn is_ready(&self) -> bool {
         self.first.is_some() || !self.generation.events.is_empty()
+    }
+
+    /// The events for what [`Self::next`] has just given.
+    pub fn pieces<'a>(
+        &'a self,
+        reply: &'a dyn Reply,
+        heading: &Heading,
+        index: usize,
+        text: String,
+    ) -> impl Iterator<Item = Json<'a>> + use<'a> {
+        let completions = self.completions();
+        let piece = reply.piece(heading, index, &completions[index], text);
+        let last = self.is_finished().then(|| reply.last_piece(heading, completions)).flatten();
+        piece.into_iter().chain(last.map(Json::from))
     }
 
     /// Finishes the stream, whose status has been counted as 200.

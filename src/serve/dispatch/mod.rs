@@ -3,6 +3,7 @@
 mod dialect;
 mod dispatcher;
 mod generate;
+mod hooks;
 mod raw;
 mod records;
 mod step;

@@ -17,6 +17,7 @@ use berth_runtime::{adapter::Adapter, service::Call};
 use bytes::Bytes;
 use serde_json::{Map, Value};
 
+use super::hooks::Passage;
 use crate::{
     app::seconds_since_1970,
     context::RequestContext,
@@ -26,6 +27,7 @@ use crate::{
 /// How many of one request's records, or adapters, are worked on together.
 pub(super) const AT_ONCE: usize = 64;
 
+#[derive(Clone)]
 pub struct Target {
     pub context: Arc<RequestContext>,
     pub model: Arc<Model>,
@@ -37,13 +39,27 @@ pub struct Target {
     pub envelope: Message,
     /// How many workflows it is a step of.
     pub(super) depth: usize,
+    pub(super) passage: Passage,
 }
 
 impl Target {
     pub fn new(context: Arc<RequestContext>, model: Arc<Model>) -> Self {
         context.model.get_or_init(|| model.clone());
+        Self::unrecorded(context, model)
+    }
+
+    /// For a request that stays out of the model's metrics.
+    pub(super) fn unrecorded(context: Arc<RequestContext>, model: Arc<Model>) -> Self {
         let parameters = model.settings.text.parameters.clone();
-        Self { context, model, adapter: None, parameters, envelope: Message::default(), depth: 0 }
+        Self {
+            context,
+            model,
+            adapter: None,
+            parameters,
+            envelope: Message::default(),
+            depth: 0,
+            passage: Passage::Outside,
+        }
     }
 
     /// `name` is a model's or an adapter's. Finding an adapter may take a load.

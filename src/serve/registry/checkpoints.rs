@@ -29,6 +29,7 @@ use super::{
     Adapters, Registration,
     folder::{entries, is_archive, is_same_file},
     found::Found,
+    hooks::Launcher,
     memory::{Demand, Share, Want},
     placement::Placement,
 };
@@ -169,6 +170,7 @@ pub async fn load(
     shares: &[Share],
     context: Context,
     store: &Store,
+    launcher: Launcher,
     model_names: &[String],
 ) -> Result<(Services, Option<Arc<Adapters>>)> {
     let settings = context.settings.adapters.clone();
@@ -195,7 +197,8 @@ pub async fn load(
     let memory = least(shares, |share| share.adapters);
     let own = start_up.keys().cloned().collect();
     let adapters =
-        Adapters::open(loader, store.fork(), settings, memory, default, own, metrics).await?;
+        Adapters::open((loader, launcher), store.fork(), settings, memory, default, own, metrics)
+            .await?;
     for name in &pinned {
         let unknown = || bad_input!("--pin-adapters names {name:?}, and there is no such adapter");
         if !start_up.contains_key(name) {

@@ -7,7 +7,10 @@ use std::{
 };
 
 use berth_config::{Platform, Properties};
-use berth_core::{bad_input, bail, error::Result};
+use berth_core::{
+    bad_input, bail,
+    error::{Result, listed},
+};
 use berth_runtime::python::absolute;
 
 use super::folder::entries;
@@ -15,6 +18,10 @@ use super::folder::entries;
 const BERTH_HANDLER: &str = "berth_handler.py";
 const USUAL_PROGRAM: &str = "inference.py";
 const HOOKS: [&str; 5] = ["model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn"];
+
+/// No server runs these, or only for a class that `config.json` names.
+const HARMLESS_STARTS: [&str; 7] =
+    ["__init__", "configuration_", "convert", "modeling_", "setup", "tokenization_", "train"];
 
 /// Each has a module in `handlers/berth/_dialects`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,7 +72,7 @@ impl Code {
     }
 }
 
-fn mentions(script: &Path, words: &[&str]) -> bool {
+pub fn mentions(script: &Path, words: &[&str]) -> bool {
     std::fs::read(script).is_ok_and(|bytes| {
         words.iter().any(|word| memchr::memmem::find(&bytes, word.as_bytes()).is_some())
     })
@@ -104,12 +111,33 @@ pub fn find(folder: &Path, platform: &Platform, properties: &Properties) -> Resu
         let options = platform.options.iter().cloned().chain(from_file).collect();
         return Ok(Some(Code { options, ..Code::of_script(Dialect::Djl, &script, folder) }));
     }
+    // DJL runs these too.
+    let script = folder.join("model.py");
+    if HOOKS.iter().any(|hook| mentions(&script, &[&format!("def {hook}(")])) {
+        return Ok(Some(Code::of_script(Dialect::SageMaker, &script, folder)));
+    }
     let code = folder.join("code");
     if entries(&code).is_ok_and(|names| names.iter().any(|name| name.ends_with(".py"))) {
         let code = code.display();
         tracing::warn!("the scripts in {code} are not run; SAGEMAKER_PROGRAM can name one");
     }
     Ok(None)
+}
+
+/// For a folder with no code that runs.
+pub fn warn_of_scripts(folder: &Path, platform: &Platform) {
+    let is_harmless = |name: &str| {
+        name == USUAL_PROGRAM || HARMLESS_STARTS.iter().any(|start| name.starts_with(start))
+    };
+    let mut names = entries(folder).unwrap_or_default();
+    names.retain(|name| name.ends_with(".py") && !is_harmless(name));
+    if !names.is_empty() && platform.hook_variable.is_none() {
+        tracing::warn!(
+            "these scripts in {} have no handler or hook that berth knows, and are not run: {}",
+            folder.display(),
+            listed(names)
+        );
+    }
 }
 
 /// Call this with the dialects of every model in a source.

@@ -23,7 +23,7 @@ use super::{
     code::{self, Code, Dialect},
     folder::{NOT_MODELS, entries, is_archive, is_same_file, resolved},
     found::{Found, Version},
-    torchserve,
+    hooks, torchserve,
 };
 
 const WEIGHTS_EXTENSIONS: [&str; 5] = [".pt", ".pth", ".pt2", ".ts", ".torchscript"];
@@ -74,7 +74,9 @@ impl Search<'_> {
             (None, None) => Vec::new(),
         };
         for model in &mut found {
-            model.is_from_hub |= source.is_some_and(|source| source.starts_with("hf://"));
+            if source.is_some_and(|source| source.starts_with("hf://")) {
+                model.mark_as_from_hub();
+            }
             let labelled = model.label.as_ref().and_then(|label| label.version.clone());
             model.version = model.version.take().or(labelled);
         }
@@ -159,7 +161,9 @@ impl Search<'_> {
         for model in &mut found {
             model.alias = Some(weights.to_owned());
             model.followed.push(source.clone());
-            model.is_from_hub |= source.starts_with("hf://");
+            if source.starts_with("hf://") {
+                model.mark_as_from_hub();
+            }
             // A sole model's steps would be taken for those of the folder that points to it.
             model.steps.retain(|_| model.name.is_some());
         }
@@ -190,6 +194,8 @@ impl Search<'_> {
             if archive.is_none() { code::find(&folder, self.platform, &properties)? } else { None };
         // Its code loads the adapter, if that is what the folder holds.
         let is_adapter = is_adapter && archive.is_none() && code.is_none();
+        let has_code = archive.is_some() || code.is_some();
+        let hooks = hooks::find(&folder, self.platform).filter(|_| !has_code && !is_adapter);
         let mut found = match weights {
             _ if let Some(archive) = archive => vec![archive],
             _ if let Some(code) = code => vec![self.with_weights(code, weights, revision)?],
@@ -204,7 +210,13 @@ impl Search<'_> {
             None => self.search_entries(&folder, depth)?,
         };
         config.iter().for_each(|config| torchserve::configure(&mut found, config));
+        if !found.is_empty() && !has_code && !is_adapter && hooks.is_none() {
+            code::warn_of_scripts(&folder, self.platform);
+        }
         for model in &mut found {
+            if is_elsewhere || model.hooks.is_none() {
+                model.hooks = hooks.clone().or(model.hooks.take());
+            }
             // A folder that points to weights is stronger than theirs; one that holds them is weaker.
             let position = if is_elsewhere { 0 } else { model.folders.len() };
             model.folders.insert(position, folder.clone());

@@ -6,7 +6,7 @@ use berth_codec::workflow::Graph;
 use berth_config::Given;
 use berth_core::kind::ModelKind;
 
-use super::code::Code;
+use super::{code::Code, hooks::Script};
 
 /// A folder's number, or what a manifest calls a version, in the order of its numbers.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -49,6 +49,7 @@ pub struct Found {
     /// The subfolders and archives on the way to it, without its version's.
     pub steps: Vec<String>,
     pub code: Option<Code>,
+    pub hooks: Option<Script>,
     /// Its files, and any code among them, are from the Hub.
     pub is_from_hub: bool,
     /// From a TorchServe archive.
@@ -64,6 +65,11 @@ impl Found {
             self.name = Some(label.name.clone());
             self.steps.push(label.name.clone());
         }
+    }
+
+    pub fn mark_as_from_hub(&mut self) {
+        self.is_from_hub = true;
+        self.hooks.iter_mut().for_each(|script| script.is_from_hub = true);
     }
 
     /// Where its sample may be: beside its file, or beside its settings.
@@ -84,6 +90,7 @@ impl Found {
             followed: Vec::new(),
             steps: Vec::new(),
             code: None,
+            hooks: None,
             is_from_hub: false,
             label: None,
             given: Vec::new(),

@@ -26,6 +26,7 @@ use super::{
     checkpoints::{self, Checkpoint},
     code::{Code, Dialect},
     found::Found,
+    hooks::{self, Launcher},
     locate::Origin,
     memory::{Budget, Demand, Lease, Share},
     model::Workflow,
@@ -194,6 +195,15 @@ impl Loader {
             ledger: self.budget.ledger.clone(),
             _lease: Box::new(leases),
         };
+        let launcher = Launcher::new(&found, self.settings.clone(), self.package, &context);
+        let mut hooks = None;
+        if let Some(script) = found.hooks.as_ref().filter(|_| found.graph.is_none()) {
+            let launcher = launcher.clone();
+            let files = files.clone();
+            let started = blocking(move || launcher.start(None, &files)).await;
+            let heading = format!("its hooks in {} cannot be loaded", script.path.display());
+            hooks = Some(started.map_err(|error| error.under(heading))?);
+        }
         let mut workflow = None;
         let (services, adapters) = match opened {
             Opened::Graph(graph) => {
@@ -208,7 +218,16 @@ impl Loader {
                 (pool.load(&found, is_vital, context).await?, None)
             }
             Opened::Checkpoint(checkpoint) => {
-                checkpoints::load(&found, checkpoint, &shares, context, files, model_names).await?
+                checkpoints::load(
+                    &found,
+                    checkpoint,
+                    &shares,
+                    context,
+                    files,
+                    launcher,
+                    model_names,
+                )
+                .await?
             }
         };
         tracing::info!(model = name, version, device = %placement, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
@@ -227,6 +246,7 @@ impl Loader {
             services,
             workflow,
             adapters,
+            hooks,
             origin,
             placement,
             shares,
@@ -281,6 +301,7 @@ fn plan(
         opened => opened,
     };
     let opened = stamp.iter().try_for_each(Stamp::check).and(opened);
+    let opened = opened.and_then(|opened| hooks::settle(found, server).map(|()| opened));
     let (placement, demands, opened) = opened.map_err(|error| error.under(heading))?;
     // A workflow's models share its flags, so only its own file can be in vain.
     let model_file = found.file.join(MODEL_FILE);

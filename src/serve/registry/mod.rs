@@ -9,6 +9,7 @@ mod discover;
 mod edits;
 mod folder;
 mod found;
+mod hooks;
 mod host;
 mod index;
 mod load;
@@ -148,6 +149,7 @@ impl Registry {
             Err(error) => return Err(error),
         };
         model.services.raw.iter().try_for_each(|service| service.ready())?;
+        model.hooks.iter().try_for_each(|hooks| hooks.ready())?;
         let mut steps = model.graph().into_iter().flat_map(|graph| &graph.steps);
         let Some(step) = steps.find(|step| !self.has(&step.model)) else { return Ok(()) };
         Err(Error::new(Kind::Unavailable, format!("its model {} is not loaded", step.model)))

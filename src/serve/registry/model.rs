@@ -7,6 +7,7 @@ use berth_config::ModelSettings;
 use berth_core::{task::Task, tensor::Datatype};
 use berth_runtime::{
     metrics::ModelMetrics,
+    python::Hooks,
     service::{Services, TensorInfo},
 };
 use berth_store::Store;
@@ -30,6 +31,8 @@ pub struct Model {
     pub workflow: Option<Workflow>,
     /// `None` for a model that cannot have any.
     pub adapters: Option<Arc<Adapters>>,
+    /// Every request for text must pass through them.
+    pub hooks: Option<Arc<Hooks>>,
     pub(crate) turns: ModelTurns,
     pub(super) origin: Origin,
     pub placement: Placement,
@@ -69,6 +72,12 @@ impl Model {
             (_, Some(Workflow { tensors: None, .. })) => Service::Workflow,
             _ => Service::Infer,
         }
+    }
+
+    /// Whether it, or any of its adapters, could have hooks.
+    pub fn may_have_hooks(&self) -> bool {
+        let for_adapters = self.adapters.as_ref().is_some_and(|all| all.may_have_hooks());
+        self.hooks.is_some() || (for_adapters && self.services.generate.is_some())
     }
 
     pub fn takes_tensors(&self) -> bool {

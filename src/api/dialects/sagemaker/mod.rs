@@ -17,7 +17,9 @@ use berth_serve::{dispatch::Target, registry::Service};
 use invocation::Invocation;
 use serde_json::json;
 
-use crate::http::{Gzip, Incoming, Outgoing, Protocol, Routes, about, json_reply, usual_error};
+use crate::http::{
+    Gzip, Incoming, Outgoing, Protocol, Routes, about, json_reply, pass_on, usual_error,
+};
 
 const TARGET_MODEL: &str = "x-amzn-sagemaker-target-model";
 const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
@@ -54,7 +56,10 @@ pub fn routes(routes: &mut Routes) {
 
 async fn ping(request: Incoming) -> Result<Outgoing> {
     request.app().health.ready()?;
-    json_reply(json!({"status": "Healthy"}))
+    match Box::pin(Target::ping_hooks(&request.context)).await? {
+        Some(reply) => pass_on(reply, request.context),
+        None => json_reply(json!({"status": "Healthy"})),
+    }
 }
 
 /// Sizes that let a batch transform job's requests finish in time.
@@ -94,8 +99,10 @@ async fn answer(mut request: Incoming, mut target: Target) -> Result<Outgoing> {
     let accept = header("x-amzn-sagemaker-accept", "accept");
     let service = target.model.service();
     let mut gzip = Gzip::Recognised;
-    if service.reads_bodies() {
+    if service.reads_bodies() || target.model.may_have_hooks() {
         target.envelope = request.envelope(content_type.as_deref(), accept.as_deref());
+    }
+    if service.reads_bodies() {
         // It may be a gzip file that the handler wants as it is.
         gzip = Gzip::OnlyDeclared;
     }

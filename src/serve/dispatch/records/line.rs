@@ -106,6 +106,10 @@ impl Line {
 impl Dialect for Line {
     type Reply = Answer;
 
+    fn json(&self) -> Option<Bytes> {
+        Some(self.body())
+    }
+
     fn holds_images(&self) -> bool {
         true
     }

@@ -2,21 +2,24 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use berth_checkpoint::adapter::{AdapterFiles, CONFIG_FILE, FILES};
+use berth_checkpoint::adapter::{AdapterFiles, CONFIG_FILE, FILES, SCRIPT};
 use berth_core::{
     error::{Error, Kind, Place, Result, quoted},
     units::Size,
 };
-use berth_runtime::AdapterLoader;
+use berth_runtime::{AdapterLoader, adapter::Adapter, python::Hooks};
 use berth_store::Store;
 use futures_util::{StreamExt, future::OptionFuture, stream};
 
 use super::{Adapters, residency::Resident};
-use crate::registry::folder::{entries, is_archive};
+use crate::registry::{
+    folder::{entries, is_archive},
+    hooks,
+};
 
 /// How often to start over when the files change while they are read.
 const RESTARTS: usize = 3;
@@ -96,11 +99,12 @@ impl Adapters {
         let _turn = OptionFuture::from(is_cold.then(|| self.loads.acquire())).await;
         let loader = self.loader.clone();
         let owned = source.to_owned();
-        let (files, stamp) = self
+        let (mut files, stamp) = self
             .store
             .fork()
             .off_thread(move |store| read(store, &loader, &owned, stamp, memory))
             .await?;
+        let hooks = self.start_hooks(name, source, files.script.take()).await?;
         let bytes = self.loader.size_of(&files);
         let permit = loop {
             let permit = self.state.lock().make_room(name, bytes)?;
@@ -109,8 +113,37 @@ impl Adapters {
                 None => tokio::time::sleep(PERMIT_RETRY).await,
             }
         };
-        let adapter = Arc::new(self.loader.install(files, permit).await?);
+        let adapter = Arc::new(Adapter { hooks, ..self.loader.install(files, permit).await? });
         Ok(Resident { adapter, source: source.to_owned(), stamp, new_stamp: None, looks: 0, bytes })
+    }
+
+    async fn start_hooks(
+        &self,
+        name: &str,
+        source: &str,
+        script: Option<String>,
+    ) -> Result<Option<Arc<Hooks>>> {
+        let Some(script) = script else { return Ok(None) };
+        if !hooks::are_in(&script) {
+            tracing::warn!(adapter = name, "its {SCRIPT} has no formatter, and is not run");
+            return Ok(None);
+        }
+        // Whoever may store an adapter there may not be meant to run code here.
+        let is_on_demand = !self.own.contains(name)
+            && self
+                .source
+                .as_ref()
+                .is_some_and(|folder| source.starts_with(folder.trim_end_matches('/')));
+        if (is_on_demand || source.starts_with("hf://")) && !self.launcher.server.trusts_remote_code
+        {
+            let error = Error::bad_input(format!("its {SCRIPT} has formatters, which are code"));
+            return Err(error.advise("read it, and then set --trust-remote-code"));
+        }
+        self.may_have_hooks.store(true, Relaxed);
+        let launcher = self.launcher.clone();
+        let started =
+            self.store.fork().off_thread(move |store| launcher.start(Some(&script), store)).await;
+        started.map(Some).map_err(|error| error.under(format!("its {SCRIPT} cannot be loaded")))
     }
 
     /// Two looks settle a change, which leaves a third of the period for loading it.

@@ -5,7 +5,10 @@ mod residency;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -25,6 +28,8 @@ use futures_util::{
 use parking_lot::Mutex;
 use residency::{AdapterPermit, Residency};
 use tokio::{sync::Semaphore, task};
+
+use super::hooks::Launcher;
 
 /// How long a missing or refused adapter is not looked for again.
 const REMEMBER_FAILURE: Duration = Duration::from_secs(5);
@@ -85,6 +90,9 @@ pub struct Adapters {
     /// The folder or prefix whose adapters load on first use.
     source: Option<String>,
     loader: AdapterLoader,
+    launcher: Launcher,
+    /// Set once one has had hooks, or could be loaded with them by a request.
+    may_have_hooks: AtomicBool,
     store: Store,
     metrics: Arc<AdapterMetrics>,
     state: Mutex<State>,
@@ -101,7 +109,7 @@ fn unknown(name: &str) -> Error {
 
 impl Adapters {
     pub(super) async fn open(
-        loader: AdapterLoader,
+        (loader, launcher): (AdapterLoader, Launcher),
         store: Store,
         settings: AdapterSettings,
         memory: Size,
@@ -134,8 +142,12 @@ impl Adapters {
         };
         let adapters = Arc::new(Self {
             default_name,
+            may_have_hooks: AtomicBool::new(
+                settings.source.is_some() && launcher.server.trusts_remote_code,
+            ),
             source: settings.source,
             loader,
+            launcher,
             store,
             metrics,
             state: Mutex::new(state),
@@ -156,6 +168,10 @@ impl Adapters {
                 .registered
                 .keys()
                 .any(|name| Some(name) != self.default_name.as_ref())
+    }
+
+    pub fn may_have_hooks(&self) -> bool {
+        self.may_have_hooks.load(Relaxed)
     }
 
     pub(super) fn came_at_start(&self, name: &str) -> bool {
@@ -326,6 +342,7 @@ impl Adapters {
         let resident = if registration.preload {
             self.load(name, source).await.map(Some)
         } else if self.stamp_of(source).await?.is_some() {
+            self.may_have_hooks.store(true, Relaxed);
             Ok(None)
         } else {
             Err(bad_input!("there is no adapter in {source}"))

@@ -1,0 +1,1 @@
+"""Users' code around a model that the server runs itself."""
