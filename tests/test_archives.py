@@ -1,7 +1,9 @@
 """TorchServe's archives, made by its archiver, against TorchServe itself."""
 
+import csv
 import json
 import shutil
+import zipfile
 from functools import partial
 
 import numpy as np
@@ -155,3 +157,18 @@ def test_kserves_layout(berth, tmp_path, store):
     models.assert_close(answer(reply)["predictions"], wanted)
     outputs = v2_outputs(server.infer({"x": np.float32([1, 2, 3])}, "linear"))
     models.assert_close(outputs["x"], wanted[0])
+
+
+def test_the_image_classifier_keeps_its_labels_on_every_path(berth, tmp_path, store):
+    server, pixels = berth.serve(store / "vision.mar"), torch.rand(2, 3, 32, 32)
+    with zipfile.ZipFile(store / "vision.mar") as archive:
+        best = torch.jit.load(archive.extract("model.pt", tmp_path))(pixels).softmax(1).topk(5)
+    wanted = [
+        {f"kind {index}": score for score, index in zip(*row, strict=True)}
+        for row in zip(best.values.tolist(), best.indices.tolist(), strict=True)
+    ]
+    reply = server.post("/v1/models/vision:predict", json={"instances": pixels.tolist()})
+    assert_same(answer(reply)["predictions"], wanted)
+    photo = as_file(photos()[0], "PNG")
+    [_, [cell]] = csv.reader(server.invoke(photo, "image/png", "text/csv").text.splitlines())
+    assert json.loads(cell) == answer(server.invoke(photo, "image/png"))

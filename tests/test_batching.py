@@ -172,7 +172,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved(berth):
     replies = invoke_together(server, [[[value]] for value in range(8)])
     assert [answer(reply) for reply in replies] == [[[value + 1]] for value in range(8)]
     assert answer(server.invoke([[value] for value in range(8)])) == [[v + 1] for v in range(8)]
-    assert_refused(server.invoke([[-1]] * 8), 507, "memory")
+    assert_refused(server.invoke([[-1]] * 8), 413, "memory")
 
 
 def test_stale_work_never_runs(berth):

@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 import openai
+import peft
 import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from support import encoders
+from support import decoders, encoders
 from support.encoders import LONG, TEXTS, ask, assert_same, pipeline
 from support.server import answer, assert_refused, from_npy, v2_outputs
 
@@ -161,3 +162,41 @@ def test_ranking(berth, tmp_path, activation):
     server = berth.serve(tmp_path / "m", "--task=text-ranking")
     pairs = [["where?", each] for each in documents]
     assert_same(answer(ask(server, pairs)), reference.predict(pairs))
+
+
+def test_an_adapter_brings_its_own_pooling(berth, tmp_path):
+    later = modules.Pooling(32, "cls"), modules.Dense(32, 8), modules.Normalize()
+    reference = save(tmp_path, *later)
+    reference.add_adapter(peft.LoraConfig(target_modules=["query"], init_lora_weights=False))
+    reference.save(str(tmp_path / "lora"), create_model_card=False)
+    server = berth.serve(tmp_path / "plain", f"--adapter=own={tmp_path}/lora")
+    reply = answer(server.post("/v1/embeddings", json={"model": "own", "input": ALL}))
+    assert_same([each["embedding"] for each in reply["data"]], reference.encode(ALL))
+
+
+@pytest.mark.parametrize("template", [None, decoders.TEMPLATE])
+def test_a_decoder_with_a_pooling_embeds(berth, tmp_path, template):
+    folder = decoders.save(tmp_path / "plain", "qwen3")
+    decoders.edit_json(folder / "tokenizer_config.json", pad_token="<unk>")
+    if not template:
+        (folder / "chat_template.jinja").unlink()
+    steps = [
+        modules.Transformer(str(folder), max_seq_length=70),
+        modules.Pooling(48, "lasttoken"),
+        modules.Normalize(),
+    ]
+    reference = SentenceTransformer(modules=steps, device="cpu", prompts={"query": "Find: "})
+    reference.save(str(tmp_path / "m"), create_model_card=False)
+    server = berth.serve(tmp_path / "m")
+    for options in {}, {"prompt_name": "query"}:
+        assert_same(answer(ask(server, TEXTS, **options)), reference.encode(TEXTS, **options))
+
+
+def test_the_ids_of_another_tokenizer(berth, tmp_path):
+    save(tmp_path, modules.Pooling(32))
+    server, advice = berth.serve(tmp_path / "m"), "check_embedding_ctx_length=False"
+    assert_refused(server.post("/v1/embeddings", json={"input": [[9906, 1917]]}), 400, advice)
+    assert server.post("/v1/embeddings", json={"input": encoders.tokenizer("bert").encode("no")}).ok
+    assert not server.warnings("taken for")
+    assert all(server.post("/v1/embeddings", json={"input": [[30, 31]]}).ok for _ in range(2))
+    assert len(server.wait_for_log("taken for")) == 1

@@ -68,3 +68,27 @@ def test_a_package_answers_any_batch_size(berth, tmp_path, is_compiled):
     ]:
         assert_refused(infer(inputs(1) | bad), 400)
     assert answer(server.invoke({first: [[1, 2]], "mask": [[1, 1]]})).keys() == {"logits", "best"}
+
+
+class Lookup(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(1000, 512)
+
+    def forward(self, ids, year):
+        return self.table(ids) + year[..., None]
+
+
+@pytest.mark.timeout(600)
+def test_a_bad_index_in_parallel_code_ends_only_its_request(berth, tmp_path):
+    model, file = Lookup().eval(), tmp_path / "model.pt2"
+    ids, year = torch.ones(64, 32, dtype=torch.long), torch.full([64, 32], 2500)
+    program = torch.export.export(model, (ids, year))
+    torch._inductor.aoti_compile_and_package(
+        program, package_path=str(file), inductor_configs={"cpp.threads": 2}
+    )
+    server = berth.serve(file, "--threads=2")
+    for index in -2000, -1, 1000:
+        assert_refused(server.infer({"input_0": ids * index, "input_1": year}), 400)
+        [got] = v2_outputs(server.infer({"input_0": ids, "input_1": year})).values()
+        models.assert_close(got, model(ids, year).detach())

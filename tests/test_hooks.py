@@ -74,7 +74,11 @@ def test_formatters_run_on_invocations(hooked):
     body = {"question": PROMPT, "parameters": {"max_new_tokens": 8}}
     assert "(" in formatted() and answer(hooked.invoke(body)) == {"generated_text": formatted()}
     lines = stream_events(hooked.invoke(body | {"stream": True}))
-    assert "".join(line["token"]["text"] for line in lines) == lines[-1]["generated_text"] == formatted()
+    assert (
+        "".join(line["token"]["text"] for line in lines)
+        == lines[-1]["generated_text"]
+        == formatted()
+    )
     assert_refused(generate(hooked, "forbidden"), 424, "input formatter", "not allowed")
     assert_refused(generate(hooked, count=9999), 400, "--max-model-len")
     assert_refused(generate(hooked, count=9999, stream=True), 400, "--max-model-len")
@@ -82,10 +86,17 @@ def test_formatters_run_on_invocations(hooked):
 
 def test_formatters_run_on_openais_routes(hooked):
     client = openai.OpenAI(base_url=f"{hooked.url}/v1", api_key="none", max_retries=0)
-    chat = functools.partial(client.chat.completions.create, model="model", max_tokens=8, temperature=0)
-    wanted = formatted(decoders.tokenizer().apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"])
+    chat = functools.partial(
+        client.chat.completions.create, model="model", max_tokens=8, temperature=0
+    )
+    wanted = formatted(
+        decoders.tokenizer().apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    )
     assert chat(messages=CHAT).choices[0].message.content == wanted
-    assert "".join(chunk.choices[0].delta.content for chunk in chat(messages=CHAT, stream=True)) == wanted
+    assert (
+        "".join(chunk.choices[0].delta.content for chunk in chat(messages=CHAT, stream=True))
+        == wanted
+    )
     with pytest.raises(openai.APIStatusError, match="not allowed"):
         client.completions.create(model="model", prompt="forbidden")
 
@@ -119,13 +130,18 @@ def test_answers_are_batched_and_never_crossed(hooked):
 
 def test_a_batch_job_runs_them(berth, tmp_path):
     folder = write(decoders.save(tmp_path / "model"), {"model.py": FORMATTERS})
-    records = [{"question": text, "parameters": {"max_new_tokens": 8}} for text in (PROMPT, "The dog")]
+    records = [
+        {"question": text, "parameters": {"max_new_tokens": 8}} for text in (PROMPT, "The dog")
+    ]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
     paths = [f"--input={tmp_path}/in.jsonl", f"--output={tmp_path}/out"]
     job = Process(["transform", folder, *paths], PYTHON, berth.cache)
     assert job.wait() == 0, job.output
     lines = (tmp_path / "out/in.jsonl.out").read_text().split("\n")[:-1]
-    assert [json.loads(line)["generated_text"] for line in lines] == [formatted(), formatted("The dog")]
+    assert [json.loads(line)["generated_text"] for line in lines] == [
+        formatted(),
+        formatted("The dog"),
+    ]
 
 
 def test_a_lost_worker_is_replaced(berth):
@@ -198,13 +214,17 @@ def test_the_standards_handlers(berth):
 
         async def custom_sagemaker_invocation_handler(request: Request):
             text, engine = (await request.json())["text"], request.app.state.engine_client
-            async for result in engine.generate(text, SamplingParams(temperature=0, max_tokens=8), "id"):
+            parameters = SamplingParams(temperature=0, max_tokens=8)
+            async for result in engine.generate(text, parameters, "id"):
                 pass
             return {"text": result.outputs[0].text, "prompt": result.prompt_token_ids}
     """
     server = serve(berth, {"model.py": script})
     assert answer(server.get("/ping")) == {"own": "ping"}
-    wanted = {"text": greedy(decoders.model(), PROMPT, 8), "prompt": decoders.tokenizer().encode(PROMPT)}
+    wanted = {
+        "text": greedy(decoders.model(), PROMPT, 8),
+        "prompt": decoders.tokenizer().encode(PROMPT),
+    }
     assert answer(server.invoke({"text": PROMPT})) == wanted
     assert_refused(server.invoke({}), 500, "KeyError")
 
@@ -223,7 +243,10 @@ def test_the_standards_pre_and_post_processing(berth):
             return response
     """
     env = {"CUSTOM_PRE_PROCESS": "guard.py:before", "CUSTOM_POST_PROCESS": "guard.py:after"}
-    server, wanted = serve(berth, {"guard.py": script}, env=env), greedy(decoders.model(), PROMPT, 8)
+    server, wanted = (
+        serve(berth, {"guard.py": script}, env=env),
+        greedy(decoders.model(), PROMPT, 8),
+    )
     body = {"prompt": "How is the", "max_tokens": 8, "temperature": 0}
     for path in "/invocations", "/v1/completions":
         reply = server.post(path, json=body)

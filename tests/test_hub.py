@@ -14,7 +14,7 @@ PROMPT = "How is the weather"
 
 @pytest.fixture
 def hub(tmp_path):
-    """Serves org/name from a folder. `tamper` may answer a download in its place."""
+    """Serves org/name from a folder. `tamper` changes a download, and `intercept` any reply."""
     folder = decoders.save(tmp_path / "repository")
     for unwanted in ("pytorch_model.bin", "consolidated.safetensors", "model.onnx", "README.md"):
         (folder / unwanted).write_text("never fetched")
@@ -26,7 +26,10 @@ def hub(tmp_path):
     def respond(handler):
         hub.paths.append(handler.path)
         *route, last = handler.path.split("/")
-        if route[-3:] == ["org", "name", "revision"]:
+        if reply := hub.intercept(handler.path):
+            status, body, headers = reply
+            handler.reply(status, body, headers | {"Content-Length": len(body)})
+        elif route[-3:] == ["org", "name", "revision"]:
             handler.reply(200, json.dumps({"sha": f"commit-of-{last}"}).encode())
         elif route[-1] == "tree":
             handler.reply(200, json.dumps([listed(file) for file in folder.iterdir()]).encode())
@@ -39,6 +42,7 @@ def hub(tmp_path):
 
     with s3.stand_in(respond) as hub:
         hub.paths, hub.tamper, hub.env = [], lambda _, reply: reply, {"HF_ENDPOINT": hub.url}
+        hub.intercept, hub.listing = lambda _: None, [listed(file) for file in folder.iterdir()]
         yield hub
 
 
@@ -84,3 +88,65 @@ def test_offline_uses_hugging_faces_own_cache(berth, hub, tmp_path):
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text("abc")
     assert generate(berth.serve("hf://org/name", env=env)).ok and not hub.paths
+
+
+def test_the_token_follows_a_redirect_only_on_the_same_host(berth, hub, tmp_path):
+    with s3.stand_in(lambda handler: handler.forward(hub.url)) as storage:
+
+        def redirect(path):
+            if "org/old" in path:
+                return 307, b"", {"Location": path.replace("org/old", "org/name")}
+            is_first = path.endswith("model.safetensors") and hub.paths.count(path) == 1
+            return is_first and (302, b"", {"Location": storage.url + path})
+
+        hub.intercept = redirect
+        (tmp_path / "token").write_text("secret\n")
+        assert generate(berth.serve("hf://org/old", env=hub.env | {"HF_HOME": tmp_path})).ok
+    assert [headers["Authorization"] for headers in storage.seen] == [None]
+    assert sum(headers["Authorization"] != "Bearer secret" for headers in hub.seen) == 1
+
+
+def test_a_listing_has_pages_and_a_limit_is_waited_out(berth, hub):
+    def limit(path):
+        if "/revision/" in path and hub.paths.count(path) == 1:
+            return 429, b"", {"Retry-After": 0}
+        if "/tree/" in path:
+            link = {"Link": f'<{hub.url}/page-two>; rel="next"'}
+            return 200, json.dumps(hub.listing[:2]).encode(), link
+        return path == "/page-two" and (200, json.dumps(hub.listing[2:]).encode(), {})
+
+    hub.intercept = limit
+    assert text(generate(berth.serve("hf://org/name", env=hub.env))) == greedy(
+        decoders.model(), PROMPT, 8
+    )
+
+
+def test_berths_own_cache_serves_when_the_hub_does_not(berth, hub):
+    berth.serve("hf://org/name", env=hub.env)
+    hub.intercept = lambda _: (503, b"", {"Retry-After": 600})
+    assert berth.serve("hf://org/name", env=hub.env).warnings("cached copy")
+    hub.paths.clear()
+    assert generate(berth.serve("hf://org/name", env=hub.env | {"HF_HUB_OFFLINE": "1"})).ok
+    assert not hub.paths
+
+
+def test_a_hub_id_names_its_model(berth, hub, tmp_path):
+    (tmp_path / "pointer").mkdir()
+    (tmp_path / "pointer/berth.toml").write_text('weights = "hf://org/name"')
+    server = berth.serve(tmp_path / "pointer", env=hub.env)
+    assert server.post("/v1/completions", json={"model": "org/name", "prompt": PROMPT}).ok
+
+
+def test_an_adapters_base_has_its_revision(berth, hub, tmp_path):
+    decoders.save_adapter(tmp_path / "a")
+    base = {"base_model_name_or_path": "org/name", "revision": "v7"}
+    decoders.edit_json(tmp_path / "a/adapter_config.json", **base)
+    berth.serve(tmp_path / "a", env=hub.env)
+    assert hub.paths[0].endswith("/revision/v7")
+
+
+def test_hooks_from_the_hub_must_be_trusted(berth, hub, tmp_path):
+    (tmp_path / "repository/model.py").write_text(
+        "from djl_python.input_parser import input_formatter"
+    )
+    assert "--trust-remote-code" in berth.fails("hf://org/name", env=hub.env)

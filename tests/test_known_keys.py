@@ -45,7 +45,11 @@ def test_request_fields(berth, tmp_path):
     pipeline = transformers.TextGenerationPipeline._sanitize_parameters
     generation = [key for key in transformers.GenerationConfig().to_dict() if key[0] != "_"]
     parameters = [*fields_of(hub_types.TextGenerationInputGenerateParameters), *generation]
-    in_chat = [*chat.__annotations__, *stream.__annotations__, *fields_of(huggingface_hub.ChatCompletionInput)]
+    in_chat = [
+        *chat.__annotations__,
+        *stream.__annotations__,
+        *fields_of(huggingface_hub.ChatCompletionInput),
+    ]
     for body, keys in [
         (CHAT, in_chat),
         ({"prompt": "Hi"}, completion.__annotations__),
@@ -61,7 +65,13 @@ def test_request_fields(berth, tmp_path):
 
 @pytest.mark.parametrize(
     "field",
-    [{"prompt_logprobs": 0}, {"web_search_options": {}}, {"sequence_bias": [[[5], 1.0]]}, {"echo": True}, {"top_h": 0.4}],
+    [
+        {"prompt_logprobs": 0},
+        {"web_search_options": {}},
+        {"sequence_bias": [[[5], 1.0]]},
+        {"echo": True},
+        {"top_h": 0.4},
+    ],
 )
 def test_a_field_that_would_change_the_answer_is_refused(llama, field):
     assert_refused(llama.post("/v1/chat/completions", json=CHAT | field), 400, *field)
@@ -72,10 +82,17 @@ def test_a_decoders_files(berth, tmp_path):
     decoders.save_adapter(folder / "adapters/a")
     add_keys(folder / "generation_config.json", transformers.GenerationConfig().to_dict())
     add_keys(folder / "adapters/a/adapter_config.json", fields_of(peft.LoraConfig))
-    classes = "Bert DistilBert Gemma GPT2 Llama Qwen2 Roberta XLMRoberta".split()
-    keys = [key for name in classes for key in arguments_of(getattr(transformers, f"{name}Tokenizer").__init__)]
+    classes = ["Bert", "DistilBert", "Gemma", "GPT2", "Llama", "Qwen2", "Roberta", "XLMRoberta"]
+    keys = [
+        key
+        for name in classes
+        for key in arguments_of(getattr(transformers, f"{name}Tokenizer").__init__)
+    ]
     source = inspect.getsource(transformers.PreTrainedTokenizerBase.__init__)
-    add_keys(folder / "tokenizer_config.json", keys + re.findall(r'kwargs\.(?:pop|get)\(\s*"(\w+)"', source))
+    add_keys(
+        folder / "tokenizer_config.json",
+        keys + re.findall(r'kwargs\.(?:pop|get)\(\s*"(\w+)"', source),
+    )
     assert not berth.serve(folder).warnings()
 
     files = ["generation_config.json", "tokenizer_config.json", "adapters/a/adapter_config.json"]
@@ -88,9 +105,13 @@ def test_a_decoders_files(berth, tmp_path):
 def test_sentence_transformers_files(berth, tmp_path):
     from sentence_transformers import SentenceTransformer
 
-    encoder = modules.Transformer(str(encoders.save(tmp_path / "base", encoders.model(task="feature-extraction"))))
+    encoder = modules.Transformer(
+        str(encoders.save(tmp_path / "base", encoders.model(task="feature-extraction")))
+    )
     chain = [encoder, modules.Pooling(32), modules.Dense(32, 8)]
-    SentenceTransformer(modules=chain, device="cpu").save(str(folder := tmp_path / "model"), create_model_card=False)
+    SentenceTransformer(modules=chain, device="cpu").save(
+        str(folder := tmp_path / "model"), create_model_card=False
+    )
     files = ["sentence_bert_config.json", "1_Pooling/config.json", "2_Dense/config.json"]
     for name, module in zip(files, chain, strict=True):
         add_keys(folder / name, module.config_keys)
@@ -111,11 +132,15 @@ def test_other_servers_variables_are_reported(berth):
     reported = ["API_KEY", "POOLING", "DEFAULT_PROMPT", "VLLM_NEW", "TS_NEW", "SAGEMAKER_NEW"]
     quiet = ["SAGEMAKER_REGION", "VLLM_SERVICE_HOST", "EDITOR"]
     server = berth.model("Identity", env=dict.fromkeys(reported + quiet, "secret"))
-    assert sorted(event["message"].split()[0] for event in server.warnings("no effect")) == sorted(reported)
+    assert sorted(event["message"].split()[0] for event in server.warnings("no effect")) == sorted(
+        reported
+    )
     assert "secret" not in server.output
 
 
 def test_a_script_that_is_not_run_is_reported(berth, tmp_path):
-    folder = write(decoders.save(tmp_path / "model"), dict.fromkeys(["guard.py", "train.py"], "x = 1"))
+    folder = write(
+        decoders.save(tmp_path / "model"), dict.fromkeys(["guard.py", "train.py"], "x = 1")
+    )
     [warning] = berth.serve(folder).warnings()
     assert "guard.py" in warning["message"] and "train.py" not in warning["message"]

@@ -126,10 +126,12 @@ def test_a_reply_that_is_never_read_is_cut_off_and_its_room_returned(berth):
     with wire.connect(server) as deaf:
         deaf.sendall(wire.head("/invocations", len(body), {"Content-Type": NPY}) + body)
         deaf.recv(1, socket.MSG_PEEK)
-        assert_refused(server.invoke([[1]]), 503, MEMORY)
+        large = partial(server.invoke, npy(np.ones([1, MB // 4], "f4")), NPY, NPY)
+        assert_refused(large(), 503, MEMORY)
+        assert server.invoke([[1]]).ok
         with triton.InferenceServerClient(grpc_address(server)) as client:
             assert server.get("/ping").ok and client.is_server_live()
-        wait_until(lambda: server.invoke([[1]]).ok)
+        wait_until(lambda: large().ok)
 
 
 def test_a_requests_own_images_take_turns(berth, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from support import models, s3
 from support.models import assert_close, rows
-from support.server import answer, free_port
+from support.server import Process, answer, free_port
 
 needs_minio = pytest.mark.skipif(not s3.MINIO, reason="moto does not check access; install MinIO")
 
@@ -261,3 +261,26 @@ def test_a_bucket_in_another_region_is_followed(berth, bucket):
         assert doubles(
             berth.serve(bucket.put_model("model.pt", "InPlace"), env=bucket.through(proxy))
         )
+
+
+def test_a_proxy_and_a_requester_who_pays(berth, bucket):
+    url = bucket.put_model("model.pt", "InPlace")
+    with s3.stand_in(bucket.pass_on) as proxy:
+        env = bucket.env | {"HTTP_PROXY": proxy.url, "AWS_REQUEST_PAYER": "requester"}
+        assert doubles(berth.serve(url, env=env))
+    assert {headers["x-amz-request-payer"] for headers in proxy.seen} == {"requester"}
+
+
+def test_a_job_needs_only_to_write_its_output(berth, bucket, tmp_path):
+    def only_writes(request):
+        is_upload = request.command != "HEAD" and request.command != "GET"
+        return bucket.pass_on(request) if is_upload else request.reply(403)
+
+    (tmp_path / "rows.csv").write_text("1\n")
+    paths = [f"--input={tmp_path}/rows.csv", f"--output={bucket.url('out/')}"]
+    with s3.stand_in(only_writes) as proxy:
+        arguments = ["transform", models.save("InPlace", tmp_path / "m"), *paths]
+        job = Process(arguments, bucket.through(proxy), berth.cache)
+        assert job.wait() == 0, job.output
+    written = bucket.client.get_object(Bucket=bucket.name, Key="out/rows.csv.out")["Body"].read()
+    assert float(written) == 2

@@ -325,8 +325,21 @@ def test_lines_that_would_not_match_the_records_are_refused(shared):
     assert answer(server.invoke("1,2,3\n4,5,6", CSV)) == [[1, 4], [2, 5], [3, 6]]
 
 
+@pytest.mark.parametrize("value", ["NaN", "Infinity", "-Infinity"])
+def test_a_number_that_is_not_finite_is_read_wherever_a_tensor_is(shared, value):
+    wanted = np.array([[float(value), 1]])
+    for body in "[[%s, 1]]", '{"instances": [[%s, 1]]}', '{"instances": [{"x": [%s, 1]}]}':
+        np.testing.assert_equal(from_npy(shared("id").invoke(body % value, accept=NPY)), wanted)
+    body = json.dumps({"instances": wanted.tolist()})
+    reply = shared("id").post("/v1/models/model:predict", data=body)
+    assert answer(reply) == {"predictions": [[None, 1]]}
+    for cell in float(value), None:
+        tensor = {"name": "x", "datatype": "FP32", "shape": [2], "data": [cell, 1]}
+        reply = shared("id").post("/v2/models/model/infer", data=json.dumps({"inputs": [tensor]}))
+        assert answer(reply)["outputs"][0]["data"] == [None, 1]
+
+
 def test_messages_name_the_real_cause(shared):
-    assert_refused(shared("id").invoke('{"instances": [[NaN]]}'), 400, "NaN")
     assert_refused(shared("id").invoke({"x": [[1]], "maks": [[1]]}), 400, 'no input "maks"')
     assert_refused(shared("lin").invoke(npy(np.ones((1, 3))), NPY), 400, "datatype", "--inputs")
 

@@ -4,12 +4,13 @@ import gzip
 import io
 import os
 import shutil
+import subprocess
 import tarfile
 import zipfile
 
 import pytest
 import torch
-from support import models
+from support import decoders, models
 from support.models import assert_close, expected
 from support.server import answer, assert_refused
 
@@ -189,3 +190,18 @@ def test_the_example_is_served_only_where_nothing_is_configured(berth):
 def test_the_cache_needs_no_home(berth, tmp_path):
     berth.serve("--example-if-empty", env={"BERTH_CACHE_DIR": None, "TMPDIR": tmp_path})
     assert list((tmp_path / f"berth-{os.geteuid()}").rglob("model.pt"))
+
+
+def test_a_link_into_the_root_of_a_modelcar(berth, tmp_path):
+    """As KServe mounts oci:// models. Only the other process sees the folder."""
+    adapted = decoders.save_adapter(decoders.save(tmp_path / "image") / "adapters/a")
+    (inside := tmp_path / "inside").mkdir()
+    mount = f"mount --bind {tmp_path}/image {inside} && echo mounted && exec cat"
+    command = ["unshare", "--mount", "sh", "-c", mount]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as modelcar:
+        if not modelcar.stdout.readline():
+            pytest.skip("a view of the disk of its own needs root")
+        (tmp_path / "models").symlink_to(f"/proc/{modelcar.pid}/root{inside}")
+        server = berth.serve(tmp_path / "models", env={"MODEL_INIT_MODE": "async"})
+        reply = decoders.generate(server, adapter="a")
+        assert decoders.text_of(reply) == decoders.greedy(adapted, "How is the weather", 8)

@@ -1,4 +1,4 @@
-"""With a generated generation_config.json, an answer has transformers' tokens and ends where its does."""
+"""Answers have transformers' tokens and end where its do, over generated settings."""
 
 import random
 
@@ -17,8 +17,14 @@ HUGGING_FACE = "--invocations-format=huggingface"
 @torch.no_grad()
 def generated(model, ids, **options):
     ids = torch.tensor([ids])
-    options = {"max_new_tokens": COUNT, "pad_token_id": 0, "tokenizer": decoders.tokenizer()} | options
-    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, ids.shape[1] :].tolist()
+    options = {
+        "max_new_tokens": COUNT,
+        "pad_token_id": 0,
+        "tokenizer": decoders.tokenizer(),
+    } | options
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[
+        0, ids.shape[1] :
+    ].tolist()
 
 
 def some_keys(chance, prompt, free):
@@ -48,35 +54,56 @@ def test_generated_configs(berth, tmp_path):
     for seed in range(CASES):
         chance, folder = random.Random(seed), decoders.save(tmp_path / f"all/m{seed}")
         prompt = decoders.prompt_ids(chance.choice([1, 5, 20]), seed)
-        keys = some_keys(chance, prompt, generated(decoders.model(), prompt, eos_token_id=383))
+        keys = some_keys(
+            chance,
+            prompt,
+            generated(decoders.model(), prompt, eos_token_id=383, suppress_tokens=[383]),
+        )
         edit_json(folder / "generation_config.json", **keys)
         config = transformers.GenerationConfig.from_pretrained(folder)
         cases.append((keys, prompt, generated(decoders.model(), prompt, generation_config=config)))
     server = berth.serve(tmp_path / "all")
     for seed, (keys, prompt, wanted) in enumerate(cases):
-        body = scored(prompt, COUNT, model=f"m{seed}", echo=False, ignore_eos=False, repetition_penalty=None)
+        body = scored(
+            prompt, COUNT, model=f"m{seed}", echo=False, ignore_eos=False, repetition_penalty=None
+        )
         assert ids_of(complete(server, body)["choices"][0]) == wanted, keys
     assert not server.warnings()
 
 
 def test_a_chat_ends_at_the_tokenizers_end_token(berth, tmp_path):
     edit_json(decoders.save(tmp_path / "model") / "generation_config.json", eos_token_id=5)
-    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "logit_bias": {"2": 100}}
+    body = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "max_tokens": 9,
+        "logit_bias": {"2": 100},
+    }
     reply = answer(berth.serve(tmp_path / "model").post("/v1/chat/completions", json=body))
-    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("stop", 1)
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == (
+        "stop",
+        1,
+    )
 
 
 def test_a_special_token_can_be_a_stop(llama):
     reply = complete(llama, {"prompt": PROMPT, "stop": "<s>", "logit_bias": {"1": 100}})
-    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("stop", 1)
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == (
+        "stop",
+        1,
+    )
 
 
 def test_the_pipelines_own_stops_and_limits(berth, tmp_path):
-    edit_json(decoders.save(tmp_path / "model") / "generation_config.json", num_beams=4, max_length=18)
+    edit_json(
+        decoders.save(tmp_path / "model") / "generation_config.json", num_beams=4, max_length=18
+    )
     server = berth.serve(tmp_path / "model", HUGGING_FACE)
 
     def text(**parameters):
-        body = {"inputs": PROMPT, "parameters": {"return_full_text": False, "num_beams": 1} | parameters}
+        body = {
+            "inputs": PROMPT,
+            "parameters": {"return_full_text": False, "num_beams": 1} | parameters,
+        }
         return answer(server.invoke(body))[0]["generated_text"]
 
     assert_refused(server.invoke({"inputs": PROMPT}), 400, "num_beams", "generation_config.json")

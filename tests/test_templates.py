@@ -29,7 +29,7 @@ VALUES = [
     "messages|selectattr('role', 'equalto', 'user')|list|length", "'%s=%d'|format('a', 2)",
     "'{}-{}'.format(1, 'b')", "messages|map(attribute='role')|join", "bos_token", "[1, 'a', none]",
 ]  # fmt: skip
-CONTENTS = ["How are you.", "  padded, a lot \n", "é \"q\" <b>&'🙂", "", "a\nb</think> c!", "\x1cx"]
+CONTENTS = ["How are you.", "  padded, a lot \n", 'é "q" <b>&\'🙂', "", "a\nb</think> c!", "\x1cx"]
 EXTRA = {"z": 1.0, "a": [1, "é", True], "n": None}
 CASES = 300
 
@@ -59,7 +59,12 @@ def fragment(chance):
             tag("generation") + body + tag("endgeneration") + tag("a note", "##"),
         ]
     )
-    return tag("set state = namespace(count=0)") + tag("for message in messages") + body + tag("endfor")
+    return (
+        tag("set state = namespace(count=0)")
+        + tag("for message in messages")
+        + body
+        + tag("endfor")
+    )
 
 
 def prompt_of(server, messages, **fields):
@@ -77,17 +82,23 @@ def serve_template(berth, folder, template):
 
 def test_generated_templates(berth, tmp_path):
     fragments = [fragment(random.Random(case)) for case in range(CASES)]
-    branches = (f"{{% if case == {case} %}}{text}{{% endif %}}" for case, text in enumerate(fragments))
+    branches = (
+        f"{{% if case == {case} %}}{text}{{% endif %}}" for case, text in enumerate(fragments)
+    )
     server, words = serve_template(berth, tmp_path / "model", "start" + "".join(branches))
     differences = []
     for case, text in enumerate(fragments):
         chance, variables = random.Random(case), {"case": case, "extra": EXTRA}
-        messages = [{"role": role, "content": chance.choice(CONTENTS)} for role in ("user", "assistant")]
-        wanted = words.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **variables)
+        messages = [
+            {"role": role, "content": chance.choice(CONTENTS)} for role in ("user", "assistant")
+        ]
+        wanted = words.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, **variables
+        )
         got = words.decode(prompt_of(server, messages, chat_template_kwargs=variables))
         if got != wanted:
             differences.append((text, got, wanted))
-    assert differences == []
+    assert not differences, "\n".join(map(repr, differences))
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +113,11 @@ BEGUN = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Th
 
 @pytest.mark.parametrize(
     "fields",
-    [{"reasoning_effort": "low"}, {"documents": [{"title": "a", "text": "b"}]}, {"continue_final_message": True}],
+    [
+        {"reasoning_effort": "low"},
+        {"documents": [{"title": "a", "text": "b"}]},
+        {"continue_final_message": True},
+    ],
 )
 def test_fields_reach_the_template(thinker, fields):
     server, words = thinker

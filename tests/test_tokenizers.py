@@ -15,7 +15,23 @@ from support.decoders import STORY, complete, edit_json, ids_of
 from support.server import answer
 
 CASES = 40
-WORDS = [*STORY.split(), "Zoë", "e\u0301", "東京", "🙂", "12345", "isn't", " ", "  ", "\n", "\t", ".", "<s>", "</s>", "<unk>"]
+WORDS = [
+    *STORY.split(),
+    "Zoë",
+    "e\u0301",
+    "東京",
+    "🙂",
+    "12345",
+    "isn't",
+    " ",
+    "  ",
+    "\n",
+    "\t",
+    ".",
+    "<s>",
+    "</s>",
+    "<unk>",
+]
 EXTRA = ["<|turn|>", "[unused1]", "<tool>", "plainword", "Ünï"]
 
 
@@ -83,9 +99,20 @@ def save_decoder(folder, weights, seed):
     chance = random.Random(seed)
     shutil.copytree(weights, folder)
     kind, size = chance.choice([save_bytes_vocabulary, save_pieces])(folder, chance)
-    config = {"tokenizer_class": kind, "unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    config = {
+        "tokenizer_class": kind,
+        "unk_token": "<unk>",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+    }
     config["pad_token"] = config["mask_token"] = "<unk>"
-    switches = ["add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "split_special_tokens"]
+    switches = [
+        "add_bos_token",
+        "add_eos_token",
+        "add_prefix_space",
+        "legacy",
+        "split_special_tokens",
+    ]
     add_tokens(folder, config, size, chance)
     write_json(folder / "tokenizer_config.json", config | some_switches(switches, chance))
     return transformers.AutoTokenizer.from_pretrained(folder)
@@ -93,7 +120,9 @@ def save_decoder(folder, weights, seed):
 
 def test_a_decoders_ids_and_text(berth, tmp_path):
     decoders.model().save_pretrained(tmp_path / "weights")
-    wanted = [save_decoder(tmp_path / f"all/m{seed}", tmp_path / "weights", seed) for seed in range(CASES)]
+    wanted = [
+        save_decoder(tmp_path / f"all/m{seed}", tmp_path / "weights", seed) for seed in range(CASES)
+    ]
     server, differences = berth.serve(tmp_path / "all"), []
     for seed, words in enumerate(wanted):
         echo = {"model": f"m{seed}", "echo": True, "max_tokens": 0}
@@ -105,7 +134,7 @@ def test_a_decoders_ids_and_text(berth, tmp_path):
             [choice] = complete(server, echo | {"prompt": ids})["choices"]
             if choice["text"] != (decoded := words.decode(ids, skip_special_tokens=True)):
                 differences.append((seed, ids, choice["text"], decoded))
-    assert differences == []
+    assert not differences, "\n".join(map(repr, differences))
     assert not server.warnings("does not know")
 
 
@@ -114,11 +143,19 @@ def test_an_encoders_ids(berth, tmp_path, family):
     model = encoders.model(family, "feature-extraction")
     size = len(encoders.tokenizer(family))
     model.resize_token_embeddings(size + len(EXTRA), mean_resizing=False)
-    switches = ["do_lower_case", "strip_accents", "tokenize_chinese_chars", "add_prefix_space", "split_special_tokens"]
+    switches = [
+        "do_lower_case",
+        "strip_accents",
+        "tokenize_chinese_chars",
+        "add_prefix_space",
+        "split_special_tokens",
+    ]
     wanted = []
     for seed in range(CASES // 4):
         folder, chance = encoders.save(tmp_path / f"all/m{seed}", model), random.Random(seed)
-        config = some_switches(switches, chance) | {"truncation_side": chance.choice(["left", "right"])}
+        config = some_switches(switches, chance) | {
+            "truncation_side": chance.choice(["left", "right"])
+        }
         add_tokens(folder, config, size, chance)
         edit_json(folder / "tokenizer_config.json", **config)
         wanted.append(transformers.AutoTokenizer.from_pretrained(folder))
@@ -129,4 +166,7 @@ def test_an_encoders_ids(berth, tmp_path, family):
                 states = model(**words(text, truncation=True, return_tensors="pt"))[0]
             body = {"inputs": text, "parameters": {"truncation": True}}
             got = torch.tensor(answer(server.post(f"/predictions/m{seed}", json=body)))
-            assert got.shape == states.shape and torch.allclose(got, states, atol=1e-3), (seed, text)
+            assert got.shape == states.shape and torch.allclose(got, states, atol=1e-3), (
+                seed,
+                text,
+            )

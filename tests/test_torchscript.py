@@ -131,7 +131,7 @@ def test_bf16(shared):
         ("FP16", 70000),
         ("FP32", 1e39),
         ("BOOL", 2),
-        ("FP32", None),
+        ("INT32", None),
         ("FP32", "1"),
         ("BYTES", "text"),
     ],

@@ -72,7 +72,8 @@ class Dialect:
             for piece in pieces:
                 body += as_bytes(piece)
                 if len(body) > room:
-                    raise Error(f"the reply passes {self.setup.max_reply} bytes (--request-memory raises it)", 413)
+                    limit = f"{self.setup.max_reply} bytes (--request-memory raises it)"
+                    raise Error(f"the reply passes {limit}", 413)
             room -= len(body)
             bodies.append(bytes(body))
             if response.status >= 400:

@@ -11,4 +11,8 @@ def decode(inputs: Input, content_type: str | None, key: str | None = None) -> A
         return {"inputs": [row.get("inputs", row) for row in inputs.get_as_csv(key)]}
     if kind.startswith("text/"):
         return {"inputs": [inputs.get_as_string(key)]}
-    return {"inputs": inputs.get_as_image(key) if kind.startswith("image/") else inputs.get_as_bytes(key)}
+    return {
+        "inputs": inputs.get_as_image(key)
+        if kind.startswith("image/")
+        else inputs.get_as_bytes(key)
+    }

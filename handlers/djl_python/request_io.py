@@ -64,7 +64,9 @@ class TextGenerationOutput(RequestOutput):
     best_sequence_index: int = 0
     prompt_tokens_details: list[Token] = field(default_factory=list)
 
-    def set_next_token(self, token: Token, sequence_index: int = 0, is_last_token: bool = False) -> None:
+    def set_next_token(
+        self, token: Token, sequence_index: int = 0, is_last_token: bool = False
+    ) -> None:
         sequence = self.sequences.setdefault(sequence_index, Sequence())
         sequence.tokens.append(token)
         sequence.cumulative_log_prob += token.log_prob or 0.0

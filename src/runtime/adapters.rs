@@ -21,7 +21,7 @@ use berth_engine::{Adaptable, Changes, Fault, Lane, Step};
 use futures_util::future::try_join_all;
 use tokio::sync::oneshot;
 
-use crate::{Context, adapter::Adapter};
+use crate::{Context, service::Adapter};
 
 /// How many weights one step of an adapter's installation may go through.
 const INSTALLED_AT_ONCE: usize = 1 << 24;

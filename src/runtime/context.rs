@@ -11,7 +11,11 @@ use berth_core::{
 use berth_engine::{DeviceSlot, Fault, Lane, Task};
 use futures_util::future::try_join_all;
 
-use crate::{adapter::Adapter, health::Health, metrics::ModelMetrics, service::Call};
+use crate::{
+    health::Health,
+    metrics::ModelMetrics,
+    service::{Adapter, Call},
+};
 
 /// One copy of a model.
 #[derive(Clone)]

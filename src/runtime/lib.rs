@@ -2,7 +2,6 @@
 //! tensors, in shared batches. `generator` generates text, `encoder` does tasks on text, and
 //! `vision` takes images. `python` runs users' own code.
 
-pub mod adapter;
 mod adapters;
 mod context;
 mod encoder;

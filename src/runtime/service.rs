@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
+use berth_checkpoint::Tokenization;
 use berth_core::{
     error::Result,
     generation::{self, Generation},
@@ -11,10 +12,11 @@ use berth_core::{
     task::{self, Outputs, Task},
     tensor::{Datatype, TensorSpec},
 };
-use futures_util::future::BoxFuture;
+use bytes::Bytes;
+use futures_util::{future::BoxFuture, stream::BoxStream};
 use serde_json::Value;
 
-use crate::{Rehearsal, adapter::Adapter};
+use crate::Rehearsal;
 
 #[derive(Default)]
 pub struct Services {
@@ -43,6 +45,18 @@ pub struct Call {
     pub deadline: Instant,
     pub adapter: Option<Arc<Adapter>>,
     pub memory: Permit,
+}
+
+/// An adapter that is ready on its model's lane. It stays there for as long as this lives.
+pub struct Adapter {
+    /// Never used twice, even for the same files, so that nothing cached can outlast a reload.
+    pub id: u64,
+    pub vocabulary: usize,
+    pub tokenization: Tokenization,
+    /// In place of its model's.
+    pub hooks: Option<Arc<dyn HookService>>,
+    /// Dropping it frees the adapter's tensors and its memory permit.
+    pub _holds: Box<dyn Send + Sync>,
 }
 
 /// Tensors to tensors.
@@ -102,4 +116,22 @@ pub trait RawService: Send + Sync {
     fn ready(&self) -> Result<()>;
 
     fn call(&self, message: raw::Message, call: Call) -> BoxFuture<'_, Result<raw::Reply>>;
+}
+
+/// From a JSON request, and whether it wants LMI's format, to the JSON pieces of its answer.
+pub type Generate = Box<dyn Fn(Bytes, bool) -> BoxStream<'static, Result<Bytes>> + Send>;
+
+/// A body as it came, to users' code around a generator.
+pub trait HookService: Send + Sync {
+    /// Fails while it has no worker, and cannot start one.
+    fn ready(&self) -> Result<()>;
+
+    fn has_ping(&self) -> bool;
+
+    fn call(
+        &self,
+        message: raw::Message,
+        call: Call,
+        generate: Generate,
+    ) -> BoxFuture<'_, Result<raw::Reply>>;
 }

@@ -191,8 +191,7 @@ def test_a_full_disk(small_disk, loaded, berth, bucket, tmp_path):  # noqa: F811
     url = bucket.put_model("model.pt", test_s3.large_model())
     server, _ = loaded(f"--allow-source={url}", f"--cache-dir={small_disk}/cache", env=bucket.env)
     reply = server.post("/models", json={"model_name": "late", "url": url})
-    print(f"\n  {reply.status_code}: {reply.json()['message']}")
-    assert not reply.ok and "--cache-dir" in reply.text
+    assert_refused(reply, 503, "--cache-dir")
 
     (tmp_path / "rows.csv").write_text("0.1,0.2\n" * 500_000)
     paths = [f"--input={tmp_path}/rows.csv", f"--output={small_disk}/out"]

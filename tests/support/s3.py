@@ -62,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             self.server.respond(self)
 
-    do_GET = do_HEAD = do_POST = handle_any
+    do_GET = do_HEAD = do_POST = do_PUT = handle_any
 
     def reply(self, status, body=b"", headers=None, cut_at=None):
         self.send_response_only(status)
@@ -74,7 +74,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def forward(self, endpoint, cut_at=None):
         with contextlib.closing(http.client.HTTPConnection(endpoint.split("//")[1])) as upstream:
-            upstream.request(self.command, self.path, headers=dict(self.headers))
+            upstream.request(self.command, self.path, self.body or None, dict(self.headers))
             response = upstream.getresponse()
             body, headers = response.read(), dict(response.getheaders())
         if headers.pop("Transfer-Encoding", None):

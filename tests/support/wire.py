@@ -50,14 +50,14 @@ class Link:
 
     async def receive(self):
         status, *lines = (await self.reader.readuntil(b"\r\n\r\n")).decode().split("\r\n")[:-2]
-        headers, body = dict(line.split(": ", 1) for line in lines), b""
+        headers, body = dict(line.split(": ", 1) for line in lines), bytearray()
         if "content-length" in headers:
             body = await self.reader.readexactly(int(headers["content-length"]))
         else:
             while size := int(await self.reader.readuntil(b"\r\n"), 16):
                 body += (await self.reader.readexactly(size + 2))[:-2]
             await self.reader.readexactly(2)
-        return Reply(int(status.split()[1]), headers, body)
+        return Reply(int(status.split()[1]), headers, bytes(body))
 
     def close(self):
         if self.writer:

@@ -1,14 +1,17 @@
 """What SageMaker's Hugging Face container does for a hook that a script lacks."""
 
 import base64
+import contextlib
 import csv
 import io
 import json
 import logging
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from berth import Error, Request
 from berth._dialect import Setup
@@ -98,16 +101,13 @@ class Defaults:
             return Rewriter(task, key, folder, device, trusts)
         build: Any = transformers.pipeline
         dtype = {} if self.setup.has_gpu else {"model_kwargs": {"torch_dtype": "float32"}}
-        pipeline = build(task, folder, device=device, trust_remote_code=trusts, **dtype)
-        # transformers would make up the weights of a head that the checkpoint lacks.
-        kind = type(pipeline.model)
-        if not task.endswith("feature-extraction"):
-            _, report = kind.from_pretrained(folder, output_loading_info=True, device_map="meta")
-            if missing := sorted(report["missing_keys"]):
-                raise Error(
-                    f"{task} needs weights that this checkpoint lacks, such as {missing[0]}; "
-                    "set another --task"
-                )
+        with missing_weights() as missing:
+            pipeline = build(task, folder, device=device, trust_remote_code=trusts, **dtype)
+        if missing and not task.endswith("feature-extraction"):
+            raise Error(
+                f"{task} needs weights that this checkpoint lacks, such as {min(missing)}; "
+                "set another --task"
+            )
         if sampling_rate(pipeline) and not shutil.which("ffmpeg"):
             logging.getLogger("berth").warning("there is no ffmpeg, so only WAV files can be read")
         return pipeline
@@ -144,7 +144,9 @@ class Defaults:
                 inputs = with_files(inputs, getattr(model, "image_processor", None) is not None)
             if (rate := sampling_rate(model)) and not shutil.which("ffmpeg"):
                 is_list = isinstance(inputs, list)
-                inputs = [read_wav(each, rate) for each in inputs] if is_list else read_wav(inputs, rate)
+                inputs = (
+                    [read_wav(each, rate) for each in inputs] if is_list else read_wav(inputs, rate)
+                )
             return model(inputs, **parameters)
         except Exception as error:
             # As in that container, the input is taken to be at fault.
@@ -170,6 +172,23 @@ def open_image(file: bytes) -> Any:
         return ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB")
     except Exception as error:
         raise Error(f"the image cannot be decoded: {type(error).__name__}") from None
+
+
+@contextlib.contextmanager
+def missing_weights() -> Iterator[list[str]]:
+    """The names of those that transformers makes up meanwhile. A pipeline does not tell them."""
+    from transformers import PreTrainedModel
+
+    missing: list[str] = []
+    load = vars(PreTrainedModel)["from_pretrained"].__func__
+
+    def record(kind: Any, *arguments: Any, **options: Any) -> Any:
+        model, report = load(kind, *arguments, **options | {"output_loading_info": True})
+        missing.extend(report["missing_keys"])
+        return model
+
+    with mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(record)):
+        yield missing
 
 
 def sampling_rate(pipeline: Any) -> int | None:

@@ -99,14 +99,18 @@ class Formatters:
         given = None
         if self.of_input is None:
             body = read(request)
-        elif isinstance(body := self.of_input(Payload(request), tokenizer=self.tokenizer), RequestInput):
+        elif isinstance(
+            body := self.of_input(Payload(request), tokenizer=self.tokenizer), RequestInput
+        ):
             given, body = body, rolling_batch.body_of(body)
         elif not isinstance(body, dict):
             raise Error("the input formatter must return a dict or a TextInput", FAILED)
         if self.of_output is None:
             return await call.respond(request, body)
         if self.takes_tokens:
-            given = given or TextInput(input_text=body.get("inputs"), parameters=parameters_of(body))
+            given = given or TextInput(
+                input_text=body.get("inputs"), parameters=parameters_of(body)
+            )
             return await rolling_batch.respond(call, body, given, self.of_output)
         if is_streamed(body):
             return await call.stream(request, body, self.events(call, body, self.of_output))
@@ -127,7 +131,9 @@ class Formatters:
                 del answer["details"]
         return reply
 
-    async def events(self, call: Call, body: Any, formatter: Callable[..., Any]) -> AsyncIterator[Any]:
+    async def events(
+        self, call: Call, body: Any, formatter: Callable[..., Any]
+    ) -> AsyncIterator[Any]:
         """The formatter gets each of OpenAI's events as text, and its last line too."""
         text = ""
         async for event in call.generate(body, as_lmi=True):
@@ -166,6 +172,15 @@ def completion(call: Call, texts: list[tuple[str, dict[str, Any]]]) -> Any:
         choices.append({"index": index, "text": text, "logprobs": None, "finish_reason": reason})
     prompt = sum(details.get("input_length", 0) for _, details in texts)
     generated = sum(details.get("generated_tokens", 0) for _, details in texts)
-    usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
-    heading = {"id": "cmpl", "object": "text_completion", "created": int(time.time()), "model": call.setup.name}
+    usage = {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+    }
+    heading = {
+        "id": "cmpl",
+        "object": "text_completion",
+        "created": int(time.time()),
+        "model": call.setup.name,
+    }
     return as_record(heading | {"choices": choices, "usage": usage})

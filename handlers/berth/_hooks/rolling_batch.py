@@ -20,7 +20,9 @@ def as_token(described: dict[str, Any]) -> Token:
     return Token(described["id"], described["text"], described["logprob"], described["special"])
 
 
-async def respond(call: Call, body: dict[str, Any], given: RequestInput, formatter: Callable[..., Any]) -> Response:
+async def respond(
+    call: Call, body: dict[str, Any], given: RequestInput, formatter: Callable[..., Any]
+) -> Response:
     sent = body | {"parameters": parameters_of(body) | {"stream": True, "details": True}}
     for key in ("messages", "prompt"):
         if key in sent and "inputs" not in sent:
@@ -31,7 +33,9 @@ async def respond(call: Call, body: dict[str, Any], given: RequestInput, formatt
         async for line in call.generate(sent, as_lmi=True):
             index, details = line.get("sequence", 0), line.get("details")
             output.set_next_token(as_token(line["token"]), index, details is not None)
-            output.sequences[index].top_tokens.append(list(map(as_token, line.get("top_tokens", []))))
+            output.sequences[index].top_tokens.append(
+                list(map(as_token, line.get("top_tokens", [])))
+            )
             if details:
                 output.sequences[index].finish_reason = details["finish_reason"]
                 output.prompt_tokens_details = list(map(as_token, details["prefill"]))

@@ -30,8 +30,12 @@ HANDLERS = ["CUSTOM_FASTAPI_INVOCATION_HANDLER", "CUSTOM_FASTAPI_PING_HANDLER"]
 
 
 class Application:
-    def __init__(self, script: Path, native: Callable[[Call, Request], Awaitable[Response]]) -> None:
-        os.environ.update(SAGEMAKER_MODEL_PATH=str(script.parent), CUSTOM_SCRIPT_FILENAME=script.name)
+    def __init__(
+        self, script: Path, native: Callable[[Call, Request], Awaitable[Response]]
+    ) -> None:
+        os.environ.update(
+            SAGEMAKER_MODEL_PATH=str(script.parent), CUSTOM_SCRIPT_FILENAME=script.name
+        )
         # The package would only log a hook that it cannot load, and go on without it.
         loader = SageMakerFunctionLoader.get_function_loader()
         for variable in MIDDLEWARE + HANDLERS:
@@ -56,12 +60,11 @@ class Application:
         self.app = fastapi.FastAPI()
         self.app.state.engine_client = Engine()
         self.app.state.openai_serving_chat = self.app.state.openai_serving_completion = Serving()
-        for path in ("/v1/chat/completions", "/v1/completions"):
+        for path in ("/invocations", "/v1/chat/completions", "/v1/completions"):
             self.app.post(path)(invoke)
-        sagemaker.register_invocation_handler(invoke)
-        sagemaker.register_ping_handler(ping)
+        self.app.get("/ping")(ping)
         sagemaker.bootstrap(self.app)
-        self.has_ping = handler_registry.get_handler("ping") is not ping
+        self.has_ping = handler_registry.has_handler("ping")
 
     async def answer(self, call: Call, request: Request) -> Response:
         headers = request.headers | {"content-length": str(len(request.body))}
@@ -101,7 +104,9 @@ class Application:
         if own := asyncio.current_task():
             own.add_done_callback(lambda _: running.cancel())
         start, first = await next_message(), await next_message()
-        names = {name.decode("latin-1"): value.decode("latin-1") for name, value in start["headers"]}
+        names = {
+            name.decode("latin-1"): value.decode("latin-1") for name, value in start["headers"]
+        }
         body: Any = pieces(first)
         if "content-length" in names:
             body = b"".join([piece async for piece in body])

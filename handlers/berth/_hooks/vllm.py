@@ -13,7 +13,13 @@ from .calls import CURRENT, is_streamed
 
 REQUESTS = ["ChatCompletionRequest", "CompletionRequest", "SamplingParams"]
 RESPONSES = ["ChatCompletionResponse", "CompletionResponse"]
-MODULES = ["vllm", "vllm.sampling_params", "vllm.entrypoints", "vllm.entrypoints.openai", "vllm.entrypoints.openai.protocol"]
+MODULES = [
+    "vllm",
+    "vllm.sampling_params",
+    "vllm.entrypoints",
+    "vllm.entrypoints.openai",
+    "vllm.entrypoints.openai.protocol",
+]
 
 
 class Record(dict[str, Any]):
@@ -77,7 +83,9 @@ class Engine:
     async def check_health(self) -> None:
         """The server asks a hook only while its model is sound."""
 
-    async def generate(self, prompt: Any, sampling_params: Any, request_id: str) -> AsyncIterator[Any]:
+    async def generate(
+        self, prompt: Any, sampling_params: Any, request_id: str
+    ) -> AsyncIterator[Any]:
         if not isinstance(prompt, str):
             raise Error("engine_client.generate takes a prompt as text", 500)
         parameters = {"do_sample": True, "max_tokens": 16} | sampling_params
@@ -85,9 +93,12 @@ class Engine:
         parameters |= {"stream": True, "decoder_input_details": True}
         result = Record(request_id=request_id, prompt=prompt, prompt_token_ids=[])
         result.outputs = [
-            Record(index=index, text="", token_ids=[], finish_reason=None) for index in range(parameters.get("n", 1))
+            Record(index=index, text="", token_ids=[], finish_reason=None)
+            for index in range(parameters.get("n", 1))
         ]
-        async for line in CURRENT.get().generate({"inputs": prompt, "parameters": parameters}, as_lmi=True):
+        async for line in CURRENT.get().generate(
+            {"inputs": prompt, "parameters": parameters}, as_lmi=True
+        ):
             output = result.outputs[line.get("sequence", 0)]
             output.text += line["token"]["text"]
             output.token_ids.append(line["token"]["id"])

@@ -94,7 +94,9 @@ class Worker:
                 async for piece in pieces:
                     replies.write(number, response, as_bytes(piece), goes_on=True)
                     replies.flush()
-            replies.write(number, response, b"" if isinstance(pieces, AsyncIterator) else as_bytes(pieces))
+            replies.write(
+                number, response, b"" if isinstance(pieces, AsyncIterator) else as_bytes(pieces)
+            )
         except (Exception, SystemExit) as error:
             replies.fail(number, error)
         replies.flush()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use actix_web::http::Method;
 use berth_codec::{Fields, Heading, generation, openai, tasks};
 use berth_core::{
-    error::{Error, Result},
+    error::{Error, Kind, Result},
     format::{InvocationsFormat, StreamFormat},
     raw::{Message, Route},
 };
@@ -17,6 +17,7 @@ use berth_serve::{
 use bytes::Bytes;
 use serde_json::{Value, json};
 
+use crate::access::ADAPTER;
 use crate::http::{
     Incoming, Outgoing, Protocol, Routes, about, generation_exchange, json_reply, pass_on, reason,
 };
@@ -114,7 +115,13 @@ async fn target(request: &Incoming, model: Option<String>) -> Result<Target> {
         name.is_empty()
             || (name == "tgi" && request.app().registry.default_model().is_ok_and(is_tgi))
     };
-    request.target(model.as_deref().filter(|name| !is_placeholder(name))).await
+    match request.target(model.as_deref().filter(|name| !is_placeholder(name))).await {
+        // SageMaker's header has named the adapter, whatever the client has put in `model`.
+        Err(error) if error.kind == Kind::NotFound && request.header(ADAPTER).is_some() => {
+            request.target(None).await.map_err(|_| error)
+        }
+        found => found,
+    }
 }
 
 /// KServe's v1 protocol has the same route, and reads `models`.

@@ -3,13 +3,14 @@
 use minijinja::{
     Environment, Error, ErrorKind, State, Value,
     syntax::SyntaxConfig,
-    value::{Kwargs, Rest, ValueKind, from_args},
+    value::{Kwargs, ValueKind, from_args},
 };
 use serde_json::Value as Json;
 
 /// Enough for tens of thousands of messages.
 const MAX_INSTRUCTIONS: u64 = 20_000_000;
 const MAX_WIDTH: usize = 1 << 16;
+const MAX_INDENT: usize = 32;
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -24,6 +25,7 @@ pub fn environment() -> Result<Environment<'static>> {
     jinja.add_filter("trim", |value: &Value, letters: Option<&str>| {
         as_text(value).trim_matches(|letter| is_stripped(letter, letters)).to_owned()
     });
+    jinja.add_filter("indent", indent);
     jinja.add_filter("wordcount", |text: &str| {
         let words = text.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
         words.filter(|word| !word.is_empty()).count()
@@ -97,6 +99,10 @@ fn string_method(text: &str, name: &str, arguments: &[Value]) -> Result<Option<V
             let text = if name == "rstrip" { text } else { text.trim_start_matches(strips) };
             if name == "lstrip" { text } else { text.trim_end_matches(strips) }.into()
         }
+        "split" if arguments.is_empty() => {
+            Value::from_iter(text.split(is_space).filter(|word| !word.is_empty()))
+        }
+        "splitlines" if arguments.is_empty() => Value::from_iter(lines(text)),
         "removeprefix" => text.strip_prefix(part()?).unwrap_or(text).into(),
         "removesuffix" => text.strip_suffix(part()?).unwrap_or(text).into(),
         "partition" | "rpartition" => {
@@ -134,6 +140,27 @@ fn string_method(text: &str, name: &str, arguments: &[Value]) -> Result<Option<V
     }))
 }
 
+/// Python ends a line at more letters than Rust does.
+fn lines(text: &str) -> Vec<String> {
+    let ends =
+        ['\n', '\r', '\x0b', '\x0c', '\x1c', '\x1d', '\x1e', '\u{85}', '\u{2028}', '\u{2029}'];
+    text.replace("\r\n", "\n").split_terminator(ends).map(str::to_owned).collect()
+}
+
+fn indent(text: &str, width: Option<Value>, first: Option<bool>, named: Kwargs) -> Result<String> {
+    let width = named.get::<Option<Value>>("width")?.or(width).unwrap_or(4.into());
+    let spaces = width.as_usize().map(|count| " ".repeat(count.min(MAX_INDENT)));
+    let start = spaces.unwrap_or_else(|| width.to_string());
+    let indents_first = named.get::<Option<bool>>("first")?.or(first).unwrap_or(false);
+    let indents_blank = named.get::<Option<bool>>("blank")?.unwrap_or(false);
+    let indented = |(index, line): (usize, String)| {
+        let is_indented =
+            if index == 0 { indents_first } else { indents_blank || !line.is_empty() };
+        if is_indented { start.clone() + &line } else { line }
+    };
+    Ok(Vec::from_iter(lines(&format!("{text}\n")).into_iter().enumerate().map(indented)).join("\n"))
+}
+
 /// From the end, and the last of `count` has all that is left.
 fn last_words(mut text: &str, count: usize) -> Vec<&str> {
     let mut words = Vec::new();
@@ -158,15 +185,23 @@ struct Layout {
     sorts_keys: bool,
 }
 
-fn to_json(value: &Value, positional: Rest<Value>) -> Result<String> {
-    let (positional, named): (&[Value], Kwargs) = from_args(&positional)?;
+fn to_json(
+    value: &Value,
+    first: Option<Value>,
+    second: Option<Value>,
+    named: Kwargs,
+) -> Result<String> {
+    let positional = [first, second];
     let argument = |index: usize, name| -> Result<Value> {
-        Ok(named.get::<Option<Value>>(name)?.or(positional.get(index).cloned()).unwrap_or_default())
+        Ok(named
+            .get::<Option<Value>>(name)?
+            .or(positional.get(index).cloned().flatten())
+            .unwrap_or_default())
     };
     let indent = argument(1, "indent")?;
     let indent = indent
         .as_usize()
-        .map(|width| " ".repeat(width.min(16)))
+        .map(|width| " ".repeat(width.min(MAX_INDENT)))
         .or(indent.as_str().map(str::to_owned));
     let separators = argument(2, "separators")?;
     let separator = |index, usual: &str| {

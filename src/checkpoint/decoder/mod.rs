@@ -1,6 +1,6 @@
 //! Checkpoints that generate text.
 
-mod chat;
+pub(crate) mod chat;
 mod generation_config;
 mod jinja;
 mod tokenizer;

@@ -7,14 +7,17 @@ use std::{
 
 use berth_core::{
     error::{Error, Result},
+    generation::Chat,
     path::confined,
     text::is_among,
 };
 use serde::Deserialize;
+use serde_json::{Map, json};
 
-use super::pooling::HostStage;
+use super::{pooling::HostStage, tokenizer::EncoderTokenizer};
 use crate::{
     activation::Activation,
+    decoder::chat::ChatTemplate,
     json_file::{JsonFile, read_json},
     modules::Modules,
     spec::{Pooling, Stage},
@@ -65,6 +68,8 @@ pub struct Sentence {
     pub prompts: BTreeMap<String, String>,
     pub default_prompt: Option<String>,
     pub dimensions: Option<usize>,
+    /// Where a text is embedded as a user's message, after its prompt as the system's.
+    pub(super) chat: Option<ChatTemplate>,
     /// What a cross-encoder does to its logit.
     pub ranks_with: Activation,
     /// What follows an adapter's own pooling. Its base's is part of the model.
@@ -217,10 +222,27 @@ impl Sentence {
             lowers_case: transformer.or("do_lower_case", false)?,
             default_prompt: default_prompt.transpose()?,
             prompts,
+            chat: chat_template(&transformer, &pooling)?,
             dimensions: whole.get("truncate_dim")?,
             ranks_with: ranks_with.transpose()?.unwrap_or(Activation::Sigmoid),
             own_stages: None,
         })
+    }
+
+    /// `None` unless it embeds texts as chats.
+    pub fn as_chat(
+        &self,
+        prompt: &str,
+        text: &str,
+        tokenizer: &EncoderTokenizer,
+    ) -> Option<Result<String>> {
+        let template = self.chat.as_ref()?;
+        let system = (!prompt.is_empty()).then(|| json!({"role": "system", "content": prompt}));
+        let messages =
+            system.into_iter().chain([json!({"role": "user", "content": text})]).collect();
+        let variables = Map::from_iter([("add_generation_prompt".to_owned(), false.into())]).into();
+        let chat = Chat { messages, variables, continues: false, needs: Vec::new() };
+        Some(template.render(chat, &tokenizer.special_tokens))
     }
 }
 
@@ -235,13 +257,29 @@ fn stage_config(folder: &Path) -> Result<JsonFile> {
     Ok(config)
 }
 
+fn chat_template(transformer: &JsonFile, pooling: &JsonFile) -> Result<Option<ChatTemplate>> {
+    let message = transformer.section(&["modality_config"])?.section(&["message"])?;
+    if message.fields.is_empty() {
+        return Ok(None);
+    }
+    transformer.section(&["processing_kwargs"])?.refuse_set(&["chat_template"])?;
+    if message.or("format", "flat".to_owned())? != "flat" {
+        return Err(transformer.unimplemented("modality_config"));
+    }
+    if !pooling.or("include_prompt", true)? {
+        return Err(pooling.unimplemented("include_prompt"));
+    }
+    let folder = transformer.path.with_file_name("");
+    ChatTemplate::read(&folder, &JsonFile::read_if_present(&folder.join("tokenizer_config.json"))?)
+}
+
 /// The length at which a Transformer truncates. Any other argument that would change its tokens or
 /// its states is refused.
 fn max_length_of(transformer: &JsonFile) -> Result<Option<usize>> {
     transformer.refuse_set(&["tokenizer_name_or_path"])?;
     let modalities = transformer.section(&["modality_config"])?;
     let output = modalities.section(&["text"])?.or("method_output_name", "logits".to_owned())?;
-    if modalities.is_set("message") || !["last_hidden_state", "logits"].contains(&output.as_str()) {
+    if !["last_hidden_state", "logits"].contains(&output.as_str()) {
         return Err(transformer.unimplemented("modality_config"));
     }
     let processing = transformer.section(&["processing_kwargs"])?;

@@ -23,7 +23,7 @@ pub type Template = Vec<(Piece, u32)>;
 
 pub struct EncoderTokenizer {
     tokenizer: Tokenizer,
-    special_tokens: SpecialTokens,
+    pub(super) special_tokens: SpecialTokens,
     style: Style,
     /// For one text, and for a pair.
     pub templates: [Template; 2],

@@ -27,8 +27,8 @@ const HONOURED: &str = "add_prefix_space added_tokens_decoder additional_special
     truncation_side";
 
 /// They are about padding, saving or training, or transformers 5 does not read them.
-const HARMLESS: &str = "_commit_hash _from_auto backend bos_token_id chat_control_tokens \
-    device_map do_basic_tokenize eos_token_id errors from_slow full_tokenizer_file init_inputs \
+const HARMLESS: &str = "_commit_hash _from_auto _spm_precompiled_charsmap backend bos_token_id chat_control_tokens \
+    device_map do_basic_tokenize eos_token_id errors files_loaded from_slow full_tokenizer_file init_inputs \
     is_local keep_accents local_files_only max_length merges merges_file name_or_path never_split \
     pad_to_multiple_of pad_token_id pad_token_type_id padding padding_side processor_class \
     response_schema response_template return_tensors sp_model_kwargs \

@@ -9,6 +9,7 @@ use berth_core::error::{Error, Result};
 pub use class::{Class, Style};
 pub use config::{SpecialTokens, TokenizerConfig};
 use parts::{NumberedToken, Parts};
+use sentencepiece::Proto;
 use serde::Deserialize;
 use tokenizers::{AddedToken, ModelWrapper, Tokenizer};
 
@@ -30,8 +31,11 @@ pub fn read(config: &TokenizerConfig, style: Style, inherited: &SpecialTokens) -
     let mut parts = Parts::read(&config.folder)?;
     let class = style.choose(config.class.as_deref(), &parts);
     let mut named = class.special_tokens();
-    if let Some((_, proto)) = parts.sentencepiece.as_ref().filter(|_| class == Class::Plain) {
-        named = proto.special_tokens();
+    if let Some(proto) = parts.sentencepiece.as_deref().map(Proto::read).transpose()? {
+        if class == Class::Plain {
+            named = proto.special_tokens();
+        }
+        parts.finish_sentencepiece(&proto, class, config)?;
     }
     let of_base =
         inherited.iter().map(|(role, text)| (role.clone(), Some(AddedToken::from(text, true))));
@@ -42,7 +46,6 @@ pub fn read(config: &TokenizerConfig, style: Style, inherited: &SpecialTokens) -
     named.sort_by_key(|(role, _)| config::rank_of(role));
     let special_tokens: SpecialTokens =
         named.iter().map(|(role, token)| (role.clone(), token.content.clone())).collect();
-    parts.finish_sentencepiece(class, config)?;
     let saved_side = parts.truncation["direction"].as_str().unwrap_or_default().to_lowercase();
     let is_complete = parts.is_complete;
 

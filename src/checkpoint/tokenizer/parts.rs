@@ -10,7 +10,6 @@ use tokenizers::{
     PreTokenizerWrapper, Tokenizer,
 };
 
-use super::sentencepiece::Proto;
 use crate::json_file::{JsonFile, read_json, read_text};
 
 pub const HOW_TO_SAVE: &str = "AutoTokenizer.from_pretrained(…).save_pretrained(FOLDER) writes it";
@@ -48,7 +47,7 @@ pub struct Parts {
     pub is_complete: bool,
     /// The model is empty until its class is known, since classes read this file differently.
     #[serde(skip)]
-    pub sentencepiece: Option<(PathBuf, Proto)>,
+    pub sentencepiece: Option<PathBuf>,
     /// What a SentencePiece model keeps whole.
     #[serde(skip)]
     pub control_tokens: Vec<AddedToken>,
@@ -83,7 +82,7 @@ impl Parts {
                 "max_input_chars_per_word": 100,
             })
         } else {
-            sentencepiece = Some((path.clone(), Proto::read(&path)?));
+            sentencepiece = Some(path.clone());
             json!({"type": "BPE", "vocab": {}, "merges": []})
         };
         let parts =

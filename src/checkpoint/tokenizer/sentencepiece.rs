@@ -196,8 +196,13 @@ impl Proto {
 }
 
 impl Parts {
-    pub fn finish_sentencepiece(&mut self, class: Class, config: &TokenizerConfig) -> Result<()> {
-        let Some((path, proto)) = self.sentencepiece.take() else { return Ok(()) };
+    pub fn finish_sentencepiece(
+        &mut self,
+        proto: &Proto,
+        class: Class,
+        config: &TokenizerConfig,
+    ) -> Result<()> {
+        let path = self.sentencepiece.take().unwrap_or_default();
         self.model = proto.model(class, config).map_err(|error| Error::bad_file(&path, error))?;
         let is_legacy = config.file.or("legacy", true)?;
         self.normalizer = proto.normalizer(is_legacy);

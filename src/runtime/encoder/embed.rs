@@ -3,14 +3,14 @@
 use std::sync::Once;
 
 use berth_checkpoint::{
-    encoder::{HostStage, Piece},
+    encoder::{HostStage, Piece, TaskConfig},
     spec::{Head, Stage},
 };
 use berth_core::{
     bad_input, bail,
     error::{Result, listed, quoted},
     infer::Response,
-    task::{Content, Embedding, Item},
+    task::{Content, Embedding, Item, Truncation},
     tensor::HostTensor,
 };
 use berth_engine::Sequence;
@@ -39,6 +39,31 @@ fn of_ids(reader: &Reader<'_>, ids: Vec<u32>, head: Head) -> Result<Sequence> {
     sequence.map_err(|error| error.advise(ADVICE))
 }
 
+/// `None` unless the model embeds texts as chats. Truncation keeps the template's end.
+fn chat_ids(reader: &Reader<'_>, prompt: &str, text: &str) -> Result<Option<Vec<u32>>> {
+    let TaskConfig { sentence, tokenizer, .. } = &**reader.config;
+    let ids_of = |text| -> Result<Option<Vec<u32>>> {
+        let rendered = sentence.as_chat(prompt, text, tokenizer).transpose()?;
+        rendered.map(|chat| Ok(reader.encode(&chat, false)?.get_ids().to_vec())).transpose()
+    };
+    let Some(mut ids) = ids_of(text)? else { return Ok(None) };
+    let limit = reader.usual_length();
+    if ids.len() > limit && reader.cut.truncation != Some(Truncation::Never) {
+        let first = ids_of("0")?.unwrap_or_default();
+        let second = ids_of("1 2 3 4")?.unwrap_or_default();
+        let end = first
+            .iter()
+            .rev()
+            .zip(second.iter().rev())
+            .take_while(|(a, b)| a == b)
+            .count()
+            .min(limit);
+        ids.truncate(limit - end);
+        ids.extend(&first[first.len() - end..]);
+    }
+    Ok(Some(ids))
+}
+
 pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prepared> {
     let sentence = &reader.config.sentence;
     let named = asked.prompt_name.as_ref().map(|name| {
@@ -52,6 +77,7 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
     let prompt = prompt.filter(|_| !matches!(item, Item::Tokens(_))).map_or("", String::as_str);
     let cased = |text: String| if sentence.lowers_case { text.to_lowercase() } else { text };
     let policy = TruncationPolicy { truncates: sentence.truncates, ..TruncationPolicy::STRICT };
+    let chat = if let Item::Text(text) = &item { chat_ids(reader, prompt, text)? } else { None };
     let item = match item {
         Item::Text(text) => Item::Text(cased([prompt, &text].concat())),
         Item::Pair(first, second) => Item::Pair(cased([prompt, &first].concat()), cased(second)),
@@ -59,6 +85,7 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
     };
     let head = if sentence.own_stages.is_some() { Head::States } else { Head::Pooled };
     let mut sequence = match item {
+        _ if let Some(ids) = chat => reader.sequence(Item::Tokens(ids), head, policy)?,
         Item::Tokens(ids) => of_ids(reader, ids, head)?,
         item => reader.sequence(item, head, policy)?,
     };

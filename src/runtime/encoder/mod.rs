@@ -31,9 +31,8 @@ use tokio::sync::oneshot;
 
 use crate::{
     AdapterLoader, Context,
-    adapter::Adapter,
     inbox::{Entry, Inbox},
-    service::{Call, Info, Services, TaskService},
+    service::{Adapter, Call, Info, Services, TaskService},
 };
 
 pub struct EncoderModel {

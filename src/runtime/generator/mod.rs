@@ -38,10 +38,9 @@ use tokio::sync::{Semaphore, mpsc};
 
 use crate::{
     AdapterLoader, Context,
-    adapter::Adapter,
     order::Order,
     schedule::{Blocks, Budget, Scheduler, Sequence},
-    service::{Call, GenerateService, Info, Services},
+    service::{Adapter, Call, GenerateService, Info, Services},
 };
 
 /// The prompt tokens of all the answers to one request.

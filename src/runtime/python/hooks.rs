@@ -20,7 +20,7 @@ use berth_core::{
 };
 use berth_store::Store;
 use bytes::Bytes;
-use futures_util::{StreamExt, stream::BoxStream};
+use futures_util::{StreamExt, future::BoxFuture, stream::BoxStream};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -31,17 +31,17 @@ use super::{
     job::Job,
     process::{Launch, Lost, Process},
 };
-use crate::{metrics::ModelMetrics, service::Call};
+use crate::{
+    metrics::ModelMetrics,
+    service::{Call, Generate, HookService},
+};
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
-
-/// From a JSON request, and whether it wants LMI's format, to the JSON pieces of its answer.
-pub type Generate = Box<dyn Fn(Bytes, bool) -> BoxStream<'static, Result<Bytes>> + Send>;
 
 /// Dropping it ends the worker.
 pub struct Hooks {
     shared: Arc<Shared>,
-    pub has_ping: bool,
+    has_ping: bool,
 }
 
 struct Shared {
@@ -121,31 +121,49 @@ impl Hooks {
         Ok(Self { shared, has_ping: facts["has_ping"] == true })
     }
 
-    /// Fails while it has no worker, and cannot start one.
-    pub fn ready(&self) -> Result<()> {
+    fn open(
+        &self,
+        message: Message,
+        call: Call,
+        generate: Generate,
+    ) -> Result<oneshot::Receiver<Result<Reply>>> {
+        self.ready()?;
+        let settings = &self.shared.settings;
+        let mut state = self.shared.state.lock();
+        if state.calls.len() >= settings.max_queue.value.saturating_add(settings.max_batch_size) {
+            return Err(Error::queue_full(&settings.max_queue));
+        }
+        state.last_number += 1;
+        let number = state.last_number;
+        let header = json!({"call": number, "request": Entry::of(&message, &mut Vec::new())});
+        send(&state.frames, &header, message.body.clone());
+        let (reply, answer) = oneshot::channel();
+        let job = Job::new(message, call, reply);
+        let open =
+            OpenCall { job, generate, runtime: Handle::current(), generations: HashMap::new() };
+        state.calls.insert(number, open);
+        Ok(answer)
+    }
+}
+
+impl HookService for Hooks {
+    fn ready(&self) -> Result<()> {
         self.shared.state.lock().failure.clone().map_or(Ok(()), Err)
     }
 
-    pub async fn call(&self, message: Message, call: Call, generate: Generate) -> Result<Reply> {
-        self.ready()?;
-        let (reply, answer) = oneshot::channel();
-        {
-            let settings = &self.shared.settings;
-            let mut state = self.shared.state.lock();
-            if state.calls.len() >= settings.max_queue.value.saturating_add(settings.max_batch_size)
-            {
-                return Err(Error::queue_full(&settings.max_queue));
-            }
-            state.last_number += 1;
-            let number = state.last_number;
-            let header = json!({"call": number, "request": Entry::of(&message, &mut Vec::new())});
-            send(&state.frames, &header, message.body.clone());
-            let job = Job::new(message, call, reply);
-            let open =
-                OpenCall { job, generate, runtime: Handle::current(), generations: HashMap::new() };
-            state.calls.insert(number, open);
-        }
-        answer.await.unwrap_or_else(|_| Err(Error::dropped()))
+    fn has_ping(&self) -> bool {
+        self.has_ping
+    }
+
+    fn call(
+        &self,
+        message: Message,
+        call: Call,
+        generate: Generate,
+    ) -> BoxFuture<'_, Result<Reply>> {
+        Box::pin(async move {
+            self.open(message, call, generate)?.await.unwrap_or_else(|_| Err(Error::dropped()))
+        })
     }
 }
 

@@ -17,7 +17,7 @@ use berth_core::{
 };
 pub use exported::ExportedModule;
 use futures_util::future::{BoxFuture, try_join_all};
-pub use hooks::{Generate, Hooks};
+pub use hooks::Hooks;
 pub use isolated::{ISOLATED_WORKER, run_isolated};
 use job::Job;
 pub use package::{Interpreter, Package, absolute};

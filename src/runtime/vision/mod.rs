@@ -20,10 +20,8 @@ pub use preprocess::Preprocessor;
 use serde_json::Value;
 
 use crate::{
-    TensorModel,
-    adapter::Adapter,
-    scores,
-    service::{Call, InferService, Services, TaskService},
+    TensorModel, scores,
+    service::{Adapter, Call, InferService, Services, TaskService},
 };
 
 pub struct VisionModel {

@@ -12,8 +12,7 @@ use berth_core::{
 
 use super::{
     dialect::{Dialect, Encoder, Exchange},
-    hooks::Passage,
-    target::Target,
+    target::{Passage, Target},
 };
 use crate::registry::Service;
 

@@ -12,30 +12,21 @@ use berth_core::{
     raw::{Message, Reply, Route},
     text,
 };
-use berth_runtime::{
-    adapter::Adapter,
-    python::{Generate, Hooks},
-};
+use berth_runtime::service::{Adapter, Generate, HookService};
 use bytes::Bytes;
 use futures_util::{
     StreamExt, TryFutureExt, TryStreamExt,
     stream::{self, BoxStream},
 };
 
-use super::{dialect::Exchange, generate::TokenStream, target::Target};
+use super::{
+    dialect::Exchange,
+    generate::TokenStream,
+    target::{Passage, Target},
+};
 use crate::{Reading, RequestContext};
 
 type Pieces = BoxStream<'static, Result<Bytes>>;
-
-/// Where a request is on its way through hooks.
-#[derive(Clone, Default)]
-pub(super) enum Passage {
-    #[default]
-    Outside,
-    Before(Arc<Hooks>),
-    /// The hooks themselves ask.
-    Behind,
-}
 
 impl Target {
     /// The same request, bound for its hooks, if it has any. Its `body` may name its adapter.
@@ -52,11 +43,11 @@ impl Target {
         self.address(&mut groups, model, &self.context.memory).await?;
         let [Group { adapter: name, .. }] = groups;
         let adapter = self.load_adapter(name.as_deref()).await?;
-        let hooks = adapter.and_then(|adapter| adapter.hooks.clone()).or(self.model.hooks.clone());
+        let own = adapter.and_then(|adapter| adapter.hooks.clone());
         let is_default = self.model.adapters.as_ref().is_some_and(|all| all.default_name == name);
-        let is_own = hooks.as_ref().map(Arc::as_ptr) != self.model.hooks.as_ref().map(Arc::as_ptr);
         // A hook may name an adapter in place of the default one.
-        let adapter = name.filter(|_| is_own || !is_default);
+        let adapter = name.filter(|_| own.is_some() || !is_default);
+        let hooks = own.or(self.model.hooks.clone());
         Ok(hooks.map(|hooks| {
             Arc::new(Self { adapter, passage: Passage::Before(hooks), ..self.clone() })
         }))
@@ -67,12 +58,12 @@ impl Target {
         let Ok(model) = context.app.registry.default_model() else { return Ok(None) };
         let Some(hooks) = model.hooks.clone() else { return Ok(None) };
         hooks.ready()?;
-        if !hooks.has_ping {
+        if !hooks.has_ping() {
             return Ok(None);
         }
         let target = Self::unrecorded(context.clone(), model);
         let message = Message { route: Route::Path("/ping"), ..Message::default() };
-        target.within_deadline(target.call_hooks(&hooks, message, &context.memory)).await.map(Some)
+        target.within_deadline(target.call_hooks(&*hooks, message, &context.memory)).await.map(Some)
     }
 
     /// No answer may go round a guardrail.
@@ -96,7 +87,7 @@ impl Target {
 
     pub(super) async fn call_hooks(
         &self,
-        hooks: &Hooks,
+        hooks: &dyn HookService,
         message: Message,
         memory: &Permit,
     ) -> Result<Reply> {

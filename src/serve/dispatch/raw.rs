@@ -7,13 +7,13 @@ use berth_core::{
     raw::{Message, Reply},
 };
 
-use super::{hooks::Passage, target::Target};
+use super::target::{Passage, Target};
 
 impl Target {
     pub(super) async fn call_handler(&self, message: Message, memory: &Permit) -> Result<Reply> {
         let message = Message { id: self.context.id.clone(), ..message };
         if let Passage::Before(hooks) = &self.passage {
-            return self.call_hooks(hooks, message, memory).await;
+            return self.call_hooks(&**hooks, message, memory).await;
         }
         let service = self.model.services.raw.as_ref();
         let service = service.ok_or_else(|| bad_input!("this model has no handler script"))?;

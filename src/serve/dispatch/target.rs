@@ -13,11 +13,10 @@ use berth_core::{
     raw::Message,
     task::Task,
 };
-use berth_runtime::{adapter::Adapter, service::Call};
+use berth_runtime::service::{Adapter, Call, HookService};
 use bytes::Bytes;
 use serde_json::{Map, Value};
 
-use super::hooks::Passage;
 use crate::{
     app::seconds_since_1970,
     context::RequestContext,
@@ -40,6 +39,15 @@ pub struct Target {
     /// How many workflows it is a step of.
     pub(super) depth: usize,
     pub(super) passage: Passage,
+}
+
+/// Where a request is on its way through hooks.
+#[derive(Clone)]
+pub(super) enum Passage {
+    Outside,
+    Before(Arc<dyn HookService>),
+    /// The hooks themselves ask.
+    Behind,
 }
 
 impl Target {

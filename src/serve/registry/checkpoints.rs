@@ -21,7 +21,8 @@ use berth_core::{
 };
 use berth_engine::Precision;
 use berth_runtime::{
-    Allowance, Context, EncoderModel, Generator, adapter::Adapter, service::Services,
+    Allowance, Context, EncoderModel, Generator,
+    service::{Adapter, Services},
 };
 use berth_store::{Store, archive_stem, local_path};
 

@@ -6,7 +6,7 @@ use berth_codec::workflow::Graph;
 use berth_config::Given;
 use berth_core::kind::ModelKind;
 
-use super::{code::Code, hooks::Script};
+use super::code::Code;
 
 /// A folder's number, or what a manifest calls a version, in the order of its numbers.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,6 +31,13 @@ pub struct Label {
     pub is_fixed: bool,
 }
 
+#[derive(Clone)]
+pub struct HookScript {
+    /// It need not exist, if variables name the hooks.
+    pub path: PathBuf,
+    pub is_from_hub: bool,
+}
+
 pub struct Found {
     /// `None` for a sole model.
     pub name: Option<String>,
@@ -49,7 +56,7 @@ pub struct Found {
     /// The subfolders and archives on the way to it, without its version's.
     pub steps: Vec<String>,
     pub code: Option<Code>,
-    pub hooks: Option<Script>,
+    pub hooks: Option<HookScript>,
     /// Its files, and any code among them, are from the Hub.
     pub is_from_hub: bool,
     /// From a TorchServe archive.

@@ -21,11 +21,15 @@ use berth_runtime::{
     Context,
     metrics::ModelMetrics,
     python::{Hooks, Interpreter, Launch, Package, Program, absolute},
+    service::HookService,
 };
 use berth_store::Store;
 use serde_json::json;
 
-use super::{code::mentions, found::Found};
+use super::{
+    code::mentions,
+    found::{Found, HookScript},
+};
 
 const SIGNS: [&str; 6] = [
     "input_formatter",
@@ -36,13 +40,6 @@ const SIGNS: [&str; 6] = [
     "model_hosting_container_standards",
 ];
 
-#[derive(Clone)]
-pub struct Script {
-    /// It need not exist, if variables name the hooks.
-    pub path: PathBuf,
-    pub is_from_hub: bool,
-}
-
 pub fn are_in(script: &str) -> bool {
     SIGNS.iter().any(|sign| script.contains(sign))
 }
@@ -51,9 +48,9 @@ fn script_in(folder: &Path, platform: &Platform) -> PathBuf {
     folder.join(platform.custom_script_filename.as_deref().unwrap_or(SCRIPT))
 }
 
-pub fn find(folder: &Path, platform: &Platform) -> Option<Script> {
+pub fn find(folder: &Path, platform: &Platform) -> Option<HookScript> {
     let path = script_in(folder, platform);
-    mentions(&path, &SIGNS).then_some(Script { path, is_from_hub: false })
+    mentions(&path, &SIGNS).then_some(HookScript { path, is_from_hub: false })
 }
 
 /// Adds those that the variables ask for, and refuses hooks that could not run.
@@ -84,7 +81,7 @@ pub fn settle(found: &mut Found, server: &Settings) -> Result<()> {
         bail!("CUSTOM_SCRIPT_FILENAME names {}, which is missing", path.display());
     }
     let is_from_hub = found.is_from_hub && path.starts_with(&found.file) && path.exists();
-    let script = found.hooks.get_or_insert(Script { path, is_from_hub });
+    let script = found.hooks.get_or_insert(HookScript { path, is_from_hub });
     if script.is_from_hub && !server.trusts_remote_code {
         return Err(bad_input!("{} is code from the Hub", script.path.display())
             .advise("read it, and then set --trust-remote-code"));
@@ -122,7 +119,7 @@ impl Launcher {
     }
 
     /// This blocks. `of_adapter` is the text of an adapter's script.
-    pub fn start(&self, of_adapter: Option<&str>, store: &Store) -> Result<Arc<Hooks>> {
+    pub fn start(&self, of_adapter: Option<&str>, store: &Store) -> Result<Arc<dyn HookService>> {
         if self.kind != ModelKind::Decoder {
             bail!("hooks run only around a model that berth generates text with");
         }
@@ -152,6 +149,6 @@ impl Launcher {
             allowance: 0,
             ledger: self.ledger.clone(),
         };
-        Hooks::start(launch, self.settings.clone(), self.metrics.clone(), files).map(Arc::new)
+        Ok(Arc::new(Hooks::start(launch, self.settings.clone(), self.metrics.clone(), files)?))
     }
 }

@@ -7,8 +7,7 @@ use berth_config::ModelSettings;
 use berth_core::{task::Task, tensor::Datatype};
 use berth_runtime::{
     metrics::ModelMetrics,
-    python::Hooks,
-    service::{Services, TensorInfo},
+    service::{HookService, Services, TensorInfo},
 };
 use berth_store::Store;
 
@@ -32,7 +31,7 @@ pub struct Model {
     /// `None` for a model that cannot have any.
     pub adapters: Option<Arc<Adapters>>,
     /// Every request for text must pass through them.
-    pub hooks: Option<Arc<Hooks>>,
+    pub hooks: Option<Arc<dyn HookService>>,
     pub(crate) turns: ModelTurns,
     pub(super) origin: Origin,
     pub placement: Placement,

@@ -11,7 +11,10 @@ use berth_core::{
     error::{Error, Kind, Place, Result, quoted},
     units::Size,
 };
-use berth_runtime::{AdapterLoader, adapter::Adapter, python::Hooks};
+use berth_runtime::{
+    AdapterLoader,
+    service::{Adapter, HookService},
+};
 use berth_store::Store;
 use futures_util::{StreamExt, future::OptionFuture, stream};
 
@@ -122,7 +125,7 @@ impl Adapters {
         name: &str,
         source: &str,
         script: Option<String>,
-    ) -> Result<Option<Arc<Hooks>>> {
+    ) -> Result<Option<Arc<dyn HookService>>> {
         let Some(script) = script else { return Ok(None) };
         if !hooks::are_in(&script) {
             tracing::warn!(adapter = name, "its {SCRIPT} has no formatter, and is not run");

@@ -19,7 +19,7 @@ use berth_core::{
     error::{Error, Kind, Result, quoted},
     units::Size,
 };
-use berth_runtime::{AdapterLoader, adapter::Adapter, metrics::AdapterMetrics};
+use berth_runtime::{AdapterLoader, metrics::AdapterMetrics, service::Adapter};
 use berth_store::{MAX_NAME_LENGTH, Store, is_entry_name, local_path};
 use futures_util::{
     FutureExt,

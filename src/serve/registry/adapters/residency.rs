@@ -9,7 +9,7 @@ use berth_core::{
     error::{Error, Kind, Result},
     units::{Limit, Size},
 };
-use berth_runtime::{adapter::Adapter, metrics::AdapterMetrics};
+use berth_runtime::{metrics::AdapterMetrics, service::Adapter};
 use parking_lot::Mutex;
 
 pub struct Resident {
