@@ -106,52 +106,54 @@ pub(super) fn spawn_on(
     Ok(handle.thread().clone())
 }
 
-/// Steps it for as long as `allowed`, and at least once. Also returns its longest step.
-fn take_turn(task: &mut dyn Task, allowed: Duration) -> (Step, Duration) {
-    let started = Instant::now();
-    let mut longest = Duration::ZERO;
-    loop {
-        let before = started.elapsed();
+/// A task, with the lane's time that it has had.
+struct Runner {
+    task: Box<dyn Task>,
+    used: Duration,
+    /// Its latest step did work, so it may have more.
+    is_busy: bool,
+}
+
+impl Runner {
+    /// One that has been idle starts from `clock`, and is owed nothing for the time between.
+    fn step(&mut self, clock: Duration) -> Step {
+        let started = Instant::now();
         // A panic drops the requests of that step, which answers them with an error.
-        let step = catch_unwind(AssertUnwindSafe(|| task.step())).unwrap_or(Step::Worked);
-        let spent = started.elapsed();
-        longest = longest.max(spent - before);
-        if !matches!(step, Step::Worked) || spent + longest >= allowed {
-            return (step, longest);
-        }
+        let step = catch_unwind(AssertUnwindSafe(|| self.task.step())).unwrap_or(Step::Worked);
+        self.is_busy = matches!(step, Step::Worked);
+        self.used = if self.is_busy { self.used.max(clock) + started.elapsed() } else { clock };
+        step
     }
 }
 
+/// Each round asks the idle tasks, and steps the busy one that has had the least time. So models
+/// share the time evenly, and a request for an idle one waits for about one step of another.
 fn run(pending: &mpsc::Receiver<Box<dyn Task>>, is_woken: &AtomicBool) {
-    let mut tasks: Vec<Box<dyn Task>> = Vec::new();
-    // A turn is as long as the slowest model's step, so that a fast model gets as much time.
-    let mut turn = Duration::ZERO;
+    let mut runners: Vec<Runner> = Vec::new();
+    let mut clock = Duration::ZERO;
     loop {
         is_woken.store(false, SeqCst);
-        let mut worked = false;
         match pending.try_recv() {
-            Ok(task) => {
-                tasks.push(task);
-                worked = true;
-            }
-            Err(TryRecvError::Disconnected) if tasks.is_empty() => return,
+            Ok(task) => runners.push(Runner { task, used: clock, is_busy: true }),
+            Err(TryRecvError::Disconnected) if runners.is_empty() => return,
             Err(_) => {}
         }
+        let busy = runners.iter().filter(|runner| runner.is_busy);
+        let least = busy.map(|runner| runner.used).min();
+        clock = least.unwrap_or(clock);
         let mut deadline = None::<Instant>;
-        let allowed = std::mem::take(&mut turn);
-        let finished = tasks.extract_if(.., |task| {
-            let (step, longest) = take_turn(task.as_mut(), allowed);
-            turn = turn.max(longest);
-            match step {
-                Step::Worked => worked = true,
-                Step::Idle(until) => deadline = deadline.into_iter().chain(until).min(),
-                Step::Finished => return true,
+        let finished = runners.extract_if(.., |runner| {
+            match (runner.used <= clock).then(|| runner.step(clock)) {
+                Some(Step::Finished) => return true,
+                Some(Step::Idle(until)) => deadline = deadline.into_iter().chain(until).min(),
+                Some(Step::Worked) | None => {}
             }
             false
         });
-        finished.for_each(heap::release);
+        finished.for_each(|runner| heap::release(runner.task));
+        let has_more = least.is_some() || runners.iter().any(|runner| runner.is_busy);
         match deadline {
-            _ if worked || is_woken.load(SeqCst) => {}
+            _ if has_more || is_woken.load(SeqCst) => {}
             Some(at) => thread::park_timeout(at.saturating_duration_since(Instant::now())),
             None => thread::park(),
         }

@@ -10,7 +10,10 @@ use std::sync::{
 };
 
 use berth_core::error::{Error, Kind, Result};
-use tokio::sync::Semaphore;
+use tokio::{
+    runtime::{Builder, Runtime},
+    sync::Semaphore,
+};
 
 /// A byte costs about this many times more to tokenise than to parse.
 pub const TOKENISING_COST: usize = 32;
@@ -18,10 +21,16 @@ pub const TOKENISING_COST: usize = 32;
 pub const INLINE_BYTES: usize = 32 << 10;
 /// Up to this size, it takes a few.
 const SHORT_BYTES: usize = 256 << 10;
+const LONG_NICENESS: i32 = 10;
 
 static THREADS: LazyLock<usize> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 static SERVER: LazyLock<Gates> = LazyLock::new(Gates::default);
+/// Only its blocking threads are used. They give way to lanes and to I/O, which small requests wait for.
+static FOR_LONG_WORK: LazyLock<Option<Runtime>> = LazyLock::new(|| {
+    let give_way = || _ = rustix::process::nice(LONG_NICENESS);
+    Builder::new_current_thread().thread_name("long-work").on_thread_start(give_way).build().ok()
+});
 
 /// For short work, and for long work.
 struct Gates([Semaphore; 2]);
@@ -74,10 +83,14 @@ pub async fn run<T: Send + 'static>(
     let _request_turn = request.gates.0[length].acquire().await;
     let _model_turn = model.gates.0[length].acquire().await;
     let thread = SERVER.0[length].acquire().await;
-    let task = tokio::task::spawn_blocking(move || {
+    let work = move || {
         // It goes with the work, which cannot be stopped once it has begun.
         let _thread = thread;
         work()
-    });
+    };
+    let task = match FOR_LONG_WORK.as_ref().filter(|_| bytes > SHORT_BYTES) {
+        Some(runtime) => runtime.spawn_blocking(work),
+        None => tokio::task::spawn_blocking(work),
+    };
     task.await.map_err(|_| Error::internal("a codec failed unexpectedly"))?
 }

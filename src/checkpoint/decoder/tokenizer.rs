@@ -1,6 +1,9 @@
 //! Everything between text and a model's tokens. An adapter may bring parts of its own.
 
-use std::{path::Path, sync::Arc};
+use std::{
+    path::Path,
+    sync::{Arc, OnceLock},
+};
 
 use berth_core::{bad_input, error::Result, generation::Chat};
 use tokenizers::Tokenizer;
@@ -14,11 +17,19 @@ use crate::{
 #[derive(Clone)]
 pub struct DecoderTokenizer {
     tokenizer: Arc<Tokenizer>,
+    /// By id. Log-probabilities need up to 21 for each token.
+    spellings: Arc<[OnceLock<Box<[u8]>>]>,
     /// A template that cannot be read fails chat alone.
     template: Result<Option<Arc<ChatTemplate>>>,
     special_tokens: SpecialTokens,
     pub end_tokens: Vec<u32>,
     style: Style,
+}
+
+fn no_spellings(tokenizer: &Tokenizer) -> Arc<[OnceLock<Box<[u8]>>]> {
+    std::iter::repeat_with(OnceLock::new)
+        .take(tokenizer.get_vocab_size(false) + tokenizer.get_added_vocabulary().len())
+        .collect()
 }
 
 impl DecoderTokenizer {
@@ -46,7 +57,14 @@ impl DecoderTokenizer {
         let end_tokens = source.or("eos_token_id", Vec::new()).or_else(|_| {
             source.required::<i64>("eos_token_id").map(|id| Vec::from_iter(id.try_into()))
         })?;
-        let mut base = Self { tokenizer, template, special_tokens, end_tokens, style };
+        let mut base = Self {
+            spellings: no_spellings(&tokenizer),
+            tokenizer,
+            template,
+            special_tokens,
+            end_tokens,
+            style,
+        };
         if base.end_tokens.is_empty() {
             base.end_tokens.extend(base.named_end_token());
         }
@@ -60,6 +78,7 @@ impl DecoderTokenizer {
         if tokenizer::adds_tokens(&config, &self.tokenizer)? {
             adapted.tokenizer =
                 Arc::new(tokenizer::read(&config, self.style, &self.special_tokens)?.tokenizer);
+            adapted.spellings = no_spellings(&adapted.tokenizer);
         }
         let named = config.named.iter();
         adapted.special_tokens.extend(
@@ -102,6 +121,13 @@ impl DecoderTokenizer {
 
     /// One token as it reads after a word, since some decoders drop a leading space.
     pub fn spell(&self, id: u32) -> Vec<u8> {
+        match self.spellings.get(id as usize) {
+            Some(known) => known.get_or_init(|| self.spell_anew(id).into()).to_vec(),
+            None => self.spell_anew(id),
+        }
+    }
+
+    fn spell_anew(&self, id: u32) -> Vec<u8> {
         let anchored = self.tokenizer.token_to_id("a").map(|word| self.decode(&[word, id], true));
         let after_word = anchored.and_then(|text| text.strip_prefix('a').map(str::to_owned));
         let text = after_word.unwrap_or_else(|| self.decode(&[id], true));

@@ -246,8 +246,9 @@ impl Generator {
             let frequencies = if is_stretched { tokens.len() } else { 0 };
             let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
             let mut streams = fastrand::Rng::with_seed(seed);
+            let of_prompt = Sampler::new(&options, &chosen, &tokens, streams.clone());
             for _ in 0..options.n {
-                let sampler = Sampler::new(&options, &chosen, &tokens, streams.fork());
+                let sampler = of_prompt.with_stream(streams.fork());
                 completions.push(Completion {
                     decoded_prompt: decoded_prompt.clone(),
                     prompt_tokens: tokens.len(),

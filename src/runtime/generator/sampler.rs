@@ -10,6 +10,7 @@ use berth_core::{
 /// Below this, dividing by the temperature only loses precision.
 const LEAST_TEMPERATURE: f32 = 1e-5;
 
+#[derive(Clone)]
 pub struct Sampler {
     /// For the next token. Its adjustments count tokens only under a penalty.
     sampling: Sampling,
@@ -49,6 +50,11 @@ impl Sampler {
             prompt.iter().for_each(|&id| sampler.adjustment(id).count = Some(0));
         }
         sampler
+    }
+
+    /// For another answer to the same prompt.
+    pub fn with_stream(&self, random: fastrand::Rng) -> Self {
+        Self { random, ..self.clone() }
     }
 
     pub fn is_random(&self) -> bool {

@@ -92,7 +92,9 @@ impl Stepper {
                 match order {
                     Order::Run { job: sequences, .. } => {
                         self.reported.waiting += sequences.len() as i64;
-                        self.scheduler.add(sequences);
+                        let request =
+                            sequences.first().map(|first| first.state.caller.call.memory.request());
+                        self.scheduler.add(request.unwrap_or(0), sequences);
                     }
                     Order::Panic(rehearsal) => {
                         let plan = self.plan();

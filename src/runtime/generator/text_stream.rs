@@ -65,8 +65,8 @@ impl TextStream {
             }
         }
 
-        let found =
-            options.stop.iter().filter_map(|stop| Some((self.held.find(stop)?, stop.len())));
+        let short_enough = options.stop.iter().filter(|stop| stop.len() <= self.held.len());
+        let found = short_enough.filter_map(|stop| Some((self.held.find(stop)?, stop.len())));
         if let Some((start, length)) = found.min() {
             self.held.truncate(start + if options.keeps_stop { length } else { 0 });
             return (std::mem::take(&mut self.held), true);

@@ -63,12 +63,19 @@ impl<T> Line<T> {
         self.requests.get(&id).map_or(0, |request| request.running)
     }
 
-    pub fn add(&mut self, mut sequences: Vec<Sequence<T>>) {
-        self.serial += 1;
-        let id = self.serial;
+    /// Those that run or wait.
+    pub fn count_of(&self, id: u64) -> usize {
+        self.requests.get(&id).map_or(0, |request| request.running + request.waiting.len())
+    }
+
+    pub fn add(&mut self, id: u64, mut sequences: Vec<Sequence<T>>) {
         sequences.iter_mut().for_each(|sequence| sequence.request = id);
-        self.requests.insert(id, Request { waiting: VecDeque::new(), running: 0, serial: id });
-        self.change(id, |request| request.waiting = sequences.into());
+        self.requests.entry(id).or_insert(Request {
+            waiting: VecDeque::new(),
+            running: 0,
+            serial: 0,
+        });
+        self.change(id, |request| request.waiting.extend(sequences));
     }
 
     pub fn head(&mut self) -> Option<&mut Sequence<T>> {

@@ -33,6 +33,7 @@ pub struct Sequence<T> {
     /// Where the latest pass that has started ends, and its last pick in that pass.
     pub(super) started: usize,
     pub(super) last_pick: usize,
+    pub(super) last_pass: u64,
     pub(super) blocks: Vec<BlockId>,
     /// Ends with its last full block.
     pub(super) prefix: Prefix,
@@ -60,6 +61,7 @@ impl<T> Sequence<T> {
             computed: 0,
             started: 0,
             last_pick: 0,
+            last_pass: 0,
             blocks: Vec::new(),
             prefix: root,
         }

@@ -112,7 +112,7 @@ proptest! {
             prop_assert!(step < 100_000, "no progress");
             // Those that arrive together make one request.
             let arriving = jobs.iter().enumerate().filter(|(_, job)| job.arrival / spacing * spacing == step);
-            scheduler.add(arriving.map(|(index, job)| job.sequence(index)).collect());
+            scheduler.add(step as u64 % 3, arriving.map(|(index, job)| job.sequence(index)).collect());
             let plan = scheduler.plan(Budget { tokens, sequences });
             prop_assert!(plan.len() <= sequences);
             prop_assert!(plan.iter().map(|chunk| chunk.tokens.len()).sum::<usize>() <= tokens);
@@ -153,13 +153,13 @@ fn a_long_list_takes_turns_with_a_later_request() {
     let request = |name: char, count| {
         (0..count).map(|_| Sequence::new(vec![1], 0, 0, [0; 32], name)).collect()
     };
-    scheduler.add(request('a', 5));
+    scheduler.add('a'.into(), request('a', 5));
     let mut order = String::new();
     while let [chunk] = &scheduler.plan(Budget { tokens: 1, sequences: 1 })[..] {
         order.push(std::mem::replace(&mut scheduler.sequence_of(chunk).unwrap().state, '-'));
         scheduler.retain(|sequence| sequence.state != '-');
         if order.len() == 1 {
-            scheduler.add(request('b', 2));
+            scheduler.add('b'.into(), request('b', 2));
         }
     }
     assert_eq!(order, "aababaa");
@@ -189,13 +189,26 @@ fn a_newcomer_is_served_at_once_whatever_others_hold() {
     for (count, length, blocks) in [(500, 2, 1000), (500, 30, 20), (1, 5000, 1000), (9, 5000, 9000)]
     {
         let mut scheduler = Scheduler::new(Blocks::new(blocks, 0));
-        scheduler.add(request('a', count, length));
-        scheduler.add(request('b', count, length));
+        scheduler.add('a'.into(), request('a', count, length));
+        scheduler.add('b'.into(), request('b', count, length));
         (0..10).for_each(|_| drop(run_pass(&mut scheduler, budget)));
-        scheduler.add(request('c', 1, 10));
+        scheduler.add('c'.into(), request('c', 1, 10));
         assert_eq!(run_pass(&mut scheduler, budget).get(&'c'), Some(&10), "{count} of {length}");
         assert_eq!(run_pass(&mut scheduler, budget).get(&'c'), Some(&1), "{count} of {length}");
     }
+}
+
+#[test]
+fn bulk_work_keeps_a_shared_pass_short_and_takes_turns() {
+    let budget = Budget { tokens: 64, sequences: 64 };
+    let mut scheduler = Scheduler::new(Blocks::new(9000, 0));
+    scheduler.add('a'.into(), request('a', 20, 1));
+    scheduler.add('b'.into(), request('b', 20, 1));
+    assert_eq!(run_pass(&mut scheduler, budget).values().sum::<usize>(), 40);
+    scheduler.add('c'.into(), request('c', 1, 1));
+    let passes = Vec::from_iter((0..5).map(|_| run_pass(&mut scheduler, budget)));
+    let tokens_of = |name| passes.iter().filter_map(|pass| pass.get(&name)).sum::<usize>();
+    assert_eq!(['a', 'b', 'c'].map(tokens_of), [20, 20, 5]);
 }
 
 #[test]
@@ -203,12 +216,13 @@ fn short_prompts_never_keep_a_long_one_out() {
     for sequences in [1, 64] {
         let budget = Budget { tokens: 64, sequences };
         let mut scheduler = Scheduler::new(Blocks::new(9000, 0));
-        scheduler.add(request('s', 1, 16));
-        scheduler.add(request('l', 1, 640));
+        scheduler.add('s'.into(), request('s', 1, 16));
+        scheduler.add('l'.into(), request('l', 1, 640));
         let mut served = 0;
+        let mut ids = 1000..;
         for _ in 0..400 {
             while scheduler.waiting() < 5 {
-                scheduler.add(request('s', 1, 16));
+                scheduler.add(ids.next().unwrap(), request('s', 1, 16));
             }
             served += run_pass(&mut scheduler, budget).get(&'l').unwrap_or(&0);
             scheduler.retain(|sequence| sequence.tokens.len() < sequence.prompt_length + 3);

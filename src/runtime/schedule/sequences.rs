@@ -10,6 +10,10 @@ use super::{blocks::Blocks, line::Line, sequence::Sequence};
 
 /// Prompts get at least this part of a pass, however many sequences decode.
 const PROMPTS_PART: usize = 4;
+/// A request with more sequences than this is bulk work.
+const FEW_SEQUENCES: usize = 8;
+/// Bulk work gets this part of a pass that another request shares, which waits for all of it.
+const BULK_PART: usize = 8;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Budget {
@@ -24,16 +28,24 @@ pub struct Scheduler<T> {
     running: Vec<Sequence<T>>,
     line: Line<T>,
     admissions: u64,
+    passes: u64,
 }
 
 impl<T> Scheduler<T> {
     pub fn new(blocks: Blocks) -> Self {
-        Self { blocks, preemptions: 0, running: Vec::new(), line: Line::new(), admissions: 0 }
+        Self {
+            blocks,
+            preemptions: 0,
+            running: Vec::new(),
+            line: Line::new(),
+            admissions: 0,
+            passes: 0,
+        }
     }
 
-    /// One request's sequences, each of which must fit the whole cache at its longest.
-    pub fn add(&mut self, sequences: Vec<Sequence<T>>) {
-        self.line.add(sequences);
+    /// More of one request's sequences, each of which must fit the whole cache at its longest.
+    pub fn add(&mut self, request: u64, sequences: Vec<Sequence<T>>) {
+        self.line.add(request, sequences);
     }
 
     pub fn running(&self) -> usize {
@@ -63,24 +75,39 @@ impl<T> Scheduler<T> {
         while self.admit(budget).is_some() {}
 
         let ready = self.running.iter().filter(|sequence| sequence.tokens_lacking() > 0);
+        let is_bulk =
+            |sequence: &&Sequence<T>| self.line.count_of(sequence.request) > FEW_SEQUENCES;
+        let (mut bulk, mut others): (Vec<_>, Vec<_>) = ready.partition(is_bulk);
+        if others.is_empty() {
+            std::mem::swap(&mut bulk, &mut others);
+        }
+        let mut chunks = Vec::new();
+        let mut for_bulk = budget.tokens / BULK_PART;
+        bulk.sort_by_key(|sequence| sequence.last_pass);
+        for sequence in bulk {
+            if for_bulk > 0 {
+                for_bulk -= chunks.push_mut(sequence.next_chunk(for_bulk)).tokens.len();
+            }
+        }
+        let tokens = budget.tokens - (budget.tokens / BULK_PART - for_bulk);
+
         let (mut decodes, mut prompts): (Vec<_>, Vec<_>) =
-            ready.partition(|sequence| sequence.tokens_lacking() == 1);
+            others.into_iter().partition(|sequence| sequence.tokens_lacking() == 1);
         let wanted: usize = prompts.iter().map(|prompt| prompt.tokens_lacking()).sum();
-        let for_decodes = budget.tokens - wanted.min(budget.tokens.div_ceil(PROMPTS_PART));
+        let for_decodes = tokens - wanted.min(tokens.div_ceil(PROMPTS_PART));
         if decodes.len() > for_decodes {
             decodes.sort_by_key(|sequence| self.line.running_in(sequence.request));
             decodes.truncate(for_decodes);
         }
         prompts.sort_by_key(|prompt| prompt.due);
 
-        let mut chunks = Vec::new();
-        let mut tokens_left = budget.tokens;
+        let mut tokens_left = tokens;
         for sequence in decodes.iter().chain(&prompts) {
             if tokens_left > 0 {
                 tokens_left -= chunks.push_mut(sequence.next_chunk(tokens_left)).tokens.len();
             }
         }
-        self.line.advance(budget.tokens - tokens_left - decodes.len(), prompts.len());
+        self.line.advance(tokens - tokens_left - decodes.len(), prompts.len());
         chunks.sort_by_key(|chunk| (chunk.tokens.len() > 1, chunk.adapter));
         chunks
     }
@@ -181,11 +208,14 @@ impl<T> Scheduler<T> {
 
     /// Records that a pass has started.
     pub fn start(&mut self, chunks: &[Chunk]) {
+        self.passes += 1;
+        let pass = self.passes;
         let mut picks = 0;
         for chunk in chunks {
             picks += chunk.logits;
             if let Some(sequence) = self.sequence_of(chunk) {
                 sequence.started = chunk.end();
+                sequence.last_pass = pass;
                 sequence.last_pick = picks.saturating_sub(1);
             }
         }

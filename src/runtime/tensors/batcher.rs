@@ -31,6 +31,9 @@ const MAX_PROBES: u8 = 3;
 /// A GPU takes long enough over inputs of this size for the next call's to be copied meanwhile.
 const LARGE_CALL: usize = 1 << 20;
 
+/// One request's call gives about this much at most, so that its lane's other work need not wait long.
+const MAX_CPU_OUTPUT: usize = 8 << 20;
+
 /// What is left to do for the batch in hand. Each step is one forward call, or one probe.
 enum Work {
     /// Requests that share a call.
@@ -113,7 +116,7 @@ impl Batcher {
     pub fn new(module: Box<dyn Module>, shared: Arc<Shared>, replica: usize) -> Self {
         Self {
             replica,
-            executor: Executor { module, shared: shared.clone(), has_answered: false },
+            executor: Executor { module, shared: shared.clone(), has_answered: false, growth: 0 },
             shared,
             backlog: VecDeque::new(),
             running: None,
@@ -131,7 +134,7 @@ impl Batcher {
             return self.backlog.push_back(Work::Split(jobs.remove(0), split));
         }
         jobs.iter().for_each(|job| self.shared.context().metrics.queue.record_since(job.arrived));
-        let rows_at_once = self.shared.inbox.limits().rows_at_once(&jobs[0]);
+        let rows_at_once = self.rows_at_once(&jobs[0]);
         let is_oversized = jobs[0].rows() > rows_at_once;
         if (jobs.len() == 1 && !is_oversized && !jobs[0].has_separate_rows)
             || !self.may_regroup(&jobs)
@@ -147,6 +150,14 @@ impl Batcher {
             jobs.iter_mut().for_each(|job| job.has_separate_rows = false);
             self.backlog.push_back(Work::Merged(jobs));
         }
+    }
+
+    fn rows_at_once(&self, job: &Job) -> usize {
+        let by_input = self.shared.inbox.limits().rows_at_once(job);
+        let row_output = self.executor.growth.saturating_mul(job.bytes() / job.rows().max(1));
+        let by_output =
+            self.shared.context().is_on_cpu().then(|| MAX_CPU_OUTPUT / row_output.max(1));
+        by_input.min(by_output.unwrap_or(usize::MAX)).max(1)
     }
 
     /// Whether rows like these may be merged or split. The first time, that takes a probe.

@@ -20,11 +20,17 @@ pub struct Executor {
     pub module: Box<dyn Module>,
     pub shared: Arc<Shared>,
     pub has_answered: bool,
+    /// How many times larger the output was than the input, in the latest probe or slice.
+    pub growth: usize,
 }
 
 impl Executor {
     pub fn run(&mut self, parts: &[&[Column]]) -> Result<Response, Fault> {
-        self.start(parts).and_then(|forward| self.finish(forward))
+        let response = self.start(parts).and_then(|forward| self.finish(forward))?;
+        let columns = parts.iter().flat_map(|part| part.iter());
+        let input: usize = columns.map(|column| column.values.tensor.data().len()).sum();
+        self.growth = response.size_in_bytes() / input.max(1);
+        Ok(response)
     }
 
     pub fn finish(&mut self, forward: Forward) -> Result<Response, Fault> {

@@ -107,7 +107,9 @@ impl Target {
         let Inputs { groups, is_list, mut parameters, purpose, .. } = inputs;
         parameters.fall_back_on(&self.parameters);
         let task = self.model.services.task.as_ref().map(|service| service.task(None));
-        let parts = cut_into_parts(groups, options::effort(&parameters, task));
+        let effort = options::effort(&parameters, task);
+        let size = groups.iter().map(|group| size_of_val(&group.items[..])).sum();
+        let parts = self.context.offload(size, move || Ok(cut_into_parts(groups, effort))).await?;
         let bytes: usize = parts.iter().map(|part| part.weight).sum();
         let at_once = (BYTES_AT_ONCE * parts.len() / bytes.max(1))
             .max(self.context.app.settings.threads + 1)
