@@ -90,7 +90,7 @@ impl Request {
 pub enum Item {
     Text(String),
     /// Two texts to compare, a question and its context, or a query and a document.
-    Pair(String, String),
+    Pair(Arc<str>, Arc<str>),
     /// The model's own ids, with any special tokens.
     Tokens(Vec<u32>),
     /// A JPEG, PNG or WebP file.

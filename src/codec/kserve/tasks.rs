@@ -53,7 +53,7 @@ pub fn infer(mut inputs: Vec<Strings>, fields: Fields, takes_images: bool) -> Re
         [texts] => texts.texts()?.into_iter().map(Item::Text).collect(),
         [first, second] if first.elements.len() == second.elements.len() => {
             let pairs = first.texts()?.into_iter().zip(second.texts()?);
-            pairs.map(|(first, second)| Item::Pair(first, second)).collect()
+            pairs.map(|(first, second)| Item::Pair(first.into(), second.into())).collect()
         }
         _ => bail!("this model takes one BYTES input, or two of the same length for pairs"),
     };

@@ -1,5 +1,7 @@
 //! OpenAI's embeddings, and reranking as Cohere, Jina and vLLM have it, or as TEI does.
 
+use std::sync::Arc;
+
 use base64::{Engine, engine::general_purpose::STANDARD};
 use berth_core::{
     bail,
@@ -16,7 +18,7 @@ use crate::{
     workflow::Datum,
 };
 
-/// A query is copied for each document.
+/// A query is tokenised for each document.
 const MAX_QUERY_COPIES: usize = 128 << 20;
 
 fn usage(answers: &Answers) -> Value {
@@ -81,7 +83,7 @@ pub fn rerank(mut fields: Fields) -> Result<Decoded> {
         Text(String),
         Object { text: String },
     }
-    let query: String = fields.required("query")?;
+    let query: Arc<str> = fields.required::<String>("query")?.into();
     let is_tei = fields.has("texts");
     let documents = fields.required::<Vec<Document>>(if is_tei { "texts" } else { "documents" })?;
     let text_of = |(Document::Text(text) | Document::Object { text })| text;
@@ -90,7 +92,7 @@ pub fn rerank(mut fields: Fields) -> Result<Decoded> {
         bail!("the query, times the documents, has at most {MAX_QUERY_COPIES} bytes");
     }
     let items =
-        documents.iter().map(|document| Item::Pair(query.clone(), document.clone())).collect();
+        documents.iter().map(|document| Item::Pair(query.clone(), document[..].into())).collect();
     let has_text = if is_tei {
         fields.flag("return_text")?
     } else {

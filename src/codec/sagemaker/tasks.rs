@@ -1,5 +1,7 @@
 //! `{"inputs", "parameters"}` on `/invocations`, answered as the Hugging Face container would.
 
+use std::sync::Arc;
+
 use berth_core::{
     bad_input, bail,
     error::{Error, Kind, Place, Result},
@@ -108,7 +110,9 @@ pub(crate) fn read_inputs(fields: &mut Fields, takes_images: bool) -> Result<(Ve
     let one = |input| if takes_images { images::from_json(input) } else { read_item(input) };
     let items = match inputs.ok_or_else(|| bad_input!("the body needs inputs"))? {
         Value::Array(items) => items,
-        Value::Object(columns) if columns.values().any(Value::is_array) => by_row(&columns)?,
+        Value::Object(columns) if columns.values().any(Value::is_array) => {
+            return Ok((by_row(&columns, one)?, true));
+        }
         input => return Ok((vec![one(input)?], false)),
     };
     let located =
@@ -117,7 +121,7 @@ pub(crate) fn read_inputs(fields: &mut Fields, takes_images: bool) -> Result<(Ve
 }
 
 /// Lists go together entry by entry, and anything else goes with every entry.
-fn by_row(columns: &Map<String, Value>) -> Result<Vec<Value>> {
+fn by_row(columns: &Map<String, Value>, read: impl Fn(Value) -> Result<Item>) -> Result<Vec<Item>> {
     const MAX_REPEATED: usize = 128 << 20;
     let lengths = || columns.values().filter_map(Value::as_array).map(Vec::len);
     let count = lengths().max().unwrap_or(0);
@@ -133,7 +137,22 @@ fn by_row(columns: &Map<String, Value>) -> Result<Vec<Value>> {
         let cell = |column: &Value| column.get(row).unwrap_or(column).clone();
         columns.iter().map(|(key, column)| (key.as_str(), cell(column))).collect::<Value>()
     };
-    Ok((0..count).map(row).collect())
+    let mut items = Vec::new();
+    for index in 0..count {
+        let mut item = read(row(index)).map_err(|error| error.at(Place::Item("input", index)))?;
+        // A text that goes with every entry is kept once.
+        if let (Item::Pair(first, second), Some(Item::Pair(before, after))) =
+            (&mut item, items.last())
+        {
+            for (text, earlier) in [(first, before), (second, after)] {
+                if text == earlier {
+                    *text = Arc::clone(earlier);
+                }
+            }
+        }
+        items.push(item);
+    }
+    Ok(items)
 }
 
 fn read_item(input: Value) -> Result<Item> {

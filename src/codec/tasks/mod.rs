@@ -101,7 +101,7 @@ pub const PAIRS: [[&str; 2]; 2] = [["text", "text_pair"], ["question", "context"
 pub fn item_of(mut texts: Vec<String>) -> Option<Item> {
     match (texts.pop(), texts.pop(), texts.pop()) {
         (Some(text), None, _) => Some(Item::Text(text)),
-        (Some(second), Some(first), None) => Some(Item::Pair(first, second)),
+        (Some(second), Some(first), None) => Some(Item::Pair(first.into(), second.into())),
         _ => None,
     }
 }

@@ -80,7 +80,9 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
     let chat = if let Item::Text(text) = &item { chat_ids(reader, prompt, text)? } else { None };
     let item = match item {
         Item::Text(text) => Item::Text(cased([prompt, &text].concat())),
-        Item::Pair(first, second) => Item::Pair(cased([prompt, &first].concat()), cased(second)),
+        Item::Pair(first, second) => {
+            Item::Pair(cased([prompt, &first].concat()).into(), cased(second.to_string()).into())
+        }
         other => other,
     };
     let head = if sentence.own_stages.is_some() { Head::States } else { Head::Pooled };

@@ -146,7 +146,7 @@ fn prepare(reader: &Reader<'_>, item: Item, options: &Options) -> Result<Prepare
             classify::relevance(reader, item, is_raw)
         }
         (Work::Answer(answering), Item::Pair(question, context)) => {
-            spans::prepare(reader, &question, context, answering.clone())
+            spans::prepare(reader, &question, context.to_string(), answering.clone())
         }
         (Work::Rank { .. }, _) => Err(Error::bad_input(
             "a query and a document are expected: {text, text_pair}, or query with documents",

@@ -86,7 +86,7 @@ impl Reader<'_> {
     /// A text or a pair, whole or truncated.
     pub fn sequence(&self, item: Item, head: Head, policy: TruncationPolicy) -> Result<Sequence> {
         let texts = match item {
-            Item::Text(text) => vec![text],
+            Item::Text(text) => vec![text.into()],
             Item::Pair(first, second) => vec![first, second],
             Item::Tokens(ids) if ids.len() > self.max_length => {
                 bail!("it has {} tokens, and the limit is {}", ids.len(), self.max_length);

@@ -17,6 +17,11 @@ pub fn resident_memory() -> Option<Size> {
     kilobytes_in("/proc/self/status", "VmRSS:").map(Size)
 }
 
+/// Without the pages of files, which the kernel can take back.
+pub fn own_memory() -> Option<u64> {
+    kilobytes_in("/proc/self/status", "RssAnon:")
+}
+
 /// The least of the limits on a cgroup and on those above it, in either version.
 fn cgroup_limit(mount: &Path, membership: &str) -> Option<u64> {
     let hierarchies = [("", "memory.max"), ("memory", "memory.limit_in_bytes")];

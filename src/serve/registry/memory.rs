@@ -15,7 +15,10 @@ use berth_core::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::host::{self, resident_memory};
+use super::{
+    host::{self, resident_memory},
+    pressure,
+};
 
 /// libtorch and the server on a CPU; libraries' workspaces on a GPU.
 const CPU_OVERHEAD: u64 = 160 << 20;
@@ -117,6 +120,9 @@ impl Budget {
         let ledger = Ledger::new(0, 0);
         let budget = Self { limit, for_requests, accounts: Accounts::default(), ledger };
         budget.review();
+        if let Some(capacity) = host::capacity(limit) {
+            pressure::watch(&budget.ledger, capacity as usize);
+        }
         budget
     }
 

@@ -18,6 +18,7 @@ mod memory;
 mod model;
 mod placement;
 mod policy;
+mod pressure;
 mod python;
 pub mod sample;
 mod scripts;
