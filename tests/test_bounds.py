@@ -186,3 +186,10 @@ def test_the_adapter_header_beats_a_model_field_that_names_nothing(berth, tmp_pa
     for path in "/invocations", "/v1/completions":
         reply = server.post(path, json=body, headers={"X-Amzn-SageMaker-Adapter-Identifier": "a"})
         assert answer(reply)["choices"][0]["text"] == greedy(adapted, PROMPT, 8)
+
+
+def test_a_requests_own_texts_take_turns_to_be_tokenised(berth, classifier, tmp_path):
+    server = berth.serve(encoders.save(tmp_path / "m", encoders.model()), "--memory-limit=900MB")
+    wanted = answer(encoders.ask(classifier, "a " * 100, truncation=True))
+    got = answer(encoders.ask(server, ["a " * 400_000] * 3, truncation=True))
+    encoders.assert_same(got, wanted * 3)

@@ -274,3 +274,52 @@ def test_sagemakers_functions_in_model_py_run(berth):
         def transform_fn(model, body, content_type, accept): return {"model": model}
     """
     assert answer(serve(berth, {"model.py": script}).invoke({})) == {"model": "loaded"}
+
+
+def test_each_line_is_a_request_of_its_own(hooked):
+    line = json.dumps({"question": PROMPT, "parameters": {"max_new_tokens": 8}}) + "\n"
+    lines = stream_events(hooked.invoke(line * 2, "application/jsonlines"))
+    assert lines == [{"generated_text": formatted()}] * 2
+
+
+def test_details_do_not_give_away_what_a_formatter_has_changed(hooked):
+    for stream in False, True:
+        reply = generate(hooked, details=True, top_n_tokens=1, stream=stream)
+        assert reply.ok and "(" in reply.text and "<" not in reply.text
+
+
+def test_both_kinds_in_one_script_and_those_that_cannot_run(berth):
+    script = """
+        from djl_python.output_formatter import output_formatter
+        from model_hosting_container_standards.common.fastapi import middleware
+
+        @middleware.custom_middleware("pre_post_process")
+        async def around(request, call_next):
+            return await call_next(request)
+
+        @middleware.input_formatter
+        async def hidden(request): ...
+
+        # It never reads output.sequences.
+        @output_formatter
+        def first(output): return {"text": output.choices[0].text}
+
+        @output_formatter
+        def second(output): ...
+    """
+    server = serve(berth, {"model.py": script})
+    assert answer(generate(server)) == {"text": greedy(decoders.model(), PROMPT, 8)}
+    wait_until(lambda: len(server.warnings("does not run")) == 2)
+    assert "model.py" in berth.check(berth.folder / "model", env=PYTHON)
+
+
+def test_a_platform_cannot_run_code_from_just_any_folder(berth, tmp_path):
+    for name in "allowed", "other":
+        decoders.save_adapter(write(tmp_path / name, {"model.py": OWN_REPLY}))
+    server = serve(
+        berth, {}, f"--allow-source={tmp_path}/allowed", env={"OPTION_ENABLE_LORA": "true"}
+    )
+    reply = server.post("/adapters", json={"name": "a", "src": f"{tmp_path}/other"})
+    assert_refused(reply, 400, "--trust-remote-code")
+    assert server.post("/adapters", json={"name": "a", "src": f"{tmp_path}/allowed"}).ok
+    assert answer(generate(server, adapter="a"))["tokens"] == 8

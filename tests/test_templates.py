@@ -131,3 +131,9 @@ def test_fields_reach_the_template(thinker, fields):
 def test_a_field_that_the_template_ignores_is_refused(llama, fields):
     reply = llama.post("/v1/chat/completions", json={"messages": BEGUN, **fields})
     assert_refused(reply, 400, *fields, "chat template")
+
+
+@pytest.mark.parametrize("link", ["~1", "|e", ".a", "[0]"])
+def test_a_long_chain_does_not_end_the_process(berth, tmp_path, link):
+    server, _ = serve_template(berth, tmp_path / "model", "{{ x" + link * 80_000 + " }}")
+    assert server.invoke({"messages": BEGUN}).status_code in (200, 400) and server.get("/ping").ok

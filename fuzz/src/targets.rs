@@ -56,7 +56,12 @@ fn tensors(data: &[u8]) {
         let Ok(response) = Datum::of_inputs(decoded.request.inputs).to_response() else { continue };
         for format in Format::ALL.into_iter().filter(|&format| codec::can_encode(format, &response))
         {
-            _ = codec::encode(format, &response, decoded.framing, &berth_core::memory::Permit::unlimited());
+            _ = codec::encode(
+                format,
+                &response,
+                decoded.framing,
+                &berth_core::memory::Permit::unlimited(),
+            );
         }
     }
 }
@@ -174,7 +179,10 @@ fn workflows(data: &[u8]) {
     let Ok(Ok(template)) = text::decode(data).map(|text| Template::read(text.into())) else {
         return;
     };
-    _ = template.fill(&[("input".into(), Datum::json(json!({"a": [1, {"b": "c"}]})))], &berth_core::memory::Permit::unlimited());
+    _ = template.fill(
+        &[("input".into(), Datum::json(json!({"a": [1, {"b": "c"}]})))],
+        &berth_core::memory::Permit::unlimited(),
+    );
 }
 
 fn zipped(files: &[(&str, &[u8])]) -> Vec<u8> {

@@ -12,6 +12,11 @@ const HARMLESS: &str = "SAGEMAKER_BASE_DIR SAGEMAKER_BATCH SAGEMAKER_BATCH_STRAT
     VLLM_CONFIGURE_LOGGING VLLM_DO_NOT_TRACK VLLM_LOGGING_LEVEL VLLM_NO_USAGE_STATS \
     VLLM_USAGE_SOURCE";
 
+/// Those of AWS's hosting standards, which a worker reads.
+pub const HOOKS: &str = "CUSTOM_FASTAPI_INVOCATION_HANDLER CUSTOM_FASTAPI_MIDDLEWARE_PRE_POST_PROCESS \
+    CUSTOM_FASTAPI_MIDDLEWARE_THROTTLE CUSTOM_FASTAPI_PING_HANDLER CUSTOM_POST_PROCESS \
+    CUSTOM_PRE_PROCESS";
+
 /// Names, and why they change nothing.
 const EXPLAINED: [(&str, &str); 12] = [
     ("API_KEY", "anyone can call this server unless BERTH_API_KEY or --api-key is set"),
@@ -44,7 +49,8 @@ const EXPLAINED: [(&str, &str); 12] = [
 ];
 
 /// How the names of each server's variables start.
-const PREFIXES: [(&str, &str); 4] = [
+const PREFIXES: [(&str, &str); 5] = [
+    ("CUSTOM_FASTAPI_", "AWS's hosting standards have no such hook"),
     ("SM_VLLM_", "it is for vLLM"),
     ("VLLM_", "it is for vLLM"),
     ("TS_", "it is for TorchServe"),
@@ -55,5 +61,5 @@ const PREFIXES: [(&str, &str); 4] = [
 pub fn why_unused(variable: &str) -> Option<&'static str> {
     let explained = EXPLAINED.iter().find(|(names, _)| is_among(variable, &[names]));
     let prefixed = PREFIXES.iter().find(|(prefix, _)| variable.starts_with(prefix));
-    explained.or(prefixed).filter(|_| !is_among(variable, &[HARMLESS])).map(|(_, why)| *why)
+    explained.or(prefixed).filter(|_| !is_among(variable, &[HARMLESS, HOOKS])).map(|(_, why)| *why)
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use berth_core::{bad_input, error::Result};
+use berth_core::{bad_input, error::Result, text::is_among};
 use serde::Deserialize;
 
 use crate::{
@@ -209,10 +209,7 @@ impl Variables {
             Some((name.strip_prefix("OPTION_")?.to_lowercase(), value.clone()))
         };
         platform.options = self.0.iter().filter_map(option).collect();
-        let is_hook = |name: &&String| {
-            ["CUSTOM_PRE_PROCESS", "CUSTOM_POST_PROCESS"].contains(&name.as_str())
-                || name.starts_with("CUSTOM_FASTAPI_")
-        };
+        let is_hook = |name: &&String| is_among(name, &[other_servers::HOOKS]);
         platform.hook_variable = self.0.keys().find(is_hook).cloned();
         platform.model_comes_late = text("MODEL_INIT_MODE") == "async";
         Ok(platform)

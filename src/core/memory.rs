@@ -12,7 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use crate::{
     error::{Error, Kind, Result},
@@ -30,6 +30,7 @@ const RETRY: Duration = Duration::from_millis(5);
 pub struct Ledger {
     books: Mutex<Books>,
     next_id: AtomicU64,
+    scratch_turns: RwLock<()>,
 }
 
 struct Books {
@@ -76,7 +77,7 @@ pub struct Scratch {
 impl Ledger {
     pub fn new(limit: usize, ceiling: usize) -> Arc<Self> {
         let books = Mutex::new(Books { limit, ceiling, requests: 0, scratch: 0 });
-        Arc::new(Self { books, next_id: AtomicU64::new(0) })
+        Arc::new(Self { books, next_id: AtomicU64::new(0), scratch_turns: RwLock::new(()) })
     }
 
     /// Those who hold more than the new limits keep it until they end.
@@ -155,6 +156,22 @@ impl Permit {
     pub fn scratch(&self, size: usize) -> Result<Scratch> {
         let mut scratch = self.0.account.ledger.scratch();
         scratch.grow_to(size).map(|()| scratch)
+    }
+
+    /// For work on a pool's thread. If it does not fit beside other such work, it waits to run alone.
+    pub fn with_scratch<T>(&self, size: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if size <= FREE_SCRATCH {
+            return work();
+        }
+        let turns = &self.0.account.ledger.scratch_turns;
+        let shared = turns.read();
+        if let Ok(_scratch) = self.scratch(size) {
+            return work();
+        }
+        drop(shared);
+        let _alone = turns.write();
+        let _scratch = self.scratch(size)?;
+        work()
     }
 
     /// Whether it could take this much now. Nothing is taken, since the bytes may never come.

@@ -25,6 +25,7 @@ class Setup:
     # The model's is a path, and need not exist. An adapter's is its text.
     script: str | None
     adapter_script: str | None
+    has_hook_variable: bool
     # Whether /invocations streams JSON Lines unless it is asked for events.
     streams_lines: bool
 

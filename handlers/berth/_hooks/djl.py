@@ -1,5 +1,6 @@
 """DJL's input and output formatters, as its vLLM backend calls them."""
 
+import ast
 import json
 import logging
 import re
@@ -70,6 +71,16 @@ def guarded(formatter: Callable[..., Any], kind: str) -> Callable[..., Any]:
     return call
 
 
+def marked(names: dict[str, Any], kind: str) -> Any:
+    """As in DJL, the first by name."""
+    found = sorted(
+        name for name, each in names.items() if getattr(each, f"is_{kind}_formatter", None) is True
+    )
+    for name in found[1:]:
+        log.warning("the %s formatter %s does not run, since %s does", kind, name, found[0])
+    return names[found[0]] if found else None
+
+
 class Formatters:
     def __init__(self, setup: Setup) -> None:
         self.tokenizer = Tokenizer(setup.weights)
@@ -77,22 +88,21 @@ class Formatters:
         self.of_output: Callable[..., Any] | None = None
         self.takes_tokens = False
 
-    def add(self, names: dict[str, Any], source: str) -> None:
+    def add(self, names: dict[str, Any], source: bytes) -> None:
         """Those of one script, over any that came before."""
-        functions = [each for each in names.values() if callable(each)]
-        inputs = [each for each in functions if hasattr(each, "is_input_formatter")]
-        outputs = [each for each in functions if hasattr(each, "is_output_formatter")]
+        of_input, of_output = marked(names, "input"), marked(names, "output")
         # Older versions found it by this name.
-        if not outputs and "custom_output_formatter" in names:
-            outputs = [names["custom_output_formatter"]]
-        if not inputs and not outputs:
-            raise Error("the script has no function with @input_formatter or @output_formatter")
-        if inputs:
-            self.of_input = guarded(inputs[0], "input")
-        if outputs:
-            self.of_output = guarded(outputs[0], "output")
-            self.takes_tokens = bool(re.search(r"\.sequences\b|get_tokens_as_dict", source))
-        if re.search(r"""tokenizer("\]|'\])?[.(]""", source):
+        of_output = of_output or names.get("custom_output_formatter")
+        if not of_input and not of_output:
+            raise Error("no function has djl_python's @input_formatter or @output_formatter")
+        nodes = ast.walk(ast.parse(source))
+        attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        if of_input:
+            self.of_input = guarded(of_input, "input")
+        if of_output:
+            self.of_output = guarded(of_output, "output")
+            self.takes_tokens = bool(attributes & {"sequences", "get_tokens_as_dict"})
+        if re.search(rb"""tokenizer("\]|'\])?[.(]""", source):
             _ = self.tokenizer.loaded
 
     async def answer(self, call: Call, request: Request) -> Response:
@@ -126,6 +136,10 @@ class Formatters:
         if not isinstance(result := formatter(completion(call, texts)), Record):
             return result
         for answer, choice in zip(answers, result.choices, strict=False):
+            # The tokens would give away what the formatter has taken out.
+            if answer["generated_text"] != choice["text"]:
+                answer["details"].pop("top_tokens", None)
+                answer["details"]["tokens"] = []
             answer["generated_text"] = choice["text"]
             if not parameters.get("details"):
                 del answer["details"]
@@ -145,7 +159,9 @@ class Formatters:
             result = from_event(formatter(as_event(chunk)))
             if not is_openai(body) and isinstance(result, dict) and result.get("choices"):
                 text += (piece := result["choices"][0]["text"])
-                event["token"]["text"] = piece
+                if piece != event["token"]["text"]:
+                    event["token"] |= {"id": -1, "text": piece}
+                    event.pop("top_tokens", None)
                 result = event | ({"generated_text": text} if "generated_text" in event else {})
             if result:
                 yield result

@@ -5,7 +5,7 @@ from typing import Any
 
 from djl_python.request_io import RequestInput, TextGenerationOutput, Token
 
-from berth import Response
+from berth import Error, Response
 from berth._values import JSON
 
 from .calls import LINES, Call, is_streamed, parameters_of
@@ -27,6 +27,10 @@ async def respond(
     for key in ("messages", "prompt"):
         if key in sent and "inputs" not in sent:
             sent["inputs"] = sent.pop(key)
+    inputs = sent.get("inputs")
+    is_list = isinstance(inputs, list) and len(inputs) > 1 and not isinstance(inputs[0], dict)
+    if is_list or (body | parameters_of(body)).get("n", 1) != 1:
+        raise Error("this model's output formatter takes one prompt and one answer")
     output = TextGenerationOutput(given.request_id, given)
 
     async def pieces() -> AsyncIterator[Any]:

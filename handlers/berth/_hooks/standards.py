@@ -2,6 +2,7 @@
 whose default routes go to the server's model."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
@@ -11,6 +12,9 @@ from urllib.parse import urlencode
 import fastapi
 from fastapi.responses import JSONResponse, StreamingResponse
 from model_hosting_container_standards import sagemaker
+from model_hosting_container_standards.common.fastapi.middleware.source.decorator_loader import (
+    decorator_loader,
+)
 from model_hosting_container_standards.common.handler import handler_registry
 from model_hosting_container_standards.sagemaker.sagemaker_loader import SageMakerFunctionLoader
 
@@ -20,6 +24,7 @@ from berth._values import JSON, as_bytes
 from .calls import CURRENT, Call, error_body
 from .vllm import Engine, Serving
 
+log = logging.getLogger("berth")
 MIDDLEWARE = [
     "CUSTOM_PRE_PROCESS",
     "CUSTOM_POST_PROCESS",
@@ -27,6 +32,20 @@ MIDDLEWARE = [
     "CUSTOM_FASTAPI_MIDDLEWARE_PRE_POST_PROCESS",
 ]
 HANDLERS = ["CUSTOM_FASTAPI_INVOCATION_HANDLER", "CUSTOM_FASTAPI_PING_HANDLER"]
+
+
+def warn_of_rivals() -> None:
+    """The package takes the first of these that is given, and says nothing of the others."""
+    rivals = {
+        MIDDLEWARE[3]: os.environ.get(MIDDLEWARE[3]),
+        " or ".join(MIDDLEWARE[:2]): any(map(os.environ.get, MIDDLEWARE[:2])),
+        "@custom_middleware": decorator_loader.pre_post_middleware,
+        "@input_formatter or @output_formatter": decorator_loader.pre_fn
+        or decorator_loader.post_fn,
+    }
+    given = [name for name, hook in rivals.items() if hook]
+    for name in given[1:]:
+        log.warning("the hook of %s does not run, since that of %s does", name, given[0])
 
 
 class Application:
@@ -43,6 +62,8 @@ class Application:
             is_route = variable in HANDLERS and ":" not in spec
             if spec and not is_route and not callable(loader.load_function(spec)):
                 raise Error(f"{variable} names {spec}, which is no function")
+        self.module = loader.load_module_from_file(str(script)) if script.is_file() else None
+        warn_of_rivals()
 
         async def invoke(request: fastapi.Request) -> fastapi.Response:
             own = Request(await request.body(), dict(request.headers), dict(request.query_params))
@@ -65,6 +86,8 @@ class Application:
         self.app.get("/ping")(ping)
         sagemaker.bootstrap(self.app)
         self.has_ping = handler_registry.has_handler("ping")
+        if handler_registry.has_handler("invoke"):
+            log.warning("the invocation handler answers only /invocations, and not OpenAI's routes")
 
     async def answer(self, call: Call, request: Request) -> Response:
         headers = request.headers | {"content-length": str(len(request.body))}

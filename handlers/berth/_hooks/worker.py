@@ -22,7 +22,6 @@ Answer = Callable[[Call, Request], Awaitable[Response]]
 # The server takes a longer silence for a hook that hangs.
 HEARTBEAT = 0.5
 STANDARDS_SIGNS = ("custom_sagemaker_", "model_hosting_container_standards")
-STANDARDS_VARIABLES = ("CUSTOM_PRE_PROCESS", "CUSTOM_POST_PROCESS", "CUSTOM_FASTAPI_")
 
 
 def load(setup: Setup) -> tuple[Answer, bool]:
@@ -31,19 +30,24 @@ def load(setup: Setup) -> tuple[Answer, bool]:
     path = Path(setup.script) if setup.script else None
     source = path.read_bytes() if path and path.is_file() else b""
     formatters = Formatters(setup)
-    is_standard = any(sign.encode() in source for sign in STANDARDS_SIGNS) or any(
-        name.startswith(STANDARDS_VARIABLES) and value for name, value in os.environ.items()
+    is_standard = setup.has_hook_variable or any(
+        sign.encode() in source for sign in STANDARDS_SIGNS
     )
-    if path and source and (b"djl_python" in source or not is_standard):
-        formatters.add(vars(import_file(path)), source.decode(errors="replace"))
-    if setup.adapter_script:
-        names: dict[str, Any] = {"__name__": "adapter"}
-        exec(compile(setup.adapter_script, "model.py", "exec"), names)
-        formatters.add(names, setup.adapter_script)
+    application, module = None, None
     if path and is_standard:
         from .standards import Application
 
         application = Application(path, formatters.answer)
+        module = application.module if b"djl_python" in source else None
+    elif path and source:
+        module = import_file(path)
+    if module:
+        formatters.add(vars(module), source)
+    if setup.adapter_script:
+        names: dict[str, Any] = {"__name__": "adapter"}
+        exec(compile(setup.adapter_script, "model.py", "exec"), names)
+        formatters.add(names, setup.adapter_script.encode())
+    if application:
         return application.answer, application.has_ping
     return formatters.answer, False
 

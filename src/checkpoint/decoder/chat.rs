@@ -26,6 +26,8 @@ const RESERVED: [&str; 3] = ["chat_template", "sanitize_control_tokens", "tools"
 /// Marks the end of a message that is to be continued.
 const CUT_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 const MAX_TEXT: usize = 64 << 20;
+const MAX_SOURCE: usize = 256 << 10;
+const STACK_PER_BYTE: usize = 2048;
 
 pub struct ChatTemplate(Environment<'static>);
 
@@ -40,9 +42,19 @@ impl ChatTemplate {
             let Some(source) = template_in(config) else { return Ok(None) };
             (source.to_owned(), &config.path)
         };
-        Self::compile(&source).map(Some).map_err(|error| {
-            Error::bad_file(path, format_args!("the chat template cannot be read: {error}"))
-        })
+        let refuse = |cause: String| {
+            Error::bad_file(path, format_args!("the chat template cannot be read: {cause}"))
+        };
+        if source.len() > MAX_SOURCE {
+            return Err(refuse(format!("it has over {}", Size(MAX_SOURCE as u64))));
+        }
+        // A chain of operators is compiled by recursion, as deep as it is long.
+        let thread = std::thread::Builder::new().stack_size(STACK_PER_BYTE * (source.len() + 1024));
+        let compiling =
+            thread.spawn(move || Self::compile(&source)).map_err(|error| Error::io(path, error))?;
+        let compiled =
+            compiling.join().map_err(|_| refuse("compiling it ended in a panic".into()))?;
+        compiled.map(Some).map_err(|error| refuse(error.to_string()))
     }
 
     fn compile(source: &str) -> Result<Self, minijinja::Error> {

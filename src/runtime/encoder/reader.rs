@@ -68,8 +68,9 @@ impl Reader<'_> {
             let message = format!("the text has {size}, and the limit is {MAX_TEXT}");
             return Err(Error::new(Kind::TooLarge, message));
         }
-        let _scratch = self.memory.scratch(tokenising_cost(text))?;
-        self.config.tokenizer.encode(text, needs_offsets)
+        self.memory.with_scratch(tokenising_cost(text), || {
+            self.config.tokenizer.encode(text, needs_offsets)
+        })
     }
 
     /// Where text is truncated, or cut into windows.

@@ -37,8 +37,8 @@ impl Limits<'_> {
     ) -> Result<Vec<u32>> {
         let encode = |text: &str, adds_special_tokens| {
             let text = self.readable(text, options)?;
-            let _scratch = self.memory.scratch(tokenising_cost(text))?;
-            tokenizer.encode(text, adds_special_tokens)
+            self.memory
+                .with_scratch(tokenising_cost(text), || tokenizer.encode(text, adds_special_tokens))
         };
         let mut tokens = match prompt {
             Prompt::Tokens(ids) => ids,

@@ -196,7 +196,7 @@ pub async fn load(
     };
     let pinned: Vec<_> = settings.pinned.iter().chain(&default).cloned().collect();
     let memory = least(shares, |share| share.adapters);
-    let own = start_up.keys().cloned().collect();
+    let own = start_up.clone();
     let adapters =
         Adapters::open((loader, launcher), store.fork(), settings, memory, default, own, metrics)
             .await?;

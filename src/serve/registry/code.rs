@@ -16,12 +16,20 @@ use berth_runtime::python::absolute;
 use super::folder::entries;
 
 const BERTH_HANDLER: &str = "berth_handler.py";
-const USUAL_PROGRAM: &str = "inference.py";
+pub const USUAL_PROGRAM: &str = "inference.py";
 const HOOKS: [&str; 5] = ["model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn"];
 
 /// No server runs these, or only for a class that `config.json` names.
-const HARMLESS_STARTS: [&str; 7] =
-    ["__init__", "configuration_", "convert", "modeling_", "setup", "tokenization_", "train"];
+const HARMLESS_STARTS: [&str; 8] = [
+    "__init__",
+    "configuration_",
+    "convert",
+    "modeling_",
+    "setup",
+    "tokenization_",
+    "train",
+    "zero_to_fp32",
+];
 
 /// Each has a module in `handlers/berth/_dialects`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -124,14 +132,13 @@ pub fn find(folder: &Path, platform: &Platform, properties: &Properties) -> Resu
     Ok(None)
 }
 
-/// For a folder with no code that runs.
-pub fn warn_of_scripts(folder: &Path, platform: &Platform) {
-    let is_harmless = |name: &str| {
-        name == USUAL_PROGRAM || HARMLESS_STARTS.iter().any(|start| name.starts_with(start))
-    };
+/// For a folder with no code that runs. `except` has been seen to.
+pub fn warn_of_scripts(folder: &Path, except: &str) {
+    let is_harmless =
+        |name: &str| name == except || HARMLESS_STARTS.iter().any(|start| name.starts_with(start));
     let mut names = entries(folder).unwrap_or_default();
     names.retain(|name| name.ends_with(".py") && !is_harmless(name));
-    if !names.is_empty() && platform.hook_variable.is_none() {
+    if !names.is_empty() {
         tracing::warn!(
             "these scripts in {} have no handler or hook that berth knows, and are not run: {}",
             folder.display(),

@@ -210,8 +210,13 @@ impl Search<'_> {
             None => self.search_entries(&folder, depth)?,
         };
         config.iter().for_each(|config| torchserve::configure(&mut found, config));
-        if !found.is_empty() && !has_code && !is_adapter && hooks.is_none() {
-            code::warn_of_scripts(&folder, self.platform);
+        if !found.is_empty()
+            && !has_code
+            && !is_adapter
+            && hooks.is_none()
+            && self.platform.hook_variable.is_none()
+        {
+            code::warn_of_scripts(&folder, code::USUAL_PROGRAM);
         }
         for model in &mut found {
             if is_elsewhere || model.hooks.is_none() {

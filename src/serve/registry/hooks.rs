@@ -82,6 +82,13 @@ pub fn settle(found: &mut Found, server: &Settings) -> Result<()> {
     }
     let is_from_hub = found.is_from_hub && path.starts_with(&found.file) && path.exists();
     let script = found.hooks.get_or_insert(HookScript { path, is_from_hub });
+    let usual = script.path.with_file_name(SCRIPT);
+    if script.path != usual && mentions(&usual, &SIGNS) {
+        tracing::warn!(
+            "CUSTOM_SCRIPT_FILENAME names another file, so the hooks in {} do not run",
+            usual.display()
+        );
+    }
     if script.is_from_hub && !server.trusts_remote_code {
         return Err(bad_input!("{} is code from the Hub", script.path.display())
             .advise("read it, and then set --trust-remote-code"));
@@ -137,6 +144,7 @@ impl Launcher {
             "weights": self.weights.to_string_lossy(),
             "script": self.script.as_deref().map(Path::to_string_lossy),
             "adapter_script": of_adapter,
+            "has_hook_variable": self.server.platform.hook_variable.is_some(),
             "streams_lines": text.stream_format.map_or(is_lmi, |format| format == StreamFormat::JsonLines),
         });
         let launch = Launch {

@@ -197,15 +197,24 @@ impl Loader {
         };
         let launcher = Launcher::new(&found, self.settings.clone(), self.package, &context);
         let mut hooks = None;
+        let mut facts = Vec::new();
         if let Some(script) = found.hooks.as_ref().filter(|_| found.graph.is_none()) {
             let launcher = launcher.clone();
             let files = files.clone();
             let started = blocking(move || launcher.start(None, &files)).await;
-            let heading = format!("its hooks in {} cannot be loaded", script.path.display());
-            hooks = Some(started.map_err(|error| error.under(heading))?);
+            let origin = if script.path.exists() {
+                script.path.display().to_string()
+            } else {
+                "the CUSTOM_ variables".to_owned()
+            };
+            hooks = Some(started.map_err(|error| {
+                error.under(format!("its hooks from {origin} cannot be loaded"))
+            })?);
+            tracing::info!(model = name, "hooks run, from {origin}");
+            facts.push(("hooks", origin));
         }
         let mut workflow = None;
-        let (services, adapters) = match opened {
+        let (mut services, adapters) = match opened {
             Opened::Graph(graph) => {
                 let platform = if graph.is_ensemble { "ensemble" } else { "workflow" };
                 workflow = Some(Workflow::new(graph, loaded).await?);
@@ -230,6 +239,7 @@ impl Loader {
                 .await?
             }
         };
+        services.info.facts.extend(facts);
         tracing::info!(model = name, version, device = %placement, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
         let Found { file, alias, folders, .. } = found;
         // A generator's running requests have places of their own, beside its queue.

@@ -22,6 +22,7 @@ mod pressure;
 mod python;
 pub mod sample;
 mod scripts;
+mod sources;
 mod stamp;
 mod start;
 mod torchserve;

@@ -32,6 +32,8 @@ pub fn layout_of(target: &Target, content_type: &ContentType) -> Option<RecordLa
         (Format::Json, _) => is_job,
         // A workflow runs once for each line.
         (_, Service::Workflow) | (Format::Csv, Service::Generate) => true,
+        // Hooks get one request at a time.
+        (Format::JsonLines, _) if target.model.may_have_hooks() => true,
         (Format::JsonLines, _) => is_job || settings.records.marks,
         (Format::Csv, _) => is_job || settings.records.marks || settings.records.chooses_columns(),
     };

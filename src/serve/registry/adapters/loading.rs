@@ -20,8 +20,10 @@ use futures_util::{StreamExt, future::OptionFuture, stream};
 
 use super::{Adapters, residency::Resident};
 use crate::registry::{
+    code,
     folder::{entries, is_archive},
     hooks,
+    sources::confine,
 };
 
 /// How often to start over when the files change while they are read.
@@ -60,7 +62,12 @@ fn read(
         let version = before.ok_or_else(|| missing(source))?;
         let path = store.fetch(source, Some(FILES)).map_err(unavailable)?;
         let folder = if is_archive(&path) { store.unpack(&path) } else { Ok(path) };
-        let files = folder.and_then(|folder| loader.read(&descend(folder), memory));
+        let files = folder.and_then(|folder| {
+            let folder = descend(folder);
+            code::warn_of_scripts(&folder, SCRIPT);
+            code::warn_of_scripts(&folder.join("code"), "");
+            loader.read(&folder, memory)
+        });
         before = store.stamp(source, FILES).map_err(unavailable)?;
         if before.as_ref() == Some(&version) {
             return Ok((files?, version));
@@ -120,6 +127,19 @@ impl Adapters {
         Ok(Resident { adapter, source: source.to_owned(), stamp, new_stamp: None, looks: 0, bytes })
     }
 
+    /// Whoever may store an adapter under `--adapters`, or have a platform name any folder, may not
+    /// be meant to run code here.
+    fn may_run_code(&self, name: &str, source: &str) -> bool {
+        let server = &self.launcher.server;
+        let is_on_demand = self
+            .source
+            .as_ref()
+            .is_some_and(|folder| source.starts_with(folder.trim_end_matches('/')));
+        let is_own = self.own.get(name).is_some_and(|own| own == source);
+        let is_allowed = !is_on_demand && confine(source, server, [].iter()).is_ok();
+        server.trusts_remote_code || (!source.starts_with("hf://") && (is_own || is_allowed))
+    }
+
     async fn start_hooks(
         &self,
         name: &str,
@@ -131,14 +151,7 @@ impl Adapters {
             tracing::warn!(adapter = name, "its {SCRIPT} has no formatter, and is not run");
             return Ok(None);
         }
-        // Whoever may store an adapter there may not be meant to run code here.
-        let is_on_demand = !self.own.contains(name)
-            && self
-                .source
-                .as_ref()
-                .is_some_and(|folder| source.starts_with(folder.trim_end_matches('/')));
-        if (is_on_demand || source.starts_with("hf://")) && !self.launcher.server.trusts_remote_code
-        {
+        if !self.may_run_code(name, source) {
             let error = Error::bad_input(format!("its {SCRIPT} has formatters, which are code"));
             return Err(error.advise("read it, and then set --trust-remote-code"));
         }

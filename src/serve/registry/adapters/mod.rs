@@ -97,8 +97,8 @@ pub struct Adapters {
     metrics: Arc<AdapterMetrics>,
     state: Mutex<State>,
     loads: Semaphore,
-    /// The names that the model's files and settings bring.
-    own: BTreeSet<String>,
+    /// The sources that the model's files and settings bring, by name.
+    own: BTreeMap<String, String>,
     /// Loads run here, since several requests may wait for one.
     runtime: tokio::runtime::Handle,
 }
@@ -114,7 +114,7 @@ impl Adapters {
         settings: AdapterSettings,
         memory: Size,
         default_name: Option<String>,
-        own: BTreeSet<String>,
+        own: BTreeMap<String, String>,
         metrics: Arc<AdapterMetrics>,
     ) -> Result<Arc<Self>> {
         let mut listed = BTreeSet::new();
@@ -175,7 +175,7 @@ impl Adapters {
     }
 
     pub(super) fn came_at_start(&self, name: &str) -> bool {
-        self.own.contains(name)
+        self.own.contains_key(name)
     }
 
     pub fn knows(&self, name: &str) -> bool {
