@@ -133,7 +133,10 @@ def test_a_field_that_the_template_ignores_is_refused(llama, fields):
     assert_refused(reply, 400, *fields, "chat template")
 
 
-@pytest.mark.parametrize("link", ["~1", "|e", ".a", "[0]"])
-def test_a_long_chain_does_not_end_the_process(berth, tmp_path, link):
-    server, _ = serve_template(berth, tmp_path / "model", "{{ x" + link * 80_000 + " }}")
+# MiniJinja looks for constants again at each link of the first, which takes minutes for more.
+@pytest.mark.parametrize(
+    "chain", ["~1" * 10_000, *(link * 80_000 for link in ("|e", ".a", "[0]"))], ids=len
+)
+def test_a_long_chain_does_not_end_the_process(berth, tmp_path, chain):
+    server, _ = serve_template(berth, tmp_path / "model", "{{ x" + chain + " }}")
     assert server.invoke({"messages": BEGUN}).status_code in (200, 400) and server.get("/ping").ok

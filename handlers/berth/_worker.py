@@ -36,8 +36,12 @@ def take_descriptors() -> Channel:
 
 
 def set_up_logging() -> None:
-    (handler := logging.StreamHandler()).setFormatter(ToServer())
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    # berth's own logger stands apart, since a library may silence the root.
+    for logger in logging.getLogger(), logging.getLogger("berth"):
+        (handler := logging.StreamHandler()).setFormatter(ToServer())
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
     logging.captureWarnings(True)
     # It announces every accelerator that is not installed.
     logging.getLogger("ts.torch_handler.base_handler").setLevel(logging.ERROR)
