@@ -122,11 +122,11 @@ def test_large_requests_at_once_are_answered_or_refused(capped):
 
 def test_a_reply_that_is_never_read_is_cut_off_and_its_room_returned(berth):
     server = berth.model("id", f"{MEMORY}=64MB", "--stall-timeout=3s", "--grpc-port=0")
-    body = npy(np.full([4, MB], 0.1, "f4"))
+    body = npy(np.full([1, 3 * MB // 2], 0.1, "f4"))
     with wire.connect(server) as deaf:
         deaf.sendall(wire.head("/invocations", len(body), {"Content-Type": NPY}) + body)
-        deaf.recv(1, socket.MSG_PEEK)
-        large = partial(server.invoke, npy(np.ones([1, MB // 4], "f4")), NPY, NPY)
+        assert deaf.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200"
+        large = partial(server.invoke, body, NPY)
         assert_refused(large(), 503, MEMORY)
         assert server.invoke([[1]]).ok
         with triton.InferenceServerClient(grpc_address(server)) as client:
