@@ -25,7 +25,7 @@ BASES := $(foreach base,BUILD_BASE RUNTIME_BASE PYTHON_BASE COMPAT_BASE, \
 PYTEST := PATH="$(CACHE)/minio/bin:$$PATH" $(VENV)/bin/pytest
 
 .PHONY: build build-for-gpu edit unit run install dist flags two-voices many-classifiers \
-        test test-cuda-kernels test-gpu test-release soak fuzz lint bench bench-gpu minio \
+        test test-arm-kernels test-cuda-kernels test-gpu test-release soak fuzz lint bench bench-gpu minio \
         image image-packed image-python image-cuda local-bases libtorch venv
 
 build: libtorch
@@ -73,6 +73,9 @@ fuzz:
 	@cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
 	fuzz/run.sh $(FUZZ_SECONDS) $(ARGS)
 
+test-arm-kernels:
+	scripts/test-arm-kernels.sh $(CACHE)/rust-arm
+
 # NVRTC comes with the tests' torch, and needs no GPU.
 test-cuda-kernels: build venv
 	$(MAKE) unit CRATE=engine ARGS="-- --ignored cuda::" \
@@ -102,7 +105,9 @@ lint: libtorch venv
 bench: build
 	@scripts/require.sh wrk java
 	@scripts/make-venv.sh $(PYTHON) $(BENCH_VENV) benches/requirements.txt
-	export PATH="$(BENCH_VENV)/bin:$$PATH" LLAMA_CPP=$(CACHE)/llama-cpp && \
+	@$(BENCH_VENV)/bin/uv pip install --quiet --python $(BENCH_VENV)/bin/python --no-deps \
+	  --requirement benches/requirements-openvino.txt
+	export PATH="$(BENCH_VENV)/bin:$$PATH" LLAMA_CPP=$(CACHE)/llama-cpp ORT_DISABLE_TELEMETRY=1 && \
 	  scripts/build-llama-cpp.sh $$LLAMA_CPP && python -W ignore::FutureWarning -m benches $(ARGS)
 
 # SageMaker has refused OCI manifests, which BuildKit writes when it adds attestations.

@@ -1,12 +1,13 @@
 """Embeddings: all-MiniLM-L6-v2 on texts of 8 to 128 tokens, one text a request."""
 
 import contextlib
+import functools
 import json
-import os
 import random
 import time
+from collections.abc import Callable
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,21 @@ import transformers
 from huggingface_hub import hf_hub_download
 from peft import LoraConfig, get_peft_model
 
-from benches import callers, machine, report, servers
+from benches import callers, in_process, machine, report, servers
+from benches.in_process import CORES
 from benches.torchserve_encoder import MODEL
 
 TEXTS = 320
 CALLERS = 32
 ADAPTERS = 32
 FIRST_REQUEST = b'{"inputs": "Hi"}'
-CORES = len(os.sched_getaffinity(0))
+# By berth's flag: the least cosine to FP32, and the ratio to the best peer.
+TARGETS = {
+    "--dtype=fp32": (0.99999, 1.2),
+    "--dtype=bf16": (0.999, 1.2),
+    "--quantize=w8a8": (0.995, 1.2),
+    "--quantize=int8": (0.999, None),
+}
 
 Measured = tuple[float, list[Any]]
 
@@ -53,6 +61,17 @@ def ask_onnx(session: Any, words: Any, texts: list[str]) -> Measured:
     return len(texts) / (time.monotonic() - started), vectors
 
 
+def ask_encoder(encoder: in_process.Encoder, words: Any, texts: list[str]) -> Measured:
+    """One text at a time, from enough threads to keep every stream busy."""
+
+    def call(text: str) -> Any:
+        vector = encoder(words.encode(text)).sum(0)
+        return vector / np.linalg.norm(vector)
+
+    seconds, vectors = callers.timed(call, texts, 2 * CORES)
+    return len(texts) / seconds, vectors
+
+
 def save_adapters(folder: Path) -> None:
     config = LoraConfig(r=8, target_modules="all-linear", task_type="FEATURE_EXTRACTION")
     model = get_peft_model(transformers.AutoModel.from_pretrained(MODEL), config)
@@ -73,52 +92,56 @@ def run(folder: Path, rounds: int) -> None:
     save_adapters(folder / "adapters")
     (placeholder := folder / "unused.txt").touch()
 
-    with contextlib.ExitStack() as stack:
-        flag = f"--adapters={folder}/adapters"
-        ours = stack.enter_context(servers.berth_from(f"hf://{MODEL}", folder, FIRST_REQUEST, flag))
-        small = stack.enter_context(
-            servers.berth_from(f"hf://{MODEL}", folder, FIRST_REQUEST, "--quantize=int8")
-        )
-        # Padding makes its batches slower than single texts, so the choice is one of workers.
-        peers = [
-            servers.torchserve(placeholder, FIRST_REQUEST, 1, "torchserve_encoder.py", workers)
-            for workers in sorted({1, CORES})
-        ]
-        theirs = [stack.enter_context(peer) for peer in peers]
-        _, wanted = ask_onnx(session, words, texts[:CALLERS])
-        for server in (ours, *theirs):
-            np.testing.assert_allclose(ask(server, texts[:CALLERS])[1], wanted, atol=1e-4)
-        if np.allclose(ask(ours, texts[:CALLERS], ADAPTERS)[1], wanted, atol=1e-2):
-            raise RuntimeError("the adapters changed nothing")
-        cosines = (np.array(ask(small, texts[:CALLERS])[1]) * wanted).sum(1)
-        turns = [
-            [
-                ask(ours, texts)[0],
-                ask(ours, texts, ADAPTERS)[0],
-                ask(small, texts)[0],
-                ask_onnx(session, words, texts)[0],
-                *(ask(server, texts)[0] for server in theirs),
-            ]
-            for _ in range(rounds)
-        ]
-    base, adapted, quantised, onnx, *torchserve = (
-        list(rates) for rates in zip(*turns, strict=True)
-    )
+    encoders = {
+        "OpenVINO": in_process.openvino_encoder(onnx_file, "f32"),
+        "CTranslate2 int8": in_process.ctranslate2_encoder(MODEL, folder / "ct2"),
+    }
+    if in_process.has_bf16():
+        encoders["OpenVINO BF16"] = in_process.openvino_encoder(onnx_file, "bf16")
+    cases: dict[str, Callable[[list[str]], Measured]] = {
+        name: functools.partial(ask_encoder, encoder, words) for name, encoder in encoders.items()
+    }
+    cases["ONNX Runtime"] = functools.partial(ask_onnx, session, words)
 
-    report.heading("MiniLM, texts a second")
-    best = max(torchserve, key=median)
-    report.compare(f"{CALLERS} callers", base, best, more_is_better=True, target=1.25)
-    report.alone(f"with {ADAPTERS} adapters", adapted)
-    shares = [100 * own / whole for own, whole in zip(adapted, base, strict=True)]
-    report.alone("as a share of the base rate, %", shares, at_least=80)
-    report.heading("The same", "ONNX Runtime, in process")
-    report.compare(f"{CALLERS} callers", base, onnx, more_is_better=True, target=1.05)
-    report.compare("in int8", quantised, onnx, more_is_better=True, target=1.5)
-    report.alone("int8's least cosine, %", [100 * cosines.min()], at_least=99)
+    with contextlib.ExitStack() as stack:
+        for flag in TARGETS:
+            flags = flag, f"--adapters={folder}/adapters"
+            ours = servers.berth_from(f"hf://{MODEL}", folder, FIRST_REQUEST, *flags)
+            cases[flag] = functools.partial(ask, stack.enter_context(ours))
+            cases[f"{flag} adapters"] = functools.partial(cases[flag], adapters=ADAPTERS)
+        # Padding makes its batches slower than single texts, so the choice is one of workers.
+        for workers in sorted({1, CORES}):
+            handler = "torchserve_encoder.py"
+            peer = servers.torchserve(placeholder, FIRST_REQUEST, 1, handler, workers)
+            cases[f"TorchServe, {workers}"] = functools.partial(ask, stack.enter_context(peer))
+        _, wanted = ask_onnx(session, words, texts[:CALLERS])
+        cosines = {
+            name: (np.array(case(texts[:CALLERS])[1]) * wanted).sum(1).min()
+            for name, case in cases.items()
+        }
+        for name, cosine in cosines.items():
+            if cosine > 0.99 if name.endswith("adapters") else cosine < 0.98:
+                raise RuntimeError(f"{name} has a cosine of {cosine} with ONNX Runtime")
+        rates: dict[str, list[float]] = {name: [] for name in cases}
+        for _ in range(rounds):
+            for name, case in cases.items():
+                rates[name].append(case(texts)[0])
+
+    report.heading(f"MiniLM, texts a second, {CALLERS} callers", "peer")
+    for flag, (least, target) in TARGETS.items():
+        # A peer counts at its own precision and at every lower one.
+        unfair = {"--dtype=fp32": ("BF16", "int8"), "--dtype=bf16": ("int8",)}.get(flag, ())
+        peers = {
+            name: rates[name] for name in cases if name[0] != "-" and not name.endswith(unfair)
+        }
+        report.against_best(flag.split("=")[1], rates[flag], peers, target)
+        report.alone("  least cosine, per 10,000", [1e4 * cosines[flag]], at_least=1e4 * least)
+        shares = report.percentages(rates[f"{flag} adapters"], rates[flag])
+        report.alone(f"  with {ADAPTERS} adapters, %", shares, at_least=80)
+    report.alone("CTranslate2's least cosine, per 10,000", [1e4 * cosines["CTranslate2 int8"]])
     layers = transformers.AutoModel.from_pretrained(MODEL).encoder.parameters()
     work = (
         2 * sum(each.numel() for each in layers) * mean(len(words.encode(text)) for text in texts)
     )
     limit = machine.limits()[0] / work
-    for name, rates in [("FP32", base), ("int8", quantised)]:
-        report.alone(f"{name}, % of the FP32 limit", [100 * rate / limit for rate in rates])
+    report.alone("FP32, % of the limit", [100 * rate / limit for rate in rates["--dtype=fp32"]])

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import functools
 import http.client
 import itertools
 import json
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import mean
@@ -17,7 +19,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from peft import LoraConfig, get_peft_model
 
-from benches import callers, llama_cpp, machine, report, servers
+from benches import callers, in_process, llama_cpp, machine, report, servers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 64
@@ -27,6 +29,17 @@ LISTED = 1000
 PATH = "/v1/completions"
 FIRST_REQUEST = json.dumps({"prompt": "Hi", "max_tokens": 1}).encode()
 GREEDY = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
+# By berth's flag: a weight's bytes, the peers' files, and the ratios for 1 and for 16 callers.
+PRECISIONS: dict[str, tuple[float, list[str], float | None, float | None]] = {
+    "--dtype=fp32": (2, ["f16", "bf16"], 1.2, 1.3),
+    "--dtype=bf16": (2, ["f16", "bf16"], 1.2, 1.3),
+    "--quantize=int8": (1.03, ["q8_0"], None, None),
+    "--quantize=w8a8": (1.03, ["q8_0"], None, 1.6),
+    "--quantize=int4": (0.71, ["q4_0"], 1.3, None),
+}
+# The peers have neither. Answers to random prompts repeat themselves, which drafts would gain by.
+PLAIN = ["--speculation=off", "--prefix-cache-size=off"]
+TOPICS = ["execmodel", "naming", "imaginary", "exceptions", "compound", "calls"]
 
 Prompts = list[list[int]]
 seeds = itertools.count()
@@ -75,26 +88,52 @@ def resident_megabytes(server: servers.Server) -> float:
     return float(server.process.memory_info().rss) / 2**20
 
 
-def perplexity(server: servers.Server, ids: list[int]) -> float:
-    body = {"prompt": ids, "max_tokens": 1, "echo": True, "logprobs": 0}
-    [choice] = json.loads(server.post(json.dumps(body).encode(), PATH))["choices"]
-    return math.exp(-mean(choice["logprobs"]["token_logprobs"][1:-1]))
+def perplexity(server: servers.Server, texts: Prompts) -> float:
+    body = {"prompt": texts, "max_tokens": 1, "echo": True, "logprobs": 0}
+    choices = json.loads(server.post(json.dumps(body).encode(), PATH))["choices"]
+    scores = [each for choice in choices for each in choice["logprobs"]["token_logprobs"][1:-1]]
+    return math.exp(-mean(scores))
 
 
-def check_agreement(server: servers.Server, models: Any, words: Any, adapter_key: str = "") -> None:
-    """Each answer's first token, against transformers. Rounding may change a few."""
+@torch.inference_mode()
+def perplexity_of_file(file: Path, texts: Prompts) -> float:
+    """Its weights alone. llama.cpp also rounds the activations, and so does no better."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        file.parent, gguf_file=file.name, dtype="float32"
+    )
+    rows = [torch.tensor([text]) for text in texts]
+    total = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
+    return math.exp(total / sum(len(text) - 1 for text in texts))
+
+
+def first_tokens(models: Any, words: Any, has_adapters: bool) -> tuple[Prompts, list[str]]:
+    """Some prompts, and the token that transformers gives after each."""
     text, wanted = words.encode(topics["execmodel"]), []
     prompts = [text[start : start + 24] for start in range(0, 24 * CALLERS, 24)]
     for index, prompt in enumerate(prompts):
         models.set_adapter(str(index))
         with (
             torch.inference_mode(),
-            contextlib.nullcontext() if adapter_key else models.disable_adapter(),
+            contextlib.nullcontext() if has_adapters else models.disable_adapter(),
         ):
             wanted.append(words.decode(models(torch.tensor([prompt])).logits[0, -1].argmax()))
-    texts = ask(server, prompts, adapter_key, max_tokens=1)[1]
-    if sum(a != b for a, b in zip(texts, wanted, strict=True)) > CALLERS // 4:
-        raise RuntimeError(f"the answers differ:\n{texts}\n{wanted}")
+    return prompts, wanted
+
+
+def check_agreement(name: str, texts: list[str], wanted: list[str]) -> None:
+    """Rounding may change a few, and more of them in 4 bits."""
+    most = CALLERS // 2 if "int4" in name or "q4" in name else CALLERS // 4
+    if sum(a != b for a, b in zip(texts, wanted, strict=True)) > most:
+        raise RuntimeError(f"the answers of {name} differ:\n{texts}\n{wanted}")
+
+
+def ask_generator(
+    generator: in_process.Generator, words: Any, prompts: Prompts, max_tokens: int = TOKENS
+) -> tuple[float, list[str]]:
+    seconds, answers = generator(prompts, max_tokens)
+    if {len(answer) for answer in answers} != {max_tokens}:
+        raise RuntimeError(f"a peer gave {answers}")
+    return len(prompts) * TOKENS / seconds, [words.decode(answer) for answer in answers]
 
 
 def save_adapters(model: Any, folder: Path) -> Any:
@@ -112,18 +151,41 @@ def save_adapters(model: Any, folder: Path) -> Any:
     return adapted.eval()
 
 
-def report_limits(model: Any, rates: dict[str, list[float]]) -> None:
+def report_limits(model: Any, rates: dict[tuple[str, int], list[float]]) -> None:
     """A step reads every weight once, and each token takes two operations for each."""
     operations, bandwidth = machine.limits()
     weights = sum(each.numel() for name, each in model.named_parameters() if "lora_" not in name)
     prefill = 2 * (weights - model.get_input_embeddings().weight.numel()) / operations
     print(f"The machine does {operations / 1e9:.0f} GFLOP/s, and reads {bandwidth / 1e9:.1f} GB/s.")
-    for (name, size), count in itertools.product([("berth", 2), ("int8", 1)], [1, CALLERS]):
+    for (flag, (size, *_)), count in itertools.product(PRECISIONS.items(), [1, CALLERS]):
         limit = 1 / (prefill + max(size * weights / bandwidth / count, 2 * weights / operations))
-        report.alone(
-            f"{name} {count}, % of the FP32 limit",
-            [100 * rate / limit for rate in rates[f"{name} {count}"]],
-        )
+        shares = [100 * rate / limit for rate in rates[flag, count]]
+        report.alone(f"{flag} {count}, % of the FP32 limit", shares)
+
+
+def report_speculation(
+    guessing: servers.Server, plain: servers.Server, words: Any, rounds: int
+) -> None:
+    passage = words.decode(words.encode(topics["execmodel"])[30:130])
+    tasks = {
+        "copying": (f"Original:\n{passage}\n\nExact copy:\n{passage[:40]}", 90, 2.0),
+        "other text": ("The old lighthouse keeper had one secret, and", 90, 0.97),
+    }
+    report.heading("Speculation, tokens a second", "without")
+    for name, (prompt, count, target) in tasks.items():
+        body = json.dumps(GREEDY | {"prompt": prompt, "max_tokens": count}).encode()
+        seconds: tuple[list[float], list[float]] = ([], [])
+        texts = set()
+        for _, (own, server) in itertools.product(
+            range(rounds), zip(seconds, (guessing, plain), strict=True)
+        ):
+            started = time.monotonic()
+            texts.add(json.loads(server.post(body, PATH))["choices"][0]["text"])
+            own.append(time.monotonic() - started)
+        if len(texts) > 1:
+            raise RuntimeError(f"speculation changed an answer: {texts}")
+        rates = ([count / each for each in own] for own in seconds)
+        report.compare(name, *rates, more_is_better=True, target=target)
 
 
 def run(folder: Path, rounds: int) -> None:
@@ -152,67 +214,86 @@ def run(folder: Path, rounds: int) -> None:
                 llama_cpp.serve(folder / f"{kind}.gguf", FIRST_REQUEST, slots, own)
             )
 
-        ours, small = berth(), berth("--quantize=int8")
-        # A server, its callers, and the key by which it is told of an adapter.
-        cases = {
-            "berth 1": (ours, 1, ""),
-            "f16 1": (llama("f16", 1, []), 1, ""),
-            "int8 1": (small, 1, ""),
-            "q8_0 1": (llama("q8_0", 1, []), 1, ""),
-            "f16 16": (llama("f16", CALLERS, []), CALLERS, ""),
-            "berth 16": (ours, CALLERS, ""),
-            "berth adapters": (berth(flag), CALLERS, "model"),
-            "q8_0 adapters": (llama("q8_0", CALLERS, adapters), CALLERS, "lora"),
-            "int8 16": (small, CALLERS, ""),
-            "q8_0 16": (llama("q8_0", CALLERS, []), CALLERS, ""),
+        ours = {each: berth(each, flag, *PLAIN) for each in PRECISIONS}
+        kinds = itertools.product(["f16", "bf16", "q8_0", "q4_0"], [1, CALLERS])
+        llamas = {(kind, count): llama(kind, count, []) for kind, count in kinds}
+        generators = {
+            "OpenVINO f16": in_process.openvino_generator(folder / "f16.gguf"),
+            "OpenVINO q8_0": in_process.openvino_generator(folder / "q8_0.gguf"),
+            "CTranslate2 int8": in_process.ctranslate2_generator(source, folder / "ct2", words),
         }
-        for server, _, key in cases.values():
-            check_agreement(server, models, words, key)
-        rates: dict[str, list[float]] = {name: [] for name in cases}
-        for _, (name, (server, count, key)) in itertools.product(range(rounds), cases.items()):
-            rates[name].append(ask(server, fresh_prompts(count), key)[0])
-
-        report.heading("SmolLM2-135M, output tokens a second", "llama.cpp")
-        for own, other, target in [
-            ("berth 1", "f16 1", 1.5),
-            ("berth 16", "f16 16", 2),
-            ("int8 1", "q8_0 1", 1.5),
-            ("int8 16", "q8_0 16", 2),
-            ("berth adapters", "q8_0 adapters", 2.5),
-        ]:
-            report.compare(
-                f"{own}, against {other}",
-                rates[own],
-                rates[other],
-                more_is_better=True,
-                target=target,
+        # By name and number of callers.
+        cases: dict[tuple[str, int], Callable[..., tuple[float, list[str]]]] = {}
+        for count in 1, CALLERS:
+            for name, server in ours.items():
+                cases[name, count] = functools.partial(ask, server)
+            for name, generator in generators.items():
+                cases[name, count] = functools.partial(ask_generator, generator, words)
+        for (kind, count), server in llamas.items():
+            cases[f"llama.cpp {kind}", count] = functools.partial(ask, server)
+        for (name, count), case in cases.items():
+            if count == CALLERS:
+                prompts, wanted = first_tokens(models, words, False)
+                check_agreement(name, case(prompts, max_tokens=1)[1], wanted)
+                case(fresh_prompts(count))
+        memory = {name: resident_megabytes(server) for name, server in ours.items()}
+        adapted = {name: (server, "model") for name, server in ours.items()}
+        adapted["llama.cpp q8_0"] = llama("q8_0", CALLERS, adapters), "lora"
+        for name, (server, key) in adapted.items():
+            case = cases[f"{name} adapters", CALLERS] = functools.partial(
+                ask, server, adapter_key=key
             )
-        kept = [
-            100 * own / base
-            for own, base in zip(rates["berth adapters"], rates["berth 16"], strict=True)
-        ]
-        report.alone("adapters, as % of the base rate", kept, at_least=90)
+            prompts, wanted = first_tokens(models, words, True)
+            check_agreement(name, case(prompts, max_tokens=1)[1], wanted)
+        rates: dict[tuple[str, int], list[float]] = {key: [] for key in sorted(cases)}
+        for _, (name, count) in itertools.product(range(rounds), rates):
+            rates[name, count].append(cases[name, count](fresh_prompts(count))[0])
+
+        report.heading("SmolLM2-135M, output tokens a second", "peer")
+        texts = [words.encode(topics[topic])[:1024] for topic in TOPICS]
+        perplexities = {name: perplexity(server, texts) for name, server in ours.items()}
+        perplexities["llama.cpp q4_0"] = perplexity_of_file(folder / "q4_0.gguf", texts)
+        rise = {
+            name: 100 * (each / perplexities["--dtype=fp32"] - 1)
+            for name, each in perplexities.items()
+        }
+        for name, (_, files, *targets) in PRECISIONS.items():
+            endings = (*files, "int8") if "q8_0" in files else tuple(files)
+            for count, target in zip((1, CALLERS), targets, strict=True):
+                peers = {
+                    peer: each
+                    for (peer, callers_), each in rates.items()
+                    if callers_ == count and peer[0] != "-" and peer.endswith(endings)
+                }
+                title = f"{name.split('=')[1]}, {count}"
+                report.against_best(title, rates[name, count], peers, target)
+            kept = report.percentages(rates[f"{name} adapters", CALLERS], rates[name, CALLERS])
+            report.alone(f"  with {CALLERS} adapters, %", kept, at_least=92)
+            report.alone("  memory (RSS), MB", [memory[name]])
+            most = rise["llama.cpp q4_0"] if "int4" in name else 2
+            report.alone("  rise in perplexity, %", [rise[name]], at_most=most)
         report.compare(
-            "memory (RSS), 16 callers, MB",
-            [resident_megabytes(ours)],
-            [resident_megabytes(cases["f16 16"][0])],
-            target=1 / 1.5,
+            "w8a8 with adapters: llama.cpp q8_0",
+            rates["--quantize=w8a8 adapters", CALLERS],
+            rates["llama.cpp q8_0 adapters", CALLERS],
+            more_is_better=True,
         )
-        report.alone("the same in int8", [resident_megabytes(small)])
+        report.compare(
+            "bf16's memory, MB: llama.cpp f16",
+            [memory["--dtype=bf16"]],
+            [resident_megabytes(llamas["f16", CALLERS])],
+            target=1 / 1.25,
+        )
+        exact = ours["--dtype=fp32"]
         turns = [
-            [ask_at_length(server) for server in (ours, cases["f16 1"][0])] for _ in range(rounds)
+            [ask_at_length(server) for server in (exact, llamas["f16", 1])] for _ in range(rounds)
         ]
         first, rest = (
             [[turn[side][field] for turn in turns] for side in (0, 1)] for field in (0, 1)
         )
         report.compare(f"{LONG_PROMPT}-token prompt: first token, s", first[0], first[1], target=1)
         report.compare("  then tokens a second", rest[0], rest[1], more_is_better=True, target=1)
-        text = words.encode(topics["execmodel"])[:1024]
-        report.alone(
-            "int8's rise in perplexity, %",
-            [100 * (perplexity(small, text) / perplexity(ours, text) - 1)],
-            at_most=2,
-        )
+        report_speculation(berth("--prefix-cache-size=off"), exact, words, rounds)
     report_limits(models, rates)
 
     for number in range(CALLERS, LISTED):

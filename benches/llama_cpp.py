@@ -20,11 +20,12 @@ def quietly(*command: str | Path) -> None:
 
 
 def convert(checkpoint: str, folder: Path, adapters: list[Path]) -> None:
-    """Writes f16.gguf and q8_0.gguf into the folder, and a file beside each adapter."""
+    """Writes a file of each kind into the folder, and one beside each adapter."""
     half = folder / "f16.gguf"
     script = tool("llama.cpp/convert_hf_to_gguf.py")
     quietly(sys.executable, script, checkpoint, "--outtype=f16", f"--outfile={half}")
-    quietly(tool("build/bin/llama-quantize"), half, folder / "q8_0.gguf", "q8_0")
+    for kind in "bf16", "q8_0", "q4_0":
+        quietly(tool("build/bin/llama-quantize"), half, folder / f"{kind}.gguf", kind)
     # In one process, since each would take seconds to import its libraries.
     script = tool("llama.cpp/convert_lora_to_gguf.py")
     each = f"""

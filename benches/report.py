@@ -37,3 +37,17 @@ def alone(
 
 def verdict(is_met: bool, target: str) -> str:
     return f"  target {target}: {'met' if is_met else 'MISSED'}"
+
+
+def against_best(
+    name: str, ours: list[float], peers: dict[str, list[float]], target: float | None = None
+) -> None:
+    """For rates. The slower peers follow, with no target."""
+    ranked = sorted(peers, key=lambda peer: -median(peers[peer]))
+    compare(f"{name}: {ranked[0]}", ours, peers[ranked[0]], more_is_better=True, target=target)
+    for peer in ranked[1:]:
+        compare(f"  {peer}", ours, peers[peer], more_is_better=True)
+
+
+def percentages(parts: list[float], wholes: list[float]) -> list[float]:
+    return [100 * part / whole for part, whole in zip(parts, wholes, strict=True)]

@@ -1,4 +1,4 @@
-"""Weights that are kept in 16 bits, or in 8."""
+"""Weights that are kept in 16 bits, 8 or 4."""
 
 import copy
 import functools
@@ -17,7 +17,9 @@ from support.decoders import complete, prompt_ids, scored
 from support.encoders import TEXTS, ask, assert_same
 from support.server import answer
 
-INT8 = "--quantize=int8"
+INT8, W8A8, INT4 = (f"--quantize={kind}" for kind in ("int8", "w8a8", "int4"))
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+FILES = {"allow_patterns": ["*.json", "model.safetensors"]}
 
 
 def kilobytes(report):
@@ -67,8 +69,9 @@ def megabytes_as(model, dtype):
         (torch.float16, [], torch.float16),
         (torch.float32, ["--dtype=bf16"], torch.bfloat16),
         (torch.float32, [INT8], torch.int8),
+        (torch.float32, [W8A8], torch.int8),
     ],
-    ids=["fp32", "bf16", "fp16", "cast to bf16", "int8"],
+    ids=["fp32", "bf16", "fp16", "cast to bf16", "int8", "w8a8"],
 )
 def test_the_process_holds_what_the_weights_take(berth, tmp_path, saved, flags, kept):
     def measure(model, folder):
@@ -119,28 +122,69 @@ def test_adapters_work_on_top_of_int8(berth, tmp_path):
     assert_same(answer(ask(berth.serve(folder, INT8), TEXTS, "a")), wanted, 1e-3)
 
 
-def test_int8_costs_under_two_percent_of_perplexity(berth):
-    folder = snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
+@pytest.mark.parametrize("precision", ["--dtype=bf16", "--dtype=fp16", W8A8, INT4])
+def test_adapters_work_on_top_of_each_lower_precision(berth, tmp_path, precision):
+    """With four levels for each weight, none of them rounds the base by much."""
+    base = copy.deepcopy(decoders.model("biased"))
+    for layer in base.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = ((layer.weight.data * 8).floor().clamp(-2, 1) + 0.5) / 8
+    base.save_pretrained(folder := decoders.save(tmp_path / "m", "biased"))
+    adapted = decoders.save_adapter(folder / "adapters/a", base, use_dora=True)
+    prompt = prompt_ids(60)
+    [choice] = complete(berth.serve(folder, precision), scored(prompt, 1, model="a"))["choices"]
+    own = np.array(choice["logprobs"]["token_logprobs"][1:-1])
+    wanted, without = (
+        decoders.logprobs(each, prompt, [])[range(59), prompt[1:]].numpy()
+        for each in (adapted, base)
     )
+    assert np.abs(own - wanted).mean() < 0.1 * np.abs(without - wanted).mean()
+
+
+def test_check_names_the_kernels_and_what_would_be_faster(berth, tmp_path):
+    folder = decoders.save(tmp_path / "m")
+    assert "--quantize w8a8 on this CPU" in berth.check(folder)
+    report = berth.check(folder, INT4)
+    assert re.search("in 4 bits.* kernels", report) and "on this CPU" not in report
+
+
+# llama.cpp's q4_0 adds over a fifth.
+@pytest.mark.parametrize(
+    ("precision", "cost"), [("--dtype=bf16", 0.005), (INT8, 0.02), (W8A8, 0.02), (INT4, 0.2)]
+)
+def test_the_cost_in_perplexity(berth, precision, cost):
+    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", **FILES)
     ids = transformers.AutoTokenizer.from_pretrained(folder).encode(topics["execmodel"])[:512]
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     with torch.no_grad():
         wanted = model(torch.tensor([ids]), labels=torch.tensor([ids])).loss.exp().item()
-    [choice] = complete(berth.serve(folder, INT8), scored(ids, 1, logprobs=0))["choices"]
+    [choice] = complete(berth.serve(folder, precision), scored(ids, 1, logprobs=0))["choices"]
     own = math.exp(-np.mean(choice["logprobs"]["token_logprobs"][1:-1]))
-    assert own == pytest.approx(wanted, rel=0.02)
+    assert own == pytest.approx(wanted, rel=cost)
 
 
-def test_int8_embeddings_point_the_same_way(berth):
-    folder = snapshot_download(
-        "sentence-transformers/all-MiniLM-L6-v2", allow_patterns=["*.json", "model.safetensors"]
-    )
-    vectors = np.array(answer(ask(berth.serve(folder, INT8), TEXTS)))
-    assert (vectors * SentenceTransformer(folder, device="cpu").encode(TEXTS)).sum(1).min() > 0.99
+@pytest.mark.parametrize(
+    ("precision", "cosine"), [("--dtype=bf16", 0.999), (INT8, 0.99), (W8A8, 0.995)]
+)
+def test_embeddings_point_the_same_way(berth, precision, cosine):
+    folder = snapshot_download(MINILM, **FILES)
+    vectors = np.array(answer(ask(berth.serve(folder, precision), TEXTS)))
+    assert (vectors * SentenceTransformer(folder, device="cpu").encode(TEXTS)).sum(1).min() > cosine
+
+
+def test_int4_embeddings_beat_those_of_plain_rounding(berth):
+    model = SentenceTransformer(folder := snapshot_download(MINILM, **FILES), device="cpu")
+    wanted = model.encode(TEXTS)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            groups = layer.weight.data.view(-1, 32)
+            step = groups.abs().amax(1, keepdim=True) / 7
+            groups.copy_((groups / step).round() * step)
+    vectors = np.array(answer(ask(berth.serve(folder, INT4), TEXTS)))
+    assert (vectors * wanted).sum() > (model.encode(TEXTS) * wanted).sum()
 
 
 def test_what_int8_cannot_go_with(berth, tmp_path):
     folder = decoders.save(tmp_path / "m")
     assert "only with --dtype fp32" in berth.fails(folder, INT8, "--dtype=bf16")
-    assert "int8 or none" in berth.fails(folder, "--quantize=awq")
+    assert "int8, w8a8, int4 or none" in berth.fails(folder, "--quantize=awq")

@@ -8,7 +8,7 @@ use berth_core::{
 };
 
 use crate::{
-    formats::{self, StoredWeight},
+    formats::{self, Rounded, StoredWeight},
     json_file::JsonFile,
     modules::{Module, ModuleId, Modules, Shape},
     spec::ModelSpec,
@@ -107,12 +107,18 @@ impl Stored {
 
     pub fn quantize(&mut self, quantization: Quantization) {
         for id in 0..self.parameters.len() {
+            // In 4 bits, the vocabulary's layer would cost more accuracy than it saves time.
+            let is_head = [self.spec.modules.embedding, self.spec.modules.lm_head].contains(&id);
+            let quantization = match quantization {
+                Quantization::Int4 if is_head => Quantization::W8a8,
+                other => other,
+            };
             // An encoder's heads are small, and their errors would reach the scores undamped.
             if let Module { shape: Shape::Linear { .. }, is_optional: false, .. } =
                 self.main_user(id)
                 && let Some(Parameters { weight: Some(weight), .. }) = &mut self.parameters[id]
             {
-                *weight = formats::quantized(weight.clone(), quantization);
+                *weight = Arc::new(Rounded { weight: weight.clone(), quantization });
             }
         }
     }

@@ -34,6 +34,7 @@ pub struct TextSettings {
     pub max_batch_tokens: Option<usize>,
     pub kv_cache_size: Option<Size>,
     pub prefix_cache_size: Option<Size>,
+    pub speculates: bool,
 }
 
 #[derive(Clone)]
@@ -67,6 +68,7 @@ impl TextSettings {
             max_batch_tokens: layers.optional("max-batch-tokens", values::count)?,
             kv_cache_size: layers.optional("kv-cache-size", values::size)?,
             prefix_cache_size: layers.optional("prefix-cache-size", size_or_off)?,
+            speculates: layers.required("speculation", values::boolean)?,
         })
     }
 
@@ -174,9 +176,12 @@ fn named_source(text: &str) -> Parsed<(String, String)> {
 }
 
 fn quantisation(text: &str) -> Parsed<Option<Quantization>> {
-    match text.to_lowercase().as_str() {
-        "none" => Ok(None),
-        "int8" => Ok(Some(Quantization::Int8)),
-        _ => Err("other kinds of quantisation are not implemented; give int8 or none".into()),
+    let name = text.to_lowercase();
+    match Quantization::ALL.into_iter().find(|kind| kind.name() == name) {
+        None if name != "none" => {
+            Err("other kinds of quantisation are not implemented; give int8, w8a8, int4 or none"
+                .into())
+        }
+        kind => Ok(kind),
     }
 }

@@ -18,7 +18,7 @@ pub struct Capacity {
 }
 
 pub struct Plan {
-    /// Those of one token come first. Within each kind, an adapter's are together.
+    /// Those of one token, less any draft, come first. Within each kind, an adapter's are together.
     pub chunks: Vec<Chunk>,
     /// One for each token that needs logits, in the chunks' order.
     pub picks: Vec<Pick>,
@@ -31,11 +31,13 @@ pub struct Chunk {
     /// The position of the first of `tokens`.
     pub start: usize,
     pub tokens: Vec<u32>,
+    /// How many of the last tokens are guesses, which count only if the picks before them agree.
+    pub drafted: usize,
     /// Its one token is a stand-in for this pick of the step before, which has not finished.
     pub awaited: Option<usize>,
     /// How many tokens count as computed in one piece, where a rope depends on that.
     pub prefill_length: usize,
-    /// They hold every position up to the last of `tokens`.
+    /// They hold every position up to the last of `tokens`, but for those that no layer still reads.
     pub blocks: Vec<BlockId>,
     /// How many of the last tokens need logits.
     pub logits: usize,

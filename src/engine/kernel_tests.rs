@@ -1,15 +1,33 @@
 //! Every kernel against libtorch, over odd shapes, on each instruction set that is here and on
-//! plain code with the widths of the others.
+//! plain-code twins of the others.
 
 use berth_kernels::*;
 use proptest::prelude::*;
 use tch::{Device, Kind, Tensor};
 
-use crate::transfer::{floats, floats_mut};
+use crate::{
+    shim::on_every_thread,
+    transfer::{floats, floats_mut},
+};
 
 fn any_isa() -> impl Strategy<Value = Isa> {
-    use_thread_pool(crate::shim::on_every_thread);
     prop::sample::select([Isa::available(), vec![Isa::Narrow, Isa::Wide]].concat())
+}
+
+fn any_packing() -> impl Strategy<Value = (Isa, Storage)> {
+    let is_possible = |&(isa, storage): &(Isa, _)| storage != Storage::Bf16Pairs || isa.has_bf16();
+    (any_isa(), prop::sample::select(&Storage::ALL[..])).prop_filter("needs BF16", is_possible)
+}
+
+fn any_float() -> impl Strategy<Value = (Float, Kind)> {
+    let all =
+        [(Float::Fp32, Kind::Float), (Float::Bf16, Kind::BFloat16), (Float::Fp16, Kind::Half)];
+    prop::sample::select(all.to_vec())
+}
+
+fn on_two_threads(work: impl FnOnce()) {
+    crate::shim::berth_use_threads(2);
+    together(on_every_thread, 2, work);
 }
 
 fn random<const RANK: usize>(shape: [usize; RANK]) -> Tensor {
@@ -20,8 +38,24 @@ fn all(tensor: &Tensor) -> &[f32] {
     floats(tensor).unwrap()
 }
 
+fn all_mut(tensor: &mut Tensor) -> &mut [f32] {
+    floats_mut(tensor).unwrap()
+}
+
+fn dense(float: Float, matrix: &Tensor) -> Dense<'_> {
+    let length = matrix.numel() * matrix.kind().elt_size_in_bytes();
+    // SAFETY: these tests' tensors are contiguous.
+    let bytes = unsafe { std::slice::from_raw_parts(matrix.data_ptr().cast(), length) };
+    Dense { float, bytes, width: matrix.size()[1] as usize }
+}
+
+fn largest(tensor: &Tensor) -> f64 {
+    tensor.abs().max().double_value(&[])
+}
+
+#[track_caller]
 fn assert_close(actual: &Tensor, wanted: &Tensor, tolerance: f64) {
-    let error = (actual.view_as(wanted) - wanted).abs().max().double_value(&[]);
+    let error = largest(&(actual.reshape_as(wanted) - wanted));
     assert!(error <= tolerance, "off by {error}");
 }
 
@@ -31,138 +65,211 @@ fn pack(isa: Isa, storage: Storage, weight: &Tensor) -> Packed {
     let values = all(weight);
     let read =
         |output: usize, row: &mut [f32]| row.copy_from_slice(&values[output * inputs..][..inputs]);
-    Packed::new(isa, storage, [outputs as usize, inputs], read).unwrap()
+    Packed::new(isa, storage, [outputs as usize, inputs], &read).unwrap()
 }
 
-fn product(weights: &Packed, x: &Tensor, bias: Option<&Tensor>) -> Tensor {
-    let mut y = random([x.size()[0] as usize, weights.outputs]);
-    let outputs = floats_mut(&mut y).unwrap();
-    multiply(all(x), vec![Product { weights, bias: bias.map(all), outputs }]);
+fn unpack(packed: &Packed) -> Tensor {
+    let mut kept = random([packed.outputs, packed.inputs]);
+    for (output, row) in all_mut(&mut kept).chunks_exact_mut(packed.inputs).enumerate() {
+        packed.read(output, row);
+    }
+    kept
+}
+
+fn product(matrices: &[&Packed], x: &Tensor) -> Tensor {
+    let count = x.size()[0] as usize;
+    let width = matrices.iter().map(|matrix| matrix.outputs).sum();
+    let mut y = random([count, width]);
+    let mut encoded = vec![f32::NAN; count * matrices[0].encoded_width()];
+    matrices[0].encode(all(x), &mut encoded);
+    on_two_threads(|| multiply(matrices, all(x), &encoded, all_mut(&mut y), width));
     y
 }
 
+/// Each group of a row's values in steps of a 127th of its `range`.
+fn in_8_bits(x: &Tensor, group: i64, range: fn(&Tensor) -> Tensor) -> Tensor {
+    let round = |values: &Tensor| {
+        let scale = range(values).amax([1], true) / 127.0;
+        (values * scale.reciprocal()).round() * scale
+    };
+    Tensor::cat(&Vec::from_iter(x.split(group, 1).iter().map(round)), 1)
+}
+
+fn pair_magnitudes(values: &Tensor) -> Tensor {
+    let (rows, width) = values.size2().unwrap();
+    let pairs = values.abs().pad([0, width % 2], "constant", 0.0).view([rows, -1, 2]);
+    pairs.sum_dim_intlist(2, false, Kind::Float)
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(96))]
+    #![proptest_config(ProptestConfig::with_cases(160))]
 
     #[test]
     fn products(
-        isa in any_isa(),
-        storage in prop::sample::select(&Storage::ALL[..]),
+        (isa, storage) in any_packing(),
         // The second kind has several blocks of rows.
-        (count, inputs, outputs) in prop_oneof![6 => (1..20_usize, 1..300_usize, 1..70_usize), 1 => (50..60_usize, 2000..2100_usize, 1..9_usize)],
+        (count, inputs, outputs) in prop_oneof![6 => (1..20_usize, 1..300_usize, 1..70_usize), 1 => (99..110_usize, 2000..2100_usize, 1..9_usize)],
     ) {
+        tch::manual_seed((count * inputs * outputs) as i64);
         let x = random([count, inputs]);
         let weight = random([outputs, inputs]);
-        let bias = random([outputs]);
         let packed = pack(isa, storage, &weight);
-        let mut kept = weight.zeros_like();
-        for (output, row) in floats_mut(&mut kept).unwrap().chunks_exact_mut(inputs).enumerate() {
-            packed.read(output, row);
-        }
+        let kept = unpack(&packed);
         match storage {
             Storage::Fp32 => assert_close(&kept, &weight, 0.0),
-            Storage::Bf16 => assert_close(&kept, &weight.to_kind(Kind::BFloat16), 0.0),
+            Storage::Bf16 | Storage::Bf16Pairs => assert_close(&kept, &weight.to_kind(Kind::BFloat16), 0.0),
             Storage::Fp16 => assert_close(&kept, &weight.to_kind(Kind::Half), 0.0),
-            Storage::Int8 => assert_close(&kept, &weight, weight.abs().max().double_value(&[]) / 253.0),
+            Storage::Int8 | Storage::W8a8 => assert_close(&kept, &weight, largest(&weight) / 253.0),
+            Storage::Int4 => assert_close(&kept, &weight, largest(&weight) / 7.0),
         }
-        let y = product(&packed, &x, Some(&bias));
+        let rounded = match storage {
+            Storage::Bf16Pairs => x.to_kind(Kind::BFloat16).to_kind(Kind::Float),
+            Storage::W8a8 if ["AVX2", "AVX-512"].contains(&isa.name()) => in_8_bits(&x, 64, pair_magnitudes),
+            Storage::W8a8 => in_8_bits(&x, 64, Tensor::abs),
+            Storage::Int4 => in_8_bits(&x, 32, Tensor::abs),
+            _ => x.shallow_clone(),
+        };
+        let y = product(&[&packed, &packed], &x);
         let each = if storage == Storage::Int8 { 5e-4 } else { 2e-5 };
-        assert_close(&y, &x.linear(&kept, Some(&bias)), each * (inputs as f64).sqrt());
+        assert_close(&y, &rounded.mm(&kept.tr()).repeat([1, 2]), each * (inputs as f64).sqrt());
         // A row has the same bits alone.
-        assert_close(&product(&packed, &x.narrow(0, -1, 1), Some(&bias)), &y.narrow(0, -1, 1), 0.0);
+        assert_close(&product(&[&packed, &packed], &x.narrow(0, -1, 1)), &y.narrow(0, -1, 1), 0.0);
     }
 
     #[test]
-    fn a_row_that_is_not_finite_spoils_only_itself(isa in any_isa(), storage in prop::sample::select(&Storage::ALL[..]), at in 0..67_usize) {
+    fn a_row_that_is_not_finite_spoils_only_itself((isa, storage) in any_packing(), at in 0..67_usize) {
         let mut x = random([3, 67]);
-        floats_mut(&mut x).unwrap()[67 + at] = f32::NAN;
-        let y = product(&pack(isa, storage, &random([19, 67])), &x, None);
+        all_mut(&mut x)[67 + at] = f32::NAN;
+        let y = product(&[&pack(isa, storage, &random([19, 67]))], &x);
         assert!(all(&y).iter().enumerate().all(|(index, value)| value.is_nan() == (index / 19 == 1)));
+    }
+
+    #[test]
+    fn a_weight_that_is_not_finite_is_not_rounded_away((isa, storage) in any_packing(), at in 0..67_usize) {
+        let mut weight = random([3, 67]);
+        all_mut(&mut weight)[67 + at] = f32::NAN;
+        assert!(all(&product(&[&pack(isa, storage, &weight)], &random([1, 67])))[1].is_nan());
+    }
+
+    #[test]
+    fn the_largest_values_overflow_nothing((isa, storage) in any_packing(), sign in prop::sample::select(&[-1.0, 1.0][..])) {
+        let weight = Tensor::arange(256, (Kind::Float, Device::Cpu)).ne(0).to_kind(Kind::Float).view([1, -1]);
+        let y = product(&[&pack(isa, storage, &weight)], &(weight.ones_like() * sign));
+        assert_close(&y, &Tensor::from(255.0 * sign), 2.5);
     }
 
     #[test]
     fn attention(
         isa in any_isa(),
+        (float, kind) in any_float(),
         (kv_heads, sharing, size) in (1..3_usize, 1..4_usize, 1..70_usize),
-        lengths in prop::collection::vec((prop_oneof![Just(1), 1..60_usize], 0..40_usize), 1..4),
+        (count, earlier) in (prop_oneof![Just(1), 1..60_usize], prop_oneof![4 => 0..40_usize, 1 => 250..300_usize]),
         before in prop_oneof![Just(usize::MAX), 0..50_usize],
         after in prop_oneof![Just(usize::MAX), Just(0), 0..50_usize],
     ) {
-        let heads = Heads { query_heads: kv_heads * sharing, kv_heads, size, scale: 0.3 };
-        let mut spans = Vec::<Span>::new();
-        let cache = random([101, 2, kv_heads, size]);
-        for (count, earlier) in lengths {
-            let first = spans.last().map_or(0, |last| last.rows.end);
-            let slots = (0..earlier + count).map(|position| (first + 7 * position) % 101).collect();
-            spans.push(Span { rows: first..first + count, slots, before, after });
+        let heads = Heads { query_heads: kv_heads * sharing, scale: 0.3, before, after };
+        let length = earlier + count;
+        let blocks = Vec::from_iter((0..length.div_ceil(BLOCK_TOKENS)).map(|index| (7 * index + 3) % 23));
+        let mut memory = vec![u32::MAX; 23 * BLOCK_TOKENS * 2 * kv_heads * size];
+        let mut cache = Cache::new(float, kv_heads, size, bytemuck::cast_slice_mut(&mut memory));
+        let [keys, values] = [0, 1].map(|_| random([length, kv_heads, size]));
+        for token in 0..length {
+            let slot = blocks[token / BLOCK_TOKENS] * BLOCK_TOKENS + token % BLOCK_TOKENS;
+            // SAFETY: no other thread has the cache.
+            unsafe { cache.store(slot, all(&keys.get(token as i64)), all(&values.get(token as i64))) };
         }
-        let queries = random([spans[spans.len() - 1].rows.end, heads.query_heads, size]);
-        let width = kv_heads * size;
-        let mut mixed = queries.zeros_like();
-        let memory = Memory { keys: all(&cache), values: &all(&cache)[width..], stride: 2 * width };
-        attend(isa, heads, all(&queries), memory, &spans, floats_mut(&mut mixed).unwrap());
+        let mut run = |queries: &Tensor| {
+            let count = queries.size()[0] as usize;
+            let spans = Vec::from_iter(Span { rows: 0..count, start: length - count, length, blocks: &blocks }.split());
+            let mut mixed = queries.zeros_like();
+            let queries = (all(queries), heads.query_heads * size);
+            on_two_threads(|| attend(isa, heads, queries, &mut cache, &spans, all_mut(&mut mixed)));
+            mixed
+        };
+        let queries = random([count, heads.query_heads, size]);
+        let mixed = run(&queries);
 
-        for Span { rows, slots, .. } in spans {
-            let rows_of = |tensor: &Tensor| tensor.narrow(0, rows.start as i64, rows.len() as i64).transpose(0, 1).contiguous();
-            let cached = cache.index_select(0, &Tensor::from_slice(&Vec::from_iter(slots.iter().map(|&slot| slot as i64))));
-            let [keys, values] = [0, 1].map(|part| cached.select(1, part).transpose(0, 1));
-            let earlier = (slots.len() - rows.len()) as i64;
-            let every = Tensor::ones([rows.len() as i64, slots.len() as i64], (Kind::Bool, Device::Cpu));
-            let mask = Some(every.tril(earlier + after.min(1000) as i64).triu(earlier - before.min(1000) as i64));
-            let wanted = Tensor::scaled_dot_product_attention(&rows_of(&queries), &keys, &values, mask, 0.0, false, 0.3, true);
-            assert_close(&rows_of(&mixed), &wanted, 3e-5);
-        }
+        let [keys, values] = [keys, values].map(|all| all.to_kind(kind).to_kind(Kind::Float).transpose(0, 1));
+        let every = Tensor::ones([count as i64, length as i64], (Kind::Bool, Device::Cpu));
+        let mask = Some(every.tril((earlier + after.min(1000)) as i64).triu(earlier as i64 - before.min(1000) as i64));
+        let wanted = Tensor::scaled_dot_product_attention(&queries.transpose(0, 1), &keys, &values, mask, 0.0, false, 0.3, true);
+        assert_close(&mixed.transpose(0, 1), &wanted, 3e-5);
+        // A token has the same bits alone.
+        assert_close(&run(&queries.narrow(0, -1, 1)), &mixed.narrow(0, -1, 1), 0.0);
     }
 
     #[test]
-    fn norms_and_gates(isa in any_isa(), count in 1..300_usize, width in 1..150_usize) {
-        let x = random([count, width]) * 30.0;
+    fn norms_and_activations(isa in any_isa(), width in 2..150_usize) {
+        let x = random([width]) * 30.0;
         let weight = random([width]);
-        let mut y = random([count, width]);
-        rms_norm(isa, all(&x), all(&weight), 1e-5, floats_mut(&mut y).unwrap());
-        assert_close(&y, &x.rms_norm([width as i64], Some(&weight), 1e-5), 1e-5);
+        let changed = |x: &Tensor, change: &dyn Fn(&mut [f32])| {
+            let mut y = x.copy();
+            change(all_mut(&mut y));
+            y
+        };
+        let norm = |is_centred| changed(&x, &|row| normalise(isa, row, all(&weight), 1e-5, is_centred));
+        assert_close(&norm(false), &x.rms_norm([width as i64], Some(&weight), 1e-5), 1e-5);
+        assert_close(&norm(true), &x.layer_norm([width as i64], Some(&weight), None, 1e-5, false), 1e-5);
 
-        let mut gates = x.copy();
-        let wanted = x.silu() * &y;
-        gate_with_silu(isa, floats_mut(&mut gates).unwrap(), all(&y));
-        assert!(gates.allclose(&wanted, 1e-6, 1e-30, false));
-    }
-
-    #[test]
-    fn rotations(isa in any_isa(), count in 1..9_usize, heads in 1..5_usize, half in 1..40_usize, unturned in 0..3_usize) {
-        let x = random([count, heads, 2 * half + unturned]);
-        let angles = random([count, 1, half]);
-        let angles = Tensor::cat(&[-&angles, angles], 2);
-        let mut turned = x.copy();
-        let cosines = angles.cos();
-        let sines = angles.sin();
-        rotate(isa, floats_mut(&mut turned).unwrap(), 2 * half + unturned, 2 * half, [all(&cosines), all(&sines)]);
-        let parts = x.split_with_sizes([2 * half as i64, unturned as i64], 2);
-        let wanted = &parts[0] * cosines + parts[0].roll([half as i64], [2]) * sines;
-        assert_close(&turned, &Tensor::cat(&[&wanted, &parts[1]], 2), 1e-5);
-    }
-
-    #[test]
-    fn low_ranks(isa in any_isa(), inputs in 1..90_usize, outputs in 1..90_usize, ranks in prop::collection::vec(1..22_usize, 1..6), rows in 1..40_usize) {
-        // After each one's rows comes a row of the base.
-        let count = (rows + 1) * ranks.len();
-        let x = random([count, inputs]);
-        let mut y = random([count, outputs]);
-        let pairs = Vec::from_iter(ranks.iter().map(|&rank| (random([rank, inputs]), random([rank, outputs]))));
-        let wanted = y.copy();
-        let mut each = Vec::new();
-        for (index, ((a, b), &rank)) in pairs.iter().zip(&ranks).enumerate() {
-            let first = (rows + 1) * index;
-            each.push(LowRank { rows: first..first + rows, a: all(a), b: all(b), rank });
-            let rows_of = |tensor: &Tensor| tensor.narrow(0, first as i64, rows as i64);
-            _ = rows_of(&wanted).addmm_(&rows_of(&x).mm(&a.tr()), b);
+        assert!(changed(&x, &|row| activate(isa, Activation::Silu, row)).allclose(&x.silu(), 1e-6, 1e-30, false));
+        for x in [&x / 30.0, x] {
+            let exact = x.to_kind(Kind::Double);
+            for (activation, wanted) in [
+                (Activation::Gelu, exact.gelu("none")),
+                (Activation::GeluTanh, exact.gelu("tanh")),
+                (Activation::Relu, exact.relu()),
+                (Activation::Sigmoid, exact.sigmoid()),
+                (Activation::Tanh, exact.tanh()),
+            ] {
+                let y = changed(&x, &|row| activate(isa, activation, row));
+                assert!(y.to_kind(Kind::Double).allclose(&wanted, 5e-7, 5e-7, false), "{activation:?}");
+            }
         }
-        add_low_ranks(isa, count, all(&x), floats_mut(&mut y).unwrap(), &each);
-        assert_close(&y, &wanted, 1e-4);
+    }
+
+    #[test]
+    fn rotations(isa in any_isa(), heads in 1..5_usize, half in 1..40_usize, unturned in 0..3_usize) {
+        let x = random([heads, 2 * half + unturned]);
+        let angles = random([half]);
+        let mut turned = x.copy();
+        rotate(isa, all_mut(&mut turned), 2 * half + unturned, all(&Tensor::cat(&[angles.cos(), angles.sin()], 0)));
+        let angles = Tensor::cat(&[-&angles, angles], 0);
+        let parts = x.split_with_sizes([2 * half as i64, unturned as i64], 1);
+        let wanted = &parts[0] * angles.cos() + parts[0].roll([half as i64], [1]) * angles.sin();
+        assert_close(&turned, &Tensor::cat(&[&wanted, &parts[1]], 1), 1e-5);
+    }
+
+    #[test]
+    fn adapters(isa in any_isa(), (float, kind) in any_float(), inputs in 1..90_usize, outputs in 1..150_usize, rank in 1..40_usize, count in 1..15_usize) {
+        let x = random([count, inputs]);
+        let [a, b, weight] = [[rank, inputs], [rank, outputs], [outputs, inputs]].map(|shape| random(shape).to_kind(kind));
+        let run = |x: &Tensor| {
+            // The last column belongs to another layer.
+            let mut y = random([x.size()[0] as usize, outputs + 1]).zero_();
+            on_two_threads(|| multiply_dense(isa, all(x), dense(float, &weight), all_mut(&mut y), outputs + 1));
+            add_low_rank(isa, all(x), [dense(float, &a), dense(float, &b)], all_mut(&mut y), outputs + 1);
+            y
+        };
+        let wide = |tensor: &Tensor| tensor.to_kind(Kind::Double);
+        let wanted = wide(&x).mm(&(wide(&weight).tr() + wide(&a).tr().mm(&wide(&b))));
+        let y = run(&x);
+        assert_close(&y, &wanted.pad([0, 1], "constant", 0.0), 1e-4);
+        assert_close(&run(&x.narrow(0, -1, 1)), &y.narrow(0, -1, 1), 0.0);
     }
 }
 
 #[test]
+fn four_bits_lose_less_than_plain_rounding_to_each_groups_range() {
+    tch::manual_seed(0);
+    let weight = random([256, 32]);
+    let least = weight.amin([1], true);
+    let step = (weight.amax([1], true) - &least) / 15.0;
+    let plain = ((&weight - &least) / &step).round() * step + least;
+    let error = |kept: Tensor| (kept - &weight).norm().double_value(&[]);
+    assert!(error(unpack(&pack(Isa::Narrow, Storage::Int4, &weight))) < 0.98 * error(plain));
+}
+
+#[test]
 fn the_fastest_set_passes_its_own_check() {
-    assert_eq!(Isa::best().map(Isa::name), Isa::available().first().map(|isa| isa.name()));
+    assert_eq!(best_isa().map(Isa::name), Isa::available().first().map(|isa| isa.name()));
 }

@@ -29,6 +29,7 @@ pub enum Step {
 
 /// As large as a main thread's, which is what libtorch's recursive passes are tested on.
 const STACK_SIZE: usize = 8 << 20;
+const SHORT_REST: Duration = Duration::from_micros(200);
 
 /// Its thread ends once it has been dropped, and its tasks have finished.
 #[derive(Clone)]
@@ -131,6 +132,7 @@ impl Runner {
 fn run(pending: &mpsc::Receiver<Box<dyn Task>>, is_woken: &AtomicBool) {
     let mut runners: Vec<Runner> = Vec::new();
     let mut clock = Duration::ZERO;
+    let mut is_hot = false;
     loop {
         is_woken.store(false, SeqCst);
         match pending.try_recv() {
@@ -155,9 +157,19 @@ fn run(pending: &mpsc::Receiver<Box<dyn Task>>, is_woken: &AtomicBool) {
         match deadline {
             _ if has_more || is_woken.load(SeqCst) => {}
             Some(at) => thread::park_timeout(at.saturating_duration_since(Instant::now())),
-            None => thread::park(),
+            None => is_hot = rest(is_woken, is_hot),
         }
     }
+}
+
+/// Waking a thread takes longer than a small model does. So a lane whose last rest was short, and
+/// `is_hot`, stays awake for as long again. Returns whether this one was short.
+fn rest(is_woken: &AtomicBool, is_hot: bool) -> bool {
+    let started = Instant::now();
+    while !is_woken.load(SeqCst) {
+        if is_hot && started.elapsed() < SHORT_REST { thread::yield_now() } else { thread::park() }
+    }
+    started.elapsed() < SHORT_REST
 }
 
 #[cfg(test)]

@@ -8,10 +8,9 @@ use tch::{Kind, Tensor};
 use crate::{
     Fault,
     lora::LayerAdapter,
-    matrix::{self, Matrix, dense_product},
+    matrix::{Matrix, dense_product},
     options::{Result, TensorOptions},
     segments::Segments,
-    transfer::{floats, floats_mut},
 };
 
 pub struct Layer {
@@ -43,25 +42,19 @@ impl Layer {
     }
 
     pub fn linear(&self, x: &Tensor, segments: &Segments<'_>) -> Result<Tensor> {
-        Ok(Self::linear_each(&[self], x, segments)?.remove(0))
+        let mut y = self.product(x)?;
+        // An adapter's change comes before the bias.
+        if segments.changing(self.id).next().is_some() {
+            return self.adapt(x, y, segments);
+        }
+        if let Some(bias) = &self.bias {
+            _ = y.f_add_(bias)?;
+        }
+        Ok(y)
     }
 
-    /// Several layers that take the same rows, as one product.
-    pub fn linear_each(
-        layers: &[&Self],
-        x: &Tensor,
-        segments: &Segments<'_>,
-    ) -> Result<Vec<Tensor>> {
-        // An adapter's change comes before the bias.
-        let is_changed = |layer: &Self| segments.changing(layer.id).next().is_some();
-        let operands = layers
-            .iter()
-            .map(|layer| (&layer.weight, layer.bias.as_ref().filter(|_| !is_changed(layer))));
-        let results = matrix::products(x, &Vec::from_iter(operands), layers[0].options)?;
-        let finish = |(layer, y): (&&Self, Tensor)| {
-            if is_changed(layer) { layer.adapt(x, y, segments) } else { Ok(y) }
-        };
-        layers.iter().zip(results).map(finish).collect()
+    fn product(&self, x: &Tensor) -> Result<Tensor> {
+        dense_product(&x.f_contiguous()?, &self.weight.dense(self.options)?, self.options)
     }
 
     /// Where adapters have resized the outputs, each row is filled up with minus infinity.
@@ -92,12 +85,11 @@ impl Layer {
         Ok(y)
     }
 
-    /// For rows that all have one adapter or none, which may then have its own number of outputs.
     pub fn linear_alone(&self, x: &Tensor, segments: &Segments<'_>) -> Result<Tensor> {
         let change = segments.changing(self.id).next().map(|(_, change)| change);
         let mut y = match change.and_then(|change| change.weight.as_ref()) {
             Some(weight) => dense_product(x, weight, self.options)?,
-            None => matrix::products(x, &[(&self.weight, None)], self.options)?.remove(0),
+            None => self.product(x)?,
         };
         if let Some(change) = change {
             self.adjust(x, &mut y, change, false)?;
@@ -143,10 +135,22 @@ impl Layer {
                 let (is_found, sources) =
                     ids.f_unsqueeze(1)?.f_eq_tensor(&rows.indices)?.f_max_dim(1, false)?;
                 let values = rows.values.f_index_select(0, &sources)?;
-                y.f_copy_(&values.f_where_self(&is_found.f_unsqueeze(1)?, &y)?)?;
+                y.f_copy_(
+                    &values
+                        .f_to_kind(self.options.kind)?
+                        .f_where_self(&is_found.f_unsqueeze(1)?, &y)?,
+                )?;
             }
             if let Some((a, b)) = &change.low_rank {
-                _ = y.f_addmm_(&a.f_index_select(1, &indices)?.f_transpose(0, 1)?, b)?;
+                let shares = a.f_index_select(1, &indices)?.f_transpose(0, 1)?;
+                if self.options.is_cpu_fp32() {
+                    // A product's order of summing would depend on the number of rows.
+                    for rank in 0..b.size2()?.0 {
+                        _ = y.f_addcmul_(&shares.f_narrow(1, rank, 1)?, &b.f_get(rank)?)?;
+                    }
+                } else {
+                    _ = y.f_addmm_(&shares, b)?;
+                }
             }
             change.finish(&mut y)?;
         }
@@ -171,18 +175,12 @@ impl Layer {
             return Err(Fault::Rejected("a spec takes another module for a norm".into()));
         };
         let width = [width as i64];
-        Ok(match (norm, self.options.isa) {
-            (Norm::Layer(epsilon), _) => {
+        Ok(match norm {
+            Norm::Layer(epsilon) => {
                 x.f_layer_norm(width, Some(weight), self.bias.as_ref(), epsilon, false)?
             }
-            (Norm::Rms(epsilon) | Norm::RmsPlusOne(epsilon), Some(isa)) => {
-                let mut y = x.f_empty_like()?;
-                let outputs = floats_mut(&mut y)?;
-                berth_kernels::rms_norm(isa, floats(x)?, floats(weight)?, epsilon as f32, outputs);
-                y
-            }
-            (Norm::Rms(epsilon), None) => x.f_rms_norm(width, Some(weight), epsilon)?,
-            (Norm::RmsPlusOne(epsilon), None) => x
+            Norm::Rms(epsilon) => x.f_rms_norm(width, Some(weight), epsilon)?,
+            Norm::RmsPlusOne(epsilon) => x
                 .f_to_kind(Kind::Float)?
                 .f_rms_norm(width, Some(weight), epsilon)?
                 .f_to_kind(self.options.kind)?,

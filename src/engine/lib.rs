@@ -6,6 +6,7 @@ mod all_reduce;
 mod attend;
 mod compiled;
 mod cores;
+mod cpu;
 mod cuda;
 mod decoder;
 mod device;
@@ -57,7 +58,6 @@ pub use weights::{Adaptable, Changes};
 pub fn prepare() {
     heap::prepare();
     meter::install();
-    berth_kernels::use_thread_pool(shim::on_every_thread);
     // TF32 convolutions are off by 1e-3, and by a different amount at each batch size. libtorch's
     // own switch is not enough, because a trace fixes its value in each convolution.
     const TF32: &str = "NVIDIA_TF32_OVERRIDE";

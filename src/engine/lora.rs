@@ -7,7 +7,8 @@ use tch::{Kind, Tensor};
 use crate::{
     all_reduce::AllReduce,
     matrix::Matrix,
-    options::{Result, TensorOptions},
+    options::{Result, TensorOptions, kind_of},
+    precision::Precision,
 };
 
 /// How many outputs' weights DoRA's lengths are computed for at once.
@@ -38,11 +39,15 @@ impl LayerAdapter {
         shape: Shape,
         base: &Matrix,
         base_bias: Option<&Tensor>,
+        precision: Precision,
         options: TensorOptions,
         all_reduce: &AllReduce,
     ) -> Result<Self> {
         let exact = TensorOptions { kind: Kind::Float, ..options };
-        let weight = change.weight.as_ref().map(|weight| options.upload_weight(weight, shape));
+        let is_norm = matches!(shape, Shape::Norm { .. });
+        let kind = if is_norm { options.kind } else { kind_of(precision.datatype) };
+        let matrices = TensorOptions { kind, ..options };
+        let weight = change.weight.as_ref().map(|weight| matrices.upload_weight(weight, shape));
         let weight = weight.transpose()?;
         let is_table = matches!(shape, Shape::Embedding { .. });
         let outputs = match &weight {
@@ -81,11 +86,12 @@ impl LayerAdapter {
                 gain = Some(exact.upload(magnitude)?.f_div(&squares.f_sqrt()?)?);
             }
             let b = b.f_transpose(0, 1)?.f_contiguous()?;
-            low_rank = Some((a.f_to_kind(options.kind)?, b.f_to_kind(options.kind)?));
+            let kind = if is_table { options.kind } else { kind_of(precision.cache_type()) };
+            low_rank = Some((a.f_to_kind(kind)?, b.f_to_kind(kind)?));
         }
         let rows = change.rows.as_ref().map(|(ids, values)| -> Result<Rows> {
             let indices = options.indices(ids.iter().map(|&id| id as usize))?;
-            Ok(Rows { indices, values: options.upload(values)? })
+            Ok(Rows { indices, values: matrices.upload(values)? })
         });
         Ok(Self { outputs, weight, rows: rows.transpose()?, low_rank, gain, offset })
     }

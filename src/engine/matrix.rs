@@ -1,17 +1,16 @@
-//! A layer's weight in the form that its device multiplies fastest, and the one matrix product that
-//! every family's time goes into.
+//! A layer's weight in the form that its device multiplies fastest.
 
 use std::sync::Arc;
 
 use berth_checkpoint::WeightPart;
-use berth_kernels::{Packed, Product};
+use berth_kernels::Packed;
 use tch::Tensor;
 
 use crate::{
     Fault,
     options::{Result, TensorOptions, kind_of},
     precision::Form,
-    transfer::{floats, floats_mut},
+    transfer::floats_mut,
 };
 
 /// A linear layer's is outputs by inputs, however it was stored.
@@ -31,7 +30,7 @@ impl Matrix {
             }
             Form::Packed(isa, packing) => {
                 let read = |row, values: &mut [f32]| weight.read(row, values);
-                let packed = Packed::new(isa, packing, weight.shape().of_matrix(), read);
+                let packed = Packed::new(isa, packing, weight.shape().of_matrix(), &read);
                 Ok(Self::Packed(Arc::new(packed.ok_or(Fault::OutOfMemory)?)))
             }
         }
@@ -67,35 +66,6 @@ impl Matrix {
             Self::Packed(packed) => self.rows(&options.indices(0..packed.outputs)?, options),
         }
     }
-}
-
-/// `x · weightᵀ + bias` for each. Packed ones share one call.
-pub fn products(
-    x: &Tensor,
-    all: &[(&Matrix, Option<&Tensor>)],
-    options: TensorOptions,
-) -> Result<Vec<Tensor>> {
-    let x = x.f_contiguous()?;
-    let rows = x.size2()?.0 as usize;
-    let begin = |&(weight, bias): &(&Matrix, Option<&Tensor>)| match weight {
-        Matrix::Packed(packed) => options.empty(rows, packed.outputs),
-        Matrix::Dense(weight) => {
-            let mut y = dense_product(&x, weight, options)?;
-            Ok(if let Some(bias) = bias { y.f_add_(bias)? } else { y })
-        }
-    };
-    let mut results = all.iter().map(begin).collect::<Result<Vec<_>>>()?;
-    let mut packed = Vec::new();
-    for (&(weight, bias), y) in all.iter().zip(&mut results) {
-        if let Matrix::Packed(weights) = weight {
-            let bias = bias.map(floats).transpose()?;
-            packed.push(Product { weights, bias, outputs: floats_mut(y)? });
-        }
-    }
-    if !packed.is_empty() {
-        berth_kernels::multiply(floats(&x)?, packed);
-    }
-    Ok(results)
 }
 
 pub fn dense_product(x: &Tensor, weight: &Tensor, options: TensorOptions) -> Result<Tensor> {

@@ -2,7 +2,6 @@
 
 use berth_checkpoint::{Norm, Shape};
 use berth_core::tensor::{Datatype, HostTensor};
-use berth_kernels::Isa;
 use tch::{Kind, Tensor, kind::Element};
 
 use crate::{Fault, shim_gpu, transfer};
@@ -13,8 +12,6 @@ pub type Result<T, E = Fault> = std::result::Result<T, E>;
 pub struct TensorOptions {
     pub kind: Kind,
     pub device: tch::Device,
-    /// `None` where libtorch does all the work.
-    pub isa: Option<Isa>,
 }
 
 impl TensorOptions {

@@ -1,18 +1,17 @@
-//! One forward pass through the blocks of any spec, for decoders and encoders alike.
+//! One forward pass through the blocks of any spec, by libtorch, for decoders and encoders alike.
 
 use berth_checkpoint::{
-    Activation, ModuleId, Projection,
+    ModuleId, Projection,
     spec::{AttentionSpec, BlockSpec, MlpSpec, Norms},
 };
 use tch::Tensor;
 
 use crate::{
     all_reduce::AllReduce,
-    layer::{Layer, activate},
+    layer::activate,
     options::Result,
     rotation::{Position, Rotation},
     segments::Segments,
-    transfer::{floats, floats_mut},
     weights::Weights,
 };
 
@@ -89,8 +88,9 @@ impl<'a> Pass<'a> {
     }
 
     fn project(&self, projection: &Projection, x: &Tensor) -> Result<Vec<Tensor>> {
-        let layers = Vec::from_iter(projection.modules.iter().map(|&id| &self.weights.layers[id]));
-        let results = Layer::linear_each(&layers, x, self.segments)?;
+        let layers = projection.modules.iter().map(|&id| &self.weights.layers[id]);
+        let results =
+            layers.map(|layer| layer.linear(x, self.segments)).collect::<Result<Vec<_>>>()?;
         if results.len() == projection.widths.len() {
             return Ok(results);
         }
@@ -122,17 +122,9 @@ impl<'a> Pass<'a> {
 
     fn mlp(&self, x: &Tensor, spec: &MlpSpec) -> Result<Tensor> {
         let mut parts = self.project(&spec.input, x)?;
-        let mut y = parts.remove(0);
-        let up = parts.pop();
-        if let (Some(up), Some(isa), Activation::Silu) =
-            (&up, self.weights.options.isa, spec.activation)
-        {
-            berth_kernels::gate_with_silu(isa, floats_mut(&mut y)?, floats(up)?);
-        } else {
-            y = activate(y, spec.activation)?;
-            if let Some(up) = up {
-                _ = y.f_mul_(&up)?;
-            }
+        let mut y = activate(parts.remove(0), spec.activation)?;
+        if let Some(up) = parts.pop() {
+            _ = y.f_mul_(&up)?;
         }
         self.weights.layers[spec.output].linear(&y, self.segments)
     }

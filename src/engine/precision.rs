@@ -9,7 +9,7 @@ use berth_core::{
     error::Result,
     tensor::{Datatype, Quantization},
 };
-use berth_kernels::{Isa, Storage as Packing};
+use berth_kernels::{Isa, Storage as Packing, best_isa};
 
 #[derive(Clone, Copy)]
 pub struct Precision {
@@ -40,10 +40,11 @@ impl Precision {
         }
         let is_on_cpu = is_on_cpu && gpu_kernels != GpuKernels::Emulated;
         let gpu_kernels = (!is_on_cpu).then_some(gpu_kernels);
-        let isa = (is_on_cpu && datatype == Datatype::Fp32).then(Isa::best).flatten();
-        if isa.is_some() || quantization.is_none() {
+        let isa = is_on_cpu.then(best_isa).flatten();
+        let can_quantize = isa.is_some() && datatype == Datatype::Fp32;
+        let Some(refused) = quantization.filter(|_| !can_quantize) else {
             return Ok(Self { datatype, quantization, isa, gpu_kernels });
-        }
+        };
         let reason = match (is_on_cpu, datatype) {
             _ if gpu_kernels == Some(GpuKernels::Emulated) => {
                 "--gpu-kernels emulated stands in for a GPU"
@@ -52,23 +53,47 @@ impl Precision {
             (true, Datatype::Fp32) => "it needs a CPU with AVX2 or NEON",
             (true, _) => "it goes only with --dtype fp32",
         };
-        Err(bad_input!("--quantize int8 cannot be used: {reason}"))
+        Err(bad_input!("--quantize {} cannot be used: {reason}", refused.name()))
+    }
+
+    /// What passes from one layer to the next.
+    pub(crate) fn compute_type(self) -> Datatype {
+        if self.isa.is_some() { Datatype::Fp32 } else { self.datatype }
+    }
+
+    /// What the KV cache and adapters' low-rank matrices are kept in.
+    pub fn cache_type(self) -> Datatype {
+        if self.quantization.is_some() { Datatype::Fp16 } else { self.datatype }
+    }
+
+    /// What this CPU would gain by, if the model is exact.
+    pub fn faster(self) -> Option<&'static str> {
+        let isa = self.isa.filter(|_| self.cache_type() == Datatype::Fp32)?;
+        Some(match isa.has_bf16() {
+            true => "with --dtype bf16 or --quantize w8a8 on this CPU, at a small cost in accuracy",
+            false => "with --quantize w8a8 on this CPU, at a small cost in accuracy",
+        })
     }
 
     /// With kernels, a weight stays as its format has it, which loses nothing and is less to read.
     pub(crate) fn form_of(self, stored: &Stored, id: ModuleId, storage: Storage) -> Form {
         let Some(isa) = self.isa else { return Form::Dense(self.datatype) };
-        let packing = match storage {
-            Storage::Int8 => Packing::Int8,
-            Storage::Float(Datatype::Bf16) => Packing::Bf16,
-            Storage::Float(Datatype::Fp16) => Packing::Fp16,
-            Storage::Float(_) => Packing::Fp32,
+        let packing = match (storage, self.datatype) {
+            (Storage::Rounded(Quantization::Int8), _) => Packing::Int8,
+            (Storage::Rounded(Quantization::W8a8), _) => Packing::W8a8,
+            (Storage::Rounded(Quantization::Int4), _) => Packing::Int4,
+            (_, Datatype::Bf16) if isa.has_bf16() => Packing::Bf16Pairs,
+            (_, Datatype::Bf16) | (Storage::Float(Datatype::Bf16), Datatype::Fp32) => Packing::Bf16,
+            (_, Datatype::Fp16) | (Storage::Float(Datatype::Fp16), _) => Packing::Fp16,
+            (Storage::Float(_), _) => Packing::Fp32,
         };
         match (stored.main_user(id).shape, packing) {
             (Shape::Linear { .. }, _) => Form::Packed(isa, packing),
-            (Shape::Embedding { .. }, Packing::Bf16) => Form::Dense(Datatype::Bf16),
+            (Shape::Embedding { .. }, Packing::Bf16 | Packing::Bf16Pairs) => {
+                Form::Dense(Datatype::Bf16)
+            }
             (Shape::Embedding { .. }, Packing::Fp16) => Form::Dense(Datatype::Fp16),
-            _ => Form::Dense(self.datatype),
+            _ => Form::Dense(Datatype::Fp32),
         }
     }
 
@@ -77,11 +102,11 @@ impl Precision {
         let mut size = 0;
         for id in 0..stored.parameters.len() {
             let Some(part) = shard.part(stored, id) else { continue };
-            size += part.bias.map_or(0, |bias| bias.elements().len() * self.datatype.size());
+            size += part.bias.map_or(0, |bias| bias.elements().len() * self.compute_type().size());
             let Some(weight) = part.weight else { continue };
             size += match self.form_of(stored, id, weight.storage()) {
                 Form::Dense(datatype) => weight.value_count() * datatype.size(),
-                Form::Packed(_, packing) => packing.size_of(weight.value_count()),
+                Form::Packed(_, packing) => packing.size_of(weight.shape().of_matrix()),
             };
         }
         size as u64
@@ -91,10 +116,13 @@ impl Precision {
 impl fmt::Display for Precision {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(isa) = self.isa else { return write!(formatter, "in {}", self.datatype) };
-        let kept = match self.quantization {
-            Some(Quantization::Int8) => "in 8 bits",
-            None => "as saved",
+        let kept = match (self.quantization, self.datatype) {
+            (Some(Quantization::Int8), _) => "in 8 bits".into(),
+            (Some(Quantization::W8a8), _) => "in 8 bits, as are their inputs".into(),
+            (Some(Quantization::Int4), _) => "in 4 bits, and their inputs in 8".into(),
+            (None, Datatype::Fp32) => "as saved".into(),
+            (None, half) => format!("in {half}"),
         };
-        write!(formatter, "{kept}, with sums in {} by {} kernels", self.datatype, isa.name())
+        write!(formatter, "{kept}, with sums in {} by {} kernels", Datatype::Fp32, isa.name())
     }
 }

@@ -1,13 +1,9 @@
 //! Rotary positions: turns each pair of a head's two halves by its token's angle.
 
 use berth_checkpoint::Rope;
-use berth_kernels::Isa;
 use tch::Tensor;
 
-use crate::{
-    options::{Result, TensorOptions},
-    transfer::{floats, floats_mut},
-};
+use crate::options::{Result, TensorOptions};
 
 #[derive(Clone, Copy)]
 pub struct Position {
@@ -22,7 +18,6 @@ pub struct Rotation {
     sines: Tensor,
     /// How many of a head's first values are turned.
     size: i64,
-    isa: Option<Isa>,
 }
 
 impl Rotation {
@@ -40,17 +35,11 @@ impl Rotation {
             |wave: Tensor| wave.f_mul_scalar(f64::from(rope.amplitude))?.f_to_kind(options.kind);
         let cosines = finish(angles.f_cos()?)?;
         let sines = finish(angles.f_sin()?)?;
-        Ok(Self { cosines, sines, size, isa: options.isa })
+        Ok(Self { cosines, sines, size })
     }
 
-    pub fn apply(&self, mut heads: Tensor) -> Result<Tensor> {
+    pub fn apply(&self, heads: Tensor) -> Result<Tensor> {
         let head_size = heads.size3()?.2;
-        if let Some(isa) = self.isa {
-            let waves = [floats(&self.cosines)?, floats(&self.sines)?];
-            let values = floats_mut(&mut heads)?;
-            berth_kernels::rotate(isa, values, head_size as usize, self.size as usize, waves);
-            return Ok(heads);
-        }
         let mut part = heads.f_narrow(2, 0, self.size)?;
         let swapped = part.f_roll([self.size / 2], [2])?;
         let turned = part.f_mul(&self.cosines)?.f_addcmul_(&swapped, &self.sines)?;

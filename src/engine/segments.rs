@@ -1,24 +1,20 @@
-//! Which rows of a batch belong to which adapter, and the ways to add many adapters' low-rank
+//! Which rows of a batch belong to which adapter, and a way to add many adapters' low-rank
 //! products without a call into libtorch for each.
 
 use std::{cell::OnceCell, ops::Range};
 
 use berth_checkpoint::ModuleId;
 use berth_core::plan::BASE;
-use berth_kernels::{Isa, LowRank};
 use tch::Tensor;
 
 use crate::{
     lora::LayerAdapter,
     options::{Result, TensorOptions},
     stacks::Stacks,
-    transfer::{floats, floats_mut},
 };
 
-/// Up to this many rows, a kernel on a CPU beats the cost of calling libtorch.
+/// Up to this many rows, a CPU takes longer to call libtorch than to compute a product.
 const FEW_ROWS: usize = 4;
-/// Up to this rank it does so for any number of rows, since the matrices stay in the cache.
-const LOW_RANK: i64 = 32;
 /// Up to this many rows, a GPU takes longer to start a product than to compute it.
 const STACKED_ROWS: usize = 128;
 
@@ -37,6 +33,8 @@ impl Segment<'_> {
 
 pub struct Segments<'a> {
     pub all: Vec<Segment<'a>>,
+    /// The adapter and the number of rows of each.
+    pub sequences: Vec<(u64, usize)>,
     stacks: &'a Stacks,
     options: TensorOptions,
     /// A column with the adapter of each row that is in a short segment.
@@ -44,8 +42,13 @@ pub struct Segments<'a> {
 }
 
 impl<'a> Segments<'a> {
-    pub fn new(all: Vec<Segment<'a>>, stacks: &'a Stacks, options: TensorOptions) -> Self {
-        Self { all, stacks, options, owners: OnceCell::new() }
+    pub fn new(
+        all: Vec<Segment<'a>>,
+        sequences: Vec<(u64, usize)>,
+        stacks: &'a Stacks,
+        options: TensorOptions,
+    ) -> Self {
+        Self { all, sequences, stacks, options, owners: OnceCell::new() }
     }
 
     fn is_short(&self, segment: &Segment<'_>) -> bool {
@@ -70,16 +73,11 @@ impl<'a> Segments<'a> {
         y: &mut Tensor,
     ) -> Result<impl Fn(&Segment<'_>) -> bool + use<>> {
         let short = Vec::from_iter(self.changing(module).filter_map(|(segment, change)| {
-            let pair @ (a, _) = change.low_rank.as_ref()?;
-            let suits_kernel = self.options.isa.is_some() && a.size()[0] <= LOW_RANK;
-            let is_short = self.is_short(segment) || suits_kernel;
-            (is_short && change.weight.is_none() && change.rows.is_none())
+            let pair = change.low_rank.as_ref()?;
+            (self.is_short(segment) && change.weight.is_none() && change.rows.is_none())
                 .then_some((segment, pair))
         }));
-        let is_done = match self.options.isa {
-            Some(isa) if !short.is_empty() => add_by_kernel(isa, &short, x, y).map(|()| true)?,
-            _ => short.len() > 1 && self.add_stacked(module, &short, x, y)?,
-        };
+        let is_done = short.len() > 1 && self.add_stacked(module, &short, x, y)?;
         let starts: Vec<usize> =
             short.iter().filter(|_| is_done).map(|(segment, _)| segment.rows.start).collect();
         Ok(move |segment: &Segment<'_>| starts.binary_search(&segment.rows.start).is_ok())
@@ -113,14 +111,3 @@ impl<'a> Segments<'a> {
 }
 
 type Short<'a> = (&'a Segment<'a>, &'a (Tensor, Tensor));
-
-fn add_by_kernel(isa: Isa, short: &[Short<'_>], x: &Tensor, y: &mut Tensor) -> Result<()> {
-    let pairs = short.iter().map(|(segment, (a, b))| {
-        let rank = a.size2()?.0 as usize;
-        Ok(LowRank { rows: segment.rows.clone(), a: floats(a)?, b: floats(b)?, rank })
-    });
-    let pairs = pairs.collect::<Result<Vec<_>>>()?;
-    let x = x.f_contiguous()?;
-    berth_kernels::add_low_ranks(isa, x.size2()?.0 as usize, floats(&x)?, floats_mut(y)?, &pairs);
-    Ok(())
-}

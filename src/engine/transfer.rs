@@ -87,17 +87,6 @@ pub fn to_host(event: &shim::Event) -> Result<HostTensor, Fault> {
     HostTensor::new(datatype, shape, data).map_err(|error| Fault::Rejected(error.to_string()))
 }
 
-/// Copies a tensor from any device into the start of `buffer`, which grows to hold it.
-pub fn to_floats<'a>(tensor: &Tensor, buffer: &'a mut Vec<f32>) -> Result<&'a [f32], Fault> {
-    let count = tensor.numel();
-    buffer.resize(buffer.len().max(count), 0.0);
-    let start = buffer.as_mut_ptr().cast();
-    // SAFETY: the view covers `count` floats of the buffer, and ends before the buffer is read.
-    let view = unsafe { Tensor::f_from_blob(start, &[count as i64], &[1], Kind::Float, Cpu) };
-    view?.f_view(&tensor.size()[..])?.f_copy_(&tensor.f_to_kind(Kind::Float)?)?;
-    Ok(&buffer[..count])
-}
-
 /// The memory of a contiguous FP32 tensor on the CPU.
 fn memory_of(tensor: &Tensor) -> Result<*mut [f32], Fault> {
     if tensor.f_kind()? != Kind::Float || tensor.device() != Cpu || !tensor.is_contiguous() {

@@ -2,19 +2,20 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use berth_checkpoint::{Change, ModuleId, Part, Shard, Stored, spec::ModelSpec};
+use berth_checkpoint::{Activation, Change, ModuleId, Part, Shard, Stored, spec::ModelSpec};
 use berth_core::{device::Device, plan::BASE};
+use berth_kernels::together;
 use tch::Tensor;
 
 use crate::{
     DeviceSlot, Fault,
     all_reduce::AllReduce,
-    device,
-    layer::Layer,
+    cpu, device,
+    layer::{self, Layer},
     lora::LayerAdapter,
     matrix::Matrix,
     options::{Result, TensorOptions, kind_of},
-    precision::Precision,
+    precision::{Form, Precision},
     segments::{Segment, Segments},
     shim, shim_gpu,
     stacks::Stacks,
@@ -39,6 +40,9 @@ pub struct Weights {
     /// By module, as each adapter's changes are.
     pub(super) layers: Vec<Layer>,
     pub(crate) adapters: HashMap<u64, Vec<Option<LayerAdapter>>>,
+    /// `None` where libtorch or a GPU's kernels do the work.
+    pub(crate) cpu: Option<cpu::Model>,
+    precision: Precision,
     stacks: Stacks,
     pub(crate) shard: Shard,
     device: Device,
@@ -59,9 +63,8 @@ impl Weights {
         shim_gpu::berth_prepare_attention();
         shim::berth_use_threads(threads as i32);
         let options = TensorOptions {
-            kind: kind_of(precision.datatype),
+            kind: kind_of(precision.compute_type()),
             device: device::to_tch(device),
-            isa: precision.isa,
         };
         let spec = stored.spec.clone();
         let mut layers = Vec::<Layer>::new();
@@ -74,14 +77,20 @@ impl Weights {
             };
             let matrix = match &weight {
                 Some(weight) => {
-                    Matrix::load(weight, precision.form_of(stored, id, weight.storage()), options)?
+                    let form = precision.form_of(stored, id, weight.storage());
+                    let team = if let Form::Packed(..) = form { threads } else { 1 };
+                    together(shim::on_every_thread, team, || Matrix::load(weight, form, options))?
                 }
                 None => layers[spec.modules.embedding].weight.share(),
             };
             count += weight.map_or(0, |weight| weight.value_count());
             layers.push(Layer::new(id, shape, matrix, bias.as_ref(), options)?);
         }
+        let cpu =
+            precision.isa.map(|isa| cpu::Model::new(isa, spec.clone(), shard.clone(), &layers));
         Ok(Self {
+            cpu: cpu.transpose()?,
+            precision,
             spec,
             options,
             layers,
@@ -98,8 +107,10 @@ impl Weights {
     pub(super) fn run<T>(&self, tokens: usize, pass: impl FnOnce() -> Result<T>) -> Result<T> {
         let _mode = shim::InferenceMode::enter();
         let is_small = tokens * self.count < SMALL_PASS;
-        shim::berth_use_threads(if is_small { 1 } else { self.threads as i32 });
-        pass().map_err(|error| {
+        let threads = if is_small { 1 } else { self.threads };
+        shim::berth_use_threads(threads as i32);
+        let team = if self.cpu.is_some() { threads } else { 1 };
+        together(shim::on_every_thread, team, pass).map_err(|error| {
             // Their memory may be what it lacked.
             self.stacks.clear();
             device::diagnose(self.device, error)
@@ -112,9 +123,44 @@ impl Weights {
         x: Tensor,
         segments: &Segments<'_>,
     ) -> Result<Tensor> {
-        match module {
-            Some(module) => self.layers[module].norm(&x, segments),
-            None => Ok(x),
+        match (module, &self.cpu) {
+            (Some(module), Some(model)) => model.norm(module, &x, &segments.sequences),
+            (Some(module), None) => self.layers[module].norm(&x, segments),
+            (None, _) => Ok(x),
+        }
+    }
+
+    pub(super) fn linear(
+        &self,
+        module: ModuleId,
+        x: &Tensor,
+        segments: &Segments<'_>,
+    ) -> Result<Tensor> {
+        match &self.cpu {
+            Some(model) => model.linear(module, x, &segments.sequences),
+            None => self.layers[module].linear(x, segments),
+        }
+    }
+
+    /// For rows that all have one adapter or none, which may then have its own number of outputs.
+    pub(super) fn linear_alone(
+        &self,
+        module: ModuleId,
+        x: &Tensor,
+        segments: &Segments<'_>,
+    ) -> Result<Tensor> {
+        let Some(model) = &self.cpu else { return self.layers[module].linear_alone(x, segments) };
+        let y = model.linear(module, x, &segments.sequences)?;
+        match segments.changing(module).next() {
+            Some((_, change)) => Ok(y.f_narrow(1, 0, change.outputs)?),
+            None => Ok(y),
+        }
+    }
+
+    pub(super) fn activate(&self, x: Tensor, activation: Activation) -> Result<Tensor> {
+        match &self.cpu {
+            Some(model) => model.activate(x, activation),
+            None => layer::activate(x, activation),
         }
     }
 
@@ -136,7 +182,7 @@ impl Weights {
                 segments.push(Segment { adapter, rows, changes });
             }
         }
-        Ok(Segments::new(segments, &self.stacks, self.options))
+        Ok(Segments::new(segments, sequences, &self.stacks, self.options))
     }
 
     /// Every shard is given the same changes, and keeps its own part of them.
@@ -148,7 +194,7 @@ impl Weights {
     ) -> Result<(), Fault> {
         let _mode = shim::InferenceMode::enter();
         let alone = AllReduce::default();
-        let Self { layers, adapters, options, spec, shard, device, .. } = self;
+        let Self { layers, adapters, cpu, precision, options, spec, shard, device, .. } = self;
         let modules = &spec.modules;
         let applied = adapters.entry(id).or_insert_with(|| layers.iter().map(|_| None).collect());
         for &(module, ref change) in changes.iter() {
@@ -158,12 +204,22 @@ impl Weights {
             let all_reduce = if shard.splits_inputs(module) { all_reduce } else { &alone };
             let Layer { shape, weight, bias, .. } = &layers[module];
             let diagnose = |fault| device::diagnose(*device, fault);
-            let loaded =
-                LayerAdapter::load(&change, *shape, weight, bias.as_ref(), *options, all_reduce)
-                    .map_err(diagnose)?;
+            let loaded = LayerAdapter::load(
+                &change,
+                *shape,
+                weight,
+                bias.as_ref(),
+                *precision,
+                *options,
+                all_reduce,
+            )
+            .map_err(diagnose)?;
             if !loaded.is_finite().map_err(diagnose)? {
                 let path = &modules.all[module].path;
                 return Err(Fault::BadInput(format!("its weights for {path} are not finite")));
+            }
+            if let Some(model) = cpu {
+                model.install(id, module, &loaded)?;
             }
             applied[module] = Some(loaded);
         }
@@ -172,6 +228,7 @@ impl Weights {
 
     pub(super) fn uninstall(&mut self, id: u64) {
         self.adapters.remove(&id);
+        self.cpu.iter_mut().for_each(|model| model.uninstall(id));
         self.stacks.clear();
     }
 }

@@ -1,255 +1,293 @@
-//! Attention over keys and values wherever they lie. One query reads them in place. Many queries
-//! pack them first, and then take two products.
+//! Attention, straight from the blocks of a cache. There is one way for any number of queries, so
+//! a token has the same bits in a prompt, in a draft, and by itself.
 
-use std::{cell::RefCell, ops::Range};
-
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use std::{cell::RefCell, marker::PhantomData, ops::Range};
 
 use crate::{
-    Isa,
-    lanes::{Kernel, Lanes},
-    pointwise::{add_share, dot, exp},
-    threads::{Shared, spread},
-    tile::{self, FP32, Floats, Target},
+    cache::{BLOCK_TOKENS, Cache},
+    element::{Element, with_element},
+    isa::{Isa, Kernel, Lanes, Units},
+    pointwise::{SUMS, exp, highest, sum_of},
+    shared::Shared,
+    team::spread,
+    tile::{self, Tiled, accumulate, in_tiles, parts_of, rows_at},
 };
 
-/// How many queries go through the packed keys together.
+/// How many queries, each one head of one token, share the keys that are in the CPU's cache.
 const QUERIES_AT_ONCE: usize = 24;
-/// Keys lie far apart, so the CPU cannot guess which come next.
-const KEYS_AHEAD: usize = 8;
+const KEYS_AT_ONCE: usize = 256;
+/// The widest two vectors.
+const PADDING: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Heads {
     pub query_heads: usize,
-    pub kv_heads: usize,
-    pub size: usize,
     pub scale: f32,
-}
-
-/// A slot's keys start `stride` after the slot before, head by head, and so do its values.
-#[derive(Clone, Copy)]
-pub struct Memory<'a> {
-    pub keys: &'a [f32],
-    pub values: &'a [f32],
-    pub stride: usize,
-}
-
-/// One sequence's queries, which belong to the last of its slots.
-pub struct Span {
-    pub rows: Range<usize>,
-    pub slots: Vec<usize>,
     /// How many keys a query sees before its own, and after it.
     pub before: usize,
     pub after: usize,
 }
 
-impl Span {
-    #[inline(always)]
-    fn seen_by(&self, row: usize) -> Range<usize> {
-        let position = self.slots.len() - (self.rows.end - row);
-        position.saturating_sub(self.before)
-            ..self.slots.len().min(self.after.saturating_add(position + 1))
+/// Some neighbouring tokens of one sequence.
+#[derive(Clone)]
+pub struct Span<'a> {
+    pub rows: Range<usize>,
+    /// The position of the first.
+    pub start: usize,
+    /// How many tokens of the sequence have been stored, and where.
+    pub length: usize,
+    pub blocks: &'a [usize],
+}
+
+impl Span<'_> {
+    /// Pieces that make good tasks.
+    pub fn split(self) -> impl Iterator<Item = Self> {
+        self.rows.clone().step_by(QUERIES_AT_ONCE).map(move |first| Self {
+            rows: first..self.rows.end.min(first + QUERIES_AT_ONCE),
+            start: self.start + first - self.rows.start,
+            ..self
+        })
     }
 }
 
-/// A cache line, which is aligned for any vector.
-#[derive(Clone, Copy)]
-#[repr(C, align(64))]
-struct Line([f32; 16]);
-
-// SAFETY: it is 64 bytes of plain numbers, with no padding.
-unsafe impl Zeroable for Line {}
-// SAFETY: any 64 bytes are a valid line.
-unsafe impl Pod for Line {}
-
 thread_local! {
-    static SCRATCH: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
+    static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
 
-/// `queries` and `outputs` have a flat row for each token. The spans are in order, and do not overlap.
+/// A token's queries start a row of `stride`, and its row of `outputs` is as wide as they are. The
+/// spans are in order, and do not overlap.
 pub fn attend(
     isa: Isa,
     heads: Heads,
-    queries: &[f32],
-    memory: Memory<'_>,
-    spans: &[Span],
+    (queries, stride): (&[f32], usize),
+    cache: &mut Cache<'_>,
+    spans: &[Span<'_>],
     outputs: &mut [f32],
 ) {
     assert!(spans.is_sorted_by(|first, second| first.rows.end <= second.rows.start));
-    let outputs = Shared::new(outputs, heads.query_heads * heads.size);
-    let tasks = spans.iter().flat_map(|span| {
-        // One query's heads share each key while it is in the cache.
-        let each = if span.rows.len() == 1 { heads.query_heads / heads.kv_heads } else { 1 };
-        (0..heads.query_heads).step_by(each).map(move |first| (span, first..first + each))
-    });
-    let tasks = Vec::from_iter(tasks);
-    spread(tasks.len(), &|index| {
-        let (span, task_heads) = tasks[index].clone();
-        let offset = task_heads.start / (heads.query_heads / heads.kv_heads) * heads.size;
-        let memory =
-            Memory { keys: &memory.keys[offset..], values: &memory.values[offset..], ..memory };
+    let cache = &*cache;
+    let outputs = &Shared::new(outputs, heads.query_heads * cache.head_size);
+    let sharing = heads.query_heads / cache.heads;
+    spread(cache.heads * spans.len(), &|run| {
         SCRATCH.with_borrow_mut(|scratch| {
-            isa.run(Task { heads, task_heads, queries, memory, span, outputs: &outputs, scratch })
+            for task in run {
+                let span = &spans[task % spans.len()];
+                let head = task / spans.len();
+                let count = span.rows.len() * sharing;
+                for first in (0..count).step_by(QUERIES_AT_ONCE) {
+                    let own = first..count.min(first + QUERIES_AT_ONCE);
+                    with_element!(cache.float, T => {
+                        let keys = Keys { cache, blocks: span.blocks, head, element: PhantomData::<T> };
+                        isa.run(Task { heads, queries, stride, keys, span, own, outputs, scratch })
+                    });
+                }
+            }
         });
     });
 }
 
-struct Task<'a> {
+/// One head of one sequence.
+#[derive(Clone, Copy)]
+struct Keys<'a, T> {
+    cache: &'a Cache<'a>,
+    blocks: &'a [usize],
+    head: usize,
+    element: PhantomData<T>,
+}
+
+impl<T> Keys<'_, T> {
+    /// The head's part of the block that holds a position, or else of the last block.
+    #[inline(always)]
+    fn part(&self, position: usize) -> *const T {
+        let index = (position / BLOCK_TOKENS).min(self.blocks.len() - 1);
+        self.cache.part(self.blocks[index], self.head)
+    }
+}
+
+struct Task<'a, T> {
     heads: Heads,
-    /// Its query heads, which all have the first head of `memory`.
-    task_heads: Range<usize>,
     queries: &'a [f32],
-    memory: Memory<'a>,
-    span: &'a Span,
+    stride: usize,
+    keys: Keys<'a, T>,
+    span: &'a Span<'a>,
+    /// Of the span's queries that share these keys, counted by token and then by head.
+    own: Range<usize>,
     outputs: &'a Shared<'a, f32>,
-    scratch: &'a mut Vec<Line>,
+    scratch: &'a mut Vec<f32>,
 }
 
-impl Kernel for Task<'_> {
+impl<T: Element> Kernel for Task<'_, T> {
     #[inline(always)]
-    fn run<S: Lanes>(self, simd: S) {
-        if self.span.rows.len() == 1 { self.in_place(simd) } else { self.by_products(simd) }
+    fn run<U: Units>(self, units: U) {
+        let Self { heads, queries, stride, keys, span, own, outputs, scratch } = self;
+        let size = keys.cache.head_size;
+        let sharing = heads.query_heads / keys.cache.heads;
+        let count = own.len();
+        let mut places = [(0, 0); QUERIES_AT_ONCE];
+        for (place, query) in places.iter_mut().zip(own) {
+            *place = (query / sharing, (keys.head * sharing + query % sharing) * size);
+        }
+        let starts = places.map(|(token, column)| (span.rows.start + token) * stride + column);
+        let visible = |query: usize| {
+            let position = span.start + places[query].0;
+            position.saturating_sub(heads.before)
+                ..span.length.min(heads.after.saturating_add(position + 1))
+        };
+        let seen = visible(0).start..visible(count - 1).end;
+        // A position is always in the same lane, so its row's sum does not depend on the others.
+        let origin = seen.start / PADDING * PADDING;
+        let width = (seen.end - origin).next_multiple_of(PADDING);
+        let padded_size = size.next_multiple_of(PADDING);
+        let length = count * (width + padded_size);
+        scratch.resize(scratch.len().max(length + PADDING), 0.0);
+        let aligned = scratch.as_ptr().align_offset(64).min(PADDING);
+        let (scores, mixed) = scratch[aligned..][..length].split_at_mut(count * width);
+        let pieces = (origin..seen.end).step_by(KEYS_AT_ONCE);
+        let pieces = pieces.map(|first| first..seen.end.min(first + KEYS_AT_ONCE));
+
+        for positions in pieces.clone() {
+            let scores = &mut scores[positions.start - origin..];
+            let starts = &starts;
+            in_tiles(0..count, Score { units, keys, positions, queries, starts, scores, width });
+        }
+        let mut totals = [0.0; QUERIES_AT_ONCE];
+        for (query, scores) in scores.chunks_exact_mut(width).enumerate() {
+            let visible = visible(query);
+            totals[query] = to_weights(scores, visible.start - origin..visible.end - origin, heads);
+        }
+        mixed.fill(0.0);
+        for positions in pieces {
+            let positions = positions.start.max(seen.start)..positions.end;
+            let weights = &scores[positions.start - origin..];
+            in_tiles(0..count, Mix { units, keys, positions, weights, width, mixed, padded_size });
+        }
+        for (query, mixed) in mixed.chunks_exact(padded_size).enumerate() {
+            let (token, column) = places[query];
+            // SAFETY: no other task has this head of this token.
+            let output = unsafe { outputs.part(span.rows.start + token, column..column + size) };
+            let inverse = 1.0 / totals[query];
+            for (output, mixed) in output.iter_mut().zip(mixed) {
+                *output = mixed * inverse;
+            }
+        }
     }
 }
 
-fn floats(scratch: &mut Vec<Line>, count: usize) -> &mut [f32] {
-    scratch.resize(scratch.len().max((4 * count).div_ceil(size_of::<Line>())), Line::zeroed());
-    &mut cast_slice_mut(scratch)[..count]
-}
-
-/// Turns scores into shares that add up to one.
+/// A softmax over the visible scores, less its division. Returns what to divide by.
 #[inline(always)]
-fn softmax<S: Lanes>(simd: S, scores: &mut [f32], scale: f32) {
-    let (whole, rest) = S::as_simd_f32s(scores);
-    let mut best = simd.splat_f32s(f32::NEG_INFINITY);
-    for scores in whole {
-        best = simd.max_f32s(best, *scores);
+fn to_weights(scores: &mut [f32], visible: Range<usize>, heads: Heads) -> f32 {
+    let is_hidden =
+        |at: usize| (at as u32).wrapping_sub(visible.start as u32) >= visible.len() as u32;
+    for (at, score) in scores.iter_mut().enumerate() {
+        *score = if is_hidden(at) { f32::NEG_INFINITY } else { *score * heads.scale };
     }
-    let best = rest.iter().copied().fold(simd.reduce_max_f32s(best), f32::max);
-    for score in scores.iter_mut() {
-        *score = exp((*score - best) * scale);
+    let best = highest(scores);
+    let (scores, _) = scores.as_chunks_mut::<SUMS>();
+    for scores in &mut *scores {
+        for score in scores {
+            // Further below, a weight adds nothing, and its products would be slow subnormals.
+            *score = if *score - best < -60.0 { 0.0 } else { exp(*score - best) };
+        }
     }
-    let (whole, rest) = S::as_simd_f32s(scores);
-    let mut sum = S::f32s::zeroed();
-    for shares in whole {
-        sum = simd.add_f32s(sum, *shares);
-    }
-    let inverse = 1.0 / (simd.reduce_sum_f32s(sum) + rest.iter().sum::<f32>());
-    for share in scores {
-        *share *= inverse;
-    }
+    sum_of(scores.as_flattened(), |weight| weight)
 }
 
-impl Task<'_> {
-    #[inline(always)]
-    fn in_place<S: Lanes>(self, simd: S) {
-        let Self { task_heads, span, .. } = self;
-        let Heads { query_heads, size, scale, .. } = self.heads;
-        let Memory { keys, values, stride } = self.memory;
-        let row = span.rows.start;
-        let columns = task_heads.start * size..task_heads.end * size;
-        let slots = &span.slots[span.seen_by(row)];
-        let queries = &self.queries[row * query_heads * size..][columns.clone()];
-        let scores = floats(self.scratch, task_heads.len() * slots.len());
-        for (index, slot) in slots.iter().enumerate() {
-            fetch(simd, keys, slots.get(index + KEYS_AHEAD).unwrap_or(slot) * stride, size);
-            fetch(simd, values, slot * stride, size);
-            for (head, query) in queries.chunks_exact(size).enumerate() {
-                scores[head * slots.len() + index] =
-                    dot(simd, query, &keys[slot * stride..][..size]);
-            }
-        }
-        for scores in scores.chunks_exact_mut(slots.len()) {
-            softmax(simd, scores, scale);
-        }
-        // SAFETY: no other task has these heads of this row.
-        let outputs = unsafe { self.outputs.part(row, columns) };
-        outputs.fill(0.0);
-        for (index, slot) in slots.iter().enumerate() {
-            fetch(simd, values, slots.get(index + KEYS_AHEAD).unwrap_or(slot) * stride, size);
-            for (head, sums) in outputs.chunks_exact_mut(size).enumerate() {
-                let share = scores[head * slots.len() + index];
-                add_share(simd, sums, share, &values[slot * stride..][..size]);
-            }
-        }
-    }
+/// Queries times keys.
+struct Score<'a, U, T> {
+    units: U,
+    keys: Keys<'a, T>,
+    positions: Range<usize>,
+    queries: &'a [f32],
+    starts: &'a [usize],
+    scores: &'a mut [f32],
+    width: usize,
+}
 
-    #[inline(always)]
-    fn by_products<S: Lanes>(self, simd: S) {
-        let Self { task_heads, span, .. } = self;
-        let Heads { query_heads, size, scale, .. } = self.heads;
-        let Memory { keys, values, stride } = self.memory;
-        let width = 2 * S::F32_LANES;
-        let count = span.slots.len();
-        let row_stride = query_heads * size;
-        let padded_count = count.next_multiple_of(width);
-        let padded_size = size.next_multiple_of(width);
-        let length = (size + padded_size + QUERIES_AT_ONCE) * padded_count + QUERIES_AT_ONCE * size;
-        let scratch = floats(self.scratch, length);
-        let (packed_keys, rest) = scratch.split_at_mut(size * padded_count);
-        let (packed_values, rest) = rest.split_at_mut(padded_size * padded_count);
-        let (scores, mixed) = rest.split_at_mut(QUERIES_AT_ONCE * padded_count);
-        // What pads a panel is left as it is, and gives only results that nobody reads.
-        for (index, slot) in span.slots.iter().enumerate() {
-            let ahead = span.slots.get(index + KEYS_AHEAD).unwrap_or(slot) * stride;
-            fetch(simd, keys, ahead, size);
-            fetch(simd, values, ahead, size);
-            let panel = &mut packed_keys[index / width * width * size..][..width * size];
-            for (step, key) in panel.chunks_exact_mut(width).zip(&keys[slot * stride..][..size]) {
-                step[index % width] = *key;
-            }
-            for (panel, values) in values[slot * stride..][..size].chunks(width).enumerate() {
-                let place = &mut packed_values[(panel * count + index) * width..][..width];
-                if values.len() == width {
-                    place.copy_from_slice(values)
-                } else {
-                    place[..values.len()].copy_from_slice(values)
-                }
-            }
-        }
+impl<U: Units, T: Element> Tiled for Score<'_, U, T> {
+    const MOST_ROWS: usize = U::ROWS;
 
-        for first in span.rows.clone().step_by(QUERIES_AT_ONCE) {
-            let rows = QUERIES_AT_ONCE.min(span.rows.end - first);
-            let bias = Zeroable::zeroed();
-            let seen = span.seen_by(first).start..span.seen_by(first + rows - 1).end;
-            let matrix = &Shared::new(scores, padded_count);
-            let queries = &self.queries[first * row_stride + task_heads.start * size..];
-            for panel in seen.start / width..seen.end.div_ceil(width) {
-                let weights = cast_slice(&packed_keys[panel * width * size..][..width * size]);
-                let target = Target { matrix, columns: panel * width..(panel + 1) * width, bias };
-                let keys = Floats::<S, FP32> { weights, ahead: 0, rows: queries, row_stride };
-                // SAFETY: the scratch is this thread's own.
-                unsafe { tile::run(simd, &keys, 0..rows, &target) };
-            }
-            for (row, scores) in (first..first + rows).zip(scores.chunks_exact_mut(padded_count)) {
-                let visible = span.seen_by(row);
-                scores[seen.start..visible.start].fill(0.0);
-                scores[visible.end..seen.end].fill(0.0);
-                softmax(simd, &mut scores[visible], scale);
-            }
-            let matrix = &Shared::new(mixed, size);
-            let shares = &scores[seen.start..];
-            for panel in 0..padded_size / width {
-                let start = (panel * count + seen.start) * width;
-                let weights = cast_slice(&packed_values[start..][..seen.len() * width]);
-                let columns = panel * width..size.min((panel + 1) * width);
-                let values =
-                    Floats::<S, FP32> { weights, ahead: 0, rows: shares, row_stride: padded_count };
-                // SAFETY: the scratch is this thread's own.
-                unsafe { tile::run(simd, &values, 0..rows, &Target { matrix, columns, bias }) };
-            }
-            for (row, mixed) in (first..first + rows).zip(mixed.chunks_exact(size)) {
-                // SAFETY: no other task has this head of these rows.
-                unsafe { self.outputs.part(row, task_heads.start * size..task_heads.end * size) }
-                    .copy_from_slice(mixed);
+    /// Slots past the last token give scores that nobody reads.
+    #[inline(always)]
+    fn run<const ROWS: usize>(&mut self, first: usize) {
+        let simd = self.units.simd();
+        let size = self.keys.cache.head_size;
+        let half = BLOCK_TOKENS * size;
+        let rows = rows_at::<_, ROWS>(self.queries, size, |row| self.starts[first + row]);
+        for position in self.positions.clone().step_by(2 * U::LANES) {
+            let [a, b] = [position, position + U::LANES]
+                .map(|at| self.keys.part(at).wrapping_add(half + at % BLOCK_TOKENS));
+            // Blocks lie far apart, so the CPU cannot guess which comes next.
+            let ahead = self.keys.part(position + PADDING);
+            let mut sums = simd.zeros();
+            accumulate(
+                simd,
+                &mut sums,
+                rows,
+                #[inline(always)]
+                |dimension| {
+                    let at = dimension * BLOCK_TOKENS;
+                    simd.prefetch(ahead.wrapping_add(at));
+                    simd.prefetch(ahead.wrapping_add(half + at));
+                    // SAFETY: a block has a whole number of vectors for each dimension.
+                    unsafe { [T::load_at(simd, a.add(at)), T::load_at(simd, b.add(at))] }
+                },
+            );
+            for (row, sums) in sums.into_iter().enumerate() {
+                let start = (first + row) * self.width + position - self.positions.start;
+                tile::store::<U::Simd>(sums, &mut self.scores[start..][..2 * U::LANES]);
             }
         }
     }
 }
 
-#[inline(always)]
-fn fetch<S: Lanes>(simd: S, all: &[f32], start: usize, count: usize) {
-    for line in 0..count.div_ceil(16) {
-        simd.prefetch(all.as_ptr().wrapping_add(start + 16 * line));
+/// Weights times values, added to `mixed`.
+struct Mix<'a, U, T> {
+    units: U,
+    keys: Keys<'a, T>,
+    positions: Range<usize>,
+    weights: &'a [f32],
+    width: usize,
+    mixed: &'a mut [f32],
+    padded_size: usize,
+}
+
+impl<U: Units, T: Element> Tiled for Mix<'_, U, T> {
+    const MOST_ROWS: usize = U::ROWS;
+
+    #[inline(always)]
+    fn run<const ROWS: usize>(&mut self, first: usize) {
+        let simd = self.units.simd();
+        let size = self.keys.cache.head_size;
+        let Range { start, end } = self.positions;
+        let rows = rows_at::<_, ROWS>(self.weights, end - start, |row| (first + row) * self.width);
+        for column in (0..size).step_by(2 * U::LANES) {
+            let place = |row: usize| (first + row) * self.padded_size + column;
+            let second = if column + U::LANES < size { U::LANES } else { 0 };
+            let mut sums = simd.zeros();
+            for (row, sums) in sums.iter_mut().enumerate() {
+                *sums = tile::load(simd, &self.mixed[place(row)..]);
+            }
+            let mut position = start;
+            while position < end {
+                let token = position % BLOCK_TOKENS;
+                let count = (BLOCK_TOKENS - token).min(end - position);
+                let values = self.keys.part(position).wrapping_add(token * size + column);
+                accumulate(
+                    simd,
+                    &mut sums,
+                    parts_of(rows, position - start, count),
+                    #[inline(always)]
+                    |token| {
+                        let at = values.wrapping_add(token * size);
+                        // SAFETY: a vector that passes the last value ends within the keys.
+                        unsafe { [T::load_at(simd, at), T::load_at(simd, at.add(second))] }
+                    },
+                );
+                position += count;
+            }
+            for (row, sums) in sums.into_iter().enumerate() {
+                tile::store::<U::Simd>(sums, &mut self.mixed[place(row)..][..2 * U::LANES]);
+            }
+        }
     }
 }

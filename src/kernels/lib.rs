@@ -1,21 +1,31 @@
-//! The CPU's own code for what a model spends its time on, over plain slices of FP32. Each kernel
-//! is written once for any width of vector, and runs on the threads that it is lent.
+//! The CPU's own code for what a model spends its time on, over plain slices. Each kernel is written
+//! once for any width of vector, and gives a row the same bits whatever other rows it is given.
 
 #![allow(unsafe_code)]
 
 mod attention;
-mod lanes;
-mod low_rank;
+mod cache;
+mod check;
+mod dense;
+mod element;
+mod isa;
+mod layouts;
 mod packed;
 mod pointwise;
 mod product;
-mod threads;
+mod shared;
+mod team;
 mod tile;
 
-pub use attention::{Heads, Memory, Span, attend};
-pub use lanes::Isa;
-pub use low_rank::{LowRank, add_low_ranks};
-pub use packed::{Packed, Storage};
-pub use pointwise::{gate_with_silu, rms_norm, rotate};
-pub use product::{Product, multiply};
-pub use threads::use_thread_pool;
+pub use attention::{Heads, Span, attend};
+pub use cache::{BLOCK_TOKENS, Cache};
+pub use check::best_isa;
+pub use dense::{Dense, add_low_rank, multiply_dense};
+pub use element::Float;
+pub use isa::Isa;
+pub use layouts::Storage;
+pub use packed::Packed;
+pub use pointwise::{Activation, activate, add, multiply_each, normalise, rotate};
+pub use product::multiply;
+pub use shared::spread_rows;
+pub use team::{spread, team_size, together};

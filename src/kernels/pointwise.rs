@@ -1,134 +1,183 @@
-//! What happens between the products, each in one pass over its rows.
+//! What happens to a row between the products. These are plain loops, which the compiler vectorises.
 
-use bytemuck::Zeroable;
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
-use crate::{
-    Isa,
-    lanes::{Kernel, Lanes},
-    packed::ROUNDER,
-    threads::spread_over,
-};
+use crate::isa::Isa;
 
-/// Less than this many values is not worth another thread.
-const PIECE: usize = 1 << 14;
+/// Adding this leaves a float no places after its point, and its low bits hold the whole number.
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
+/// A sum runs in this many separate lanes, on any CPU.
+pub(crate) const SUMS: usize = 32;
 
-/// Within two units in the last place, between about -87 and 88. Unlike the library's, it can be vectorised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Gelu,
+    GeluTanh,
+    Relu,
+    Sigmoid,
+    Silu,
+    Tanh,
+}
+
+/// Within two units in the last place, between about -87 and 88.
 #[inline(always)]
-pub(super) fn exp(x: f32) -> f32 {
+pub(crate) fn exp(x: f32) -> f32 {
     // In two parts, the first of which any whole number multiplies exactly.
     const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
     let x = x.clamp(-87.0, 88.0);
-    let shifted = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let shifted = x.mul_add(LOG2_E, ROUNDER);
     let twos = shifted - ROUNDER;
     let rest = twos.mul_add(-LN_2[1], twos.mul_add(-LN_2[0], x));
-    let mut series: f32 = 1.0 / 5040.0;
-    for term in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-        series = series.mul_add(rest, term);
-    }
-    series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
+    let terms = [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    polynomial(terms, rest) * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
 }
 
+/// The highest power comes first.
 #[inline(always)]
-pub(super) fn dot<S: Lanes>(simd: S, a: &[f32], b: &[f32]) -> f32 {
-    let (a, a_rest) = S::as_simd_f32s(a);
-    let (b, b_rest) = S::as_simd_f32s(b);
-    let (a, a_odd) = a.as_chunks::<4>();
-    let (b, b_odd) = b.as_chunks::<4>();
-    let mut sums = [S::f32s::zeroed(); 4];
-    for (a, b) in a.iter().zip(b) {
-        for index in 0..4 {
-            sums[index] = simd.mul_add_e_f32s(a[index], b[index], sums[index]);
-        }
-    }
-    let mut sums = simd.add_f32s(simd.add_f32s(sums[0], sums[1]), simd.add_f32s(sums[2], sums[3]));
-    for (a, b) in a_odd.iter().zip(b_odd) {
-        sums = simd.mul_add_e_f32s(*a, *b, sums);
-    }
-    let mut sum = simd.reduce_sum_f32s(sums);
-    for (a, b) in a_rest.iter().zip(b_rest) {
-        sum += a * b;
+fn polynomial<const COUNT: usize>(terms: [f32; COUNT], x: f32) -> f32 {
+    let mut sum = terms[0];
+    for term in &terms[1..] {
+        sum = sum.mul_add(x, *term);
     }
     sum
 }
 
-/// `sums += share * values`.
+/// With Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7 of the error function.
 #[inline(always)]
-pub(super) fn add_share<S: Lanes>(simd: S, sums: &mut [f32], share: f32, values: &[f32]) {
-    let (sums, sums_rest) = S::as_mut_simd_f32s(sums);
-    let (values, values_rest) = S::as_simd_f32s(values);
-    for (sum, value) in sums.iter_mut().zip(values) {
-        *sum = simd.mul_add_e_f32s(simd.splat_f32s(share), *value, *sum);
+fn gelu(x: f32) -> f32 {
+    let z = (x.abs() * FRAC_1_SQRT_2).min(8.0);
+    let t = 1.0 / z.mul_add(0.327_591_1, 1.0);
+    let terms = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6];
+    let tail = polynomial(terms.map(|term| term / 2.0), t) * t * exp(-z * z);
+    x * if x < 0.0 { tail } else { 1.0 - tail }
+}
+
+#[inline(always)]
+fn gelu_tanh(x: f32) -> f32 {
+    let inner = 2.0 * FRAC_1_SQRT_2 * FRAC_2_SQRT_PI * x * (0.044_715 * x).mul_add(x, 1.0);
+    x / (1.0 + exp(-inner))
+}
+
+#[inline(always)]
+pub(crate) fn sum_of(values: &[f32], each: impl Fn(f32) -> f32) -> f32 {
+    reduce(values, 0.0, each, |a, b| a + b)
+}
+
+/// It passes over NaNs.
+#[inline(always)]
+pub(crate) fn highest(values: &[f32]) -> f32 {
+    reduce(values, f32::NEG_INFINITY, |value| value, |a, b| if b > a { b } else { a })
+}
+
+#[inline(always)]
+fn reduce(
+    values: &[f32],
+    start: f32,
+    each: impl Fn(f32) -> f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let (chunks, rest) = values.as_chunks::<SUMS>();
+    let mut lanes = [start; SUMS];
+    for chunk in chunks {
+        for (lane, value) in lanes.iter_mut().zip(chunk) {
+            *lane = join(*lane, each(*value));
+        }
     }
-    for (sum, value) in sums_rest.iter_mut().zip(values_rest) {
-        *sum += share * value;
+    // Otherwise the compiler fits the loop above to the last and narrowest of these steps.
+    let mut lanes = std::hint::black_box(lanes);
+    for half in [16, 8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = join(lanes[lane], lanes[lane + half]);
+        }
+    }
+    rest.iter().fold(lanes[0], |all, value| join(all, each(*value)))
+}
+
+#[inline(always)]
+fn change_each(isa: Isa, values: &mut [f32], change: impl Fn(f32) -> f32) {
+    isa.vectorise(
+        #[inline(always)]
+        || {
+            for value in values {
+                *value = change(*value);
+            }
+        },
+    );
+}
+
+#[inline(always)]
+fn join_each(isa: Isa, values: &mut [f32], others: &[f32], join: impl Fn(f32, f32) -> f32) {
+    isa.vectorise(
+        #[inline(always)]
+        || {
+            for (value, other) in values.iter_mut().zip(others) {
+                *value = join(*value, *other);
+            }
+        },
+    );
+}
+
+/// As far as both reach.
+pub fn add(isa: Isa, values: &mut [f32], others: &[f32]) {
+    join_each(isa, values, others, |a, b| a + b);
+}
+
+/// As far as both reach.
+pub fn multiply_each(isa: Isa, values: &mut [f32], others: &[f32]) {
+    join_each(isa, values, others, |a, b| a * b);
+}
+
+pub fn activate(isa: Isa, activation: Activation, values: &mut [f32]) {
+    macro_rules! each {
+        ($x:ident => $body:expr) => {
+            change_each(
+                isa,
+                values,
+                #[inline(always)]
+                |$x| $body,
+            )
+        };
+    }
+    match activation {
+        Activation::Gelu => each!(x => gelu(x)),
+        Activation::GeluTanh => each!(x => gelu_tanh(x)),
+        Activation::Relu => each!(x => if x < 0.0 { 0.0 } else { x }),
+        Activation::Sigmoid => each!(x => 1.0 / (1.0 + exp(-x))),
+        Activation::Silu => each!(x => x / (1.0 + exp(-x))),
+        Activation::Tanh => each!(x => 1.0 - 2.0 / (1.0 + exp(2.0 * x))),
     }
 }
 
-/// Each row is as wide as `weight`.
-pub fn rms_norm(isa: Isa, rows: &[f32], weight: &[f32], epsilon: f32, outputs: &mut [f32]) {
-    struct Norm<'a>(&'a [f32], &'a [f32], f32, &'a mut [f32]);
-    impl Kernel for Norm<'_> {
+/// RMSNorm, or LayerNorm without its bias if `is_centred`.
+pub fn normalise(isa: Isa, row: &mut [f32], weight: &[f32], epsilon: f32, is_centred: bool) {
+    isa.vectorise(
         #[inline(always)]
-        fn run<S: Lanes>(self, simd: S) {
-            let Self(rows, weight, epsilon, outputs) = self;
-            let width = weight.len();
-            for (row, outputs) in rows.chunks_exact(width).zip(outputs.chunks_exact_mut(width)) {
-                let scale = 1.0 / (dot(simd, row, row) / row.len() as f32 + epsilon).sqrt();
-                for ((output, value), weight) in outputs.iter_mut().zip(row).zip(weight) {
-                    *output = value * scale * weight;
+        || {
+            let count = row.len() as f32;
+            let mean = if is_centred { sum_of(row, |value| value) / count } else { 0.0 };
+            let variance = sum_of(row, |value| (value - mean) * (value - mean)) / count;
+            let scale = 1.0 / (variance + epsilon).sqrt();
+            for (value, weight) in row.iter_mut().zip(weight) {
+                *value = (*value - mean) * scale * weight;
+            }
+        },
+    );
+}
+
+/// Turns each head's first values, in two halves, by angles. `waves` are their cosines, and then
+/// their sines.
+pub fn rotate(isa: Isa, heads: &mut [f32], head_size: usize, waves: &[f32]) {
+    let (cosines, sines) = waves.split_at(waves.len() / 2);
+    isa.vectorise(
+        #[inline(always)]
+        || {
+            for head in heads.chunks_exact_mut(head_size) {
+                let (first, second) = head.split_at_mut(cosines.len());
+                let pairs = first.iter_mut().zip(second);
+                for (((a, b), cosine), sine) in pairs.zip(cosines).zip(sines) {
+                    (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);
                 }
             }
-        }
-    }
-    let piece = PIECE.next_multiple_of(weight.len());
-    spread_over(outputs, piece, |index, outputs| {
-        isa.run(Norm(&rows[index * piece..], weight, epsilon, outputs))
-    });
-}
-
-/// `gates = silu(gates) * values`.
-pub fn gate_with_silu(isa: Isa, gates: &mut [f32], values: &[f32]) {
-    struct Gate<'a>(&'a mut [f32], &'a [f32]);
-    impl Kernel for Gate<'_> {
-        #[inline(always)]
-        fn run<S: Lanes>(self, _: S) {
-            let Self(gates, values) = self;
-            for (gate, value) in gates.iter_mut().zip(values) {
-                *gate = *gate / (1.0 + exp(-*gate)) * value;
-            }
-        }
-    }
-    spread_over(gates, PIECE, |index, gates| isa.run(Gate(gates, &values[index * PIECE..])));
-}
-
-/// Turns the two halves of each head's first `size` values by its token's angles. `waves` are the
-/// cosines and the sines, with a row of `size` for each token, and the sines are negative in the
-/// first half.
-pub fn rotate(isa: Isa, heads: &mut [f32], head_size: usize, size: usize, waves: [&[f32]; 2]) {
-    struct Rotate<'a> {
-        heads: &'a mut [f32],
-        head_size: usize,
-        size: usize,
-        waves: [&'a [f32]; 2],
-    }
-    impl Kernel for Rotate<'_> {
-        #[inline(always)]
-        fn run<S: Lanes>(self, _: S) {
-            let Self { heads, head_size, size, waves: [cosines, sines] } = self;
-            let width = heads.len() / (cosines.len() / size);
-            let half = size / 2;
-            for (token, heads) in heads.chunks_exact_mut(width).enumerate() {
-                let cosines = &cosines[token * size..][..half];
-                let sines = &sines[token * size + half..][..half];
-                for head in heads.chunks_exact_mut(head_size) {
-                    let (first, second) = head.split_at_mut(half);
-                    let pairs = first.iter_mut().zip(second);
-                    for (((a, b), cosine), sine) in pairs.zip(cosines).zip(sines) {
-                        (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);
-                    }
-                }
-            }
-        }
-    }
-    isa.run(Rotate { heads, head_size, size, waves });
+        },
+    );
 }

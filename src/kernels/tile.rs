@@ -1,164 +1,126 @@
-//! The innermost loops: up to six rows against one panel, with every sum in a register. Each
-//! output is summed in the order of its inputs, so it has the same bits in a batch of any size.
+//! The innermost loops: a few rows against two vectors of outputs, with every sum in a register.
+//! Each output is summed in the order of its inputs, so a row has the same bits in any tile.
 
 use std::ops::Range;
 
-use bytemuck::{Zeroable, cast, cast_slice};
+use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::{lanes::Lanes, packed::GROUP, threads::Shared};
+use crate::isa::{Floats, Lanes, common_length};
 
-type Sums<S> = [<S as pulp::Simd>::f32s; 2];
+pub type Sums<S, const ROWS: usize> = [[Floats<S>; 2]; ROWS];
 
-/// One panel, with the rows that it is multiplied by.
-pub trait Panel<S: Lanes> {
-    fn tile<const ROWS: usize>(&self, simd: S, first_row: usize) -> [Sums<S>; ROWS];
+/// Work that is compiled for each height of tile. `run` must be inlined.
+pub trait Tiled {
+    /// Eight at the most.
+    const MOST_ROWS: usize;
+
+    fn run<const ROWS: usize>(&mut self, first_row: usize);
 }
 
-/// Where a panel's results go.
-pub struct Target<'a, S: Lanes> {
-    pub matrix: &'a Shared<'a, f32>,
-    /// Fewer than the panel's, at the end of a matrix.
-    pub columns: Range<usize>,
-    pub bias: Sums<S>,
-}
-
-/// # Safety
-/// Nothing else may be using the target's columns of these rows.
+/// The tiles are of about equal height: two of four keep more sums busy than six and two.
 #[inline(always)]
-pub unsafe fn run<S: Lanes>(
-    simd: S,
-    panel: &impl Panel<S>,
-    rows: Range<usize>,
-    target: &Target<'_, S>,
-) {
+pub fn in_tiles<T: Tiled>(rows: Range<usize>, mut work: T) {
     let mut first = rows.start;
-    while first < rows.end {
-        // Two tiles of four keep more sums busy than one of six and one of two.
-        let count = match rows.end - first {
-            7 | 8 => 4,
-            left => left.min(6),
-        };
-        // SAFETY: the caller has promised it.
-        unsafe {
-            match count {
-                1 => store(simd, &panel.tile::<1>(simd, first), first, target),
-                2 => store(simd, &panel.tile::<2>(simd, first), first, target),
-                3 => store(simd, &panel.tile::<3>(simd, first), first, target),
-                4 => store(simd, &panel.tile::<4>(simd, first), first, target),
-                5 => store(simd, &panel.tile::<5>(simd, first), first, target),
-                _ => store(simd, &panel.tile::<6>(simd, first), first, target),
-            }
+    for tiles_left in (1..=rows.len().div_ceil(T::MOST_ROWS)).rev() {
+        let left = rows.end - first;
+        let count = if tiles_left > 3 { T::MOST_ROWS } else { left.div_ceil(tiles_left) };
+        match count {
+            1 => work.run::<1>(first),
+            2 => work.run::<2>(first),
+            3 => work.run::<3>(first),
+            4 if const { T::MOST_ROWS >= 4 } => work.run::<4>(first),
+            5 if const { T::MOST_ROWS >= 5 } => work.run::<5>(first),
+            6 if const { T::MOST_ROWS >= 6 } => work.run::<6>(first),
+            7 if const { T::MOST_ROWS >= 7 } => work.run::<7>(first),
+            8 if const { T::MOST_ROWS >= 8 } => work.run::<8>(first),
+            _ => unreachable!(),
         }
         first += count;
     }
 }
 
-/// # Safety
-/// As for [`run`].
+/// `length` values of each row.
 #[inline(always)]
-unsafe fn store<S: Lanes, const ROWS: usize>(
+pub fn rows_at<T, const ROWS: usize>(
+    all: &[T],
+    length: usize,
+    start_of: impl Fn(usize) -> usize,
+) -> [&[T]; ROWS] {
+    let mut rows = [&[][..]; ROWS];
+    for (index, row) in rows.iter_mut().enumerate() {
+        // Otherwise the compiler finds each row from the one before, at every step of a loop.
+        let start = std::hint::black_box(all[start_of(index)..][..length].as_ptr());
+        // SAFETY: it is the slice that has just been checked.
+        *row = unsafe { std::slice::from_raw_parts(start, length) };
+    }
+    rows
+}
+
+/// The same `length` values of each row.
+#[inline(always)]
+pub fn parts_of<T, const ROWS: usize>(
+    mut rows: [&[T]; ROWS],
+    start: usize,
+    length: usize,
+) -> [&[T]; ROWS] {
+    for row in &mut rows {
+        *row = &row[start..][..length];
+    }
+    rows
+}
+
+/// Adds each of a row's values times the two vectors that `weights` gives for its index.
+#[inline(always)]
+pub fn accumulate<S: Lanes, const ROWS: usize>(
     simd: S,
-    sums: &[Sums<S>; ROWS],
-    first: usize,
-    target: &Target<'_, S>,
+    sums: &mut Sums<S, ROWS>,
+    rows: [&[f32]; ROWS],
+    mut weights: impl FnMut(usize) -> [Floats<S>; 2],
 ) {
-    for (row, [a, b]) in sums.iter().enumerate() {
-        let whole = [simd.add_f32s(*a, target.bias[0]), simd.add_f32s(*b, target.bias[1])];
-        let whole: &[f32] = cast_slice(&whole);
-        // SAFETY: the caller has promised it.
-        let place = unsafe { target.matrix.part(first + row, target.columns.clone()) };
-        // The usual length is known when this is compiled, which makes its copy two stores.
-        if place.len() == whole.len() {
-            place.copy_from_slice(whole);
-        } else {
-            place.copy_from_slice(&whole[..place.len()]);
+    for input in 0..common_length(rows) {
+        let weights = weights(input);
+        for (row, [a, b]) in rows.iter().zip(&mut *sums) {
+            // SAFETY: the rows have this length.
+            let value = simd.splat_f32s(unsafe { *row.get_unchecked(input) });
+            *a = simd.mul_add_e_f32s(value, weights[0], *a);
+            *b = simd.mul_add_e_f32s(value, weights[1], *b);
         }
     }
 }
 
-pub const FP32: u8 = 0;
-pub const BF16: u8 = 1;
-pub const FP16: u8 = 2;
-
-pub struct Floats<'a, S: Lanes, const STORAGE: u8> {
-    pub weights: &'a [S::u32s],
-    /// How many vectors after the one in use are asked of the memory.
-    pub ahead: usize,
-    pub rows: &'a [f32],
-    pub row_stride: usize,
+#[inline(always)]
+pub fn load<S: Lanes>(simd: S, values: &[f32]) -> [Floats<S>; 2] {
+    let mut sums = [simd.splat_f32s(0.0); 2];
+    cast_slice_mut(&mut sums).copy_from_slice(&values[..2 * S::F32_LANES]);
+    sums
 }
 
-impl<S: Lanes, const STORAGE: u8> Panel<S> for Floats<'_, S, STORAGE> {
-    #[inline(always)]
-    fn tile<const ROWS: usize>(&self, simd: S, first_row: usize) -> [Sums<S>; ROWS] {
-        let vectors = if STORAGE == FP32 { 2 } else { 1 };
-        let depth = self.weights.len() / vectors;
-        let mut rows = [&[][..]; ROWS];
-        for (index, row) in rows.iter_mut().enumerate() {
-            *row = &self.rows[(first_row + index) * self.row_stride..][..depth];
-        }
-        let mut sums = [[S::f32s::zeroed(); 2]; ROWS];
-        for (input, packed) in (0..depth).zip(self.weights.chunks_exact(vectors)) {
-            simd.prefetch(packed.as_ptr().wrapping_add(self.ahead));
-            let weights = match STORAGE {
-                FP32 => [cast(packed[0]), cast(packed[vectors - 1])],
-                BF16 => simd.widen_bf16(&packed[0]),
-                _ => simd.widen_f16(&packed[0]),
-            };
-            for (row, [a, b]) in rows.iter().zip(&mut sums) {
-                let value = simd.splat_f32s(row[input]);
-                *a = simd.mul_add_e_f32s(value, weights[0], *a);
-                *b = simd.mul_add_e_f32s(value, weights[1], *b);
-            }
-        }
-        sums
+/// As many as `place` has room for.
+#[inline(always)]
+pub fn store<S: Lanes>(sums: [Floats<S>; 2], place: &mut [f32]) {
+    // The usual length is known when this is compiled, which makes its copy two stores.
+    if let Some(whole) = place.get_mut(..2 * S::F32_LANES) {
+        whole.copy_from_slice(cast_slice(&sums));
+    } else {
+        store_part(cast_slice(&{ sums }), place);
     }
 }
 
-/// Weights of 8 bits meet rows of 16, which keeps small values beside a row's outliers.
-pub struct Integers<'a, S: Lanes> {
-    pub weights: &'a [S::u32s],
-    pub ahead: usize,
-    /// For each group.
-    pub scales: &'a [f32],
-    /// Each is a pair of inputs.
-    pub rows: &'a [i32],
-    pub row_scales: &'a [f32],
+#[cold]
+fn store_part(sums: &[f32], place: &mut [f32]) {
+    place.copy_from_slice(&sums[..place.len()]);
 }
 
-impl<S: Lanes> Panel<S> for Integers<'_, S> {
+/// Asks the memory for weights before they are needed, a little at each step of a tile.
+pub struct Prefetch {
+    pub next: *const u8,
+    pub step: usize,
+}
+
+impl Prefetch {
     #[inline(always)]
-    fn tile<const ROWS: usize>(&self, simd: S, first_row: usize) -> [Sums<S>; ROWS] {
-        let depth = self.weights.len();
-        let (scales, _) = S::as_simd_f32s(self.scales);
-        let mut totals = [[S::f32s::zeroed(); 2]; ROWS];
-        let groups = self.weights.chunks(GROUP / 2).zip(scales.chunks_exact(2));
-        for (group, (weights, scales)) in groups.enumerate() {
-            let mut sums = [[S::i32s::zeroed(); 2]; ROWS];
-            let mut rows = [&[][..]; ROWS];
-            for (index, row) in rows.iter_mut().enumerate() {
-                *row =
-                    &self.rows[(first_row + index) * depth + group * GROUP / 2..][..weights.len()];
-            }
-            for (pair, packed) in weights.iter().enumerate() {
-                simd.prefetch(std::ptr::from_ref(packed).wrapping_add(self.ahead));
-                let weights = simd.widen_pairs(packed);
-                for (row, [a, b]) in rows.iter().zip(&mut sums) {
-                    let values = simd.splat_i32s(row[pair]);
-                    *a = simd.add_pair_products(*a, values, weights[0]);
-                    *b = simd.add_pair_products(*b, values, weights[1]);
-                }
-            }
-            for (sums, [a, b]) in sums.iter().zip(&mut totals) {
-                *a = simd.mul_add_e_f32s(simd.to_floats(sums[0]), scales[0], *a);
-                *b = simd.mul_add_e_f32s(simd.to_floats(sums[1]), scales[1], *b);
-            }
-        }
-        for (index, [a, b]) in totals.iter_mut().enumerate() {
-            let scale = simd.splat_f32s(self.row_scales[first_row + index]);
-            *a = simd.mul_f32s(*a, scale);
-            *b = simd.mul_f32s(*b, scale);
-        }
-        totals
+    pub fn step(&mut self, simd: impl Lanes) {
+        simd.prefetch(self.next);
+        self.next = self.next.wrapping_add(self.step);
     }
 }

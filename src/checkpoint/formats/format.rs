@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use berth_core::{
     error::Result,
-    tensor::{Datatype, HostTensor},
+    tensor::{Datatype, HostTensor, Quantization},
 };
 
 use crate::{
@@ -25,7 +25,7 @@ pub struct Format {
 pub enum Storage {
     Float(Datatype),
     /// With a scale for each group of a row's values.
-    Int8,
+    Rounded(Quantization),
 }
 
 /// A matrix with the rows and columns of [`Shape::of_matrix`].

@@ -2,13 +2,12 @@
 
 mod dense;
 mod format;
-mod int8;
+mod rounded;
 
-use std::sync::Arc;
-
-use berth_core::{error::Result, tensor::Quantization};
+use berth_core::error::Result;
 use format::Format;
 pub use format::{Storage, StoredWeight};
+pub(crate) use rounded::Rounded;
 
 use crate::json_file::JsonFile;
 
@@ -26,14 +25,4 @@ pub(crate) fn of(config: &JsonFile) -> Result<&'static Format> {
             .refuse(format_args!("{key}: these weights are already quantised, with {method}"))
             .advise("serve the checkpoint that they were made from; the same adapters fit it")
     })
-}
-
-/// The format that `--quantize` gives a weight as it loads.
-pub(crate) fn quantized(
-    weight: Arc<dyn StoredWeight>,
-    quantization: Quantization,
-) -> Arc<dyn StoredWeight> {
-    match quantization {
-        Quantization::Int8 => Arc::new(int8::Int8(weight)),
-    }
 }

@@ -177,4 +177,19 @@ impl FromStr for Datatype {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Quantization {
     Int8,
+    /// A product's inputs are rounded to 8 bits too.
+    W8a8,
+    Int4,
+}
+
+impl Quantization {
+    pub const ALL: [Self; 3] = [Self::Int8, Self::W8a8, Self::Int4];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Int8 => "int8",
+            Self::W8a8 => "w8a8",
+            Self::Int4 => "int4",
+        }
+    }
 }

@@ -1,14 +1,12 @@
-//! Attention over the paged KV cache, by libtorch or by the kernels for CPUs.
+//! Attention over the paged KV cache, by libtorch.
 
 use berth_checkpoint::spec::Window;
 use berth_core::plan::Chunk;
-use berth_kernels::{Isa, Memory, Span};
 use tch::Tensor;
 
 use crate::{
     attend,
     options::{Result, TensorOptions},
-    transfer::{floats, floats_mut},
 };
 
 /// The most cached tokens, padding included, that sequences read in one call together.
@@ -17,10 +15,10 @@ pub const MAX_GATHERED: usize = 1 << 15;
 const FREE_PADDING: usize = 128;
 
 /// How one step reaches the cache, in the layers that have one sliding window.
-pub enum Access {
-    InPlace(Isa, Vec<Span>),
-    /// Where each token's key and value go, and what libtorch is then given.
-    Gathered(Tensor, Vec<Group>),
+pub struct Access {
+    /// Where each token's key and value go.
+    slots: Tensor,
+    groups: Vec<Group>,
 }
 
 /// Sequences that attend in one call: a chunk of a prompt, or many that each decode one token.
@@ -59,19 +57,9 @@ impl Access {
             views.push(View { chunk, first_row, first_key });
             first_row += chunk.tokens.len();
         }
-        let Some(isa) = options.isa else {
-            let slots =
-                plan.iter().flat_map(|chunk| (chunk.start..chunk.end()).map(|at| chunk.slot(at)));
-            let slots = options.indices(slots)?;
-            return Ok(Self::Gathered(slots, group(views, window, sharing, options)?));
-        };
-        let span = |View { chunk, first_row, first_key }| Span {
-            rows: first_row..first_row + chunk.tokens.len(),
-            slots: (first_key..chunk.end()).map(|at| chunk.slot(at)).collect(),
-            before: window.before,
-            after: 0,
-        };
-        Ok(Self::InPlace(isa, views.into_iter().map(span).collect()))
+        let slots =
+            plan.iter().flat_map(|chunk| (chunk.start..chunk.end()).map(|at| chunk.slot(at)));
+        Ok(Self { slots: options.indices(slots)?, groups: group(views, window, sharing, options)? })
     }
 
     /// Stores the keys and the values, and attends to the cache. All three inputs are tokens by
@@ -83,25 +71,8 @@ impl Access {
         scale: f64,
     ) -> Result<Tensor> {
         let mut cache = cache.shallow_clone();
-        let (isa, spans) = match self {
-            Self::InPlace(isa, spans) => (*isa, spans),
-            Self::Gathered(slots, groups) => {
-                _ = cache.f_index_copy_(0, slots, &Tensor::f_stack(&[keys, values], 1)?)?;
-                return gather_and_attend(&cache, queries, groups, scale);
-            }
-        };
-        let (_, kv_heads, size) = keys.size3()?;
-        let width = (kv_heads * size) as usize;
-        let cache = floats_mut(&mut cache)?;
-        let new = floats(keys)?.chunks_exact(width).zip(floats(values)?.chunks_exact(width));
-        let slots = spans.iter().flat_map(|span| &span.slots[span.slots.len() - span.rows.len()..]);
-        for (slot, (keys, values)) in slots.zip(new) {
-            let cached = &mut cache[slot * 2 * width..][..2 * width];
-            cached[..width].copy_from_slice(keys);
-            cached[width..].copy_from_slice(values);
-        }
-        let memory = Memory { keys: cache, values: &cache[width..], stride: 2 * width };
-        attend::by_kernel(isa, queries, kv_heads, memory, spans, scale)
+        _ = cache.f_index_copy_(0, &self.slots, &Tensor::f_stack(&[keys, values], 1)?)?;
+        gather_and_attend(&cache, queries, &self.groups, scale)
     }
 }
 

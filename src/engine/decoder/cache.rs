@@ -18,7 +18,8 @@ use crate::{
 const GROWTH: usize = 1024;
 
 pub struct KvCache {
-    /// Each is slots by keys-or-values by heads by head size.
+    /// Each is slots by keys-or-values by heads by head size. The kernels for CPUs arrange a
+    /// block's part in their own way.
     pub layers: Vec<Tensor>,
     /// By layer. Empty where the tensors have their own memory.
     reservations: Vec<Reservation>,

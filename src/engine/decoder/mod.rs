@@ -64,7 +64,7 @@ impl Decoder {
     pub fn kernels(&self) -> Option<String> {
         let DecoderShard { graphs, fused, sampler, .. } = &self.shards.first;
         let sampling = match sampler {
-            Sampler::Host(_) => return None,
+            Sampler::Host => return None,
             Sampler::Libtorch => "libtorch's",
             Sampler::Kernel(_) => "berth's",
         };
@@ -77,6 +77,11 @@ impl Decoder {
     /// Whether a step may start before the one whose tokens it awaits has finished.
     pub fn runs_ahead(&self) -> bool {
         matches!(self.shards.first.sampler, Sampler::Kernel(_))
+    }
+
+    /// Whether a token has the same bits in any batch, and so as part of a draft.
+    pub fn is_batch_invariant(&self) -> bool {
+        self.shards.first.weights.cpu.is_some()
     }
 
     /// Every token must be in its adapter's vocabulary, and every position in the model's range.
@@ -97,7 +102,7 @@ impl Decoder {
     }
 
     pub fn finish(&self, Pending { plan, picking }: Pending) -> Result<Vec<Picked>, Fault> {
-        self.shards.first.weights.run(plan.picks.len(), || picking.finish(&plan.picks))
+        self.shards.first.weights.run(0, || picking.finish(&plan.picks))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The blocks of a step of generation, by libtorch or by the kernels for CPUs.
+//! The blocks of a step of generation, by libtorch.
 
 use std::collections::{HashMap, hash_map::Entry};
 

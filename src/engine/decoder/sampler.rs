@@ -1,5 +1,7 @@
 //! Turns a step's logits into tokens, on the device that has them.
 
+use std::sync::OnceLock;
+
 use berth_core::sampling::{Pick, Picked};
 use tch::{Kind, Tensor};
 
@@ -12,8 +14,7 @@ use crate::{
 };
 
 pub enum Sampler {
-    /// Its logits are kept between steps, since fresh memory of this size costs more than the copy.
-    Host(Vec<f32>),
+    Host,
     Libtorch,
     Kernel(Sample),
 }
@@ -25,25 +26,32 @@ pub enum Picking {
 
 impl Sampler {
     pub fn start(
-        &mut self,
+        &self,
         logits: &Tensor,
         picks: &[Pick],
         earlier: Option<&Tensor>,
         options: TensorOptions,
     ) -> Result<Picking> {
         let results = match self {
-            Self::Host(buffer) => {
-                let rows =
-                    transfer::to_floats(logits, buffer)?.chunks_exact(logits.size2()?.1 as usize);
-                return Ok(Picking::Done(
-                    rows.zip(picks).map(|(row, pick)| host::pick(row, pick)).collect(),
-                ));
-            }
+            Self::Host => return pick_on_host(logits, picks).map(Picking::Done),
             Self::Libtorch => libtorch::pick(logits, picks, options)?,
             Self::Kernel(kernel) => kernel.pick(logits, picks, earlier)?,
         };
         Ok(Picking::OnDevice { download: Download::start(&results, Kind::Int)?, results })
     }
+}
+
+fn pick_on_host(logits: &Tensor, picks: &[Pick]) -> Result<Vec<Picked>> {
+    let logits = logits.f_to_kind(Kind::Float)?.f_contiguous()?;
+    let width = logits.size2()?.1 as usize;
+    let logits = transfer::floats(&logits)?;
+    let picked = Vec::from_iter(picks.iter().map(|_| OnceLock::new()));
+    berth_kernels::spread(picks.len(), &|rows| {
+        for row in rows {
+            picked[row].get_or_init(|| host::pick(&logits[row * width..][..width], &picks[row]));
+        }
+    });
+    Ok(picked.into_iter().filter_map(OnceLock::into_inner).collect())
 }
 
 impl Picking {

@@ -17,11 +17,12 @@ use super::{
 use crate::{
     DeviceSlot,
     all_reduce::AllReduce,
+    cpu,
     cuda::{
         layout::{Batch, Layout},
         toolkit::{Toolkit, optional},
     },
-    options::Result,
+    options::{Result, TensorOptions, kind_of},
     packet::{Packet, part},
     pass::{self, Pass},
     precision::Precision,
@@ -57,9 +58,9 @@ impl DecoderShard {
             count,
             capacity.cache_blocks,
             is_as_on_gpu,
-            weights.options,
+            TensorOptions { kind: kind_of(precision.cache_type()), ..weights.options },
         )?;
-        let mut sampler = if is_as_on_gpu { Sampler::Libtorch } else { Sampler::Host(Vec::new()) };
+        let mut sampler = if is_as_on_gpu { Sampler::Libtorch } else { Sampler::Host };
         let mut fused = None;
         let mut graphs = None;
         if let Some(toolkit) = Toolkit::new(precision.gpu_kernels, weights.options)? {
@@ -97,7 +98,7 @@ impl DecoderShard {
     /// The logits that the plan wants, if it wants any and this is the first shard.
     pub fn step(&mut self, chunks: &[Chunk], all_reduce: &AllReduce) -> Result<Option<Tensor>> {
         let tokens = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
-        self.weights.run(tokens, || crate::meter::unmetered(|| self.cache.make_room(chunks)))?;
+        self.weights.run(0, || crate::meter::unmetered(|| self.cache.make_room(chunks)))?;
         self.weights.run(tokens, || {
             let x = self.states(chunks, all_reduce)?;
             if self.weights.shard.index == 0 { logits(&self.weights, chunks, x) } else { Ok(None) }
@@ -129,6 +130,9 @@ impl DecoderShard {
         let (Some(fused), Some(adapted)) = (&self.fused, adapted.transpose()?.flatten()) else {
             let mut packet = Packet::default();
             let x = embed(Tokens::push(chunks, &mut packet), &packet.send(options)?)?;
+            if let Some(model) = &weights.cpu {
+                return cpu::step(model, chunks, positions, caches, all_reduce, x);
+            }
             return run_blocks(
                 weights,
                 &Pass::new(weights, &segments, positions, all_reduce)?,
@@ -188,7 +192,7 @@ impl Tokens {
 }
 
 fn logits(weights: &Weights, chunks: &[Chunk], mut x: Tensor) -> Result<Option<Tensor>> {
-    let Weights { spec, layers, options, .. } = weights;
+    let Weights { spec, options, .. } = weights;
     let mut rows = Vec::new();
     let mut end = 0;
     for chunk in chunks {
@@ -202,7 +206,7 @@ fn logits(weights: &Weights, chunks: &[Chunk], mut x: Tensor) -> Result<Option<T
         x = x.f_index_select(0, &options.indices(rows)?)?;
     }
     let segments = weights.segments(chunks.iter().map(|chunk| (chunk.adapter, chunk.logits)))?;
-    layers[spec.modules.lm_head]
-        .linear(&weights.norm(spec.final_norm, x, &segments)?, &segments)
+    weights
+        .linear(spec.modules.lm_head, &weights.norm(spec.final_norm, x, &segments)?, &segments)
         .map(Some)
 }

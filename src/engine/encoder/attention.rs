@@ -1,15 +1,13 @@
-//! Attention within each sequence of a batch.
+//! Attention within each sequence of a batch, by libtorch.
 
 use std::ops::Range;
 
 use berth_checkpoint::spec::Window;
-use berth_kernels::{Isa, Memory, Span};
 use tch::Tensor;
 
 use crate::{
     attend,
     options::{Result, TensorOptions},
-    transfer::floats,
 };
 
 /// Up to this length, a CPU takes longer to begin a call than to compute it.
@@ -17,10 +15,7 @@ const SHORT: usize = 16;
 /// On a GPU, padding of up to this many tokens costs less than another call.
 const FREE_PADDING: usize = 64;
 
-pub enum Attention {
-    ByKernel(Isa, Vec<Span>),
-    ByGroup(Vec<Group>),
-}
+pub struct Attention(Vec<Group>);
 
 /// Sequences that attend in one call to libtorch.
 pub struct Group {
@@ -49,12 +44,6 @@ impl Attention {
             lengths.iter().scan(0, |next, length| Some(std::mem::replace(next, *next + length)));
         let mut sequences =
             Vec::from_iter(starts.zip(lengths).map(|(start, length)| start..start + length));
-        if let Some(isa) = options.isa {
-            let Window { before, after } = window;
-            let span =
-                |rows: Range<usize>| Span { slots: rows.clone().collect(), rows, before, after };
-            return Ok(Self::ByKernel(isa, sequences.into_iter().map(span).collect()));
-        }
         sequences.sort_by_key(Range::len);
         let mut groups = Vec::new();
         let mut rest = &sequences[..];
@@ -66,26 +55,16 @@ impl Attention {
             groups.push(Group::new(members, window, options)?);
             rest = others;
         }
-        Ok(Self::ByGroup(groups))
+        Ok(Self(groups))
     }
 
     /// The inputs are tokens by heads by head size, and the answer has a flat row for each token.
     pub fn apply(&self, [queries, keys, values]: [&Tensor; 3], scale: f64) -> Result<Tensor> {
-        match self {
-            Self::ByKernel(isa, spans) => {
-                let (_, heads, size) = keys.size3()?;
-                let stride = (heads * size) as usize;
-                let memory = Memory { keys: floats(keys)?, values: floats(values)?, stride };
-                attend::by_kernel(*isa, queries, heads, memory, spans, scale)
-            }
-            Self::ByGroup(groups) => {
-                let mut output = attend::empty_output(queries)?;
-                for group in groups {
-                    group.attend([queries, keys, values], scale, &mut output)?;
-                }
-                Ok(output)
-            }
+        let mut output = attend::empty_output(queries)?;
+        for group in &self.0 {
+            group.attend([queries, keys, values], scale, &mut output)?;
         }
+        Ok(output)
     }
 }
 

@@ -7,7 +7,6 @@ use tch::{Kind, Tensor};
 use super::{Matrix, Sequence};
 use crate::{
     download::Download,
-    layer::activate,
     options::{Result, TensorOptions},
     transfer::floats,
     weights::Weights,
@@ -56,12 +55,13 @@ impl Outputs {
 fn apply_stages(weights: &Weights, mut x: Tensor, sequence: &Sequence) -> Result<Tensor> {
     let segments = weights.segments([(sequence.adapter, x.size2()?.0 as usize)].into_iter())?;
     let linear = |module: usize, x: &Tensor| {
-        weights.layers[module].linear_alone(&x.f_to_kind(weights.options.kind)?, &segments)
+        weights.linear_alone(module, &x.f_to_kind(weights.options.kind)?, &segments)
     };
+    let activate = |x, activation| weights.activate(x, activation);
     for stage in weights.spec.stages(sequence.head) {
         x = match *stage {
             Stage::Linear(module, activation) => activate(linear(module, &x)?, activation)?,
-            Stage::Norm(module) => weights.layers[module].norm(&x, &segments)?,
+            Stage::Norm(module) => weights.norm(Some(module), x, &segments)?,
             Stage::Residual(module, activation, None) => {
                 activate(linear(module, &x)?, activation)?.f_add(&x)?
             }

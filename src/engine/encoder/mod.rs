@@ -15,6 +15,7 @@ use tch::Tensor;
 use crate::{
     DeviceSlot,
     all_reduce::AllReduce,
+    cpu,
     cuda::{
         blocks::{Blocks, Walk},
         kernels::flash::ragged,
@@ -86,7 +87,11 @@ impl Encoder {
                 &positions,
             )?;
             let adapted = self.fused.as_ref().map(|fused| fused.adapted(weights, &segments));
-            if let (Some(fused), Some(adapted)) = (&self.fused, adapted.transpose()?.flatten()) {
+            if let Some(model) = &weights.cpu {
+                x = cpu::encode(model, &segments.sequences, &positions, x)?;
+            } else if let (Some(fused), Some(adapted)) =
+                (&self.fused, adapted.transpose()?.flatten())
+            {
                 let batch =
                     Batch { positions: &positions, ropes: &spec.ropes, chunks: &[], adapted };
                 self.run_fused(fused, &x, &batch, &lengths)?;

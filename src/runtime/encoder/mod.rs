@@ -40,6 +40,7 @@ pub struct EncoderModel {
     config: Arc<TaskConfig>,
     max_length: usize,
     weights: String,
+    faster: Option<&'static str>,
     kernels: Option<String>,
     pub adapter_loader: AdapterLoader,
 }
@@ -87,7 +88,15 @@ impl EncoderModel {
         };
         let kernels = inbox.context.start(installers.into_iter().enumerate(), load).await?;
 
-        Ok(Self { inbox, config, max_length, weights, kernels, adapter_loader })
+        Ok(Self {
+            inbox,
+            config,
+            max_length,
+            weights,
+            faster: precision.faster(),
+            kernels,
+            adapter_loader,
+        })
     }
 
     /// Runs two tokens through the layers and the head, under an adapter if one is given.
@@ -119,6 +128,7 @@ impl EncoderModel {
             ("input", format!("text, up to {} tokens", self.max_length)),
         ];
         facts.extend((!labels.names.is_empty()).then(|| ("labels", some_of(&labels.names))));
+        facts.extend(self.faster.map(|how| ("faster", how.into())));
         facts.extend(self.kernels.clone().map(|kernels| ("kernels", kernels)));
         let unbatched_because = self.inbox.context.unbatched_because();
         let info = Info { platform: "huggingface_encoder", facts, unbatched_because };

@@ -1,6 +1,6 @@
 //! One answer as it grows: from each token that is picked to an event for its caller.
 
-use std::{sync::Arc, time::Instant};
+use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use berth_checkpoint::decoder::DecoderTokenizer;
 use berth_core::{
@@ -76,7 +76,11 @@ impl Answer {
 pub fn picks(sequence: &Sequence<Answer>, chunk: &Chunk) -> impl Iterator<Item = Pick> {
     let Answer { caller, sampler, .. } = &sequence.state;
     let options = &caller.options;
+    let mut sampler = Cow::Borrowed(sampler);
     (chunk.end() - chunk.logits..chunk.end()).map(move |position| {
+        if position >= chunk.end() - chunk.drafted {
+            sampler.to_mut().accept(chunk.tokens[position - chunk.start]);
+        }
         if let Some(&next) = sequence.tokens.get(position + 1) {
             return Pick { choice: Choice::Given(next), logprobs: options.logprobs.or(Some(0)) };
         }

@@ -3,6 +3,7 @@
 mod answer;
 mod arrivals;
 mod cost;
+mod drafts;
 mod prompts;
 mod rules;
 mod sampler;
@@ -80,7 +81,8 @@ impl Generator {
         let class = stored.class.clone();
         let datatype = precision.datatype;
         let weights = Size(precision.size_of(&stored, &Shard::whole(&spec)));
-        let block_bytes = (spec.cached_values() * datatype.size() * BLOCK_TOKENS) as u64;
+        let block_bytes =
+            (spec.cached_values() * precision.cache_type().size() * BLOCK_TOKENS) as u64;
         let cache_blocks = (allowance.kv_cache.0 / block_bytes) as usize;
         let max_length = choose_max_length(&spec, cache_blocks, block_bytes, &context)?;
         let replicas = context.replicas.len();
@@ -137,6 +139,7 @@ impl Generator {
             ("output", format!("text, in the {format} format on /invocations")),
             ("KV cache", format!("grows up to {}", allowance.kv_cache)),
         ];
+        facts.extend(precision.faster().map(|how| ("faster", how.into())));
         facts.extend(kernels.map(|kernels| ("kernels", kernels)));
         Ok(Self {
             max_length,
@@ -215,6 +218,8 @@ impl Generator {
             _permit: permit,
         });
 
+        let windows = self.spec.blocks.iter().map(|block| block.attention.window.before);
+        let window = windows.max().unwrap_or(0);
         let mut sequences = Vec::new();
         let mut completions = Vec::new();
         let mut total = 0;
@@ -260,6 +265,7 @@ impl Generator {
                     Sequence::new(tokens.clone(), id, frequencies, options.salt, answer);
                 sequence.max_length = tokens.len() + max_tokens;
                 sequence.recomputed_at = recomputed_at;
+                sequence.window = window;
                 sequence.needs_last_token = needs_last_token;
                 if options.scores_prompt {
                     sequence.want_every_logit();

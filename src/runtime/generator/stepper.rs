@@ -10,7 +10,7 @@ use std::{
 
 use berth_core::{
     error::Error,
-    plan::{BLOCK_TOKENS, Plan},
+    plan::{BLOCK_TOKENS, Chunk, Plan},
 };
 use berth_engine::{Decoder, Fault, Pending, Step, Task, metered};
 use parking_lot::Mutex;
@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use super::{
     answer::{self, Answer},
     arrivals::Arrivals,
+    drafts,
 };
 use crate::{
     Context,
@@ -27,6 +28,9 @@ use crate::{
     order::Order,
     schedule::{Budget, Scheduler, Sequence},
 };
+
+/// Up to about this many tokens, a CPU's step waits for its weights, and another token is nearly free.
+const TOKENS_WITH_DRAFTS: usize = 6;
 
 pub struct Stepper {
     pub decoder: Decoder,
@@ -110,7 +114,11 @@ impl Stepper {
     }
 
     fn plan(&mut self) -> Arc<Plan> {
-        let chunks = self.scheduler.plan(self.reduced.unwrap_or(self.budget));
+        let mut chunks = self.scheduler.plan(self.reduced.unwrap_or(self.budget));
+        let is_exact = self.decoder.is_batch_invariant();
+        if self.context.settings.text.speculates && is_exact && self.reduced.is_none() {
+            self.add_drafts(&mut chunks);
+        }
         self.metrics.preemptions.inc_by(std::mem::take(&mut self.scheduler.preemptions));
         let mut picks = Vec::new();
         for chunk in &chunks {
@@ -119,6 +127,21 @@ impl Stepper {
             }
         }
         Arc::new(Plan { chunks, picks })
+    }
+
+    fn add_drafts(&mut self, chunks: &mut [Chunk]) {
+        let tokens: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+        let mut room = TOKENS_WITH_DRAFTS.min(self.budget.tokens).saturating_sub(tokens);
+        for chunk in chunks {
+            let Some(sequence) = self.scheduler.sequence_of(chunk) else { continue };
+            let is_decoding = chunk.end() == sequence.tokens.len() && chunk.tokens.len() == 1;
+            if is_decoding && let most @ 1.. = room.min(sequence.room_for_draft()) {
+                let draft = drafts::guess(&sequence.tokens, most);
+                self.scheduler.add_draft(chunk, draft);
+                self.metrics.drafted_tokens.inc_by(chunk.drafted as u64);
+                room -= chunk.drafted;
+            }
+        }
     }
 
     /// Left to the lane, a panic would have the same plan tried again for ever.
@@ -206,8 +229,17 @@ impl Stepper {
         for chunk in &plan.chunks {
             let picked = rest.split_off(..chunk.logits).unwrap_or_default();
             let Some(sequence) = self.scheduler.finish(chunk) else { continue };
-            for (position, picked) in (chunk.end() - chunk.logits..).zip(picked) {
+            let mut rows = (chunk.end() - chunk.logits..).zip(picked);
+            for (position, picked) in rows.by_ref().take(chunk.logits - chunk.drafted) {
                 answer::accept(sequence, position, picked, &self.metrics);
+            }
+            let mut is_over = sequence.state.is_over;
+            for (position, picked) in rows {
+                let confirmed = if is_over { None } else { self.scheduler.confirm(chunk) };
+                let Some(sequence) = confirmed else { break };
+                self.metrics.accepted_tokens.inc();
+                answer::accept(sequence, position, picked, &self.metrics);
+                is_over = sequence.state.is_over;
             }
         }
         self.reduced.take_if(|reduced| reduced.tokens >= self.budget.tokens);

@@ -10,6 +10,8 @@ pub struct GenerationMetrics {
     pub prompt_tokens: Counter,
     pub cached_tokens: Counter,
     pub generated_tokens: Counter,
+    pub drafted_tokens: Counter,
+    pub accepted_tokens: Counter,
     pub preemptions: Counter,
     pub running: Gauge,
     pub cache_used: Gauge,
@@ -29,6 +31,9 @@ impl GenerationMetrics {
             cached_tokens: series
                 .counter("cached_prompt_tokens", "Prompt tokens that came from the prefix cache"),
             generated_tokens: series.counter("generated_tokens", "Tokens that were generated"),
+            drafted_tokens: series.counter("draft_tokens", "Tokens that speculation guessed"),
+            accepted_tokens: series
+                .counter("accepted_draft_tokens", "Guessed tokens that were right"),
             preemptions: series.counter(
                 "preemptions",
                 "Sequences that gave up their KV cache, to be computed again",

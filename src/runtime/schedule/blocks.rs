@@ -97,8 +97,8 @@ impl Blocks {
     }
 
     /// The last is released first, so that a prefix outlives what follows it.
-    pub fn release(&mut self, ids: Vec<BlockId>) {
-        for id in ids.into_iter().rev() {
+    pub fn release(&mut self, ids: &[BlockId]) {
+        for &id in ids.iter().rev() {
             let block = &mut self.all[id];
             block.users -= 1;
             if block.users == 0 && block.key.is_some() {

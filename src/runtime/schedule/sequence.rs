@@ -19,6 +19,8 @@ pub struct Sequence<T> {
     pub max_length: usize,
     /// Its next pick cannot be planned while its last token is awaited.
     pub needs_last_token: bool,
+    /// How many tokens before its own any layer reads.
+    pub window: usize,
     /// Given at each admission, in rising order.
     pub(super) number: u64,
     prefill_length: usize,
@@ -35,6 +37,8 @@ pub struct Sequence<T> {
     pub(super) last_pick: usize,
     pub(super) last_pass: u64,
     pub(super) blocks: Vec<BlockId>,
+    /// How many of the first have left its window, and are no longer its own.
+    released: usize,
     /// Ends with its last full block.
     pub(super) prefix: Prefix,
 }
@@ -49,6 +53,7 @@ impl<T> Sequence<T> {
             recomputed_at: None,
             max_length: usize::MAX,
             needs_last_token: false,
+            window: usize::MAX,
             number: 0,
             wanted_from: prompt.len().saturating_sub(1),
             tokens: prompt,
@@ -63,6 +68,7 @@ impl<T> Sequence<T> {
             last_pick: 0,
             last_pass: 0,
             blocks: Vec::new(),
+            released: 0,
             prefix: root,
         }
     }
@@ -75,7 +81,7 @@ impl<T> Sequence<T> {
     pub(super) fn restart_if_due(&mut self, blocks: &mut Blocks) {
         let length = self.tokens.len();
         if self.recomputed_at.take_if(|at| *at <= length).is_some() {
-            blocks.release(std::mem::take(&mut self.blocks));
+            self.release(blocks);
             if let Prefix::Empty { frequencies, .. } = &mut self.root {
                 *frequencies = length;
             }
@@ -114,6 +120,7 @@ impl<T> Sequence<T> {
             adapter: self.adapter,
             start,
             tokens: if awaited.is_some() { vec![0] } else { self.tokens[start..end].to_vec() },
+            drafted: 0,
             awaited,
             prefill_length: self.prefill_length,
             blocks: self.blocks.clone(),
@@ -123,7 +130,32 @@ impl<T> Sequence<T> {
     }
 
     pub(super) fn blocks_lacking(&self) -> usize {
-        self.length().div_ceil(BLOCK_TOKENS) - self.blocks.len()
+        self.length().div_ceil(BLOCK_TOKENS).saturating_sub(self.blocks.len())
+    }
+
+    /// How many guessed tokens may follow its last, each of which gives it one more.
+    pub fn room_for_draft(&self) -> usize {
+        let limit = self.recomputed_at.unwrap_or(usize::MAX).min(self.max_length);
+        if self.needs_last_token { 0 } else { limit.saturating_sub(self.tokens.len() + 1) }
+    }
+
+    /// Records that the cache holds its tokens up to `end`.
+    pub(super) fn advance(&mut self, end: usize, blocks: &mut Blocks) {
+        for block in self.computed / BLOCK_TOKENS..end / BLOCK_TOKENS {
+            self.prefix =
+                blocks.publish(self.blocks[block], self.prefix, self.full_blocks()[block]);
+        }
+        self.computed = end;
+        self.wanted_from = self.wanted_from.max(end);
+        let first_read = end.saturating_sub(self.window) / BLOCK_TOKENS;
+        blocks.release(&self.blocks[self.released..first_read]);
+        self.released = first_read;
+    }
+
+    pub(super) fn release(&mut self, blocks: &mut Blocks) {
+        blocks.release(&self.blocks[self.released..]);
+        self.blocks.clear();
+        self.released = 0;
     }
 
     pub(super) fn full_blocks(&self) -> &[[u32; BLOCK_TOKENS]] {

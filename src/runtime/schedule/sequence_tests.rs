@@ -18,13 +18,14 @@ fn next_token(adapter: u64, history: &[u32]) -> u32 {
 }
 
 impl Device {
-    fn run(&mut self, plan: &[Chunk]) -> Vec<u32> {
+    fn run(&mut self, plan: &[Chunk], window: usize) -> Vec<u32> {
         let mut picks = Vec::new();
         for chunk in plan {
             let mut history = Vec::new();
-            for at in 0..chunk.start {
+            for at in chunk.start.saturating_sub(window)..chunk.start {
                 let (adapter, cached) = &self.cache[&chunk.slot(at)];
-                assert_eq!((*adapter, &cached[..at]), (chunk.adapter, &history[..]));
+                assert_eq!((*adapter, cached.len()), (chunk.adapter, at + 1));
+                assert!(cached.starts_with(&history));
                 history.clone_from(cached);
             }
             for (at, &token) in (chunk.start..).zip(&chunk.tokens) {
@@ -69,9 +70,10 @@ fn any_job() -> impl Strategy<Value = Job> {
 }
 
 impl Job {
-    fn sequence(&self, index: usize) -> Sequence<usize> {
+    fn sequence(&self, index: usize, window: usize) -> Sequence<usize> {
         let mut sequence = Sequence::new(self.prompt.clone(), self.adapter, 0, [0; 32], index);
         sequence.recomputed_at = self.recomputed_after.map(|count| self.prompt.len() + count);
+        sequence.window = window;
         if self.knows_its_end {
             sequence.max_length = self.prompt.len() + self.new_tokens;
         }
@@ -102,6 +104,8 @@ proptest! {
         sequences in 1..8_usize,
         spacing in 1..30_usize,
         runs_ahead: bool,
+        window in prop_oneof![Just(usize::MAX), 1..40_usize],
+        draft in prop::collection::vec(0..3_u32, 0..5),
         failing_step in 0..100_usize,
     ) {
         let mut scheduler = Scheduler::new(Blocks::new(capacity, idle_limit));
@@ -112,12 +116,19 @@ proptest! {
             prop_assert!(step < 100_000, "no progress");
             // Those that arrive together make one request.
             let arriving = jobs.iter().enumerate().filter(|(_, job)| job.arrival / spacing * spacing == step);
-            scheduler.add(step as u64 % 3, arriving.map(|(index, job)| job.sequence(index)).collect());
-            let plan = scheduler.plan(Budget { tokens, sequences });
+            scheduler.add(step as u64 % 3, arriving.map(|(index, job)| job.sequence(index, window)).collect());
+            let mut plan = scheduler.plan(Budget { tokens, sequences });
             prop_assert!(plan.len() <= sequences);
             prop_assert!(plan.iter().map(|chunk| chunk.tokens.len()).sum::<usize>() <= tokens);
+            for chunk in plan.iter_mut().filter(|chunk| !runs_ahead && chunk.tokens.len() == 1) {
+                let sequence = scheduler.sequence_of(chunk).unwrap();
+                if chunk.end() == sequence.tokens.len() {
+                    let most = sequence.room_for_draft();
+                    scheduler.add_draft(chunk, draft.iter().copied().take(most).collect());
+                }
+            }
             prop_assert!(plan.iter().flat_map(|chunk| &chunk.blocks).all(|&block| block < capacity));
-            let picks = device.run(&plan);
+            let picks = device.run(&plan, window);
             scheduler.start(&plan);
             if step == failing_step {
                 unfinished = None;
@@ -130,9 +141,17 @@ proptest! {
             for chunk in &plan {
                 let picks = picks.split_off(..chunk.logits).unwrap();
                 let Some(sequence) = scheduler.finish(chunk) else { continue };
-                delivered[sequence.state].extend((chunk.end() - chunk.logits..).zip(picks.iter().copied()));
-                if chunk.end() == sequence.tokens.len() {
+                let job = sequence.state;
+                let (picks, after_draft) = picks.split_at(chunk.logits - chunk.drafted);
+                delivered[job].extend((chunk.end() - chunk.logits..).zip(picks.iter().copied()));
+                if chunk.end() - chunk.drafted == sequence.tokens.len() {
                     sequence.tokens.extend(picks.last());
+                }
+                let left = sequence.prompt_length + jobs[job].new_tokens - sequence.tokens.len();
+                for &pick in after_draft.iter().take(left) {
+                    let Some(sequence) = scheduler.confirm(chunk) else { break };
+                    delivered[job].push((sequence.tokens.len() - 1, pick));
+                    sequence.tokens.push(pick);
                 }
             }
             scheduler.retain(|sequence| sequence.tokens.len() < sequence.prompt_length + jobs[sequence.state].new_tokens);
@@ -228,5 +247,17 @@ fn short_prompts_never_keep_a_long_one_out() {
             scheduler.retain(|sequence| sequence.tokens.len() < sequence.prompt_length + 3);
         }
         assert_eq!(served, 642, "{sequences} at once");
+    }
+}
+
+#[test]
+fn a_sliding_window_frees_its_blocks() {
+    let mut scheduler = Scheduler::new(Blocks::new(100, 0));
+    let mut sequences = request('a', 1, 5);
+    sequences[0].window = 20;
+    scheduler.add(0, sequences);
+    for _ in 0..500 {
+        run_pass(&mut scheduler, Budget { tokens: 64, sequences: 1 });
+        assert!(scheduler.blocks.in_use() <= 3);
     }
 }

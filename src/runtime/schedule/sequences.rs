@@ -62,9 +62,9 @@ impl<T> Scheduler<T> {
 
     /// Asks about every running sequence, and some of those that wait.
     pub fn retain(&mut self, mut is_wanted: impl FnMut(&mut Sequence<T>) -> bool) {
-        for dropped in self.running.extract_if(.., |sequence| !is_wanted(sequence)) {
+        for mut dropped in self.running.extract_if(.., |sequence| !is_wanted(sequence)) {
             self.line.end(&dropped);
-            self.blocks.release(dropped.blocks);
+            dropped.release(&mut self.blocks);
         }
         self.line.sweep(is_wanted);
     }
@@ -136,7 +136,7 @@ impl<T> Scheduler<T> {
         let counts = self.running.iter().map(|sequence| self.line.running_in(sequence.request));
         let (_, index) = counts.zip(0..).max().filter(|&(count, _)| count >= least)?;
         let mut sequence = self.running.remove(index);
-        self.blocks.release(std::mem::take(&mut sequence.blocks));
+        sequence.release(&mut self.blocks);
         // What a pass that has started gives it is dropped, and computed again.
         sequence.started = 0;
         self.line.put_back(sequence);
@@ -231,12 +231,39 @@ impl<T> Scheduler<T> {
     pub fn finish(&mut self, chunk: &Chunk) -> Option<&mut Sequence<T>> {
         let index = self.index_of(chunk)?;
         let sequence = &mut self.running[index];
-        for block in chunk.start / BLOCK_TOKENS..chunk.end() / BLOCK_TOKENS {
-            let tokens = sequence.full_blocks()[block];
-            sequence.prefix = self.blocks.publish(sequence.blocks[block], sequence.prefix, tokens);
+        sequence.advance(chunk.end() - chunk.drafted, &mut self.blocks);
+        if chunk.drafted > 0 {
+            sequence.started = sequence.computed;
         }
-        sequence.computed = chunk.end();
-        sequence.wanted_from = sequence.wanted_from.max(chunk.end());
+        Some(sequence)
+    }
+
+    /// Adds guessed tokens to a chunk of one, as far as blocks can be spared for them.
+    pub fn add_draft(&mut self, chunk: &mut Chunk, mut draft: Vec<u32>) {
+        let Some(index) = self.index_of(chunk) else { return };
+        let can_spare = self.line.len() == 0 && self.blocks.available() > self.running.len();
+        let blocks = &mut self.running[index].blocks;
+        if can_spare && chunk.end() + draft.len() > blocks.len() * BLOCK_TOKENS {
+            blocks.extend(self.blocks.allocate());
+            chunk.blocks.clone_from(blocks);
+        }
+        draft.truncate(blocks.len() * BLOCK_TOKENS - chunk.end());
+        chunk.drafted = draft.len();
+        chunk.logits += draft.len();
+        chunk.tokens.extend(draft);
+    }
+
+    /// If the token that a finished chunk's sequence has just been given is the next of its draft,
+    /// records that it was computed. The caller must then push another, or drop the sequence.
+    pub fn confirm(&mut self, chunk: &Chunk) -> Option<&mut Sequence<T>> {
+        let index = self.index_of(chunk)?;
+        let sequence = &mut self.running[index];
+        let position = sequence.computed;
+        if sequence.tokens.get(position)? != chunk.tokens.get(position - chunk.start)? {
+            return None;
+        }
+        sequence.advance(position + 1, &mut self.blocks);
+        sequence.started = sequence.computed;
         Some(sequence)
     }
 }

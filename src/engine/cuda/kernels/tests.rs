@@ -56,7 +56,7 @@ impl Launcher for CompilerOnly {
 }
 
 fn on_cpu(kind: Kind) -> TensorOptions {
-    TensorOptions { kind, device: tch::Device::Cpu, isa: None }
+    TensorOptions { kind, device: tch::Device::Cpu }
 }
 
 /// Each shape runs in each type. The first, a real model's, is also compiled for each GPU in each

@@ -1,0 +1,87 @@
+"""OpenVINO and CTranslate2. They run in this process, and so pay nothing for HTTP."""
+
+import contextlib
+import io
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ctranslate2
+import numpy as np
+import openvino
+import openvino_genai
+
+CORES = len(os.sched_getaffinity(0))
+
+# From a text's token ids to its tokens' states.
+Encoder = Callable[[list[int]], Any]
+# From prompts and a number of new tokens to the seconds that they took, and those tokens.
+Generator = Callable[[list[list[int]], int], tuple[float, list[list[int]]]]
+
+
+def has_bf16() -> bool:
+    return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def openvino_encoder(onnx_file: str, precision: str) -> Encoder:
+    options = {
+        "PERFORMANCE_HINT": "THROUGHPUT",
+        "NUM_STREAMS": str(CORES),
+        "INFERENCE_PRECISION_HINT": precision,
+    }
+    model = openvino.Core().compile_model(onnx_file, "CPU", options)
+    local = threading.local()
+
+    def encode(ids: list[int]) -> Any:
+        if not hasattr(local, "request"):
+            local.request = model.create_infer_request()
+        row = np.array([ids])
+        inputs = {"input_ids": row, "attention_mask": row * 0 + 1, "token_type_ids": row * 0}
+        return local.request.infer(inputs)[0][0]
+
+    return encode
+
+
+def to_ctranslate2(checkpoint: str, folder: Path) -> str:
+    with contextlib.redirect_stderr(io.StringIO()):
+        converter = ctranslate2.converters.TransformersConverter(checkpoint)
+        return str(converter.convert(str(folder), quantization="int8"))
+
+
+def ctranslate2_encoder(checkpoint: str, folder: Path) -> Encoder:
+    converted = to_ctranslate2(checkpoint, folder)
+    model = ctranslate2.Encoder(converted, inter_threads=CORES, intra_threads=1)
+    return lambda ids: np.array(model.forward_batch([ids]).last_hidden_state)[0]
+
+
+def ctranslate2_generator(checkpoint: str, folder: Path, words: Any) -> Generator:
+    model = ctranslate2.Generator(to_ctranslate2(checkpoint, folder), intra_threads=CORES)
+
+    def generate(prompts: list[list[int]], count: int) -> tuple[float, list[list[int]]]:
+        tokens = [words.convert_ids_to_tokens(prompt) for prompt in prompts]
+        started = time.monotonic()
+        results = model.generate_batch(
+            tokens, min_length=count, max_length=count, include_prompt_in_result=False
+        )
+        return time.monotonic() - started, [result.sequences_ids[0] for result in results]
+
+    return generate
+
+
+def openvino_generator(gguf_file: Path) -> Generator:
+    scheduler = openvino_genai.SchedulerConfig()
+    scheduler.cache_size = 1
+    scheduler.max_num_batched_tokens = 512
+    pipeline = openvino_genai.ContinuousBatchingPipeline(str(gguf_file), scheduler, "CPU")
+
+    def generate(prompts: list[list[int]], count: int) -> tuple[float, list[list[int]]]:
+        config = openvino_genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+        tensors = [openvino.Tensor(np.array([prompt])) for prompt in prompts]
+        started = time.monotonic()
+        results = pipeline.generate(tensors, [config] * len(prompts))
+        return time.monotonic() - started, [result.m_generation_ids[0] for result in results]
+
+    return generate

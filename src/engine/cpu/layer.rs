@@ -1,0 +1,143 @@
+//! What one module does to a few rows that have one adapter, or none.
+
+use std::sync::Arc;
+
+use berth_checkpoint::{Norm, Shape};
+use berth_kernels::{self as kernels, Isa, Packed};
+
+use super::memory::Plain;
+use crate::{lora::LayerAdapter, matrix::Matrix, options::Result};
+
+pub struct Layer {
+    isa: Isa,
+    pub shape: Shape,
+    /// A linear layer's weight, unless only adapters bring one.
+    pub packed: Option<Arc<Packed>>,
+    /// A norm's weight.
+    scale: Option<Plain>,
+    bias: Option<Plain>,
+}
+
+/// A [`LayerAdapter`] as plain memory.
+pub struct Change {
+    pub outputs: usize,
+    weight: Option<Plain>,
+    rows: Option<(Vec<i64>, Plain)>,
+    low_rank: Option<[Plain; 2]>,
+    gain: Option<Plain>,
+    offset: Option<Plain>,
+}
+
+impl Layer {
+    pub fn new(isa: Isa, layer: &crate::layer::Layer) -> Result<Self> {
+        let shape = layer.shape;
+        let (packed, scale) = match (&layer.weight, shape) {
+            (Matrix::Packed(packed), _) => (Some(packed.clone()), None),
+            (Matrix::Dense(scale), Shape::Norm { .. }) => (None, Some(Plain::new(scale)?)),
+            (Matrix::Dense(_), _) => (None, None),
+        };
+        Ok(Self {
+            isa,
+            shape,
+            packed,
+            scale,
+            bias: layer.bias.as_ref().map(Plain::new).transpose()?,
+        })
+    }
+
+    /// Adds the adapter's change and the bias to the base's product of `x`. Each row of that starts
+    /// `stride` after the last in `y`.
+    pub fn finish(&self, change: Option<&Change>, x: &[f32], y: &mut [f32], stride: usize) {
+        let usual = self.shape.outputs();
+        if let Some(change) = change {
+            change.multiply(self.isa, x, y, stride);
+        }
+        let outputs = change.map_or(usual, |change| change.outputs);
+        for row in y.chunks_mut(stride) {
+            let row = &mut row[..outputs];
+            if let Some(change) = change {
+                change.finish(self.isa, row);
+            }
+            // A resized head gets none of the base's bias.
+            if let Some(bias) = self.bias.as_ref().filter(|_| outputs == usual) {
+                kernels::add(self.isa, row, bias.floats());
+            }
+        }
+    }
+
+    /// In place, over each run of its width.
+    pub fn norm(&self, change: Option<&Change>, rows: &mut [f32]) {
+        let replaced = change.and_then(|change| change.weight.as_ref());
+        let (Shape::Norm { width, norm }, Some(scale)) =
+            (self.shape, replaced.or(self.scale.as_ref()))
+        else {
+            panic!("a spec takes another module for a norm");
+        };
+        let (Norm::Layer(epsilon) | Norm::Rms(epsilon) | Norm::RmsPlusOne(epsilon)) = norm;
+        let is_centred = matches!(norm, Norm::Layer(_));
+        for row in rows.chunks_exact_mut(width) {
+            kernels::normalise(self.isa, row, scale.floats(), epsilon as f32, is_centred);
+            if let Some(bias) = &self.bias {
+                kernels::add(self.isa, row, bias.floats());
+            }
+            if let Some(change) = change {
+                change.finish(self.isa, row);
+            }
+        }
+    }
+}
+
+impl Change {
+    pub fn new(adapter: &LayerAdapter) -> Result<Self> {
+        let plain = |tensor: &Option<_>| tensor.as_ref().map(Plain::new).transpose();
+        let rows = match &adapter.rows {
+            Some(rows) => Some((Vec::try_from(&rows.indices)?, Plain::new(&rows.values)?)),
+            None => None,
+        };
+        let low_rank = match &adapter.low_rank {
+            Some((a, b)) => Some([Plain::new(a)?, Plain::new(b)?]),
+            None => None,
+        };
+        Ok(Self {
+            outputs: adapter.outputs as usize,
+            weight: plain(&adapter.weight)?,
+            rows,
+            low_rank,
+            gain: plain(&adapter.gain)?,
+            offset: plain(&adapter.offset)?,
+        })
+    }
+
+    pub fn replaces_weight(&self) -> bool {
+        self.weight.is_some()
+    }
+
+    fn multiply(&self, isa: Isa, x: &[f32], y: &mut [f32], stride: usize) {
+        if let Some(weight) = &self.weight {
+            kernels::multiply_dense(isa, x, weight.dense(), y, stride);
+        }
+        if let Some((indices, rows)) = &self.rows {
+            for (row, &index) in indices.iter().enumerate() {
+                kernels::multiply_dense(
+                    isa,
+                    x,
+                    rows.dense().row(row),
+                    &mut y[index as usize..],
+                    stride,
+                );
+            }
+        }
+        if let Some(pair) = &self.low_rank {
+            kernels::add_low_rank(isa, x, pair.each_ref().map(Plain::dense), y, stride);
+        }
+    }
+
+    fn finish(&self, isa: Isa, row: &mut [f32]) {
+        if let Some(gain) = &self.gain {
+            kernels::multiply_each(isa, row, gain.floats());
+        }
+        if let Some(offset) = &self.offset {
+            kernels::add(isa, row, offset.floats());
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! A model's modules and adapters, and the single operations that come before and after its blocks.
+
+use std::{collections::HashMap, sync::Arc};
+
+use berth_checkpoint::{Activation, ModuleId, Shard, spec::ModelSpec};
+use berth_kernels::{self as kernels, Isa, spread_rows};
+use tch::{Kind, Tensor};
+
+use super::layer::{Change, Layer};
+use crate::{
+    lora::LayerAdapter,
+    options::Result,
+    transfer::{floats, floats_mut},
+};
+
+/// The most rows in a task between two products. They share each read of an adapter's weights.
+const ROWS_OF_A_RUN: usize = 6;
+
+pub struct Model {
+    pub(super) isa: Isa,
+    pub(super) spec: Arc<ModelSpec>,
+    pub(super) shard: Shard,
+    pub(super) layers: Vec<Layer>,
+    adapters: HashMap<u64, Vec<Option<Change>>>,
+}
+
+/// A batch's rows, in short runs that each have one adapter.
+pub(super) struct Runs<'a> {
+    pub bounds: Vec<usize>,
+    changes: Vec<&'a [Option<Change>]>,
+}
+
+impl Runs<'_> {
+    pub fn change(&self, run: usize, module: ModuleId) -> Option<&Change> {
+        self.changes[run].get(module)?.as_ref()
+    }
+
+    pub fn rows(&self) -> usize {
+        self.bounds[self.changes.len()]
+    }
+}
+
+impl Model {
+    pub fn new(
+        isa: Isa,
+        spec: Arc<ModelSpec>,
+        shard: Shard,
+        layers: &[crate::layer::Layer],
+    ) -> Result<Self> {
+        let layers = layers.iter().map(|layer| Layer::new(isa, layer)).collect::<Result<_>>()?;
+        Ok(Self { isa, spec, shard, layers, adapters: HashMap::new() })
+    }
+
+    pub fn install(&mut self, id: u64, module: ModuleId, adapter: &LayerAdapter) -> Result<()> {
+        let none = || self.layers.iter().map(|_| None).collect();
+        self.adapters.entry(id).or_insert_with(none)[module] = Some(Change::new(adapter)?);
+        Ok(())
+    }
+
+    pub fn uninstall(&mut self, id: u64) {
+        self.adapters.remove(&id);
+    }
+
+    /// Given the adapter and the number of rows of each sequence.
+    pub(super) fn runs(&self, sequences: &[(u64, usize)]) -> Runs<'_> {
+        let mut runs = Runs { bounds: vec![0], changes: Vec::new() };
+        for segment in sequences.chunk_by(|a, b| a.0 == b.0) {
+            let changes = self.adapters.get(&segment[0].0).map_or(&[][..], Vec::as_slice);
+            let start = runs.rows();
+            let end = start + segment.iter().map(|(_, rows)| rows).sum::<usize>();
+            for first in (start..end).step_by(ROWS_OF_A_RUN) {
+                runs.bounds.push(end.min(first + ROWS_OF_A_RUN));
+                runs.changes.push(changes);
+            }
+        }
+        runs
+    }
+
+    pub fn norm(&self, module: ModuleId, x: &Tensor, sequences: &[(u64, usize)]) -> Result<Tensor> {
+        let layer = &self.layers[module];
+        let runs = self.runs(sequences);
+        let mut y = copy(x)?;
+        spread_rows(
+            &runs.bounds,
+            [(floats_mut(&mut y)?, layer.shape.outputs())],
+            &|run, [rows]| {
+                layer.norm(runs.change(run, module), rows);
+            },
+        );
+        Ok(y)
+    }
+
+    /// Where adapters have resized the outputs, each row is filled up with minus infinity.
+    pub fn linear(
+        &self,
+        module: ModuleId,
+        x: &Tensor,
+        sequences: &[(u64, usize)],
+    ) -> Result<Tensor> {
+        let layer = &self.layers[module];
+        let (inputs, usual) = layer.shape.sides();
+        let runs = self.runs(sequences);
+        let changes = (0..runs.changes.len()).map(|run| runs.change(run, module));
+        let width = changes.clone().flatten().map(|change| change.outputs).fold(usual, usize::max);
+        let x = x.f_contiguous()?;
+        let x = floats(&x)?;
+        let mut y = empty([runs.rows(), width])?;
+        let outputs = floats_mut(&mut y)?;
+        let is_replaced = changes.clone().all(|change| change.is_some_and(Change::replaces_weight));
+        match &layer.packed {
+            _ if is_replaced => {}
+            Some(packed) => {
+                let mut encoded = empty([runs.rows(), packed.encoded_width()])?;
+                let encoded = floats_mut(&mut encoded)?;
+                packed.encode(x, encoded);
+                kernels::multiply(&[packed], x, encoded, outputs, width);
+            }
+            None => outputs.fill(0.0),
+        }
+        spread_rows(&runs.bounds, [(outputs, width)], &|run, [y]| {
+            let change = runs.change(run, module);
+            layer.finish(
+                change,
+                &x[runs.bounds[run] * inputs..runs.bounds[run + 1] * inputs],
+                y,
+                width,
+            );
+            for row in y.chunks_exact_mut(width) {
+                row[change.map_or(usual, |change| change.outputs)..].fill(f32::NEG_INFINITY);
+            }
+        });
+        Ok(y)
+    }
+
+    /// In place.
+    pub fn activate(&self, x: Tensor, activation: Activation) -> Result<Tensor> {
+        let mut x = x.f_contiguous()?;
+        self.activate_each(activation, floats_mut(&mut x)?);
+        Ok(x)
+    }
+
+    pub(super) fn activate_each(&self, activation: Activation, values: &mut [f32]) {
+        let activation = match activation {
+            Activation::Identity => return,
+            Activation::Gelu => kernels::Activation::Gelu,
+            Activation::GeluTanh => kernels::Activation::GeluTanh,
+            Activation::Relu => kernels::Activation::Relu,
+            Activation::Sigmoid => kernels::Activation::Sigmoid,
+            Activation::Silu => kernels::Activation::Silu,
+            Activation::Tanh => kernels::Activation::Tanh,
+        };
+        kernels::activate(self.isa, activation, values);
+    }
+}
+
+/// libtorch's memory is charged to the ledger.
+pub(super) fn empty<const RANK: usize>(shape: [usize; RANK]) -> Result<Tensor> {
+    Ok(Tensor::f_empty(shape.map(|size| size as i64), (Kind::Float, tch::Device::Cpu))?)
+}
+
+fn copy(x: &Tensor) -> Result<Tensor> {
+    let mut y = Tensor::f_empty(x.size(), (Kind::Float, tch::Device::Cpu))?;
+    y.f_copy_(x)?;
+    Ok(y)
+}

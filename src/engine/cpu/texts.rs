@@ -1,0 +1,101 @@
+//! The blocks of an encoder's pass. With enough texts, each thread takes some through all the
+//! blocks by itself, and helps the others once it has none left.
+
+use berth_kernels::{BLOCK_TOKENS, Float, spread, team_size};
+use parking_lot::Mutex;
+use tch::Tensor;
+
+use super::{
+    batch::{Batch, Piece},
+    blocks::{Caches, Pass, Widths},
+    model::{Model, empty},
+};
+use crate::{options::Result, rotation::Position, transfer::floats_mut};
+
+/// Each group reads every weight, and with fewer tokens it would wait for them.
+const GROUP_TOKENS: usize = 96;
+
+struct Group<'a> {
+    texts: &'a [(u64, usize)],
+    positions: &'a [Position],
+    stream: &'a mut [f32],
+    scratch: &'a mut [f32],
+    cache: &'a mut [f32],
+}
+
+/// `texts` has the adapter and the length of each.
+pub fn encode(
+    model: &Model,
+    texts: &[(u64, usize)],
+    mut positions: &[Position],
+    mut x: Tensor,
+) -> Result<Tensor> {
+    let widths = Widths::of(model);
+    let layers = model.spec.blocks.iter().map(|block| &block.attention);
+    let slot_width = layers.map(|layer| 2 * layer.kv_heads * layer.head_size).max().unwrap_or(0);
+    let mut scratch = empty([positions.len() * widths.total()])?;
+    let mut cache = empty([slots(texts) * slot_width])?;
+    let mut stream = floats_mut(&mut x)?;
+    let mut scratch = floats_mut(&mut scratch)?;
+    let mut cache = floats_mut(&mut cache)?;
+    let mut groups = Vec::new();
+    for texts in split(texts, positions.len()) {
+        let tokens = texts.iter().map(|(_, length)| length).sum::<usize>();
+        groups.push(Mutex::new(Group {
+            texts,
+            positions: positions.split_off(..tokens).unwrap_or_default(),
+            stream: stream.split_off_mut(..tokens * model.spec.hidden()).unwrap_or_default(),
+            scratch: scratch.split_off_mut(..tokens * widths.total()).unwrap_or_default(),
+            cache: cache.split_off_mut(..slots(texts) * slot_width).unwrap_or_default(),
+        }));
+    }
+    let outcome = Mutex::new(Ok(()));
+    spread(groups.len(), &|run| {
+        for group in &groups[run] {
+            if let Err(fault) = group.lock().run(model, widths) {
+                *outcome.lock() = Err(fault);
+            }
+        }
+    });
+    drop(groups);
+    outcome.into_inner().map(|()| x)
+}
+
+fn slots(texts: &[(u64, usize)]) -> usize {
+    texts.iter().map(|(_, length)| length.next_multiple_of(BLOCK_TOKENS)).sum()
+}
+
+fn split(texts: &[(u64, usize)], tokens: usize) -> Vec<&[(u64, usize)]> {
+    if tokens < team_size() * GROUP_TOKENS {
+        return vec![texts];
+    }
+    let mut groups = Vec::new();
+    let mut first = 0;
+    let mut taken = 0;
+    let mut left = tokens;
+    for (index, (_, length)) in texts.iter().enumerate() {
+        taken += length;
+        left -= length;
+        if left == 0 || taken.min(left) >= GROUP_TOKENS {
+            groups.push(&texts[first..=index]);
+            first = index + 1;
+            taken = 0;
+        }
+    }
+    groups
+}
+
+impl Group<'_> {
+    fn run(&mut self, model: &Model, widths: Widths) -> Result<()> {
+        let blocks = Vec::from_iter(0..slots(self.texts) / BLOCK_TOKENS);
+        let mut rest = &blocks[..];
+        let pieces = Vec::from_iter(self.texts.iter().map(|&(adapter, count)| {
+            let blocks = rest.split_off(..count.div_ceil(BLOCK_TOKENS)).unwrap_or_default();
+            Piece { adapter, start: 0, count, blocks }
+        }));
+        let batch = Batch::new(model, &pieces, self.positions);
+        let layers = vec![bytemuck::cast_slice_mut(self.cache)];
+        let pass = Pass::new(model, &batch, self.stream, widths, self.scratch);
+        pass.run(&mut Caches { float: Float::Fp32, layers }, None)
+    }
+}

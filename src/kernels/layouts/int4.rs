@@ -1,0 +1,164 @@
+//! Weights of 4 bits meet rows of 8. A weight is `least + step * level`, and a group has its own
+//! `least` and `step`, in BF16. A panel's group has two vectors of those, and then one for each four
+//! inputs, whose bytes each serve two outputs. A row's has its scale, its sum, and its bytes.
+
+use bytemuck::{cast, cast_slice, cast_slice_mut};
+use half::bf16;
+use pulp::Simd;
+
+use super::{
+    layout::{Column, Layout},
+    rounding::{inverse, largest, rounded, to_bytes},
+};
+use crate::{
+    isa::{Ints, Lanes, Traits, Units},
+    pointwise::sum_of,
+    tile::{Prefetch, Sums, parts_of},
+};
+
+const GROUP: usize = 32;
+const QUADS: usize = GROUP / 4;
+/// The vectors of a panel's group, and the words of a row's.
+const GROUP_LENGTH: usize = 2 + QUADS;
+/// More rounds of fitting gain almost nothing.
+const FITS: usize = 4;
+
+pub struct Int4;
+
+#[derive(Clone, Copy)]
+struct Grid {
+    step: f32,
+    least: f32,
+}
+
+impl Grid {
+    /// From the weights' range, and then by least squares, which may give up the outermost a little.
+    #[inline(always)]
+    fn fit(weights: &[f32; GROUP]) -> Self {
+        let mut least = weights[0];
+        let mut most = weights[0];
+        for &weight in weights {
+            least = if weight < least { weight } else { least };
+            most = if weight > most { weight } else { most };
+        }
+        let mut grid = Self { step: (most - least) / 15.0, least };
+        let mean = sum_of(weights, |weight| weight) / GROUP as f32;
+        for _ in 0..FITS {
+            let levels = grid.levels(weights);
+            let middle = sum_of(&levels, |level| level) / GROUP as f32;
+            let spread = sum_of(&levels, |level| (level - middle) * (level - middle));
+            let mut products = [0.0; GROUP];
+            for index in 0..GROUP {
+                products[index] = (levels[index] - middle) * (weights[index] - mean);
+            }
+            let step = sum_of(&products, |product| product) * inverse(spread);
+            grid = Self { step, least: mean - step * middle };
+        }
+        let narrow = |value| bf16::from_f32(value).to_f32();
+        Self { step: narrow(grid.step), least: narrow(grid.least) }
+    }
+
+    #[inline(always)]
+    fn levels(self, weights: &[f32; GROUP]) -> [f32; GROUP] {
+        let inverse = inverse(self.step);
+        let mut levels = [0.0; GROUP];
+        for (level, weight) in levels.iter_mut().zip(weights) {
+            *level = rounded(((weight - self.least) * inverse).clamp(0.0, 15.0)) as f32;
+        }
+        levels
+    }
+}
+
+impl Layout for Int4 {
+    const VECTORS_A_STEP: usize = 2;
+    const NARROW_ROWS: usize = 4;
+
+    fn panel_vectors(inputs: usize) -> usize {
+        inputs.div_ceil(GROUP) * GROUP_LENGTH
+    }
+
+    #[inline(always)]
+    fn write(_: &Traits, weights: &[f32], column: Column, panel: &mut [u32]) {
+        let groups = panel.chunks_mut(GROUP_LENGTH * column.lanes);
+        for (given, group) in weights.chunks(GROUP).zip(groups) {
+            // What pads a group meets values of zero.
+            let weights = given
+                .try_into()
+                .unwrap_or_else(|_| std::array::from_fn(|index| given[index % given.len()]));
+            let grid = Grid::fit(&weights);
+            group[column.in_two(0)] = cast([grid.step, grid.least].map(bf16::from_f32));
+            let levels = grid.levels(&weights).map(|level| rounded(level) as u8 & 15);
+            for (quad, word) in cast::<_, [u32; QUADS]>(levels).into_iter().enumerate() {
+                group[column.in_one(2 + quad)] |= word << (4 * column.half);
+            }
+        }
+    }
+
+    fn read(_: &Traits, panel: &[u32], column: Column, weights: &mut [f32]) {
+        let groups = panel.chunks(GROUP_LENGTH * column.lanes);
+        for (weights, group) in weights.chunks_mut(GROUP).zip(groups) {
+            let [step, least] = cast::<_, [bf16; 2]>(group[column.in_two(0)]).map(bf16::to_f32);
+            let quads = cast_slice::<_, [u8; 4]>(group);
+            for (input, weight) in weights.iter_mut().enumerate() {
+                let level = quads[column.in_one(2 + input / 4)][input % 4] >> (4 * column.half);
+                *weight = least + step * f32::from(level & 15);
+            }
+        }
+    }
+
+    fn row_words(inputs: usize) -> usize {
+        inputs.div_ceil(GROUP) * GROUP_LENGTH
+    }
+
+    #[inline(always)]
+    fn encode(_: &Traits, row: &[f32], words: &mut [i32]) {
+        #[inline(always)]
+        fn encode_group(values: &[f32], group: &mut [i32; GROUP_LENGTH]) {
+            let scale = largest(values) / 127.0;
+            let sum = to_bytes(values, scale, cast_slice_mut(&mut group[2..]));
+            group[0] = cast(scale);
+            group[1] = cast(scale * sum as f32);
+        }
+        let (whole, rest) = row.as_chunks::<GROUP>();
+        let (groups, _) = words.as_chunks_mut();
+        for (values, group) in whole.iter().zip(&mut *groups) {
+            encode_group(values, group);
+        }
+        if let Some(last) = groups.get_mut(whole.len()) {
+            encode_group(rest, last);
+        }
+    }
+
+    #[inline(always)]
+    fn tile<U: Units, const ROWS: usize>(
+        units: U,
+        panel: &[Ints<U::Simd>],
+        rows: [&[i32]; ROWS],
+        prefetch: &mut Prefetch,
+    ) -> Sums<U::Simd, ROWS> {
+        let simd = units.simd();
+        let (groups, _) = panel.as_chunks::<GROUP_LENGTH>();
+        let rows = parts_of(rows, 0, panel.len());
+        let mut totals = simd.zeros();
+        for (index, group) in groups.iter().enumerate() {
+            let rows = parts_of(rows, index * GROUP_LENGTH, GROUP_LENGTH);
+            for _ in 0..GROUP_LENGTH / Self::VECTORS_A_STEP {
+                prefetch.step(simd);
+            }
+            let sums = units.sum_quads::<ROWS, true>(
+                parts_of(rows, 2, QUADS),
+                #[inline(always)]
+                |quad| simd.split_nibbles(group[2 + quad]),
+            );
+            for half in 0..2 {
+                let [step, least] = simd.split_bf16(group[half]);
+                for ((row, sums), totals) in rows.iter().zip(&sums).zip(&mut totals) {
+                    let sum = simd.mul_f32s(simd.to_floats(sums[half]), step);
+                    let total = simd.mul_add_e_f32s(least, simd.splat_bits(row[1]), totals[half]);
+                    totals[half] = simd.mul_add_e_f32s(sum, simd.splat_bits(row[0]), total);
+                }
+            }
+        }
+        totals
+    }
+}
