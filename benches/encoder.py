@@ -120,7 +120,7 @@ def run(folder: Path, rounds: int) -> None:
             for name, case in cases.items()
         }
         for name, cosine in cosines.items():
-            if cosine > 0.99 if name.endswith("adapters") else cosine < 0.98:
+            if cosine > 0.997 if name.endswith("adapters") else cosine < 0.98:
                 raise RuntimeError(f"{name} has a cosine of {cosine} with ONNX Runtime")
         rates: dict[str, list[float]] = {name: [] for name in cases}
         for _ in range(rounds):

@@ -42,6 +42,8 @@ def openvino_encoder(onnx_file: str, precision: str) -> Encoder:
         inputs = {"input_ids": row, "attention_mask": row * 0 + 1, "token_type_ids": row * 0}
         return local.request.infer(inputs)[0][0]
 
+    # Its bindings deadlock if their first calls come from two threads at once.
+    encode([0])
     return encode
 
 

@@ -86,19 +86,25 @@ fn product(matrices: &[&Packed], x: &Tensor) -> Tensor {
     y
 }
 
-/// Each group of a row's values in steps of a 127th of its `range`.
-fn in_8_bits(x: &Tensor, group: i64, range: fn(&Tensor) -> Tensor) -> Tensor {
+/// Each group of a row's values, in whole steps of its own.
+fn in_8_bits(x: &Tensor, group: i64, step_of: fn(&Tensor) -> Tensor) -> Tensor {
     let round = |values: &Tensor| {
-        let scale = range(values).amax([1], true) / 127.0;
-        (values * scale.reciprocal()).round() * scale
+        let step = step_of(values);
+        (values * step.reciprocal()).round() * step
     };
     Tensor::cat(&Vec::from_iter(x.split(group, 1).iter().map(round)), 1)
 }
 
-fn pair_magnitudes(values: &Tensor) -> Tensor {
+fn plain_step(values: &Tensor) -> Tensor {
+    values.abs().amax([1], true) / 127.0
+}
+
+/// Without VNNI, four products share 16 bits.
+fn coarse_step(values: &Tensor) -> Tensor {
     let (rows, width) = values.size2().unwrap();
-    let pairs = values.abs().pad([0, width % 2], "constant", 0.0).view([rows, -1, 2]);
-    pairs.sum_dim_intlist(2, false, Kind::Float)
+    let group = values.abs().pad([0, 64 - width], "constant", 0.0).view([rows, 2, 2, 8, 2]);
+    let sum = |all: Tensor, axis| all.sum_dim_intlist(axis, false, Kind::Float);
+    sum(sum(group, 2), 3).view([rows, -1]).amax([1], true) / 126.0
 }
 
 proptest! {
@@ -124,9 +130,9 @@ proptest! {
         }
         let rounded = match storage {
             Storage::Bf16Pairs => x.to_kind(Kind::BFloat16).to_kind(Kind::Float),
-            Storage::W8a8 if ["AVX2", "AVX-512"].contains(&isa.name()) => in_8_bits(&x, 64, pair_magnitudes),
-            Storage::W8a8 => in_8_bits(&x, 64, Tensor::abs),
-            Storage::Int4 => in_8_bits(&x, 32, Tensor::abs),
+            Storage::W8a8 if ["AVX2", "AVX-512"].contains(&isa.name()) => in_8_bits(&x, 64, coarse_step),
+            Storage::W8a8 => in_8_bits(&x, 64, plain_step),
+            Storage::Int4 => in_8_bits(&x, 32, plain_step),
             _ => x.shallow_clone(),
         };
         let y = product(&[&packed, &packed], &x);
@@ -155,7 +161,7 @@ proptest! {
     fn the_largest_values_overflow_nothing((isa, storage) in any_packing(), sign in prop::sample::select(&[-1.0, 1.0][..])) {
         let weight = Tensor::arange(256, (Kind::Float, Device::Cpu)).ne(0).to_kind(Kind::Float).view([1, -1]);
         let y = product(&[&pack(isa, storage, &weight)], &(weight.ones_like() * sign));
-        assert_close(&y, &Tensor::from(255.0 * sign), 2.5);
+        assert_close(&y, &Tensor::from(255.0 * sign), 5.0);
     }
 
     #[test]

@@ -1,13 +1,15 @@
 //! Attention, straight from the blocks of a cache. There is one way for any number of queries, so
 //! a token has the same bits in a prompt, in a draft, and by itself.
 
-use std::{cell::RefCell, marker::PhantomData, ops::Range};
+use std::{cell::RefCell, f32::consts::LOG2_E, marker::PhantomData, ops::Range};
+
+use bytemuck::cast_slice_mut;
 
 use crate::{
     cache::{BLOCK_TOKENS, Cache},
     element::{Element, with_element},
     isa::{Isa, Kernel, Lanes, Units},
-    pointwise::{SUMS, exp, highest, sum_of},
+    pointwise::exp2,
     shared::Shared,
     team::spread,
     tile::{self, Tiled, accumulate, in_tiles, parts_of, rows_at},
@@ -124,8 +126,15 @@ impl<T: Element> Kernel for Task<'_, T> {
         let sharing = heads.query_heads / keys.cache.heads;
         let count = own.len();
         let mut places = [(0, 0); QUERIES_AT_ONCE];
-        for (place, query) in places.iter_mut().zip(own) {
-            *place = (query / sharing, (keys.head * sharing + query % sharing) * size);
+        let mut token = own.start / sharing;
+        let mut head = own.start % sharing;
+        for place in &mut places[..count] {
+            *place = (token, (keys.head * sharing + head) * size);
+            head += 1;
+            if head == sharing {
+                head = 0;
+                token += 1;
+            }
         }
         let starts = places.map(|(token, column)| (span.rows.start + token) * stride + column);
         let visible = |query: usize| {
@@ -135,9 +144,10 @@ impl<T: Element> Kernel for Task<'_, T> {
         };
         let seen = visible(0).start..visible(count - 1).end;
         // A position is always in the same lane, so its row's sum does not depend on the others.
-        let origin = seen.start / PADDING * PADDING;
-        let width = (seen.end - origin).next_multiple_of(PADDING);
-        let padded_size = size.next_multiple_of(PADDING);
+        let step = 2 * U::LANES;
+        let origin = seen.start / step * step;
+        let width = (seen.end - origin).next_multiple_of(step);
+        let padded_size = size.next_multiple_of(step);
         let length = count * (width + padded_size);
         scratch.resize(scratch.len().max(length + PADDING), 0.0);
         let aligned = scratch.as_ptr().align_offset(64).min(PADDING);
@@ -153,7 +163,12 @@ impl<T: Element> Kernel for Task<'_, T> {
         let mut totals = [0.0; QUERIES_AT_ONCE];
         for (query, scores) in scores.chunks_exact_mut(width).enumerate() {
             let visible = visible(query);
-            totals[query] = to_weights(scores, visible.start - origin..visible.end - origin, heads);
+            totals[query] = to_weights(
+                units.simd(),
+                scores,
+                visible.start - origin..visible.end - origin,
+                heads.scale,
+            );
         }
         mixed.fill(0.0);
         for positions in pieces {
@@ -175,21 +190,25 @@ impl<T: Element> Kernel for Task<'_, T> {
 
 /// A softmax over the visible scores, less its division. Returns what to divide by.
 #[inline(always)]
-fn to_weights(scores: &mut [f32], visible: Range<usize>, heads: Heads) -> f32 {
-    let is_hidden =
-        |at: usize| (at as u32).wrapping_sub(visible.start as u32) >= visible.len() as u32;
-    for (at, score) in scores.iter_mut().enumerate() {
-        *score = if is_hidden(at) { f32::NEG_INFINITY } else { *score * heads.scale };
+fn to_weights<S: Lanes>(simd: S, scores: &mut [f32], visible: Range<usize>, scale: f32) -> f32 {
+    scores[..visible.start].fill(f32::NEG_INFINITY);
+    scores[visible.end..].fill(f32::NEG_INFINITY);
+    let (pairs, _) = S::as_mut_simd_f32s(scores).0.as_chunks_mut::<2>();
+    let mut best = simd.splat_f32s(f32::NEG_INFINITY);
+    for [a, b] in &*pairs {
+        best = simd.max_f32s(best, simd.max_f32s(*a, *b));
     }
-    let best = highest(scores);
-    let (scores, _) = scores.as_chunks_mut::<SUMS>();
-    for scores in &mut *scores {
-        for score in scores {
+    let best = simd.reduce_max_f32s(best);
+    let mut total = simd.splat_f32s(0.0);
+    for pair in pairs {
+        for score in cast_slice_mut::<_, f32>(pair) {
+            let power = (*score - best) * (scale * LOG2_E);
             // Further below, a weight adds nothing, and its products would be slow subnormals.
-            *score = if *score - best < -60.0 { 0.0 } else { exp(*score - best) };
+            *score = if power < -80.0 { 0.0 } else { exp2(power) };
         }
+        total = simd.add_f32s(total, simd.add_f32s(pair[0], pair[1]));
     }
-    sum_of(scores.as_flattened(), |weight| weight)
+    simd.reduce_sum_f32s(total)
 }
 
 /// Queries times keys.

@@ -34,16 +34,17 @@ fn wave(at: usize) -> f32 {
     (at as f32).sin()
 }
 
-/// Each row has one value of 127 in every 32, beside a zero, so no rounding changes it.
+/// The rows are whole numbers whose scale is one on any CPU, so no rounding changes them.
 fn multiplies(isa: Isa, storage: Storage, count: usize, [outputs, inputs]: [usize; 2]) -> bool {
     let fill = |output: usize, row: &mut [f32]| {
         (0..inputs).for_each(|input| row[input] = wave(output * inputs + input))
     };
     let Some(matrix) = Packed::new(isa, storage, [outputs, inputs], &fill) else { return false };
     let value = |at: usize| match at % inputs % 32 {
+        0 if storage == Storage::W8a8 && isa.traits().saturates => 126.0,
         0 => 127.0,
-        1 => 0.0,
-        _ => (63.0 * wave(3 * at)).round(),
+        1 | 16 | 17 => 0.0,
+        _ => (31.0 * wave(3 * at)).round(),
     };
     let rows = Vec::from_iter((0..count * inputs).map(value));
     let mut encoded = vec![0.0; count * matrix.encoded_width()];

@@ -7,7 +7,7 @@ use crate::isa::Isa;
 /// Adding this leaves a float no places after its point, and its low bits hold the whole number.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 /// A sum runs in this many separate lanes, on any CPU.
-pub(crate) const SUMS: usize = 32;
+const SUMS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
@@ -21,7 +21,7 @@ pub enum Activation {
 
 /// Within two units in the last place, between about -87 and 88.
 #[inline(always)]
-pub(crate) fn exp(x: f32) -> f32 {
+fn exp(x: f32) -> f32 {
     // In two parts, the first of which any whole number multiplies exactly.
     const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
     let x = x.clamp(-87.0, 88.0);
@@ -42,14 +42,30 @@ fn polynomial<const COUNT: usize>(terms: [f32; COUNT], x: f32) -> f32 {
     sum
 }
 
-/// With Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7 of the error function.
+/// Two to the power of `x`, between -126 and 127. The terms are a minimax fit, to within 1e-7.
+#[inline(always)]
+pub(crate) fn exp2(x: f32) -> f32 {
+    let shifted = x + (ROUNDER + 127.0);
+    let rest = x - (shifted - (ROUNDER + 127.0));
+    let terms = [0.001_326_474_2, 0.009_671_522, 0.055_507_34, 0.240_222_42, 0.693_147, 1.0];
+    polynomial(terms, rest) * f32::from_bits(shifted.to_bits() << 23)
+}
+
+/// The terms are a minimax fit of the logarithm of the normal distribution's tail, which leaves the
+/// result within 2e-7.
 #[inline(always)]
 fn gelu(x: f32) -> f32 {
-    let z = (x.abs() * FRAC_1_SQRT_2).min(8.0);
-    let t = 1.0 / z.mul_add(0.327_591_1, 1.0);
-    let terms = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6];
-    let tail = polynomial(terms.map(|term| term / 2.0), t) * t * exp(-z * z);
-    x * if x < 0.0 { tail } else { 1.0 - tail }
+    let distance = if x.abs() < 6.0 { x.abs() } else { 6.0 };
+    let terms = [
+        2.657_377_6e-5,
+        -7.110_15e-4,
+        0.007_885_682,
+        -0.053_105_224,
+        -0.459_001_8,
+        -1.151_127_7,
+        -1.0,
+    ];
+    (-distance).mul_add(exp2(polynomial(terms, distance)), if x < 0.0 { 0.0 } else { x })
 }
 
 #[inline(always)]
@@ -60,37 +76,21 @@ fn gelu_tanh(x: f32) -> f32 {
 
 #[inline(always)]
 pub(crate) fn sum_of(values: &[f32], each: impl Fn(f32) -> f32) -> f32 {
-    reduce(values, 0.0, each, |a, b| a + b)
-}
-
-/// It passes over NaNs.
-#[inline(always)]
-pub(crate) fn highest(values: &[f32]) -> f32 {
-    reduce(values, f32::NEG_INFINITY, |value| value, |a, b| if b > a { b } else { a })
-}
-
-#[inline(always)]
-fn reduce(
-    values: &[f32],
-    start: f32,
-    each: impl Fn(f32) -> f32,
-    join: impl Fn(f32, f32) -> f32,
-) -> f32 {
     let (chunks, rest) = values.as_chunks::<SUMS>();
-    let mut lanes = [start; SUMS];
+    let mut lanes = [0.0; SUMS];
     for chunk in chunks {
         for (lane, value) in lanes.iter_mut().zip(chunk) {
-            *lane = join(*lane, each(*value));
+            *lane += each(*value);
         }
     }
     // Otherwise the compiler fits the loop above to the last and narrowest of these steps.
     let mut lanes = std::hint::black_box(lanes);
     for half in [16, 8, 4, 2, 1] {
         for lane in 0..half {
-            lanes[lane] = join(lanes[lane], lanes[lane + half]);
+            lanes[lane] += lanes[lane + half];
         }
     }
-    rest.iter().fold(lanes[0], |all, value| join(all, each(*value)))
+    rest.iter().fold(lanes[0], |sum, value| sum + each(*value))
 }
 
 #[inline(always)]

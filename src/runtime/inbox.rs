@@ -2,13 +2,13 @@
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use berth_core::error::{Error, Result};
 use berth_engine::Step;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::oneshot::{self, error::RecvError};
 
 use crate::{
     Context,
@@ -16,12 +16,15 @@ use crate::{
     schedule::{Limits, Next, Queue, Ticket, Waiting},
 };
 
+const QUICK: Duration = Duration::from_micros(100);
+
 pub struct Inbox<T> {
     pub context: Context,
     /// They pass the queue.
     orders: Mutex<Vec<Order<T>>>,
     queue: Mutex<Queue<T>>,
     closed: AtomicBool,
+    was_quick: AtomicBool,
 }
 
 /// How a job comes to the model.
@@ -61,7 +64,13 @@ impl<T: Waiting> Inbox<T> {
             delay: settings.max_batch_delay,
         };
         let queue = Mutex::new(Queue::new(limits));
-        Self { context, orders: Mutex::default(), queue, closed: AtomicBool::new(false) }
+        Self {
+            context,
+            orders: Mutex::default(),
+            queue,
+            closed: AtomicBool::new(false),
+            was_quick: AtomicBool::new(false),
+        }
     }
 
     fn with_queue<R>(&self, change: impl FnOnce(&mut Queue<T>) -> R) -> R {
@@ -95,7 +104,7 @@ impl<T: Waiting> Inbox<T> {
         };
         self.context.wake();
         let mut queued = Queued { inbox: self, ticket };
-        let answer = answer.await;
+        let answer = self.wait_for(answer).await;
         queued.ticket = None;
         match answer {
             Ok(result) => result,
@@ -103,6 +112,18 @@ impl<T: Waiting> Inbox<T> {
             // The queue drops a job whose deadline has passed.
             Err(_) => Err(Error::deadline(&self.context.settings.request_timeout)),
         }
+    }
+
+    /// Waking a thread takes longer than a small model does. So after a quick answer, the next
+    /// caller keeps its thread awake for as long again, while that thread's other tasks run.
+    async fn wait_for<R>(&self, answer: oneshot::Receiver<R>) -> Result<R, RecvError> {
+        let started = Instant::now();
+        while self.was_quick.load(Relaxed) && answer.is_empty() && started.elapsed() < QUICK {
+            tokio::task::yield_now().await;
+        }
+        let answer = answer.await;
+        self.was_quick.store(started.elapsed() < QUICK, Relaxed);
+        answer
     }
 
     pub fn rehearse_panic(&self, rehearsal: Rehearsal) {

@@ -39,7 +39,8 @@ def test_the_server_lives_and_a_polite_caller_is_served(image, start, tmp_path):
 
 
 def test_ten_times_the_queued_work_costs_at_most_15_times_the_cpu(berth, tmp_path):
-    server = berth.serve(decoders.save(tmp_path / "model"), "--request-timeout=10m")
+    # A second thread spins between steps, which would count as work.
+    server = berth.serve(decoders.save(tmp_path / "model"), "--request-timeout=10m", "--threads=1")
     body = {"prompt": [[7]] * 32, "n": 128, "max_tokens": 1}
 
     def cpu_seconds():
@@ -52,6 +53,6 @@ def test_ten_times_the_queued_work_costs_at_most_15_times_the_cpu(berth, tmp_pat
         return cpu_seconds() - before
 
     cost(3)
-    few, many = cost(3), cost(30)
+    few, many = np.mean([cost(3) for _ in range(10)]), cost(30)
     print(f"\n  {few:.2f} CPU-seconds for 3 requests, {many:.2f} for 30")
     assert many <= 15 * few

@@ -232,19 +232,23 @@ impl<'a> Pass<'a> {
     }
 
     fn mlp(&mut self, spec: &MlpSpec) {
-        let model = self.model;
+        let Self { model, batch: Batch { runs, .. }, .. } = *self;
         let output = packed(model, spec.output);
-        let width = spec.input.widths.len() * output.inputs;
-        self.begin(&spec.input, output, &|_, [results, inner, encoded]| {
-            for (results, row) in
-                results.chunks_exact(width).zip(inner.chunks_exact_mut(output.inputs))
+        let width = output.inputs;
+        let encoded_width = output.encoded_width();
+        self.begin(&spec.input, output, &|run, [results, inner, encoded]| {
+            let needs_floats = encoded_width == 0 || runs.change(run, spec.output).is_some();
+            for (row, parts) in
+                results.chunks_exact_mut(spec.input.widths.len() * width).enumerate()
             {
-                let (gates, values) = results.split_at(row.len());
-                row.copy_from_slice(gates);
-                model.activate_each(spec.activation, row);
-                kernels::multiply_each(model.isa, row, values);
+                let (gates, values) = parts.split_at_mut(width);
+                model.activate_each(spec.activation, gates);
+                kernels::multiply_each(model.isa, gates, values);
+                output.encode(gates, &mut encoded[row * encoded_width..]);
+                if needs_floats {
+                    inner[row * width..][..width].copy_from_slice(gates);
+                }
             }
-            output.encode(inner, encoded);
         });
     }
 }

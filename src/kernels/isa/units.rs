@@ -46,7 +46,7 @@ pub trait Units: Copy {
     const ROWS: usize = if <Self::Simd as Lanes>::REGISTERS > 16 { 8 } else { 6 };
     /// Added to a weight of 8 bits, where the instruction wants it unsigned.
     const BYTE_OFFSET: u8 = 128;
-    /// Whether two neighbouring products of bytes must fit 16 bits together.
+    /// Whether four products of bytes are added in 16 bits: the same half of two neighbouring quads.
     const SATURATES: bool = false;
     const HAS_BF16: bool = false;
 

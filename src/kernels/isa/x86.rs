@@ -4,11 +4,14 @@ use std::arch::{asm, x86_64::*};
 
 use bytemuck::{cast, cast_slice, pod_read_unaligned};
 use half::{bf16, f16};
-use pulp::x86::{V3, V4};
+use pulp::{
+    Simd,
+    x86::{V3, V4},
+};
 
 use super::{
     lanes::{Floats, Ints, Lanes},
-    units::{Kernel, Units},
+    units::{Kernel, Units, common_length, sum_quads_singly},
 };
 
 /// Only [`Set::available`] makes one, which is what makes the intrinsics in this file safe.
@@ -181,12 +184,6 @@ macro_rules! by_pairs {
             }
 
             #[inline(always)]
-            fn add_quads(self, sums: Ints<$simd>, a: Ints<$simd>, b: Ints<$simd>) -> Ints<$simd> {
-                let pairs = call!($bytes(cast(a), cast(b)));
-                call!($pin($add(cast(sums), cast(self.end_small_quads(pairs)))))
-            }
-
-            #[inline(always)]
             fn add_small_quads(
                 self,
                 sums: Ints<$simd>,
@@ -198,7 +195,44 @@ macro_rules! by_pairs {
 
             #[inline(always)]
             fn end_small_quads(self, sums: Ints<$simd>) -> Ints<$simd> {
-                call!($pairs(cast(sums), cast(pulp::Simd::splat_i16s(self.0, 1))))
+                call!($pairs(cast(sums), cast(self.0.splat_i16s(1))))
+            }
+
+            /// Widening takes a multiplier too, so two quads share it.
+            #[inline(always)]
+            fn sum_quads<const ROWS: usize, const IS_SMALL: bool>(
+                self,
+                rows: [&[i32]; ROWS],
+                mut weights: impl FnMut(usize) -> [Ints<$simd>; 2],
+            ) -> [[Ints<$simd>; 2]; ROWS] {
+                if IS_SMALL {
+                    return sum_quads_singly::<Self, ROWS, true>(self, rows, weights);
+                }
+                let mut sums = self.0.zeros::<ROWS, Ints<$simd>>();
+                for quad in (0..common_length(rows) / 2).map(|octet| 2 * octet) {
+                    let first = weights(quad);
+                    let second = weights(quad + 1);
+                    for (row, sums) in rows.iter().zip(&mut sums) {
+                        // SAFETY: the rows have this length.
+                        let values = unsafe { row.get_unchecked(quad..quad + 2) };
+                        for half in 0..2 {
+                            let mut both = call!($bytes(
+                                cast(first[half]),
+                                cast(self.0.splat_i32s(values[0]))
+                            ));
+                            both = self.add_small_quads(
+                                both,
+                                second[half],
+                                self.0.splat_i32s(values[1]),
+                            );
+                            sums[half] = call!($pin($add(
+                                cast(sums[half]),
+                                cast(self.end_small_quads(both))
+                            )));
+                        }
+                    }
+                }
+                sums
             }
         }
     };

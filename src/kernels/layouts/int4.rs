@@ -2,13 +2,13 @@
 //! `least` and `step`, in BF16. A panel's group has two vectors of those, and then one for each four
 //! inputs, whose bytes each serve two outputs. A row's has its scale, its sum, and its bytes.
 
-use bytemuck::{cast, cast_slice, cast_slice_mut};
+use bytemuck::{cast, cast_slice};
 use half::bf16;
 use pulp::Simd;
 
 use super::{
     layout::{Column, Layout},
-    rounding::{inverse, largest, rounded, to_bytes},
+    rounding::{in_groups, inverse, largest, rounded, to_quads},
 };
 use crate::{
     isa::{Ints, Lanes, Traits, Units},
@@ -87,9 +87,9 @@ impl Layout for Int4 {
                 .unwrap_or_else(|_| std::array::from_fn(|index| given[index % given.len()]));
             let grid = Grid::fit(&weights);
             group[column.in_two(0)] = cast([grid.step, grid.least].map(bf16::from_f32));
-            let levels = grid.levels(&weights).map(|level| rounded(level) as u8 & 15);
-            for (quad, word) in cast::<_, [u32; QUADS]>(levels).into_iter().enumerate() {
-                group[column.in_one(2 + quad)] |= word << (4 * column.half);
+            let (quads, _) = to_quads::<QUADS>(&cast(grid.levels(&weights)), 1.0);
+            for (quad, word) in quads.into_iter().enumerate() {
+                group[column.in_one(2 + quad)] |= (word as u32 & 0x0f0f_0f0f) << (4 * column.half);
             }
         }
     }
@@ -100,7 +100,8 @@ impl Layout for Int4 {
             let [step, least] = cast::<_, [bf16; 2]>(group[column.in_two(0)]).map(bf16::to_f32);
             let quads = cast_slice::<_, [u8; 4]>(group);
             for (input, weight) in weights.iter_mut().enumerate() {
-                let level = quads[column.in_one(2 + input / 4)][input % 4] >> (4 * column.half);
+                let level =
+                    quads[column.in_one(2 + input % QUADS)][input / QUADS] >> (4 * column.half);
                 *weight = least + step * f32::from(level & 15);
             }
         }
@@ -112,21 +113,18 @@ impl Layout for Int4 {
 
     #[inline(always)]
     fn encode(_: &Traits, row: &[f32], words: &mut [i32]) {
-        #[inline(always)]
-        fn encode_group(values: &[f32], group: &mut [i32; GROUP_LENGTH]) {
-            let scale = largest(values) / 127.0;
-            let sum = to_bytes(values, scale, cast_slice_mut(&mut group[2..]));
-            group[0] = cast(scale);
-            group[1] = cast(scale * sum as f32);
-        }
-        let (whole, rest) = row.as_chunks::<GROUP>();
-        let (groups, _) = words.as_chunks_mut();
-        for (values, group) in whole.iter().zip(&mut *groups) {
-            encode_group(values, group);
-        }
-        if let Some(last) = groups.get_mut(whole.len()) {
-            encode_group(rest, last);
-        }
+        let (groups, _) = words.as_chunks_mut::<GROUP_LENGTH>();
+        in_groups::<QUADS>(
+            row,
+            #[inline(always)]
+            |index, values| {
+                let scale = largest(values.as_flattened()) / 127.0;
+                let (quads, sum) = to_quads(values, scale);
+                groups[index][0] = cast(scale);
+                groups[index][1] = cast(scale * sum as f32);
+                groups[index][2..].copy_from_slice(&quads);
+            },
+        );
     }
 
     #[inline(always)]

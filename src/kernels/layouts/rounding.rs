@@ -12,15 +12,19 @@ pub fn largest(values: &[f32]) -> f32 {
     f32::from_bits(bits)
 }
 
-/// The largest sum of two neighbours' magnitudes.
+/// The largest sum of four magnitudes that [`crate::isa::Units::SATURATES`] adds in 16 bits.
 #[inline(always)]
-pub fn largest_pair(values: &[f32]) -> f32 {
-    let (pairs, last) = values.as_chunks::<2>();
-    let mut bits = largest(last).to_bits();
-    for [a, b] in pairs {
-        bits = bits.max((a.abs() + b.abs()).to_bits() & 0x7fff_ffff);
+pub fn largest_four<const QUADS: usize>(group: &Group<QUADS>) -> f32 {
+    let mut pairs = [[0.0; QUADS]; 2];
+    for quad in 0..QUADS {
+        pairs[0][quad] = group[0][quad].abs() + group[1][quad].abs();
+        pairs[1][quad] = group[2][quad].abs() + group[3][quad].abs();
     }
-    f32::from_bits(bits)
+    let mut fours = [0.0; QUADS];
+    for (four, [a, b]) in fours.iter_mut().zip(pairs.as_flattened().as_chunks().0) {
+        *four = a + b;
+    }
+    largest(&fours)
 }
 
 #[inline(always)]
@@ -34,18 +38,36 @@ pub fn rounded(value: f32) -> i32 {
     (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
 }
 
-/// Fills `bytes` with the values in steps of `scale`, and then zeros. Returns their sum.
+/// A group's inputs, by the byte of a quad that each becomes. A quad takes one from each quarter,
+/// and not four neighbours, so that whole vectors become quads with no shuffle.
+pub type Group<const QUADS: usize> = [[f32; QUADS]; 4];
+
+/// The values in steps of `scale`, and the sum of those.
 #[inline(always)]
-pub fn to_bytes(values: &[f32], scale: f32, bytes: &mut [i8]) -> i32 {
+pub fn to_quads<const QUADS: usize>(group: &Group<QUADS>, scale: f32) -> ([i32; QUADS], i32) {
     let inverse = inverse(scale);
+    let mut quads = [0; QUADS];
     let mut sum = 0_i32;
-    for (byte, value) in bytes.iter_mut().zip(values) {
-        let whole = rounded(value * inverse);
-        *byte = whole as i8;
-        sum = sum.wrapping_add(whole);
+    for (quad, word) in quads.iter_mut().enumerate() {
+        for (byte, values) in group.iter().enumerate() {
+            let whole = rounded(values[quad] * inverse);
+            *word |= (whole & 255) << (8 * byte);
+            sum = sum.wrapping_add(whole);
+        }
     }
-    if bytes.len() > values.len() {
-        bytes[values.len()..].fill(0);
+    (quads, sum)
+}
+
+/// Gives `each` every group of `values`. The last is filled up with zeros.
+#[inline(always)]
+pub fn in_groups<const QUADS: usize>(values: &[f32], mut each: impl FnMut(usize, &Group<QUADS>)) {
+    let (whole, _) = values.as_chunks().0.as_chunks();
+    for (index, group) in whole.iter().enumerate() {
+        each(index, group);
     }
-    sum
+    if let rest @ [_, ..] = &values[whole.len() * 4 * QUADS..] {
+        let mut last = [[0.0; QUADS]; 4];
+        last.as_flattened_mut()[..rest.len()].copy_from_slice(rest);
+        each(whole.len(), &last);
+    }
 }

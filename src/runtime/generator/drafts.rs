@@ -3,7 +3,7 @@
 /// A shorter match is too often chance.
 const LEAST_MATCH: usize = 3;
 /// A longer match makes a guess no surer.
-const LONGEST_MATCH: usize = 12;
+const LONGEST_MATCH: usize = 24;
 
 /// What followed the longest and latest earlier match of the last tokens. A longer match is trusted
 /// further. The search reads each token, which is little beside what attention does with them.
@@ -22,7 +22,7 @@ pub fn guess(tokens: &[u32], most: usize) -> Vec<u32> {
         }
     }
     let Some(source) = source else { return Vec::new() };
-    tokens[source..].iter().copied().cycle().take(most.min(matched - 1)).collect()
+    tokens[source..].iter().copied().cycle().take(most.min(matched / 2 + 1)).collect()
 }
 
 #[cfg(test)]
@@ -33,7 +33,7 @@ mod tests {
     fn the_longest_match_is_followed() {
         assert_eq!(guess(&[1, 2, 3, 4, 5, 6, 7, 8, 2, 3, 4, 9, 1, 2, 3, 4], 8), [5, 6, 7]);
         assert_eq!(guess(&[1, 2, 3, 4, 5, 1, 2, 3], 1), [4]);
-        assert_eq!(guess(&[1, 2, 1, 2, 1, 2, 1, 2], 8), [1, 2, 1, 2, 1]);
+        assert_eq!(guess(&[1, 2, 1, 2, 1, 2, 1, 2], 8), [1, 2, 1, 2]);
         assert!(guess(&[1, 2, 3, 4, 9, 2, 3], 8).is_empty());
     }
 }

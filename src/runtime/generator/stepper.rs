@@ -31,6 +31,8 @@ use crate::{
 
 /// Up to about this many tokens, a CPU's step waits for its weights, and another token is nearly free.
 const TOKENS_WITH_DRAFTS: usize = 6;
+/// Further tokens still cost less than steps, and a sequence by itself wastes only its own time.
+const TOKENS_OF_A_LONE_DRAFT: usize = 12;
 
 pub struct Stepper {
     pub decoder: Decoder,
@@ -131,7 +133,8 @@ impl Stepper {
 
     fn add_drafts(&mut self, chunks: &mut [Chunk]) {
         let tokens: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
-        let mut room = TOKENS_WITH_DRAFTS.min(self.budget.tokens).saturating_sub(tokens);
+        let most = if tokens == 1 { TOKENS_OF_A_LONE_DRAFT } else { TOKENS_WITH_DRAFTS };
+        let mut room = most.min(self.budget.tokens).saturating_sub(tokens);
         for chunk in chunks {
             let Some(sequence) = self.scheduler.sequence_of(chunk) else { continue };
             let is_decoding = chunk.end() == sequence.tokens.len() && chunk.tokens.len() == 1;
