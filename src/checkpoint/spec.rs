@@ -1,5 +1,6 @@
 //! A model as a description. A family makes one of its `config.json`, and the engine runs any.
 
+use berth_core::cache::CachedLayer;
 use serde::Deserialize;
 
 use crate::{
@@ -132,10 +133,12 @@ impl ModelSpec {
         self.modules.all[self.modules.embedding].shape.outputs()
     }
 
-    /// The numbers that the KV cache holds for one token.
-    pub fn cached_values(&self) -> usize {
-        let layers = self.blocks.iter().map(|block| &block.attention);
-        layers.map(|layer| 2 * layer.kv_heads * layer.head_size).sum()
+    pub fn cached_layers(&self) -> Vec<CachedLayer> {
+        let cached = |BlockSpec { attention, .. }: &BlockSpec| CachedLayer {
+            window: attention.window.before,
+            shape: [attention.kv_heads, attention.head_size],
+        };
+        self.blocks.iter().map(cached).collect()
     }
 
     pub fn stages(&self, head: Head) -> &[Stage] {

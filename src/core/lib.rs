@@ -1,5 +1,6 @@
 //! The plain data that every other crate shares: errors, units, tensors, requests and replies.
 
+pub mod cache;
 pub mod compression;
 pub mod device;
 pub mod error;

@@ -1,17 +1,19 @@
 //! One step of generation, as the scheduler gives it to the engine.
 
-use crate::sampling::Pick;
+use std::sync::Arc;
+
+use crate::{
+    cache::{CacheLayout, Table},
+    sampling::Pick,
+};
 
 /// The id that stands for no adapter.
 pub const BASE: u64 = 0;
 
-pub const BLOCK_TOKENS: usize = 16;
-
-pub type BlockId = usize;
-
 /// What no plan exceeds.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Capacity {
+    pub layout: Arc<CacheLayout>,
     pub cache_blocks: usize,
     pub max_length: usize,
     pub sequences: usize,
@@ -37,8 +39,8 @@ pub struct Chunk {
     pub awaited: Option<usize>,
     /// How many tokens count as computed in one piece, where a rope depends on that.
     pub prefill_length: usize,
-    /// They hold every position up to the last of `tokens`, but for those that no layer still reads.
-    pub blocks: Vec<BlockId>,
+    /// By group of layers. Each has every position that those read, up to the last of `tokens`.
+    pub tables: Vec<Table>,
     /// How many of the last tokens need logits.
     pub logits: usize,
     /// The scheduler's number for its sequence.
@@ -56,8 +58,8 @@ impl Chunk {
         self.start + self.tokens.len()
     }
 
-    /// The row of the KV cache that holds a position.
-    pub fn slot(&self, position: usize) -> usize {
-        self.blocks[position / BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
+    /// The rows of the KV cache that a group's layers put its tokens in.
+    pub fn slots(&self, group: usize) -> impl Iterator<Item = usize> {
+        (self.start..self.end()).map(move |position| self.tables[group].slot(position))
     }
 }

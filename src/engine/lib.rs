@@ -18,6 +18,7 @@ mod forward;
 mod heap;
 #[cfg(test)]
 mod kernel_tests;
+mod kv_cache;
 mod lane;
 mod layer;
 mod library;

@@ -36,8 +36,10 @@ pub struct Span<'a> {
     pub rows: Range<usize>,
     /// The position of the first.
     pub start: usize,
-    /// How many tokens of the sequence have been stored, and where.
+    /// How many tokens of the sequence have been stored.
     pub length: usize,
+    /// How many of its blocks came before `blocks`. None of these tokens sees them.
+    pub first_block: usize,
     pub blocks: &'a [usize],
 }
 
@@ -79,8 +81,8 @@ pub fn attend(
                 for first in (0..count).step_by(QUERIES_AT_ONCE) {
                     let own = first..count.min(first + QUERIES_AT_ONCE);
                     with_element!(cache.float, T => {
-                        let keys = Keys { cache, blocks: span.blocks, head, element: PhantomData::<T> };
-                        isa.run(Task { heads, queries, stride, keys, span, own, outputs, scratch })
+                        let keys = Keys { cache, span, head, element: PhantomData::<T> };
+                        isa.run(Task { heads, queries, stride, keys, own, outputs, scratch })
                     });
                 }
             }
@@ -92,17 +94,18 @@ pub fn attend(
 #[derive(Clone, Copy)]
 struct Keys<'a, T> {
     cache: &'a Cache<'a>,
-    blocks: &'a [usize],
+    span: &'a Span<'a>,
     head: usize,
     element: PhantomData<T>,
 }
 
 impl<T> Keys<'_, T> {
-    /// The head's part of the block that holds a position, or else of the last block.
+    /// The head's part of the block that holds a position, or else of the nearest block.
     #[inline(always)]
     fn part(&self, position: usize) -> *const T {
-        let index = (position / BLOCK_TOKENS).min(self.blocks.len() - 1);
-        self.cache.part(self.blocks[index], self.head)
+        let Span { first_block, blocks, .. } = *self.span;
+        let index = (position / BLOCK_TOKENS).saturating_sub(first_block).min(blocks.len() - 1);
+        self.cache.part(blocks[index], self.head)
     }
 }
 
@@ -111,7 +114,6 @@ struct Task<'a, T> {
     queries: &'a [f32],
     stride: usize,
     keys: Keys<'a, T>,
-    span: &'a Span<'a>,
     /// Of the span's queries that share these keys, counted by token and then by head.
     own: Range<usize>,
     outputs: &'a Shared<'a, f32>,
@@ -121,7 +123,8 @@ struct Task<'a, T> {
 impl<T: Element> Kernel for Task<'_, T> {
     #[inline(always)]
     fn run<U: Units>(self, units: U) {
-        let Self { heads, queries, stride, keys, span, own, outputs, scratch } = self;
+        let Self { heads, queries, stride, keys, own, outputs, scratch } = self;
+        let span = keys.span;
         let size = keys.cache.head_size;
         let sharing = heads.query_heads / keys.cache.heads;
         let count = own.len();

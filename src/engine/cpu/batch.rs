@@ -1,12 +1,13 @@
 //! What every block of a pass needs to know of its rows.
 
 use berth_checkpoint::Rope;
+use berth_core::cache::Table;
 use berth_kernels::{BLOCK_TOKENS, Span};
 
 use super::model::{Model, Runs};
 use crate::rotation::Position;
 
-const _: () = assert!(BLOCK_TOKENS == berth_core::plan::BLOCK_TOKENS);
+const _: () = assert!(BLOCK_TOKENS == berth_core::cache::BLOCK_TOKENS);
 
 /// One sequence's new tokens.
 pub struct Piece<'a> {
@@ -14,35 +15,50 @@ pub struct Piece<'a> {
     /// How many of its tokens the cache holds already.
     pub start: usize,
     pub count: usize,
-    pub blocks: &'a [usize],
+    /// By group of layers.
+    pub tables: &'a [Table],
+}
+
+/// How one group of layers reaches the cache.
+#[derive(Default)]
+pub struct Access<'a> {
+    pub spans: Vec<Span<'a>>,
+    /// Where it keeps each row's keys and values.
+    pub slots: Vec<usize>,
 }
 
 pub struct Batch<'a> {
     pub runs: Runs<'a>,
-    pub spans: Vec<Span<'a>>,
-    /// Where the cache keeps each row's keys and values.
-    pub slots: Vec<usize>,
+    pub groups: Vec<Access<'a>>,
     /// For each rope, and then each row: cosines, and then sines.
     waves: Vec<Vec<f32>>,
 }
 
+impl<'a> Access<'a> {
+    fn new(pieces: &[Piece<'a>], group: usize) -> Self {
+        let mut access = Self::default();
+        for &Piece { start, count, tables, .. } in pieces {
+            let table @ &Table { first: first_block, ref blocks } = &tables[group];
+            let rows = access.slots.len()..access.slots.len() + count;
+            let length = start + count;
+            access.spans.extend(Span { rows, start, length, first_block, blocks }.split());
+            access.slots.extend((start..length).map(|position| table.slot(position)));
+        }
+        access
+    }
+}
+
 impl<'a> Batch<'a> {
     pub fn new(model: &'a Model, pieces: &[Piece<'a>], positions: &[Position]) -> Self {
-        let mut spans = Vec::new();
-        let mut slots = Vec::with_capacity(positions.len());
-        for &Piece { start, count, blocks, .. } in pieces {
-            let rows = slots.len()..slots.len() + count;
-            spans.extend(Span { rows, start, length: start + count, blocks }.split());
-            let slot = |at: usize| blocks[at / BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS;
-            slots.extend((start..start + count).map(slot));
-        }
+        let count = pieces.first().map_or(0, |piece| piece.tables.len());
+        let groups = (0..count).map(|group| Access::new(pieces, group)).collect();
         let sequences = Vec::from_iter(pieces.iter().map(|piece| (piece.adapter, piece.count)));
         let waves = model.spec.ropes.iter().map(|rope| waves(rope, positions)).collect();
-        Self { runs: model.runs(&sequences), spans, slots, waves }
+        Self { runs: model.runs(&sequences), groups, waves }
     }
 
     pub fn waves(&self, rope: usize, row: usize) -> &[f32] {
-        let width = self.waves[rope].len() / self.slots.len();
+        let width = self.waves[rope].len() / self.runs.rows();
         &self.waves[rope][row * width..][..width]
     }
 }

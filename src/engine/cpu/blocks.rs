@@ -5,9 +5,10 @@ use berth_checkpoint::{
     ModuleId, Projection,
     spec::{AttentionSpec, BlockSpec, MlpSpec, Norms},
 };
+use berth_core::cache::Place;
 use berth_kernels::{self as kernels, Cache, Float, Heads, Packed, spread_rows};
 
-use super::{batch::Batch, model::Model};
+use super::{batch::{Access, Batch}, model::Model};
 use crate::options::Result;
 
 /// The floats of a cache line.
@@ -18,10 +19,12 @@ const MOST_PARTS: usize = 3;
 /// Adds the other shards' parts of a result to it.
 pub type Reduce<'a> = &'a dyn Fn(&mut [f32]) -> Result<()>;
 
-/// Each block's keys and values. An encoder's blocks all use one.
+/// The blocks' keys and values.
 pub struct Caches<'a> {
     pub float: Float,
-    pub layers: Vec<&'a mut [u8]>,
+    /// By block. An encoder has none, since its blocks all use one part.
+    pub places: &'a [Place],
+    pub parts: Vec<&'a mut [u8]>,
 }
 
 /// The widths of the buffers of a [`Pass`], in its order.
@@ -90,11 +93,11 @@ impl<'a> Pass<'a> {
         self.join(None, blocks.first().map(attention_of));
         for (index, block) in blocks.iter().enumerate() {
             let BlockSpec { attention, attention_norms, mlp, mlp_norms } = block;
-            let layer = index % caches.layers.len();
+            let Place { group, part } = caches.places.get(index).copied().unwrap_or_default();
             let heads = attention.kv_heads / self.model.shard.count;
             let mut cache =
-                Cache::new(caches.float, heads, attention.head_size, caches.layers[layer]);
-            self.attention(attention, &mut cache);
+                Cache::new(caches.float, heads, attention.head_size, caches.parts[part]);
+            self.attention(attention, group, &mut cache);
             let ended = self.end(attention.output, attention_norms, reduce)?;
             self.join(Some(ended), Some((mlp_norms, &mlp.input)));
             self.mlp(mlp);
@@ -193,9 +196,10 @@ impl<'a> Pass<'a> {
         });
     }
 
-    fn attention(&mut self, spec: &AttentionSpec, cache: &mut Cache<'_>) {
+    fn attention(&mut self, spec: &AttentionSpec, group: usize, cache: &mut Cache<'_>) {
         let Self { model, batch, .. } = *self;
-        let Batch { runs, spans, slots, .. } = batch;
+        let runs = &batch.runs;
+        let Access { spans, slots } = &batch.groups[group];
         let output = packed(model, spec.output);
         let query_width = output.inputs;
         let key_width = spec.kv_heads / model.shard.count * spec.head_size;

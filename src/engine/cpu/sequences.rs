@@ -12,17 +12,18 @@ use super::{
 };
 use crate::{
     all_reduce::AllReduce,
+    kv_cache::KvCache,
     options::Result,
     rotation::Position,
     transfer::{floats, floats_mut},
 };
 
-/// `caches` has each block's keys and values, of which no view may be in use meanwhile.
+/// No view of the cache may be in use meanwhile.
 pub fn step(
     model: &Model,
     chunks: &[Chunk],
     positions: &[Position],
-    caches: &[Tensor],
+    cache: &KvCache,
     all_reduce: &AllReduce,
     mut x: Tensor,
 ) -> Result<Tensor> {
@@ -30,14 +31,14 @@ pub fn step(
         adapter: chunk.adapter,
         start: chunk.start,
         count: chunk.tokens.len(),
-        blocks: &chunk.blocks,
+        tables: &chunk.tables,
     }));
     let batch = Batch::new(model, &pieces, positions);
-    let mut all = Caches { float: Float::Fp32, layers: Vec::with_capacity(caches.len()) };
-    for cache in caches {
-        all.float = float_of(cache)?;
+    let mut all = Caches { float: Float::Fp32, places: &cache.layout.places, parts: Vec::new() };
+    for part in &cache.parts {
+        all.float = float_of(part)?;
         // SAFETY: each is borrowed once, and only this thread has the model's tensors.
-        all.layers.push(unsafe { &mut *bytes_of(cache) });
+        all.parts.push(unsafe { &mut *bytes_of(part) });
     }
     let reduce: Reduce<'_> = &|part| {
         let sum = all_reduce.sum(Some(Tensor::f_from_slice(part)?), tch::Device::Cpu)?;

@@ -1,6 +1,7 @@
 //! The blocks of an encoder's pass. With enough texts, each thread takes some through all the
 //! blocks by itself, and helps the others once it has none left.
 
+use berth_core::cache::Table;
 use berth_kernels::{BLOCK_TOKENS, Float, spread, team_size};
 use parking_lot::Mutex;
 use tch::Tensor;
@@ -87,15 +88,18 @@ fn split(texts: &[(u64, usize)], tokens: usize) -> Vec<&[(u64, usize)]> {
 
 impl Group<'_> {
     fn run(&mut self, model: &Model, widths: Widths) -> Result<()> {
-        let blocks = Vec::from_iter(0..slots(self.texts) / BLOCK_TOKENS);
-        let mut rest = &blocks[..];
-        let pieces = Vec::from_iter(self.texts.iter().map(|&(adapter, count)| {
-            let blocks = rest.split_off(..count.div_ceil(BLOCK_TOKENS)).unwrap_or_default();
-            Piece { adapter, start: 0, count, blocks }
-        }));
+        let mut blocks = 0..;
+        let table = |&(_, length): &(u64, usize)| {
+            [Table::new(blocks.by_ref().take(length.div_ceil(BLOCK_TOKENS)))]
+        };
+        let tables = Vec::from_iter(self.texts.iter().map(table));
+        let texts = self.texts.iter().zip(&tables);
+        let pieces = Vec::from_iter(
+            texts.map(|(&(adapter, count), tables)| Piece { adapter, start: 0, count, tables }),
+        );
         let batch = Batch::new(model, &pieces, self.positions);
-        let layers = vec![bytemuck::cast_slice_mut(self.cache)];
+        let parts = vec![bytemuck::cast_slice_mut(self.cache)];
         let pass = Pass::new(model, &batch, self.stream, widths, self.scratch);
-        pass.run(&mut Caches { float: Float::Fp32, layers }, None)
+        pass.run(&mut Caches { float: Float::Fp32, places: &[], parts }, None)
     }
 }

@@ -30,6 +30,7 @@ use super::{
 use crate::{
     Fault,
     all_reduce::AllReduce,
+    kv_cache::KvCache,
     options::{Result, TensorOptions},
     segments::Segments,
     shim_gpu,
@@ -82,8 +83,7 @@ pub type Attend<'a> = &'a mut dyn FnMut(usize, &Tensor, Tensor) -> Result<Tensor
 pub struct Walk<'a> {
     pub layout: &'a Layout,
     pub scratch: &'a Scratch,
-    /// By block. Empty where there is no cache.
-    pub caches: &'a [Tensor],
+    pub cache: Option<&'a KvCache>,
     pub all_reduce: &'a AllReduce,
 }
 
@@ -241,13 +241,13 @@ impl Blocks {
     ///
     /// # Safety
     /// The stream is contiguous, starts an allocation, and has the layout's rows, for which the
-    /// scratch has room. The caches have the layout's slots, and its tables are those of
+    /// scratch has room. The cache has the layout's slots, and its tables are those of
     /// [`Self::adapted`]. All outlive the launches.
     pub unsafe fn run(&self, stream: &Tensor, walk: &Walk<'_>, attend: Attend<'_>) -> Result<()> {
         // A branch's result waits to be added by the kernel of the next norm.
         let mut unadded = None;
         for (index, block) in self.all.iter().enumerate() {
-            let cache = walk.caches.get(index);
+            let cache = walk.cache.map(|cache| cache.of_layer(index));
             let is_rotated =
                 cache.is_some() || block.rotate.shape.pairs > 0 || block.rotation.norms.is_some();
             // SAFETY: the caller's promise, and each branch's rows have its own widths.

@@ -74,6 +74,8 @@ pub struct Extent {
     pub rows: usize,
     pub pieces: usize,
     pub tiles: usize,
+    /// Each group of layers has its own rows and pieces, since those name its blocks.
+    pub groups: usize,
 }
 
 /// A step on the device.
@@ -84,21 +86,28 @@ pub struct Layout {
 
 impl Extent {
     /// Enough for any step of up to this many chunks of one token.
-    pub fn of_bucket(rows: usize, has_adapters: bool) -> Self {
-        Self { rows, pieces: rows + SPARE_PIECES, tiles: if has_adapters { rows } else { 0 } }
+    pub fn of_bucket(rows: usize, groups: usize, has_adapters: bool) -> Self {
+        Self { rows, pieces: rows + SPARE_PIECES, tiles: if has_adapters { rows } else { 0 }, groups }
     }
 
-    /// Where the tiles, the rows and the pieces start, and where they end, in bytes.
-    fn offsets(self) -> [usize; 4] {
-        let rows = self.tiles * size_of::<Tile>();
-        let pieces = rows + self.rows * size_of::<Row>();
-        [0, rows, pieces, pieces + self.pieces * size_of::<Piece>()]
+    /// In bytes. The tiles come first.
+    fn rows_at(self, group: usize) -> usize {
+        let of_group = self.rows * size_of::<Row>() + self.pieces * size_of::<Piece>();
+        self.tiles * size_of::<Tile>() + group * of_group
+    }
+
+    fn pieces_at(self, group: usize) -> usize {
+        self.rows_at(group) + self.rows * size_of::<Row>()
+    }
+
+    fn words(self) -> usize {
+        self.rows_at(self.groups) / 4
     }
 
     /// The most words that a step takes, if no sequence has more blocks than this.
     pub fn most_words(self, blocks: usize, ropes: &[Rope]) -> usize {
         let frequencies: usize = ropes.iter().map(|rope| rope.frequencies(0).len()).sum();
-        self.offsets()[3] / 4 + self.rows * (blocks + frequencies)
+        self.words() + self.rows * (blocks + frequencies)
     }
 }
 
@@ -108,15 +117,15 @@ impl Layout {
     }
 
     pub fn tiles(&self) -> Address {
-        self.start() + self.extent.offsets()[0]
+        self.start()
     }
 
-    pub fn rows(&self) -> Address {
-        self.start() + self.extent.offsets()[1]
+    pub fn rows(&self, group: usize) -> Address {
+        self.start() + self.extent.rows_at(group)
     }
 
-    pub fn pieces(&self) -> Address {
-        self.start() + self.extent.offsets()[2]
+    pub fn pieces(&self, group: usize) -> Address {
+        self.start() + self.extent.pieces_at(group)
     }
 }
 
@@ -131,6 +140,7 @@ impl Batch<'_> {
             rows: self.positions.len(),
             pieces: self.piece_counts().sum(),
             tiles: self.adapted.iter().map(|(rows, _)| rows.len().div_ceil(TILE_ROWS)).sum(),
+            groups: self.chunks.first().map_or(1, |chunk| chunk.tables.len()),
         }
     }
 
@@ -148,26 +158,47 @@ impl Batch<'_> {
 
     /// Starts a packet. What the extent has room for beyond this batch is padding.
     pub fn write(&self, extent: Extent) -> Packet {
-        let [tiles_at, rows_at, pieces_at, end] = extent.offsets().map(|bytes| bytes / 4);
+        let end = extent.words();
         let mut packet = Packet::zeros(end);
 
         let padding =
             Row { position: 0, slot: -1, frequencies: end as i32, first_piece: 0, pieces: 0 };
         let mut rows = vec![padding; extent.rows];
         self.write_positions(&mut rows, &mut packet);
-        let slots = self
-            .chunks
-            .iter()
-            .flat_map(|chunk| (chunk.start..chunk.end()).map(|at| chunk.slot(at)));
+        for group in 0..extent.groups {
+            let pieces = self.write_blocks(group, &mut rows, &mut packet);
+            assert!(pieces.len() <= extent.pieces, "a step exceeds {extent:?}");
+            packet.write(extent.rows_at(group) / 4, &rows);
+            packet.write(extent.pieces_at(group) / 4, &pieces);
+        }
+
+        let mut tiles = Vec::new();
+        for &(ref rows, changes) in &self.adapted {
+            tiles.extend(rows.clone().step_by(TILE_ROWS).map(|first| Tile {
+                changes,
+                first_row: first as i32,
+                rows: (rows.end - first).min(TILE_ROWS) as i32,
+            }));
+        }
+
+        assert!(tiles.len() <= extent.tiles, "a step exceeds {extent:?}");
+        packet.write(0, &tiles);
+        packet
+    }
+
+    fn write_blocks(&self, group: usize, rows: &mut [Row], packet: &mut Packet) -> Vec<Piece> {
+        let slots = self.chunks.iter().flat_map(|chunk| chunk.slots(group));
         for (row, slot) in rows.iter_mut().zip(slots) {
             row.slot = slot as i32;
         }
-
         let mut pieces = Vec::new();
         for (row, (chunk, count)) in
             self.single_tokens().iter().zip(self.piece_counts()).enumerate()
         {
-            let blocks = packet.push_indices(chunk.blocks.iter().copied()).start as i32;
+            let table = &chunk.tables[group];
+            let written = packet.push_indices(table.blocks.iter().copied());
+            // Where the sequence's first block would be. Those that have left are not read.
+            let blocks = written.start as i32 - table.first as i32;
             let count = count as i32;
             rows[row].first_piece = pieces.len() as i32;
             rows[row].pieces = count;
@@ -180,24 +211,7 @@ impl Batch<'_> {
                 count,
             }));
         }
-
-        let mut tiles = Vec::new();
-        for &(ref rows, changes) in &self.adapted {
-            tiles.extend(rows.clone().step_by(TILE_ROWS).map(|first| Tile {
-                changes,
-                first_row: first as i32,
-                rows: (rows.end - first).min(TILE_ROWS) as i32,
-            }));
-        }
-
-        assert!(
-            pieces.len() <= extent.pieces && tiles.len() <= extent.tiles,
-            "a step exceeds {extent:?}"
-        );
-        packet.write(tiles_at, &tiles);
-        packet.write(rows_at, &rows);
-        packet.write(pieces_at, &pieces);
-        packet
+        pieces
     }
 
     /// Neighbours with the same frequencies share them, which is nearly always all rows.

@@ -1,7 +1,7 @@
 //! Attention over the paged KV cache, by libtorch.
 
 use berth_checkpoint::spec::Window;
-use berth_core::plan::Chunk;
+use berth_core::{cache::Table, plan::Chunk};
 use tch::Tensor;
 
 use crate::{
@@ -14,7 +14,7 @@ pub const MAX_GATHERED: usize = 1 << 15;
 /// Padding of up to this many tokens costs less than another call.
 const FREE_PADDING: usize = 128;
 
-/// How one step reaches the cache, in the layers that have one sliding window.
+/// How one step reaches the cache, in the layers that have one table and one window.
 pub struct Access {
     /// Where each token's key and value go.
     slots: Tensor,
@@ -32,6 +32,7 @@ pub struct Group {
 /// What one chunk can see.
 struct View<'a> {
     chunk: &'a Chunk,
+    table: &'a Table,
     first_row: usize,
     first_key: usize,
 }
@@ -46,6 +47,7 @@ impl Access {
     /// `sharing` is the number of query heads for each head of keys.
     pub fn new(
         plan: &[Chunk],
+        layer_group: usize,
         window: Window,
         sharing: usize,
         options: TensorOptions,
@@ -54,11 +56,11 @@ impl Access {
         let mut first_row = 0;
         for chunk in plan {
             let first_key = chunk.start.saturating_sub(window.before);
-            views.push(View { chunk, first_row, first_key });
+            views.push(View { chunk, table: &chunk.tables[layer_group], first_row, first_key });
             first_row += chunk.tokens.len();
         }
         let slots =
-            plan.iter().flat_map(|chunk| (chunk.start..chunk.end()).map(|at| chunk.slot(at)));
+            plan.iter().flat_map(|chunk| chunk.slots(layer_group));
         Ok(Self { slots: options.indices(slots)?, groups: group(views, window, sharing, options)? })
     }
 
@@ -137,9 +139,9 @@ impl Group {
         let rows =
             views.iter().flat_map(|view| view.first_row..view.first_row + view.chunk.tokens.len());
         // Padding repeats a sequence's own last slot: an unwritten one could hold a NaN.
-        let slots = views.iter().flat_map(|View { chunk, first_key, .. }| {
+        let slots = views.iter().flat_map(|View { chunk, table, first_key, .. }| {
             (*first_key..first_key + longest)
-                .map(|position| chunk.slot(position.min(chunk.end() - 1)))
+                .map(|position| table.slot(position.min(chunk.end() - 1)))
         });
         let sees_all =
             views.iter().all(|view| view.chunk.tokens.len() == 1 && view.keys() == longest);

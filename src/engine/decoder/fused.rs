@@ -13,6 +13,7 @@ use crate::{
         layout::{Batch, Extent, Layout},
         toolkit::Toolkit,
     },
+    kv_cache::KvCache,
     options::{Result, TensorOptions},
     weights::Weights,
 };
@@ -33,7 +34,7 @@ pub struct Workspace {
 pub struct Step<'a> {
     pub layout: &'a Layout,
     pub workspace: &'a Workspace,
-    pub caches: &'a [Tensor],
+    pub cache: &'a KvCache,
     pub all_reduce: &'a AllReduce,
 }
 
@@ -63,32 +64,33 @@ impl Fused {
         step: &Step<'_>,
         batch: Option<&Batch<'_>>,
     ) -> Result<()> {
-        let Step { layout, workspace, caches, all_reduce } = *step;
+        let Step { layout, workspace, cache, all_reduce } = *step;
         let singles = batch.map_or(0, |batch| batch.single_tokens().len());
         let prompts = batch.map_or(&[][..], |batch| &batch.chunks[singles..]);
         let mut prepared = HashMap::new();
         let mut attend = |index: usize, heads: &Tensor, mixed: Tensor| {
+            let (group, cache) = cache.of_layer(index);
             // SAFETY: the caller's promise.
             unsafe {
-                self.paged[index].launch(heads, &caches[index], &workspace.partials, &mixed, layout)
+                self.paged[index].launch(heads, (group, cache), &workspace.partials, &mixed, layout)
             }?;
             if !prompts.is_empty() {
                 let block = &self.blocks.all[index];
-                let prepared = match prepared.entry((block.shape.window, block.shape.heads)) {
+                let prepared = match prepared.entry((group, block.shape.window, block.shape.heads)) {
                     Entry::Occupied(known) => known.into_mut(),
-                    Entry::Vacant(new) => new.insert(Prompts::new(prompts, block, self.options)?),
+                    Entry::Vacant(new) => new.insert(Prompts::new(prompts, group, block, self.options)?),
                 };
                 let of_prompts = |all: &Tensor| all.f_slice(0, singles as i64, None, 1);
                 prepared.attend(
                     block,
-                    &caches[index],
+                    cache,
                     &of_prompts(heads)?,
                     &mut of_prompts(&mixed)?,
                 )?;
             }
             Ok(mixed)
         };
-        let walk = Walk { layout, scratch: &workspace.scratch, caches, all_reduce };
+        let walk = Walk { layout, scratch: &workspace.scratch, cache: Some(cache), all_reduce };
         // SAFETY: the caller's promise.
         unsafe { self.blocks.run(stream, &walk, &mut attend) }
     }

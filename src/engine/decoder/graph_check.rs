@@ -2,10 +2,10 @@
 //! chunk of its own, so one plain pass over that text has the answer for every bucket.
 
 use berth_checkpoint::Shape;
-use berth_core::plan::{BASE, BLOCK_TOKENS, Chunk};
+use berth_core::{cache::{BLOCK_TOKENS, Table}, plan::{BASE, Chunk}};
 use tch::{Kind, Tensor};
 
-use super::{cache::KvCache, fused::Fused, graphs::Graphs, pass::run_blocks};
+use super::{fused::Fused, graphs::Graphs, pass::run_blocks};
 use crate::{
     Fault,
     all_reduce::AllReduce,
@@ -13,6 +13,7 @@ use crate::{
         layout::Batch,
         toolkit::{difference, random, require_close},
     },
+    kv_cache::KvCache,
     lora::LayerAdapter,
     options::Result,
     pass::Pass,
@@ -64,12 +65,14 @@ fn check_with(
     cache: &mut KvCache,
 ) -> Result<()> {
     let length = graphs.all.last().map_or(0, |bucket| bucket.extent.rows);
-    let blocks = Vec::from_iter(0..length.div_ceil(BLOCK_TOKENS));
+    let blocks = length.div_ceil(BLOCK_TOKENS);
+    let groups = cache.layout.groups.len();
+    let table = |group: usize| Table::new(group * blocks..(group + 1) * blocks);
     let chunk = |start, count| Chunk {
         adapter,
         start,
         tokens: vec![0; count],
-        blocks: blocks.clone(),
+        tables: (0..groups).map(table).collect(),
         ..Chunk::default()
     };
     let positions = Vec::from_iter((0..length).map(|index| Position { index, length: 0 }));
@@ -80,7 +83,7 @@ fn check_with(
     let segments = weights.segments([(adapter, length)].into_iter())?;
     let alone = AllReduce::default();
     let pass = Pass::new(weights, &segments, &positions, &alone)?;
-    let wanted = run_blocks(weights, &pass, &cache.layers, &whole, x.f_mul_scalar(1.0)?)?
+    let wanted = run_blocks(weights, &pass, cache, &whole, x.f_mul_scalar(1.0)?)?
         .f_to_kind(Kind::Float)?;
 
     // Rounding builds up over a deep model.
@@ -94,8 +97,8 @@ fn check_with(
     {
         let rows = bucket.extent.rows;
         let first = |all: &Tensor| all.f_narrow(0, 0, rows as i64);
-        for layer in &cache.layers {
-            _ = first(layer)?.f_zero_()?;
+        for part in &cache.parts {
+            _ = part.f_narrow(0, 0, (groups * blocks * BLOCK_TOKENS) as i64)?.f_zero_()?;
         }
         let adapted =
             fused.blocks.adapted(weights, &weights.segments([(adapter, rows)].into_iter())?)?;

@@ -1,7 +1,7 @@
 //! Steps that only decode, each as one CUDA graph over buffers that never move. A step is padded to
 //! the next bucket of rows.
 
-use berth_core::plan::{BLOCK_TOKENS, Capacity};
+use berth_core::{cache::BLOCK_TOKENS, plan::Capacity};
 use tch::{Kind, Tensor};
 
 use super::fused::{Fused, Step, Workspace};
@@ -12,6 +12,7 @@ use crate::{
         layout::{Batch, Extent, Layout},
         toolkit::Toolkit,
     },
+    kv_cache::KvCache,
     options::Result,
     weights::Weights,
 };
@@ -43,18 +44,21 @@ fn bucket_rows(sequences: usize) -> Vec<usize> {
 
 impl Graphs {
     /// # Safety
-    /// The kernels' weights and the caches outlive it, and never move.
+    /// The kernels' weights and the cache outlive it, and never move.
     pub unsafe fn capture(
         fused: &Fused,
         weights: &Weights,
-        caches: &[Tensor],
-        capacity: Capacity,
+        cache: &KvCache,
+        capacity: &Capacity,
         toolkit: &Toolkit,
     ) -> Result<Self> {
         let Weights { spec, options, .. } = weights;
         let rows = bucket_rows(capacity.sequences);
-        let largest = Extent::of_bucket(rows[rows.len() - 1], true);
-        let blocks = capacity.max_length.max(largest.rows).div_ceil(BLOCK_TOKENS);
+        let groups = capacity.layout.groups.len();
+        let largest = Extent::of_bucket(rows[rows.len() - 1], groups, true);
+        // The check of the graphs has a sequence with as many tokens as the largest has rows.
+        let checked = groups * largest.rows.div_ceil(BLOCK_TOKENS);
+        let blocks = capacity.layout.blocks_for(capacity.max_length).max(checked);
         let word_count = largest.most_words(blocks, &spec.ropes) + 2 * largest.rows;
         let words = Tensor::f_zeros([word_count as i64], (Kind::Int, options.device))?;
         let stream = options.empty(largest.rows, spec.hidden())?.f_zero_()?;
@@ -62,10 +66,10 @@ impl Graphs {
         let mut all = Vec::new();
         for (rows, has_adapters) in rows.into_iter().flat_map(|rows| [(rows, false), (rows, true)])
         {
-            let extent = Extent::of_bucket(rows, has_adapters);
+            let extent = Extent::of_bucket(rows, groups, has_adapters);
             let layout = &Layout { extent, words: words.shallow_clone() };
             let step =
-                Step { layout, workspace: &workspace, caches, all_reduce: &AllReduce::default() };
+                Step { layout, workspace: &workspace, cache, all_reduce: &AllReduce::default() };
             let stream = stream.f_narrow(0, 0, rows as i64)?;
             // SAFETY: the caller's promise, and the buffers stay with the graphs.
             let graph =

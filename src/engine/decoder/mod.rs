@@ -1,7 +1,6 @@
 //! A decoder on one device, or split among several: its weights and its KV cache.
 
 mod attention;
-mod cache;
 mod fused;
 mod graph_check;
 mod graphs;
@@ -53,7 +52,7 @@ impl Decoder {
                 &stored,
                 Shard::new(&stored.spec, index, count),
                 precision,
-                capacity,
+                &capacity,
                 slot,
             )
         };

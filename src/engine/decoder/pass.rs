@@ -6,23 +6,24 @@ use berth_core::plan::Chunk;
 use tch::Tensor;
 
 use super::attention::Access;
-use crate::{options::Result, pass::Pass, rotation::Position, weights::Weights};
+use crate::{kv_cache::KvCache, options::Result, pass::Pass, rotation::Position, weights::Weights};
 
 pub fn run_blocks(
     weights: &Weights,
     pass: &Pass<'_>,
-    caches: &[Tensor],
+    cache: &KvCache,
     chunks: &[Chunk],
     mut x: Tensor,
 ) -> Result<Tensor> {
     let mut accesses = HashMap::new();
-    for (block, cache) in weights.spec.blocks.iter().zip(caches) {
+    for (index, block) in weights.spec.blocks.iter().enumerate() {
+        let (group, cache) = cache.of_layer(index);
         let attention = &block.attention;
         let sharing = attention.heads / attention.kv_heads;
-        let access = match accesses.entry((attention.window, sharing)) {
+        let access = match accesses.entry((group, attention.window, sharing)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                new.insert(Access::new(chunks, attention.window, sharing, weights.options)?)
+                new.insert(Access::new(chunks, group, attention.window, sharing, weights.options)?)
             }
         };
         x = pass.block(x, block, |qkv| access.attend(cache, qkv, attention.scale))?;

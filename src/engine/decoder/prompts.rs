@@ -13,7 +13,7 @@ use crate::{
     shim_gpu::Ragged,
 };
 
-/// For the layers of one shape.
+/// For the layers of one group and one shape.
 pub enum Prompts {
     Flash(Vec<Call>),
     Plain(Access),
@@ -27,10 +27,10 @@ pub struct Call {
 }
 
 impl Prompts {
-    pub fn new(chunks: &[Chunk], block: &Block, options: TensorOptions) -> Result<Self> {
+    pub fn new(chunks: &[Chunk], group: usize, block: &Block, options: TensorOptions) -> Result<Self> {
         let AttentionShape { heads, window, .. } = block.shape;
         if block.flash.is_none() {
-            return Access::new(chunks, window, heads.queries / heads.keys, options)
+            return Access::new(chunks, group, window, heads.queries / heads.keys, options)
                 .map(Self::Plain);
         }
         let seen = |chunk: &Chunk| chunk.start.saturating_sub(window.before)..chunk.end();
@@ -48,7 +48,7 @@ impl Prompts {
             calls.push(Call {
                 rows: lengths.iter().map(|&[queries, _]| queries as i64).sum(),
                 slots: options.indices(
-                    members.iter().flat_map(|chunk| seen(chunk).map(|at| chunk.slot(at))),
+                    members.iter().flat_map(|chunk| seen(chunk).map(|at| chunk.tables[group].slot(at))),
                 )?,
                 sequences: ragged(&lengths, options)?,
             });

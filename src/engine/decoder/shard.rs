@@ -7,7 +7,6 @@ use berth_core::plan::{Capacity, Chunk};
 use tch::Tensor;
 
 use super::{
-    cache::KvCache,
     fused::{Fused, Step},
     graph_check,
     graphs::Graphs,
@@ -22,6 +21,7 @@ use crate::{
         layout::{Batch, Layout},
         toolkit::{Toolkit, optional},
     },
+    kv_cache::KvCache,
     options::{Result, TensorOptions, kind_of},
     packet::{Packet, part},
     pass::{self, Pass},
@@ -46,7 +46,7 @@ impl DecoderShard {
         stored: &Stored,
         shard: Shard,
         precision: Precision,
-        capacity: Capacity,
+        capacity: &Capacity,
         slot: &DeviceSlot,
     ) -> Result<Self> {
         let _mode = shim::InferenceMode::enter();
@@ -54,9 +54,8 @@ impl DecoderShard {
         let mut weights = Weights::load(stored, shard, precision, slot)?;
         let is_as_on_gpu = precision.gpu_kernels.is_some();
         let mut cache = KvCache::new(
-            &stored.spec,
+            capacity,
             count,
-            capacity.cache_blocks,
             is_as_on_gpu,
             TensorOptions { kind: kind_of(precision.cache_type()), ..weights.options },
         )?;
@@ -75,7 +74,7 @@ impl DecoderShard {
             if let Some(fused) = fused.as_ref().filter(|_| count == 1) {
                 // SAFETY: the shard keeps them together, and its cache is fixed.
                 let captured =
-                    unsafe { Graphs::capture(fused, &weights, &cache.layers, capacity, &toolkit) };
+                    unsafe { Graphs::capture(fused, &weights, &cache, capacity, &toolkit) };
                 graphs = optional("the graphs", captured)?;
             }
             // A graph is made of the same kernels as any other step, so they go with it.
@@ -109,7 +108,6 @@ impl DecoderShard {
     fn states(&self, chunks: &[Chunk], all_reduce: &AllReduce) -> Result<Tensor> {
         let Self { weights, cache, .. } = self;
         let options = weights.options;
-        let caches = &cache.layers[..];
         let positions = &Vec::from_iter(chunks.iter().flat_map(positions));
         let segments =
             weights.segments(chunks.iter().map(|chunk| (chunk.adapter, chunk.tokens.len())))?;
@@ -131,12 +129,12 @@ impl DecoderShard {
             let mut packet = Packet::default();
             let x = embed(Tokens::push(chunks, &mut packet), &packet.send(options)?)?;
             if let Some(model) = &weights.cpu {
-                return cpu::step(model, chunks, positions, caches, all_reduce, x);
+                return cpu::step(model, chunks, positions, cache, all_reduce, x);
             }
             return run_blocks(
                 weights,
                 &Pass::new(weights, &segments, positions, all_reduce)?,
-                caches,
+                cache,
                 chunks,
                 x,
             );
@@ -155,7 +153,7 @@ impl DecoderShard {
         }
         let layout = &Layout { extent, words: packet.send(options)? };
         let x = embed(tokens, &layout.words)?;
-        let step = Step { layout, workspace: &fused.workspace(extent)?, caches, all_reduce };
+        let step = Step { layout, workspace: &fused.workspace(extent)?, cache, all_reduce };
         // SAFETY: all were made for this layout. What is freed here is reused only by later work.
         unsafe { fused.run(&x, &step, Some(&batch)) }?;
         Ok(x)

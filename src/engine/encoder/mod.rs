@@ -150,7 +150,7 @@ impl Encoder {
                 None => plain(index, inputs.each_ref()),
             }
         };
-        let walk = Walk { layout, scratch, caches: &[], all_reduce: &AllReduce::default() };
+        let walk = Walk { layout, scratch, cache: None, all_reduce: &AllReduce::default() };
         // SAFETY: all were made for this layout. What is freed here is reused only by later work.
         unsafe { blocks.run(x, &walk, &mut attend) }
     }

@@ -24,9 +24,10 @@ use berth_checkpoint::{
 use berth_config::Batching;
 use berth_core::{
     bail,
+    cache::CacheLayout,
     error::{Error, Place, Result},
     generation::{Completion, Generation, Options, Prompt, Request, SamplingParams},
-    plan::{BASE, BLOCK_TOKENS, Capacity},
+    plan::{BASE, Capacity},
     units::Size,
 };
 use berth_engine::{Decoder, DeviceSlot, Precision};
@@ -81,12 +82,7 @@ impl Generator {
         let class = stored.class.clone();
         let datatype = precision.datatype;
         let weights = Size(precision.size_of(&stored, &Shard::whole(&spec)));
-        let block_bytes =
-            (spec.cached_values() * precision.cache_type().size() * BLOCK_TOKENS) as u64;
-        let cache_blocks = (allowance.kv_cache.0 / block_bytes) as usize;
-        let max_length = choose_max_length(&spec, cache_blocks, block_bytes, &context)?;
         let replicas = context.replicas.len();
-        metrics.cache_capacity.set((replicas * cache_blocks * BLOCK_TOKENS) as i64);
 
         let settings = &context.settings;
         let is_alone = settings.batching == Batching::Off;
@@ -96,8 +92,14 @@ impl Generator {
             tokens: settings.text.max_batch_tokens.unwrap_or(default_tokens),
             sequences: settings.max_batch_size.min(context.batch_requests()),
         };
-        let sequences = budget.sequences.min(budget.tokens).min(cache_blocks);
-        let capacity = Capacity { cache_blocks, max_length, sequences };
+        let wanted_length = wanted_length(&spec, &context)?;
+        let layout = Arc::new(CacheLayout::new(&spec.cached_layers(), wanted_length, budget.tokens));
+        let block_bytes = (layout.block_values() * precision.cache_type().size()) as u64;
+        let cache_blocks = (allowance.kv_cache.0 / block_bytes) as usize;
+        let max_length = fit_length(wanted_length, &layout, cache_blocks, block_bytes, &context)?;
+        metrics.cache_capacity.set((replicas * layout.tokens_in(cache_blocks)) as i64);
+        let sequences = budget.sequences.min(budget.tokens).min(cache_blocks / layout.groups.len());
+        let capacity = Capacity { layout: layout.clone(), cache_blocks, max_length, sequences };
         let default_cache = (weights.0 / 2).max(LEAST_PREFIX_CACHE);
         let prefix_cache = settings.text.prefix_cache_size.map_or(default_cache, |size| size.0);
         let idle_blocks = if is_alone { 0 } else { (prefix_cache / block_bytes) as usize };
@@ -113,11 +115,11 @@ impl Generator {
         let shared = arrivals.clone();
         let stored = Arc::new(stored);
         let load = move |(replica, installer), slots: &[DeviceSlot]| {
-            let decoder = Decoder::load(stored.clone(), precision, capacity, slots)?;
+            let decoder = Decoder::load(stored.clone(), precision, capacity.clone(), slots)?;
             let kernels = decoder.kernels();
             let stepper = Stepper {
                 decoder,
-                scheduler: Scheduler::new(Blocks::new(cache_blocks, idle_blocks)),
+                scheduler: Scheduler::new(Blocks::new(layout.clone(), cache_blocks, idle_blocks)),
                 budget,
                 replica,
                 arrivals: shared.clone(),
@@ -218,8 +220,6 @@ impl Generator {
             _permit: permit,
         });
 
-        let windows = self.spec.blocks.iter().map(|block| block.attention.window.before);
-        let window = windows.max().unwrap_or(0);
         let mut sequences = Vec::new();
         let mut completions = Vec::new();
         let mut total = 0;
@@ -265,7 +265,6 @@ impl Generator {
                     Sequence::new(tokens.clone(), id, frequencies, options.salt, answer);
                 sequence.max_length = tokens.len() + max_tokens;
                 sequence.recomputed_at = recomputed_at;
-                sequence.window = window;
                 sequence.needs_last_token = needs_last_token;
                 if options.scores_prompt {
                     sequence.want_every_logit();
@@ -285,26 +284,30 @@ impl Generator {
     }
 }
 
+fn wanted_length(model: &ModelSpec, context: &Context) -> Result<usize> {
+    let wanted = context.settings.text.max_model_len.unwrap_or(model.max_length);
+    if wanted > model.max_length || wanted < 2 {
+        bail!("--max-model-len is {wanted}, but this model takes 2 to {} tokens", model.max_length);
+    }
+    Ok(wanted)
+}
+
 /// One sequence at its longest must fit the cache.
-fn choose_max_length(
-    model: &ModelSpec,
+fn fit_length(
+    wanted: usize,
+    layout: &CacheLayout,
     blocks: usize,
     block_bytes: u64,
     context: &Context,
 ) -> Result<usize> {
-    let asked = context.settings.text.max_model_len;
-    let fitting = blocks * BLOCK_TOKENS;
-    let wanted = asked.unwrap_or(model.max_length);
-    if wanted > model.max_length || wanted < 2 {
-        bail!("--max-model-len is {wanted}, but this model takes 2 to {} tokens", model.max_length);
-    }
+    let fitting = layout.longest_in(blocks);
     if wanted > fitting {
-        let needed = Size(wanted.div_ceil(BLOCK_TOKENS) as u64 * block_bytes);
+        let needed = Size(layout.blocks_for(wanted) as u64 * block_bytes);
         let problem = format!(
             "{wanted} tokens need a KV cache of {needed}, and it has {}",
             Size(blocks as u64 * block_bytes)
         );
-        if asked.is_some() || fitting == 0 {
+        if context.settings.text.max_model_len.is_some() || fitting == 0 {
             return Err(Error::bad_input(problem)
                 .advise("lower --max-model-len, or raise --kv-cache-size or --memory-limit"));
         }

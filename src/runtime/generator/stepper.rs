@@ -10,7 +10,7 @@ use std::{
 
 use berth_core::{
     error::Error,
-    plan::{BLOCK_TOKENS, Chunk, Plan},
+    plan::{Chunk, Plan},
 };
 use berth_engine::{Decoder, Fault, Pending, Step, Task, metered};
 use parking_lot::Mutex;
@@ -177,10 +177,11 @@ impl Stepper {
     }
 
     fn report_load(&mut self) {
+        let blocks = &self.scheduler.blocks;
         let load = Load {
             waiting: self.scheduler.waiting() as i64,
             running: self.scheduler.running() as i64,
-            cache_tokens: (self.scheduler.blocks.in_use() * BLOCK_TOKENS) as i64,
+            cache_tokens: blocks.layout.tokens_in(blocks.in_use()) as i64,
         };
         self.context.metrics.queue_depth.inc_by(load.waiting - self.reported.waiting);
         self.metrics.running.inc_by(load.running - self.reported.running);

@@ -1,8 +1,8 @@
 //! Which blocks of the KV cache are in use, and which finished prefixes are still in them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{collections::{BTreeMap, HashMap}, sync::Arc};
 
-use berth_core::plan::{BLOCK_TOKENS, BlockId};
+use berth_core::cache::{BLOCK_TOKENS, BlockId, CacheLayout, Table};
 
 /// The SHA-256 of what a caller gave to keep its prompts apart, or else zeros.
 pub type Salt = [u8; 32];
@@ -16,7 +16,15 @@ pub enum Prefix {
     Serial(u64),
 }
 
-type Key = (Prefix, [u32; BLOCK_TOKENS]);
+/// What came before a block, its tokens, and its group of layers.
+type Key = (Prefix, [u32; BLOCK_TOKENS], usize);
+
+/// The start of a sequence that need not be computed.
+pub struct Cached {
+    pub tokens: usize,
+    pub tables: Vec<Table>,
+    pub prefix: Prefix,
+}
 
 #[derive(Default)]
 struct Block {
@@ -25,8 +33,8 @@ struct Block {
     idle_since: u64,
 }
 
-#[derive(Default)]
 pub struct Blocks {
+    pub layout: Arc<CacheLayout>,
     capacity: usize,
     /// The cache grows only while fewer blocks than this are kept for their prefixes alone.
     idle_limit: usize,
@@ -38,8 +46,17 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    pub fn new(capacity: usize, idle_limit: usize) -> Self {
-        Self { capacity, idle_limit, ..Self::default() }
+    pub fn new(layout: Arc<CacheLayout>, capacity: usize, idle_limit: usize) -> Self {
+        Self {
+            layout,
+            capacity,
+            idle_limit,
+            all: Vec::new(),
+            free: Vec::new(),
+            idle: BTreeMap::new(),
+            by_key: HashMap::new(),
+            clock: 0,
+        }
     }
 
     pub fn in_use(&self) -> usize {
@@ -67,9 +84,35 @@ impl Blocks {
         Some(id)
     }
 
-    /// The block that holds `tokens` after `prefix`, and the prefix that ends with it.
-    pub fn find(&self, prefix: Prefix, tokens: [u32; BLOCK_TOKENS]) -> Option<(BlockId, Prefix)> {
-        self.by_key.get(&(prefix, tokens)).copied()
+    /// The longest start of `tokens` for which every group still has all that it would read.
+    pub fn find(&self, root: Prefix, tokens: &[[u32; BLOCK_TOKENS]]) -> Cached {
+        let groups = &self.layout.groups;
+        let mut prefixes = vec![root];
+        let mut unbroken_from = vec![0; groups.len()];
+        let mut count = 0;
+        while let index = prefixes.len() - 1
+            && let Some(&block) = tokens.get(index)
+            && let Some(&(_, longer)) = self.by_key.get(&(prefixes[index], block, 0))
+        {
+            let mut is_whole = true;
+            for (number, group) in groups.iter().enumerate().skip(1) {
+                if !self.by_key.contains_key(&(prefixes[index], block, number)) {
+                    unbroken_from[number] = index + 1;
+                }
+                is_whole &= unbroken_from[number] <= group.first_block((index + 1) * BLOCK_TOKENS);
+            }
+            if is_whole {
+                count = index + 1;
+            }
+            prefixes.push(longer);
+        }
+        let table = |number: usize| {
+            let first = groups[number].first_block(count * BLOCK_TOKENS);
+            let id = |index: usize| self.by_key[&(prefixes[index], tokens[index], number)].0;
+            Table { first, blocks: (first..count).map(id).collect() }
+        };
+        let tables = (0..groups.len()).map(table).collect();
+        Cached { tokens: count * BLOCK_TOKENS, tables, prefix: prefixes[count] }
     }
 
     pub fn is_idle(&self, id: BlockId) -> bool {
@@ -83,17 +126,25 @@ impl Blocks {
         self.all[id].users += 1;
     }
 
-    /// Offers a block that is now full to other sequences. Returns the prefix that ends with it.
-    pub fn publish(&mut self, id: BlockId, prefix: Prefix, tokens: [u32; BLOCK_TOKENS]) -> Prefix {
+    /// Offers each group's block that is now full to other sequences. Returns the prefix that ends
+    /// with them, which lasts as long as the first group's does.
+    pub fn publish(
+        &mut self,
+        ids: impl Iterator<Item = BlockId>,
+        prefix: Prefix,
+        tokens: [u32; BLOCK_TOKENS],
+    ) -> Prefix {
         if self.idle_limit == 0 {
             return prefix;
         }
         self.clock += 1;
-        let published = self.by_key.entry((prefix, tokens)).or_insert_with(|| {
-            self.all[id].key = Some((prefix, tokens));
-            (id, Prefix::Serial(self.clock))
-        });
-        published.1
+        for (group, id) in ids.enumerate() {
+            self.by_key.entry((prefix, tokens, group)).or_insert_with_key(|key| {
+                self.all[id].key = Some(*key);
+                (id, Prefix::Serial(self.clock))
+            });
+        }
+        self.by_key[&(prefix, tokens, 0)].1
     }
 
     /// The last is released first, so that a prefix outlives what follows it.

@@ -3,7 +3,10 @@
 //! A pass can be planned while the one before it runs. A sequence whose next token that pass will
 //! give is then one token longer than it knows.
 
-use berth_core::plan::{BLOCK_TOKENS, BlockId, Chunk};
+use berth_core::{
+    cache::{BLOCK_TOKENS, Group, Table},
+    plan::Chunk,
+};
 
 use super::blocks::{Blocks, Prefix, Salt};
 
@@ -19,8 +22,6 @@ pub struct Sequence<T> {
     pub max_length: usize,
     /// Its next pick cannot be planned while its last token is awaited.
     pub needs_last_token: bool,
-    /// How many tokens before its own any layer reads.
-    pub window: usize,
     /// Given at each admission, in rising order.
     pub(super) number: u64,
     prefill_length: usize,
@@ -36,9 +37,8 @@ pub struct Sequence<T> {
     pub(super) started: usize,
     pub(super) last_pick: usize,
     pub(super) last_pass: u64,
-    pub(super) blocks: Vec<BlockId>,
-    /// How many of the first have left its window, and are no longer its own.
-    released: usize,
+    /// By group of layers, while it runs.
+    pub(super) tables: Vec<Table>,
     /// Ends with its last full block.
     pub(super) prefix: Prefix,
 }
@@ -53,7 +53,6 @@ impl<T> Sequence<T> {
             recomputed_at: None,
             max_length: usize::MAX,
             needs_last_token: false,
-            window: usize::MAX,
             number: 0,
             wanted_from: prompt.len().saturating_sub(1),
             tokens: prompt,
@@ -67,8 +66,7 @@ impl<T> Sequence<T> {
             started: 0,
             last_pick: 0,
             last_pass: 0,
-            blocks: Vec::new(),
-            released: 0,
+            tables: Vec::new(),
             prefix: root,
         }
     }
@@ -93,7 +91,7 @@ impl<T> Sequence<T> {
     }
 
     /// With the token that it awaits, if any.
-    fn length(&self) -> usize {
+    pub(super) fn length(&self) -> usize {
         self.tokens.len().max(self.started + 1)
     }
 
@@ -123,14 +121,21 @@ impl<T> Sequence<T> {
             drafted: 0,
             awaited,
             prefill_length: self.prefill_length,
-            blocks: self.blocks.clone(),
+            tables: self.tables.clone(),
             logits: end.saturating_sub(self.wanted_from.max(start)),
             sequence: self.number,
         }
     }
 
-    pub(super) fn blocks_lacking(&self) -> usize {
-        self.length().div_ceil(BLOCK_TOKENS).saturating_sub(self.blocks.len())
+    /// Takes the blocks for so many tokens, or as many as a window holds. False if they ran out.
+    pub(super) fn take_blocks(&mut self, length: usize, blocks: &mut Blocks) -> bool {
+        for (group, table) in self.tables.iter_mut().enumerate() {
+            for _ in 0..blocks_lacking(blocks.layout.groups[group], table, length) {
+                let Some(id) = blocks.allocate() else { return false };
+                table.blocks.push(id);
+            }
+        }
+        true
     }
 
     /// How many guessed tokens may follow its last, each of which gives it one more.
@@ -142,23 +147,31 @@ impl<T> Sequence<T> {
     /// Records that the cache holds its tokens up to `end`.
     pub(super) fn advance(&mut self, end: usize, blocks: &mut Blocks) {
         for block in self.computed / BLOCK_TOKENS..end / BLOCK_TOKENS {
-            self.prefix =
-                blocks.publish(self.blocks[block], self.prefix, self.full_blocks()[block]);
+            let ids = self.tables.iter().map(|table| table.block(block * BLOCK_TOKENS));
+            self.prefix = blocks.publish(ids, self.prefix, self.full_blocks()[block]);
         }
         self.computed = end;
         self.wanted_from = self.wanted_from.max(end);
-        let first_read = end.saturating_sub(self.window) / BLOCK_TOKENS;
-        blocks.release(&self.blocks[self.released..first_read]);
-        self.released = first_read;
+        for (group, table) in self.tables.iter_mut().enumerate() {
+            let first = blocks.layout.groups[group].first_block(end);
+            blocks.release(table.blocks.drain(..first - table.first).as_slice());
+            table.first = first;
+        }
     }
 
+    /// The first group goes last, since the others' blocks are found through its own.
     pub(super) fn release(&mut self, blocks: &mut Blocks) {
-        blocks.release(&self.blocks[self.released..]);
-        self.blocks.clear();
-        self.released = 0;
+        for table in self.tables.iter_mut().rev() {
+            blocks.release(&std::mem::take(table).blocks);
+        }
     }
 
     pub(super) fn full_blocks(&self) -> &[[u32; BLOCK_TOKENS]] {
         self.tokens.as_chunks().0
     }
+}
+
+pub(super) fn blocks_lacking(group: Group, table: &Table, length: usize) -> usize {
+    let wanted = group.most_blocks.min(length.div_ceil(BLOCK_TOKENS) - table.first);
+    wanted.saturating_sub(table.blocks.len())
 }

@@ -1,6 +1,6 @@
 use std::collections::HashMap;
 
-use berth_core::plan::Chunk;
+use berth_core::{cache::{CacheLayout, CachedLayer}, plan::Chunk};
 use proptest::prelude::*;
 
 use super::{Blocks, Budget, Scheduler, Sequence};
@@ -9,7 +9,8 @@ use super::{Blocks, Budget, Scheduler, Sequence};
 /// reads from its cache, and so does the token that it picks.
 #[derive(Default)]
 struct Device {
-    cache: HashMap<usize, (u64, Vec<u32>)>,
+    /// By part and slot: the layer, the adapter and the tokens.
+    cache: HashMap<(usize, usize), (usize, u64, Vec<u32>)>,
     picks: Vec<u32>,
 }
 
@@ -17,24 +18,38 @@ fn next_token(adapter: u64, history: &[u32]) -> u32 {
     (history.iter().sum::<u32>() + history.len() as u32 / 3 + adapter as u32) % 3
 }
 
+fn blocks(windows: &[usize], step_tokens: usize, capacity: usize, idle_limit: usize) -> Blocks {
+    let layers = Vec::from_iter(windows.iter().map(|&window| CachedLayer { window, shape: [1, 1] }));
+    Blocks::new(CacheLayout::new(&layers, 1 << 20, step_tokens).into(), capacity, idle_limit)
+}
+
+fn scheduler_with(capacity: usize) -> Scheduler<char> {
+    Scheduler::new(blocks(&[usize::MAX], 64, capacity, 0))
+}
+
 impl Device {
-    fn run(&mut self, plan: &[Chunk], window: usize) -> Vec<u32> {
+    fn run(&mut self, plan: &[Chunk], layout: &CacheLayout, windows: &[usize]) -> Vec<u32> {
         let mut picks = Vec::new();
         for chunk in plan {
             let mut history = Vec::new();
-            for at in chunk.start.saturating_sub(window)..chunk.start {
-                let (adapter, cached) = &self.cache[&chunk.slot(at)];
-                assert_eq!((*adapter, cached.len()), (chunk.adapter, at + 1));
-                assert!(cached.starts_with(&history));
-                history.clone_from(cached);
-            }
-            for (at, &token) in (chunk.start..).zip(&chunk.tokens) {
-                history.push(chunk.awaited.map_or(token, |pick| self.picks[pick]));
-                self.cache.insert(chunk.slot(at), (chunk.adapter, history.clone()));
-                if at >= chunk.end() - chunk.logits {
-                    picks.push(next_token(chunk.adapter, &history));
+            for (layer, place) in layout.places.iter().enumerate() {
+                let key = |at| (place.part, chunk.tables[place.group].slot(at));
+                let mut read = Vec::new();
+                for at in chunk.start.saturating_sub(windows[layer])..chunk.start {
+                    let (writer, adapter, cached) = &self.cache[&key(at)];
+                    assert_eq!((*writer, *adapter, cached.len()), (layer, chunk.adapter, at + 1));
+                    assert!(cached.starts_with(&read));
+                    read.clone_from(cached);
                 }
+                for (at, &token) in (chunk.start..).zip(&chunk.tokens) {
+                    read.push(chunk.awaited.map_or(token, |pick| self.picks[pick]));
+                    self.cache.insert(key(at), (layer, chunk.adapter, read.clone()));
+                }
+                assert!(layer == 0 || read == history);
+                history = read;
             }
+            let wanted = chunk.end() - chunk.logits..chunk.end();
+            picks.extend(wanted.map(|at| next_token(chunk.adapter, &history[..=at])));
         }
         self.picks.clone_from(&picks);
         picks
@@ -70,10 +85,9 @@ fn any_job() -> impl Strategy<Value = Job> {
 }
 
 impl Job {
-    fn sequence(&self, index: usize, window: usize) -> Sequence<usize> {
+    fn sequence(&self, index: usize) -> Sequence<usize> {
         let mut sequence = Sequence::new(self.prompt.clone(), self.adapter, 0, [0; 32], index);
         sequence.recomputed_at = self.recomputed_after.map(|count| self.prompt.len() + count);
-        sequence.window = window;
         if self.knows_its_end {
             sequence.max_length = self.prompt.len() + self.new_tokens;
         }
@@ -98,17 +112,19 @@ proptest! {
     #[test]
     fn each_sequence_reads_only_its_own_history_and_finishes(
         jobs in prop::collection::vec(any_job(), 1..16),
-        capacity in 6..20_usize,
+        spare_blocks in 0..14_usize,
         idle_limit in 0..20_usize,
         tokens in 1..50_usize,
         sequences in 1..8_usize,
         spacing in 1..30_usize,
         runs_ahead: bool,
-        window in prop_oneof![Just(usize::MAX), 1..40_usize],
+        windows in prop::collection::vec(prop_oneof![Just(usize::MAX), Just(20), 1..40_usize], 1..5),
         draft in prop::collection::vec(0..3_u32, 0..5),
         failing_step in 0..100_usize,
     ) {
-        let mut scheduler = Scheduler::new(Blocks::new(capacity, idle_limit));
+        let layout = blocks(&windows, tokens, 0, 0).layout;
+        let capacity = layout.blocks_for(90) + spare_blocks;
+        let mut scheduler = Scheduler::new(Blocks::new(layout.clone(), capacity, idle_limit));
         let mut device = Device::default();
         let mut delivered = vec![Vec::new(); jobs.len()];
         let mut unfinished = None;
@@ -116,7 +132,7 @@ proptest! {
             prop_assert!(step < 100_000, "no progress");
             // Those that arrive together make one request.
             let arriving = jobs.iter().enumerate().filter(|(_, job)| job.arrival / spacing * spacing == step);
-            scheduler.add(step as u64 % 3, arriving.map(|(index, job)| job.sequence(index, window)).collect());
+            scheduler.add(step as u64 % 3, arriving.map(|(index, job)| job.sequence(index)).collect());
             let mut plan = scheduler.plan(Budget { tokens, sequences });
             prop_assert!(plan.len() <= sequences);
             prop_assert!(plan.iter().map(|chunk| chunk.tokens.len()).sum::<usize>() <= tokens);
@@ -127,8 +143,8 @@ proptest! {
                     scheduler.add_draft(chunk, draft.iter().copied().take(most).collect());
                 }
             }
-            prop_assert!(plan.iter().flat_map(|chunk| &chunk.blocks).all(|&block| block < capacity));
-            let picks = device.run(&plan, window);
+            prop_assert!(plan.iter().flat_map(|chunk| &chunk.tables).flat_map(|table| &table.blocks).all(|&block| block < capacity));
+            let picks = device.run(&plan, &layout, &windows);
             scheduler.start(&plan);
             if step == failing_step {
                 unfinished = None;
@@ -168,7 +184,7 @@ proptest! {
 
 #[test]
 fn a_long_list_takes_turns_with_a_later_request() {
-    let mut scheduler = Scheduler::new(Blocks::new(100, 0));
+    let mut scheduler = scheduler_with(100);
     let request = |name: char, count| {
         (0..count).map(|_| Sequence::new(vec![1], 0, 0, [0; 32], name)).collect()
     };
@@ -207,7 +223,7 @@ fn a_newcomer_is_served_at_once_whatever_others_hold() {
     // Every slot, every block, and every token of the next many passes.
     for (count, length, blocks) in [(500, 2, 1000), (500, 30, 20), (1, 5000, 1000), (9, 5000, 9000)]
     {
-        let mut scheduler = Scheduler::new(Blocks::new(blocks, 0));
+        let mut scheduler = scheduler_with(blocks);
         scheduler.add('a'.into(), request('a', count, length));
         scheduler.add('b'.into(), request('b', count, length));
         (0..10).for_each(|_| drop(run_pass(&mut scheduler, budget)));
@@ -220,7 +236,7 @@ fn a_newcomer_is_served_at_once_whatever_others_hold() {
 #[test]
 fn bulk_work_keeps_a_shared_pass_short_and_takes_turns() {
     let budget = Budget { tokens: 64, sequences: 64 };
-    let mut scheduler = Scheduler::new(Blocks::new(9000, 0));
+    let mut scheduler = scheduler_with(9000);
     scheduler.add('a'.into(), request('a', 20, 1));
     scheduler.add('b'.into(), request('b', 20, 1));
     assert_eq!(run_pass(&mut scheduler, budget).values().sum::<usize>(), 40);
@@ -234,7 +250,7 @@ fn bulk_work_keeps_a_shared_pass_short_and_takes_turns() {
 fn short_prompts_never_keep_a_long_one_out() {
     for sequences in [1, 64] {
         let budget = Budget { tokens: 64, sequences };
-        let mut scheduler = Scheduler::new(Blocks::new(9000, 0));
+        let mut scheduler = scheduler_with(9000);
         scheduler.add('s'.into(), request('s', 1, 16));
         scheduler.add('l'.into(), request('l', 1, 640));
         let mut served = 0;
@@ -252,12 +268,24 @@ fn short_prompts_never_keep_a_long_one_out() {
 
 #[test]
 fn a_sliding_window_frees_its_blocks() {
-    let mut scheduler = Scheduler::new(Blocks::new(100, 0));
-    let mut sequences = request('a', 1, 5);
-    sequences[0].window = 20;
-    scheduler.add(0, sequences);
+    let mut scheduler = Scheduler::new(blocks(&[20], 64, 100, 0));
+    scheduler.add(0, request('a', 1, 5));
     for _ in 0..500 {
         run_pass(&mut scheduler, Budget { tokens: 64, sequences: 1 });
         assert!(scheduler.blocks.in_use() <= 3);
     }
+}
+
+#[test]
+fn a_long_prompt_needs_all_its_blocks_only_in_the_layers_that_read_all() {
+    let budget = Budget { tokens: 64, sequences: 1 };
+    // 100 blocks for the one layer, and 11 for each of the others.
+    let mut scheduler = Scheduler::new(blocks(&[20, 20, usize::MAX, 20], 64, 133, 10));
+    for reused in [0, 1584] {
+        scheduler.add(0, request('a', 1, 1590));
+        let passes = std::iter::repeat_with(|| run_pass(&mut scheduler, budget)[&'a']);
+        assert_eq!(passes.take_while(|&tokens| tokens > 1).sum::<usize>(), 1590 - reused);
+        scheduler.retain(|_| false);
+    }
+    assert_eq!(scheduler.preemptions, 0);
 }

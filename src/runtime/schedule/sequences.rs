@@ -4,9 +4,9 @@
 //! slots or the cache are full, the youngest sequence of the request with the most gives way, and is
 //! computed again later. A request's only sequence gives way to no newcomer.
 
-use berth_core::plan::{BLOCK_TOKENS, Chunk};
+use berth_core::{cache::{BLOCK_TOKENS, Table}, plan::Chunk};
 
-use super::{blocks::Blocks, line::Line, sequence::Sequence};
+use super::{blocks::Blocks, line::Line, sequence::{Sequence, blocks_lacking}};
 
 /// Prompts get at least this part of a pass, however many sequences decode.
 const PROMPTS_PART: usize = 4;
@@ -120,10 +120,8 @@ impl<T> Scheduler<T> {
                 continue;
             }
             sequence.restart_if_due(&mut self.blocks);
-            if sequence.blocks_lacking() == 0 {
+            if sequence.take_blocks(sequence.length(), &mut self.blocks) {
                 index += 1;
-            } else if let Some(id) = self.blocks.allocate() {
-                sequence.blocks.push(id);
             } else if self.preempt(1).is_some_and(|preempted| preempted < index) {
                 index -= 1;
             }
@@ -162,36 +160,35 @@ impl<T> Scheduler<T> {
     fn admit(&mut self, budget: Budget) -> Option<()> {
         let next = self.line.head()?;
         next.restart_if_due(&mut self.blocks);
-        let mut cached = Vec::new();
-        let mut prefix = next.root;
         let has_slot = self.running.len() < budget.sequences.min(budget.tokens);
         let reusable = if has_slot { next.wanted_from / BLOCK_TOKENS } else { 0 };
-        for &tokens in &next.full_blocks()[..reusable] {
-            let Some((id, longer)) = self.blocks.find(prefix, tokens) else { break };
-            cached.push(id);
-            prefix = longer;
+        let cached = self.blocks.find(next.root, &next.full_blocks()[..reusable]);
+        let length = next.length();
+        let mut needed = 0;
+        for (&group, table) in self.blocks.layout.groups.iter().zip(&cached.tables) {
+            needed += table.blocks.iter().filter(|&&id| self.blocks.is_idle(id)).count();
+            needed += blocks_lacking(group, table, length);
         }
-        let already_in_use = cached.iter().filter(|&&id| !self.blocks.is_idle(id)).count();
-        let has_blocks = next.blocks_lacking() - already_in_use <= self.blocks.available();
         let Sequence { request, due, .. } = *next;
         if self.tokens_before(due, budget) >= budget.tokens {
             return None;
         }
-        if !has_slot || !has_blocks {
+        if !has_slot || needed > self.blocks.available() {
             return self.preempt(self.line.running_in(request) + 2).map(drop);
         }
 
         let mut sequence = self.line.start(request)?;
-        cached.iter().for_each(|&id| self.blocks.share(id));
-        sequence.computed = cached.len() * BLOCK_TOKENS;
+        for &id in cached.tables.iter().flat_map(|table| &table.blocks) {
+            self.blocks.share(id);
+        }
+        sequence.computed = cached.tokens;
         sequence.started = sequence.computed;
         sequence.reused = sequence.computed;
         self.admissions += 1;
         sequence.number = self.admissions;
-        sequence.blocks = cached;
-        sequence.prefix = prefix;
-        let lacking = sequence.blocks_lacking();
-        sequence.blocks.extend(std::iter::from_fn(|| self.blocks.allocate()).take(lacking));
+        sequence.tables = cached.tables;
+        sequence.prefix = cached.prefix;
+        sequence.take_blocks(length, &mut self.blocks);
         self.running.push(sequence);
         Some(())
     }
@@ -241,13 +238,14 @@ impl<T> Scheduler<T> {
     /// Adds guessed tokens to a chunk of one, as far as blocks can be spared for them.
     pub fn add_draft(&mut self, chunk: &mut Chunk, mut draft: Vec<u32>) {
         let Some(index) = self.index_of(chunk) else { return };
-        let can_spare = self.line.len() == 0 && self.blocks.available() > self.running.len();
-        let blocks = &mut self.running[index].blocks;
-        if can_spare && chunk.end() + draft.len() > blocks.len() * BLOCK_TOKENS {
-            blocks.extend(self.blocks.allocate());
-            chunk.blocks.clone_from(blocks);
+        let growth = self.blocks.layout.groups.len() * self.running.len();
+        let sequence = &mut self.running[index];
+        if self.line.len() == 0 && self.blocks.available() > growth {
+            sequence.take_blocks(chunk.end() + draft.len(), &mut self.blocks);
+            chunk.tables.clone_from(&sequence.tables);
         }
-        draft.truncate(blocks.len() * BLOCK_TOKENS - chunk.end());
+        let end = chunk.tables.iter().map(Table::end).min().unwrap_or(0);
+        draft.truncate(end - chunk.end());
         chunk.drafted = draft.len();
         chunk.logits += draft.len();
         chunk.tokens.extend(draft);

@@ -1,7 +1,7 @@
 //! Attention over the paged cache, for chunks of one token.
 
 use berth_checkpoint::spec::Window;
-use berth_core::plan::{BLOCK_TOKENS, Chunk};
+use berth_core::{cache::{BLOCK_TOKENS, Table}, plan::Chunk};
 use tch::{Kind, Tensor};
 
 use super::heads::{Heads, plain_attention};
@@ -62,7 +62,7 @@ impl PagedAttention {
     pub unsafe fn launch(
         &self,
         heads: &Tensor,
-        cache: &Tensor,
+        (group, cache): (usize, &Tensor),
         partials: &Tensor,
         output: &Tensor,
         layout: &Layout,
@@ -75,8 +75,8 @@ impl PagedAttention {
             output: address(output),
             partials: address(partials),
             plan: layout.start(),
-            rows: layout.rows(),
-            pieces: layout.pieces(),
+            rows: layout.rows(group),
+            pieces: layout.pieces(group),
             window: i32::try_from(shape.window.before).unwrap_or(i32::MAX),
             scale: shape.scale as f32,
             soft_cap: shape.soft_cap.unwrap_or(0.0) as f32,
@@ -132,8 +132,8 @@ impl Operation for PagedAttention {
         // They have one piece or several, and read the same blocks in different orders.
         const BLOCKS: usize = 11;
         let chunks = [(0, 1), (20, 3), (170, 7)].map(|(start, stride)| {
-            let blocks = (1..=BLOCKS).map(|block| block * stride % BLOCKS).collect();
-            Chunk { start, tokens: vec![0], blocks, ..Chunk::default() }
+            let tables = vec![Table::new((1..=BLOCKS).map(|block| block * stride % BLOCKS))];
+            Chunk { start, tokens: vec![0], tables, ..Chunk::default() }
         });
         let positions = chunks.each_ref().map(|chunk| Position { index: chunk.start, length: 0 });
         let layout =
@@ -149,12 +149,12 @@ impl Operation for PagedAttention {
             TensorOptions { kind: Kind::Float, ..options },
         )?;
         // SAFETY: they were just made to fit, and are read below.
-        unsafe { self.launch(&all, &cache, &partials, &output, &layout) }?;
+        unsafe { self.launch(&all, (0, &cache), &partials, &output, &layout) }?;
 
         let [queries, ..] = heads.split(&exact)?;
         let mut worst = 0_f64;
         for (row, chunk) in (0..).zip(&chunks) {
-            let slots = options.indices((0..chunk.end()).map(|at| chunk.slot(at)))?;
+            let slots = options.indices((0..chunk.end()).map(|at| chunk.tables[0].slot(at)))?;
             let cached = exact_cache.f_index_select(0, &slots)?;
             let inputs =
                 [queries.f_narrow(0, row, 1)?, cached.f_select(1, 0)?, cached.f_select(1, 1)?];

@@ -1,7 +1,7 @@
 //! The norms and the rotation of queries and keys, with the write to the KV cache.
 
 use berth_checkpoint::Rope;
-use berth_core::plan::{BLOCK_TOKENS, Chunk};
+use berth_core::{cache::{BLOCK_TOKENS, Table}, plan::Chunk};
 use tch::{Kind, Tensor};
 
 use super::heads::Heads;
@@ -58,15 +58,15 @@ impl Rotate {
     pub unsafe fn launch(
         &self,
         heads: &Tensor,
-        cache: Option<&Tensor>,
+        cache: Option<(usize, &Tensor)>,
         weights: &RotationWeights,
         layout: &Layout,
     ) -> Result<()> {
         let arguments = Arguments {
             heads: address(heads),
-            cache: optional_address(cache),
+            cache: optional_address(cache.map(|(_, part)| part)),
             plan: layout.start(),
-            rows: layout.rows(),
+            rows: layout.rows(cache.map_or(0, |(group, _)| group)),
             norms: weights.norms.as_ref().map_or([0; 2], |norms| norms.each_ref().map(address)),
             epsilon: weights.epsilon as f32,
             amplitude: weights.amplitude,
@@ -98,11 +98,11 @@ impl Operation for Rotate {
         let RotationShape { heads, pairs } = self.shape;
         // Three tokens that cross from the cache's second block to its first.
         let start = 100 * BLOCK_TOKENS - 2;
-        let blocks = [vec![1; 100], vec![0]].concat();
-        let chunk = Chunk { start, tokens: vec![0; 3], blocks, ..Chunk::default() };
+        let tables = vec![Table { first: 99, blocks: vec![1, 0] }];
+        let chunk = Chunk { start, tokens: vec![0; 3], tables, ..Chunk::default() };
         let positions =
             Vec::from_iter((start..chunk.end()).map(|index| Position { index, length: 0 }));
-        let slots = options.indices((start..chunk.end()).map(|at| chunk.slot(at)))?;
+        let slots = options.indices(chunk.slots(0))?;
         let ropes = [Rope::unscaled(100.0, 3), Rope::unscaled(1e4, pairs)];
         let batch =
             Batch { positions: &positions, ropes: &ropes, chunks: &[chunk], adapted: Vec::new() };
@@ -116,7 +116,7 @@ impl Operation for Rotate {
         let weights =
             RotationWeights { norms: shared, epsilon: 0.1, amplitude: 1.0, first_frequency: 3 };
         // SAFETY: they were just made to fit, and are read below.
-        unsafe { self.launch(&all, Some(&cache), &weights, &layout) }?;
+        unsafe { self.launch(&all, Some((0, &cache)), &weights, &layout) }?;
 
         let prepare = |part: &Tensor, weight| {
             let normed = part.f_rms_norm([heads.size as i64], Some(weight), weights.epsilon)?;

@@ -1,9 +1,11 @@
 //! The paged KV cache. It takes memory only as its blocks come into use.
 
-use berth_checkpoint::spec::ModelSpec;
+use std::sync::Arc;
+
 use berth_core::{
+    cache::{BLOCK_TOKENS, CacheLayout},
     device::Device,
-    plan::{BLOCK_TOKENS, Chunk},
+    plan::{Capacity, Chunk},
 };
 use tch::Tensor;
 
@@ -18,10 +20,11 @@ use crate::{
 const GROWTH: usize = 1024;
 
 pub struct KvCache {
-    /// Each is slots by keys-or-values by heads by head size. The kernels for CPUs arrange a
-    /// block's part in their own way.
-    pub layers: Vec<Tensor>,
-    /// By layer. Empty where the tensors have their own memory.
+    pub layout: Arc<CacheLayout>,
+    /// One for each part of a block: slots by keys-or-values by heads by head size. The kernels for
+    /// CPUs arrange a block's slots in their own way.
+    pub parts: Vec<Tensor>,
+    /// By part. Empty where the tensors have their own memory.
     reservations: Vec<Reservation>,
     /// How many have memory.
     slots: usize,
@@ -31,43 +34,49 @@ pub struct KvCache {
 impl KvCache {
     /// One that `is_fixed` never moves, as the graphs need.
     pub fn new(
-        spec: &ModelSpec,
+        capacity: &Capacity,
         shards: usize,
-        max_blocks: usize,
         is_fixed: bool,
         options: TensorOptions,
     ) -> Result<Self> {
-        let max_slots = max_blocks * BLOCK_TOKENS;
+        let layout = capacity.layout.clone();
+        let max_slots = capacity.cache_blocks * BLOCK_TOKENS;
         let shapes = |slots: usize| {
-            let layers = spec.blocks.iter().map(|block| &block.attention);
-            layers.map(move |layer| {
-                [slots, 2, layer.kv_heads / shards, layer.head_size].map(|size| size as i64)
-            })
+            let shape = move |&[heads, size]: &[usize; 2]| [slots, 2, heads / shards, size];
+            capacity.layout.parts.iter().map(shape).map(|shape| shape.map(|size| size as i64))
         };
         if let tch::Device::Cuda(index) = options.device {
             let context = Context::of(index)?;
             match shapes(max_slots).map(|shape| reserve(context, shape, options)).collect() {
-                Ok((layers, reservations)) => {
-                    return Ok(Self { layers, reservations, slots: 0, max_slots });
+                Ok((parts, reservations)) => {
+                    return Ok(Self { layout, parts, reservations, slots: 0, max_slots });
                 }
                 // Some virtual GPUs cannot.
                 Err(fault) => tracing::warn!("the KV cache takes all of its memory now: {fault}"),
             }
         }
         let slots = if is_fixed { max_slots } else { 0 };
-        let layers =
+        let parts =
             shapes(slots).map(|shape| Tensor::f_empty(shape, (options.kind, options.device)));
         Ok(Self {
-            layers: layers.collect::<Result<_, _>>()?,
+            layout,
+            parts: parts.collect::<Result<_, _>>()?,
             reservations: Vec::new(),
             slots,
             max_slots,
         })
     }
 
+    /// The group whose blocks a layer uses, and its part of them.
+    pub fn of_layer(&self, layer: usize) -> (usize, &Tensor) {
+        let place = self.layout.places[layer];
+        (place.group, &self.parts[place.part])
+    }
+
     /// Grows to hold every block of the plan.
     pub fn make_room(&mut self, plan: &[Chunk]) -> Result<()> {
-        let last = plan.iter().flat_map(|chunk| &chunk.blocks).max();
+        let tables = plan.iter().flat_map(|chunk| &chunk.tables);
+        let last = tables.flat_map(|table| &table.blocks).max();
         let needed = last.map_or(0, |last| (last + 1) * BLOCK_TOKENS);
         if needed <= self.slots {
             return Ok(());
@@ -85,23 +94,23 @@ impl KvCache {
     }
 
     fn commit(&mut self, slots: usize) -> Result<()> {
-        for (layer, reservation) in self.layers.iter().zip(&mut self.reservations) {
+        for (part, reservation) in self.parts.iter().zip(&mut self.reservations) {
             reservation
-                .commit(slots * layer.stride()[0] as usize * layer.kind().elt_size_in_bytes())?;
+                .commit(slots * part.stride()[0] as usize * part.kind().elt_size_in_bytes())?;
         }
         self.slots = slots;
         Ok(())
     }
 
-    /// A layer at a time, so that little is held twice.
+    /// A part at a time, so that little is held twice.
     fn move_to(&mut self, slots: usize) -> Result<()> {
-        for layer in &mut self.layers {
-            let mut shape = layer.size();
+        for part in &mut self.parts {
+            let mut shape = part.size();
             shape[0] = slots as i64;
-            let larger = Tensor::f_empty(shape, (layer.kind(), layer.device()))?;
+            let larger = Tensor::f_empty(shape, (part.kind(), part.device()))?;
             let kept = |tensor: &Tensor| tensor.f_narrow(0, 0, self.slots as i64);
-            kept(&larger)?.f_copy_(&kept(layer)?)?;
-            *layer = larger;
+            kept(&larger)?.f_copy_(&kept(part)?)?;
+            *part = larger;
         }
         self.slots = slots;
         // The smaller ones have left holes that nothing will fill.
@@ -121,7 +130,7 @@ fn reserve(
     // libtorch asks which device has the first byte.
     reservation.commit(1)?;
     // SAFETY: the cache keeps the reservation, and puts memory behind a slot before it is used.
-    let layer = unsafe {
+    let part = unsafe {
         Tensor::f_from_blob(
             reservation.start as *const u8,
             &shape,
@@ -130,5 +139,5 @@ fn reserve(
             options.device,
         )
     }?;
-    Ok((layer, reservation))
+    Ok((part, reservation))
 }
