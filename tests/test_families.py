@@ -10,7 +10,7 @@ import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from support import decoders, encoders, shards
+from support import decoders, encoders, gpu_cases, shards
 from support.decoders import assert_agrees, check, complete, edit_json, ids_of, prompt_ids, scored
 from support.encoders import LONG, TEXTS, ask, assert_same, pipeline
 from support.server import answer, together
@@ -231,6 +231,10 @@ def test_a_decoders_adapters_alone_and_in_one_batch(berth, tmp_path, kind):
         print(name, check(server, reference, PROMPT, 3, model=name))
         assert not name or (decoders.logprobs(reference, PROMPT, [0]) - base).abs().max() > 0.1
     check_together(server, references)
+
+
+def test_sliding_layers_free_their_blocks_beside_full_ones(berth, tmp_path):
+    gpu_cases.check_windows(berth.serve, tmp_path / "m")
 
 
 @pytest.mark.parametrize("kind", ["phi3", "gemma3"])

@@ -40,6 +40,10 @@ def test_sequences_that_outgrow_the_cache_or_their_rope(serve, tmp_path):
     gpu_cases.check_preemption(serve, tmp_path / "m")
 
 
+def test_sliding_layers_free_their_blocks_beside_full_ones(serve, tmp_path):
+    gpu_cases.check_windows(serve, tmp_path / "m")
+
+
 @pytest.mark.parametrize(("family", "copies"), [("bert", 80), ("modernbert", 1)])
 def test_an_encoder_with_an_adapter(serve, tmp_path, family, copies):
     gpu_cases.check_encoder(serve, tmp_path / "m", family, copies=copies)

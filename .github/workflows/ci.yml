@@ -23,7 +23,7 @@ jobs:
       fail-fast: false
       matrix:
         # The long ones run weekly, or on request.
-        target: ${{ fromJSON((github.event_name == 'schedule' || github.event_name == 'workflow_dispatch') && '["soak", "fuzz", "test-release"]' || '["lint", "test", "test-cuda-kernels"]') }}
+        target: ${{ fromJSON((github.event_name == 'schedule' || github.event_name == 'workflow_dispatch') && '["soak", "fuzz", "test-release"]' || '["lint", "test", "test-cuda-kernels", "test-arm-kernels"]') }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -37,6 +37,14 @@ jobs:
           rustup default 1.95
           sudo apt-get update -qq
           sudo apt-get install --yes -qq --no-install-recommends nginx openjdk-17-jre-headless
+      - name: Install the tools for Arm
+        if: matrix.target == 'test-arm-kernels'
+        run: |
+          sudo apt-get install --yes -qq --no-install-recommends \
+            qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+          "$CONDA/bin/conda" create --quiet --yes --prefix "$HOME/mamba" \
+            --override-channels --channel conda-forge micromamba
+          echo "$HOME/mamba/bin" >>"$GITHUB_PATH"
       - uses: Swatinem/rust-cache@v2
       - name: Build the images
         if: matrix.target == 'test' || matrix.target == 'test-release'

@@ -72,7 +72,10 @@ impl CacheLayout {
         let can_share = layers.iter().all(|layer| layer.shape == layers[0].shape);
         let mut by_window = BTreeMap::<_, Vec<_>>::new();
         for (index, layer) in layers.iter().enumerate() {
-            by_window.entry(if can_share { layer.window } else { longest }).or_default().push(index);
+            by_window
+                .entry(if can_share { layer.window } else { longest })
+                .or_default()
+                .push(index);
         }
         let in_groups_of = |size: usize| {
             let mut places = vec![Place::default(); layers.len()];

@@ -11,7 +11,7 @@ use crate::{
 };
 
 fn any_isa() -> impl Strategy<Value = Isa> {
-    prop::sample::select([Isa::available(), vec![Isa::Narrow, Isa::Wide]].concat())
+    prop::sample::select([Isa::available(), vec![Isa::Narrow, Isa::Wide, Isa::Matrices]].concat())
 }
 
 fn any_packing() -> impl Strategy<Value = (Isa, Storage)> {
@@ -140,6 +140,15 @@ proptest! {
         assert_close(&y, &rounded.mm(&kept.tr()).repeat([1, 2]), each * (inputs as f64).sqrt());
         // A row has the same bits alone.
         assert_close(&product(&[&packed, &packed], &x.narrow(0, -1, 1)), &y.narrow(0, -1, 1), 0.0);
+    }
+
+    #[test]
+    fn a_matrix_unit_takes_any_number_of_rows(count in 1..100_usize, inputs in 1..100_usize, outputs in 1..70_usize) {
+        let [x, weight] = [count, outputs].map(|rows| random([rows, inputs]).to_kind(Kind::BFloat16).to_kind(Kind::Float));
+        let packed = pack(Isa::Matrices, Storage::Bf16Pairs, &weight);
+        let y = product(&[&packed], &x);
+        assert_close(&y, &x.mm(&weight.tr()), 1e-4);
+        assert_close(&product(&[&packed], &x.narrow(0, -1, 1)), &y.narrow(0, -1, 1), 0.0);
     }
 
     #[test]

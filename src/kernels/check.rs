@@ -79,7 +79,8 @@ fn attends(isa: Isa, float: Float, count: usize, size: usize) -> bool {
     }
     let queries = Vec::from_iter((0..count).flat_map(|token| vector(token, 0)));
     let heads = Heads { query_heads: 1, scale: 0.2, before: usize::MAX, after: 0 };
-    let span = Span { rows: 0..count, start: BLOCK_TOKENS, length, first_block: 0, blocks: &blocks };
+    let span =
+        Span { rows: 0..count, start: BLOCK_TOKENS, length, first_block: 0, blocks: &blocks };
     let mut mixed = vec![0.0; count * size];
     attend(isa, heads, (&queries, size), &mut cache, &[span], &mut mixed);
     queries.chunks(size).zip(mixed.chunks(size)).enumerate().all(|(row, (query, mixed))| {
@@ -102,7 +103,7 @@ mod tests {
     #[test]
     fn every_set_that_is_here_is_right_at_every_height_of_tile() {
         for isa in Isa::available() {
-            for count in 1..=17 {
+            for count in (1..=17).chain([32, 33, 70]) {
                 let inputs = [1, 9, 67, 128, 301][count % 5];
                 assert!(is_right(isa, count, 3 * count, inputs), "{isa:?} with {count} rows");
             }

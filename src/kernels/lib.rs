@@ -10,6 +10,7 @@ mod dense;
 mod element;
 mod isa;
 mod layouts;
+mod matrix_product;
 mod packed;
 mod pointwise;
 mod product;

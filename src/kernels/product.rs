@@ -6,7 +6,7 @@ use bytemuck::cast_slice;
 
 use crate::{
     isa::{Ints, Kernel, Units},
-    layouts::{Layout, with_layout},
+    layouts::{Layout, Storage, with_layout},
     packed::Packed,
     shared::Shared,
     team::spread,
@@ -48,12 +48,12 @@ pub fn multiply(
             let mut first_column = 0;
             for &matrix in matrices {
                 let own = |task: usize| task.saturating_sub(first_task).min(matrix.panels);
-                let operands = Operands { matrix, rows, row_words, outputs, first_column };
-                let rows = index * block..count.min((index + 1) * block);
-                let panels = own(run.start)..own(run.end);
-                with_layout!(matrix.storage, L => {
-                    matrix.isa.run(Task { operands, rows, panels, layout: PhantomData::<L> })
-                });
+                Task {
+                    operands: Operands { matrix, rows, row_words, outputs, first_column },
+                    rows: index * block..count.min((index + 1) * block),
+                    panels: own(run.start)..own(run.end),
+                }
+                .run();
                 first_task += matrix.panels;
                 first_column += matrix.outputs;
             }
@@ -62,19 +62,39 @@ pub fn multiply(
 }
 
 #[derive(Clone, Copy)]
-struct Operands<'a> {
-    matrix: &'a Packed,
-    rows: &'a [i32],
-    row_words: usize,
-    outputs: &'a Shared<'a, f32>,
+pub(crate) struct Operands<'a> {
+    pub matrix: &'a Packed,
+    pub rows: &'a [i32],
+    pub row_words: usize,
+    pub outputs: &'a Shared<'a, f32>,
     first_column: usize,
 }
 
-struct Task<'a, L> {
-    operands: Operands<'a>,
-    rows: Range<usize>,
-    panels: Range<usize>,
-    layout: PhantomData<L>,
+/// No other task has both these rows and these panels.
+pub(crate) struct Task<'a> {
+    pub operands: Operands<'a>,
+    pub rows: Range<usize>,
+    pub panels: Range<usize>,
+}
+
+impl Operands<'_> {
+    /// Where the outputs have those of a panel of this width.
+    #[inline(always)]
+    pub fn columns(&self, panel: usize, width: usize) -> Range<usize> {
+        let end = self.matrix.outputs.min((panel + 1) * width);
+        self.first_column + panel * width..self.first_column + end
+    }
+}
+
+impl Task<'_> {
+    fn run(self) {
+        let Packed { isa, storage, .. } = *self.operands.matrix;
+        let left =
+            if storage == Storage::Bf16Pairs { isa.run_on_matrices(self) } else { Some(self) };
+        if let Some(task) = left {
+            with_layout!(storage, L => isa.run((task, PhantomData::<L>)));
+        }
+    }
 }
 
 struct Panel<'a, U: Units, L> {
@@ -86,23 +106,20 @@ struct Panel<'a, U: Units, L> {
     layout: PhantomData<L>,
 }
 
-impl<L: Layout> Kernel for Task<'_, L> {
+impl<L: Layout> Kernel for (Task<'_>, PhantomData<L>) {
     const USES_UNITS: bool = L::USES_UNITS;
 
     #[inline(always)]
     fn run<U: Units>(self, units: U) {
-        let Self { operands, rows, panels, layout } = self;
-        let Operands { matrix, first_column, .. } = operands;
-        let width = 2 * U::LANES;
+        let (Task { operands, rows, panels }, layout) = self;
         let tiles = rows.len().div_ceil(Panel::<U, L>::MOST_ROWS);
         let step = (L::VECTORS_A_STEP * size_of::<Ints<U::Simd>>()).div_ceil(tiles);
         for index in panels {
-            let bytes = matrix.panel(index);
+            let bytes = operands.matrix.panel(index);
             // Several tiles have the time to bring the next panel, each its share.
             let distance = if tiles > 1 { bytes.len() } else { NEAR_BYTES };
             let prefetch = Prefetch { next: bytes.as_ptr().wrapping_add(distance), step };
-            let end = matrix.outputs.min((index + 1) * width);
-            let columns = first_column + index * width..first_column + end;
+            let columns = operands.columns(index, 2 * U::LANES);
             let weights = cast_slice(bytes);
             in_tiles(rows.clone(), Panel { units, operands, weights, columns, prefetch, layout });
         }

@@ -71,6 +71,20 @@ def check_preemption(serve, folder):
     assert server.metric("preemptions_total") > 0 and not server.warnings("serving without")
 
 
+def check_windows(serve, folder):
+    """If all three layers kept every token, this cache would hold 208."""
+    server = serve(decoders.save(folder, "gemma3"), "--kv-cache-size=120KiB", "--max-batch-tokens=16")
+    prompts = [prompt_ids(length, length) for length in (40, 200, 400)]
+    choices = complete(server, scored(prompts, 40))["choices"]
+    for choice, prompt in zip(choices, prompts, strict=True):
+        assert_agrees(choice, decoders.model("gemma3"), prompt, 40)
+    for cached in 0, 384:
+        reply = complete(server, scored(prompt := prompt_ids(390, 1), 3, echo=False))
+        assert_agrees(reply["choices"][0], decoders.model("gemma3"), prompt, 3)
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+    assert not server.warnings()
+
+
 def check_encoder(serve, folder, family, *flags, copies=80, tolerance=encoders.TOLERANCE):
     """That many copies make a pass that the next one overlaps."""
     base = encoders.model(family)

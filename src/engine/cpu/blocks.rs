@@ -8,7 +8,10 @@ use berth_checkpoint::{
 use berth_core::cache::Place;
 use berth_kernels::{self as kernels, Cache, Float, Heads, Packed, spread_rows};
 
-use super::{batch::{Access, Batch}, model::Model};
+use super::{
+    batch::{Access, Batch},
+    model::Model,
+};
 use crate::options::Result;
 
 /// The floats of a cache line.

@@ -94,9 +94,12 @@ impl Group<'_> {
         };
         let tables = Vec::from_iter(self.texts.iter().map(table));
         let texts = self.texts.iter().zip(&tables);
-        let pieces = Vec::from_iter(
-            texts.map(|(&(adapter, count), tables)| Piece { adapter, start: 0, count, tables }),
-        );
+        let pieces = Vec::from_iter(texts.map(|(&(adapter, count), tables)| Piece {
+            adapter,
+            start: 0,
+            count,
+            tables,
+        }));
         let batch = Batch::new(model, &pieces, self.positions);
         let parts = vec![bytemuck::cast_slice_mut(self.cache)];
         let pass = Pass::new(model, &batch, self.stream, widths, self.scratch);

@@ -87,7 +87,12 @@ pub struct Layout {
 impl Extent {
     /// Enough for any step of up to this many chunks of one token.
     pub fn of_bucket(rows: usize, groups: usize, has_adapters: bool) -> Self {
-        Self { rows, pieces: rows + SPARE_PIECES, tiles: if has_adapters { rows } else { 0 }, groups }
+        Self {
+            rows,
+            pieces: rows + SPARE_PIECES,
+            tiles: if has_adapters { rows } else { 0 },
+            groups,
+        }
     }
 
     /// In bytes. The tiles come first.

@@ -59,8 +59,7 @@ impl Access {
             views.push(View { chunk, table: &chunk.tables[layer_group], first_row, first_key });
             first_row += chunk.tokens.len();
         }
-        let slots =
-            plan.iter().flat_map(|chunk| chunk.slots(layer_group));
+        let slots = plan.iter().flat_map(|chunk| chunk.slots(layer_group));
         Ok(Self { slots: options.indices(slots)?, groups: group(views, window, sharing, options)? })
     }
 

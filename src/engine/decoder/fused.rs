@@ -76,17 +76,15 @@ impl Fused {
             }?;
             if !prompts.is_empty() {
                 let block = &self.blocks.all[index];
-                let prepared = match prepared.entry((group, block.shape.window, block.shape.heads)) {
+                let prepared = match prepared.entry((group, block.shape.window, block.shape.heads))
+                {
                     Entry::Occupied(known) => known.into_mut(),
-                    Entry::Vacant(new) => new.insert(Prompts::new(prompts, group, block, self.options)?),
+                    Entry::Vacant(new) => {
+                        new.insert(Prompts::new(prompts, group, block, self.options)?)
+                    }
                 };
                 let of_prompts = |all: &Tensor| all.f_slice(0, singles as i64, None, 1);
-                prepared.attend(
-                    block,
-                    cache,
-                    &of_prompts(heads)?,
-                    &mut of_prompts(&mixed)?,
-                )?;
+                prepared.attend(block, cache, &of_prompts(heads)?, &mut of_prompts(&mixed)?)?;
             }
             Ok(mixed)
         };

@@ -2,7 +2,10 @@
 //! chunk of its own, so one plain pass over that text has the answer for every bucket.
 
 use berth_checkpoint::Shape;
-use berth_core::{cache::{BLOCK_TOKENS, Table}, plan::{BASE, Chunk}};
+use berth_core::{
+    cache::{BLOCK_TOKENS, Table},
+    plan::{BASE, Chunk},
+};
 use tch::{Kind, Tensor};
 
 use super::{fused::Fused, graphs::Graphs, pass::run_blocks};
@@ -83,8 +86,8 @@ fn check_with(
     let segments = weights.segments([(adapter, length)].into_iter())?;
     let alone = AllReduce::default();
     let pass = Pass::new(weights, &segments, &positions, &alone)?;
-    let wanted = run_blocks(weights, &pass, cache, &whole, x.f_mul_scalar(1.0)?)?
-        .f_to_kind(Kind::Float)?;
+    let wanted =
+        run_blocks(weights, &pass, cache, &whole, x.f_mul_scalar(1.0)?)?.f_to_kind(Kind::Float)?;
 
     // Rounding builds up over a deep model.
     let tolerance = match weights.options.kind {

@@ -27,7 +27,12 @@ pub struct Call {
 }
 
 impl Prompts {
-    pub fn new(chunks: &[Chunk], group: usize, block: &Block, options: TensorOptions) -> Result<Self> {
+    pub fn new(
+        chunks: &[Chunk],
+        group: usize,
+        block: &Block,
+        options: TensorOptions,
+    ) -> Result<Self> {
         let AttentionShape { heads, window, .. } = block.shape;
         if block.flash.is_none() {
             return Access::new(chunks, group, window, heads.queries / heads.keys, options)
@@ -48,7 +53,9 @@ impl Prompts {
             calls.push(Call {
                 rows: lengths.iter().map(|&[queries, _]| queries as i64).sum(),
                 slots: options.indices(
-                    members.iter().flat_map(|chunk| seen(chunk).map(|at| chunk.tables[group].slot(at))),
+                    members
+                        .iter()
+                        .flat_map(|chunk| seen(chunk).map(|at| chunk.tables[group].slot(at))),
                 )?,
                 sequences: ragged(&lengths, options)?,
             });

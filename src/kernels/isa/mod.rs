@@ -1,8 +1,11 @@
 //! The instruction sets, and how a kernel is compiled for each.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 #[cfg(target_arch = "aarch64")]
 mod arm;
 mod lanes;
+mod matrix_unit;
 #[cfg(feature = "emulation")]
 mod twins;
 mod units;
@@ -12,6 +15,7 @@ mod x86;
 #[cfg(target_arch = "aarch64")]
 use arm as native;
 pub use lanes::{Floats, Ints, Lanes};
+pub use matrix_unit::{MatrixKernel, MatrixUnit, SIDE};
 pub use units::{Kernel, Units, common_length};
 #[cfg(target_arch = "x86_64")]
 use x86 as native;
@@ -20,12 +24,18 @@ use x86 as native;
 #[derive(Clone, Copy)]
 pub enum Isa {
     Native(native::Set),
+    /// AMX for products in BF16, and the set for all else.
+    #[cfg(target_arch = "x86_64")]
+    Amx(amx::Amx, native::Set),
     /// Plain code that does what NEON does.
     #[cfg(feature = "emulation")]
     Narrow,
     /// Plain code that does what AVX-512 does, with BF16 and VNNI.
     #[cfg(feature = "emulation")]
     Wide,
+    /// The same, with plain code that does what AMX does.
+    #[cfg(feature = "emulation")]
+    Matrices,
 }
 
 /// The constants of its [`Units`].
@@ -41,11 +51,24 @@ pub(crate) struct Traits {
 impl Isa {
     /// The fastest first.
     pub fn available() -> Vec<Self> {
-        native::Set::available().into_iter().map(Self::Native).collect()
+        let sets = native::Set::available();
+        let mut all = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        if let Some(&set) = sets.first().filter(|&&set| Self::Native(set).has_bf16()) {
+            all.extend(amx::Amx::available().map(|amx| Self::Amx(amx, set)));
+        }
+        all.extend(sets.into_iter().map(Self::Native));
+        all
     }
 
     pub fn name(self) -> &'static str {
-        self.traits().name
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Amx(..) => "AVX-512 and AMX",
+            #[cfg(feature = "emulation")]
+            Self::Matrices => "AMX's twin",
+            _ => self.traits().name,
+        }
     }
 
     /// Whether it multiplies BF16 numbers as they are.
@@ -56,11 +79,25 @@ impl Isa {
     pub(crate) fn run(self, kernel: impl Kernel) {
         match self {
             Self::Native(set) => set.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Amx(_, set) => set.run(kernel),
             #[cfg(feature = "emulation")]
             Self::Narrow => kernel.run(twins::Narrow),
             #[cfg(feature = "emulation")]
-            Self::Wide => kernel.run(twins::Wide),
+            Self::Wide | Self::Matrices => kernel.run(twins::Wide),
         }
+    }
+
+    /// Gives the kernel back if there is no unit for it.
+    pub(crate) fn run_on_matrices<K: MatrixKernel>(self, kernel: K) -> Option<K> {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Amx(amx, _) => amx.run(kernel),
+            #[cfg(feature = "emulation")]
+            Self::Matrices => kernel.run(twins::Matrices::default()),
+            _ => return Some(kernel),
+        }
+        None
     }
 
     /// For plain loops, which the compiler vectorises. `work` must be inlined.

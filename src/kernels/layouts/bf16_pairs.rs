@@ -1,4 +1,5 @@
-//! Weights and rows in BF16, two inputs to a lane, with sums in FP32.
+//! Weights and rows in BF16, two inputs to a lane, with sums in FP32. Both are filled up with zeros
+//! to the width of a matrix unit, whose registers take a panel as it lies.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::bf16;
@@ -7,7 +8,7 @@ use pulp::Simd;
 use super::layout::{Column, Layout};
 use crate::{
     element::Element,
-    isa::{Ints, Lanes, Traits, Units},
+    isa::{Ints, Lanes, SIDE, Traits, Units},
     tile::{Prefetch, Sums, parts_of},
 };
 
@@ -17,7 +18,7 @@ impl Layout for Bf16Pairs {
     const VECTORS_A_STEP: usize = 2;
 
     fn panel_vectors(inputs: usize) -> usize {
-        inputs.next_multiple_of(2)
+        2 * Self::row_words(inputs)
     }
 
     fn write(_: &Traits, weights: &[f32], column: Column, panel: &mut [u32]) {
@@ -35,12 +36,12 @@ impl Layout for Bf16Pairs {
     }
 
     fn row_words(inputs: usize) -> usize {
-        inputs.div_ceil(2)
+        inputs.div_ceil(2).next_multiple_of(SIDE)
     }
 
     #[inline(always)]
     fn encode(_: &Traits, row: &[f32], words: &mut [i32]) {
-        words[words.len() - 1] = 0;
+        words[row.len() / 2..].fill(0);
         bf16::narrow(row, cast_slice_mut(words));
     }
 

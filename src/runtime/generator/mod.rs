@@ -93,7 +93,8 @@ impl Generator {
             sequences: settings.max_batch_size.min(context.batch_requests()),
         };
         let wanted_length = wanted_length(&spec, &context)?;
-        let layout = Arc::new(CacheLayout::new(&spec.cached_layers(), wanted_length, budget.tokens));
+        let layout =
+            Arc::new(CacheLayout::new(&spec.cached_layers(), wanted_length, budget.tokens));
         let block_bytes = (layout.block_values() * precision.cache_type().size()) as u64;
         let cache_blocks = (allowance.kv_cache.0 / block_bytes) as usize;
         let max_length = fit_length(wanted_length, &layout, cache_blocks, block_bytes, &context)?;

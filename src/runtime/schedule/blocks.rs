@@ -1,6 +1,9 @@
 //! Which blocks of the KV cache are in use, and which finished prefixes are still in them.
 
-use std::{collections::{BTreeMap, HashMap}, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use berth_core::cache::{BLOCK_TOKENS, BlockId, CacheLayout, Table};
 

@@ -1,6 +1,9 @@
 use std::collections::HashMap;
 
-use berth_core::{cache::{CacheLayout, CachedLayer}, plan::Chunk};
+use berth_core::{
+    cache::{CacheLayout, CachedLayer},
+    plan::Chunk,
+};
 use proptest::prelude::*;
 
 use super::{Blocks, Budget, Scheduler, Sequence};
@@ -19,7 +22,8 @@ fn next_token(adapter: u64, history: &[u32]) -> u32 {
 }
 
 fn blocks(windows: &[usize], step_tokens: usize, capacity: usize, idle_limit: usize) -> Blocks {
-    let layers = Vec::from_iter(windows.iter().map(|&window| CachedLayer { window, shape: [1, 1] }));
+    let layers =
+        Vec::from_iter(windows.iter().map(|&window| CachedLayer { window, shape: [1, 1] }));
     Blocks::new(CacheLayout::new(&layers, 1 << 20, step_tokens).into(), capacity, idle_limit)
 }
 

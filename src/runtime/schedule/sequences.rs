@@ -4,9 +4,16 @@
 //! slots or the cache are full, the youngest sequence of the request with the most gives way, and is
 //! computed again later. A request's only sequence gives way to no newcomer.
 
-use berth_core::{cache::{BLOCK_TOKENS, Table}, plan::Chunk};
+use berth_core::{
+    cache::{BLOCK_TOKENS, Table},
+    plan::Chunk,
+};
 
-use super::{blocks::Blocks, line::Line, sequence::{Sequence, blocks_lacking}};
+use super::{
+    blocks::Blocks,
+    line::Line,
+    sequence::{Sequence, blocks_lacking},
+};
 
 /// Prompts get at least this part of a pass, however many sequences decode.
 const PROMPTS_PART: usize = 4;

@@ -1,7 +1,10 @@
 //! Attention over the paged cache, for chunks of one token.
 
 use berth_checkpoint::spec::Window;
-use berth_core::{cache::{BLOCK_TOKENS, Table}, plan::Chunk};
+use berth_core::{
+    cache::{BLOCK_TOKENS, Table},
+    plan::Chunk,
+};
 use tch::{Kind, Tensor};
 
 use super::heads::{Heads, plain_attention};

@@ -1,7 +1,10 @@
 //! The norms and the rotation of queries and keys, with the write to the KV cache.
 
 use berth_checkpoint::Rope;
-use berth_core::{cache::{BLOCK_TOKENS, Table}, plan::Chunk};
+use berth_core::{
+    cache::{BLOCK_TOKENS, Table},
+    plan::Chunk,
+};
 use tch::{Kind, Tensor};
 
 use super::heads::Heads;
