@@ -75,7 +75,7 @@ fn gelu_tanh(x: f32) -> f32 {
 }
 
 #[inline(always)]
-pub(crate) fn sum_of(values: &[f32], each: impl Fn(f32) -> f32) -> f32 {
+fn sum_of(values: &[f32], each: impl Fn(f32) -> f32) -> f32 {
     let (chunks, rest) = values.as_chunks::<SUMS>();
     let mut lanes = [0.0; SUMS];
     for chunk in chunks {

@@ -36,7 +36,8 @@ fn tile<S: Lanes, T, const ROWS: usize>(
         #[inline(always)]
         |input| {
             prefetch.step(simd);
-            widen(&by_input[input])
+            // SAFETY: the rows are as long as the weights.
+            widen(unsafe { by_input.get_unchecked(input) })
         },
     );
     sums

@@ -12,7 +12,6 @@ use super::{
 };
 use crate::{
     isa::{Ints, Lanes, Traits, Units},
-    pointwise::sum_of,
     tile::{Prefetch, Sums, parts_of},
 };
 
@@ -22,6 +21,8 @@ const QUADS: usize = GROUP / 4;
 const GROUP_LENGTH: usize = 2 + QUADS;
 /// More rounds of fitting gain almost nothing.
 const FITS: usize = 4;
+/// The fit measures weights in this many parts of a step.
+const TICKS: f32 = 256.0;
 
 pub struct Int4;
 
@@ -31,39 +32,57 @@ struct Grid {
     least: f32,
 }
 
+/// Turns a float's bits into a number with the same order, and back. A NaN lies beyond all others.
+#[inline(always)]
+fn in_order(bits: i32) -> i32 {
+    bits ^ (bits >> 31 & i32::MAX)
+}
+
 impl Grid {
     /// From the weights' range, and then by least squares, which may give up the outermost a little.
+    /// It adds and compares whole numbers, since the compiler vectorises only those in any order.
     #[inline(always)]
     fn fit(weights: &[f32; GROUP]) -> Self {
-        let mut least = weights[0];
-        let mut most = weights[0];
-        for &weight in weights {
-            least = if weight < least { weight } else { least };
-            most = if weight > most { weight } else { most };
+        let mut ends = [i32::MAX, i32::MIN];
+        for weight in weights {
+            ends = [ends[0].min(in_order(cast(*weight))), ends[1].max(in_order(cast(*weight)))];
         }
-        let mut grid = Self { step: (most - least) / 15.0, least };
-        let mean = sum_of(weights, |weight| weight) / GROUP as f32;
+        let [least, most]: [f32; 2] = cast(ends.map(in_order));
+        let tick = (most - least) / (15.0 * TICKS);
+        let mut ticks = [0.0; GROUP];
+        for (ticks, weight) in ticks.iter_mut().zip(weights) {
+            *ticks = (weight - least) * inverse(tick);
+        }
+        let mean = |sum: i32| sum as f32 / GROUP as f32;
+        let mut grid = Self { step: TICKS, least: 0.0 };
         for _ in 0..FITS {
-            let levels = grid.levels(weights);
-            let middle = sum_of(&levels, |level| level) / GROUP as f32;
-            let spread = sum_of(&levels, |level| (level - middle) * (level - middle));
-            let mut products = [0.0; GROUP];
-            for index in 0..GROUP {
-                products[index] = (levels[index] - middle) * (weights[index] - mean);
+            let mut sums = [0_i32; 4];
+            for &ticks in &ticks {
+                let level = grid.level(ticks);
+                let ticks = rounded(ticks);
+                let terms = [level, ticks, level.wrapping_mul(level), level.wrapping_mul(ticks)];
+                for (sum, term) in sums.iter_mut().zip(terms) {
+                    *sum = sum.wrapping_add(term);
+                }
             }
-            let step = sum_of(&products, |product| product) * inverse(spread);
-            grid = Self { step, least: mean - step * middle };
+            let [level, ticks, square, product] = sums.map(mean);
+            let step = (product - level * ticks) * inverse(square - level * level);
+            grid = Self { step, least: ticks - step * level };
         }
         let narrow = |value| bf16::from_f32(value).to_f32();
-        Self { step: narrow(grid.step), least: narrow(grid.least) }
+        Self { step: narrow(tick * grid.step), least: narrow(least + tick * grid.least) }
+    }
+
+    #[inline(always)]
+    fn level(self, weight: f32) -> i32 {
+        rounded(((weight - self.least) * inverse(self.step)).clamp(0.0, 15.0))
     }
 
     #[inline(always)]
     fn levels(self, weights: &[f32; GROUP]) -> [f32; GROUP] {
-        let inverse = inverse(self.step);
         let mut levels = [0.0; GROUP];
         for (level, weight) in levels.iter_mut().zip(weights) {
-            *level = rounded(((weight - self.least) * inverse).clamp(0.0, 15.0)) as f32;
+            *level = self.level(*weight) as f32;
         }
         levels
     }
