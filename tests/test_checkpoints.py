@@ -223,6 +223,15 @@ def test_a_model_that_will_not_fit(berth, tmp_path):
     assert "500 tokens need a KV cache of 128KB, and it has 16KB" in message
 
 
+def test_the_advice_for_a_small_cache_works(berth, tmp_path):
+    flags = decoders.save(tmp_path / "m", "gemma3 defaults"), "--max-model-len=490"
+    message = berth.fails(*flags, "--kv-cache-size=4MB")
+    assert "lower --max-batch-tokens" in message
+    berth.serve(*flags, "--kv-cache-size=" + re.search(r"cache of ([\d.]+MB)", message)[1])
+    message = berth.fails(*flags, "--kv-cache-size=1KB")
+    assert "raise --kv-cache-size" in message and "lower" not in message
+
+
 def test_check_prints_a_line_that_works(berth, tmp_path):
     decoders.save_adapter(decoders.save(tmp_path / "m") / "adapters/support")
     server = berth.serve(tmp_path / "m")

@@ -161,6 +161,15 @@ def test_a_prompt_that_is_too_long_gets_both_lengths(llama):
     assert text(generate(llama, decoders.STORY * 50, truncate=9)) == wanted
 
 
+def test_a_prompt_of_the_whole_length_can_be_scored(berth, tmp_path):
+    server = berth.serve(decoders.save(tmp_path / "m"), "--kv-cache-size=32KB")
+    prompt = prompt_ids(128)
+    [choice] = complete(server, scored(prompt, 0))["choices"]
+    wanted = decoders.logprobs(decoders.model(), prompt[:-1], prompt[-1:])[-1, prompt[-1]]
+    assert choice["logprobs"]["token_logprobs"][-1] == pytest.approx(wanted.item(), abs=1e-3)
+    assert server.post("/v1/completions", json=scored([*prompt, 5], 0)).status_code == 400
+
+
 def test_preemption_changes_no_answer(berth, tmp_path):
     # 128 tokens, for sequences of up to 90.
     server = berth.serve(decoders.save(tmp_path / "m"), "--kv-cache-size=32KB")

@@ -47,6 +47,7 @@ fn polynomial<const COUNT: usize>(terms: [f32; COUNT], x: f32) -> f32 {
 pub(crate) fn exp2(x: f32) -> f32 {
     let shifted = x + (ROUNDER + 127.0);
     let rest = x - (shifted - (ROUNDER + 127.0));
+    #[expect(clippy::approx_constant)]
     let terms = [0.001_326_474_2, 0.009_671_522, 0.055_507_34, 0.240_222_42, 0.693_147, 1.0];
     polynomial(terms, rest) * f32::from_bits(shifted.to_bits() << 23)
 }

@@ -73,7 +73,9 @@ def check_preemption(serve, folder):
 
 def check_windows(serve, folder):
     """If all three layers kept every token, this cache would hold 208."""
-    server = serve(decoders.save(folder, "gemma3"), "--kv-cache-size=120KiB", "--max-batch-tokens=16")
+    server = serve(
+        decoders.save(folder, "gemma3"), "--kv-cache-size=120KiB", "--max-batch-tokens=16"
+    )
     prompts = [prompt_ids(length, length) for length in (40, 200, 400)]
     choices = complete(server, scored(prompts, 40))["choices"]
     for choice, prompt in zip(choices, prompts, strict=True):

@@ -114,8 +114,7 @@ pub fn accept(
     }
     let count = position + 2 - sequence.prompt_length;
     let Some(id) = picked.id else {
-        let message =
-            "the logits are not finite; the weights are damaged, or overflow this --dtype";
+        let message = "the logits are not finite; the weights are damaged, or overflow this --dtype or --quantize";
         return answer.fail(Error::internal(message));
     };
     if let Err(error) = caller.call.memory.charge(Event::COST + cost::of_token(options)) {

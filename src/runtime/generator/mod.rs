@@ -302,19 +302,27 @@ fn fit_length(
     context: &Context,
 ) -> Result<usize> {
     let fitting = layout.longest_in(blocks);
-    if wanted > fitting {
-        let needed = Size(layout.blocks_for(wanted) as u64 * block_bytes);
-        let problem = format!(
-            "{wanted} tokens need a KV cache of {needed}, and it has {}",
-            Size(blocks as u64 * block_bytes)
-        );
-        if context.settings.text.max_model_len.is_some() || fitting == 0 {
-            return Err(Error::bad_input(problem)
-                .advise("lower --max-model-len, or raise --kv-cache-size or --memory-limit"));
-        }
-        tracing::warn!(model = context.name, "{problem}, so a sequence is limited to {fitting}");
+    if wanted <= fitting {
+        return Ok(wanted);
     }
-    Ok(wanted.min(fitting))
+    let needed = Size(layout.blocks_for(wanted) as u64 * block_bytes).rounded_up();
+    let given = Size(blocks as u64 * block_bytes);
+    let problem = format!("{wanted} tokens need a KV cache of {needed}, and it has {given}");
+    let mut advice = "raise --kv-cache-size or --memory-limit".to_owned();
+    if fitting > 0 && layout.groups.iter().any(|group| group.first_block(wanted) > 0) {
+        advice += ", or lower --max-batch-tokens";
+    }
+    if fitting == 0 {
+        return Err(Error::bad_input(problem).advise(advice));
+    }
+    if context.settings.text.max_model_len.is_some() {
+        return Err(Error::bad_input(problem).advise(format!("lower --max-model-len, or {advice}")));
+    }
+    tracing::warn!(
+        model = context.name,
+        "{problem}, so a sequence is limited to {fitting}; {advice}"
+    );
+    Ok(fitting)
 }
 
 impl GenerateService for Generator {

@@ -93,6 +93,8 @@ impl Limits<'_> {
         let limit = self.max_length;
         let room = limit.saturating_sub(prompt);
         match options.asked.max_tokens.or(left) {
+            // The token that is picked after it is neither computed nor shown.
+            _ if options.only_echoes && prompt == limit => Ok(1),
             _ if room == 0 => Err(bad_input!(
                 "the prompt has {prompt} tokens, but the model holds {limit} with its answer (--max-model-len)"
             )),
