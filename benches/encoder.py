@@ -98,7 +98,7 @@ def run(folder: Path, rounds: int) -> None:
     }
     if in_process.has_bf16():
         encoders["OpenVINO BF16"] = in_process.openvino_encoder(onnx_file, "bf16")
-    cases: dict[str, Callable[[list[str]], Measured]] = {
+    cases: dict[str, Callable[..., Measured]] = {
         name: functools.partial(ask_encoder, encoder, words) for name, encoder in encoders.items()
     }
     cases["ONNX Runtime"] = functools.partial(ask_onnx, session, words)
