@@ -204,12 +204,14 @@ ADAPTERS = {
 }
 
 
-def with_adapters(folder, base, names):
+def with_adapters(folder, base, names, **config):
     """Saves the model and these adapters, and returns the reference for each name."""
     base.save_pretrained(folder)
     decoders.tokenizer().save_pretrained(folder)
     return {"": base} | {
-        name: decoders.save_adapter(folder / "adapters" / name, base, seed, **ADAPTERS[name])
+        name: decoders.save_adapter(
+            folder / "adapters" / name, base, seed, **ADAPTERS[name], **config
+        )
         for seed, name in enumerate(names, 1)
     }
 
@@ -243,8 +245,16 @@ def test_two_shards_with_adapters(berth, tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", DECODERS)
-def test_a_decoder_in_int8(berth, tmp_path, kind):
-    references = with_adapters(tmp_path / "m", snapped(decoders.model(kind)), ["plain", "dora"])
+def test_a_decoder_in_int8(berth, tmp_path, monkeypatch, kind):
+    """The references round what int8 keeps in FP16: the KV cache and the adapters."""
+    update = transformers.Cache.update
+
+    def rounding(cache, keys, values, *others, **named):
+        return update(cache, keys.half().float(), values.half().float(), *others, **named)
+
+    monkeypatch.setattr(transformers.Cache, "update", rounding)
+    base = snapped(decoders.model(kind))
+    references = with_adapters(tmp_path / "m", base, ["plain", "dora"], held_by=torch.float16)
     check_together(berth.serve(tmp_path / "m", INT8), references, 5e-3)
 
 
@@ -405,7 +415,9 @@ def test_adapters_for_each_task_on_modernberts_masked_model(berth, tmp_path):
 @pytest.mark.parametrize(("flag", "tolerance"), [("--dtype=fp16", 1e-2), (INT8, 1e-3)])
 def test_modernbert_and_an_adapter_in_fewer_bits(berth, tmp_path, flag, tolerance):
     folder = encoders.save(tmp_path / "m", base := snapped(modernbert()))
-    merged = encoders.save_adapter(folder / "adapters/a", base, "text-classification")
+    merged = encoders.save_adapter(
+        folder / "adapters/a", base, "text-classification", held_by=torch.float16
+    )
     server = berth.serve(folder, flag)
     assert_classifies(server, base, None, tolerance)
     assert_classifies(server, merged, "a", tolerance)

@@ -144,12 +144,13 @@ def tokenizer(like_sentencepiece=False):
     )
 
 
-def shake(parameters, seed):
+def shake(parameters, seed, held_by=None):
     """Moves every parameter from its start, where zeros and ones would hide a mistake."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in parameters:
             parameter += 0.15 * torch.randn(parameter.shape, generator=generator)
+            parameter.copy_(parameter.to(held_by or parameter.dtype))
 
 
 @functools.cache
@@ -177,8 +178,8 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(kept))
 
 
-def save_adapter(folder, base="llama", seed=1, resize=None, saving=None, **config):
-    """Returns the model as PEFT loads it again from that folder."""
+def save_adapter(folder, base="llama", seed=1, resize=None, saving=None, held_by=None, **config):
+    """Returns the model as PEFT loads it again from that folder. Its values fit `held_by`."""
     base = model(base) if isinstance(base, str) else base
 
     def fresh():
@@ -191,7 +192,7 @@ def save_adapter(folder, base="llama", seed=1, resize=None, saving=None, **confi
     config = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | config
     with warnings.catch_warnings(action="ignore"):
         trained = peft.get_peft_model(fresh(), peft.LoraConfig(task_type="CAUSAL_LM", **config))
-        shake((each for each in trained.parameters() if each.requires_grad), seed)
+        shake((each for each in trained.parameters() if each.requires_grad), seed, held_by)
         # Left to itself, PEFT asks the Hub whether the vocabulary has changed.
         saving = {"save_embedding_layers": bool(resize)} | (saving or {})
         trained.save_pretrained(folder, **saving)

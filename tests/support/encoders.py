@@ -123,7 +123,7 @@ def pipeline(task, built):
     return transformers.pipeline(task, built, tokenizer=tokenizer(built.config.model_type))
 
 
-def save_adapter(folder, base, task, labels=None, seed=1, names=True, **lora):
+def save_adapter(folder, base, task, labels=None, seed=1, names=True, held_by=None, **lora):
     """Trains nothing, but saves what PEFT would. Returns the merged model."""
     family = base.config.model_type
     own = model(family, task, labels, seed)
@@ -143,7 +143,7 @@ def save_adapter(folder, base, task, labels=None, seed=1, names=True, **lora):
         elif hasattr(own, "head"):
             config.setdefault("modules_to_save", ["head"])
     adapted = peft.get_peft_model(own, peft.LoraConfig(**config))
-    shake([each for each in adapted.parameters() if each.requires_grad], seed)
+    shake([each for each in adapted.parameters() if each.requires_grad], seed, held_by)
     adapted.save_pretrained(folder)
     return adapted.eval().merge_and_unload()
 
