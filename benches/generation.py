@@ -121,8 +121,9 @@ def first_tokens(models: Any, words: Any, has_adapters: bool) -> tuple[Prompts, 
 
 
 def check_agreement(name: str, texts: list[str], wanted: list[str]) -> None:
-    """Rounding may change a few, and more of them in 4 bits."""
-    most = CALLERS // 2 if "int4" in name or "q4" in name else CALLERS // 4
+    """Rounding may change a few, and more of them in 4 bits, or with one scale for a whole row."""
+    is_coarse = any(word in name for word in ("int4", "q4", "CTranslate2"))
+    most = CALLERS // 2 if is_coarse else CALLERS // 4
     if sum(a != b for a, b in zip(texts, wanted, strict=True)) > most:
         raise RuntimeError(f"the answers of {name} differ:\n{texts}\n{wanted}")
 

@@ -2,6 +2,8 @@
 //! once for any width of vector, and gives a row the same bits whatever other rows it is given.
 
 #![allow(unsafe_code)]
+// Only x86 has a matrix unit.
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, unreachable_code))]
 
 mod attention;
 mod cache;
