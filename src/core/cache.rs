@@ -25,7 +25,7 @@ pub struct CachedLayer {
 pub struct Group {
     window: usize,
     /// How many blocks a sequence holds at once.
-    pub most_blocks: usize,
+    most_blocks: usize,
 }
 
 /// Which group's blocks a layer uses, and which part of each.
@@ -62,6 +62,12 @@ impl Group {
     /// The earliest of a sequence's blocks that the token at this position reads.
     pub fn first_block(self, position: usize) -> usize {
         position.saturating_sub(self.window) / BLOCK_TOKENS
+    }
+
+    /// How many more a table takes at once, on its way to this length.
+    pub fn blocks_lacking(self, table: &Table, length: usize) -> usize {
+        let wanted = self.most_blocks.min(length.div_ceil(BLOCK_TOKENS) - table.first);
+        wanted.saturating_sub(table.blocks.len())
     }
 }
 
@@ -108,7 +114,7 @@ impl CacheLayout {
 
     /// The most that a sequence holds at once, on its way to this length.
     pub fn blocks_for(&self, length: usize) -> usize {
-        self.groups.iter().map(|group| group.most_blocks.min(length.div_ceil(BLOCK_TOKENS))).sum()
+        self.groups.iter().map(|group| group.blocks_lacking(&Table::default(), length)).sum()
     }
 
     /// So many blocks as a number of tokens, for every layer.

@@ -4,7 +4,7 @@
 //! give is then one token longer than it knows.
 
 use berth_core::{
-    cache::{BLOCK_TOKENS, Group, Table},
+    cache::{BLOCK_TOKENS, Table},
     plan::Chunk,
 };
 
@@ -130,7 +130,7 @@ impl<T> Sequence<T> {
     /// Takes the blocks for so many tokens, or as many as a window holds. False if they ran out.
     pub(super) fn take_blocks(&mut self, length: usize, blocks: &mut Blocks) -> bool {
         for (group, table) in self.tables.iter_mut().enumerate() {
-            for _ in 0..blocks_lacking(blocks.layout.groups[group], table, length) {
+            for _ in 0..blocks.layout.groups[group].blocks_lacking(table, length) {
                 let Some(id) = blocks.allocate() else { return false };
                 table.blocks.push(id);
             }
@@ -169,9 +169,4 @@ impl<T> Sequence<T> {
     pub(super) fn full_blocks(&self) -> &[[u32; BLOCK_TOKENS]] {
         self.tokens.as_chunks().0
     }
-}
-
-pub(super) fn blocks_lacking(group: Group, table: &Table, length: usize) -> usize {
-    let wanted = group.most_blocks.min(length.div_ceil(BLOCK_TOKENS) - table.first);
-    wanted.saturating_sub(table.blocks.len())
 }

@@ -9,11 +9,7 @@ use berth_core::{
     plan::Chunk,
 };
 
-use super::{
-    blocks::Blocks,
-    line::Line,
-    sequence::{Sequence, blocks_lacking},
-};
+use super::{blocks::Blocks, line::Line, sequence::Sequence};
 
 /// Prompts get at least this part of a pass, however many sequences decode.
 const PROMPTS_PART: usize = 4;
@@ -167,6 +163,11 @@ impl<T> Scheduler<T> {
     fn admit(&mut self, budget: Budget) -> Option<()> {
         let next = self.line.head()?;
         next.restart_if_due(&mut self.blocks);
+        let Sequence { request, due, .. } = *next;
+        if self.tokens_before(due, budget) >= budget.tokens {
+            return None;
+        }
+        let next = self.line.head()?;
         let has_slot = self.running.len() < budget.sequences.min(budget.tokens);
         let reusable = if has_slot { next.wanted_from / BLOCK_TOKENS } else { 0 };
         let cached = self.blocks.find(next.root, &next.full_blocks()[..reusable]);
@@ -174,11 +175,7 @@ impl<T> Scheduler<T> {
         let mut needed = 0;
         for (&group, table) in self.blocks.layout.groups.iter().zip(&cached.tables) {
             needed += table.blocks.iter().filter(|&&id| self.blocks.is_idle(id)).count();
-            needed += blocks_lacking(group, table, length);
-        }
-        let Sequence { request, due, .. } = *next;
-        if self.tokens_before(due, budget) >= budget.tokens {
-            return None;
+            needed += group.blocks_lacking(table, length);
         }
         if !has_slot || needed > self.blocks.available() {
             return self.preempt(self.line.running_in(request) + 2).map(drop);
@@ -245,14 +242,15 @@ impl<T> Scheduler<T> {
     /// Adds guessed tokens to a chunk of one, as far as blocks can be spared for them.
     pub fn add_draft(&mut self, chunk: &mut Chunk, mut draft: Vec<u32>) {
         let Some(index) = self.index_of(chunk) else { return };
+        let end = |chunk: &Chunk| chunk.tables.iter().map(Table::end).min().unwrap_or(0);
         let growth = self.blocks.layout.groups.len() * self.running.len();
-        let sequence = &mut self.running[index];
-        if self.line.len() == 0 && self.blocks.available() > growth {
+        let can_spare = self.line.len() == 0 && self.blocks.available() > growth;
+        if can_spare && chunk.end() + draft.len() > end(chunk) {
+            let sequence = &mut self.running[index];
             sequence.take_blocks(chunk.end() + draft.len(), &mut self.blocks);
             chunk.tables.clone_from(&sequence.tables);
         }
-        let end = chunk.tables.iter().map(Table::end).min().unwrap_or(0);
-        draft.truncate(end - chunk.end());
+        draft.truncate(end(chunk) - chunk.end());
         chunk.drafted = draft.len();
         chunk.logits += draft.len();
         chunk.tokens.extend(draft);
