@@ -232,6 +232,14 @@ def test_the_advice_for_a_small_cache_works(berth, tmp_path):
     assert "raise --kv-cache-size" in message and "lower" not in message
 
 
+def test_a_prompt_that_is_too_long_names_the_flag_that_limits_it(berth, tmp_path):
+    folder = decoders.save(tmp_path / "m")
+    for flag, value in ("--kv-cache-size", "16KB"), ("--max-model-len", "64"):
+        server = berth.serve(folder, f"{flag}={value}")
+        reply = server.post("/v1/completions", json={"prompt": prompt_ids(70)})
+        assert_refused(reply, 400, "holds 64", flag)
+
+
 def test_check_prints_a_line_that_works(berth, tmp_path):
     decoders.save_adapter(decoders.save(tmp_path / "m") / "adapters/support")
     server = berth.serve(tmp_path / "m")

@@ -62,6 +62,7 @@ pub struct Generator {
     text: Arc<DecoderTokenizer>,
     config: GenerationConfig,
     max_length: usize,
+    length_flag: &'static str,
     facts: Vec<(&'static str, String)>,
     /// One for each request that can run, and each that can wait.
     permits: Arc<Semaphore>,
@@ -146,6 +147,11 @@ impl Generator {
         facts.extend(kernels.map(|kernels| ("kernels", kernels)));
         Ok(Self {
             max_length,
+            length_flag: if max_length < wanted_length {
+                "--kv-cache-size"
+            } else {
+                "--max-model-len"
+            },
             facts,
             adapter_loader,
             arrivals,
@@ -202,7 +208,12 @@ impl Generator {
             }
             _ => (BASE, self.spec.vocabulary(), self.text.clone()),
         };
-        let limits = Limits { vocabulary, max_length: self.max_length, memory: &memory };
+        let limits = Limits {
+            vocabulary,
+            max_length: self.max_length,
+            length_flag: self.length_flag,
+            memory: &memory,
+        };
         limits.check_ids("logit_bias", options.logit_bias.iter().map(|(id, _)| *id))?;
         let Settings { chosen, max_total, end_tokens, rules, stop_strings } =
             Settings::new(&options, &prompts, &self.config, &text, vocabulary)?;

@@ -16,6 +16,8 @@ pub struct Limits<'a> {
     pub memory: &'a Permit,
     pub vocabulary: usize,
     pub max_length: usize,
+    /// The flag that decided it.
+    pub length_flag: &'static str,
 }
 
 impl Limits<'_> {
@@ -91,15 +93,16 @@ impl Limits<'_> {
     ) -> Result<usize> {
         let left = options.max_total.map(|total| total.saturating_sub(prompt));
         let limit = self.max_length;
+        let flag = self.length_flag;
         let room = limit.saturating_sub(prompt);
         match options.asked.max_tokens.or(left) {
             // The token that is picked after it is neither computed nor shown.
             _ if options.only_echoes && prompt == limit => Ok(1),
             _ if room == 0 => Err(bad_input!(
-                "the prompt has {prompt} tokens, but the model holds {limit} with its answer (--max-model-len)"
+                "the prompt has {prompt} tokens, but the model holds {limit} with its answer ({flag})"
             )),
             Some(asked) if asked > room => Err(bad_input!(
-                "the prompt has {prompt} tokens and asks for {asked} more, but the model holds {limit} in all (--max-model-len)"
+                "the prompt has {prompt} tokens and asks for {asked} more, but the model holds {limit} in all ({flag})"
             )),
             Some(0) => {
                 Err(bad_input!("the prompt has {prompt} tokens, so max_length leaves no room"))
