@@ -48,7 +48,7 @@ pub fn unsupported(problem: &str) -> Error {
 
 /// The media types that a caller takes.
 pub struct Accept {
-    /// Each with its quality, in the caller's order.
+    /// Each with its quality, in the caller's order. Empty if any type will do.
     ranges: Vec<(String, f32)>,
 }
 
@@ -66,7 +66,8 @@ impl Accept {
             let quality = parts.find_map(|parameter| parameter.strip_prefix("q=")?.parse().ok());
             (essence, quality.unwrap_or(1.0))
         };
-        Self { ranges: header.unwrap_or("*/*").split(',').map(range).collect() }
+        let header = header.filter(|&header| header != "*/*");
+        Self { ranges: header.iter().flat_map(|header| header.split(',')).map(range).collect() }
     }
 
     /// Whether it asks for one of these types by name.
@@ -82,6 +83,11 @@ impl Accept {
     ) -> Result<(Format, &'static str)> {
         let formats =
             || std::iter::once(default).chain(Format::ALL).filter(|&format| is_possible(format));
+        if self.ranges.is_empty()
+            && let Some(format) = formats().next()
+        {
+            return Ok((format, format.media_type()));
+        }
         let rated = formats().filter_map(|format| Some((self.rate(format)?, format)));
         // The first of the best, so that the default wins a tie.
         let best = rated

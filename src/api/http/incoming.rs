@@ -1,6 +1,6 @@
 //! An HTTP request, as a route gets it.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
 use actix_web::{HttpRequest, dev::Payload, web};
 use berth_codec::Fields;
@@ -61,8 +61,8 @@ impl Incoming {
     }
 
     pub fn query(&self) -> Vec<(String, String)> {
-        web::Query::from_query(self.http.query_string())
-            .map_or_else(|_| Vec::new(), web::Query::into_inner)
+        let query = self.http.uri().query().and_then(|query| web::Query::from_query(query).ok());
+        query.map_or_else(Vec::new, web::Query::into_inner)
     }
 
     /// The model or the adapter of this name, else the default model.
@@ -129,10 +129,11 @@ impl Incoming {
     ) -> Result<D::Reply> {
         target.refuse_stray_adapter(target.model.service())?;
         let target = Arc::new(target);
-        let answer = async {
+        // Unpinned, this large future would be copied into each one that waits for it.
+        let answer = pin!(async {
             let body = self.body(gzip).await?;
             target.answer(body.size(), move || dialect(body.expand()?)).await
-        };
+        });
         target.within_deadline(answer).await
     }
 
