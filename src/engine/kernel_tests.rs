@@ -113,8 +113,12 @@ proptest! {
     #[test]
     fn products(
         (isa, storage) in any_packing(),
-        // The second kind has several blocks of rows.
-        (count, inputs, outputs) in prop_oneof![6 => (1..20_usize, 1..300_usize, 1..70_usize), 1 => (99..110_usize, 2000..2100_usize, 1..9_usize)],
+        // The second kind has several blocks of rows, and the third takes panels in pairs.
+        (count, inputs, outputs) in prop_oneof![
+            6 => (1..20_usize, 1..300_usize, 1..70_usize),
+            1 => (99..110_usize, 2000..2100_usize, 1..9_usize),
+            2 => (24..50_usize, 1..70_usize, 65..200_usize),
+        ],
     ) {
         tch::manual_seed((count * inputs * outputs) as i64);
         let x = random([count, inputs]);

@@ -3,7 +3,7 @@
 
 #![allow(unsafe_code)]
 // Only x86 has a matrix unit.
-#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, unreachable_code))]
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
 mod attention;
 mod cache;

@@ -1,15 +1,15 @@
 //! Rows times packed weights. Several matrices that take the same rows share one call.
 
-use std::{marker::PhantomData, ops::Range};
+use std::{array::from_fn, marker::PhantomData, ops::Range};
 
 use bytemuck::cast_slice;
 
 use crate::{
-    isa::{Ints, Kernel, Units},
+    isa::{Floats, Ints, Kernel, Units},
     layouts::{Layout, Storage, with_layout},
     packed::Packed,
     shared::Shared,
-    team::spread,
+    team::{spread, team_size},
     tile::{self, Prefetch, Tiled, in_tiles, rows_at},
 };
 
@@ -19,6 +19,8 @@ const BLOCK_BYTES: usize = 192 << 10;
 const LEAST_BLOCK: usize = 24;
 /// How far the memory is kept ahead of a product that waits for it.
 const NEAR_BYTES: usize = 2 << 10;
+/// With fewer rows a product waits for its weights, and gains nothing by two panels at once.
+const ROWS_FOR_PAIRS: usize = 24;
 
 /// Writes `rows · matrixᵀ` for each matrix, side by side, into rows of `stride`. The matrices take
 /// rows alike, and `encoded` is what [`Packed::encode`] has made of them.
@@ -40,21 +42,29 @@ pub fn multiply(
     };
     let blocks = count.div_ceil((BLOCK_BYTES / 4 / row_words).max(2 * LEAST_BLOCK));
     let block = count.div_ceil(blocks.max(1)).next_multiple_of(LEAST_BLOCK).max(LEAST_BLOCK);
-    let panels: usize = matrices.iter().map(|matrix| matrix.panels).sum();
+    let blocks = count.div_ceil(block);
+    let tasks_of = |together: usize| -> usize {
+        matrices.iter().map(|matrix| matrix.panels.div_ceil(together)).sum()
+    };
+    // How many panels stay together. Each thread still needs several tasks.
+    let together =
+        if count >= ROWS_FOR_PAIRS && blocks * tasks_of(2) >= 3 * team_size() { 2 } else { 1 };
+    let tasks = tasks_of(together);
     let outputs = &Shared::new(outputs, stride);
-    spread(count.div_ceil(block) * panels, &|run| {
-        for index in run.start / panels..run.end.div_ceil(panels) {
-            let mut first_task = index * panels;
+    spread(blocks * tasks, &|run| {
+        for index in run.start / tasks..run.end.div_ceil(tasks) {
+            let mut first_task = index * tasks;
             let mut first_column = 0;
             for &matrix in matrices {
-                let own = |task: usize| task.saturating_sub(first_task).min(matrix.panels);
+                let own =
+                    |task: usize| (task.saturating_sub(first_task) * together).min(matrix.panels);
                 Task {
                     operands: Operands { matrix, rows, row_words, outputs, first_column },
                     rows: index * block..count.min((index + 1) * block),
                     panels: own(run.start)..own(run.end),
                 }
                 .run();
-                first_task += matrix.panels;
+                first_task += matrix.panels.div_ceil(together);
                 first_column += matrix.outputs;
             }
         }
@@ -89,19 +99,20 @@ impl Operands<'_> {
 impl Task<'_> {
     fn run(self) {
         let Packed { isa, storage, .. } = *self.operands.matrix;
-        let left =
-            if storage == Storage::Bf16Pairs { isa.run_on_matrices(self) } else { Some(self) };
-        if let Some(task) = left {
-            with_layout!(storage, L => isa.run((task, PhantomData::<L>)));
+        if storage == Storage::Bf16Pairs && isa.has_matrix_unit() {
+            isa.run_on_matrices(self);
+        } else {
+            with_layout!(storage, L => isa.run((self, PhantomData::<L>)));
         }
     }
 }
 
-struct Panel<'a, U: Units, L> {
+/// One panel, or two that are neighbours.
+struct Panels<'a, U: Units, L, const COUNT: usize> {
     units: U,
     operands: Operands<'a>,
-    weights: &'a [Ints<U::Simd>],
-    columns: Range<usize>,
+    weights: [&'a [Ints<U::Simd>]; COUNT],
+    columns: [Range<usize>; COUNT],
     prefetch: Prefetch,
     layout: PhantomData<L>,
 }
@@ -111,33 +122,70 @@ impl<L: Layout> Kernel for (Task<'_>, PhantomData<L>) {
 
     #[inline(always)]
     fn run<U: Units>(self, units: U) {
-        let (Task { operands, rows, panels }, layout) = self;
-        let tiles = rows.len().div_ceil(Panel::<U, L>::MOST_ROWS);
-        let step = (L::VECTORS_A_STEP * size_of::<Ints<U::Simd>>()).div_ceil(tiles);
+        let (Task { operands, rows, mut panels }, _) = self;
+        if const { L::HAS_DOUBLE_TILE && U::ROWS > 6 } {
+            while panels.len() > 1 && rows.len() >= ROWS_FOR_PAIRS {
+                Panels::<U, L, 2>::multiply(units, operands, rows.clone(), panels.start);
+                panels.start += 2;
+            }
+        }
         for index in panels {
-            let bytes = operands.matrix.panel(index);
-            // Several tiles have the time to bring the next panel, each its share.
-            let distance = if tiles > 1 { bytes.len() } else { NEAR_BYTES };
-            let prefetch = Prefetch { next: bytes.as_ptr().wrapping_add(distance), step };
-            let columns = operands.columns(index, 2 * U::LANES);
-            let weights = cast_slice(bytes);
-            in_tiles(rows.clone(), Panel { units, operands, weights, columns, prefetch, layout });
+            Panels::<U, L, 1>::multiply(units, operands, rows.clone(), index);
         }
     }
 }
 
-impl<U: Units, L: Layout> Tiled for Panel<'_, U, L> {
-    const MOST_ROWS: usize = if U::ROWS > 6 { U::ROWS } else { L::NARROW_ROWS };
+impl<'a, U: Units, L: Layout, const COUNT: usize> Panels<'a, U, L, COUNT> {
+    #[inline(always)]
+    fn multiply(units: U, operands: Operands<'a>, rows: Range<usize>, first: usize) {
+        let tiles = rows.len().div_ceil(Self::MOST_ROWS);
+        let step = (COUNT * L::VECTORS_A_STEP * size_of::<Ints<U::Simd>>()).div_ceil(tiles);
+        let bytes = operands.matrix.panel(first);
+        // Several tiles have the time to bring the next panels, each its share.
+        let distance = if tiles > 1 { COUNT * bytes.len() } else { NEAR_BYTES };
+        let panels = Self {
+            units,
+            operands,
+            weights: from_fn(|index| cast_slice(operands.matrix.panel(first + index))),
+            columns: from_fn(|index| operands.columns(first + index, 2 * U::LANES)),
+            prefetch: Prefetch { next: bytes.as_ptr().wrapping_add(distance), step },
+            layout: PhantomData,
+        };
+        in_tiles(rows, panels);
+    }
+
+    #[inline(always)]
+    fn store(&self, row: usize, panel: usize, sums: [Floats<U::Simd>; 2]) {
+        // SAFETY: no other task has both these rows and these panels.
+        let place = unsafe { self.operands.outputs.part(row, self.columns[panel].clone()) };
+        tile::store::<U::Simd>(sums, place);
+    }
+}
+
+impl<U: Units, L: Layout, const COUNT: usize> Tiled for Panels<'_, U, L, COUNT> {
+    const MOST_ROWS: usize = match COUNT {
+        1 if U::ROWS <= 6 => L::NARROW_ROWS,
+        1 if U::SATURATES => L::SATURATING_ROWS,
+        1 => U::ROWS,
+        _ => 6,
+    };
 
     #[inline(always)]
     fn run<const ROWS: usize>(&mut self, first_row: usize) {
-        let Operands { rows, row_words, outputs, .. } = self.operands;
+        let Operands { rows, row_words, .. } = self.operands;
         let rows = rows_at(rows, row_words, |row| (first_row + row) * row_words);
-        let sums = L::tile::<U, ROWS>(self.units, self.weights, rows, &mut self.prefetch);
-        for (row, sums) in sums.into_iter().enumerate() {
-            // SAFETY: no other task has both these rows and this panel.
-            let place = unsafe { outputs.part(first_row + row, self.columns.clone()) };
-            tile::store::<U::Simd>(sums, place);
+        if const { COUNT == 1 } {
+            let sums = L::tile::<U, ROWS>(self.units, self.weights[0], rows, &mut self.prefetch);
+            for (row, sums) in sums.into_iter().enumerate() {
+                self.store(first_row + row, 0, sums);
+            }
+        } else {
+            let both = [self.weights[0], self.weights[COUNT - 1]];
+            let sums = L::double_tile::<U, ROWS>(self.units, both, rows, &mut self.prefetch);
+            for (row, [a, b, c, d]) in sums.into_iter().enumerate() {
+                self.store(first_row + row, 0, [a, b]);
+                self.store(first_row + row, 1, [c, d]);
+            }
         }
     }
 }

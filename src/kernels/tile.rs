@@ -1,4 +1,4 @@
-//! The innermost loops: a few rows against two vectors of outputs, with every sum in a register.
+//! The innermost loops: a few rows against two or four vectors of outputs, with every sum in a register.
 //! Each output is summed in the order of its inputs, so a row has the same bits in any tile.
 
 use std::ops::Range;
@@ -8,6 +8,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use crate::isa::{Floats, Lanes, common_length};
 
 pub type Sums<S, const ROWS: usize> = [[Floats<S>; 2]; ROWS];
+/// Those of two panels.
+pub type DoubleSums<S, const ROWS: usize> = [[Floats<S>; 4]; ROWS];
 
 /// Work that is compiled for each height of tile. `run` must be inlined.
 pub trait Tiled {
@@ -69,21 +71,22 @@ pub fn parts_of<T, const ROWS: usize>(
     rows
 }
 
-/// Adds each of a row's values times the two vectors that `weights` gives for its index.
+/// Adds each of a row's values times the vectors that `weights` gives for its index.
 #[inline(always)]
-pub fn accumulate<S: Lanes, const ROWS: usize>(
+pub fn accumulate<S: Lanes, const ROWS: usize, const VECTORS: usize>(
     simd: S,
-    sums: &mut Sums<S, ROWS>,
+    sums: &mut [[Floats<S>; VECTORS]; ROWS],
     rows: [&[f32]; ROWS],
-    mut weights: impl FnMut(usize) -> [Floats<S>; 2],
+    mut weights: impl FnMut(usize) -> [Floats<S>; VECTORS],
 ) {
     for input in 0..common_length(rows) {
         let weights = weights(input);
-        for (row, [a, b]) in rows.iter().zip(&mut *sums) {
+        for (row, sums) in rows.iter().zip(&mut *sums) {
             // SAFETY: the rows have this length.
             let value = simd.splat_f32s(unsafe { *row.get_unchecked(input) });
-            *a = simd.mul_add_e_f32s(value, weights[0], *a);
-            *b = simd.mul_add_e_f32s(value, weights[1], *b);
+            for (sum, weights) in sums.iter_mut().zip(&weights) {
+                *sum = simd.mul_add_e_f32s(value, *weights, *sum);
+            }
         }
     }
 }

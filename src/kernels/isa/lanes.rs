@@ -74,4 +74,8 @@ pub trait Lanes: Simd {
     /// Any address will do, since nothing is read.
     #[inline(always)]
     fn prefetch<T>(self, _: *const T) {}
+
+    /// Into the first cache, where [`Self::prefetch`] stops at the second.
+    #[inline(always)]
+    fn prefetch_near<T>(self, _: *const T) {}
 }

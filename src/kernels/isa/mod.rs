@@ -12,6 +12,8 @@ mod units;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::any::type_name_of_val;
+
 #[cfg(target_arch = "aarch64")]
 use arm as native;
 pub use lanes::{Floats, Ints, Lanes};
@@ -88,16 +90,24 @@ impl Isa {
         }
     }
 
-    /// Gives the kernel back if there is no unit for it.
-    pub(crate) fn run_on_matrices<K: MatrixKernel>(self, kernel: K) -> Option<K> {
+    pub(crate) fn has_matrix_unit(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Amx(..) => true,
+            #[cfg(feature = "emulation")]
+            Self::Matrices => true,
+            _ => false,
+        }
+    }
+
+    pub(crate) fn run_on_matrices(self, kernel: impl MatrixKernel) {
         match self {
             #[cfg(target_arch = "x86_64")]
             Self::Amx(amx, _) => amx.run(kernel),
             #[cfg(feature = "emulation")]
             Self::Matrices => kernel.run(twins::Matrices::default()),
-            _ => return Some(kernel),
+            _ => unreachable!("{} has no unit for {}", self.name(), type_name_of_val(&kernel)),
         }
-        None
     }
 
     /// For plain loops, which the compiler vectorises. `work` must be inlined.

@@ -138,6 +138,12 @@ macro_rules! lanes {
                 // SAFETY: it is only a hint, and cannot fault.
                 unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
             }
+
+            #[inline(always)]
+            fn prefetch_near<T>(self, address: *const T) {
+                // SAFETY: it is only a hint, and cannot fault.
+                unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+            }
         }
     };
 }

@@ -3,7 +3,7 @@
 
 use crate::{
     isa::{Ints, Traits, Units},
-    tile::{Prefetch, Sums},
+    tile::{DoubleSums, Prefetch, Sums},
 };
 
 pub trait Layout {
@@ -12,6 +12,9 @@ pub trait Layout {
     const USES_UNITS: bool = true;
     /// The rows of a tile, where there are only 16 registers.
     const NARROW_ROWS: usize = 6;
+    /// The same with 32, where products of bytes take several instructions and their registers.
+    const SATURATING_ROWS: usize = 8;
+    const HAS_DOUBLE_TILE: bool = false;
 
     fn panel_vectors(inputs: usize) -> usize;
 
@@ -35,6 +38,17 @@ pub trait Layout {
         rows: [&[i32]; ROWS],
         prefetch: &mut Prefetch,
     ) -> Sums<U::Simd, ROWS>;
+
+    /// Two panels at once. It loads less for each product, which counts where two threads share a
+    /// core.
+    fn double_tile<U: Units, const ROWS: usize>(
+        _units: U,
+        _panels: [&[Ints<U::Simd>]; 2],
+        _rows: [&[i32]; ROWS],
+        _prefetch: &mut Prefetch,
+    ) -> DoubleSums<U::Simd, ROWS> {
+        unreachable!("this layout has no double tile")
+    }
 }
 
 /// One of a panel's outputs.

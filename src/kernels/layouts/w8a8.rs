@@ -25,6 +25,7 @@ pub struct W8a8;
 impl Layout for W8a8 {
     const VECTORS_A_STEP: usize = 2;
     const NARROW_ROWS: usize = 4;
+    const SATURATING_ROWS: usize = 6;
 
     fn panel_vectors(inputs: usize) -> usize {
         inputs.div_ceil(GROUP) * GROUP_VECTORS
