@@ -252,7 +252,14 @@ def test_check_prints_a_line_that_works(berth, tmp_path):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "distilbert/distilgpt2",
+        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.release),
+    ],
+)
 def test_a_real_model_from_the_hub(berth, tmp_path, name):
     words = transformers.AutoTokenizer.from_pretrained(name)
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import decoders, encoders, gpu_cases, models, resnet, shards
+from support import decoders, encoders, gpu_cases, models, quantised, resnet, shards
 from support.encoders import TEXTS, ask, assert_same
 from support.handlers import PYTHON, write
 from support.models import assert_close, expected
@@ -208,5 +208,13 @@ def test_a_worker_sees_only_its_own_gpu(berth, tmp_path):
     assert answer(server.invoke([])) == [1, str(torch.cuda.get_device_properties(last).uuid)]
 
 
-def test_int8_is_refused(berth, tmp_path):
-    assert "for CPUs" in berth.fails(decoders.save(tmp_path / "m"), "--quantize=int8", env=VISIBLE)
+@pytest.mark.parametrize("name", quantised.FORMATS)
+def test_a_quantised_checkpoint(berth, tmp_path, name):
+    reference = quantised.FORMATS[name](folder := tmp_path / "m")
+    decoders.check(on_gpu(berth.serve(folder, "--dtype=fp32", env=VISIBLE)), reference, [5] * 9)
+
+
+@pytest.mark.parametrize("kind", decoders.NEWER_KINDS)
+def test_a_newer_family(serve, tmp_path, kind):
+    server = serve(decoders.save(tmp_path / "m", kind), "--max-batch-tokens=29")
+    decoders.check(server, decoders.model(kind), decoders.prompt_ids(45))

@@ -1,14 +1,12 @@
 """The GPU kernels' own source, run on the CPU: the whole static step, against transformers."""
 
-import os
-
 import pytest
 from support import decoders, gpu_cases
+from support.decoders import COMPILER
 
 pytestmark = pytest.mark.emulated
 
 EMULATED = ["--gpu-kernels=emulated", "--max-batch-size=12"]
-COMPILER = {"PATH": os.environ["PATH"]}
 
 
 @pytest.fixture
@@ -49,10 +47,9 @@ def test_an_encoder_with_an_adapter(serve, tmp_path, family, copies):
     gpu_cases.check_encoder(serve, tmp_path / "m", family, copies=copies)
 
 
-def test_a_missing_compiler_and_int8_are_named(berth, tmp_path):
+def test_a_missing_compiler_and_a_missing_gpu_are_named(berth, tmp_path):
     folder = decoders.save(tmp_path / "m")
     assert "C++ compiler" in berth.check(folder, *EMULATED, env=COMPILER | {"CXX": "false"})
-    assert "emulated" in berth.fails(folder, *EMULATED, "--quantize=int8")
     assert "on a CPU" in berth.fails(folder, "--gpu-kernels=on")
 
 

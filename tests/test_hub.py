@@ -5,7 +5,8 @@ import json
 import shutil
 
 import pytest
-from support import decoders, s3
+from gguf import GGMLQuantizationType
+from support import decoders, gguf_files, s3
 from support.decoders import generate, greedy
 from support.decoders import text_of as text
 
@@ -150,3 +151,30 @@ def test_hooks_from_the_hub_must_be_trusted(berth, hub, tmp_path):
         "from djl_python.input_parser import input_formatter"
     )
     assert "--trust-remote-code" in berth.fails("hf://org/name", env=hub.env)
+
+
+def test_a_gguf_file_is_named_by_its_quantisation(berth, hub, tmp_path):
+    folder = tmp_path / "repository"
+    # With no such file, it is a branch.
+    berth.serve("hf://org/name:F16", env=hub.env)
+    assert "/api/models/org/name/revision/F16" in hub.paths
+    shutil.rmtree(folder)
+    references = {
+        name: gguf_files.save(
+            folder / f"m-{name}.gguf", decoders.model(), [GGMLQuantizationType[name]]
+        )
+        for name in ("BF16", "F16")
+    }
+    hub.paths.clear()
+    for name, reference in references.items():
+        server = berth.serve(f"hf://org/name:{name}", env=hub.env)
+        decoders.check(server, reference, decoders.prompt_ids(9))
+        assert hub.paths[-1].endswith(f"/m-{name}.gguf")
+    assert sum("/resolve/" in path for path in hub.paths) == 2
+    assert "GGUF files are in BF16, F16" in berth.fails("hf://org/name", env=hub.env)
+
+
+def test_the_config_is_checked_before_the_weights_are_downloaded(berth, hub, tmp_path):
+    decoders.edit_json(tmp_path / "repository/config.json", architectures=["OtherForCausalLM"])
+    assert "OtherForCausalLM is not implemented" in berth.fails("hf://org/name", env=hub.env)
+    assert [path.split("/")[-1] for path in hub.paths if "/resolve/" in path] == ["config.json"]

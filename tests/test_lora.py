@@ -167,7 +167,6 @@ def test_every_tensor_is_applied_or_the_adapter_is_refused(berth, tmp_path, chan
         {"init_lora_weights": "pissa_niter_4"},
         {"layer_replication": [[0, 1], [0, 2]]},
         {"alora_invocation_tokens": [5]},
-        {"target_parameters": ["mlp.up_proj.weight"]},
         {"rank_pattern": {"(": 2}},
         {"modules_to_save": ["lm_head"]},
     ],

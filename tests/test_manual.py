@@ -86,3 +86,15 @@ def test_what_a_page_names_exists(page):
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     for name in re.findall(r"`(test_\w+)`", text):
         assert f"def {name}(" in tests
+
+
+def test_the_table_of_families_and_formats_is_what_berth_reads(berth, tmp_path):
+    page = (ROOT / "docs/families.md").read_text()
+    rows = page.split("\n\n")[2].splitlines()[2:]
+    listed = {name for row in rows for name in re.findall(r"`(.+?)`", row.split("|")[2])}
+    folder = decoders.save(tmp_path / "m")
+    decoders.edit_json(folder / "config.json", quantization_config={"quant_method": "other"})
+    formats = re.search(r"berth reads (.*?);", berth.fails(folder))[1]
+    decoders.edit_json(folder / "config.json", architectures=["Other"])
+    classes = re.search(r"berth runs (.*?);", berth.fails(folder))[1]
+    assert listed == set(f"{formats}, {classes}".split(", "))

@@ -86,6 +86,9 @@ def answer(dialect: Dialect, frame: Frame, replies: Replies) -> None:
                 replies.add(index, Response({"predictions": dialect.predict(request)}))
             elif route == "forward":
                 replies.add_tensors(index, *dialect.forward(entry["tensors"], frame))  # type: ignore[attr-defined]
+            elif route == "step":
+                spec, data = _tensors.write("", dialect.step(entry["parameters"]))  # type: ignore[attr-defined]
+                replies.add_tensors(index, [spec], [data])
             else:
                 inputs = [(spec["name"], _tensors.read(spec, frame)) for spec in entry["tensors"]]
                 outputs = [

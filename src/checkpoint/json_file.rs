@@ -93,6 +93,15 @@ impl JsonFile {
         }
     }
 
+    /// An absent key has the default, and a null one nothing.
+    pub fn nullable<T: DeserializeOwned>(
+        &self,
+        key: &str,
+        default: Option<T>,
+    ) -> Result<Option<T>> {
+        if self.fields.contains_key(key) { self.get(key) } else { Ok(default) }
+    }
+
     /// A norm's, which may be zero.
     pub fn epsilon_or(&self, key: &str, default: f64) -> Result<f64> {
         if self.or(key, default)? == 0.0 { Ok(0.0) } else { self.positive_or(key, default) }

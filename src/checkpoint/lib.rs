@@ -3,10 +3,13 @@
 mod activation;
 pub mod adapter;
 mod change;
+mod cut;
 pub mod decoder;
 pub mod encoder;
+mod experts;
 mod families;
 mod formats;
+pub mod gguf;
 mod json_file;
 mod labels;
 mod mapping;
@@ -28,12 +31,13 @@ use std::path::Path;
 pub use activation::Activation;
 use berth_core::kind::ModelKind;
 pub use change::{Change, LowRank};
-pub use formats::Storage;
+pub use cut::{CodedPart, FloatPart, WeightPart};
+pub use formats::{Code, CodedRow, Coding, Fine, Storage};
 pub use labels::Labels;
-pub use mapping::mapping_faults;
+pub use mapping::{mapping_faults, release_mapped_pages};
 pub use modules::{ModuleId, Modules, Norm, Projection, Shape};
 pub use rope::Rope;
-pub use shard::{Part, Shard, WeightPart};
+pub use shard::{Part, Shard};
 pub use stored::Stored;
 pub use tokenization::Tokenization;
 pub use tokenizer::tokenising_cost;
@@ -45,4 +49,12 @@ pub fn kind_in(folder: &Path) -> Option<ModelKind> {
     }
     // Opening it says what is wrong with any other.
     weights::holds_checkpoint(folder).then_some(ModelKind::Decoder)
+}
+
+/// Refuses a generator that berth cannot run, from a folder that need have only its `config.json`.
+pub fn check_config(folder: &Path) -> berth_core::error::Result<()> {
+    if decoder::is_causal(folder) && !encoder::has_family(folder) {
+        decoder::describe(folder)?;
+    }
+    Ok(())
 }

@@ -49,6 +49,17 @@ pub fn mapping_faults() -> u64 {
     FAULTS.load(SeqCst)
 }
 
+/// Takes the pages that have been read out of the process, so that loading never holds a file
+/// beside its copy. They stay in the system's cache, and come back if they are touched.
+pub fn release_mapped_pages() {
+    for addresses in MAPPED.lock().iter() {
+        // SAFETY: the mapping is there while it is listed, and nothing has written to it.
+        unsafe {
+            libc::madvise(addresses.start as *mut c_void, addresses.len(), libc::MADV_DONTNEED)
+        };
+    }
+}
+
 pub fn map_file(path: &Path) -> std::io::Result<Bytes> {
     EARLIER_HANDLER.get_or_init(install_handler);
     // SAFETY: its bytes are only read as numbers, and a load fails if the file has changed.

@@ -22,6 +22,12 @@ pub enum Shape {
         width: usize,
         norm: Norm,
     },
+    /// A tensor that a class holds by itself, under the module's own path. A convolution's has
+    /// `taps` for each row.
+    Parameter {
+        rows: usize,
+        taps: Option<usize>,
+    },
 }
 
 /// Each with its epsilon.
@@ -33,6 +39,13 @@ pub enum Norm {
     RmsPlusOne(f64),
 }
 
+/// The parts of a fused layer take turns in its stored rows, with this many rows each.
+#[derive(Debug, Clone, Copy)]
+pub struct Interleaving {
+    pub parts: usize,
+    pub run: usize,
+}
+
 #[derive(Debug, Clone)]
 pub struct Module {
     pub path: String,
@@ -42,9 +55,14 @@ pub struct Module {
     pub is_optional: bool,
     /// It has an output for each label, however many its weight has.
     pub has_labels: bool,
+    /// A norm whose weight is all ones, and is not saved.
+    pub is_unweighted: bool,
+    /// It is small, and its errors would not be damped, so `--quantize` passes over it.
+    pub is_exact: bool,
+    pub interleaving: Option<Interleaving>,
 }
 
-/// Several parts that are computed from the same input: by a module each, or side by side by one.
+/// Several parts that are computed from the same input. Each module gives one or more, in order.
 pub struct Projection {
     pub modules: Vec<ModuleId>,
     pub widths: Vec<usize>,
@@ -56,6 +74,10 @@ pub struct Modules {
     by_path: HashMap<String, ModuleId>,
     /// What the class that saved a file may have put before each path.
     prefixes: &'static [&'static str],
+    /// Pieces of a path as some files have them, and as the modules do.
+    pub(crate) aliases: &'static [(&'static str, &'static str)],
+    /// Paths that checkpoints may have tensors for, though transformers never reads them.
+    pub(crate) unread: Vec<String>,
     pub embedding: ModuleId,
     /// The layer with an output for each token of the vocabulary.
     pub lm_head: ModuleId,
@@ -88,6 +110,8 @@ impl Shape {
             Self::Linear { inputs, outputs, .. } => vec![outputs, inputs],
             Self::Embedding { rows, width } => vec![rows, width],
             Self::Norm { width, .. } => vec![width],
+            Self::Parameter { rows, taps: None } => vec![rows],
+            Self::Parameter { rows, taps: Some(taps) } => vec![rows, 1, taps],
         }
     }
 
@@ -97,6 +121,7 @@ impl Shape {
             Self::Linear { inputs, outputs, .. } => [outputs, inputs],
             Self::Embedding { rows, width } => [rows, width],
             Self::Norm { width, .. } => [1, width],
+            Self::Parameter { rows, taps } => [rows, taps.unwrap_or(1)],
         }
     }
 
@@ -115,7 +140,26 @@ impl Shape {
             Self::Linear { inputs, outputs, .. } => (inputs, outputs),
             Self::Embedding { rows, width } => (rows, width),
             Self::Norm { width, .. } => (width, width),
+            Self::Parameter { rows, taps } => (taps.unwrap_or(1), rows),
         }
+    }
+}
+
+impl Module {
+    pub(crate) fn weight_name(&self) -> String {
+        match self.shape {
+            Shape::Parameter { .. } => self.path.clone(),
+            _ => format!("{}.weight", self.path),
+        }
+    }
+}
+
+impl Projection {
+    /// The parts of both.
+    pub(crate) fn then(mut self, other: Self) -> Self {
+        self.modules.extend(other.modules);
+        self.widths.extend(other.widths);
+        self
     }
 }
 
@@ -131,6 +175,8 @@ impl Modules {
             all: Vec::new(),
             by_path: HashMap::new(),
             prefixes,
+            aliases: &[],
+            unread: Vec::new(),
             embedding: 0,
             lm_head: 0,
             is_tied: false,
@@ -154,7 +200,13 @@ impl Modules {
     }
 
     pub(crate) fn find(&self, path: &str) -> Option<ModuleId> {
-        self.by_path.get(self.strip_prefix(path).unwrap_or(path)).copied()
+        self.by_path.get(&self.own_spelling(path)).copied()
+    }
+
+    /// A path or a tensor's name, with no prefix or alias.
+    pub(crate) fn own_spelling(&self, saved: &str) -> String {
+        let inner = self.strip_prefix(saved).unwrap_or(saved).to_owned();
+        self.aliases.iter().fold(inner, |name, (alias, own)| name.replace(alias, own))
     }
 
     pub(crate) fn strip_prefix<'a>(&self, path: &'a str) -> Option<&'a str> {
@@ -175,8 +227,8 @@ impl Scope<'_> {
     }
 
     /// A linear layer with an output for each label.
-    pub fn classifier(&mut self, name: &str, inputs: usize) -> ModuleId {
-        let id = self.linear(name, inputs, 1, true);
+    pub fn classifier(&mut self, name: &str, inputs: usize, has_bias: bool) -> ModuleId {
+        let id = self.linear(name, inputs, 1, has_bias);
         self.modules.all[id].has_labels = true;
         id
     }
@@ -205,6 +257,46 @@ impl Scope<'_> {
         Projection { modules: vec![module], widths: widths.to_vec() }
     }
 
+    /// One layer, whose rows go to each of `parts` in turn, `run` at a time.
+    pub fn interleaved(
+        &mut self,
+        name: &str,
+        interleaving: Interleaving,
+        [inputs, width]: [usize; 2],
+        has_bias: bool,
+    ) -> Projection {
+        let projection = self.fused(name, &vec![width; interleaving.parts], inputs, has_bias);
+        self.modules.all[projection.modules[0]].interleaving = Some(interleaving);
+        projection
+    }
+
+    /// A linear layer that `--quantize` passes over.
+    pub fn router(
+        &mut self,
+        name: &str,
+        inputs: usize,
+        outputs: usize,
+        has_bias: bool,
+    ) -> Projection {
+        let projection = self.fused(name, &[outputs], inputs, has_bias);
+        self.modules.all[projection.modules[0]].is_exact = true;
+        projection
+    }
+
+    pub fn parameter(&mut self, name: &str, rows: usize) -> ModuleId {
+        self.add(name, Shape::Parameter { rows, taps: None }, false)
+    }
+
+    pub fn convolution(&mut self, name: &str, rows: usize, taps: usize) -> ModuleId {
+        self.add(&format!("{name}.weight"), Shape::Parameter { rows, taps: Some(taps) }, false)
+    }
+
+    pub fn unweighted_norm(&mut self, name: &str, width: usize, norm: Norm) -> ModuleId {
+        let id = self.norm(name, width, norm, false);
+        self.modules.all[id].is_unweighted = true;
+        id
+    }
+
     pub fn norm(&mut self, name: &str, width: usize, norm: Norm, has_bias: bool) -> ModuleId {
         self.add(name, Shape::Norm { width, norm }, has_bias)
     }
@@ -218,8 +310,16 @@ impl Scope<'_> {
         let Modules { all, by_path, .. } = self.modules;
         let path = format!("{}{name}", self.start);
         *by_path.entry(path.clone()).or_insert_with(|| {
-            let is_optional = self.is_optional;
-            all.push(Module { path, shape, has_bias, is_optional, has_labels: false });
+            all.push(Module {
+                path,
+                shape,
+                has_bias,
+                is_optional: self.is_optional,
+                has_labels: false,
+                is_unweighted: false,
+                is_exact: self.is_optional,
+                interleaving: None,
+            });
             all.len() - 1
         })
     }

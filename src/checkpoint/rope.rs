@@ -30,6 +30,13 @@ fn plain(base: f64, pairs: usize) -> impl Iterator<Item = f32> {
     (0..pairs).map(move |pair| 1.0 / (base as f32).powf(pair as f32 / pairs as f32))
 }
 
+fn share_turned(scaling: &JsonFile) -> Result<f64> {
+    match scaling.positive_or("partial_rotary_factor", 1.0)? {
+        share @ ..=1.0 => Ok(share),
+        share => Err(scaling.refuse(format_args!("partial_rotary_factor cannot be {share}"))),
+    }
+}
+
 impl Rope {
     pub fn unscaled(base: f64, pairs: usize) -> Self {
         Self {
@@ -73,12 +80,19 @@ impl Rope {
         parameters: &JsonFile,
         head_size: usize,
     ) -> Result<Self> {
-        if parameters.or("partial_rotary_factor", 1.0)? != 1.0 {
+        if Self::kind(parameters)? != "proportional"
+            && parameters.or("partial_rotary_factor", 1.0)? != 1.0
+        {
             return Err(config
                 .lack("a partial_rotary_factor is not implemented for this architecture")
                 .advise("serve a checkpoint that rotates whole heads"));
         }
         Self::new(config, parameters, head_size)
+    }
+
+    /// For a family in which `partial_rotary_factor` is the share of each head that is turned.
+    pub(crate) fn of_part(config: &JsonFile, scaling: &JsonFile, head_size: usize) -> Result<Self> {
+        Self::new(config, scaling, (head_size as f64 * share_turned(scaling)?) as usize)
     }
 
     /// It turns the first `size` values of each head.
@@ -118,11 +132,16 @@ impl Rope {
                 rope.apply_yarn(scaling, base, factor, original)?;
                 rope.max_length = stretched(original);
             }
+            "proportional" => {
+                let turned = (size as f64 * share_turned(scaling)?) as usize / 2;
+                rope.frequencies[turned..].fill(0.0);
+                rope.slow_down(scaling.or("factor", 1.0)?, |_, _| 1.0);
+            }
             "longrope" => rope.apply_longrope(scaling, factor, original)?,
             other => {
                 return Err(config
                     .lack(format_args!("the RoPE scaling {other} is not implemented"))
-                    .advise("berth has default, linear, dynamic, llama3, yarn and longrope"));
+                    .advise("berth has default, linear, dynamic, llama3, yarn, longrope and proportional"));
             }
         }
         let longest = rope.frequencies(rope.max_length);

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use berth_core::{
+    bad_input,
     error::{Error, Result, some_of},
     tensor::{Datatype, HostTensor, Quantization},
+    text::is_among,
 };
 
 use crate::{
-    formats::{self, Rounded, StoredWeight},
+    formats::{self, StoredWeight},
     json_file::JsonFile,
     modules::{Module, ModuleId, Modules, Shape},
     spec::ModelSpec,
@@ -17,7 +19,7 @@ use crate::{
 };
 
 /// Older checkpoints saved these, though they follow from the config, or served only to pretrain.
-const LEFT_OVER: [&str; 9] = [
+const LEFT_OVER: [&str; 17] = [
     ".attn.bias",
     ".attn.masked_bias",
     "rotary_emb.inv_freq",
@@ -25,15 +27,25 @@ const LEFT_OVER: [&str; 9] = [
     "rotary_emb.sin_cached",
     "embeddings.position_ids",
     "embeddings.token_type_ids",
+    ".attention.bias",
+    ".attention.masked_bias",
+    // The scales of activations and of the KV cache, which berth does not round to 8 bits.
+    ".activation_scale",
+    ".input_scale",
+    ".input_zero_point",
+    ".k_scale",
+    ".kv_scale",
+    ".v_scale",
     "seq_relationship.weight",
     "seq_relationship.bias",
 ];
 /// Parts that are saved beside a model's layers, though text never passes through them.
-const UNUSED_PARTS: [&str; 4] = ["pooler", "mtp", "vision_tower", "mm_projector"];
+const UNUSED_PARTS: &str = "audio_tower embed_audio embed_vision mm_projector mtp \
+    multi_modal_projector pooler vision_tower visual";
 
 pub struct Parameters {
     /// `None` when it is the embedding's own.
-    pub weight: Option<Arc<dyn StoredWeight>>,
+    pub weight: Option<StoredWeight>,
     pub bias: Option<HostTensor>,
 }
 
@@ -46,6 +58,8 @@ pub struct Stored {
     pub parameters: Vec<Option<Parameters>>,
     /// The half type that they were saved in.
     pub half: Option<Datatype>,
+    /// How its files are quantised, if they are.
+    pub format: Option<&'static str>,
 }
 
 impl Stored {
@@ -55,7 +69,7 @@ impl Stored {
         config: &JsonFile,
         tensors: Tensors,
     ) -> Result<Self> {
-        let format = formats::of(config)?;
+        let format = formats::Reader::new(config)?;
         let modules = &mut spec.modules;
         let mut tensors = Unclaimed::new(tensors, modules);
         let embedding = format!("{}.weight", modules.all[modules.embedding].path);
@@ -69,7 +83,7 @@ impl Stored {
         let mut parameters = Vec::new();
         for (id, module) in modules.all.iter_mut().enumerate() {
             let is_tied = modules.is_tied && id == modules.lm_head;
-            let weight = tensors.get(&format!("{}.weight", module.path));
+            let weight = tensors.get(&module.weight_name());
             let bias = format!("{}.bias", module.path);
             let needs_nothing = is_tied && !module.has_bias;
             let is_missing = weight.is_none() && tensors.get(&bias).is_none();
@@ -83,8 +97,7 @@ impl Stored {
                 module.shape = Shape::linear(module.shape.inputs(), labels);
             }
             let outputs = module.shape.outputs();
-            let weight =
-                (!is_tied).then(|| (format.take)(config, module, &mut tensors)).transpose()?;
+            let weight = (!is_tied).then(|| format.take(module, &mut tensors)).transpose()?;
             let bias =
                 module.has_bias.then(|| tensors.take_floats(&bias, &[outputs])).transpose()?;
             parameters.push(Some(Parameters { weight, bias }));
@@ -95,7 +108,7 @@ impl Stored {
             Some("float16") => Some(Datatype::Fp16),
             _ => None,
         };
-        Ok(Self { spec: Arc::new(spec), class, parameters, half })
+        Ok(Self { spec: Arc::new(spec), class, parameters, half, format: format.name() })
     }
 
     /// The module that decides how a weight is kept. A tied embedding is also multiplied by.
@@ -105,22 +118,27 @@ impl Stored {
         &all[if is_shared { *lm_head } else { id }]
     }
 
-    pub fn quantize(&mut self, quantization: Quantization) {
+    pub fn quantize(&mut self, quantization: Quantization) -> Result<()> {
+        let name = quantization.name();
+        if let Some(format) = self.format {
+            return Err(bad_input!("--quantize {name} cannot be used: these weights are already quantised, with {format}")
+                .advise("leave the flag out"));
+        }
         for id in 0..self.parameters.len() {
             // In 4 bits, the vocabulary's layer would cost more accuracy than it saves time.
             let is_head = [self.spec.modules.embedding, self.spec.modules.lm_head].contains(&id);
             let quantization = match quantization {
                 Quantization::Int4 if is_head => Quantization::W8a8,
+                Quantization::Nf4 if is_head => continue,
                 other => other,
             };
-            // An encoder's heads are small, and their errors would reach the scores undamped.
-            if let Module { shape: Shape::Linear { .. }, is_optional: false, .. } =
-                self.main_user(id)
+            if let Module { shape: Shape::Linear { .. }, is_exact: false, .. } = self.main_user(id)
                 && let Some(Parameters { weight: Some(weight), .. }) = &mut self.parameters[id]
             {
-                *weight = Arc::new(Rounded { weight: weight.clone(), quantization });
+                weight.round(quantization, &self.spec.modules.all[id])?;
             }
         }
+        Ok(())
     }
 }
 
@@ -131,10 +149,12 @@ fn report_unused(spec: &ModelSpec, tensors: &Unclaimed) -> Result<()> {
     for (name, saved) in &tensors.by_name {
         let is_zero_bias =
             name.ends_with(".bias") && saved.tensor.data().iter().all(|&byte| byte == 0);
-        if !is_zero_bias && !LEFT_OVER.iter().any(|ending| name.ends_with(ending)) {
+        let is_unread = spec.modules.unread.iter().any(|path| name.starts_with(path));
+        if !is_zero_bias && !is_unread && !LEFT_OVER.iter().any(|ending| name.ends_with(ending)) {
             if is_in_body(spec, saved) { &mut within } else { &mut outside }.push(&saved.name);
         }
     }
+    within.dedup();
     if !within.is_empty() {
         let cause = format!("its config does not use these tensors: {}", some_of(&within));
         let advice = "serve them with the config.json that they were trained with, or remove them";
@@ -147,6 +167,11 @@ fn report_unused(spec: &ModelSpec, tensors: &Unclaimed) -> Result<()> {
     Ok(())
 }
 
+/// For a path with no prefix.
+pub(crate) fn is_unused_part(path: &str) -> bool {
+    is_among(path.split('.').next().unwrap_or_default(), &[UNUSED_PARTS])
+}
+
 fn is_in_body(spec: &ModelSpec, Saved { name, .. }: &Saved) -> bool {
     let modules = &spec.modules;
     let inner = modules.strip_prefix(name);
@@ -154,7 +179,7 @@ fn is_in_body(spec: &ModelSpec, Saved { name, .. }: &Saved) -> bool {
     let part = path.split('.').next().unwrap_or_default();
     // A config may ask for fewer layers than were saved.
     let layer = path.split('.').find_map(|step| step.parse::<usize>().ok());
-    if UNUSED_PARTS.contains(&part) || layer.is_some_and(|layer| layer >= spec.blocks.len()) {
+    if is_unused_part(path) || layer.is_some_and(|layer| layer >= spec.block_count) {
         return false;
     }
     let mut required = modules.all.iter().filter(|module| !module.is_optional);

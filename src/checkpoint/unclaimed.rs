@@ -1,13 +1,13 @@
 //! A checkpoint's tensors that no module has taken yet.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, fmt::Display, path::PathBuf};
 
 use berth_core::{
     error::{Error, Result},
-    tensor::HostTensor,
+    tensor::{Datatype, HostTensor},
 };
 
-use crate::{modules::Modules, weights::Tensors};
+use crate::{experts, modules::Modules, weights::Tensors};
 
 /// Other endings of a tensor's name, and the usual ones.
 const SPELLINGS: [(&str, &str); 4] = [
@@ -31,11 +31,15 @@ pub struct Saved {
 
 impl Unclaimed {
     pub fn new(Tensors { path, by_name }: Tensors, modules: &Modules) -> Self {
-        let entry = |(name, tensor): (String, _)| {
-            let usual = usual_spelling(modules.strip_prefix(&name).unwrap_or(&name), modules);
-            (usual, Saved { name, tensor })
-        };
-        Self { path, by_name: by_name.into_iter().map(entry).collect() }
+        let mut respelt = BTreeMap::new();
+        for (name, tensor) in by_name {
+            let usual = usual_spelling(&modules.own_spelling(&name), modules);
+            let parts = experts::unstack(&usual, &tensor, modules);
+            for (usual, tensor) in parts.unwrap_or_else(|| vec![(usual, tensor)]) {
+                respelt.insert(usual, Saved { name: name.clone(), tensor });
+            }
+        }
+        Self { path, by_name: respelt }
     }
 
     pub fn get(&self, name: &str) -> Option<&HostTensor> {
@@ -47,12 +51,30 @@ impl Unclaimed {
         Ok(self.by_name.remove(name).ok_or_else(missing)?.tensor)
     }
 
+    /// Whole numbers, or the bytes of 8-bit floats.
+    pub fn take_whole(
+        &mut self,
+        name: &str,
+        datatype: Datatype,
+        shape: &[usize],
+    ) -> Result<HostTensor> {
+        let tensor = self.take(name)?;
+        if (tensor.datatype(), tensor.shape()) != (datatype, shape) {
+            let found = format!("{} {:?}", tensor.datatype(), tensor.shape());
+            return Err(
+                self.mismatch(format_args!("{name} is {found}, expected {datatype} {shape:?}"))
+            );
+        }
+        Ok(tensor)
+    }
+
+    pub fn mismatch(&self, cause: impl Display) -> Error {
+        Error::bad_file(&self.path, cause).advise("these weights do not go with this config.json")
+    }
+
     pub fn take_floats(&mut self, name: &str, shape: &[usize]) -> Result<HostTensor> {
         let tensor = self.take(name)?;
-        check_floats(name, &tensor, shape).map_err(|cause| {
-            Error::bad_file(&self.path, cause)
-                .advise("these weights do not go with this config.json")
-        })?;
+        check_floats(name, &tensor, shape).map_err(|cause| self.mismatch(cause))?;
         Ok(tensor)
     }
 }

@@ -88,14 +88,12 @@ fn safetensors(bytes: &Bytes) -> Result<BTreeMap<String, HostTensor>, String> {
             Dtype::F16 => Datatype::Fp16,
             Dtype::BF16 => Datatype::Bf16,
             Dtype::F64 => Datatype::Fp64,
-            Dtype::BOOL | Dtype::U8 => Datatype::Uint8,
+            Dtype::BOOL | Dtype::U8 | Dtype::F8_E4M3 => Datatype::Uint8,
             Dtype::I8 => Datatype::Int8,
             Dtype::I32 => Datatype::Int32,
             Dtype::I64 => Datatype::Int64,
             other => {
-                return Err(format!(
-                    "{name} is {other:?}; serve the checkpoint that was quantised to make it"
-                ));
+                return Err(format!("{name} is {other:?}, which is not implemented"));
             }
         };
         let tensor = HostTensor::new(datatype, view.shape().to_vec(), bytes.slice_ref(view.data()));

@@ -14,6 +14,7 @@ pub const FILES: Package = embed![
     "berth/_context.py",
     "berth/_dialect.py",
     "berth/_dialects/__init__.py",
+    "berth/_dialects/causal_lm.py",
     "berth/_dialects/djl.py",
     "berth/_dialects/exported.py",
     "berth/_dialects/hugging_face_defaults.py",

@@ -90,6 +90,10 @@ impl Layers {
         self.winner(name).map(|entry| &entry.origin)
     }
 
+    pub(super) fn is_given(&self, name: &str) -> bool {
+        self.given.iter().any(|entry| entry.name == name)
+    }
+
     pub(super) fn optional<T>(
         &self,
         name: &str,

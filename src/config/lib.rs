@@ -66,6 +66,8 @@ pub struct Settings {
     pub cache_size: Size,
     pub api_key: Option<String>,
     pub python: String,
+    /// Whether it was given, which lets transformers run a generator that berth has no code for.
+    pub names_python: bool,
     pub trusts_remote_code: bool,
     /// For where no model's own `berth.toml` can be read yet.
     pub usual: ModelSettings,
@@ -143,6 +145,7 @@ impl Settings {
             cache_size: layers.required("cache-size", values::size)?,
             api_key: layers.optional("api-key", values::text)?,
             python: layers.required("python", values::text)?,
+            names_python: layers.is_given("python"),
             trusts_remote_code: layers.required("trust-remote-code", values::boolean)?,
             usual: ModelSettings::read(layers.clone(), ModelKind::Tensors)?,
             platform,
@@ -178,6 +181,11 @@ impl Settings {
             layers.set_default("request-timeout", &timeout.to_string());
         }
         ModelSettings::read(layers, kind)
+    }
+
+    /// Whether any of them could have transformers run a model.
+    pub fn may_use_transformers(&self) -> bool {
+        ["python", "pipeline", "task"].iter().any(|name| self.layers.is_given(name))
     }
 }
 

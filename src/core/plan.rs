@@ -15,6 +15,8 @@ pub const BASE: u64 = 0;
 pub struct Capacity {
     pub layout: Arc<CacheLayout>,
     pub cache_blocks: usize,
+    /// How many recurrent states there is room for.
+    pub state_slots: usize,
     pub max_length: usize,
     pub sequences: usize,
 }
@@ -41,10 +43,21 @@ pub struct Chunk {
     pub prefill_length: usize,
     /// By group of layers. Each has every position that those read, up to the last of `tokens`.
     pub tables: Vec<Table>,
+    pub states: StateSlots,
     /// How many of the last tokens need logits.
     pub logits: usize,
     /// The scheduler's number for its sequence.
     pub sequence: u64,
+}
+
+/// Where a chunk's recurrent layers find their state, and leave it. A slot is written once and then
+/// only read, so a pass that fails, or a guess that is wrong, spoils nothing.
+#[derive(Debug, Default)]
+pub struct StateSlots {
+    /// `None` at a sequence's start.
+    pub from: Option<usize>,
+    /// After so many of the sequence's tokens, the state goes to this slot.
+    pub saves: Vec<(usize, usize)>,
 }
 
 impl Plan {

@@ -186,7 +186,7 @@ proptest! {
         before in prop_oneof![Just(usize::MAX), 0..50_usize],
         after in prop_oneof![Just(usize::MAX), Just(0), 0..50_usize],
     ) {
-        let heads = Heads { query_heads: kv_heads * sharing, scale: 0.3, before, after };
+        let heads = Heads { query_heads: kv_heads * sharing, scale: 0.3, before, after, ..Heads::default() };
         let length = earlier + count;
         let blocks = Vec::from_iter((0..length.div_ceil(BLOCK_TOKENS)).map(|index| (7 * index + 3) % 23));
         let mut memory = vec![u32::MAX; 23 * BLOCK_TOKENS * 2 * kv_heads * size];

@@ -7,7 +7,7 @@ use berth_core::{
     device::Device,
     plan::{Capacity, Chunk},
 };
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use crate::{
     Fault, heap,
@@ -24,6 +24,9 @@ pub struct KvCache {
     /// One for each part of a block: slots by keys-or-values by heads by head size. The kernels for
     /// CPUs arrange a block's slots in their own way.
     pub parts: Vec<Tensor>,
+    /// Slots by this shard's part of a recurrent state. On a CPU, a slot that has never been
+    /// written takes no memory.
+    pub states: Tensor,
     /// By part. Empty where the tensors have their own memory.
     reservations: Vec<Reservation>,
     /// How many have memory.
@@ -36,11 +39,14 @@ impl KvCache {
     pub fn new(
         capacity: &Capacity,
         shards: usize,
+        state_size: usize,
         is_fixed: bool,
         options: TensorOptions,
     ) -> Result<Self> {
         let layout = capacity.layout.clone();
         let max_slots = capacity.cache_blocks * BLOCK_TOKENS;
+        let shape = [capacity.state_slots, state_size / shards].map(|size| size as i64);
+        let states = Tensor::f_empty(shape, (Kind::Float, options.device))?;
         let shapes = |slots: usize| {
             let shape = move |&[heads, size]: &[usize; 2]| [slots, 2, heads / shards, size];
             capacity.layout.parts.iter().map(shape).map(|shape| shape.map(|size| size as i64))
@@ -49,7 +55,7 @@ impl KvCache {
             let context = Context::of(index)?;
             match shapes(max_slots).map(|shape| reserve(context, shape, options)).collect() {
                 Ok((parts, reservations)) => {
-                    return Ok(Self { layout, parts, reservations, slots: 0, max_slots });
+                    return Ok(Self { layout, parts, states, reservations, slots: 0, max_slots });
                 }
                 // Some virtual GPUs cannot.
                 Err(fault) => tracing::warn!("the KV cache takes all of its memory now: {fault}"),
@@ -61,6 +67,7 @@ impl KvCache {
         Ok(Self {
             layout,
             parts: parts.collect::<Result<_, _>>()?,
+            states,
             reservations: Vec::new(),
             slots,
             max_slots,

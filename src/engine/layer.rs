@@ -200,3 +200,7 @@ pub fn activate(mut x: Tensor, activation: Activation) -> Result<Tensor> {
         Activation::Tanh => x.f_tanh_()?,
     })
 }
+
+pub fn soft_cap(x: &Tensor, cap: f64) -> Result<Tensor> {
+    Ok(x.f_div_scalar(cap)?.f_tanh_()?.f_mul_scalar_(cap)?)
+}

@@ -4,11 +4,13 @@
 
 mod all_reduce;
 mod attend;
+mod coded;
 mod compiled;
 mod cores;
 mod cpu;
 mod cuda;
 mod decoder;
+mod delta_net;
 mod device;
 mod download;
 mod encoder;
@@ -25,6 +27,7 @@ mod library;
 mod lora;
 mod matrix;
 mod meter;
+mod mlp;
 mod nvidia;
 mod options;
 mod packet;

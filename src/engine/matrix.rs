@@ -8,6 +8,7 @@ use tch::Tensor;
 
 use crate::{
     Fault,
+    coded::{self, CodedMatrix},
     options::{Result, TensorOptions, kind_of},
     precision::Form,
     transfer::floats_mut,
@@ -17,29 +18,36 @@ use crate::{
 pub enum Matrix {
     Dense(Tensor),
     Packed(Arc<Packed>),
+    Coded(Arc<CodedMatrix>),
 }
 
 impl Matrix {
     pub fn load(weight: &WeightPart<'_>, form: Form, options: TensorOptions) -> Result<Self> {
-        match form {
-            Form::Dense(datatype) => {
-                let tensor =
-                    weight.to_tensor().map_err(|error| Fault::BadInput(error.to_string()))?;
+        let shape = weight.shape();
+        let packed = match (form, weight.floats(), weight.levels()) {
+            (Form::Dense(datatype), Some(floats), _) => {
                 let options = TensorOptions { kind: kind_of(datatype), ..options };
-                options.upload_weight(&tensor, weight.shape()).map(Self::Dense)
+                return options.upload_weight(&floats.to_tensor(), shape).map(Self::Dense);
             }
-            Form::Packed(isa, packing) => {
-                let read = |row, values: &mut [f32]| weight.read(row, values);
-                let packed = Packed::new(isa, packing, weight.shape().of_matrix(), &read);
-                Ok(Self::Packed(Arc::new(packed.ok_or(Fault::OutOfMemory)?)))
+            (Form::Packed(isa, packing), Some(floats), _) => {
+                Packed::new(isa, packing, shape.of_matrix(), &|row, values| {
+                    floats.read(row, values)
+                })
             }
-        }
+            (Form::Coded(Some(isa)), _, Some(levels)) => coded::pack(isa, &levels, shape),
+            (Form::Coded(None), _, Some(levels)) => {
+                return Ok(Self::Coded(Arc::new(CodedMatrix::upload(&levels, shape, options)?)));
+            }
+            _ => return Err(Fault::Rejected("a weight cannot be kept in its form".into())),
+        };
+        Ok(Self::Packed(Arc::new(packed.ok_or(Fault::OutOfMemory)?)))
     }
 
     pub fn share(&self) -> Self {
         match self {
             Self::Dense(tensor) => Self::Dense(tensor.shallow_clone()),
             Self::Packed(packed) => Self::Packed(packed.clone()),
+            Self::Coded(coded) => Self::Coded(coded.clone()),
         }
     }
 
@@ -47,6 +55,7 @@ impl Matrix {
     pub fn rows(&self, indices: &Tensor, options: TensorOptions) -> Result<Tensor> {
         match self {
             Self::Dense(all) => Ok(all.f_index_select(0, indices)?.f_to_kind(options.kind)?),
+            Self::Coded(coded) => coded.rows(indices, options.kind),
             Self::Packed(packed) => {
                 let indices = Vec::<i64>::try_from(indices)?;
                 let mut rows = options.empty(indices.len(), packed.inputs)?;
@@ -59,11 +68,12 @@ impl Matrix {
         }
     }
 
-    /// For a packed one this is a copy.
+    /// Unless it is dense, this is a copy.
     pub fn dense(&self, options: TensorOptions) -> Result<Tensor> {
         match self {
             Self::Dense(all) => Ok(all.shallow_clone()),
             Self::Packed(packed) => self.rows(&options.indices(0..packed.outputs)?, options),
+            Self::Coded(coded) => coded.expand(options),
         }
     }
 }

@@ -1,14 +1,18 @@
 //! One forward pass through the blocks of any spec, by libtorch, for decoders and encoders alike.
 
+use std::collections::HashMap;
+
 use berth_checkpoint::{
-    ModuleId, Projection,
-    spec::{AttentionSpec, BlockSpec, MlpSpec, Norms},
+    ModuleId,
+    spec::{AttentionSpec, Body, Branch, DeltaNetSpec, PerBlockInput},
 };
+use berth_kernels::Recurrence;
 use tch::Tensor;
 
 use crate::{
     all_reduce::AllReduce,
-    layer::activate,
+    delta_net::DeltaRule,
+    mlp,
     options::Result,
     rotation::{Position, Rotation},
     segments::Segments,
@@ -18,9 +22,28 @@ use crate::{
 pub struct Pass<'a> {
     weights: &'a Weights,
     segments: &'a Segments<'a>,
+    positions: &'a [Position],
     /// One for each of the spec's ropes.
     rotations: Vec<Rotation>,
     all_reduce: &'a AllReduce,
+}
+
+/// What goes into the blocks.
+pub struct Embedded {
+    pub x: Tensor,
+    /// Tokens by blocks by width, for a model that gives each block an input of its own.
+    pub block_inputs: Option<Tensor>,
+}
+
+/// It gets the layer's index in the cache, and queries, keys and values as tokens by heads by head
+/// size. It gives a flat row for each token.
+type Attend<'a> = &'a mut dyn FnMut(usize, &AttentionSpec, [&Tensor; 3]) -> Result<Tensor>;
+
+/// How the branches reach a sequence's other tokens.
+pub struct Past<'a> {
+    pub attend: Attend<'a>,
+    pub recurrences: &'a [Recurrence<'a>],
+    pub states: Option<&'a Tensor>,
 }
 
 /// What goes into the first block. `types` may be empty for a model that has none.
@@ -46,86 +69,169 @@ pub fn embed(
     weights.norm(spec.input.norm, x, segments)
 }
 
+impl Embedded {
+    pub fn new(
+        weights: &Weights,
+        segments: &Segments<'_>,
+        ids: &Tensor,
+        x: Tensor,
+    ) -> Result<Self> {
+        let spec = &weights.spec;
+        let Some(PerBlockInput { table, projection, norm }) = spec.input.per_block else {
+            return Ok(Self { x, block_inputs: None });
+        };
+        let width = weights.layers[norm].shape.outputs();
+        let by_block = |all: Tensor| all.f_unflatten(1, [-1, width as i64]);
+        let projected = by_block(weights.linear(projection, &x, segments)?)?;
+        let projected = projected.f_div_scalar((spec.hidden() as f64).sqrt())?;
+        let own = by_block(weights.layers[table].embed(ids, segments)?)?;
+        let sum = own.f_mul_scalar((width as f64).sqrt())?.f_add(&weights.norm(
+            Some(norm),
+            projected,
+            segments,
+        )?)?;
+        Ok(Self { x, block_inputs: Some(sum.f_mul_scalar(std::f64::consts::FRAC_1_SQRT_2)?) })
+    }
+}
+
 impl<'a> Pass<'a> {
     pub fn new(
         weights: &'a Weights,
         segments: &'a Segments<'a>,
-        positions: &[Position],
+        positions: &'a [Position],
         all_reduce: &'a AllReduce,
     ) -> Result<Self> {
         let rotations =
             weights.spec.ropes.iter().map(|rope| Rotation::new(rope, positions, weights.options));
-        Ok(Self { weights, segments, rotations: rotations.collect::<Result<_>>()?, all_reduce })
+        let rotations = rotations.collect::<Result<_>>()?;
+        Ok(Self { weights, segments, positions, rotations, all_reduce })
     }
 
-    /// `attend` gets queries, keys and values as tokens by heads by head size, and gives a flat
-    /// row for each token.
-    pub fn block(
+    pub fn run(
         &self,
-        x: Tensor,
-        block: &BlockSpec,
-        attend: impl FnOnce([&Tensor; 3]) -> Result<Tensor>,
+        Embedded { mut x, block_inputs }: Embedded,
+        mut past: Past<'_>,
     ) -> Result<Tensor> {
-        let x = self
-            .branch(x, &block.attention_norms, |x| self.attention(x, &block.attention, attend))?;
-        self.branch(x, &block.mlp_norms, |x| self.mlp(x, &block.mlp))
+        let Self { weights, segments, .. } = *self;
+        let spec = &weights.spec;
+        let mut lent = HashMap::from_iter(
+            spec.attentions().filter_map(|each| Some((each.borrows?, Vec::new()))),
+        );
+        let mut held = None;
+        let mut branches = spec.branches_with_places().peekable();
+        while let Some((branch, place)) = branches.next() {
+            let normed = self.norm(branch.norms.input, x.shallow_clone())?;
+            let part = match &branch.body {
+                Body::Attention(spec) => {
+                    self.attention(&normed, spec, place, &mut lent, &mut past)?
+                }
+                Body::DeltaNet(spec) => self.delta_net(&normed, spec, place, &past)?,
+                Body::Mlp(spec) => {
+                    let own = block_inputs.as_ref().zip(spec.block_input);
+                    let own = own.map(|(all, block)| all.f_select(1, block as i64)).transpose()?;
+                    mlp::dense(weights, spec, &normed, own, segments)?
+                }
+                Body::Experts(spec) => {
+                    let own =
+                        spec.norm.map(|_| self.norm(spec.norm, x.shallow_clone())).transpose()?;
+                    mlp::mixture(
+                        weights,
+                        spec,
+                        [&normed, own.as_ref().unwrap_or(&normed)],
+                        segments,
+                    )?
+                }
+            };
+            let whole = self.all_reduce.sum(Some(part), weights.options.device)?;
+            let result = self.norm(branch.norms.output, whole)?;
+            if branches.peek().is_some_and(|(next, _)| next.is_parallel) {
+                held = Some(result);
+            } else {
+                x = self.join(x, branch, result, held.take())?;
+            }
+        }
+        Ok(x)
     }
 
     fn norm(&self, module: Option<ModuleId>, x: Tensor) -> Result<Tensor> {
         self.weights.norm(module, x, self.segments)
     }
 
-    fn branch(
+    /// `held` is the result of the branch before a parallel one.
+    fn join(
         &self,
         mut x: Tensor,
-        norms: &Norms,
-        compute: impl FnOnce(&Tensor) -> Result<Tensor>,
+        branch: &Branch,
+        mut result: Tensor,
+        held: Option<Tensor>,
     ) -> Result<Tensor> {
-        let part = compute(&self.norm(norms.input, x.shallow_clone())?)?;
-        let whole = self.all_reduce.sum(Some(part), self.weights.options.device)?;
-        _ = x.f_add_(&self.norm(norms.output, whole)?)?;
-        self.norm(norms.sum, x)
-    }
-
-    fn project(&self, projection: &Projection, x: &Tensor) -> Result<Vec<Tensor>> {
-        let layers = projection.modules.iter().map(|&id| &self.weights.layers[id]);
-        let results =
-            layers.map(|layer| layer.linear(x, self.segments)).collect::<Result<Vec<_>>>()?;
-        if results.len() == projection.widths.len() {
-            return Ok(results);
+        if let Some(held) = held {
+            result = self.norm(branch.norms.both, result.f_add(&held)?)?;
         }
-        let widths =
-            Vec::from_iter(self.weights.shard.widths(projection).map(|width| width as i64));
-        let parts = results[0].f_split_with_sizes(widths, 1)?;
-        Ok(parts.iter().map(Tensor::f_contiguous).collect::<Result<_, _>>()?)
+        if let Some(scale) = branch.scale {
+            result = result.f_mul_scalar(scale)?;
+        }
+        _ = x.f_add_(&result)?;
+        let mut x = self.norm(branch.norms.sum, x)?;
+        if let Some(gain) = branch.gain {
+            _ = x.f_mul_(&self.weights.parameter(gain)?)?;
+        }
+        Ok(x)
     }
 
+    /// `lent` keeps the new keys and values of the layers that others borrow from.
     fn attention(
         &self,
         x: &Tensor,
         spec: &AttentionSpec,
-        attend: impl FnOnce([&Tensor; 3]) -> Result<Tensor>,
+        layer: usize,
+        lent: &mut HashMap<usize, Vec<Tensor>>,
+        past: &mut Past<'_>,
     ) -> Result<Tensor> {
-        let qkv = self.project(&spec.qkv, x)?;
-        let heads =
-            |part: usize| qkv[part].f_view([qkv[part].size2()?.0, -1, spec.head_size as i64]);
-        let prepare = |part: usize| {
-            let heads = self.norm(spec.qk_norms.map(|norms| norms[part]), heads(part)?)?;
-            match spec.rope {
-                Some(rope) => self.rotations[rope].apply(heads),
-                None => Ok(heads),
+        let Self { weights, segments, .. } = *self;
+        let mut parts = weights.project(&spec.qkv, x, segments)?;
+        let gates = spec.is_gated.then(|| parts.remove(1));
+        for (index, (part, norm)) in parts.iter_mut().zip(spec.norms).enumerate() {
+            let width = norm.map_or(spec.head_size, |norm| weights.layers[norm].shape.outputs());
+            let normed = self.norm(norm, part.f_unflatten(1, [-1, width as i64])?)?;
+            *part = normed.f_view([x.size2()?.0, -1, spec.head_size as i64])?;
+            if let Some(rope) = spec.rope.filter(|_| index < 2) {
+                *part = self.rotations[rope].apply(part.shallow_clone())?;
             }
-        };
-        let mixed = attend([&prepare(0)?, &prepare(1)?, &heads(2)?])?;
-        self.weights.layers[spec.output].linear(&mixed, self.segments)
+        }
+        if let Some(growth) = spec.growth {
+            let factors =
+                Vec::from_iter(self.positions.iter().map(|position| growth.at(position.index)));
+            _ = parts[0].f_mul_(&weights.options.send(&factors)?.f_view([-1, 1, 1])?)?;
+        }
+        if let Some(kept) = lent.get_mut(&layer) {
+            kept.extend(parts.drain(1..));
+            parts.extend(kept.iter().map(Tensor::shallow_clone));
+        }
+        let mut mixed = (past.attend)(layer, spec, [&parts[0], &parts[1], &parts[2]])?;
+        if let Some(gates) = gates {
+            _ = mixed.f_mul_(&gates.f_sigmoid()?)?;
+        }
+        weights.layers[spec.output].linear(&mixed, segments)
     }
 
-    fn mlp(&self, x: &Tensor, spec: &MlpSpec) -> Result<Tensor> {
-        let mut parts = self.project(&spec.input, x)?;
-        let mut y = activate(parts.remove(0), spec.activation)?;
-        if let Some(up) = parts.pop() {
-            _ = y.f_mul_(&up)?;
-        }
-        self.weights.layers[spec.output].linear(&y, self.segments)
+    /// Its part of a whole state starts at `place`.
+    fn delta_net(
+        &self,
+        x: &Tensor,
+        spec: &DeltaNetSpec,
+        place: usize,
+        past: &Past<'_>,
+    ) -> Result<Tensor> {
+        let Self { weights, segments, .. } = *self;
+        let parts = weights.project(&spec.input, x, segments)?;
+        let [start, size] = [place, spec.value_heads * spec.head_state()]
+            .map(|size| (size / weights.shard.count) as i64);
+        let states = past.states.map(|all| all.f_narrow(1, start, size)).transpose()?;
+        let heads =
+            DeltaRule::new(weights, spec, &parts)?.apply(past.recurrences, states.as_ref())?;
+        let normed = self.norm(Some(spec.norm), heads.f_to_kind(weights.options.kind)?)?;
+        let gated = normed.f_flatten(1, 2)?.f_mul(&parts[3].f_silu()?)?;
+        weights.layers[spec.output].linear(&gated, segments)
     }
 }

@@ -11,10 +11,14 @@ use berth_core::{
 };
 use berth_kernels::{Isa, Storage as Packing, best_isa};
 
+use crate::coded;
+
 #[derive(Clone, Copy)]
 pub struct Precision {
     pub datatype: Datatype,
     quantization: Option<Quantization>,
+    /// How the checkpoint's own files are quantised.
+    format: Option<&'static str>,
     /// `None` where libtorch does all the work.
     pub(crate) isa: Option<Isa>,
     /// `None` on a CPU that does not stand in for a GPU.
@@ -26,10 +30,13 @@ pub struct Precision {
 pub enum Form {
     Dense(Datatype),
     Packed(Isa, Packing),
+    /// As levels and scales, for the kernels or else for libtorch.
+    Coded(Option<Isa>),
 }
 
 impl Precision {
     pub fn new(
+        stored: &Stored,
         datatype: Datatype,
         quantization: Option<Quantization>,
         gpu_kernels: GpuKernels,
@@ -41,19 +48,14 @@ impl Precision {
         let is_on_cpu = is_on_cpu && gpu_kernels != GpuKernels::Emulated;
         let gpu_kernels = (!is_on_cpu).then_some(gpu_kernels);
         let isa = is_on_cpu.then(best_isa).flatten();
-        let can_quantize = isa.is_some() && datatype == Datatype::Fp32;
-        let Some(refused) = quantization.filter(|_| !can_quantize) else {
-            return Ok(Self { datatype, quantization, isa, gpu_kernels });
-        };
-        let reason = match (is_on_cpu, datatype) {
-            _ if gpu_kernels == Some(GpuKernels::Emulated) => {
-                "--gpu-kernels emulated stands in for a GPU"
-            }
-            (false, _) => "it is for CPUs, and the model is on a GPU",
-            (true, Datatype::Fp32) => "it needs a CPU with AVX2 or NEON",
-            (true, _) => "it goes only with --dtype fp32",
-        };
-        Err(bad_input!("--quantize {} cannot be used: {reason}", refused.name()))
+        if let Some(refused) = quantization.filter(|_| isa.is_some() && datatype != Datatype::Fp32)
+        {
+            let name = refused.name();
+            return Err(bad_input!(
+                "--quantize {name} cannot be used: on a CPU, it goes only with --dtype fp32"
+            ));
+        }
+        Ok(Self { datatype, quantization, format: stored.format, isa, gpu_kernels })
     }
 
     /// What passes from one layer to the next.
@@ -63,12 +65,19 @@ impl Precision {
 
     /// What the KV cache and adapters' low-rank matrices are kept in.
     pub fn cache_type(self) -> Datatype {
-        if self.quantization.is_some() { Datatype::Fp16 } else { self.datatype }
+        match self.quantization.filter(|_| self.isa.is_some()) {
+            Some(Quantization::Int8 | Quantization::W8a8 | Quantization::Int4) => Datatype::Fp16,
+            Some(Quantization::Nf4) | None => self.datatype,
+        }
+    }
+
+    fn is_quantized(self) -> bool {
+        self.quantization.is_some() || self.format.is_some()
     }
 
     /// What this CPU would gain by, if the model is exact.
     pub fn faster(self) -> Option<&'static str> {
-        let isa = self.isa.filter(|_| self.cache_type() == Datatype::Fp32)?;
+        let isa = self.isa.filter(|_| self.datatype == Datatype::Fp32 && !self.is_quantized())?;
         Some(match isa.has_bf16() {
             true => "with --dtype bf16 or --quantize w8a8 on this CPU, at a small cost in accuracy",
             false => "with --quantize w8a8 on this CPU, at a small cost in accuracy",
@@ -77,12 +86,22 @@ impl Precision {
 
     /// With kernels, a weight stays as its format has it, which loses nothing and is less to read.
     pub(crate) fn form_of(self, stored: &Stored, id: ModuleId, storage: Storage) -> Form {
-        let Some(isa) = self.isa else { return Form::Dense(self.datatype) };
+        if let Shape::Parameter { .. } = stored.main_user(id).shape {
+            return Form::Dense(Datatype::Fp32);
+        }
+        let Some(isa) = self.isa else {
+            let is_float = matches!(storage, Storage::Float(_));
+            return if is_float { Form::Dense(self.datatype) } else { Form::Coded(None) };
+        };
         let packing = match (storage, self.datatype) {
+            (Storage::Coded | Storage::Rounded(Quantization::Nf4), _) => {
+                return Form::Coded(Some(isa));
+            }
             (Storage::Rounded(Quantization::Int8), _) => Packing::Int8,
             (Storage::Rounded(Quantization::W8a8), _) => Packing::W8a8,
             (Storage::Rounded(Quantization::Int4), _) => Packing::Int4,
-            (_, Datatype::Bf16) if isa.has_bf16() => Packing::Bf16Pairs,
+            // A projection's modules share one rounding of their rows.
+            (_, Datatype::Bf16) if isa.has_bf16() && !self.is_quantized() => Packing::Bf16Pairs,
             (_, Datatype::Bf16) | (Storage::Float(Datatype::Bf16), Datatype::Fp32) => Packing::Bf16,
             (_, Datatype::Fp16) | (Storage::Float(Datatype::Fp16), _) => Packing::Fp16,
             (Storage::Float(_), _) => Packing::Fp32,
@@ -106,7 +125,10 @@ impl Precision {
             let Some(weight) = part.weight else { continue };
             size += match self.form_of(stored, id, weight.storage()) {
                 Form::Dense(datatype) => weight.value_count() * datatype.size(),
-                Form::Packed(_, packing) => packing.size_of(weight.shape().of_matrix()),
+                Form::Packed(_, packing) => {
+                    berth_kernels::Packing::Plain(packing).size_of(weight.shape().of_matrix())
+                }
+                Form::Coded(isa) => coded::size_of(&weight, isa.is_some()),
             };
         }
         size as u64
@@ -115,11 +137,21 @@ impl Precision {
 
 impl fmt::Display for Precision {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(isa) = self.isa else { return write!(formatter, "in {}", self.datatype) };
+        let saved = self.format.or(self.quantization.map(Quantization::name));
+        let Some(isa) = self.isa else {
+            return match saved {
+                Some(format) => {
+                    write!(formatter, "in {format}, expanded to {} as they are used", self.datatype)
+                }
+                None => write!(formatter, "in {}", self.datatype),
+            };
+        };
         let kept = match (self.quantization, self.datatype) {
             (Some(Quantization::Int8), _) => "in 8 bits".into(),
             (Some(Quantization::W8a8), _) => "in 8 bits, as are their inputs".into(),
             (Some(Quantization::Int4), _) => "in 4 bits, and their inputs in 8".into(),
+            (Some(Quantization::Nf4), _) => "in NF4".into(),
+            (None, _) if let Some(format) = self.format => format!("as saved, in {format}"),
             (None, Datatype::Fp32) => "as saved".into(),
             (None, half) => format!("in {half}"),
         };

@@ -2,7 +2,9 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use berth_checkpoint::{Activation, Change, ModuleId, Part, Shard, Stored, spec::ModelSpec};
+use berth_checkpoint::{
+    Activation, Change, ModuleId, Part, Projection, Shard, Stored, spec::ModelSpec,
+};
 use berth_core::{device::Device, plan::BASE};
 use berth_kernels::together;
 use tch::Tensor;
@@ -23,6 +25,9 @@ use crate::{
 
 /// A pass whose tokens times weights come to less than this runs on one thread.
 const SMALL_PASS: usize = 1 << 23;
+
+/// About how many weights a load keeps in their file as well.
+const READ_AT_ONCE: usize = 1 << 23;
 
 /// Some of what one adapter does, by module.
 pub type Changes = Arc<[(ModuleId, Change)]>;
@@ -78,12 +83,16 @@ impl Weights {
             let matrix = match &weight {
                 Some(weight) => {
                     let form = precision.form_of(stored, id, weight.storage());
-                    let team = if let Form::Packed(..) = form { threads } else { 1 };
+                    let team = if let Form::Dense(_) = form { 1 } else { threads };
                     together(shim::on_every_thread, team, || Matrix::load(weight, form, options))?
                 }
                 None => layers[spec.modules.embedding].weight.share(),
             };
+            let before = count;
             count += weight.map_or(0, |weight| weight.value_count());
+            if count / READ_AT_ONCE > before / READ_AT_ONCE {
+                berth_checkpoint::release_mapped_pages();
+            }
             layers.push(Layer::new(id, shape, matrix, bias.as_ref(), options)?);
         }
         let cpu =
@@ -142,6 +151,29 @@ impl Weights {
         }
     }
 
+    /// A tensor for each part.
+    pub(super) fn project(
+        &self,
+        projection: &Projection,
+        x: &Tensor,
+        segments: &Segments<'_>,
+    ) -> Result<Vec<Tensor>> {
+        let results = projection.modules.iter().map(|&id| self.layers[id].linear(x, segments));
+        let mut results = results.collect::<Result<Vec<_>>>()?;
+        if results.len() == projection.widths.len() {
+            return Ok(results);
+        }
+        let all = if results.len() == 1 { results.remove(0) } else { Tensor::f_cat(&results, 1)? };
+        let widths = Vec::from_iter(self.shard.widths(projection).map(|width| width as i64));
+        let parts = all.f_split_with_sizes(widths, 1)?;
+        Ok(parts.iter().map(Tensor::f_contiguous).collect::<Result<_, _>>()?)
+    }
+
+    /// In FP32.
+    pub(super) fn parameter(&self, module: ModuleId) -> Result<Tensor> {
+        self.layers[module].weight.dense(self.options)
+    }
+
     /// For rows that all have one adapter or none, which may then have its own number of outputs.
     pub(super) fn linear_alone(
         &self,
@@ -161,6 +193,16 @@ impl Weights {
         match &self.cpu {
             Some(model) => model.activate(x, activation),
             None => layer::activate(x, activation),
+        }
+    }
+
+    /// Minus infinity, which marks a token that does not exist, stays.
+    pub(super) fn soft_cap(&self, logits: Tensor, cap: f64) -> Result<Tensor> {
+        match &self.cpu {
+            Some(model) => model.soft_cap(logits, cap),
+            None => {
+                Ok(logits.f_where_self(&logits.f_isneginf()?, &layer::soft_cap(&logits, cap)?)?)
+            }
         }
     }
 

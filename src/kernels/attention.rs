@@ -9,7 +9,7 @@ use crate::{
     cache::{BLOCK_TOKENS, Cache},
     element::{Element, with_element},
     isa::{Isa, Kernel, Lanes, Units},
-    pointwise::exp2,
+    pointwise::{exp2, tanh},
     shared::Shared,
     team::spread,
     tile::{self, Tiled, accumulate, in_tiles, parts_of, rows_at},
@@ -21,13 +21,36 @@ const KEYS_AT_ONCE: usize = 256;
 /// The widest two vectors.
 const PADDING: usize = 32;
 
-#[derive(Clone, Copy)]
-pub struct Heads {
+#[derive(Clone, Copy, Default)]
+pub struct Heads<'a> {
     pub query_heads: usize,
     pub scale: f32,
     /// How many keys a query sees before its own, and after it.
     pub before: usize,
     pub after: usize,
+    /// A tanh keeps each score below this.
+    pub soft_cap: Option<f32>,
+    /// By query head, what a score loses for each token between its query and its key.
+    pub slopes: Option<&'a [f32]>,
+    /// By query head, a score that takes its share of the softmax and has no value.
+    pub sinks: Option<&'a [f32]>,
+}
+
+impl Heads<'_> {
+    /// The scores are not yet scaled, and the first is for the key `distance` before the query.
+    #[inline(always)]
+    fn adjust(&self, head: usize, distance: usize, scores: &mut [f32]) {
+        if let Some(cap) = self.soft_cap.map(|cap| cap / self.scale) {
+            for score in scores.iter_mut() {
+                *score = cap * tanh(*score / cap);
+            }
+        }
+        if let Some(slope) = self.slopes.map(|slopes| slopes[head] / self.scale) {
+            for (key, score) in (-(distance as i32)..).zip(scores) {
+                *score = slope.mul_add(key as f32, *score);
+            }
+        }
+    }
 }
 
 /// Some neighbouring tokens of one sequence.
@@ -62,7 +85,7 @@ thread_local! {
 /// spans are in order, and do not overlap.
 pub fn attend(
     isa: Isa,
-    heads: Heads,
+    heads: Heads<'_>,
     (queries, stride): (&[f32], usize),
     cache: &mut Cache<'_>,
     spans: &[Span<'_>],
@@ -110,7 +133,7 @@ impl<T> Keys<'_, T> {
 }
 
 struct Task<'a, T> {
-    heads: Heads,
+    heads: Heads<'a>,
     queries: &'a [f32],
     stride: usize,
     keys: Keys<'a, T>,
@@ -166,11 +189,15 @@ impl<T: Element> Kernel for Task<'_, T> {
         let mut totals = [0.0; QUERIES_AT_ONCE];
         for (query, scores) in scores.chunks_exact_mut(width).enumerate() {
             let visible = visible(query);
+            let (token, column) = places[query];
+            let head = column / size;
+            heads.adjust(head, span.start + token - origin, scores);
             totals[query] = to_weights(
                 units.simd(),
                 scores,
                 visible.start - origin..visible.end - origin,
                 heads.scale,
+                heads.sinks.map_or(f32::NEG_INFINITY, |sinks| sinks[head] / heads.scale),
             );
         }
         mixed.fill(0.0);
@@ -191,13 +218,19 @@ impl<T: Element> Kernel for Task<'_, T> {
     }
 }
 
-/// A softmax over the visible scores, less its division. Returns what to divide by.
+/// A softmax over the visible scores and a sink, less its division. Returns what to divide by.
 #[inline(always)]
-fn to_weights<S: Lanes>(simd: S, scores: &mut [f32], visible: Range<usize>, scale: f32) -> f32 {
+fn to_weights<S: Lanes>(
+    simd: S,
+    scores: &mut [f32],
+    visible: Range<usize>,
+    scale: f32,
+    sink: f32,
+) -> f32 {
     scores[..visible.start].fill(f32::NEG_INFINITY);
     scores[visible.end..].fill(f32::NEG_INFINITY);
     let (pairs, _) = S::as_mut_simd_f32s(scores).0.as_chunks_mut::<2>();
-    let mut best = simd.splat_f32s(f32::NEG_INFINITY);
+    let mut best = simd.splat_f32s(sink);
     for [a, b] in &*pairs {
         best = simd.max_f32s(best, simd.max_f32s(*a, *b));
     }
@@ -205,13 +238,18 @@ fn to_weights<S: Lanes>(simd: S, scores: &mut [f32], visible: Range<usize>, scal
     let mut total = simd.splat_f32s(0.0);
     for pair in pairs {
         for score in cast_slice_mut::<_, f32>(pair) {
-            let power = (*score - best) * (scale * LOG2_E);
-            // Further below, a weight adds nothing, and its products would be slow subnormals.
-            *score = if power < -80.0 { 0.0 } else { exp2(power) };
+            *score = weight(*score, best, scale);
         }
         total = simd.add_f32s(total, simd.add_f32s(pair[0], pair[1]));
     }
-    simd.reduce_sum_f32s(total)
+    simd.reduce_sum_f32s(total) + weight(sink, best, scale)
+}
+
+#[inline(always)]
+fn weight(score: f32, best: f32, scale: f32) -> f32 {
+    let power = (score - best) * (scale * LOG2_E);
+    // Further below, a weight adds nothing, and its products would be slow subnormals.
+    if power < -80.0 { 0.0 } else { exp2(power) }
 }
 
 /// Queries times keys.

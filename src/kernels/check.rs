@@ -7,12 +7,15 @@ use bytemuck::cast_slice_mut;
 use crate::{
     attention::{Heads, Span, attend},
     cache::{BLOCK_TOKENS, Cache},
+    coded::{Code, Coding, Fine},
     element::Float,
     isa::Isa,
     layouts::Storage,
     packed::Packed,
     product::multiply,
 };
+
+const FINES: [Option<Fine>; 4] = [Some(Fine::Fp16), None, Some(Fine::Bytes), Some(Fine::Bf16)];
 
 /// The fastest that gets small cases right, or `None` to leave the work to libtorch.
 pub fn best_isa() -> Option<Isa> {
@@ -25,6 +28,9 @@ fn is_right(isa: Isa, count: usize, outputs: usize, inputs: usize) -> bool {
     let mut storages =
         Storage::ALL.into_iter().filter(|&each| each != Storage::Bf16Pairs || isa.has_bf16());
     storages.all(|storage| multiplies(isa, storage, count, [outputs, inputs]))
+        && Code::ALL.into_iter().zip(FINES.into_iter().cycle()).all(|(code, fine)| {
+            multiplies_levels(isa, Coding { code, span: 64, fine }, count, [outputs, inputs])
+        })
         && [Float::Fp32, Float::Bf16, Float::Fp16]
             .into_iter()
             .all(|float| attends(isa, float, count, outputs))
@@ -63,6 +69,59 @@ fn multiplies(isa: Isa, storage: Storage, count: usize, [outputs, inputs]: [usiz
     })
 }
 
+/// The columns are in reverse, and filled up to whole runs.
+fn multiplies_levels(
+    isa: Isa,
+    coding: Coding,
+    count: usize,
+    [outputs, inputs]: [usize; 2],
+) -> bool {
+    let columns = inputs.next_multiple_of(32);
+    let most = match coding.code {
+        Code::Bits4 | Code::Fp4 | Code::Nf4 => 16,
+        Code::Bits5 => 32,
+        Code::Bits6 => 64,
+        Code::Bits8 | Code::Fp8 => 256,
+    };
+    let row = |output: usize| {
+        let least = if coding.code.is_whole() { -1.0 } else { 0.0 };
+        let scales = |span| [wave(output + span) / most as f32, least * wave(span + 1)];
+        (
+            Vec::from_iter((0..columns).map(|at| ((7 * output + 11 * at + at / 5) % most) as u8)),
+            Vec::from_iter((0..columns.div_ceil(coding.span)).map(scales)),
+            Vec::from_iter(
+                (0..columns / coding.code.group())
+                    .map(|group| 0xbe80 + (output + 9 * group) as u16 % 256),
+            ),
+        )
+    };
+    let order = Vec::from_iter((0..columns as u32).rev());
+    let Some(matrix) = Packed::coded(isa, coding, [outputs, inputs], Some(order), &row) else {
+        return false;
+    };
+    let rows = Vec::from_iter((0..count * inputs).map(wave));
+    let mut results = vec![0.0; count * outputs];
+    multiply(&[&matrix], &rows, &[], &mut results, outputs);
+    let mut kept = vec![0.0; inputs];
+    (0..outputs).all(|output| {
+        let (levels, spans, fine) = row(output);
+        let weights = Vec::from_iter((columns - inputs..columns).rev().map(|at| {
+            let factors =
+                coding.fine.map_or([1.0; 2], |kind| kind.factors(fine[at / coding.code.group()]));
+            let [step, least] = spans[at / coding.span];
+            step * factors[0] * coding.code.value(levels[at]) + least * factors[1]
+        }));
+        let tolerance = 1e-4 * weights.iter().map(|weight| weight.abs()).sum::<f32>();
+        matrix.read(output, &mut kept);
+        kept == weights
+            && rows.chunks(inputs).zip(results.chunks(outputs)).all(|(row, results)| {
+                let wanted: f32 =
+                    row.iter().zip(&weights).map(|(value, weight)| value * weight).sum();
+                (wanted - results[output]).abs() <= tolerance
+            })
+    })
+}
+
 fn attends(isa: Isa, float: Float, count: usize, size: usize) -> bool {
     let length = count + BLOCK_TOKENS;
     let blocks = Vec::from_iter((0..length.div_ceil(BLOCK_TOKENS)).rev());
@@ -78,7 +137,7 @@ fn attends(isa: Isa, float: Float, count: usize, size: usize) -> bool {
         unsafe { cache.store(slot, &vector(token, 1), &vector(token, 2)) };
     }
     let queries = Vec::from_iter((0..count).flat_map(|token| vector(token, 0)));
-    let heads = Heads { query_heads: 1, scale: 0.2, before: usize::MAX, after: 0 };
+    let heads = Heads { query_heads: 1, scale: 0.2, before: usize::MAX, ..Heads::default() };
     let span =
         Span { rows: 0..count, start: BLOCK_TOKENS, length, first_block: 0, blocks: &blocks };
     let mut mixed = vec![0.0; count * size];

@@ -8,6 +8,8 @@
 mod attention;
 mod cache;
 mod check;
+mod coded;
+mod delta_rule;
 mod dense;
 mod element;
 mod isa;
@@ -23,12 +25,17 @@ mod tile;
 pub use attention::{Heads, Span, attend};
 pub use cache::{BLOCK_TOKENS, Cache};
 pub use check::best_isa;
+pub use coded::{Code, Coding, Fine};
+pub use delta_rule::{DeltaRule, Recurrence, States, recur};
 pub use dense::{Dense, add_low_rank, multiply_dense};
 pub use element::Float;
 pub use isa::Isa;
 pub use layouts::Storage;
-pub use packed::Packed;
-pub use pointwise::{Activation, activate, add, multiply_each, normalise, rotate};
+pub use packed::{Packed, Packing};
+pub use pointwise::{
+    Activation, activate, add, add_scaled, clamp_gates, multiply_each, normalise, rotate, scale,
+    soft_cap,
+};
 pub use product::multiply;
 pub use shared::spread_rows;
 pub use team::{spread, team_size, together};

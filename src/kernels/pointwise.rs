@@ -76,7 +76,17 @@ fn gelu_tanh(x: f32) -> f32 {
 }
 
 #[inline(always)]
-fn sum_of(values: &[f32], each: impl Fn(f32) -> f32) -> f32 {
+pub(crate) fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub(crate) fn tanh(x: f32) -> f32 {
+    1.0 - 2.0 / (1.0 + exp(2.0 * x))
+}
+
+#[inline(always)]
+pub(crate) fn sum_of(values: &[f32], each: impl Fn(f32) -> f32) -> f32 {
     let (chunks, rest) = values.as_chunks::<SUMS>();
     let mut lanes = [0.0; SUMS];
     for chunk in chunks {
@@ -128,6 +138,45 @@ pub fn multiply_each(isa: Isa, values: &mut [f32], others: &[f32]) {
     join_each(isa, values, others, |a, b| a * b);
 }
 
+/// As far as both reach.
+pub fn add_scaled(isa: Isa, values: &mut [f32], others: &[f32], factor: f32) {
+    join_each(
+        isa,
+        values,
+        others,
+        #[inline(always)]
+        |a, b| b.mul_add(factor, a),
+    );
+}
+
+pub fn scale(isa: Isa, values: &mut [f32], factor: f32) {
+    change_each(isa, values, |value| value * factor);
+}
+
+/// Minus infinity, which marks a token that does not exist, stays.
+pub fn soft_cap(isa: Isa, values: &mut [f32], cap: f32) {
+    change_each(
+        isa,
+        values,
+        #[inline(always)]
+        |value| if value == f32::NEG_INFINITY { value } else { cap * tanh(value / cap) },
+    );
+}
+
+/// Leaves what gpt-oss activates in `gates`, and what then multiplies that in `values`.
+pub fn clamp_gates(isa: Isa, gates: &mut [f32], values: &mut [f32], limit: f32, slope: f32) {
+    isa.vectorise(
+        #[inline(always)]
+        || {
+            for (gate, value) in gates.iter_mut().zip(values) {
+                let limited = if *gate > limit { limit } else { *gate };
+                *value = (value.clamp(-limit, limit) + 1.0) * limited;
+                *gate = slope * limited;
+            }
+        },
+    );
+}
+
 pub fn activate(isa: Isa, activation: Activation, values: &mut [f32]) {
     macro_rules! each {
         ($x:ident => $body:expr) => {
@@ -144,8 +193,8 @@ pub fn activate(isa: Isa, activation: Activation, values: &mut [f32]) {
         Activation::GeluTanh => each!(x => gelu_tanh(x)),
         Activation::Relu => each!(x => if x < 0.0 { 0.0 } else { x }),
         Activation::Sigmoid => each!(x => 1.0 / (1.0 + exp(-x))),
-        Activation::Silu => each!(x => x / (1.0 + exp(-x))),
-        Activation::Tanh => each!(x => 1.0 - 2.0 / (1.0 + exp(2.0 * x))),
+        Activation::Silu => each!(x => silu(x)),
+        Activation::Tanh => each!(x => tanh(x)),
     }
 }
 

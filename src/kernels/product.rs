@@ -5,10 +5,11 @@ use std::{array::from_fn, marker::PhantomData, ops::Range};
 use bytemuck::cast_slice;
 
 use crate::{
+    coded,
     isa::{Floats, Ints, Kernel, Units},
     layouts::{Layout, Storage, with_layout},
-    packed::Packed,
-    shared::Shared,
+    packed::{Packed, Packing},
+    shared::{Shared, spread_rows},
     team::{spread, team_size},
     tile::{self, Prefetch, Tiled, in_tiles, rows_at},
 };
@@ -22,8 +23,8 @@ const NEAR_BYTES: usize = 2 << 10;
 /// With fewer rows a product waits for its weights, and gains nothing by two panels at once.
 const ROWS_FOR_PAIRS: usize = 24;
 
-/// Writes `rows · matrixᵀ` for each matrix, side by side, into rows of `stride`. The matrices take
-/// rows alike, and `encoded` is what [`Packed::encode`] has made of them.
+/// Writes `rows · matrixᵀ` for each matrix, side by side, into rows of `stride`. Those matrices that
+/// encode rows do it alike, and `encoded` is what [`Packed::encode`] has made of them.
 pub fn multiply(
     matrices: &[&Packed],
     rows: &[f32],
@@ -31,13 +32,49 @@ pub fn multiply(
     outputs: &mut [f32],
     stride: usize,
 ) {
-    let first = matrices[0];
-    let takes = |matrix: &Packed| (matrix.inputs, matrix.encoded_width());
-    assert!(matrices.iter().all(|matrix| takes(matrix) == takes(first)));
+    assert!(matrices.iter().all(|matrix| matrix.inputs == matrices[0].inputs));
     assert!(matrices.iter().map(|matrix| matrix.outputs).sum::<usize>() <= stride);
-    let count = rows.len() / first.inputs;
-    let (rows, row_words) = match first.encoded_width() {
-        0 => (cast_slice(rows), first.inputs),
+    let count = rows.len() / matrices[0].inputs;
+    let takes = |matrix: &Packed| matrix.order.is_none().then(|| matrix.row_words());
+    let mut column = 0;
+    for alike in matrices.chunk_by(|a, b| takes(a).is_some() && takes(a) == takes(b)) {
+        let outputs = outputs.get_mut(column..).unwrap_or_default();
+        match &alike[0].order {
+            None => multiply_alike(alike, count, [rows, encoded], outputs, stride),
+            Some(order) => {
+                let [rows, encoded] = reorder(alike[0], order, rows);
+                multiply_alike(alike, count, [&rows, &encoded], outputs, stride);
+            }
+        }
+        column += alike.iter().map(|matrix| matrix.outputs).sum::<usize>();
+    }
+}
+
+/// The rows with a value for each of the matrix's columns, and the same encoded.
+fn reorder(matrix: &Packed, order: &[u32], rows: &[f32]) -> [Vec<f32>; 2] {
+    let count = rows.len() / matrix.inputs;
+    let mut reordered = vec![0.0; count * order.len()];
+    let mut encoded = vec![0.0; count * matrix.row_words()];
+    let buffers = [(&mut reordered[..], order.len()), (&mut encoded[..], matrix.row_words())];
+    spread_rows(&Vec::from_iter(0..=count), buffers, &|row, [reordered, encoded]| {
+        let row = &rows[row * matrix.inputs..][..matrix.inputs];
+        for (value, &input) in reordered.iter_mut().zip(order) {
+            *value = row.get(input as usize).copied().unwrap_or(0.0);
+        }
+        matrix.encode_columns(reordered, encoded);
+    });
+    [reordered, encoded]
+}
+
+fn multiply_alike(
+    matrices: &[&Packed],
+    count: usize,
+    [rows, encoded]: [&[f32]; 2],
+    outputs: &mut [f32],
+    stride: usize,
+) {
+    let (rows, row_words) = match matrices[0].row_words() {
+        0 => (cast_slice(rows), matrices[0].columns()),
         width => (cast_slice(encoded), width),
     };
     let blocks = count.div_ceil((BLOCK_BYTES / 4 / row_words).max(2 * LEAST_BLOCK));
@@ -98,11 +135,15 @@ impl Operands<'_> {
 
 impl Task<'_> {
     fn run(self) {
-        let Packed { isa, storage, .. } = *self.operands.matrix;
-        if storage == Storage::Bf16Pairs && isa.has_matrix_unit() {
-            isa.run_on_matrices(self);
-        } else {
-            with_layout!(storage, L => isa.run((self, PhantomData::<L>)));
+        let Packed { isa, packing, .. } = *self.operands.matrix;
+        match packing {
+            Packing::Plain(Storage::Bf16Pairs) if isa.has_matrix_unit() => {
+                isa.run_on_matrices(self)
+            }
+            Packing::Plain(storage) => {
+                with_layout!(storage, L => isa.run((self, PhantomData::<L>)))
+            }
+            Packing::Coded(coding) => coded::multiply(self, coding),
         }
     }
 }

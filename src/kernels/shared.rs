@@ -28,6 +28,14 @@ impl<'a, T> Shared<'a, T> {
     }
 
     /// # Safety
+    /// Nothing may be writing these columns of this row.
+    pub(crate) unsafe fn read(&self, row: usize, columns: Range<usize>) -> &[T] {
+        assert!(columns.end <= self.width);
+        // SAFETY: it is within the row, and the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.row(row).add(columns.start), columns.len()) }
+    }
+
+    /// # Safety
     /// Nothing else may be using these columns of this row.
     #[inline(always)]
     #[expect(clippy::mut_from_ref)]

@@ -31,6 +31,9 @@ pub use source::{Listed, local_path};
 
 pub const MAX_NAME_LENGTH: usize = 255;
 
+/// It is given a folder that has only a `config.json`.
+pub type Check = fn(&Path) -> Result<()>;
+
 /// What it returns stays in place for as long as it lives.
 pub struct Store {
     cache: Cache,
@@ -78,6 +81,16 @@ impl Store {
     /// The local file or folder that `source` stands for. With `only`, other entries of an S3 prefix
     /// stay where they are.
     pub fn fetch(&mut self, source: &str, only: Option<&[&str]>) -> Result<PathBuf> {
+        self.fetch_checked(source, only, None)
+    }
+
+    /// The same. A plain checkpoint on the Hub must pass `check` before its weights are downloaded.
+    pub fn fetch_checked(
+        &mut self,
+        source: &str,
+        only: Option<&[&str]>,
+        check: Option<Check>,
+    ) -> Result<PathBuf> {
         let (path, entry) = match Source::parse(source)? {
             Source::Local(path) => {
                 path.metadata().map_err(|error| Error::io(path, error))?;
@@ -87,7 +100,7 @@ impl Store {
                 let (path, entry) = self.buckets.fetch(location, only, &self.cache)?;
                 (path, Some(entry))
             }
-            Source::Hub(location) => hub::fetch(location, &self.cache)?,
+            Source::Hub(location) => hub::fetch(location, check, &self.cache)?,
         };
         self.in_use.extend(entry);
         Ok(path)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import os
 import warnings
 
 import peft
@@ -18,6 +19,8 @@ transformers.logging.disable_progress_bar()
 
 TOLERANCE = 1e-3
 VOCABULARY = 384
+# What --gpu-kernels=emulated needs.
+COMPILER = {"PATH": os.environ["PATH"]}
 STORY = "How is the weather today? The quick brown fox jumps over the lazy dog, and it rains. "
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}\n"
@@ -66,7 +69,100 @@ def two_ropes(kind="default", **parameters):
     return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
 
 
-KINDS = {
+GEMMA4 = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "full_attention"]
+    + ["sliding_attention"] * 2
+    + ["full_attention"],
+    "sliding_window": 7,
+    "head_dim": 12,
+    "global_head_dim": 24,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.7,
+    "tie_word_embeddings": True,
+}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 21}
+QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 19}
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 35,
+    **rope("default", partial_rotary_factor=0.5, mrope_section=[2, 1, 1], mrope_interleaved=True),
+}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
+
+# One or two of each family, with every option that its published checkpoints use.
+NEWER_KINDS = {
+    "bloom": ("bloom", {}),
+    "gemma2": (
+        "gemma2",
+        GEMMA3 | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
+    ),
+    "gemma4 small": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "hidden_size_per_layer_input": 7,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+        },
+    ),
+    "gemma4 experts": (
+        "gemma4_text",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "num_key_value_heads": 6}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+        | {"moe_intermediate_size": 19},
+    ),
+    "gpt-neox": ("gpt_neox", rope("default", partial_rotary_factor=0.5)),
+    "gpt-neox in turn": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+    "gpt-oss": (
+        "gpt_oss",
+        EXPERTS
+        | {"head_dim": 12, "sliding_window": 7, "swiglu_limit": 1.5}
+        | rope("yarn", truncate=False, **YARN),
+    ),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite experts": ("granitemoe", GRANITE | EXPERTS),
+    "ministral3": (
+        "ministral3",
+        {"head_dim": 12, "pad_token_id": 0, "max_position_embeddings": 768}
+        | rope(
+            "yarn", factor=32.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.4, **SHORT
+        ),
+    ),
+    "mixtral": ("mixtral", EXPERTS | {"sliding_window": 11}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", {"num_hidden_layers": 4, "sliding_window": 7} | two_ropes("yarn", **YARN)),
+    "qwen3 experts": ("qwen3_moe", QWEN_EXPERTS | {"head_dim": 16, "norm_topk_prob": True}),
+    "qwen3 some experts": (
+        "qwen3_moe",
+        QWEN_EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "qwen3.5": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3.5 experts": (
+        "qwen3_5_moe_text",
+        QWEN3_5 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 23},
+    ),
+    "smollm3": (
+        "smollm3",
+        {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 7}
+        | {"pad_token_id": 0},
+    ),
+}
+
+KINDS = NEWER_KINDS | {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True}),
     "biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 12}),
@@ -160,6 +256,8 @@ def model(kind="llama"):
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes | tokens | extra))
+    # The grouped product takes no odd sizes.
+    config._experts_implementation = "eager"
     built = transformers.AutoModelForCausalLM.from_config(config).eval()
     shake(built.parameters(), 100)
     return built

@@ -9,19 +9,18 @@ use serde_json::Value;
 
 use crate::{json_file::JsonFile, weights::ADAPTER_CONFIG};
 
-const OTHER_ARITHMETIC: [&str; 8] = [
+const OTHER_ARITHMETIC: [&str; 7] = [
     "alora_invocation_tokens",
     "arrow_config",
     "kasa_config",
     "layer_replication",
     "monteclora_config",
-    "target_parameters",
     "use_bdlora",
     "use_qalora",
 ];
 const HONOURED: &str = "alpha_pattern auto_mapping base_model_name_or_path ensure_weight_tying \
-    init_lora_weights lora_alpha modules_to_save peft_type r rank_pattern revision task_type \
-    trainable_token_indices use_dora use_rslora";
+    init_lora_weights lora_alpha modules_to_save peft_type r rank_pattern revision target_parameters \
+    task_type trainable_token_indices use_dora use_rslora";
 /// They are about training, or the tensors show them, or they belong to a key that is checked.
 const HARMLESS: &str = "astra_config bias corda_config enable_lora eva_config exclude_modules \
     fan_in_fan_out inference_mode layers_pattern layers_to_transform loftq_config lora_bias \
@@ -35,6 +34,7 @@ pub struct Config {
     pub uses_dora: bool,
     pub ties_weights: bool,
     saved_modules: Vec<String>,
+    parameters: Vec<String>,
     is_rank_stabilised: bool,
     rank: PerModule,
     alpha: PerModule,
@@ -96,6 +96,7 @@ impl Config {
             uses_dora: file.or("use_dora", false)?,
             ties_weights: file.or("ensure_weight_tying", false)?,
             saved_modules: file.or("modules_to_save", Vec::new())?,
+            parameters: file.or("target_parameters", Vec::new())?,
             is_rank_stabilised: file.or("use_rslora", false)?,
             rank: PerModule::read(&file, "r", "rank_pattern")?,
             alpha: PerModule::read(&file, "lora_alpha", "alpha_pattern")?,
@@ -106,6 +107,20 @@ impl Config {
     /// The base that it records, which may be a quantised twin or a path that has gone.
     pub fn base(&self) -> Option<&str> {
         self.file.fields.get("base_model_name_or_path")?.as_str().filter(|name| !name.is_empty())
+    }
+
+    /// Whether it comes from a PEFT that knows which way round the experts are stored.
+    pub fn orients_experts(&self) -> bool {
+        let version = self.file.fields.get("peft_version").and_then(Value::as_str).unwrap_or("");
+        Vec::from_iter(version.split('.').map_while(|number| number.parse::<u32>().ok()))
+            >= vec![0, 19]
+    }
+
+    /// What the patterns are matched against: a module's path, or its weight's if that is the target.
+    pub fn target(&self, path: &str) -> String {
+        let weight = format!(".{path}.weight");
+        let is_parameter = self.parameters.iter().any(|name| weight.ends_with(&format!(".{name}")));
+        if is_parameter { weight[1..].to_owned() } else { path.to_owned() }
     }
 
     pub fn rank(&self, path: &str) -> usize {

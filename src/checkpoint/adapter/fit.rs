@@ -4,10 +4,14 @@ use std::collections::BTreeMap;
 
 use berth_core::{error::some_of, tensor::HostTensor};
 
-use super::config::Config;
+use super::{
+    config::Config,
+    experts::{self, Pair},
+};
 use crate::{
     change::{Change, LowRank},
     modules::{ModuleId, Modules, Shape},
+    stored::is_unused_part,
     unclaimed::{check_floats, usual_spelling},
 };
 
@@ -55,7 +59,7 @@ pub fn fit(
     config: &Config,
     modules: &Modules,
 ) -> Result<(Vec<(ModuleId, Change)>, usize), String> {
-    let mut saved = sort_by_module(tensors, modules)?;
+    let mut saved = sort_by_module(tensors, config, modules)?;
     if modules.is_tied {
         follow_tie(&mut saved, config, modules);
     }
@@ -97,11 +101,19 @@ pub fn fit(
 }
 
 fn sort_by_module(
-    tensors: BTreeMap<String, HostTensor>,
+    mut tensors: BTreeMap<String, HostTensor>,
+    config: &Config,
     modules: &Modules,
 ) -> Result<BTreeMap<ModuleId, Saved>, String> {
     let mut saved = BTreeMap::<_, Saved>::new();
+    for Pair { module, path, name, a, b } in experts::take(&mut tensors, config, modules)? {
+        let tensors = BTreeMap::from([(Role::A, (name.clone(), a)), (Role::B, (name, b))]);
+        if saved.insert(module, Saved { path, tensors }).is_some() {
+            return Err(format!("it changes {} twice", modules.all[module].path));
+        }
+    }
     let mut leftovers = Vec::new();
+    let mut unused = Vec::new();
     for (name, tensor) in tensors {
         let name = name.strip_prefix("base_model.model.").unwrap_or(&name);
         // A trainer's own state dict keeps the adapter's name in each key.
@@ -110,9 +122,20 @@ fn sort_by_module(
         let is_shadowed = key.contains(".original_module.");
         let key = key.replace(".original_module.", ".").replace(".modules_to_save.", ".");
         let key = usual_spelling(&key, modules);
+        let own = modules.own_spelling(&key);
+        if is_unused_part(&own) && !own.starts_with("pooler.") {
+            unused.push(name.to_owned());
+            continue;
+        }
         let place = ENDINGS.iter().find_map(|&(ending, role)| {
             let path = key.strip_suffix(ending)?;
-            Some((modules.find(path)?, path, if is_shadowed { Role::Shadowed } else { role }))
+            let is_layer =
+                |&id: &ModuleId| !matches!(modules.all[id].shape, Shape::Parameter { .. });
+            Some((
+                modules.find(path).filter(is_layer)?,
+                path,
+                if is_shadowed { Role::Shadowed } else { role },
+            ))
         });
         let is_placed = place.is_some_and(|(id, path, role)| {
             let module = saved.entry(id).or_default();
@@ -125,8 +148,13 @@ fn sort_by_module(
     if !leftovers.is_empty() {
         return Err(format!("these tensors match no layer of the model: {}", some_of(&leftovers)));
     }
-    if saved.is_empty() {
-        return Err("it has no tensors, so it would change nothing".into());
+    match (saved.is_empty(), unused.is_empty()) {
+        (true, true) => return Err("it has no tensors, so it would change nothing".into()),
+        (true, false) => return Err(format!("text never passes through {}", some_of(&unused))),
+        (false, false) => {
+            tracing::warn!("text never passes through an adapter's {}", some_of(&unused))
+        }
+        (false, true) => {}
     }
     Ok(saved)
 }
@@ -208,7 +236,7 @@ impl Saved {
     }
 
     fn take_low_rank(&mut self, shape: Shape, config: &Config) -> Result<Option<LowRank>, String> {
-        let path = self.path.clone();
+        let path = config.target(&self.path);
         let (inputs, outputs) = shape.sides();
         let rank = config.rank(&path);
         let a = self.take(Role::A, &[rank, inputs])?;

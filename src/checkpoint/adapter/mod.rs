@@ -1,6 +1,7 @@
 //! Matches a PEFT LoRA adapter to a model. Every tensor is applied, or the adapter is refused.
 
 mod config;
+mod experts;
 mod fit;
 
 use std::{path::Path, sync::Arc};

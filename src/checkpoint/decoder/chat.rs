@@ -42,6 +42,11 @@ impl ChatTemplate {
             let Some(source) = template_in(config) else { return Ok(None) };
             (source.to_owned(), &config.path)
         };
+        Self::new(source, path).map(Some)
+    }
+
+    /// `path` is the file that has it.
+    pub fn new(source: String, path: &Path) -> Result<Self> {
         let refuse = |cause: String| {
             Error::bad_file(path, format_args!("the chat template cannot be read: {cause}"))
         };
@@ -54,7 +59,7 @@ impl ChatTemplate {
             thread.spawn(move || Self::compile(&source)).map_err(|error| Error::io(path, error))?;
         let compiled =
             compiling.join().map_err(|_| refuse("compiling it ended in a panic".into()))?;
-        compiled.map(Some).map_err(|error| refuse(error.to_string()))
+        compiled.map_err(|error| refuse(error.to_string()))
     }
 
     fn compile(source: &str) -> Result<Self, minijinja::Error> {

@@ -32,6 +32,11 @@ fn no_spellings(tokenizer: &Tokenizer) -> Arc<[OnceLock<Box<[u8]>>]> {
         .collect()
 }
 
+fn shared(template: Result<Option<ChatTemplate>>) -> Result<Option<Arc<ChatTemplate>>> {
+    let template = template.inspect_err(|error| tracing::warn!("chat requests will fail: {error}"));
+    Ok(template?.map(Arc::new))
+}
+
 impl DecoderTokenizer {
     pub(super) fn of_model(
         folder: &Path,
@@ -49,10 +54,7 @@ impl DecoderTokenizer {
             );
         }
         let tokenizer = Arc::new(tokenizer);
-        let template = ChatTemplate::read(folder, &config.file).map(|found| found.map(Arc::new));
-        if let Err(error) = &template {
-            tracing::warn!("chat requests will fail: {error}");
-        }
+        let template = shared(ChatTemplate::read(folder, &config.file));
         let source = if generation.is_set("eos_token_id") { generation } else { model };
         let end_tokens = source.or("eos_token_id", Vec::new()).or_else(|_| {
             source.required::<i64>("eos_token_id").map(|id| Vec::from_iter(id.try_into()))
@@ -69,6 +71,20 @@ impl DecoderTokenizer {
             base.end_tokens.extend(base.named_end_token());
         }
         Ok(base)
+    }
+
+    pub(super) fn of_gguf(metadata: &JsonFile, style: Style) -> Result<Self> {
+        let (tokenizer, special_tokens, end_tokens) = tokenizer::gguf::read(metadata)?;
+        let source = metadata.get::<String>("tokenizer.chat_template")?;
+        let template = source.map(|source| ChatTemplate::new(source, &metadata.path)).transpose();
+        Ok(Self {
+            spellings: no_spellings(&tokenizer),
+            tokenizer: Arc::new(tokenizer),
+            template: shared(template),
+            special_tokens,
+            end_tokens,
+            style,
+        })
     }
 
     /// A copy with what an adapter's folder adds: tokens, a chat template or an end token.

@@ -17,10 +17,11 @@ pub use task_config::TaskConfig;
 pub use tokenizer::{EncoderTokenizer, Piece};
 
 use crate::{
+    activation::Activation,
     decoder::refuse_bidirectional,
     families::{DECODERS, ENCODERS, Family},
     json_file::JsonFile,
-    spec::{Head, HeadSpec},
+    spec::{Head, HeadSpec, ModelSpec, Pooling, Stage},
     stored::Stored,
     tokenizer::TokenizerConfig,
     weights::{ADAPTER_CONFIG, Tensors, holds_checkpoint},
@@ -33,16 +34,21 @@ pub struct Checkpoint {
 }
 
 pub(super) fn is_in(folder: &Path) -> bool {
-    // A decoder with a pooling is run for its states, as an encoder is.
+    // A decoder with a pooling or a classifier is run for its states, as an encoder is.
     let is_encoder = |config: JsonFile| {
         family_of(&config).is_ok()
-            || (decoder_of(&config).is_some() && folder.join(sentence::FILE).exists())
+            || (decoder_of(&config).is_some()
+                && (classifies(&config) || folder.join(sentence::FILE).exists()))
     };
     if holds_checkpoint(folder) {
         return JsonFile::read(&folder.join("config.json")).is_ok_and(is_encoder);
     }
     // Older folders keep the encoder in a subfolder. An adapter's has this file too.
     folder.join(sentence::FILE).exists() && !folder.join(ADAPTER_CONFIG).exists()
+}
+
+pub(super) fn has_family(folder: &Path) -> bool {
+    JsonFile::read(&folder.join("config.json")).is_ok_and(|config| family_of(&config).is_ok())
 }
 
 impl Checkpoint {
@@ -57,15 +63,7 @@ impl Checkpoint {
         config.refuse_set(&["is_decoder", "auto_map"])?;
         let mut spec = family.spec(&config)?;
         if decoder.is_some() {
-            refuse_bidirectional(&config)?;
-            if !chain.has_pooling() {
-                return Err(
-                    config.lack("a decoder with no Pooling in modules.json is not implemented")
-                );
-            }
-            let modules = &mut spec.modules;
-            modules.all[modules.lm_head].is_optional = true;
-            modules.is_tied = false;
+            read_as_encoder(&mut spec, &config, chain.has_pooling())?;
         }
         if spec.max_length < 8 {
             let count = spec.max_length;
@@ -76,7 +74,7 @@ impl Checkpoint {
         let pooling = sentence.pooling.clone();
         let stages =
             chain.stages(spec.hidden() * pooling.len(), &mut spec.modules, &mut tensors)?;
-        spec.heads.push(HeadSpec { head: Head::Pooled, pooling, stages });
+        spec.heads.push(HeadSpec { pooling, ..HeadSpec::new(Head::Pooled, stages) });
         let class = config.class()?.unwrap_or(format!("{}Model", family.class));
         let stored = Stored::new(spec, class, &config, tensors)?;
         let tokenizer =
@@ -86,6 +84,35 @@ impl Checkpoint {
             stored,
         })
     }
+}
+
+fn classifies(config: &JsonFile) -> bool {
+    matches!(config.class(), Ok(Some(class)) if class.ends_with("ForSequenceClassification"))
+}
+
+/// Gives a decoder a classifier in place of its head for the vocabulary.
+fn read_as_encoder(spec: &mut ModelSpec, config: &JsonFile, has_pooling: bool) -> Result<()> {
+    refuse_bidirectional(config)?;
+    if !has_pooling && !classifies(config) {
+        return Err(config.lack("a decoder with no Pooling in modules.json is not implemented"));
+    }
+    if spec.input.per_block.is_some() || spec.attentions().any(|each| each.borrows.is_some()) {
+        return Err(config.lack(
+            "a decoder with shared keys, or inputs by layer, is implemented only for generation",
+        ));
+    }
+    let hidden = spec.hidden();
+    let modules = &mut spec.modules;
+    modules.all[modules.lm_head].is_optional = true;
+    modules.is_tied = false;
+    let score =
+        Stage::Linear(modules.optional().classifier("score", hidden, false), Activation::Identity);
+    spec.heads.push(HeadSpec {
+        pooling: vec![Pooling::LastToken],
+        padding_id: config.get::<i64>("pad_token_id")?.and_then(|id| id.try_into().ok()),
+        ..HeadSpec::new(Head::Sequence, vec![score])
+    });
+    Ok(())
 }
 
 fn decoder_of(config: &JsonFile) -> Option<&'static Family> {

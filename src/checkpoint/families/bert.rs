@@ -11,7 +11,7 @@ use crate::{
     activation::Activation,
     json_file::JsonFile,
     modules::{Modules, Norm},
-    spec::{BlockSpec, Head, HeadSpec, InputSpec, MlpSpec, ModelSpec, Norms, Stage, Window},
+    spec::{Branch, Head, HeadSpec, InputSpec, MlpSpec, ModelSpec, Norms, Stage, Window},
     tokenizer::{Class, Style},
 };
 
@@ -93,33 +93,23 @@ impl Bert {
         };
         let blocks = (0..layers).map(|index| self.block(&mut modules, names, index)).collect();
         let heads = self.heads(&mut modules, names);
-        ModelSpec {
-            modules,
-            input,
-            blocks,
-            final_norm: None,
-            heads,
-            ropes: Vec::new(),
-            max_length: positions,
-        }
+        ModelSpec { input, heads, ..ModelSpec::new(modules, blocks, positions) }
     }
 
-    fn block(&self, modules: &mut Modules, names: &Names, index: usize) -> BlockSpec {
+    fn block(&self, modules: &mut Modules, names: &Names, index: usize) -> Vec<Branch> {
         let Sizes { hidden, intermediate, .. } = self.sizes;
         let mut layer = modules.under(format!("{}.{index}.", names.layers));
         let qkv = layer.separate(&names.qkv.map(|name| (name, hidden)), hidden, true);
         let output = layer.linear(names.attention_output[0], hidden, hidden, true);
         let norm = layer.norm(names.attention_output[1], hidden, self.norm, true);
-        BlockSpec {
-            attention: self.sizes.attention(qkv, output, Window::ALL),
-            attention_norms: Norms::post(norm),
-            mlp: MlpSpec {
-                input: layer.separate(&[(names.mlp_input, intermediate)], hidden, true),
-                activation: self.activation,
-                output: layer.linear(names.mlp_output[0], intermediate, hidden, true),
-            },
-            mlp_norms: Norms::post(layer.norm(names.mlp_output[1], hidden, self.norm, true)),
-        }
+        let attention = self.sizes.attention(qkv, output, Window::ALL);
+        let input = layer.separate(&[(names.mlp_input, intermediate)], hidden, true);
+        let output = layer.linear(names.mlp_output[0], intermediate, hidden, true);
+        let mlp_norm = layer.norm(names.mlp_output[1], hidden, self.norm, true);
+        vec![
+            Branch::new(Norms::post(norm), attention),
+            Branch::new(Norms::post(mlp_norm), MlpSpec::new(input, self.activation, output)),
+        ]
     }
 
     fn heads(&self, modules: &mut Modules, names: &Names) -> Vec<HeadSpec> {
@@ -129,9 +119,9 @@ impl Bert {
         let (dense, activation, classifier) = names.sequence_head;
         let sequence = vec![
             Stage::Linear(head.linear(dense, hidden, hidden, true), activation),
-            last(head.classifier(classifier, hidden)),
+            last(head.classifier(classifier, hidden, true)),
         ];
-        let token = vec![last(head.classifier("classifier", hidden))];
+        let token = vec![last(head.classifier("classifier", hidden, true))];
         let span = vec![last(head.linear("qa_outputs", hidden, 2, true))];
         let [dense, norm, lm_head] = names.mask_head;
         let lm_head = head.linear(lm_head, hidden, vocabulary, true);

@@ -16,7 +16,7 @@ pub struct Family {
 impl Family {
     pub fn spec(&self, config: &JsonFile) -> Result<ModelSpec> {
         // Before the weights are looked at, since the tensors of an unknown format may be unreadable.
-        formats::of(config)?;
+        formats::Reader::new(config)?;
         config.refuse_set(&["add_cross_attention", "pruned_heads"])?;
         (self.describe)(config)
     }

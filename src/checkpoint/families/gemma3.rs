@@ -1,20 +1,19 @@
-//! Gemma 3's text models: Llama with norms on both sides of each branch, and sliding layers whose
-//! rope is their own.
+//! Gemma 3: Gemma 2 with norms on its heads in place of caps, and sliding layers whose rope is their
+//! own.
 
 use berth_core::error::Result;
 use serde_json::json;
 
 use super::{
     family::Family,
-    llama::Llama,
-    sizes::{is_sliding, sliding_window},
+    gemma2,
+    sizes::{is_sliding_or, sliding_window, soft_cap},
 };
 use crate::{
-    activation::Activation,
     json_file::JsonFile,
-    modules::{Norm, Scope},
+    modules::Norm,
     rope::Rope,
-    spec::{AttentionSpec, BlockSpec, ModelSpec, Norms, Window},
+    spec::{AttentionSpec, ModelSpec, Window},
     tokenizer::{Class, Style},
 };
 
@@ -26,51 +25,29 @@ pub const FAMILY: Family = Family {
 };
 
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
-    config.refuse_set(&["final_logit_softcapping"])?;
-    let config = &config.with_defaults(json!({
-        "vocab_size": 262_208,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "max_position_embeddings": 131_072,
-        "tie_word_embeddings": true,
-    }));
-    let has_bias = config.or("attention_bias", false)?;
-    let model = Llama {
-        norm: Norm::RmsPlusOne(config.epsilon_or("rms_norm_eps", 1e-6)?),
-        activation: Activation::read(config, "hidden_activation", Activation::GeluTanh)?,
-        qkv_bias: has_bias,
-        output_bias: has_bias,
-        ..Llama::read(config)?
-    };
+    let config = &gemma2::with_defaults(config)
+        .with_defaults(json!({"vocab_size": 262_208, "max_position_embeddings": 131_072}));
+    let model = gemma2::read(config, Norm::RmsPlusOne)?;
     let mut full = Rope::layer_parameters(config, "full_attention", config.or("rope_theta", 1e6)?)?;
     full.fields.extend(config.section(&["rope_scaling"])?.fields);
     let local_theta = config.positive_or("rope_local_base_freq", 1e4)?;
     let sliding = Rope::layer_parameters(config, "sliding_attention", local_theta)?;
     let rope = |parameters| Rope::of_whole_heads(config, parameters, model.sizes.head_size);
-    config.size_or("sliding_window", 1)?;
-    let pattern = config.size_or("sliding_window_pattern", 6)?;
-    let scale = config.positive_or("query_pre_attn_scalar", 256.0)?.powf(-0.5);
+    let period = config.size_or("sliding_window_pattern", 6)?;
 
-    let norms = |layer: &mut Scope<'_>, input, output| Norms {
-        output: Some(model.norm(layer, output)),
-        ..Norms::pre(model.norm(layer, input))
-    };
     let mut spec = model.spec(vec![rope(&full)?, rope(&sliding)?], |layer, index| {
-        let is_sliding = is_sliding(config, index)?.unwrap_or((index + 1) % pattern != 0);
-        Ok(BlockSpec {
-            attention_norms: norms(layer, "input_layernorm", "post_attention_layernorm"),
-            attention: AttentionSpec {
-                qk_norms: Some(model.qk_norms(layer)),
-                rope: Some(usize::from(is_sliding)),
-                scale,
-                window: if is_sliding { sliding_window(config)? } else { Window::CAUSAL },
-                ..model.attention(layer)
-            },
-            mlp_norms: norms(layer, "pre_feedforward_layernorm", "post_feedforward_layernorm"),
-            mlp: model.mlp(layer),
-        })
+        let is_sliding = is_sliding_or(config, index, period)?;
+        let attention = AttentionSpec {
+            norms: model.qk_norms(layer),
+            rope: Some(usize::from(is_sliding)),
+            scale: gemma2::scale(config)?,
+            window: if is_sliding { sliding_window(config)? } else { Window::CAUSAL },
+            ..model.attention(layer)
+        };
+        let mlp = model.mlp(layer);
+        Ok(gemma2::block(&model, layer, attention, mlp))
     })?;
     spec.input.scale = Some((model.sizes.hidden as f64).sqrt());
+    spec.logits.soft_cap = soft_cap(config, "final_logit_softcapping", None)?;
     Ok(spec)
 }

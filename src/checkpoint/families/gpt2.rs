@@ -11,7 +11,7 @@ use crate::{
     activation::Activation,
     json_file::JsonFile,
     modules::{Modules, Norm},
-    spec::{BlockSpec, InputSpec, MlpSpec, ModelSpec, Norms, Window},
+    spec::{Branch, InputSpec, MlpSpec, ModelSpec, Norms, Window},
     tokenizer::{Class, Style},
 };
 
@@ -53,28 +53,19 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
         if config.or("scale_attn_by_inverse_layer_idx", false)? {
             attention.scale /= (index + 1) as f64;
         }
-        blocks.push(BlockSpec {
-            attention_norms: Norms::pre(layer.norm("ln_1", hidden, norm, true)),
-            attention,
-            mlp_norms: Norms::pre(layer.norm("ln_2", hidden, norm, true)),
-            mlp: MlpSpec {
-                input: layer.separate(&[("mlp.c_fc", intermediate)], hidden, true),
-                activation,
-                output: layer.linear("mlp.c_proj", intermediate, hidden, true),
-            },
-        });
+        let mlp = MlpSpec::new(
+            layer.separate(&[("mlp.c_fc", intermediate)], hidden, true),
+            activation,
+            layer.linear("mlp.c_proj", intermediate, hidden, true),
+        );
+        blocks.push(vec![
+            Branch::new(Norms::pre(layer.norm("ln_1", hidden, norm, true)), attention),
+            Branch::new(Norms::pre(layer.norm("ln_2", hidden, norm, true)), mlp),
+        ]);
     }
     let final_norm = Some(modules.under("").norm("ln_f", hidden, norm, true));
     let lm_head = modules.under("").linear("lm_head", hidden, vocabulary, false);
     modules.set_lm_head(lm_head, config.or("tie_word_embeddings", true)?);
     let input = InputSpec { positions: Some(table), ..InputSpec::default() };
-    Ok(ModelSpec {
-        modules,
-        input,
-        blocks,
-        final_norm,
-        heads: Vec::new(),
-        ropes: Vec::new(),
-        max_length: positions,
-    })
+    Ok(ModelSpec { input, final_norm, ..ModelSpec::new(modules, blocks, positions) })
 }

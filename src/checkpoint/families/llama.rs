@@ -11,7 +11,7 @@ use crate::{
     json_file::JsonFile,
     modules::{ModuleId, Modules, Norm, Scope},
     rope::Rope,
-    spec::{AttentionSpec, BlockSpec, InputSpec, MlpSpec, ModelSpec, Norms, Window},
+    spec::{AttentionSpec, Body, Branch, MlpSpec, ModelSpec, Norms, Window},
     tokenizer::{Class, Style},
 };
 
@@ -23,12 +23,21 @@ pub const FAMILY: Family = Family {
 };
 
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
-    let mut model = Llama::read(config)?;
-    model.qkv_bias = config.or("attention_bias", false)?;
-    model.output_bias = model.qkv_bias;
-    model.mlp_bias = config.or("mlp_bias", false)?;
-    model.spec(vec![Rope::read(config, model.sizes.head_size)?], |layer, _| Ok(model.block(layer)))
+    let model = Llama::with_biases(config)?;
+    model.spec(vec![Rope::read(config, model.sizes.head_size)?], |layer, _| {
+        let attention = model.attention(layer);
+        Ok(model.dense_block(layer, attention))
+    })
 }
+
+/// A multimodal checkpoint has its text model under one of the first three.
+const PREFIXES: &[&str] = &[
+    "model.language_model.",
+    "language_model.model.",
+    "language_model.",
+    "model.",
+    "transformer.",
+];
 
 pub struct Llama {
     pub sizes: Sizes,
@@ -54,15 +63,25 @@ impl Llama {
         })
     }
 
+    /// With those that `attention_bias` asks for.
+    pub fn with_attention_bias(config: &JsonFile) -> Result<Self> {
+        let has_bias = config.or("attention_bias", false)?;
+        Ok(Self { qkv_bias: has_bias, output_bias: has_bias, ..Self::read(config)? })
+    }
+
+    /// With those of `mlp_bias` too.
+    pub fn with_biases(config: &JsonFile) -> Result<Self> {
+        Ok(Self { mlp_bias: config.or("mlp_bias", false)?, ..Self::with_attention_bias(config)? })
+    }
+
     /// `block` describes the layer with each index, whose modules it names within that layer.
     pub fn spec(
         &self,
         ropes: Vec<Rope>,
-        block: impl Fn(&mut Scope<'_>, usize) -> Result<BlockSpec>,
+        block: impl Fn(&mut Scope<'_>, usize) -> Result<Vec<Branch>>,
     ) -> Result<ModelSpec> {
         let Sizes { vocabulary, hidden, layers, positions, .. } = self.sizes;
-        let mut modules =
-            Modules::new(&["model.", "transformer."], "embed_tokens", vocabulary, hidden);
+        let mut modules = Modules::new(PREFIXES, "embed_tokens", vocabulary, hidden);
         let blocks =
             (0..layers).map(|index| block(&mut modules.under(format!("layers.{index}.")), index));
         let blocks = blocks.collect::<Result<_>>()?;
@@ -70,27 +89,29 @@ impl Llama {
         let lm_head = modules.under("").linear("lm_head", hidden, vocabulary, false);
         modules.set_lm_head(lm_head, self.is_tied);
         let max_length = ropes.iter().map(Rope::max_length).min().unwrap_or(positions);
-        Ok(ModelSpec {
-            modules,
-            input: InputSpec::default(),
-            blocks,
-            final_norm,
-            heads: Vec::new(),
-            ropes,
-            max_length,
-        })
+        Ok(ModelSpec { final_norm, ropes, ..ModelSpec::new(modules, blocks, max_length) })
+    }
+
+    /// With a norm before each of the two.
+    pub fn block(
+        &self,
+        layer: &mut Scope<'_>,
+        mixer: impl Into<Body>,
+        mlp: impl Into<Body>,
+    ) -> Vec<Branch> {
+        vec![
+            Branch::new(Norms::pre(self.norm(layer, "input_layernorm")), mixer),
+            Branch::new(Norms::pre(self.norm(layer, "post_attention_layernorm")), mlp),
+        ]
+    }
+
+    /// With the usual MLP.
+    pub fn dense_block(&self, layer: &mut Scope<'_>, mixer: impl Into<Body>) -> Vec<Branch> {
+        let mlp = self.mlp(layer);
+        self.block(layer, mixer, mlp)
     }
 
     /// Causal, and turned by the first of the ropes.
-    pub fn block(&self, layer: &mut Scope<'_>) -> BlockSpec {
-        BlockSpec {
-            attention_norms: Norms::pre(self.norm(layer, "input_layernorm")),
-            attention: self.attention(layer),
-            mlp_norms: Norms::pre(self.norm(layer, "post_attention_layernorm")),
-            mlp: self.mlp(layer),
-        }
-    }
-
     pub fn attention(&self, layer: &mut Scope<'_>) -> AttentionSpec {
         let hidden = self.sizes.hidden;
         let [queries, keys, values] = self.sizes.qkv_widths();
@@ -105,13 +126,14 @@ impl Llama {
     }
 
     pub fn mlp(&self, layer: &mut Scope<'_>) -> MlpSpec {
-        let Sizes { hidden, intermediate, .. } = self.sizes;
-        let parts = [("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)];
-        MlpSpec {
-            input: layer.separate(&parts, hidden, self.mlp_bias),
-            activation: self.activation,
-            output: layer.linear("mlp.down_proj", intermediate, hidden, self.mlp_bias),
-        }
+        self.mlp_at(layer, "mlp", self.sizes.intermediate)
+    }
+
+    pub fn mlp_at(&self, layer: &mut Scope<'_>, path: &str, width: usize) -> MlpSpec {
+        let hidden = self.sizes.hidden;
+        let [gate, up, down] = ["gate", "up", "down"].map(|name| format!("{path}.{name}_proj"));
+        let input = layer.separate(&[(&gate, width), (&up, width)], hidden, self.mlp_bias);
+        MlpSpec::new(input, self.activation, layer.linear(&down, width, hidden, self.mlp_bias))
     }
 
     /// Over the hidden width.
@@ -120,8 +142,8 @@ impl Llama {
     }
 
     /// Over each head of queries, and of keys.
-    pub fn qk_norms(&self, layer: &mut Scope<'_>) -> [ModuleId; 2] {
-        ["self_attn.q_norm", "self_attn.k_norm"]
-            .map(|name| layer.norm(name, self.sizes.head_size, self.norm, false))
+    pub fn qk_norms(&self, layer: &mut Scope<'_>) -> [Option<ModuleId>; 3] {
+        let mut norm = |name| Some(layer.norm(name, self.sizes.head_size, self.norm, false));
+        [norm("self_attn.q_norm"), norm("self_attn.k_norm"), None]
     }
 }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     json_file::JsonFile,
     rope::Rope,
-    spec::{ModelSpec, Window},
+    spec::{AttentionSpec, ModelSpec, Window},
     tokenizer::{Class, Style},
 };
 
@@ -30,8 +30,7 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
                 config.lack("layer_types: full_attention is not implemented for this architecture")
             );
         }
-        let mut block = model.block(layer);
-        block.attention.window = window;
-        Ok(block)
+        let attention = AttentionSpec { window, ..model.attention(layer) };
+        Ok(model.dense_block(layer, attention))
     })
 }

@@ -1,29 +1,61 @@
 //! A file for each family, which turns its `config.json` into a spec and names its tensors.
 
 mod bert;
+mod bloom;
 mod distilbert;
 mod family;
+mod gemma2;
 mod gemma3;
+mod gemma4;
 mod gpt2;
+mod gpt_neox;
+mod gpt_oss;
+mod granite;
+mod granite_moe;
 mod llama;
+mod ministral3;
 mod mistral;
+mod mixtral;
+mod mixture;
 mod modernbert;
+pub mod multimodal;
+mod olmo2;
+mod olmo3;
 mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
+mod qwen3_moe;
 mod roberta;
 mod sizes;
+mod smollm3;
 
 pub use family::Family;
 
 pub const DECODERS: &[Family] = &[
+    bloom::FAMILY,
+    gemma2::FAMILY,
+    gemma3::FAMILY,
+    gemma4::FAMILY,
+    gpt2::FAMILY,
+    gpt_neox::FAMILY,
+    gpt_oss::FAMILY,
+    granite::FAMILY,
+    granite_moe::FAMILY,
     llama::FAMILY,
+    ministral3::FAMILY,
     mistral::FAMILY,
+    mixtral::FAMILY,
+    olmo2::FAMILY,
+    olmo3::FAMILY,
+    phi3::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
-    gpt2::FAMILY,
-    phi3::FAMILY,
-    gemma3::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5_moe::FAMILY,
+    qwen3_moe::FAMILY,
+    smollm3::FAMILY,
 ];
 
 pub const ENCODERS: &[Family] =
@@ -69,8 +101,8 @@ pub(crate) mod tests {
             assert_eq!(sizes, [10, 8, 100], "{family}");
             assert_eq!(spec.modules.is_tied, is_tied, "{family}");
             let widths = [4 * head_size, kv_heads * head_size, kv_heads * head_size];
-            assert_eq!(spec.blocks[0].attention.qkv.widths, widths, "{family}");
-            let windows = spec.blocks.iter().map(|block| block.attention.window.before);
+            assert_eq!(spec.attentions().next().unwrap().qkv.widths, widths, "{family}");
+            let windows = spec.attentions().map(|attention| attention.window.before);
             assert_eq!(Vec::from_iter(windows), seen_before, "{family}");
         }
     }

@@ -14,7 +14,7 @@ use crate::{
     modules::{ModuleId, Modules, Norm, Scope},
     rope::Rope,
     spec::{
-        AttentionSpec, BlockSpec, Head, HeadSpec, InputSpec, MlpSpec, ModelSpec, Norms, Pooling,
+        AttentionSpec, Branch, Head, HeadSpec, InputSpec, MlpSpec, ModelSpec, Norms, Pooling,
         Stage, Window,
     },
     tokenizer::{Class, Style},
@@ -54,17 +54,16 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let mut modules = Modules::new(prefixes, "embeddings.tok_embeddings", vocabulary, hidden);
     let norm = Some(model.norm(&mut modules.under(""), "embeddings.norm"));
     let blocks = (0..layers).map(|index| model.block(&mut modules, index));
+    let blocks = blocks.collect::<Result<_>>()?;
     Ok(ModelSpec {
         input: InputSpec { norm, ..InputSpec::default() },
-        blocks: blocks.collect::<Result<_>>()?,
         final_norm: Some(model.norm(&mut modules.under(""), "final_norm")),
         heads: model.heads(&mut modules)?,
         ropes: vec![
             model.rope("full_attention", global_theta)?,
             model.rope("sliding_attention", local_theta)?,
         ],
-        max_length: positions,
-        modules,
+        ..ModelSpec::new(modules, blocks, positions)
     })
 }
 
@@ -80,7 +79,7 @@ impl ModernBert<'_> {
         Rope::of_whole_heads(config, &parameters, self.sizes.head_size)
     }
 
-    fn block(&self, modules: &mut Modules, index: usize) -> Result<BlockSpec> {
+    fn block(&self, modules: &mut Modules, index: usize) -> Result<Vec<Branch>> {
         let config = self.config;
         let Sizes { hidden, intermediate, .. } = self.sizes;
         let pattern = config.size_or("global_attn_every_n_layers", 3)?;
@@ -94,23 +93,22 @@ impl ModernBert<'_> {
         let mut layer = modules.under(format!("layers.{index}."));
         let qkv = layer.fused("attn.Wqkv", &self.sizes.qkv_widths(), hidden, attention_bias);
         let output = layer.linear("attn.Wo", hidden, hidden, attention_bias);
-        Ok(BlockSpec {
-            // The embeddings' own norm comes just before the first.
-            attention_norms: Norms {
-                input: (index > 0).then(|| self.norm(&mut layer, "attn_norm")),
-                ..Norms::default()
-            },
-            attention: AttentionSpec {
-                rope: Some(usize::from(is_sliding)),
-                ..self.sizes.attention(qkv, output, window)
-            },
-            mlp_norms: Norms::pre(self.norm(&mut layer, "mlp_norm")),
-            mlp: MlpSpec {
-                input: layer.fused("mlp.Wi", &[intermediate; 2], hidden, mlp_bias),
-                activation: Activation::read(config, "hidden_activation", Activation::Gelu)?,
-                output: layer.linear("mlp.Wo", intermediate, hidden, mlp_bias),
-            },
-        })
+        let attention = AttentionSpec {
+            rope: Some(usize::from(is_sliding)),
+            ..self.sizes.attention(qkv, output, window)
+        };
+        // The embeddings' own norm comes just before the first.
+        let input = (index > 0).then(|| self.norm(&mut layer, "attn_norm"));
+        let mlp_norm = self.norm(&mut layer, "mlp_norm");
+        let mlp = MlpSpec::new(
+            layer.fused("mlp.Wi", &[intermediate; 2], hidden, mlp_bias),
+            Activation::read(config, "hidden_activation", Activation::Gelu)?,
+            layer.linear("mlp.Wo", intermediate, hidden, mlp_bias),
+        );
+        Ok(vec![
+            Branch::new(Norms { input, ..Norms::default() }, attention),
+            Branch::new(Norms::pre(mlp_norm), mlp),
+        ])
     }
 
     /// They all start alike.
@@ -121,7 +119,7 @@ impl ModernBert<'_> {
         let dense = head.linear("head.dense", hidden, hidden, config.or("classifier_bias", false)?);
         let activation = Activation::read(config, "classifier_activation", Activation::Gelu)?;
         let norm = self.norm(&mut head, "head.norm");
-        let classifier = head.classifier("classifier", hidden);
+        let classifier = head.classifier("classifier", hidden, true);
         let lm_head = head.linear("decoder", hidden, vocabulary, config.or("decoder_bias", true)?);
         modules.set_lm_head(lm_head, config.or("tie_word_embeddings", true)?);
         let ending_in = |head, last| {

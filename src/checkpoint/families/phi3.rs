@@ -7,7 +7,7 @@ use super::{family::Family, llama::Llama, sizes::Sizes};
 use crate::{
     json_file::JsonFile,
     rope::Rope,
-    spec::{AttentionSpec, BlockSpec, MlpSpec, ModelSpec, Norms, Window},
+    spec::{AttentionSpec, MlpSpec, ModelSpec, Window},
     tokenizer::{Class, Style},
 };
 
@@ -31,19 +31,14 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
         let widths = model.sizes.qkv_widths();
         let qkv = layer.fused("self_attn.qkv_proj", &widths, hidden, false);
         let output = layer.linear("self_attn.o_proj", widths[0], hidden, false);
-        Ok(BlockSpec {
-            attention_norms: Norms::pre(model.norm(layer, "input_layernorm")),
-            attention: AttentionSpec {
-                rope: Some(0),
-                ..model.sizes.attention(qkv, output, window)
-            },
-            mlp_norms: Norms::pre(model.norm(layer, "post_attention_layernorm")),
-            mlp: MlpSpec {
-                input: layer.fused("mlp.gate_up_proj", &[intermediate; 2], hidden, false),
-                activation: model.activation,
-                output: layer.linear("mlp.down_proj", intermediate, hidden, false),
-            },
-        })
+        let attention =
+            AttentionSpec { rope: Some(0), ..model.sizes.attention(qkv, output, window) };
+        let mlp = MlpSpec::new(
+            layer.fused("mlp.gate_up_proj", &[intermediate; 2], hidden, false),
+            model.activation,
+            layer.linear("mlp.down_proj", intermediate, hidden, false),
+        );
+        Ok(model.block(layer, attention, mlp))
     })
 }
 
@@ -53,11 +48,7 @@ fn read_rope(config: &JsonFile, head_size: usize) -> Result<Rope> {
     if ["su", "yarn"].contains(&Rope::kind(&parameters)?.as_str()) {
         parameters.fields.insert("rope_type".into(), "longrope".into());
     }
-    let share = parameters.positive_or("partial_rotary_factor", 1.0)?;
-    if share > 1.0 {
-        return Err(config.refuse(format_args!("partial_rotary_factor cannot be {share}")));
-    }
-    let mut rope = Rope::new(config, &parameters, (head_size as f64 * share) as usize)?;
+    let mut rope = Rope::of_part(config, &parameters, head_size)?;
     rope.recomputes_keys = true;
     Ok(rope)
 }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     json_file::JsonFile,
     rope::Rope,
-    spec::{ModelSpec, Window},
+    spec::{AttentionSpec, ModelSpec, Window},
     tokenizer::{Class, Style},
 };
 
@@ -24,9 +24,8 @@ pub const FAMILY: Family = Family {
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let model = Llama { qkv_bias: true, ..Llama::read(config)? };
     model.spec(vec![Rope::read(config, model.sizes.head_size)?], |layer, index| {
-        let mut block = model.block(layer);
-        block.attention.window = window(config, index)?;
-        Ok(block)
+        let attention = AttentionSpec { window: window(config, index)?, ..model.attention(layer) };
+        Ok(model.dense_block(layer, attention))
     })
 }
 

@@ -7,7 +7,7 @@ use super::{family::Family, llama::Llama, qwen2};
 use crate::{
     json_file::JsonFile,
     rope::Rope,
-    spec::ModelSpec,
+    spec::{AttentionSpec, ModelSpec},
     tokenizer::{Class, Style},
 };
 
@@ -20,12 +20,13 @@ pub const FAMILY: Family = Family {
 
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let config = &config.with_defaults(json!({"head_dim": 128}));
-    let has_bias = config.or("attention_bias", false)?;
-    let model = Llama { qkv_bias: has_bias, output_bias: has_bias, ..Llama::read(config)? };
+    let model = Llama::with_attention_bias(config)?;
     model.spec(vec![Rope::read(config, model.sizes.head_size)?], |layer, index| {
-        let mut block = model.block(layer);
-        block.attention.qk_norms = Some(model.qk_norms(layer));
-        block.attention.window = qwen2::window(config, index)?;
-        Ok(block)
+        let attention = AttentionSpec {
+            norms: model.qk_norms(layer),
+            window: qwen2::window(config, index)?,
+            ..model.attention(layer)
+        };
+        Ok(model.dense_block(layer, attention))
     })
 }

@@ -10,6 +10,7 @@ use crate::{
 
 const MAX_LAYERS: usize = 4096;
 
+#[derive(Clone, Copy)]
 pub struct Sizes {
     pub vocabulary: usize,
     pub hidden: usize,
@@ -88,34 +89,54 @@ impl Sizes {
         let scale = 1.0 / (head_size as f64).sqrt();
         AttentionSpec {
             qkv,
-            qk_norms: None,
+            norms: [None; 3],
             rope: None,
             heads,
             kv_heads,
             head_size,
             scale,
+            growth: None,
+            soft_cap: None,
+            slopes: None,
+            sinks: None,
             window,
+            is_gated: false,
+            borrows: None,
             output,
         }
     }
 }
 
-/// Whether `layer_types` gives this layer a sliding window. `None` if it does not say.
-pub fn is_sliding(config: &JsonFile, layer: usize) -> Result<Option<bool>> {
+/// Whether `layer_types` gives this layer the type `other`, and not full attention. `None` if it
+/// does not say.
+pub fn has_type(config: &JsonFile, layer: usize, other: &str) -> Result<Option<bool>> {
     match config.fields.get("layer_types").and_then(|types| types.get(layer)) {
         None if config.is_set("layer_types") => {
             Err(config.refuse(format_args!("layer_types has nothing for layer {layer}")))
         }
         None => Ok(None),
-        Some(kind) if kind == "sliding_attention" => Ok(Some(true)),
+        Some(kind) if kind == other => Ok(Some(true)),
         Some(kind) if kind == "full_attention" => Ok(Some(false)),
         Some(other) => Err(config
             .lack(format_args!("layer_types: {other} is not implemented for this architecture"))),
     }
 }
 
+pub fn is_sliding(config: &JsonFile, layer: usize) -> Result<Option<bool>> {
+    has_type(config, layer, "sliding_attention")
+}
+
+/// Where `layer_types` does not say, each `period` of layers ends with one that sees all.
+pub fn is_sliding_or(config: &JsonFile, layer: usize, period: usize) -> Result<bool> {
+    Ok(is_sliding(config, layer)?.unwrap_or(!(layer + 1).is_multiple_of(period)))
+}
+
+/// A limit on scores or logits.
+pub fn soft_cap(config: &JsonFile, key: &str, default: Option<f64>) -> Result<Option<f64>> {
+    config.nullable(key, default)?.map(|cap| config.positive_or(key, cap)).transpose()
+}
+
 /// An absent `sliding_window` is 4096, and a null one is none.
 pub fn sliding_window(config: &JsonFile) -> Result<Window> {
-    let is_given = config.fields.contains_key("sliding_window");
-    Ok(Window::sliding(if is_given { config.get("sliding_window")? } else { Some(4096) }))
+    Ok(Window::sliding(config.nullable("sliding_window", Some(4096))?))
 }

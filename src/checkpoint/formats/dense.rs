@@ -1,60 +1,37 @@
 //! Plain floats, which stay in the type that they were saved in.
 
-use std::sync::Arc;
-
 use berth_core::{
     error::Result,
     tensor::{Datatype, HostTensor},
 };
 use half::{bf16, f16};
 
-use super::format::{Format, Storage, StoredWeight};
-use crate::{
-    json_file::JsonFile,
-    modules::{Module, Shape},
-    unclaimed::Unclaimed,
-};
+use crate::{modules::Module, unclaimed::Unclaimed};
 
-pub const FORMAT: Format = Format { method: None, take };
-
-struct Dense {
-    tensor: HostTensor,
+#[derive(Clone)]
+pub struct Dense {
+    pub tensor: HostTensor,
     /// How many values lie between neighbouring rows, and columns.
     strides: [usize; 2],
 }
 
-pub fn take(
-    _: &JsonFile,
-    module: &Module,
-    tensors: &mut Unclaimed,
-) -> Result<Arc<dyn StoredWeight>> {
-    let tensor =
-        tensors.take_floats(&format!("{}.weight", module.path), &module.shape.of_weight())?;
-    let [rows, columns] = module.shape.of_matrix();
-    let strides = if module.shape.is_transposed() { [1, rows] } else { [columns, 1] };
-    Ok(Arc::new(Dense { tensor, strides }))
-}
-
 impl Dense {
-    fn widen<const SIZE: usize>(
-        &self,
-        start: usize,
-        values: &mut [f32],
-        widen: impl Fn([u8; SIZE]) -> f32,
-    ) {
-        let stored = self.tensor.data().as_chunks().0[start..].iter().step_by(self.strides[1]);
-        for (value, bytes) in values.iter_mut().zip(stored) {
-            *value = widen(*bytes);
-        }
-    }
-}
-
-impl StoredWeight for Dense {
-    fn storage(&self) -> Storage {
-        Storage::Float(self.tensor.datatype())
+    /// A matrix of these rows and columns, which the tensor may have the other way round.
+    pub fn new(tensor: HostTensor, [rows, columns]: [usize; 2], is_transposed: bool) -> Self {
+        Self { tensor, strides: if is_transposed { [1, rows] } else { [columns, 1] } }
     }
 
-    fn read(&self, row: usize, column: usize, values: &mut [f32]) {
+    pub fn take(module: &Module, tensors: &mut Unclaimed) -> Result<Self> {
+        let shape = module.shape.of_weight();
+        let tensor = match module.is_unweighted {
+            true => HostTensor::from_floats(shape, &vec![1.0; module.shape.outputs()])?,
+            false => tensors.take_floats(&module.weight_name(), &shape)?,
+        };
+        Ok(Self::new(tensor, module.shape.of_matrix(), module.shape.is_transposed()))
+    }
+
+    /// Fills `values` from one row, starting at `column`.
+    pub fn read(&self, row: usize, column: usize, values: &mut [f32]) {
         let start = row * self.strides[0] + column * self.strides[1];
         match self.tensor.datatype() {
             Datatype::Bf16 => {
@@ -66,7 +43,21 @@ impl StoredWeight for Dense {
         }
     }
 
-    fn to_tensor(&self, _: Shape) -> Result<HostTensor> {
-        Ok(self.tensor.clone())
+    pub fn at(&self, row: usize, column: usize) -> f32 {
+        let mut value = [0.0];
+        self.read(row, column, &mut value);
+        value[0]
+    }
+
+    fn widen<const SIZE: usize>(
+        &self,
+        start: usize,
+        values: &mut [f32],
+        widen: impl Fn([u8; SIZE]) -> f32,
+    ) {
+        let stored = self.tensor.data().as_chunks().0[start..].iter().step_by(self.strides[1]);
+        for (value, bytes) in values.iter_mut().zip(stored) {
+            *value = widen(*bytes);
+        }
     }
 }

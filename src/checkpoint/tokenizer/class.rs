@@ -15,7 +15,10 @@ use super::{
 use crate::json_file::JsonFile;
 
 /// How Qwen cuts text into words.
-const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub(super) const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+/// The same, with combining marks as letters.
+const QWEN3_5_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Class {
@@ -26,8 +29,10 @@ pub enum Class {
     DistilBert,
     Gemma,
     Gpt2,
+    GptNeoX,
     Llama,
     Qwen,
+    Qwen3_5,
     Roberta,
     XlmRoberta,
 }
@@ -48,6 +53,8 @@ impl Style {
             (_, Some("DistilBertTokenizer")) => Class::DistilBert,
             (_, Some("GemmaTokenizer")) => Class::Gemma,
             (_, Some("GPT2Tokenizer")) => Class::Gpt2,
+            (_, Some("GPTNeoXTokenizer")) => Class::GptNeoX,
+            (_, Some("Qwen3_5Tokenizer")) => Class::Qwen3_5,
             (_, Some("LlamaTokenizer")) => Class::Llama,
             (_, Some("Qwen2Tokenizer")) => Class::Qwen,
             (_, Some("RobertaTokenizer")) => Class::Roberta,
@@ -66,7 +73,10 @@ impl Style {
             (Class::Llama, _) if has_bytes => Class::Plain,
             (Class::Bert | Class::DistilBert, ModelWrapper::WordPiece(_))
             | (Class::XlmRoberta, ModelWrapper::Unigram(_))
-            | (Class::Gpt2 | Class::Qwen | Class::Roberta, ModelWrapper::BPE(_)) => class,
+            | (
+                Class::Gpt2 | Class::GptNeoX | Class::Qwen | Class::Qwen3_5 | Class::Roberta,
+                ModelWrapper::BPE(_),
+            ) => class,
             _ if !parts.is_complete => match parts.model {
                 ModelWrapper::WordPiece(_) => Class::Bert,
                 _ => Class::Gpt2,
@@ -86,7 +96,8 @@ impl Class {
             Self::Gemma => ["<bos>", "<eos>", "<unk>", "", "<pad>", "", "<mask>"],
             Self::Gpt2 => [END, END, END, "", "", "", ""],
             Self::Llama => ["<s>", "</s>", "<unk>", "", "", "", ""],
-            Self::Qwen => ["", END, END, "", END, "", ""],
+            Self::GptNeoX => [END, END, END, "", "<|padding|>", "", ""],
+            Self::Qwen | Self::Qwen3_5 => ["", END, END, "", END, "", ""],
             Self::Roberta | Self::XlmRoberta => {
                 ["<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"]
             }
@@ -129,11 +140,12 @@ impl Class {
                 let scheme = if config.or("legacy", false)? { "always" } else { "first" };
                 [Value::Null, metaspace(prepend(scheme), false), unmark_spaces(true, adds_space)]
             }
-            Self::Qwen => [
-                json!({"type": "NFC"}),
-                sequence([split(json!({"Regex": QWEN_WORDS}), "Isolated"), bytes(false)]),
-                bytes(true),
-            ],
+            Self::GptNeoX => [json!({"type": "NFC"}), bytes(true), bytes(true)],
+            Self::Qwen | Self::Qwen3_5 => {
+                let words = if self == Self::Qwen { QWEN_WORDS } else { QWEN3_5_WORDS };
+                let words = split(json!({"Regex": words}), "Isolated");
+                [json!({"type": "NFC"}), sequence([words, bytes(false)]), bytes(true)]
+            }
             Self::XlmRoberta => {
                 let steps = parts.normalizer["normalizers"].as_array().into_iter().flatten();
                 let table =
@@ -188,7 +200,7 @@ impl Class {
                 let processor = RobertaProcessing::new(needed("eos_token")?, needed("bos_token")?);
                 tokenizer.with_post_processor(Some(processor.trim_offsets(false)));
             }
-            _ if is_complete => {}
+            _ if is_complete && self != Self::GptNeoX => {}
             _ => {
                 let wanted =
                     |role| numbered(role).filter(|_| config.is_set(&format!("add_{role}")));
@@ -201,7 +213,9 @@ impl Class {
     }
 }
 
-fn between([start, end]: [Option<(String, u32)>; 2]) -> tokenizers::Result<TemplateProcessing> {
+pub(super) fn between(
+    [start, end]: [Option<(String, u32)>; 2],
+) -> tokenizers::Result<TemplateProcessing> {
     let around = |text: &str, kind: u8| {
         let piece = |token: &Option<(String, u32)>| Some(format!("{}:{kind}", token.as_ref()?.0));
         Vec::from_iter(

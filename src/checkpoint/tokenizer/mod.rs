@@ -2,6 +2,7 @@
 
 mod class;
 mod config;
+pub mod gguf;
 mod parts;
 mod sentencepiece;
 

@@ -1,6 +1,6 @@
 //! A lone SentencePiece model, such as `tokenizer.model`, converted as transformers converts it.
 
-use std::{collections::HashMap, path::Path};
+use std::{collections::HashSet, path::Path};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use berth_core::{
@@ -78,6 +78,21 @@ struct Normalizer {
     escape_whitespaces: bool,
 }
 
+/// Each way of making a piece of two others, in the order of the pieces or else of their scores.
+pub fn merges_of(pieces: &[(&str, f32)], is_by_score: bool) -> Vec<(String, String)> {
+    let known = HashSet::<&str>::from_iter(pieces.iter().map(|piece| piece.0));
+    let mut merges = Vec::new();
+    for &(text, score) in pieces {
+        let halves = text.char_indices().skip(1).map(|(at, _)| text.split_at(at));
+        let halves = halves.filter(|(left, right)| known.contains(left) && known.contains(right));
+        merges.extend(halves.map(|(left, right)| (score, left, right)));
+    }
+    if is_by_score {
+        merges.sort_by(|(first, ..), (second, ..)| second.total_cmp(first));
+    }
+    merges.into_iter().map(|(_, left, right)| (left.to_owned(), right.to_owned())).collect()
+}
+
 impl Proto {
     pub fn read(path: &Path) -> Result<Self> {
         let proto = Self::decode(&read_up_to(path, MAX_FILE)?[..]).ok();
@@ -103,21 +118,8 @@ impl Proto {
 
     /// Each way to make a piece of two others. A class ranks them by id, and the plain one by score.
     fn merges(&self, is_plain: bool) -> Vec<(String, String)> {
-        let pieces = self.pieces.iter().enumerate();
-        let pieces = Vec::from_iter(pieces.filter(|(_, piece)| !is_plain || piece.kind == NORMAL));
-        let ids: HashMap<&str, usize> =
-            pieces.iter().map(|(id, piece)| (&piece.text[..], *id)).collect();
-        let mut merges = Vec::new();
-        for (_, piece) in pieces {
-            let halves = piece.text.char_indices().skip(1).map(|(at, _)| piece.text.split_at(at));
-            let known =
-                halves.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right));
-            merges.extend(known.map(|(left, right)| (piece.score, left, right)));
-        }
-        if is_plain {
-            merges.sort_by(|(first, ..), (second, ..)| second.total_cmp(first));
-        }
-        merges.into_iter().map(|(_, left, right)| (left.to_owned(), right.to_owned())).collect()
+        let pieces = self.pieces.iter().filter(|piece| !is_plain || piece.kind == NORMAL);
+        merges_of(&Vec::from_iter(pieces.map(|piece| (&piece.text[..], piece.score))), is_plain)
     }
 
     fn model(&self, class: Class, config: &TokenizerConfig) -> tokenizers::Result<ModelWrapper> {

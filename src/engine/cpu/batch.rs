@@ -2,7 +2,7 @@
 
 use berth_checkpoint::Rope;
 use berth_core::cache::Table;
-use berth_kernels::{BLOCK_TOKENS, Span};
+use berth_kernels::{BLOCK_TOKENS, Recurrence, Span};
 
 use super::model::{Model, Runs};
 use crate::rotation::Position;
@@ -30,6 +30,8 @@ pub struct Access<'a> {
 pub struct Batch<'a> {
     pub runs: Runs<'a>,
     pub groups: Vec<Access<'a>>,
+    pub recurrences: Vec<Recurrence<'a>>,
+    pub positions: &'a [Position],
     /// For each rope, and then each row: cosines, and then sines.
     waves: Vec<Vec<f32>>,
 }
@@ -49,12 +51,17 @@ impl<'a> Access<'a> {
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(model: &'a Model, pieces: &[Piece<'a>], positions: &[Position]) -> Self {
+    pub fn new(
+        model: &'a Model,
+        pieces: &[Piece<'a>],
+        recurrences: Vec<Recurrence<'a>>,
+        positions: &'a [Position],
+    ) -> Self {
         let count = pieces.first().map_or(0, |piece| piece.tables.len());
         let groups = (0..count).map(|group| Access::new(pieces, group)).collect();
         let sequences = Vec::from_iter(pieces.iter().map(|piece| (piece.adapter, piece.count)));
         let waves = model.spec.ropes.iter().map(|rope| waves(rope, positions)).collect();
-        Self { runs: model.runs(&sequences), groups, waves }
+        Self { runs: model.runs(&sequences), groups, recurrences, positions, waves }
     }
 
     pub fn waves(&self, rope: usize, row: usize) -> &[f32] {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use berth_checkpoint::{Norm, Shape};
+use berth_checkpoint::{Norm, Projection, Shape};
 use berth_kernels::{self as kernels, Isa, Packed};
 
 use super::memory::Plain;
@@ -13,8 +13,8 @@ pub struct Layer {
     pub shape: Shape,
     /// A linear layer's weight, unless only adapters bring one.
     pub packed: Option<Arc<Packed>>,
-    /// A norm's weight.
-    scale: Option<Plain>,
+    /// A norm's weight, or a parameter.
+    values: Option<Plain>,
     bias: Option<Plain>,
 }
 
@@ -31,18 +31,28 @@ pub struct Change {
 impl Layer {
     pub fn new(isa: Isa, layer: &crate::layer::Layer) -> Result<Self> {
         let shape = layer.shape;
-        let (packed, scale) = match (&layer.weight, shape) {
+        let (packed, values) = match (&layer.weight, shape) {
             (Matrix::Packed(packed), _) => (Some(packed.clone()), None),
-            (Matrix::Dense(scale), Shape::Norm { .. }) => (None, Some(Plain::new(scale)?)),
-            (Matrix::Dense(_), _) => (None, None),
+            (Matrix::Dense(values), Shape::Norm { .. } | Shape::Parameter { .. }) => {
+                (None, Some(Plain::new(values)?))
+            }
+            (Matrix::Dense(_) | Matrix::Coded(_), _) => (None, None),
         };
         Ok(Self {
             isa,
             shape,
             packed,
-            scale,
+            values,
             bias: layer.bias.as_ref().map(Plain::new).transpose()?,
         })
+    }
+
+    pub fn matrix(&self) -> &Packed {
+        self.packed.as_deref().expect("a branch's linear layers are packed")
+    }
+
+    pub fn values(&self) -> &[f32] {
+        self.values.as_ref().expect("a spec takes another module for a parameter").floats()
     }
 
     /// Adds the adapter's change and the bias to the base's product of `x`. Each row of that starts
@@ -69,7 +79,7 @@ impl Layer {
     pub fn norm(&self, change: Option<&Change>, rows: &mut [f32]) {
         let replaced = change.and_then(|change| change.weight.as_ref());
         let (Shape::Norm { width, norm }, Some(scale)) =
-            (self.shape, replaced.or(self.scale.as_ref()))
+            (self.shape, replaced.or(self.values.as_ref()))
         else {
             panic!("a spec takes another module for a norm");
         };
@@ -85,6 +95,14 @@ impl Layer {
             }
         }
     }
+}
+
+/// The matrix that rounds a projection's rows for all that want them rounded.
+pub fn encoder<'a>(layers: &'a [Layer], projection: &Projection) -> &'a Packed {
+    let mut matrices = projection.modules.iter().map(|&module| layers[module].matrix());
+    matrices
+        .find(|matrix| matrix.encoded_width() > 0)
+        .unwrap_or(layers[projection.modules[0]].matrix())
 }
 
 impl Change {

@@ -3,10 +3,13 @@
 use std::{collections::HashMap, sync::Arc};
 
 use berth_checkpoint::{Activation, ModuleId, Shard, spec::ModelSpec};
-use berth_kernels::{self as kernels, Isa, spread_rows};
+use berth_kernels::{self as kernels, Isa, Packed, spread_rows};
 use tch::{Kind, Tensor};
 
-use super::layer::{Change, Layer};
+use super::{
+    layer::{Change, Layer},
+    widths::Widths,
+};
 use crate::{
     lora::LayerAdapter,
     options::Result,
@@ -21,6 +24,9 @@ pub struct Model {
     pub(super) spec: Arc<ModelSpec>,
     pub(super) shard: Shard,
     pub(super) layers: Vec<Layer>,
+    pub(super) widths: Widths,
+    /// Of all the shards together.
+    pub(super) state_size: usize,
     adapters: HashMap<u64, Vec<Option<Change>>>,
 }
 
@@ -38,6 +44,29 @@ impl Runs<'_> {
     pub fn rows(&self) -> usize {
         self.bounds[self.changes.len()]
     }
+
+    /// In place, over some rows of one run.
+    pub fn norm(&self, model: &Model, run: usize, module: Option<ModuleId>, rows: &mut [f32]) {
+        if let Some(module) = module {
+            model.layers[module].norm(self.change(run, module), rows);
+        }
+    }
+
+    /// Those that these rows would have by themselves.
+    pub fn of_some(&self, rows: impl Iterator<Item = usize>) -> Self {
+        let mut runs = Self { bounds: vec![0], changes: Vec::new() };
+        for (index, row) in rows.enumerate() {
+            let changes = self.changes[self.bounds.partition_point(|&bound| bound <= row) - 1];
+            let is_alike = runs.changes.last().is_some_and(|last| std::ptr::eq(*last, changes));
+            if is_alike && index - runs.bounds[runs.changes.len() - 1] < ROWS_OF_A_RUN {
+                runs.bounds.pop();
+            } else {
+                runs.changes.push(changes);
+            }
+            runs.bounds.push(index + 1);
+        }
+        runs
+    }
 }
 
 impl Model {
@@ -47,8 +76,15 @@ impl Model {
         shard: Shard,
         layers: &[crate::layer::Layer],
     ) -> Result<Self> {
-        let layers = layers.iter().map(|layer| Layer::new(isa, layer)).collect::<Result<_>>()?;
-        Ok(Self { isa, spec, shard, layers, adapters: HashMap::new() })
+        let layers = layers.iter().map(|layer| Layer::new(isa, layer));
+        let layers = layers.collect::<Result<Vec<_>>>()?;
+        let widths = Widths::of(&spec, &layers);
+        let state_size = spec.state_size();
+        Ok(Self { isa, spec, shard, layers, widths, state_size, adapters: HashMap::new() })
+    }
+
+    pub(super) fn packed(&self, module: ModuleId) -> &Packed {
+        self.layers[module].matrix()
     }
 
     pub fn install(&mut self, id: u64, module: ModuleId, adapter: &LayerAdapter) -> Result<()> {
@@ -80,13 +116,10 @@ impl Model {
         let layer = &self.layers[module];
         let runs = self.runs(sequences);
         let mut y = copy(x)?;
-        spread_rows(
-            &runs.bounds,
-            [(floats_mut(&mut y)?, layer.shape.outputs())],
-            &|run, [rows]| {
-                layer.norm(runs.change(run, module), rows);
-            },
-        );
+        let width = x.numel() / runs.rows().max(1);
+        spread_rows(&runs.bounds, [(floats_mut(&mut y)?, width)], &|run, [rows]| {
+            layer.norm(runs.change(run, module), rows);
+        });
         Ok(y)
     }
 
@@ -137,6 +170,12 @@ impl Model {
         let mut x = x.f_contiguous()?;
         self.activate_each(activation, floats_mut(&mut x)?);
         Ok(x)
+    }
+
+    /// In place.
+    pub fn soft_cap(&self, mut logits: Tensor, cap: f64) -> Result<Tensor> {
+        kernels::soft_cap(self.isa, floats_mut(&mut logits)?, cap as f32);
+        Ok(logits)
     }
 
     pub(super) fn activate_each(&self, activation: Activation, values: &mut [f32]) {

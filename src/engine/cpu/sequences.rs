@@ -6,14 +6,16 @@ use tch::Tensor;
 
 use super::{
     batch::{Batch, Piece},
-    blocks::{Caches, Pass, Reduce, Widths},
     memory::{bytes_of, float_of},
     model::{Model, empty},
+    pass::{Caches, Pass, Reduce},
 };
 use crate::{
     all_reduce::AllReduce,
+    delta_net,
     kv_cache::KvCache,
     options::Result,
+    pass::Embedded,
     rotation::Position,
     transfer::{floats, floats_mut},
 };
@@ -25,7 +27,7 @@ pub fn step(
     positions: &[Position],
     cache: &KvCache,
     all_reduce: &AllReduce,
-    mut x: Tensor,
+    Embedded { mut x, block_inputs }: Embedded,
 ) -> Result<Tensor> {
     let pieces = Vec::from_iter(chunks.iter().map(|chunk| Piece {
         adapter: chunk.adapter,
@@ -33,8 +35,14 @@ pub fn step(
         count: chunk.tokens.len(),
         tables: &chunk.tables,
     }));
-    let batch = Batch::new(model, &pieces, positions);
-    let mut all = Caches { float: Float::Fp32, places: &cache.layout.places, parts: Vec::new() };
+    let batch = Batch::new(model, &pieces, delta_net::of_chunks(chunks), positions);
+    let mut states = cache.states.shallow_clone();
+    let mut all = Caches {
+        float: Float::Fp32,
+        places: &cache.layout.places,
+        parts: Vec::new(),
+        states: floats_mut(&mut states)?,
+    };
     for part in &cache.parts {
         all.float = float_of(part)?;
         // SAFETY: each is borrowed once, and only this thread has the model's tensors.
@@ -45,9 +53,9 @@ pub fn step(
         part.copy_from_slice(floats(&sum)?);
         Ok(())
     };
-    let widths = Widths::of(model);
-    let mut scratch = empty([positions.len() * widths.total()])?;
-    let pass = Pass::new(model, &batch, floats_mut(&mut x)?, widths, floats_mut(&mut scratch)?);
-    pass.run(&mut all, all_reduce.is_shared().then_some(reduce))?;
+    let mut scratch = empty([positions.len() * model.widths.total()])?;
+    let pass = Pass::new(model, &batch, floats_mut(&mut x)?, floats_mut(&mut scratch)?);
+    let block_inputs = block_inputs.as_ref().map(floats).transpose()?.unwrap_or_default();
+    pass.run(block_inputs, &mut all, all_reduce.is_shared().then_some(reduce))?;
     Ok(x)
 }

@@ -8,10 +8,10 @@ use tch::Tensor;
 
 use super::{
     batch::{Batch, Piece},
-    blocks::{Caches, Pass, Widths},
     model::{Model, empty},
+    pass::{Caches, Pass},
 };
-use crate::{options::Result, rotation::Position, transfer::floats_mut};
+use crate::{delta_net, options::Result, rotation::Position, transfer::floats_mut};
 
 /// Each group reads every weight, and with fewer tokens it would wait for them.
 const GROUP_TOKENS: usize = 96;
@@ -31,8 +31,8 @@ pub fn encode(
     mut positions: &[Position],
     mut x: Tensor,
 ) -> Result<Tensor> {
-    let widths = Widths::of(model);
-    let layers = model.spec.blocks.iter().map(|block| &block.attention);
+    let widths = model.widths;
+    let layers = model.spec.attentions();
     let slot_width = layers.map(|layer| 2 * layer.kv_heads * layer.head_size).max().unwrap_or(0);
     let mut scratch = empty([positions.len() * widths.total()])?;
     let mut cache = empty([slots(texts) * slot_width])?;
@@ -53,7 +53,7 @@ pub fn encode(
     let outcome = Mutex::new(Ok(()));
     spread(groups.len(), &|run| {
         for group in &groups[run] {
-            if let Err(fault) = group.lock().run(model, widths) {
+            if let Err(fault) = group.lock().run(model) {
                 *outcome.lock() = Err(fault);
             }
         }
@@ -87,7 +87,7 @@ fn split(texts: &[(u64, usize)], tokens: usize) -> Vec<&[(u64, usize)]> {
 }
 
 impl Group<'_> {
-    fn run(&mut self, model: &Model, widths: Widths) -> Result<()> {
+    fn run(&mut self, model: &Model) -> Result<()> {
         let mut blocks = 0..;
         let table = |&(_, length): &(u64, usize)| {
             [Table::new(blocks.by_ref().take(length.div_ceil(BLOCK_TOKENS)))]
@@ -100,9 +100,10 @@ impl Group<'_> {
             count,
             tables,
         }));
-        let batch = Batch::new(model, &pieces, self.positions);
+        let recurrences = delta_net::of_texts(self.texts);
+        let batch = Batch::new(model, &pieces, recurrences, self.positions);
         let parts = vec![bytemuck::cast_slice_mut(self.cache)];
-        let pass = Pass::new(model, &batch, self.stream, widths, self.scratch);
-        pass.run(&mut Caches { float: Float::Fp32, places: &[], parts }, None)
+        let pass = Pass::new(model, &batch, self.stream, self.scratch);
+        pass.run(&[], &mut Caches { float: Float::Fp32, places: &[], parts, states: &mut [] }, None)
     }
 }

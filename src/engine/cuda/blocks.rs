@@ -6,10 +6,7 @@ use std::{
     collections::{HashMap, hash_map::Entry},
 };
 
-use berth_checkpoint::{
-    ModuleId, Projection,
-    spec::{BlockSpec, Norms},
-};
+use berth_checkpoint::{ModuleId, Projection, spec::Norms};
 use tch::{Kind, Tensor};
 
 use super::{
@@ -25,12 +22,14 @@ use super::{
     },
     layout::{Adapted, Layout},
     operands::{Linear, adapter_table, norm_weights},
+    plain_block::PlainBlock,
     toolkit::Toolkit,
 };
 use crate::{
     Fault,
     all_reduce::AllReduce,
     kv_cache::KvCache,
+    matrix::Matrix,
     options::{Result, TensorOptions},
     segments::Segments,
     shim_gpu,
@@ -106,14 +105,14 @@ impl Branch {
 }
 
 impl Block {
-    fn new(weights: &mut Weights, spec: &BlockSpec, toolkit: &Toolkit) -> Result<Self> {
-        let BlockSpec { attention, attention_norms, mlp, mlp_norms } = spec;
+    fn new(weights: &mut Weights, spec: PlainBlock<'_>, toolkit: &Toolkit) -> Result<Self> {
+        let PlainBlock { attention, attention_norms, mlp, mlp_norms } = spec;
         let heads = Heads::of_shard(attention, weights.shard.count);
         let shape = AttentionShape {
             heads,
             window: attention.window,
             scale: attention.scale,
-            soft_cap: None,
+            soft_cap: attention.soft_cap,
         };
         let mut rotation = RotationWeights::default();
         let mut pairs = 0;
@@ -124,7 +123,7 @@ impl Block {
             rotation.first_frequency =
                 ropes[..index].iter().map(|rope| rope.frequencies(0).len()).sum();
         }
-        if let Some([queries, keys]) = attention.qk_norms {
+        if let [Some(queries), Some(keys), _] = attention.norms {
             let queries = norm_weights(weights, queries)?;
             if queries.is_centred {
                 return Err(Fault::Rejected("the rotation has no LayerNorm".into()));
@@ -156,21 +155,15 @@ impl Block {
     }
 }
 
-fn modules_of(
-    BlockSpec { attention, attention_norms, mlp, mlp_norms }: &BlockSpec,
-) -> impl Iterator<Item = ModuleId> {
-    let norms = [attention_norms, mlp_norms].map(|norms| [norms.input, norms.output, norms.sum]);
-    let norms =
-        norms.into_iter().flatten().flatten().chain(attention.qk_norms.into_iter().flatten());
-    let projections = attention.qkv.modules.iter().chain(&mlp.input.modules).copied();
-    projections.chain([attention.output, mlp.output]).chain(norms)
-}
-
 impl Blocks {
     pub fn new(weights: &mut Weights, toolkit: &Toolkit) -> Result<Self> {
         let spec = weights.spec.clone();
         let mut all = Vec::new();
-        for block in &spec.blocks {
+        if weights.layers.iter().any(|layer| matches!(layer.weight, Matrix::Coded(_))) {
+            return Err(Fault::Rejected("they are not implemented for quantised weights".into()));
+        }
+        let blocks = PlainBlock::all_of(&spec)?;
+        for &block in &blocks {
             all.push(Block::new(weights, block, toolkit)?);
         }
         // It now holds the weights as they were before they were joined.
@@ -187,7 +180,7 @@ impl Blocks {
             all,
             hidden: spec.hidden(),
             options: weights.options,
-            modules: spec.blocks.iter().flat_map(modules_of).collect(),
+            modules: blocks.into_iter().flat_map(PlainBlock::modules).collect(),
             tables: RefCell::default(),
         })
     }

@@ -7,4 +7,5 @@ pub mod kernels;
 pub mod launcher;
 pub mod layout;
 mod operands;
+mod plain_block;
 pub mod toolkit;

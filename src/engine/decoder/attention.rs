@@ -5,7 +5,7 @@ use berth_core::{cache::Table, plan::Chunk};
 use tch::Tensor;
 
 use crate::{
-    attend,
+    attend::{self, Scoring},
     options::{Result, TensorOptions},
 };
 
@@ -69,11 +69,11 @@ impl Access {
         &self,
         cache: &Tensor,
         [queries, keys, values]: [&Tensor; 3],
-        scale: f64,
+        scoring: &Scoring,
     ) -> Result<Tensor> {
         let mut cache = cache.shallow_clone();
         _ = cache.f_index_copy_(0, &self.slots, &Tensor::f_stack(&[keys, values], 1)?)?;
-        gather_and_attend(&cache, queries, &self.groups, scale)
+        gather_and_attend(&cache, queries, &self.groups, scoring)
     }
 }
 
@@ -81,7 +81,7 @@ fn gather_and_attend(
     cache: &Tensor,
     queries: &Tensor,
     groups: &[Group],
-    scale: f64,
+    scoring: &Scoring,
 ) -> Result<Tensor> {
     let (_, heads, size) = queries.size3()?;
     let kv_heads = cache.size()[2];
@@ -96,7 +96,7 @@ fn gather_and_attend(
         let queries = queries.f_view([sequences, -1, kv_heads, shared_width])?;
         let queries = queries.f_transpose(1, 2)?.f_reshape([sequences, kv_heads, -1, size])?;
         let mixed =
-            attend::by_libtorch([queries, cached.f_get(0)?, cached.f_get(1)?], mask, scale)?;
+            attend::by_libtorch([queries, cached.f_get(0)?, cached.f_get(1)?], mask, scoring)?;
         let mixed = mixed.f_reshape([sequences, kv_heads, -1, shared_width])?;
         let mixed = mixed.f_transpose(1, 2)?.f_reshape([-1, heads * size])?;
         _ = output.f_index_copy_(0, rows, &mixed)?;

@@ -19,7 +19,7 @@ use crate::{
     kv_cache::KvCache,
     lora::LayerAdapter,
     options::Result,
-    pass::Pass,
+    pass::{Embedded, Pass},
     rotation::Position,
     weights::Weights,
 };
@@ -86,8 +86,8 @@ fn check_with(
     let segments = weights.segments([(adapter, length)].into_iter())?;
     let alone = AllReduce::default();
     let pass = Pass::new(weights, &segments, &positions, &alone)?;
-    let wanted =
-        run_blocks(weights, &pass, cache, &whole, x.f_mul_scalar(1.0)?)?.f_to_kind(Kind::Float)?;
+    let embedded = Embedded { x: x.f_mul_scalar(1.0)?, block_inputs: None };
+    let wanted = run_blocks(weights, &pass, cache, &whole, embedded)?.f_to_kind(Kind::Float)?;
 
     // Rounding builds up over a deep model.
     let tolerance = match weights.options.kind {

@@ -17,7 +17,7 @@ use berth_core::{
     plan::{Capacity, Plan},
     sampling::Picked,
 };
-use sampler::{Picking, Sampler};
+use sampler::{Picking, Sampler, pick_rows};
 use shard::DecoderShard;
 use tensor_parallel::TensorParallelGroup;
 
@@ -36,6 +36,21 @@ pub struct Decoder {
 pub struct Pending {
     plan: Arc<Plan>,
     picking: Picking,
+}
+
+impl Pending {
+    /// From logits that were computed elsewhere: a row for each of the plan's picks.
+    pub fn of_logits(plan: &Arc<Plan>, logits: &[f32]) -> Result<Self, Fault> {
+        let picks = &plan.picks;
+        if !logits.len().is_multiple_of(picks.len()) || logits.len() < picks.len() {
+            return Err(Fault::Rejected("it gave logits of another shape".into()));
+        }
+        Ok(Self { plan: plan.clone(), picking: Picking::Done(pick_rows(logits, picks)) })
+    }
+
+    pub fn finish(self) -> Result<Vec<Picked>, Fault> {
+        self.picking.finish(&self.plan.picks)
+    }
 }
 
 impl Decoder {
@@ -100,8 +115,8 @@ impl Decoder {
         Ok(Pending { plan: plan.clone(), picking })
     }
 
-    pub fn finish(&self, Pending { plan, picking }: Pending) -> Result<Vec<Picked>, Fault> {
-        self.shards.first.weights.run(0, || picking.finish(&plan.picks))
+    pub fn finish(&self, pending: Pending) -> Result<Vec<Picked>, Fault> {
+        self.shards.first.weights.run(0, || pending.finish())
     }
 }
 

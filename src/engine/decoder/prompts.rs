@@ -5,6 +5,7 @@ use tch::Tensor;
 
 use super::attention::{Access, MAX_GATHERED};
 use crate::{
+    attend::Scoring,
     cuda::{
         blocks::Block,
         kernels::{attention::AttentionShape, flash::ragged},
@@ -76,10 +77,12 @@ impl Prompts {
         let calls = match self {
             Self::Flash(calls) => calls,
             Self::Plain(access) => {
+                let AttentionShape { scale, soft_cap, .. } = block.shape;
+                let scoring = Scoring { scale, soft_cap, ..Scoring::default() };
                 return Ok(output.f_copy_(&access.attend(
                     cache,
                     inputs.each_ref(),
-                    block.shape.scale,
+                    &scoring,
                 )?)?);
             }
         };

@@ -43,15 +43,18 @@ impl Sampler {
 
 fn pick_on_host(logits: &Tensor, picks: &[Pick]) -> Result<Vec<Picked>> {
     let logits = logits.f_to_kind(Kind::Float)?.f_contiguous()?;
-    let width = logits.size2()?.1 as usize;
-    let logits = transfer::floats(&logits)?;
+    Ok(pick_rows(transfer::floats(&logits)?, picks))
+}
+
+pub fn pick_rows(logits: &[f32], picks: &[Pick]) -> Vec<Picked> {
+    let width = logits.len() / picks.len().max(1);
     let picked = Vec::from_iter(picks.iter().map(|_| OnceLock::new()));
     berth_kernels::spread(picks.len(), &|rows| {
         for row in rows {
             picked[row].get_or_init(|| host::pick(&logits[row * width..][..width], &picks[row]));
         }
     });
-    Ok(picked.into_iter().filter_map(OnceLock::into_inner).collect())
+    picked.into_iter().filter_map(OnceLock::into_inner).collect()
 }
 
 impl Picking {

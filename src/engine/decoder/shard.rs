@@ -24,7 +24,7 @@ use crate::{
     kv_cache::KvCache,
     options::{Result, TensorOptions, kind_of},
     packet::{Packet, part},
-    pass::{self, Pass},
+    pass::{self, Embedded, Pass},
     precision::Precision,
     shim,
     weights::Weights,
@@ -53,12 +53,9 @@ impl DecoderShard {
         let Shard { index, count, .. } = shard;
         let mut weights = Weights::load(stored, shard, precision, slot)?;
         let is_as_on_gpu = precision.gpu_kernels.is_some();
-        let mut cache = KvCache::new(
-            capacity,
-            count,
-            is_as_on_gpu,
-            TensorOptions { kind: kind_of(precision.cache_type()), ..weights.options },
-        )?;
+        let cached = TensorOptions { kind: kind_of(precision.cache_type()), ..weights.options };
+        let mut cache =
+            KvCache::new(capacity, count, stored.spec.state_size(), is_as_on_gpu, cached)?;
         let mut sampler = if is_as_on_gpu { Sampler::Libtorch } else { Sampler::Host };
         let mut fused = None;
         let mut graphs = None;
@@ -112,16 +109,15 @@ impl DecoderShard {
         let segments =
             weights.segments(chunks.iter().map(|chunk| (chunk.adapter, chunk.tokens.len())))?;
         let embed = |tokens: Tokens, words: &Tensor| {
-            let embed = || {
-                pass::embed(
-                    weights,
-                    &segments,
-                    &tokens.read(words, self.earlier.as_ref())?,
-                    &[],
-                    positions,
-                )
-            };
-            all_reduce.sum((weights.shard.index == 0).then(embed).transpose()?, options.device)
+            if weights.shard.index > 0 {
+                return Ok(Embedded {
+                    x: all_reduce.sum(None, options.device)?,
+                    block_inputs: None,
+                });
+            }
+            let ids = tokens.read(words, self.earlier.as_ref())?;
+            let x = pass::embed(weights, &segments, &ids, &[], positions)?;
+            Embedded::new(weights, &segments, &ids, all_reduce.sum(Some(x), options.device)?)
         };
 
         let adapted = self.fused.as_ref().map(|fused| fused.blocks.adapted(weights, &segments));
@@ -149,10 +145,10 @@ impl DecoderShard {
         if let Some((graphs, bucket)) = graph {
             packet.send_to(&graphs.words)?;
             // SAFETY: the step has just been written, and the cache has made room for it.
-            return unsafe { graphs.run(bucket, &embed(tokens, &graphs.words)?) };
+            return unsafe { graphs.run(bucket, &embed(tokens, &graphs.words)?.x) };
         }
         let layout = &Layout { extent, words: packet.send(options)? };
-        let x = embed(tokens, &layout.words)?;
+        let x = embed(tokens, &layout.words)?.x;
         let step = Step { layout, workspace: &fused.workspace(extent)?, cache, all_reduce };
         // SAFETY: all were made for this layout. What is freed here is reused only by later work.
         unsafe { fused.run(&x, &step, Some(&batch)) }?;
@@ -204,7 +200,13 @@ fn logits(weights: &Weights, chunks: &[Chunk], mut x: Tensor) -> Result<Option<T
         x = x.f_index_select(0, &options.indices(rows)?)?;
     }
     let segments = weights.segments(chunks.iter().map(|chunk| (chunk.adapter, chunk.logits)))?;
-    weights
-        .linear(spec.modules.lm_head, &weights.norm(spec.final_norm, x, &segments)?, &segments)
-        .map(Some)
+    let normed = weights.norm(spec.final_norm, x, &segments)?;
+    let mut logits = weights.linear(spec.modules.lm_head, &normed, &segments)?;
+    if let Some(scale) = spec.logits.scale {
+        _ = logits.f_mul_scalar_(scale)?;
+    }
+    if let Some(cap) = spec.logits.soft_cap {
+        logits = weights.soft_cap(logits, cap)?;
+    }
+    Ok(Some(logits))
 }

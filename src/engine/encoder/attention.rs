@@ -6,7 +6,7 @@ use berth_checkpoint::spec::Window;
 use tch::Tensor;
 
 use crate::{
-    attend,
+    attend::{self, Scoring},
     options::{Result, TensorOptions},
 };
 
@@ -59,10 +59,14 @@ impl Attention {
     }
 
     /// The inputs are tokens by heads by head size, and the answer has a flat row for each token.
-    pub fn apply(&self, [queries, keys, values]: [&Tensor; 3], scale: f64) -> Result<Tensor> {
+    pub fn apply(
+        &self,
+        [queries, keys, values]: [&Tensor; 3],
+        scoring: &Scoring,
+    ) -> Result<Tensor> {
         let mut output = attend::empty_output(queries)?;
         for group in &self.0 {
-            group.attend([queries, keys, values], scale, &mut output)?;
+            group.attend([queries, keys, values], scoring, &mut output)?;
         }
         Ok(output)
     }
@@ -104,7 +108,7 @@ impl Group {
         Ok(Self { sequences: members.len() as i64, mask, rows })
     }
 
-    fn attend(&self, inputs: [&Tensor; 3], scale: f64, output: &mut Tensor) -> Result<()> {
+    fn attend(&self, inputs: [&Tensor; 3], scoring: &Scoring, output: &mut Tensor) -> Result<()> {
         let (_, heads, size) = inputs[0].size3()?;
         let [queries, keys, values] = inputs.map(|all| {
             let picked = match &self.rows {
@@ -119,7 +123,7 @@ impl Group {
             };
             picked.f_view([self.sequences, -1, heads, size])?.f_transpose(1, 2)
         });
-        let mixed = attend::by_libtorch([queries?, keys?, values?], &self.mask, scale)?;
+        let mixed = attend::by_libtorch([queries?, keys?, values?], &self.mask, scoring)?;
         let mixed = mixed.f_transpose(1, 2)?.f_reshape([-1, heads * size])?;
         match &self.rows {
             Rows::One { start, length } => output.f_narrow(0, *start, *length)?.f_copy_(&mixed)?,

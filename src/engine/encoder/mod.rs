@@ -7,7 +7,7 @@ mod sequence;
 use std::collections::{HashMap, hash_map::Entry};
 
 use attention::Attention;
-use berth_checkpoint::{Shard, Stored};
+use berth_checkpoint::{Shard, Stored, spec::AttentionSpec};
 pub use heads::Outputs;
 pub use sequence::{Matrix, Sequence};
 use tch::Tensor;
@@ -15,6 +15,7 @@ use tch::Tensor;
 use crate::{
     DeviceSlot,
     all_reduce::AllReduce,
+    attend::Scoring,
     cpu,
     cuda::{
         blocks::{Blocks, Walk},
@@ -22,8 +23,9 @@ use crate::{
         layout::Batch,
         toolkit::{Toolkit, optional},
     },
+    delta_net,
     options::Result,
-    pass::{self, Pass},
+    pass::{self, Embedded, Pass, Past},
     precision::Precision,
     rotation::Position,
     shim,
@@ -41,7 +43,7 @@ impl Encoder {
         let _mode = shim::InferenceMode::enter();
         let mut weights = Weights::load(stored, Shard::whole(&stored.spec), precision, slot)?;
         // The kernels would look for a KV cache in a decoder that embeds.
-        let is_causal = stored.spec.blocks.iter().any(|block| block.attention.window.after == 0);
+        let is_causal = stored.spec.attentions().any(|attention| attention.window.after == 0);
         let fused =
             match Toolkit::new(precision.gpu_kernels, weights.options)?.filter(|_| !is_causal) {
                 Some(toolkit) => {
@@ -99,9 +101,12 @@ impl Encoder {
                 let alone = AllReduce::default();
                 let pass = Pass::new(weights, &segments, &positions, &alone)?;
                 let mut attend = self.plain_attention(&lengths);
-                for (index, block) in spec.blocks.iter().enumerate() {
-                    x = pass.block(x, block, |qkv| attend(index, qkv))?;
-                }
+                let past = Past {
+                    attend: &mut |_, spec, qkv| attend(spec, qkv),
+                    recurrences: &delta_net::of_texts(&segments.sequences),
+                    states: None,
+                };
+                x = pass.run(Embedded { x, block_inputs: None }, past)?;
             }
             heads::start(weights, &weights.norm(spec.final_norm, x, &segments)?, batch)
         })
@@ -111,21 +116,19 @@ impl Encoder {
         self.weights.run(0, || outputs.finish())
     }
 
-    /// For a block, by its index.
     fn plain_attention(
         &self,
         lengths: &[usize],
-    ) -> impl FnMut(usize, [&Tensor; 3]) -> Result<Tensor> {
+    ) -> impl FnMut(&AttentionSpec, [&Tensor; 3]) -> Result<Tensor> {
         let mut attentions = HashMap::new();
-        move |index, qkv| {
-            let spec = &self.weights.spec.blocks[index].attention;
+        move |spec, qkv| {
             let attention = match attentions.entry(spec.window) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {
                     new.insert(Attention::new(lengths, spec.window, self.weights.options)?)
                 }
             };
-            attention.apply(qkv, spec.scale)
+            attention.apply(qkv, &Scoring::new(&self.weights, spec)?)
         }
     }
 
@@ -141,13 +144,14 @@ impl Encoder {
         let scratch = &blocks.scratch(layout.extent.rows, layout.extent.tiles > 0)?;
         let sequences =
             ragged(&Vec::from_iter(lengths.iter().map(|&length| [length; 2])), options)?;
+        let specs = Vec::from_iter(self.weights.spec.attentions());
         let mut plain = self.plain_attention(lengths);
         let mut attend = |index: usize, heads: &Tensor, _| {
             let block = &blocks.all[index];
             let inputs = block.shape.heads.split(heads)?;
             match &block.flash {
                 Some(flash) => flash.apply(inputs.each_ref(), &sequences),
-                None => plain(index, inputs.each_ref()),
+                None => plain(specs[index], inputs.each_ref()),
             }
         };
         let walk = Walk { layout, scratch, cache: None, all_reduce: &AllReduce::default() };

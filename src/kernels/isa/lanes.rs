@@ -60,6 +60,42 @@ pub trait Lanes: Simd {
         convert(cast_slice::<_, i32>(from_ref(&whole)), |whole| whole as f32)
     }
 
+    /// Each lane's bits that the mask has.
+    #[inline(always)]
+    fn keep_bits(self, lanes: Ints<Self>, mask: u32) -> Ints<Self> {
+        self.and_i32s(lanes, self.splat_i32s(mask as i32))
+    }
+
+    #[inline(always)]
+    fn shift_left(self, lanes: Ints<Self>, bits: usize) -> Ints<Self> {
+        cast(self.wrapping_dyn_shl_u32s(cast(lanes), self.splat_u32s(bits as u32)))
+    }
+
+    /// Zeros come in.
+    #[inline(always)]
+    fn shift_right(self, lanes: Ints<Self>, bits: usize) -> Ints<Self> {
+        cast(self.wrapping_dyn_shr_u32s(cast(lanes), self.splat_u32s(bits as u32)))
+    }
+
+    /// One of each lane's four, from the lowest.
+    #[inline(always)]
+    fn signed_byte(self, lanes: Ints<Self>, index: usize) -> Floats<Self> {
+        let highest = self.keep_bits(self.shift_left(lanes, 24 - 8 * index), 0xff00_0000);
+        self.mul_f32s(self.to_floats(highest), self.splat_f32s(1.0 / (1 << 24) as f32))
+    }
+
+    /// By the low four bits of each lane.
+    #[inline(always)]
+    fn look_up(self, table: [f32; 16], lanes: Ints<Self>) -> Floats<Self> {
+        convert(cast_slice::<_, u32>(from_ref(&lanes)), |lane| table[lane as usize & 15])
+    }
+
+    /// By each byte, which is below 16.
+    #[inline(always)]
+    fn look_up_bytes(self, table: [u8; 16], bytes: Ints<Self>) -> Ints<Self> {
+        convert(cast_slice::<_, u8>(from_ref(&bytes)), |byte| table[usize::from(byte & 15)])
+    }
+
     /// The float that has these bits, in every lane.
     #[inline(always)]
     fn splat_bits(self, bits: i32) -> Floats<Self> {

@@ -96,7 +96,8 @@ fn half_of<T: bytemuck::Pod, Half: bytemuck::Pod>(values: &[T]) -> Half {
 
 macro_rules! lanes {
     ($simd:ty, $registers:literal, $left:ident, $right:ident, $and:ident, $splat:ident,
-     $from_u16:ident, $from_f16:ident, $from_i8:ident, $to_floats:ident) => {
+     $from_u16:ident, $from_f16:ident, $from_i8:ident, $to_floats:ident,
+     $look_up:ident, $shuffle:ident, $copies:literal) => {
         impl Lanes for $simd {
             const REGISTERS: usize = $registers;
 
@@ -134,6 +135,16 @@ macro_rules! lanes {
             }
 
             #[inline(always)]
+            fn look_up(self, table: [f32; 16], lanes: Ints<Self>) -> Floats<Self> {
+                call!($look_up(cast(lanes), cast(table)))
+            }
+
+            #[inline(always)]
+            fn look_up_bytes(self, table: [u8; 16], bytes: Ints<Self>) -> Ints<Self> {
+                call!($shuffle(cast([table; $copies]), cast(bytes)))
+            }
+
+            #[inline(always)]
             fn prefetch<T>(self, address: *const T) {
                 // SAFETY: it is only a hint, and cannot fault.
                 unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
@@ -150,10 +161,23 @@ macro_rules! lanes {
 
 #[rustfmt::skip]
 lanes!(V3, 16, _mm256_slli_epi32, _mm256_srli_epi32, _mm256_and_si256, _mm256_set1_epi32,
-       _mm256_cvtepu16_epi32, _mm256_cvtph_ps, _mm256_cvtepi8_epi16, _mm256_cvtepi32_ps);
+       _mm256_cvtepu16_epi32, _mm256_cvtph_ps, _mm256_cvtepi8_epi16, _mm256_cvtepi32_ps,
+       look_up_256, _mm256_shuffle_epi8, 2);
 #[rustfmt::skip]
 lanes!(V4, 32, _mm512_slli_epi32, _mm512_srli_epi32, _mm512_and_si512, _mm512_set1_epi32,
-       _mm512_cvtepu16_epi32, _mm512_cvtph_ps, _mm512_cvtepi8_epi16, _mm512_cvtepi32_ps);
+       _mm512_cvtepu16_epi32, _mm512_cvtph_ps, _mm512_cvtepi8_epi16, _mm512_cvtepi32_ps,
+       _mm512_permutexvar_ps, _mm512_shuffle_epi8, 4);
+
+#[target_feature(enable = "avx2")]
+#[inline]
+fn look_up_256(lanes: __m256i, [low, high]: [__m256; 2]) -> __m256 {
+    let is_high = _mm256_castsi256_ps(_mm256_slli_epi32::<28>(lanes));
+    _mm256_blendv_ps(
+        _mm256_permutevar8x32_ps(low, lanes),
+        _mm256_permutevar8x32_ps(high, lanes),
+        is_high,
+    )
+}
 
 /// Keeps a sum in its register. The compiler would reorder the additions, and run out of registers.
 macro_rules! pin {

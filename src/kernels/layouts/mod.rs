@@ -5,7 +5,7 @@ mod floats;
 mod int4;
 mod int8;
 mod layout;
-mod rounding;
+pub(crate) mod rounding;
 mod w8a8;
 
 pub(crate) use layout::{Column, Layout};
@@ -44,7 +44,7 @@ pub(crate) use with_layout;
 
 pub(crate) use self::{
     bf16_pairs::Bf16Pairs,
-    floats::{Bf16, Fp16, Fp32},
+    floats::{Bf16, Format, Fp16, Fp32},
     int4::Int4,
     int8::Int8,
     w8a8::W8a8,
@@ -53,9 +53,4 @@ pub(crate) use self::{
 impl Storage {
     pub const ALL: [Self; 7] =
         [Self::Fp32, Self::Bf16, Self::Fp16, Self::Bf16Pairs, Self::Int8, Self::W8a8, Self::Int4];
-
-    /// The bytes that a matrix takes.
-    pub fn size_of(self, [outputs, inputs]: [usize; 2]) -> usize {
-        2 * outputs * with_layout!(self, L => L::panel_vectors(inputs))
-    }
 }

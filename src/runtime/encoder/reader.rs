@@ -183,8 +183,7 @@ impl Reader<'_> {
         if ids.is_empty() {
             bail!("it has no tokens");
         }
-        let reads_first = head == Head::Sequence && self.config.spec.pooling(head).is_empty();
-        let read = (0..if reads_first { 1 } else { ids.len() }).collect();
+        let read = (0..self.config.spec.tokens_read(head, &ids)).collect();
         Ok(Sequence { ids, types, adapter: self.adapter, head, read })
     }
 }

@@ -2,8 +2,11 @@
 
 mod answer;
 mod arrivals;
+mod capacity;
 mod cost;
 mod drafts;
+mod engine;
+mod loading;
 mod prompts;
 mod rules;
 mod sampler;
@@ -17,48 +20,38 @@ use std::{sync::Arc, time::Instant};
 use answer::{Answer, Caller};
 use arrivals::Arrivals;
 use berth_checkpoint::{
-    Rope, Shard, Tokenization,
-    decoder::{Checkpoint, DecoderTokenizer, GenerationConfig},
-    spec::ModelSpec,
+    Rope, Tokenization,
+    decoder::{DecoderTokenizer, GenerationConfig},
 };
-use berth_config::Batching;
 use berth_core::{
     bail,
-    cache::CacheLayout,
     error::{Error, Place, Result},
     generation::{Completion, Generation, Options, Prompt, Request, SamplingParams},
-    plan::{BASE, Capacity},
-    units::Size,
+    plan::BASE,
 };
-use berth_engine::{Decoder, DeviceSlot, Precision};
+pub use engine::Engine;
+pub use loading::Allowance;
 use parking_lot::Mutex;
 use prompts::Limits;
 use sampler::Sampler;
 use settings::Settings;
-use stepper::{Load, Stepper};
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::{
-    AdapterLoader, Context,
+    Context,
     order::Order,
-    schedule::{Blocks, Budget, Scheduler, Sequence},
+    schedule::Sequence,
     service::{Adapter, Call, GenerateService, Info, Services},
 };
 
 /// The prompt tokens of all the answers to one request.
 const MAX_REQUEST_TOKENS: usize = 1 << 24;
-const LEAST_PREFIX_CACHE: u64 = 64 << 20;
-
-/// What the registry has decided about a decoder's memory.
-pub struct Allowance {
-    pub precision: Precision,
-    pub kv_cache: Size,
-}
 
 pub struct Generator {
     context: Arc<Context>,
     arrivals: Arc<Mutex<Arrivals>>,
-    spec: Arc<ModelSpec>,
+    vocabulary: usize,
+    ropes: Vec<Rope>,
     text: Arc<DecoderTokenizer>,
     config: GenerationConfig,
     max_length: usize,
@@ -66,103 +59,9 @@ pub struct Generator {
     facts: Vec<(&'static str, String)>,
     /// One for each request that can run, and each that can wait.
     permits: Arc<Semaphore>,
-    pub adapter_loader: AdapterLoader,
 }
 
 impl Generator {
-    pub async fn load(
-        checkpoint: Checkpoint,
-        allowance: Allowance,
-        context: Context,
-    ) -> Result<Self> {
-        let metrics = context.metrics.with_generation();
-        let precision = allowance.precision;
-        let context = Arc::new(context);
-        let Checkpoint { stored, text, generation: config } = checkpoint;
-        let spec = stored.spec.clone();
-        let class = stored.class.clone();
-        let datatype = precision.datatype;
-        let weights = Size(precision.size_of(&stored, &Shard::whole(&spec)));
-        let replicas = context.replicas.len();
-
-        let settings = &context.settings;
-        let is_alone = settings.batching == Batching::Off;
-        // A CPU is no faster on more, and every sequence waits for the whole step.
-        let default_tokens = if context.is_on_cpu() { 256 } else { 2048 };
-        let budget = Budget {
-            tokens: settings.text.max_batch_tokens.unwrap_or(default_tokens),
-            sequences: settings.max_batch_size.min(context.batch_requests()),
-        };
-        let wanted_length = wanted_length(&spec, &context)?;
-        let layout =
-            Arc::new(CacheLayout::new(&spec.cached_layers(), wanted_length, budget.tokens));
-        let block_bytes = (layout.block_values() * precision.cache_type().size()) as u64;
-        let cache_blocks = (allowance.kv_cache.0 / block_bytes) as usize;
-        let max_length = fit_length(wanted_length, &layout, cache_blocks, block_bytes, &context)?;
-        metrics.cache_capacity.set((replicas * layout.tokens_in(cache_blocks)) as i64);
-        let sequences = budget.sequences.min(budget.tokens).min(cache_blocks / layout.groups.len());
-        let capacity = Capacity { layout: layout.clone(), cache_blocks, max_length, sequences };
-        let default_cache = (weights.0 / 2).max(LEAST_PREFIX_CACHE);
-        let prefix_cache = settings.text.prefix_cache_size.map_or(default_cache, |size| size.0);
-        let idle_blocks = if is_alone { 0 } else { (prefix_cache / block_bytes) as usize };
-        let running = budget.sequences.saturating_mul(replicas);
-        let permits = settings.max_queue.value.saturating_add(running).min(Semaphore::MAX_PERMITS);
-
-        let text = Arc::new(text);
-        let arrivals = Arc::new(Mutex::new(Arrivals::new(replicas)));
-        let tokenization = Tokenization::Decoder(text.clone());
-        let (adapter_loader, installers) =
-            AdapterLoader::new(&context, spec.clone(), tokenization, datatype);
-        let on_lane = context.clone();
-        let shared = arrivals.clone();
-        let stored = Arc::new(stored);
-        let load = move |(replica, installer), slots: &[DeviceSlot]| {
-            let decoder = Decoder::load(stored.clone(), precision, capacity.clone(), slots)?;
-            let kernels = decoder.kernels();
-            let stepper = Stepper {
-                decoder,
-                scheduler: Scheduler::new(Blocks::new(layout.clone(), cache_blocks, idle_blocks)),
-                budget,
-                replica,
-                arrivals: shared.clone(),
-                context: on_lane.clone(),
-                metrics: metrics.clone(),
-                installer,
-                unfinished: None,
-                reduced: None,
-                reported: Load::default(),
-            };
-            Ok((stepper, kernels))
-        };
-        let kernels = context.start(installers.into_iter().enumerate(), load).await?;
-
-        let format = settings.text.generation_format().name();
-        let mut facts = vec![
-            ("weights", format!("{class}, {weights} {precision}")),
-            ("input", format!("text, up to {max_length} tokens with its answer")),
-            ("output", format!("text, in the {format} format on /invocations")),
-            ("KV cache", format!("grows up to {}", allowance.kv_cache)),
-        ];
-        facts.extend(precision.faster().map(|how| ("faster", how.into())));
-        facts.extend(kernels.map(|kernels| ("kernels", kernels)));
-        Ok(Self {
-            max_length,
-            length_flag: if max_length < wanted_length {
-                "--kv-cache-size"
-            } else {
-                "--max-model-len"
-            },
-            facts,
-            adapter_loader,
-            arrivals,
-            text,
-            permits: Arc::new(Semaphore::new(permits)),
-            context,
-            spec,
-            config,
-        })
-    }
-
     pub fn into_services(self) -> Services {
         let unbatched_because = self.context.unbatched_because();
         let info =
@@ -206,7 +105,7 @@ impl Generator {
             Some(Adapter { id, vocabulary, tokenization: Tokenization::Decoder(text), .. }) => {
                 (*id, *vocabulary, text.clone())
             }
-            _ => (BASE, self.spec.vocabulary(), self.text.clone()),
+            _ => (BASE, self.vocabulary, self.text.clone()),
         };
         let limits = Limits {
             vocabulary,
@@ -257,9 +156,9 @@ impl Generator {
             memory.reserve(own).and_then(|()| memory.charge(own))?;
             let decoded_prompt: Arc<str> =
                 if is_ids { caller.text.decode(&tokens, false).into() } else { Arc::default() };
-            let is_stretched = self.spec.ropes.iter().any(|rope| rope.is_stretched(tokens.len()));
+            let is_stretched = self.ropes.iter().any(|rope| rope.is_stretched(tokens.len()));
             let recomputed_at =
-                self.spec.ropes.iter().find_map(Rope::recomputed_at).filter(|_| !is_stretched);
+                self.ropes.iter().find_map(Rope::recomputed_at).filter(|_| !is_stretched);
             let frequencies = if is_stretched { tokens.len() } else { 0 };
             let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
             let mut streams = fastrand::Rng::with_seed(seed);
@@ -294,46 +193,6 @@ impl Generator {
         self.context.wake();
         Ok(Generation { completions, events, memory })
     }
-}
-
-fn wanted_length(model: &ModelSpec, context: &Context) -> Result<usize> {
-    let wanted = context.settings.text.max_model_len.unwrap_or(model.max_length);
-    if wanted > model.max_length || wanted < 2 {
-        bail!("--max-model-len is {wanted}, but this model takes 2 to {} tokens", model.max_length);
-    }
-    Ok(wanted)
-}
-
-/// One sequence at its longest must fit the cache.
-fn fit_length(
-    wanted: usize,
-    layout: &CacheLayout,
-    blocks: usize,
-    block_bytes: u64,
-    context: &Context,
-) -> Result<usize> {
-    let fitting = layout.longest_in(blocks);
-    if wanted <= fitting {
-        return Ok(wanted);
-    }
-    let needed = Size(layout.blocks_for(wanted) as u64 * block_bytes).rounded_up();
-    let given = Size(blocks as u64 * block_bytes);
-    let problem = format!("{wanted} tokens need a KV cache of {needed}, and it has {given}");
-    let mut advice = "raise --kv-cache-size or --memory-limit".to_owned();
-    if fitting > 0 && layout.groups.iter().any(|group| group.first_block(wanted) > 0) {
-        advice += ", or lower --max-batch-tokens";
-    }
-    if fitting == 0 {
-        return Err(Error::bad_input(problem).advise(advice));
-    }
-    if context.settings.text.max_model_len.is_some() {
-        return Err(Error::bad_input(problem).advise(format!("lower --max-model-len, or {advice}")));
-    }
-    tracing::warn!(
-        model = context.name,
-        "{problem}, so a sequence is limited to {fitting}; {advice}"
-    );
-    Ok(fitting)
 }
 
 impl GenerateService for Generator {

@@ -12,17 +12,17 @@ use berth_core::{
     error::Error,
     plan::{Chunk, Plan},
 };
-use berth_engine::{Decoder, Fault, Pending, Step, Task, metered};
+use berth_engine::{Fault, Pending, Step, Task, metered};
 use parking_lot::Mutex;
 
 use super::{
     answer::{self, Answer},
     arrivals::Arrivals,
     drafts,
+    engine::Engine,
 };
 use crate::{
     Context,
-    adapters::Installer,
     context::pass_error,
     metrics::GenerationMetrics,
     order::Order,
@@ -35,14 +35,13 @@ const TOKENS_WITH_DRAFTS: usize = 6;
 const TOKENS_OF_A_LONE_DRAFT: usize = 12;
 
 pub struct Stepper {
-    pub decoder: Decoder,
+    pub engine: Box<dyn Engine>,
     pub scheduler: Scheduler<Answer>,
     pub budget: Budget,
     pub replica: usize,
     pub arrivals: Arc<Mutex<Arrivals>>,
     pub context: Arc<Context>,
     pub metrics: Arc<GenerationMetrics>,
-    pub installer: Installer,
     pub unfinished: Option<Pass>,
     /// After a failed pass, the budget shrinks until one works, and then grows back.
     pub reduced: Option<Budget>,
@@ -67,7 +66,7 @@ pub struct Load {
 impl Task for Stepper {
     fn step(&mut self) -> Step {
         let is_open = self.take_arrivals();
-        let installing = self.installer.step(&mut self.decoder, &self.context);
+        let installing = self.engine.tend(&mut self.scheduler.numbers(), &self.context);
         let plan = self.plan();
         self.report_load();
         if plan.chunks.is_empty() && self.unfinished.is_none() {
@@ -117,7 +116,7 @@ impl Stepper {
 
     fn plan(&mut self) -> Arc<Plan> {
         let mut chunks = self.scheduler.plan(self.reduced.unwrap_or(self.budget));
-        let is_exact = self.decoder.is_batch_invariant();
+        let is_exact = self.engine.is_batch_invariant();
         if self.context.settings.text.speculates && is_exact && self.reduced.is_none() {
             self.add_drafts(&mut chunks);
         }
@@ -181,7 +180,7 @@ impl Stepper {
         let load = Load {
             waiting: self.scheduler.waiting() as i64,
             running: self.scheduler.running() as i64,
-            cache_tokens: blocks.layout.tokens_in(blocks.in_use()) as i64,
+            cache_tokens: blocks.layout.tokens_in(blocks.pool.in_use()) as i64,
         };
         self.context.metrics.queue_depth.inc_by(load.waiting - self.reported.waiting);
         self.metrics.running.inc_by(load.running - self.reported.running);
@@ -195,7 +194,7 @@ impl Stepper {
         let mut started = Instant::now();
         let awaited = before.as_ref().map(|pass| &pass.pending);
         let outcome = (!plan.chunks.is_empty())
-            .then(|| metered(&self.context.ledger, || self.decoder.start(plan, awaited)));
+            .then(|| metered(&self.context.ledger, || self.engine.start(plan, awaited)));
         if let Some(Ok(_)) = outcome {
             self.scheduler.start(&plan.chunks);
         }
@@ -208,7 +207,7 @@ impl Stepper {
         match outcome {
             Some(Ok(pending)) => {
                 let pass = Pass { plan: plan.clone(), pending, started };
-                if self.decoder.runs_ahead() {
+                if self.engine.runs_ahead() {
                     self.unfinished = Some(pass);
                 } else {
                     self.finish(pass);
@@ -221,7 +220,7 @@ impl Stepper {
 
     /// False if it has failed, and with it any pass that has started since.
     fn finish(&mut self, Pass { plan, pending, started }: Pass) -> bool {
-        let picked = match self.decoder.finish(pending) {
+        let picked = match self.engine.finish(pending) {
             Ok(picked) => picked,
             Err(fault) => {
                 self.recover(&fault, &plan);

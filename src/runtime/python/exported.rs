@@ -1,14 +1,11 @@
 //! A model of tensors in a worker: a program from `torch.export.save`, which only Python can run, or
 //! a compiled package that could abort.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use berth_config::signature;
 use berth_core::{
-    error::{Error, Kind, Result},
+    error::{Error, Result},
     infer::{Layout, Response},
     tensor::{Content, HostTensor, Named},
     units::Limit,
@@ -16,27 +13,21 @@ use berth_core::{
 use berth_engine::{Argument, Fault, Forward, Module, ScriptFacts};
 use serde_json::Value;
 
-use super::{
-    frames::{Batch, Entry, Replies},
-    process::{Launch, Process},
-};
+use super::{frames::Entry, process::Launch, worker::Worker};
 
 pub struct ExportedModule {
-    /// `None` after a loss, until the next call starts another.
-    process: Option<Process>,
-    launch: Launch,
-    timeout: Limit<Duration>,
+    worker: Worker,
     facts: ScriptFacts,
 }
 
 impl ExportedModule {
     /// This blocks, as each call does, so the model needs a lane of its own.
     pub fn load(launch: Launch, timeout: Limit<Duration>) -> Result<Self> {
-        let (process, facts) = Process::start(&launch)?;
+        let (worker, facts) = Worker::start(launch, timeout)?;
         let inputs = signature(&facts["inputs"].to_string()).map_err(Error::bad_input)?;
         let facts =
             ScriptFacts::of_export(inputs, facts["max_rows"].as_u64().map(|rows| rows as usize));
-        Ok(Self { process: Some(process), launch, timeout, facts })
+        Ok(Self { worker, facts })
     }
 }
 
@@ -62,33 +53,14 @@ impl Module for ExportedModule {
         let inputs: Option<Vec<Named>> = arguments.iter().map(join).collect();
         let inputs =
             inputs.ok_or_else(|| Fault::Rejected("the rows of a batch differ in shape".into()))?;
-        let no_worker = |error| Fault::NoWorker(format!("its worker cannot be started: {error}"));
-        let mut process = match self.process.take().filter(|process| process.ending().is_none()) {
-            Some(process) => process,
-            None => Process::start(&self.launch).map_err(no_worker)?.0,
-        };
         let mut parts = Vec::new();
-        let deadline = Instant::now() + self.timeout.value;
-        let batch = Batch { batch: 0, requests: vec![Entry::of_call(&inputs, &mut parts)] };
-        let answered =
-            process.send(&batch, &parts, deadline).and_then(|()| process.receive(deadline));
-        let (Replies { mut replies }, mut parts) =
-            answered.map_err(|lost| Fault::NoWorker(lost.as_error(&self.timeout).to_string()))?;
-        self.process = Some(process);
-
-        let mut outcome =
-            replies.pop().ok_or_else(|| Fault::Rejected("the worker gave no answer".into()))?;
-        let (_, outputs) = outcome.take(&mut parts).map_err(|error| match error.kind {
-            Kind::TooLarge | Kind::Unavailable => Fault::OverBudget(error.kind, error.to_string()),
-            Kind::Handler(413) => Fault::OverBudget(Kind::TooLarge, error.to_string()),
-            Kind::Handler(507) => Fault::OutOfMemory,
-            _ => Fault::rejection(error.to_string()),
-        })?;
+        let entry = Entry::of_call(&inputs, &mut parts);
+        let (layout, outputs) = self.worker.call(entry, &parts)?;
         let numbers = |Named { content, .. }| {
             if let Content::Numbers(tensor) = content { Some(tensor) } else { None }
         };
         Ok(Forward::Done(Response {
-            layout: Arc::new(read_layout(&outcome.layout)),
+            layout: Arc::new(read_layout(&layout)),
             tensors: outputs.into_iter().filter_map(numbers).collect(),
         }))
     }

@@ -96,6 +96,10 @@ pub fn specs(tensors: &[Named], parts: &mut Vec<Bytes>) -> Option<Vec<Spec>> {
 }
 
 impl<'a> Entry<'a> {
+    pub fn of_step(parameters: Option<&'a Map<String, Value>>) -> Self {
+        Self { route: Some("step"), parameters, ..Self::default() }
+    }
+
     /// Its bytes are added to `parts`.
     pub fn of(message: &'a Message, parts: &mut Vec<Bytes>) -> Self {
         let Message { id, headers, query, body, route } = message;

@@ -1,5 +1,6 @@
 //! Users' own code. It runs in worker processes, and the queue stays here.
 
+mod causal_lm;
 mod exported;
 mod frames;
 mod hooks;
@@ -8,6 +9,7 @@ mod job;
 mod package;
 mod process;
 mod supervisor;
+mod worker;
 
 use std::sync::{Arc, atomic::AtomicUsize};
 
@@ -15,6 +17,7 @@ use berth_core::{
     error::{Error, Result},
     raw::{Message, Reply},
 };
+pub use causal_lm::CausalModel;
 pub use exported::ExportedModule;
 use futures_util::future::{BoxFuture, try_join_all};
 pub use hooks::Hooks;

@@ -2,15 +2,18 @@
 
 mod blocks;
 mod line;
+mod pool;
 mod queue;
 mod sequence;
 #[cfg(test)]
 mod sequence_tests;
 mod sequences;
+mod states;
 #[cfg(test)]
 mod tests;
 
 pub use blocks::Blocks;
+pub use pool::Room;
 pub use queue::{Limits, Next, Queue, Ticket, Waiting};
 pub use sequence::Sequence;
 pub use sequences::{Budget, Scheduler};

@@ -5,10 +5,13 @@
 
 use berth_core::{
     cache::{BLOCK_TOKENS, Table},
-    plan::Chunk,
+    plan::{Chunk, StateSlots},
 };
 
-use super::blocks::{Blocks, Prefix, Salt};
+use super::{
+    blocks::{Blocks, Prefix, Salt},
+    states::States,
+};
 
 pub struct Sequence<T> {
     pub tokens: Vec<u32>,
@@ -39,6 +42,7 @@ pub struct Sequence<T> {
     pub(super) last_pass: u64,
     /// By group of layers, while it runs.
     pub(super) tables: Vec<Table>,
+    pub(super) states: States,
     /// Ends with its last full block.
     pub(super) prefix: Prefix,
 }
@@ -67,6 +71,7 @@ impl<T> Sequence<T> {
             last_pick: 0,
             last_pass: 0,
             tables: Vec::new(),
+            states: States::default(),
             prefix: root,
         }
     }
@@ -122,6 +127,7 @@ impl<T> Sequence<T> {
             awaited,
             prefill_length: self.prefill_length,
             tables: self.tables.clone(),
+            states: StateSlots::default(),
             logits: end.saturating_sub(self.wanted_from.max(start)),
             sequence: self.number,
         }
@@ -131,7 +137,7 @@ impl<T> Sequence<T> {
     pub(super) fn take_blocks(&mut self, length: usize, blocks: &mut Blocks) -> bool {
         for (group, table) in self.tables.iter_mut().enumerate() {
             for _ in 0..blocks.layout.groups[group].blocks_lacking(table, length) {
-                let Some(id) = blocks.allocate() else { return false };
+                let Some(id) = blocks.pool.allocate() else { return false };
                 table.blocks.push(id);
             }
         }
@@ -148,21 +154,26 @@ impl<T> Sequence<T> {
     pub(super) fn advance(&mut self, end: usize, blocks: &mut Blocks) {
         for block in self.computed / BLOCK_TOKENS..end / BLOCK_TOKENS {
             let ids = self.tables.iter().map(|table| table.block(block * BLOCK_TOKENS));
-            self.prefix = blocks.publish(ids, self.prefix, self.full_blocks()[block]);
+            if let Some(longer) = blocks.publish(ids, self.prefix, self.full_blocks()[block]) {
+                self.prefix = longer;
+                self.states.publish((block + 1) * BLOCK_TOKENS, longer, &mut blocks.states);
+            }
         }
+        self.states.retain(|tokens| tokens >= end, &mut blocks.states);
         self.computed = end;
         self.wanted_from = self.wanted_from.max(end);
         for (group, table) in self.tables.iter_mut().enumerate() {
             let first = blocks.layout.groups[group].first_block(end);
-            blocks.release(table.blocks.drain(..first - table.first).as_slice());
+            blocks.pool.release(table.blocks.drain(..first - table.first).as_slice());
             table.first = first;
         }
     }
 
     /// The first group goes last, since the others' blocks are found through its own.
     pub(super) fn release(&mut self, blocks: &mut Blocks) {
+        self.states.retain(|_| false, &mut blocks.states);
         for table in self.tables.iter_mut().rev() {
-            blocks.release(&std::mem::take(table).blocks);
+            blocks.pool.release(&std::mem::take(table).blocks);
         }
     }
 

@@ -6,7 +6,7 @@ use berth_core::{
 };
 use proptest::prelude::*;
 
-use super::{Blocks, Budget, Scheduler, Sequence};
+use super::{Blocks, Budget, Room, Scheduler, Sequence};
 
 /// Stands for a device. A token's keys depend on the adapter and on every token so far, which it
 /// reads from its cache, and so does the token that it picks.
@@ -14,6 +14,8 @@ use super::{Blocks, Budget, Scheduler, Sequence};
 struct Device {
     /// By part and slot: the layer, the adapter and the tokens.
     cache: HashMap<(usize, usize), (usize, u64, Vec<u32>)>,
+    /// By slot: the adapter and the tokens.
+    states: HashMap<usize, (u64, Vec<u32>)>,
     picks: Vec<u32>,
 }
 
@@ -24,7 +26,11 @@ fn next_token(adapter: u64, history: &[u32]) -> u32 {
 fn blocks(windows: &[usize], step_tokens: usize, capacity: usize, idle_limit: usize) -> Blocks {
     let layers =
         Vec::from_iter(windows.iter().map(|&window| CachedLayer { window, shape: [1, 1] }));
-    Blocks::new(CacheLayout::new(&layers, 1 << 20, step_tokens).into(), capacity, idle_limit)
+    Blocks::new(
+        CacheLayout::new(&layers, 1 << 20, step_tokens).into(),
+        Room { capacity, idle_limit },
+        Room::default(),
+    )
 }
 
 fn scheduler_with(capacity: usize) -> Scheduler<char> {
@@ -51,6 +57,17 @@ impl Device {
                 }
                 assert!(layer == 0 || read == history);
                 history = read;
+            }
+            if !chunk.states.saves.is_empty() {
+                let before = chunk
+                    .states
+                    .from
+                    .map_or((chunk.adapter, Vec::new()), |slot| self.states[&slot].clone());
+                assert_eq!(before, (chunk.adapter, history[..chunk.start].to_vec()));
+            }
+            for &(tokens, slot) in &chunk.states.saves {
+                assert!(plan.iter().all(|other| other.states.from != Some(slot)));
+                self.states.insert(slot, (chunk.adapter, history[..tokens].to_vec()));
             }
             let wanted = chunk.end() - chunk.logits..chunk.end();
             picks.extend(wanted.map(|at| next_token(chunk.adapter, &history[..=at])));
@@ -125,10 +142,12 @@ proptest! {
         windows in prop::collection::vec(prop_oneof![Just(usize::MAX), Just(20), 1..40_usize], 1..5),
         draft in prop::collection::vec(0..3_u32, 0..5),
         failing_step in 0..100_usize,
+        spare_states in prop::option::of(0..8_usize),
     ) {
         let layout = blocks(&windows, tokens, 0, 0).layout;
         let capacity = layout.blocks_for(90) + spare_blocks;
-        let mut scheduler = Scheduler::new(Blocks::new(layout.clone(), capacity, idle_limit));
+        let states = Room { capacity: spare_states.map_or(0, |spare| 2 * sequences + spare), idle_limit };
+        let mut scheduler = Scheduler::new(Blocks::new(layout.clone(), Room { capacity, idle_limit }, states));
         let mut device = Device::default();
         let mut delivered = vec![Vec::new(); jobs.len()];
         let mut unfinished = None;
@@ -148,6 +167,7 @@ proptest! {
                 }
             }
             prop_assert!(plan.iter().flat_map(|chunk| &chunk.tables).flat_map(|table| &table.blocks).all(|&block| block < capacity));
+            prop_assert!(plan.iter().all(|chunk| chunk.states.saves.is_empty() == spare_states.is_none()));
             let picks = device.run(&plan, &layout, &windows);
             scheduler.start(&plan);
             if step == failing_step {
@@ -179,7 +199,8 @@ proptest! {
                 break;
             }
         }
-        prop_assert_eq!(scheduler.blocks.in_use(), 0);
+        prop_assert_eq!(scheduler.blocks.pool.in_use(), 0);
+        prop_assert_eq!(scheduler.blocks.states.in_use(), 0);
         for (job, delivered) in jobs.iter().zip(delivered) {
             prop_assert_eq!(delivered, job.picks_alone());
         }
@@ -276,7 +297,7 @@ fn a_sliding_window_frees_its_blocks() {
     scheduler.add(0, request('a', 1, 5));
     for _ in 0..500 {
         run_pass(&mut scheduler, Budget { tokens: 64, sequences: 1 });
-        assert!(scheduler.blocks.in_use() <= 3);
+        assert!(scheduler.blocks.pool.in_use() <= 3);
     }
 }
 
@@ -292,4 +313,21 @@ fn a_long_prompt_needs_all_its_blocks_only_in_the_layers_that_read_all() {
         scheduler.retain(|_| false);
     }
     assert_eq!(scheduler.preemptions, 0);
+}
+
+#[test]
+fn a_recurrent_state_is_kept_where_a_prompt_ends_and_where_two_part() {
+    let budget = Budget { tokens: 64, sequences: 1 };
+    let room = Room { capacity: 100, idle_limit: 100 };
+    let layout = blocks(&[usize::MAX], 64, 0, 0).layout;
+    let mut scheduler = Scheduler::new(Blocks::new(layout, room, room));
+    // They share their first 100 tokens. The last goes on from the answer to the one before.
+    for (ending, extra, reused) in [(2, 0, 0), (2, 0, 192), (3, 0, 0), (4, 0, 96), (4, 45, 224)] {
+        let prompt = [vec![0; 100], vec![ending; 100], vec![1; extra]].concat();
+        scheduler.add(0, vec![Sequence::new(prompt, 0, 0, [0; 32], 'a')]);
+        let passes = std::iter::repeat_with(|| run_pass(&mut scheduler, budget)[&'a']);
+        assert_eq!(passes.take_while(|&tokens| tokens > 1).sum::<usize>(), 200 + extra - reused);
+        (0..30).for_each(|_| drop(run_pass(&mut scheduler, budget)));
+        scheduler.retain(|_| false);
+    }
 }

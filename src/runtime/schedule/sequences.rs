@@ -9,7 +9,7 @@ use berth_core::{
     plan::Chunk,
 };
 
-use super::{blocks::Blocks, line::Line, sequence::Sequence};
+use super::{blocks::Blocks, line::Line, sequence::Sequence, states::States};
 
 /// Prompts get at least this part of a pass, however many sequences decode.
 const PROMPTS_PART: usize = 4;
@@ -53,6 +53,11 @@ impl<T> Scheduler<T> {
 
     pub fn running(&self) -> usize {
         self.running.len()
+    }
+
+    /// Of the running sequences, as their chunks have them.
+    pub fn numbers(&self) -> impl Iterator<Item = u64> {
+        self.running.iter().map(|sequence| sequence.number)
     }
 
     pub fn waiting(&self) -> usize {
@@ -112,7 +117,28 @@ impl<T> Scheduler<T> {
         }
         self.line.advance(tokens - tokens_left - decodes.len(), prompts.len());
         chunks.sort_by_key(|chunk| (chunk.tokens.len() > 1, chunk.adapter));
+        if self.blocks.has_states() {
+            self.give_states(&mut chunks);
+        }
         chunks
+    }
+
+    /// A chunk that gets no slot waits for the pass that has started to give some back.
+    fn give_states(&mut self, chunks: &mut Vec<Chunk>) {
+        for Sequence { states, started, .. } in &mut self.running {
+            // Later ones are from a pass that failed, or from guesses that were wrong.
+            states.retain(|tokens| tokens <= *started, &mut self.blocks.states);
+        }
+        chunks.retain_mut(|chunk| {
+            self.index_of(chunk).is_some_and(|index| {
+                self.running[index].states.save(chunk, chunk.end(), &mut self.blocks.states)
+            })
+        });
+        for chunk in chunks {
+            if let Some(index) = self.index_of(chunk) {
+                self.running[index].states.save_forks(chunk, &mut self.blocks.states);
+            }
+        }
     }
 
     fn give_blocks(&mut self) {
@@ -174,17 +200,22 @@ impl<T> Scheduler<T> {
         let length = next.length();
         let mut needed = 0;
         for (&group, table) in self.blocks.layout.groups.iter().zip(&cached.tables) {
-            needed += table.blocks.iter().filter(|&&id| self.blocks.is_idle(id)).count();
+            needed += table.blocks.iter().filter(|&&id| self.blocks.pool.is_idle(id)).count();
             needed += group.blocks_lacking(table, length);
         }
-        if !has_slot || needed > self.blocks.available() {
+        if !has_slot || needed > self.blocks.pool.available() {
             return self.preempt(self.line.running_in(request) + 2).map(drop);
         }
 
         let mut sequence = self.line.start(request)?;
         for &id in cached.tables.iter().flat_map(|table| &table.blocks) {
-            self.blocks.share(id);
+            self.blocks.pool.share(id);
         }
+        if let Some(slot) = cached.state {
+            self.blocks.states.share(slot);
+        }
+        let state = cached.state.map(|slot| (cached.tokens, slot));
+        sequence.states = States::new(state, cached.shared, sequence.prompt_length);
         sequence.computed = cached.tokens;
         sequence.started = sequence.computed;
         sequence.reused = sequence.computed;
@@ -244,13 +275,20 @@ impl<T> Scheduler<T> {
         let Some(index) = self.index_of(chunk) else { return };
         let end = |chunk: &Chunk| chunk.tables.iter().map(Table::end).min().unwrap_or(0);
         let growth = self.blocks.layout.groups.len() * self.running.len();
-        let can_spare = self.line.len() == 0 && self.blocks.available() > growth;
+        let can_spare = self.line.len() == 0 && self.blocks.pool.available() > growth;
         if can_spare && chunk.end() + draft.len() > end(chunk) {
             let sequence = &mut self.running[index];
             sequence.take_blocks(chunk.end() + draft.len(), &mut self.blocks);
             chunk.tables.clone_from(&sequence.tables);
         }
         draft.truncate(end(chunk) - chunk.end());
+        if self.blocks.has_states() {
+            // Any of them may be the last that is right.
+            let states = &mut self.running[index].states;
+            let ends = (chunk.end() + 1..).take(draft.len());
+            let saved = ends.take_while(|&end| states.save(chunk, end, &mut self.blocks.states));
+            draft.truncate(saved.count());
+        }
         chunk.drafted = draft.len();
         chunk.logits += draft.len();
         chunk.tokens.extend(draft);

@@ -136,7 +136,7 @@ impl Registry {
         let fetching = store.off_thread(move |store| {
             let guard = |source: &str| access::confine_pointer(source, &from, &settings);
             match &from.url {
-                Some(url) => locate::locate_at(url, &settings.platform, store, &guard),
+                Some(url) => locate::locate_at(url, &settings, store, &guard),
                 None => locate::locate(&settings, store, from.entry.as_deref(), &guard),
             }
         });

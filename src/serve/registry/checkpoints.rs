@@ -21,7 +21,7 @@ use berth_core::{
 };
 use berth_engine::Precision;
 use berth_runtime::{
-    Allowance, Context, EncoderModel, Generator,
+    AdapterLoader, Allowance, Context, EncoderModel, Generator,
     service::{Adapter, Services},
 };
 use berth_store::{Store, archive_stem, local_path};
@@ -41,26 +41,25 @@ pub enum Checkpoint {
 }
 
 enum Loaded {
-    Decoder(Box<Generator>),
+    Decoder(Box<Generator>, AdapterLoader),
     Encoder(Box<EncoderModel>),
 }
 
 impl Checkpoint {
     pub fn open(found: &Found, settings: &ModelSettings) -> Result<Self> {
         let text = &settings.text;
-        let quantize = |stored: &mut Stored| {
-            text.quantization.into_iter().for_each(|kind| stored.quantize(kind))
-        };
+        let quantize =
+            |stored: &mut Stored| text.quantization.map_or(Ok(()), |kind| stored.quantize(kind));
         if found.kind == ModelKind::Encoder {
             let task =
                 text.task_among(|task| task != Task::TextGeneration && !task.takes_images())?;
             let mut checkpoint = encoder::Checkpoint::open(&found.file, task)?;
-            quantize(&mut checkpoint.stored);
+            quantize(&mut checkpoint.stored)?;
             return Ok(Self::Encoder(checkpoint.into()));
         }
         let mut checkpoint = decoder::Checkpoint::open(&found.file)?;
         text.task_among(|task| task == Task::TextGeneration)?;
-        quantize(&mut checkpoint.stored);
+        quantize(&mut checkpoint.stored)?;
         Ok(Self::Decoder(checkpoint.into()))
     }
 
@@ -75,7 +74,7 @@ impl Checkpoint {
         let text = &settings.text;
         let half = self.stored().half.filter(|_| !is_on_cpu);
         let datatype = text.dtype.or(half).unwrap_or(Datatype::Fp32);
-        Precision::new(datatype, text.quantization, text.gpu_kernels, is_on_cpu)
+        Precision::new(self.stored(), datatype, text.quantization, text.gpu_kernels, is_on_cpu)
     }
 
     pub fn demands(
@@ -98,6 +97,7 @@ impl Checkpoint {
             Demand {
                 can_halve: precision.datatype == Datatype::Fp32
                     && stored.half.is_none()
+                    && stored.format.is_none()
                     && settings.text.quantization.is_none(),
                 kv_cache,
                 adapters: settings.adapters.memory.map_or(Want::Spare, Want::Exactly),
@@ -128,7 +128,8 @@ impl Checkpoint {
                 let shards = context.replicas[0].slots.len() as u64;
                 let kv_cache = Size(least(shares, |share| share.kv_cache).0 * shards);
                 let allowance = Allowance { precision, kv_cache };
-                Loaded::Decoder(Generator::load(*checkpoint, allowance, context).await?.into())
+                let (generator, loader) = Generator::load(*checkpoint, allowance, context).await?;
+                Loaded::Decoder(generator.into(), loader)
             }
             Self::Encoder(checkpoint) => {
                 if let Some(part) = checkpoint.task_config.lacks.as_ref().filter(|_| !has_adapters)
@@ -158,7 +159,7 @@ fn least(shares: &[Share], part: fn(&Share) -> Size) -> Size {
 impl Loaded {
     async fn probe(&self, adapter: Option<Arc<Adapter>>) -> Result<()> {
         match self {
-            Self::Decoder(model) => model.probe(adapter).await,
+            Self::Decoder(model, _) => model.probe(adapter).await,
             Self::Encoder(model) => model.probe(adapter).await,
         }
     }
@@ -191,7 +192,7 @@ pub async fn load(
     model.probe(None).await?;
 
     let loader = match &model {
-        Loaded::Decoder(model) => model.adapter_loader.clone(),
+        Loaded::Decoder(_, loader) => loader.clone(),
         Loaded::Encoder(model) => model.adapter_loader.clone(),
     };
     let pinned: Vec<_> = settings.pinned.iter().chain(&default).cloned().collect();
@@ -216,7 +217,7 @@ pub async fn load(
         probe.map_err(|error| error.under(format!("adapter {name:?} cannot answer")))?;
     }
     let services = match model {
-        Loaded::Decoder(model) => model.into_services(),
+        Loaded::Decoder(model, _) => model.into_services(),
         Loaded::Encoder(model) => model.into_services(),
     };
     Ok((services, Some(adapters)))

@@ -39,6 +39,7 @@ pub enum Dialect {
     TorchServe,
     Djl,
     Pipeline,
+    CausalLm,
     Exported,
 }
 
@@ -61,6 +62,7 @@ impl Dialect {
             Self::TorchServe => ("torchserve", "python_torchserve"),
             Self::Djl => ("djl", "python_djl"),
             Self::Pipeline => ("pipeline", "python_transformers"),
+            Self::CausalLm => ("causal_lm", "python_transformers"),
             Self::Exported => ("exported", "pytorch_export"),
         }
     }

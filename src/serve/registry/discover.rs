@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use berth_checkpoint::adapter;
+use berth_checkpoint::{adapter, gguf};
 use berth_codec::workflow::Graph;
 use berth_config::{
     MODEL_FILE, PROPERTIES_FILE, Platform, Properties, read_graph, read_weights,
@@ -17,7 +17,7 @@ use berth_core::{
     kind::ModelKind,
 };
 use berth_runtime::python::absolute;
-use berth_store::{Store, archive_names, archive_stem, is_repository_name, local_path};
+use berth_store::{Check, Store, archive_names, archive_stem, is_repository_name, local_path};
 
 use super::{
     code::{self, Code, Dialect},
@@ -42,6 +42,8 @@ pub struct Search<'a> {
     /// The one subfolder or archive of the source to look in.
     pub only: Option<&'a str>,
     pub guard: Guard<'a>,
+    /// For a checkpoint on the Hub, unless the server's settings may have transformers run it.
+    pub check: Option<Check>,
     /// Where the source is, once it has been fetched. Its files may point anywhere within it.
     pub root: Option<PathBuf>,
 }
@@ -54,7 +56,9 @@ impl Search<'_> {
         let needed: Vec<_> =
             needed.chain([MODEL_FILE, PROPERTIES_FILE, "code", "adapters"]).collect();
         let needed = self.only.map(|_| &needed[..]);
-        let path = source.map(|source| self.store.fetch(source, needed)).transpose()?;
+        let path = source
+            .map(|source| self.store.fetch_checked(source, needed, self.check))
+            .transpose()?;
         self.root.clone_from(&path);
         let mut found = match (path, self.weights) {
             (Some(path), weights) if path.is_dir() || is_archive(&path) => {
@@ -69,7 +73,7 @@ impl Search<'_> {
                         file.display()
                     );
                 }
-                vec![Found::script(file)]
+                vec![Found::of_file(file)]
             }
             (None, None) => Vec::new(),
         };
@@ -149,9 +153,12 @@ impl Search<'_> {
         depth: usize,
     ) -> Result<Vec<Found>> {
         let source = self.source_of(weights, revision, folder)?;
-        let found = match self.store.fetch(&source, None) {
+        let has_settings =
+            [MODEL_FILE, PROPERTIES_FILE].iter().any(|name| folder.join(name).exists());
+        let check = self.check.filter(|_| !has_settings && depth == 0);
+        let found = match self.store.fetch_checked(&source, None, check) {
             Ok(path) if path.is_dir() || is_archive(&path) => self.search(&path, None, depth + 1),
-            file => file.map(|file| vec![Found::script(file)]),
+            file => file.map(|file| vec![Found::of_file(file)]),
         };
         let mut found = found
             .map_err(|error| error.under(format!("cannot load the weights from {weights}")))?;
@@ -288,12 +295,15 @@ impl Search<'_> {
         let (subfolders, files): (Vec<&str>, Vec<&str>) =
             names.partition(|name| folder.join(name).is_dir());
         if let Some(file) = choose_weights(folder, &files)? {
-            return Ok(vec![Found::script(file)]);
+            return Ok(vec![Found::of_file(file)]);
         }
         let graph = Graph::read(read_graph(folder)?);
         if let Some(graph) = graph.map_err(|why| Error::bad_file(&folder.join(MODEL_FILE), why))? {
             let graph = Some(Arc::new(graph));
             return Ok(vec![Found { graph, ..Found::new(ModelKind::Workflow, folder.to_owned()) }]);
+        }
+        if let Some(file) = choose_gguf(folder, &files)? {
+            return Ok(vec![Found::of_file(file)]);
         }
         refuse_other_weights(folder, &files)?;
         let found =
@@ -370,13 +380,25 @@ fn choose_weights(folder: &Path, files: &[&str]) -> Result<Option<PathBuf>> {
     }
 }
 
+fn choose_gguf(folder: &Path, files: &[&str]) -> Result<Option<PathBuf>> {
+    match &Vec::from_iter(files.iter().filter(|name| gguf::starts_a_model(name)))[..] {
+        [] => Ok(None),
+        [only] => Ok(Some(folder.join(only))),
+        several => {
+            let problem = format!("any of these could be the model: {}", listed(several));
+            Err(Error::bad_file(folder, problem)
+                .advise("name the file, or give each its own subfolder"))
+        }
+    }
+}
+
 /// For a folder with no weights that berth reads.
 fn refuse_other_weights(folder: &Path, files: &[&str]) -> Result<()> {
     let save = "serve the folder that transformers' save_pretrained writes, or add a code/inference.py that loads it";
     let add_script = "add a code/inference.py that loads it";
     let kinds = [
         (".safetensors", "these weights have no model.safetensors.index.json", save),
-        (".gguf", "this is a GGUF file, which berth does not read", save),
+        (".gguf", "this is only part of a model", "add its first GGUF file"),
         (".onnx", "this is an ONNX model, which berth does not run", add_script),
         (".pkl", "this is a pickle, and no code comes with it", add_script),
     ];

@@ -105,7 +105,8 @@ impl Found {
         }
     }
 
-    pub fn script(file: PathBuf) -> Self {
-        Self::new(ModelKind::Tensors, file)
+    pub fn of_file(file: PathBuf) -> Self {
+        let is_gguf = berth_checkpoint::gguf::is_gguf(&file);
+        Self::new(if is_gguf { ModelKind::Decoder } else { ModelKind::Tensors }, file)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
+use berth_checkpoint::decoder::is_causal;
 use berth_checkpoint::package::Contents;
 use berth_codec::workflow::{Graph, Step};
 use berth_config::{Degree, MODEL_FILE, ModelSettings, Settings};
@@ -23,6 +24,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
     Model,
+    causal_lm::{self, with_way_out},
     checkpoints::{self, Checkpoint},
     code::{Code, Dialect},
     found::Found,
@@ -52,6 +54,7 @@ enum Opened {
     Tensors(scripts::Source),
     Checkpoint(Checkpoint),
     Python(Box<WorkerPoolSpec>),
+    CausalLm(Box<WorkerPoolSpec>),
     Graph(Arc<Graph>),
 }
 
@@ -226,6 +229,7 @@ impl Loader {
                 let is_vital = model_names.len() == 1 && !self.settings.multi_model;
                 (pool.load(&found, is_vital, context).await?, None)
             }
+            Opened::CausalLm(pool) => (causal_lm::load(&found, *pool, context).await?, None),
             Opened::Checkpoint(checkpoint) => {
                 checkpoints::load(
                     &found,
@@ -305,9 +309,7 @@ fn plan(
             }
             opened.map_err(|other| python::nor_transformers(error, &other))
         }
-        Err(error) if error.kind == Kind::Unimplemented => {
-            Err(error.advise("to run it with transformers, in Python, set --pipeline or HF_TASK"))
-        }
+        Err(error) if error.kind == Kind::Unimplemented => Err(with_way_out(error, &found.file)),
         opened => opened,
     };
     let opened = stamp.iter().try_for_each(Stamp::check).and(opened);
@@ -359,7 +361,22 @@ fn open(
         if settings.python.wants_pipeline {
             return Err(Error::new(Kind::Unimplemented, "--pipeline is set"));
         }
-        let checkpoint = Checkpoint::open(found, settings)?;
+        let may_fall_back =
+            server.names_python && settings.text.task.is_none() && is_causal(&found.file);
+        let checkpoint = match Checkpoint::open(found, settings) {
+            Err(error) if error.kind == Kind::Unimplemented && may_fall_back => {
+                let planned = causal_lm::code(found, settings, &placement)
+                    .and_then(|code| in_python(&code, Opened::CausalLm));
+                let mut planned = planned.map_err(|other| {
+                    python::nor_transformers(error.clone(), &other).with_kind(other.kind)
+                })?;
+                if let (.., Opened::CausalLm(pool)) = &mut planned {
+                    pool.instead_of = Some(error);
+                }
+                return Ok(planned);
+            }
+            opened => opened?,
+        };
         let demands = checkpoint.demands(name, settings, &placement)?;
         return Ok((placement, demands, Opened::Checkpoint(checkpoint)));
     }

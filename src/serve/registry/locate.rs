@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use berth_config::{Platform, Settings};
+use berth_config::Settings;
 use berth_core::{
     bad_input,
     error::{Error, Result, listed},
@@ -105,7 +105,7 @@ pub fn locate(
     };
     let weights = platform.weights_source().filter(|_| !settings.multi_model);
     let mut found = search(
-        Search { platform, store, weights, only, guard, root: None },
+        Search { platform, store, weights, only, guard, check: check_for(settings), root: None },
         folder.as_deref(),
         source,
     )?;
@@ -118,11 +118,21 @@ pub fn locate(
 /// Fetches a source other than the server's, and finds the models there.
 pub fn locate_at(
     url: &str,
-    platform: &Platform,
+    settings: &Settings,
     store: &mut Store,
     guard: Guard<'_>,
 ) -> Result<Vec<Found>> {
-    search(Search { platform, store, weights: None, only: None, guard, root: None }, Some(url), url)
+    let Settings { platform, .. } = settings;
+    let check = check_for(settings);
+    search(
+        Search { platform, store, weights: None, only: None, guard, check, root: None },
+        Some(url),
+        url,
+    )
+}
+
+fn check_for(settings: &Settings) -> Option<berth_store::Check> {
+    (!settings.may_use_transformers()).then_some(super::causal_lm::check_config)
 }
 
 fn search(mut search: Search<'_>, folder: Option<&str>, source: &str) -> Result<Vec<Found>> {
@@ -159,7 +169,7 @@ fn example_or_failure(settings: &Settings, store: &mut Store) -> Result<Vec<Foun
         let Some(reason) = folder.or(variable) else {
             tracing::warn!("no model was given, so the embedded example is served");
             let file = store.keep("model.pt", EXAMPLE)?.join("model.pt");
-            return Ok(vec![Found { name: Some("example".into()), ..Found::script(file) }]);
+            return Ok(vec![Found { name: Some("example".into()), ..Found::of_file(file) }]);
         };
         error = error.advise(format!("the example is not served in its place, because {reason}"));
     }

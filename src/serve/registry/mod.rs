@@ -2,6 +2,7 @@
 
 pub mod access;
 mod adapters;
+mod causal_lm;
 mod changes;
 mod checkpoints;
 mod code;

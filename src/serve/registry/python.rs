@@ -40,7 +40,7 @@ pub struct WorkerPoolSpec {
     /// Where each worker runs.
     workers: Vec<DeviceId>,
     bytes_each: u64,
-    /// Why berth does not run the model itself, for a pipeline.
+    /// Why berth does not run the model itself, where transformers does.
     pub instead_of: Option<Error>,
 }
 
@@ -97,7 +97,8 @@ impl WorkerPoolSpec {
         package: Package,
         store: &mut Store,
     ) -> Result<Self> {
-        if found.is_from_hub && code.dialect != Dialect::Pipeline && !server.trusts_remote_code {
+        let is_own = [Dialect::Pipeline, Dialect::CausalLm].contains(&code.dialect);
+        if found.is_from_hub && !is_own && !server.trusts_remote_code {
             return Err(bad_input!("{} is code from the Hub", code.entry)
                 .advise("read it, and then set --trust-remote-code"));
         }
@@ -168,7 +169,7 @@ impl WorkerPoolSpec {
     }
 
     /// The workers that may run on the same cores divide the threads.
-    fn launches(&self, context: &Context) -> Vec<Launch> {
+    pub fn launches(&self, context: &Context) -> Vec<Launch> {
         let slots = context.replicas.iter().map(|replica| &replica.lane.slot).cycle();
         let launch = |slot: &DeviceSlot| {
             let shares_cores =

@@ -76,7 +76,7 @@ pub fn find(folder: &Path) -> Result<Option<Found>> {
                 let origin = Origin::Implied("the handler image_classifier");
                 given.push(Given { name, value: value.into(), origin });
             }
-            Found::script(script)
+            Found::of_file(script)
         }
         _ => {
             let code = Code {

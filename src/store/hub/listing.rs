@@ -4,10 +4,11 @@ use berth_core::error::Result;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
-use super::client::Client;
+use super::{client::Client, gguf};
 
 const SMALL_FILES: [&str; 8] =
     [".py", ".model", ".spm", ".json", ".jinja", ".txt", ".toml", ".properties"];
+const CLASS_FILES: [&str; 3] = ["configuration_", "modeling_", "tokenization_"];
 const ADAPTER: (&str, &str) = ("adapter_model.", "");
 /// How their names start and end. The first kind that a repository has is the only one fetched.
 const WEIGHTS: [(&str, &str); 4] =
@@ -30,8 +31,23 @@ pub struct LargeFile {
     pub oid: String,
 }
 
-pub fn files_to_serve(client: &Client, commit: &str) -> Result<Vec<HubFile>> {
-    let top: Vec<HubFile> = client.list(&format!("tree/{commit}"))?;
+pub fn files_to_serve(
+    client: &Client,
+    commit: &str,
+    quantisation: Option<&str>,
+) -> Result<Vec<HubFile>> {
+    let mut top: Vec<HubFile> = client.list(&format!("tree/{commit}"))?;
+    // One that comes in parts may have a folder.
+    if let Some(folder) = top.iter().find(|file| Some(&file.path[..]) == quantisation) {
+        top = client.list(&format!("tree/{commit}/{}", utf8_percent_encode(&folder.path, PATH)))?;
+    }
+    let has_only_gguf = top.iter().any(|file| file.path.ends_with(".gguf"))
+        && !top.iter().any(|file| {
+            file.path == "code" || WEIGHTS.iter().any(|(_, end)| file.path.ends_with(end))
+        });
+    if quantisation.is_some() || has_only_gguf {
+        return gguf::choose(top, quantisation);
+    }
     // sentence-transformers keeps its modules in folders such as 1_Pooling.
     let has_modules = top.iter().any(|file| file.path == "modules.json");
     let is_module = |name: &str| match name.split_once('_') {
@@ -44,6 +60,18 @@ pub fn files_to_serve(client: &Client, commit: &str) -> Result<Vec<HubFile>> {
         below.extend(choose(client.list(&format!("tree/{commit}/{folder}"))?));
     }
     Ok(choose(top).into_iter().chain(below).collect())
+}
+
+/// Takes out `config.json`, if that alone decides how these files are served.
+pub fn take_plain_config(files: &mut Vec<HubFile>) -> Option<HubFile> {
+    let has_a_say = |file: &HubFile| {
+        let is_script = file.path.ends_with(".py")
+            && !CLASS_FILES.iter().any(|start| file.path.starts_with(start));
+        let ends = [".toml", ".properties", ".pt", ".pth", "modules.json"];
+        is_script || file.path.contains('/') || ends.iter().any(|end| file.path.ends_with(end))
+    };
+    let index = files.iter().position(|file| file.path == "config.json")?;
+    (!files.iter().any(has_a_say)).then(|| files.remove(index))
 }
 
 fn choose(mut files: Vec<HubFile>) -> Vec<HubFile> {

@@ -3,6 +3,7 @@
 
 mod client;
 mod download;
+mod gguf;
 mod home;
 mod listing;
 
@@ -14,7 +15,10 @@ use listing::SEGMENT;
 use percent_encoding::utf8_percent_encode;
 use serde::Deserialize;
 
-use crate::cache::{Cache, Entry};
+use crate::{
+    Check,
+    cache::{Cache, Entry},
+};
 
 /// A copy in Hugging Face's own cache has no entry.
 type Fetched = (PathBuf, Option<Entry>);
@@ -24,6 +28,19 @@ struct Revision {
     sha: String,
 }
 
+#[derive(Clone, Copy)]
+enum Wanted<'a> {
+    Checkpoint(Option<Check>),
+    /// In this quantisation.
+    Gguf(&'a str),
+}
+
+impl<'a> Wanted<'a> {
+    fn quantisation(self) -> Option<&'a str> {
+        if let Self::Gguf(name) = self { Some(name) } else { None }
+    }
+}
+
 pub fn is_repository_name(name: &str) -> bool {
     let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
     let is_part =
@@ -31,15 +48,35 @@ pub fn is_repository_name(name: &str) -> bool {
     name.splitn(2, '/').all(is_part)
 }
 
-/// `location` is `org/name`, with any revision after `@`, or after `:` as KServe has it.
-pub fn fetch(location: &str, cache: &Cache) -> Result<Fetched> {
+/// `location` is `org/name`, with any revision after `@`, or after `:` as KServe has it. The
+/// quantisation of a GGUF file comes after `:` too.
+pub fn fetch(location: &str, check: Option<Check>, cache: &Cache) -> Result<Fetched> {
+    let (named, revision) = location.split_once('@').unwrap_or((location, "main"));
+    let Some((repository, wanted)) =
+        named.split_once(':').filter(|(_, end)| gguf::is_quantisation(end))
+    else {
+        return fetch_revision(location, Wanted::Checkpoint(check), cache);
+    };
+    let file = fetch_revision(&format!("{repository}@{revision}"), Wanted::Gguf(wanted), cache)
+        .and_then(|(folder, entry)| {
+            let missing = || bad_input!("the cached copy of {repository} has no file in {wanted}");
+            Ok((gguf::file_in(&folder, wanted).ok_or_else(missing)?, entry))
+        });
+    // A branch may have such a name too.
+    file.or_else(|error| {
+        fetch_revision(location, Wanted::Checkpoint(check), cache).map_err(|_| error)
+    })
+}
+
+fn fetch_revision(location: &str, wanted: Wanted<'_>, cache: &Cache) -> Result<Fetched> {
     let (repository, revision) = location.split_once(['@', ':']).unwrap_or((location, "main"));
     let repository = repository.trim_end_matches('/');
     if !is_repository_name(repository) {
         bail!("a Hub source is hf://org/name, or hf://org/name@revision");
     }
     let client = Client::new(repository, cache.cancel.clone());
-    let identity = |revision: &str| format!("{} {repository} {revision}", client.endpoint);
+    let ending = wanted.quantisation().map_or(String::new(), |name| format!(" {name}"));
+    let identity = |revision: &str| format!("{} {repository} {revision}{ending}", client.endpoint);
     let ours =
         |commit: &str| cache.find(&identity(commit)).map(|entry| (entry.files(), Some(entry)));
     let last_seen = || ours(&cache.recall(&identity(revision))?);
@@ -67,14 +104,20 @@ pub fn fetch(location: &str, cache: &Cache) -> Result<Fetched> {
     }
     let (Revision { sha }, _) =
         client.persist("the listing", |_| first.take().unwrap_or_else(|| client.ask(&url)))?;
-    let fetched =
-        ours(&sha).map_or_else(|| fetch_commit(&client, &sha, &identity(&sha), cache), Ok)?;
+    let fetched = ours(&sha)
+        .map_or_else(|| fetch_commit(&client, &sha, wanted, &identity(&sha), cache), Ok)?;
     cache.remember(&identity(revision), &sha);
     Ok(fetched)
 }
 
-fn fetch_commit(client: &Client, commit: &str, identity: &str, cache: &Cache) -> Result<Fetched> {
-    let files = listing::files_to_serve(client, commit)?;
+fn fetch_commit(
+    client: &Client,
+    commit: &str,
+    wanted: Wanted<'_>,
+    identity: &str,
+    cache: &Cache,
+) -> Result<Fetched> {
+    let mut files = listing::files_to_serve(client, commit, wanted.quantisation())?;
     let is_whole = |folder: &PathBuf| {
         let size = |name| folder.join(name).metadata().ok().map(|about| about.len());
         files.iter().all(|file| size(&file.path) == Some(file.size))
@@ -84,6 +127,12 @@ fn fetch_commit(client: &Client, commit: &str, identity: &str, cache: &Cache) ->
     }
     let entry = cache.get_or_fill(identity, |staging| {
         staging.reserve(files.iter().map(|file| file.size).fold(0, u64::saturating_add))?;
+        if let Wanted::Checkpoint(Some(check)) = wanted
+            && let Some(config) = listing::take_plain_config(&mut files)
+        {
+            download::all(client, commit, &[config], &staging.files())?;
+            check(&staging.files())?;
+        }
         download::all(client, commit, &files, &staging.files())
     })?;
     Ok((entry.files(), Some(entry)))

@@ -1,0 +1,65 @@
+//! A GGUF file as the config and the tensors that transformers would have, so that families,
+//! shards and adapters need not know of it.
+
+mod architectures;
+mod config;
+mod file;
+mod tensors;
+
+use std::path::{Path, PathBuf};
+
+use architectures::Architecture;
+use berth_core::error::Result;
+use file::File;
+
+use crate::{json_file::JsonFile, weights::Tensors};
+
+pub struct Gguf {
+    pub metadata: JsonFile,
+    pub config: JsonFile,
+    pub generation: JsonFile,
+    pub tensors: Tensors,
+}
+
+pub fn is_gguf(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+        && !path.is_dir()
+}
+
+/// Whether a file of this name is a model's only one, or its first.
+pub fn starts_a_model(name: &str) -> bool {
+    let is_later = name.rsplit_once("-of-").is_some_and(|(start, _)| {
+        start
+            .rsplit('-')
+            .next()
+            .and_then(|number| number.parse().ok())
+            .is_some_and(|number: u32| number > 1)
+    });
+    is_gguf(Path::new(name)) && !is_later && !name.contains("mmproj")
+}
+
+impl Gguf {
+    pub fn open(path: &Path) -> Result<Self> {
+        let File { metadata, tensors: mut entries } = File::map(path)?;
+        let architecture = Architecture::of(&metadata)?;
+        for part in later_parts(&metadata)? {
+            entries.extend(File::map(&part)?.tensors);
+        }
+        let mut tensors = tensors::rename(entries, architecture, path)?;
+        let config = config::of_model(&metadata, architecture, &mut tensors)?;
+        tensors::restore(&mut tensors, architecture, &config)?;
+        Ok(Self { generation: config::of_generation(&metadata), metadata, config, tensors })
+    }
+}
+
+fn later_parts(metadata: &JsonFile) -> Result<Vec<PathBuf>> {
+    let count @ 2.. = metadata.or("split.count", 0_u16)? else { return Ok(Vec::new()) };
+    let ending = |number: u16| format!("-{number:05}-of-{count:05}.gguf");
+    let path = metadata.path.to_string_lossy();
+    let start = path.strip_suffix(&ending(1)).ok_or_else(|| {
+        metadata
+            .refuse(format_args!("it is one of {count} parts"))
+            .advise(format!("serve the one whose name ends in {}", ending(1)))
+    })?;
+    Ok((2..=count).map(|number| format!("{start}{}", ending(number)).into()).collect())
+}
