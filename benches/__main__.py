@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benches import (
+    checkpoints,
     encoder,
     ensemble,
     generation,
@@ -22,6 +23,7 @@ def main() -> None:
         "small": small_requests.run,
         "large": large_tensors.run,
         "text": generation.run,
+        "checkpoints": checkpoints.run,
         "encoder": encoder.run,
         "images": images.run,
         "ensemble": ensemble.run,
