@@ -128,10 +128,10 @@ def test_a_model_without_a_chat_template(berth, tmp_path):
     ("changes", "words"),
     [
         ({"architectures": ["FalconForCausalLM"]}, ["FalconForCausalLM", "Qwen3ForCausalLM"]),
-        ({"architectures": ["LlamaForSequenceClassification"]}, ["SequenceClassification"]),
-        ({"quantization_config": {"quant_method": "awq"}}, ["awq", "made from"]),
+        ({"architectures": ["LlamaForSequenceClassification"]}, ["weights of score"]),
+        ({"quantization_config": {"quant_method": "aqlm"}}, ["aqlm", "made from"]),
         ({"hidden_act": "xielu"}, ["hidden_act", "xielu", "silu"]),
-        (decoders.rope("proportional"), ["proportional", "yarn"]),
+        (decoders.rope("spiral"), ["spiral", "yarn"]),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ({"hidden_size": 96}, ["embed_tokens.weight is [384, 48], expected [384, 96]"]),
         ({"num_hidden_layers": 3}, ["layers.2", "missing"]),

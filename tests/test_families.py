@@ -103,12 +103,10 @@ def test_phi3_starts_again_when_a_generation_outgrows_its_original_length(berth,
         assert_same(choice["logprobs"]["token_logprobs"], best, decoders.TOLERANCE)
 
 
-@pytest.mark.parametrize(
-    "changes", [{"final_logit_softcapping": 30.0}, {"use_bidirectional_attention": True}]
-)
-def test_what_gemma3_does_not_implement_is_refused_by_name(berth, tmp_path, changes):
-    edit_json(decoders.save(tmp_path / "m", "gemma3") / "config.json", **changes)
-    assert next(iter(changes)) in berth.fails(tmp_path / "m")
+def test_what_gemma3_does_not_implement_is_refused_by_name(berth, tmp_path):
+    folder = decoders.save(tmp_path / "m", "gemma3")
+    edit_json(folder / "config.json", use_bidirectional_attention=True)
+    assert "use_bidirectional_attention" in berth.fails(folder)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import math
+import struct
 from functools import partial
 from pydoc_data.topics import topics
 
@@ -135,6 +137,8 @@ def test_what_cannot_be_read_is_named(berth, tmp_path):
     assert "is TQ2_0, which is not implemented" in berth.fails(file)
     gguf_files.save(file, decoders.model())
     whole = file.read_bytes()
+    # The value follows its key and its type.
+    base = whole.index(b"freq_base") + len("freq_base") + 4
     for contents, words in [
         (whole[:-100], "cut short"),
         (whole[:200], "cut short"),
@@ -144,8 +148,11 @@ def test_what_cannot_be_read_is_named(berth, tmp_path):
         (whole.replace(b"gpt-2", b"other"), "tokenizer.ggml.pre = other is not implemented"),
         (whole.replace(b"freq_base", b"freq_else"), "llama.rope.freq_else is not implemented"),
         (whole.replace(b"blk.1.ffn_up", b"blk.1.ffn_on"), "up_proj.weight is missing"),
+        (whole[:base] + struct.pack("<f", math.nan) + whole[base + 4 :], "not finite"),
     ]:
         file.write_bytes(contents)
         assert words in berth.fails(file)
+    gguf_files.save(file, wide(), [Type.TQ2_0])
+    assert "transformers" not in berth.fails(file, "--pipeline")
     file.with_name("other.gguf").write_bytes(whole)
     assert "any of these could be the model" in berth.fails(file.parent)

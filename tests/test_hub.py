@@ -170,6 +170,8 @@ def test_a_gguf_file_is_named_by_its_quantisation(berth, hub, tmp_path):
         server = berth.serve(f"hf://org/name:{name}", env=hub.env)
         decoders.check(server, reference, decoders.prompt_ids(9))
         assert hub.paths[-1].endswith(f"/m-{name}.gguf")
+    server = berth.serve(env=hub.env | {"HF_MODEL_ID": "org/name:F16"})
+    decoders.check(server, references["F16"], decoders.prompt_ids(9))
     assert sum("/resolve/" in path for path in hub.paths) == 2
     assert "GGUF files are in BF16, F16" in berth.fails("hf://org/name", env=hub.env)
 

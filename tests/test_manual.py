@@ -94,7 +94,7 @@ def test_the_table_of_families_and_formats_is_what_berth_reads(berth, tmp_path):
     listed = {name for row in rows for name in re.findall(r"`(.+?)`", row.split("|")[2])}
     folder = decoders.save(tmp_path / "m")
     decoders.edit_json(folder / "config.json", quantization_config={"quant_method": "other"})
-    formats = re.search(r"berth reads (.*?);", berth.fails(folder))[1]
+    formats = re.search(r"berth reads (.*)", berth.fails(folder))[1]
     decoders.edit_json(folder / "config.json", architectures=["Other"])
-    classes = re.search(r"berth runs (.*?);", berth.fails(folder))[1]
+    classes = re.search(r"berth runs (.*)", berth.fails(folder))[1]
     assert listed == set(f"{formats}, {classes}".split(", "))

@@ -25,14 +25,11 @@ use berth_core::{
 use cache::{Cache, Entry};
 use cancel::Cancel;
 pub use files::Output;
-pub use hub::is_repository_name;
+pub use hub::{Check, is_model_name, is_repository_name};
 use source::Source;
 pub use source::{Listed, local_path};
 
 pub const MAX_NAME_LENGTH: usize = 255;
-
-/// It is given a folder that has only a `config.json`.
-pub type Check = fn(&Path) -> Result<()>;
 
 /// What it returns stays in place for as long as it lives.
 pub struct Store {

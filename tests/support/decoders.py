@@ -198,7 +198,10 @@ KINDS = NEWER_KINDS | {
         ),
     ),
     "gemma3": ("gemma3_text", GEMMA3 | two_ropes("linear", factor=8.0)),
-    "gemma3 one kv head": ("gemma3_text", GEMMA3 | two_ropes() | {"num_key_value_heads": 1}),
+    "gemma3 one kv head": (
+        "gemma3_text",
+        GEMMA3 | two_ropes() | {"num_key_value_heads": 1, "final_logit_softcapping": 3.0},
+    ),
     # Heads as wide as the real ones, and the sixth layer sees the whole text.
     "gemma3 defaults": (
         "gemma3_text",

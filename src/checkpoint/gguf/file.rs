@@ -56,9 +56,9 @@ impl File {
         for _ in 0..reader.count()? {
             let key = reader.text()?;
             let kind = reader.rest.try_get_u32_le().ok()?;
-            metadata
-                .fields
-                .insert(key, if kind == 9 { reader.list()? } else { reader.scalar(kind)? });
+            let value = if kind == 9 { reader.list()? } else { reader.scalar(kind)? };
+            // JSON has only null for such a float, and null would stand for the default.
+            metadata.fields.insert(key, if value.is_null() { "not finite".into() } else { value });
         }
         let mut listed = Vec::new();
         for _ in 0..tensor_count {

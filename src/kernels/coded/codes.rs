@@ -31,6 +31,22 @@ const NF4: [f32; 16] = [
 /// An E4M3 float's bits, moved into an FP16, are this many times too small.
 const FP8_GAIN: f32 = 256.0;
 
+/// What a level stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    /// Itself, in so many bits.
+    Bits4,
+    Bits5,
+    /// Its groups have 16 inputs, and all others 32.
+    Bits6,
+    Bits8,
+    /// E2M1 floats, doubled and raised by 12.
+    Fp4,
+    /// These two have no `least`.
+    Nf4,
+    Fp8,
+}
+
 pub trait Levels {
     const GROUP: usize = 32;
     /// Of a group's levels.
@@ -55,7 +71,7 @@ macro_rules! with_code {
     };
     (@ $code:expr, $levels:ident, $body:expr, $($name:ident)*) => {
         match $code {
-            $($crate::coded::Code::$name => {
+            $($crate::coded::codes::Code::$name => {
                 type $levels = $crate::coded::codes::$name;
                 $body
             })*
@@ -63,6 +79,25 @@ macro_rules! with_code {
     };
 }
 pub(crate) use with_code;
+
+impl Code {
+    pub const ALL: [Self; 7] =
+        [Self::Bits4, Self::Bits5, Self::Bits6, Self::Bits8, Self::Fp4, Self::Nf4, Self::Fp8];
+
+    /// Whether it meets rows of 16-bit whole numbers, and not floats.
+    pub(crate) fn is_whole(self) -> bool {
+        with_code!(self, C => C::IS_WHOLE)
+    }
+
+    pub fn group(self) -> usize {
+        with_code!(self, C => C::GROUP)
+    }
+
+    /// What a level stands for.
+    pub fn value(self, level: u8) -> f32 {
+        with_code!(self, C => C::value(level))
+    }
+}
 
 /// Each half of a word has every second input, so that a shift and a mask make a pair of 16-bit
 /// numbers. Their `LOW` bits come first, and any `HIGH` ones in one more word.

@@ -6,6 +6,7 @@ mod codes;
 mod panel;
 mod rows;
 
+pub use codes::Code;
 pub(crate) use panel::multiply;
 pub(crate) use rows::{encode, row_words};
 
@@ -17,22 +18,6 @@ use crate::layouts::Column;
 
 /// Each width and span is a multiple of this.
 pub const RUN: usize = 32;
-
-/// What a level stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Code {
-    /// Itself, in so many bits.
-    Bits4,
-    Bits5,
-    /// Its groups have 16 inputs, and all others 32.
-    Bits6,
-    Bits8,
-    /// E2M1 floats, doubled and raised by 12.
-    Fp4,
-    /// These two have no `least`.
-    Nf4,
-    Fp8,
-}
 
 /// The 16 bits by which each group multiplies its span's `step` and `least`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,25 +37,6 @@ pub struct Coding {
 
 /// One output's levels, each span's `step` and `least`, and each group's finer scales.
 pub type Row = (Vec<u8>, Vec<[f32; 2]>, Vec<u16>);
-
-impl Code {
-    pub const ALL: [Self; 7] =
-        [Self::Bits4, Self::Bits5, Self::Bits6, Self::Bits8, Self::Fp4, Self::Nf4, Self::Fp8];
-
-    /// Whether it meets rows of 16-bit whole numbers, and not floats.
-    pub(crate) fn is_whole(self) -> bool {
-        with_code!(self, C => C::IS_WHOLE)
-    }
-
-    pub fn group(self) -> usize {
-        with_code!(self, C => C::GROUP)
-    }
-
-    /// What a level stands for.
-    pub fn value(self, level: u8) -> f32 {
-        with_code!(self, C => C::value(level))
-    }
-}
 
 impl Fine {
     fn place(self, column: Column, vector: usize) -> usize {

@@ -6,20 +6,9 @@ use berth_core::cache::{BLOCK_TOKENS, BlockId, CacheLayout, Table};
 
 use super::{
     pool::{Pool, Room},
+    prefix::Prefix,
     states::StatePool,
 };
-
-/// The SHA-256 of what a caller gave to keep its prompts apart, or else zeros.
-pub type Salt = [u8; 32];
-
-/// Everything that came before a block. Keys are compared whole, so no hash can cross callers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Prefix {
-    /// Nothing, under one adapter's weights, one set of position frequencies and one salt.
-    Empty { adapter: u64, frequencies: usize, salt: Salt },
-    /// A number that is never given twice, so what follows an evicted block matches nothing.
-    Serial(u64),
-}
 
 /// What came before a block, its tokens, and its group of layers.
 type Key = (Prefix, [u32; BLOCK_TOKENS], usize);

@@ -3,6 +3,7 @@
 mod blocks;
 mod line;
 mod pool;
+mod prefix;
 mod queue;
 mod sequence;
 #[cfg(test)]

@@ -9,7 +9,8 @@ use berth_core::{
 };
 
 use super::{
-    blocks::{Blocks, Prefix, Salt},
+    blocks::Blocks,
+    prefix::{Prefix, Salt},
     states::States,
 };
 

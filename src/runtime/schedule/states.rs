@@ -3,7 +3,7 @@
 
 use berth_core::{cache::BLOCK_TOKENS, plan::Chunk};
 
-use super::{blocks::Prefix, pool::Pool};
+use super::{pool::Pool, prefix::Prefix};
 
 pub type StatePool = Pool<Prefix, ()>;
 

@@ -17,7 +17,9 @@ use berth_core::{
     kind::ModelKind,
 };
 use berth_runtime::python::absolute;
-use berth_store::{Check, Store, archive_names, archive_stem, is_repository_name, local_path};
+use berth_store::{
+    Check, Store, archive_names, archive_stem, is_model_name, is_repository_name, local_path,
+};
 
 use super::{
     code::{self, Code, Dialect},
@@ -94,7 +96,7 @@ impl Search<'_> {
         let revision = revision.or(self.platform.revision()).unwrap_or("main");
         let source = match local_weights(weights, folder) {
             Some(path) => path.display().to_string(),
-            None if is_repository_name(weights) => format!("hf://{weights}@{revision}"),
+            None if is_model_name(weights) => format!("hf://{weights}@{revision}"),
             None => weights.to_owned(),
         };
         let path = local_path(&source).and_then(resolved);

@@ -295,6 +295,8 @@ fn plan(
         open(found, name, settings, server, package, store)
     };
     let opened = match open(found, &settings) {
+        // transformers is given only folders.
+        opened if berth_checkpoint::gguf::is_gguf(&found.file) => opened,
         Err(error)
             if error.kind == Kind::Unimplemented
                 && (settings.python.wants_pipeline || settings.text.task.is_some()) =>

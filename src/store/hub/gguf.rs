@@ -7,8 +7,6 @@ use berth_core::{
     error::{Result, listed},
 };
 
-use super::listing::HubFile;
-
 /// Such as `Q4_K_M`, `IQ4_XS` or `BF16`.
 pub fn is_quantisation(text: &str) -> bool {
     let kind = text.to_uppercase();
@@ -40,9 +38,9 @@ fn is_of(path: &str, wanted: &str) -> bool {
 }
 
 /// Unless there is only one, it must be named. With no such files, there are none to choose.
-pub fn choose(mut files: Vec<HubFile>, wanted: Option<&str>) -> Result<Vec<HubFile>> {
+pub fn choose<F>(mut files: Vec<F>, path: fn(&F) -> &str, wanted: Option<&str>) -> Result<Vec<F>> {
     let mut kinds = Vec::from_iter(
-        files.iter().filter_map(|file| Some(quantisation_of(&file.path)?.to_owned())),
+        files.iter().filter_map(|file| Some(quantisation_of(path(file))?.to_owned())),
     );
     kinds.sort();
     kinds.dedup();
@@ -56,7 +54,7 @@ pub fn choose(mut files: Vec<HubFile>, wanted: Option<&str>) -> Result<Vec<HubFi
                 .advise("name one, as in hf://org/name:Q4_K_M"));
         }
     };
-    files.retain(|file| is_of(&file.path, choice));
+    files.retain(|file| is_of(path(file), choice));
     Ok(files)
 }
 

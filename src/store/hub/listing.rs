@@ -46,7 +46,7 @@ pub fn files_to_serve(
             file.path == "code" || WEIGHTS.iter().any(|(_, end)| file.path.ends_with(end))
         });
     if quantisation.is_some() || has_only_gguf {
-        return gguf::choose(top, quantisation);
+        return gguf::choose(top, |file| &file.path, quantisation);
     }
     // sentence-transformers keeps its modules in folders such as 1_Pooling.
     let has_modules = top.iter().any(|file| file.path == "modules.json");

@@ -7,7 +7,7 @@ mod gguf;
 mod home;
 mod listing;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use berth_core::{bad_input, bail, error::Result};
 use client::{Client, Failure, header};
@@ -15,10 +15,10 @@ use listing::SEGMENT;
 use percent_encoding::utf8_percent_encode;
 use serde::Deserialize;
 
-use crate::{
-    Check,
-    cache::{Cache, Entry},
-};
+use crate::cache::{Cache, Entry};
+
+/// It is given a folder that has only a `config.json`.
+pub type Check = fn(&Path) -> Result<()>;
 
 /// A copy in Hugging Face's own cache has no entry.
 type Fetched = (PathBuf, Option<Entry>);
@@ -48,13 +48,20 @@ pub fn is_repository_name(name: &str) -> bool {
     name.splitn(2, '/').all(is_part)
 }
 
+/// Whether it is a repository's name, with or without the quantisation of a GGUF file.
+pub fn is_model_name(name: &str) -> bool {
+    is_repository_name(split_quantisation(name).map_or(name, |(repository, _)| repository))
+}
+
+fn split_quantisation(name: &str) -> Option<(&str, &str)> {
+    name.split_once(':').filter(|(_, end)| gguf::is_quantisation(end))
+}
+
 /// `location` is `org/name`, with any revision after `@`, or after `:` as KServe has it. The
 /// quantisation of a GGUF file comes after `:` too.
 pub fn fetch(location: &str, check: Option<Check>, cache: &Cache) -> Result<Fetched> {
     let (named, revision) = location.split_once('@').unwrap_or((location, "main"));
-    let Some((repository, wanted)) =
-        named.split_once(':').filter(|(_, end)| gguf::is_quantisation(end))
-    else {
+    let Some((repository, wanted)) = split_quantisation(named) else {
         return fetch_revision(location, Wanted::Checkpoint(check), cache);
     };
     let file = fetch_revision(&format!("{repository}@{revision}"), Wanted::Gguf(wanted), cache)
