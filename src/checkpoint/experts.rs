@@ -18,8 +18,10 @@ pub fn unstack(
     let layer = format!("{layer}_proj");
     let ending = ending.strip_prefix('_').unwrap_or("weight");
     let path = |expert: usize, layer: &str| format!("{owner}experts.{expert}.{layer}");
-    let count = (0..).take_while(|&expert| modules.find(&path(expert, "down_proj")).is_some());
-    let count = Some(count.count()).filter(|&count| tensor.rows() == Some(count))?;
+    let count = modules.count_experts(&format!("{owner}experts"));
+    if tensor.rows() != Some(count) {
+        return None;
+    }
     let is_halved = layer == FUSED && modules.find(&path(0, FUSED)).is_none();
     let mut parts = Vec::new();
     for expert in 0..count {

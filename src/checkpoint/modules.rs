@@ -203,6 +203,13 @@ impl Modules {
         self.by_path.get(&self.own_spelling(path)).copied()
     }
 
+    /// How many experts are numbered under this path.
+    pub(crate) fn count_experts(&self, owner: &str) -> usize {
+        (0..)
+            .take_while(|expert| self.find(&format!("{owner}.{expert}.down_proj")).is_some())
+            .count()
+    }
+
     /// A path or a tensor's name, with no prefix or alias.
     pub(crate) fn own_spelling(&self, saved: &str) -> String {
         let inner = self.strip_prefix(saved).unwrap_or(saved).to_owned();

@@ -154,11 +154,7 @@ impl Shard {
 
 /// What every shard would need all of.
 fn indivisible_part(spec: &ModelSpec) -> Option<&'static str> {
-    let spans_heads = |attention: &AttentionSpec| {
-        let mut norms = attention.norms.iter().flatten();
-        norms.any(|&id| spec.modules.all[id].shape.outputs() > attention.head_size)
-    };
-    if spec.attentions().any(spans_heads) {
+    if spec.attentions().any(|attention| spec.has_norm_across_heads(attention)) {
         return Some("one norm over all its heads");
     }
     spec.input.per_block.map(|_| "embeddings for each layer")

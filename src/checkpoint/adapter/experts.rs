@@ -57,7 +57,7 @@ fn unstack(
     modules: &Modules,
 ) -> Option<Vec<Pair>> {
     let find = |expert: usize, layer: &str| modules.find(&format!("{owner}.{expert}.{layer}"));
-    let count = (0..).take_while(|&expert| find(expert, "down_proj").is_some()).count();
+    let count = modules.count_experts(owner);
     let (&[ranks, inputs], &[outputs, same]) = (a.shape(), b.shape()) else { return None };
     let rank = ranks.checked_div(count).filter(|rank| rank * count == ranks && same == ranks)?;
     let fits = |(_, layers): &(&str, &[&str])| {

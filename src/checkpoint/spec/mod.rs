@@ -138,6 +138,12 @@ impl ModelSpec {
         })
     }
 
+    /// Whether one of its norms is over all its heads together.
+    pub fn has_norm_across_heads(&self, attention: &AttentionSpec) -> bool {
+        let mut norms = attention.norms.iter().flatten();
+        norms.any(|&id| self.modules.all[id].shape.outputs() > attention.head_size)
+    }
+
     pub fn cached_layers(&self) -> Vec<CachedLayer> {
         let cached = |attention: &AttentionSpec| CachedLayer {
             window: attention.window.before,
@@ -166,14 +172,17 @@ impl ModelSpec {
         })
     }
 
+    fn head(&self, head: Head) -> Option<&HeadSpec> {
+        self.heads.iter().find(|known| known.head == head)
+    }
+
     pub fn stages(&self, head: Head) -> &[Stage] {
-        self.heads.iter().find(|known| known.head == head).map_or(&[], |known| &known.stages)
+        self.head(head).map_or(&[], |known| &known.stages)
     }
 
     /// How many of a text's first tokens a head reads.
     pub fn tokens_read(&self, head: Head, ids: &[u32]) -> usize {
-        let padding_id =
-            self.heads.iter().find(|known| known.head == head).and_then(|known| known.padding_id);
+        let padding_id = self.head(head).and_then(|known| known.padding_id);
         if head == Head::Sequence && self.pooling(head).is_empty() {
             return 1;
         }
@@ -181,7 +190,7 @@ impl ModelSpec {
     }
 
     pub fn pooling(&self, head: Head) -> &[Pooling] {
-        self.heads.iter().find(|known| known.head == head).map_or(&[], |known| &known.pooling)
+        self.head(head).map_or(&[], |known| &known.pooling)
     }
 }
 

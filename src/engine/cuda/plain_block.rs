@@ -50,26 +50,27 @@ fn unusual_part(spec: &ModelSpec, branch: &Branch) -> Option<&'static str> {
         Body::Mlp(MlpSpec { input: _, activation: _, clamp, block_input, output: _ }) => {
             vec![(clamp.is_some(), "clamped gates"), (block_input.is_some(), "inputs by layer")]
         }
-        Body::Attention(AttentionSpec {
-            norms,
-            head_size,
-            growth,
-            slopes,
-            sinks,
-            is_gated,
-            borrows,
-            qkv: _,
-            rope: _,
-            heads: _,
-            kv_heads: _,
-            scale: _,
-            soft_cap: _,
-            window: _,
-            output: _,
-        }) => {
-            let is_wide = |&id: &ModuleId| spec.modules.all[id].shape.outputs() > *head_size;
+        Body::Attention(
+            attention @ AttentionSpec {
+                norms,
+                head_size: _,
+                growth,
+                slopes,
+                sinks,
+                is_gated,
+                borrows,
+                qkv: _,
+                rope: _,
+                heads: _,
+                kv_heads: _,
+                scale: _,
+                soft_cap: _,
+                window: _,
+                output: _,
+            },
+        ) => {
             vec![
-                (norms.iter().flatten().any(is_wide), "one norm over all heads"),
+                (spec.has_norm_across_heads(attention), "one norm over all heads"),
                 (norms[2].is_some(), "a norm on the values"),
                 (growth.is_some(), "queries that grow"),
                 (slopes.is_some(), "ALiBi"),
