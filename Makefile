@@ -15,6 +15,7 @@ unit: export LD_LIBRARY_PATH := $(LIBTORCH)/lib$(if $(NVRTC),:$(NVRTC))
 test test-cuda-kernels test-gpu test-release soak bench bench-gpu: export BERTH_BINARY := $(BINARY)
 VENV := $(CACHE)/venv
 BENCH_VENV := $(CACHE)/venv-bench
+export LLAMA_CPP := $(CACHE)/llama-cpp
 
 PREFIX ?= $(HOME)/.local
 DIST ?= target
@@ -26,7 +27,7 @@ PYTEST := PATH="$(CACHE)/minio/bin:$$PATH" $(VENV)/bin/pytest
 
 .PHONY: build build-for-gpu edit unit run install dist flags two-voices many-classifiers \
         test test-arm-kernels test-cuda-kernels test-gpu test-release soak fuzz lint bench bench-gpu minio \
-        image image-packed image-python image-cuda local-bases libtorch venv
+        image image-packed image-python image-cuda local-bases libtorch llama-cpp venv
 
 build: libtorch
 	cargo build --release --locked
@@ -58,7 +59,7 @@ two-voices: build venv
 many-classifiers: build venv
 	$(VENV)/bin/python examples/many_classifiers/classify.py --berth $(BINARY) $(ARGS)
 
-test: build venv minio
+test: build venv minio llama-cpp
 	$(MAKE) unit ARGS=
 	$(PYTEST) --numprocesses=2 --dist=loadgroup $(ARGS)
 
@@ -102,12 +103,12 @@ lint: libtorch venv
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 
-bench: build
+bench: build llama-cpp
 	@scripts/require.sh wrk java
 	@scripts/make-venv.sh $(PYTHON) $(BENCH_VENV) benches/requirements.txt
 	@$(BENCH_VENV)/bin/uv pip install --quiet --python $(BENCH_VENV)/bin/python --no-deps \
 	  --requirement benches/requirements-openvino.txt
-	export PATH="$(BENCH_VENV)/bin:$$PATH" LLAMA_CPP=$(CACHE)/llama-cpp ORT_DISABLE_TELEMETRY=1 && \
+	export PATH="$(BENCH_VENV)/bin:$$PATH" ORT_DISABLE_TELEMETRY=1 && \
 	  scripts/build-llama-cpp.sh $$LLAMA_CPP && python -W ignore::FutureWarning -m benches $(ARGS)
 
 # SageMaker has refused OCI manifests, which BuildKit writes when it adds attestations.
@@ -145,6 +146,9 @@ endif
 
 minio:
 	@scripts/fetch-minio.sh $(CACHE)/minio
+
+llama-cpp: venv
+	@scripts/fetch-llama-cpp.sh $(VENV)/bin/pip $(LLAMA_CPP)
 
 venv:
 	@scripts/make-venv.sh $(PYTHON) $(VENV) tests/requirements.txt

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 from support import decoders, encoders
 from support.encoders import LONG, TEXTS, ask, assert_same, pipeline
@@ -190,6 +191,39 @@ def test_a_decoder_with_a_pooling_embeds(berth, tmp_path, template):
     server = berth.serve(tmp_path / "m")
     for options in {}, {"prompt_name": "query"}:
         assert_same(answer(ask(server, TEXTS, **options)), reference.encode(TEXTS, **options))
+
+
+RANKING_TEMPLATE = (
+    "{% for message in messages %}<s>{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}</s>Is it relevant?{% endif %}"
+)
+
+
+@pytest.mark.parametrize(("kind", "no"), [("qwen3", 9), ("gemma2", 9), ("granite", None)])
+def test_a_generator_ranks_by_the_odds_of_a_token(berth, tmp_path, kind, no):
+    plain, folder = decoders.save(tmp_path / "plain", kind), tmp_path / "m"
+    decoders.edit_json(plain / "tokenizer_config.json", pad_token="<unk>")
+    (plain / "chat_template.jinja").write_text(RANKING_TEMPLATE)
+    options = {"processing_kwargs": {"chat_template": {"add_generation_prompt": True}}}
+    body = modules.Transformer(str(plain), transformer_task="text-generation", **options)
+    body.max_seq_length = 90
+    prompts = {"prompts": {"task": "Judge."}, "default_prompt_name": "task"}
+    reference = CrossEncoder(modules=[body, LogitScore(40, no)], device="cpu", **prompts)
+    reference.save(str(folder), create_model_card=False)
+    adapted = decoders.save_adapter(folder / "adapters/a", kind)
+    server, documents = berth.serve(folder), ["How", decoders.STORY * 9, "the lazy dog"]
+    for name in "model", "a":
+        wanted = [
+            {"index": each["corpus_id"], "score": each["score"]}
+            for each in reference.rank("where?", documents)
+        ]
+        asked = {"model": name, "query": "where?", "texts": documents}
+        assert_same(answer(server.post("/v1/rerank", json=asked)), wanted)
+        if name == "model":
+            body.model.load_state_dict(adapted.merge_and_unload().state_dict())
+
+    (folder / "chat_template.jinja").write_text(decoders.TEMPLATE)
+    assert "does not show the roles query and document" in berth.fails(folder)
 
 
 def test_the_ids_of_another_tokenizer(berth, tmp_path):

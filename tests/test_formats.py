@@ -51,6 +51,22 @@ def test_a_format_on_the_path_of_a_gpu(berth, tmp_path, name):
     check_together(berth.serve(folder, *EMULATED, *shards, env=decoders.COMPILER), references)
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", quantised.NARROW)
+def test_the_narrow_products_of_a_gpu(berth, tmp_path, name):
+    references = with_adapters(folder := tmp_path / "m", FORMATS[name](folder))
+    server = berth.serve(folder, *EMULATED, "--dtype=bf16", env=decoders.COMPILER)
+    quantised.check_narrow(server, references, quantised.NARROW[name])
+
+
+def test_a_config_that_only_names_a_quantisation(berth, tmp_path):
+    folder = decoders.save(tmp_path / "m")
+    decoders.edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    server = berth.serve(folder)
+    check(server, decoders.model(), prompt_ids(9))
+    assert server.warnings("every weight is a float")
+
+
 @pytest.mark.parametrize("name", ["awq", "fp8 by block", "compressed w8a8", "mxfp4", "nf4"])
 def test_weights_stay_at_about_their_own_size(berth, tmp_path, name):
     FORMATS[name](folder := tmp_path / "m")

@@ -1,7 +1,7 @@
 """A GGUF file answers as the floats that it stands for do in transformers and PEFT."""
 
-import copy
 import io
+import json
 import math
 import struct
 from functools import partial
@@ -55,35 +55,83 @@ def test_mixed_types_in_parts_with_an_adapter(berth, tmp_path, flags):
     check(server, adapted, prompt_ids(21), model="a")
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [
-        ("biased", {}),
-        ("llama3", {}),
-        ("yarn", {}),
-        ("qwen2", {}),
-        ("qwen3", {}),
-        ("phi4 mini", {}),
-        ("granite", {}),
-        ("olmo2", {}),
-        ("gemma2", {"query_pre_attn_scalar": 12}),
-        ("gemma3", {"query_pre_attn_scalar": 12}),
-        (
-            "smollm3",
-            {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0], "sliding_window": None}
-            | {"layer_types": ["full_attention"] * 4},
-        ),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_each_architecture(berth, tmp_path, kind, changes):
-    """`changes` are what a file has no key for."""
-    config = copy.deepcopy(decoders.model(kind).config)
-    config.update(changes)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    decoders.shake(model.parameters(), 1)
-    reference = gguf_files.save(file := tmp_path / "m.gguf", model)
-    check(berth.serve(file), reference, prompt_ids(35))
+NEOX = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+}
+# The converter cuts off Gemma's rows past the last token.
+NO_PADDING = {"vocab_size": len(decoders.tokenizer())}
+# With what a file has no key for.
+ARCHITECTURES = {
+    "biased": {},
+    "bloom": {},
+    "gemma2": {"query_pre_attn_scalar": 12},
+    "gemma3": NO_PADDING
+    | {"query_pre_attn_scalar": 12, "num_hidden_layers": 7, "layer_types": None},
+    "gemma4 small": NO_PADDING,
+    "gemma4 experts": NO_PADDING
+    | {"enable_moe_block": False, "num_experts": None, "top_k_experts": None},
+    "gpt2": {},
+    "gpt-neox": NEOX,
+    "gpt-neox in turn": {},
+    "granite": {},
+    "llama3": {},
+    "ministral3": {},
+    "olmo2": {},
+    "olmo3": {},
+    "phi4 mini": {},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3.5": {},
+    "smollm3": {"use_sliding_window": False},
+    "yarn": {},
+}
+IN_8_BITS = {"gpt2": {}, "gpt-neox in turn": {}}
+IN_8_BITS["qwen3.5"] = {"linear_value_head_dim": 32, "linear_num_value_heads": 6}
+IN_8_BITS["qwen3.5"] |= {
+    "num_hidden_layers": 2,
+    "layer_types": ("linear_attention", "full_attention"),
+}
+# Published configs have these, and the converter needs them.
+PUBLISHED = {"gpt2": {"n_ctx": 512}, "gpt-neox": {"rotary_pct": 0.5}}
+PUBLISHED |= {"gpt-neox in turn": {"rotary_pct": 0.25}, "bloom": {"seq_length": 512}}
+PUBLISHED |= {"qwen3.5": {"mtp_num_hidden_layers": 1}}
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """Each file, and the model that it was made from."""
+    made, jobs = {}, {}
+    for precision, kinds in [("f32", ARCHITECTURES), ("q8_0", IN_8_BITS)]:
+        for kind, changes in kinds.items():
+            if precision == "f32":
+                model = decoders.changed(kind, **changes)
+            else:
+                model = quantised.changed(kind, **changes)
+                gguf_files.round_to_q8_0(model)
+            model.save_pretrained(folder := tmp_path_factory.mktemp("converted") / "m")
+            decoders.tokenizer().save_pretrained(folder)
+            decoders.edit_json(folder / "config.json", **PUBLISHED.get(kind, {}))
+            jobs[folder] = precision
+            made[kind, precision] = folder.with_suffix(".gguf"), model
+    gguf_files.convert(jobs)
+    return made
+
+
+@pytest.mark.xdist_group("converted")
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_each_architecture(berth, converted, kind):
+    file, reference = converted[kind, "f32"]
+    server = berth.serve(file)
+    check(server, reference, prompt_ids(35))
+    assert not server.warnings()
+
+
+@pytest.mark.xdist_group("converted")
+@pytest.mark.parametrize("kind", IN_8_BITS)
+def test_levels_that_the_converter_has_moved(berth, converted, kind):
+    file, reference = converted[kind, "q8_0"]
+    for flags in [], ["--devices=cpu,cpu", "--tensor-parallel=2"]:
+        check(berth.serve(file, *flags), reference, prompt_ids(35))
 
 
 def tokens(server, text):
@@ -132,6 +180,32 @@ def test_a_sentencepiece_vocabulary(berth, tmp_path):
         assert tokens(server, text) == words.encode(text, add_bos=True)
 
 
+def test_the_vocabulary_of_gemma_4(berth, tmp_path):
+    special = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
+    words = transformers.GemmaTokenizer().train_new_from_iterator(
+        topics["execmodel"].split(), 300, show_progress=False
+    )
+    trained = json.loads(words.backend_tokenizer.to_str())["model"]
+    pieces = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
+    pieces += [piece for piece in trained["vocab"] if piece not in pieces]
+    merges = [tuple(pair) for pair in trained["merges"]]
+    words = transformers.GemmaTokenizer({piece: id for id, piece in enumerate(pieces)}, merges)
+    kinds = [gguf.TokenType.CONTROL] * 5 + [gguf.TokenType.BYTE] * 256
+
+    def add(writer):
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_list(pieces)
+        writer.add_token_types(kinds + [gguf.TokenType.NORMAL] * (len(pieces) - len(kinds)))
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+        writer.add_bos_token_id(2)
+
+    base = quantised.model(vocab_size=len(pieces))
+    gguf_files.save(file := tmp_path / "m.gguf", base, add_tokenizer=add)
+    server = berth.serve(file)
+    for text in [*TEXTS, topics["naming"][:400]]:
+        assert tokens(server, text) == [2, *words.encode(text, add_special_tokens=False)]
+
+
 def test_what_cannot_be_read_is_named(berth, tmp_path):
     gguf_files.save(file := tmp_path / "m/m.gguf", wide(), [Type.TQ2_0])
     assert "is TQ2_0, which is not implemented" in berth.fails(file)
@@ -139,6 +213,7 @@ def test_what_cannot_be_read_is_named(berth, tmp_path):
     whole = file.read_bytes()
     # The value follows its key and its type.
     base = whole.index(b"freq_base") + len("freq_base") + 4
+    end = whole.index(b"eos_token_id") + len("eos_token_id") + 4
     for contents, words in [
         (whole[:-100], "cut short"),
         (whole[:200], "cut short"),
@@ -148,6 +223,7 @@ def test_what_cannot_be_read_is_named(berth, tmp_path):
         (whole.replace(b"gpt-2", b"other"), "tokenizer.ggml.pre = other is not implemented"),
         (whole.replace(b"freq_base", b"freq_else"), "llama.rope.freq_else is not implemented"),
         (whole.replace(b"blk.1.ffn_up", b"blk.1.ffn_on"), "up_proj.weight is missing"),
+        (whole[:end] + struct.pack("<I", 999) + whole[end + 4 :], "eos_token_id is 999"),
         (whole[:base] + struct.pack("<f", math.nan) + whole[base + 4 :], "not finite"),
     ]:
         file.write_bytes(contents)

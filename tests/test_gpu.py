@@ -214,6 +214,15 @@ def test_a_quantised_checkpoint(berth, tmp_path, name):
     decoders.check(on_gpu(berth.serve(folder, "--dtype=fp32", env=VISIBLE)), reference, [5] * 9)
 
 
+@pytest.mark.parametrize("name", quantised.NARROW)
+def test_a_narrow_product(berth, tmp_path, name):
+    if torch.cuda.get_device_capability() < ((8, 9) if quantised.NARROW[name] else (8, 0)):
+        pytest.skip("this GPU has no such product")
+    references = {"": quantised.FORMATS[name](folder := tmp_path / "m")}
+    server = on_gpu(berth.serve(folder, "--dtype=bf16", env=KERNELS))
+    quantised.check_narrow(server, references, quantised.NARROW[name])
+
+
 @pytest.mark.parametrize("kind", decoders.NEWER_KINDS)
 def test_a_newer_family(serve, tmp_path, kind):
     server = serve(decoders.save(tmp_path / "m", kind), "--max-batch-tokens=29")

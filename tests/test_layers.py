@@ -12,7 +12,7 @@ MAY_USE = {
     "config": {"core"},
     "codec": {"core"},
     "store": {"core"},
-    "checkpoint": {"core"},
+    "checkpoint": {"core", "kernels"},
     "engine": {"core", "checkpoint", "kernels"},
     "runtime": BOTTOM | {"engine"},
     "serve": BOTTOM | {"engine", "runtime"},

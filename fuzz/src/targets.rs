@@ -6,7 +6,7 @@ use std::{
     sync::{LazyLock, OnceLock},
 };
 
-use berth_checkpoint::{package, pickle};
+use berth_checkpoint::{decoder, package, pickle};
 use berth_codec::{
     self as codec, CsvHeader, Fields, Hints,
     columns::{Cells, Expected},
@@ -40,6 +40,7 @@ pub fn named(name: &str) -> fn(&[u8]) {
         "settings" => settings,
         "workflows" => workflows,
         "pickle" => state_dict,
+        "gguf" => gguf_file,
         "package" => compiled_package,
         _ => panic!("PARSER names no parser"),
     }
@@ -206,4 +207,8 @@ fn compiled_package(data: &[u8]) {
     let file = zipped(&names.each_ref().map(|name| (name.as_str(), data)));
     _ = package::inspect(&folder_with("a.pt2", &file).join("a.pt2"));
     _ = package::layout(&String::from_utf8_lossy(data));
+}
+
+fn gguf_file(data: &[u8]) {
+    _ = decoder::Checkpoint::open(&folder_with("a.gguf", data).join("a.gguf"));
 }

@@ -119,6 +119,15 @@ impl JsonFile {
         file
     }
 
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.fields.insert(key.into(), value.into());
+    }
+
+    /// Takes the fields of an object.
+    pub fn set_all(&mut self, values: Value) {
+        self.fields.extend(values.as_object().cloned().unwrap_or_default());
+    }
+
     /// The first of `architectures`.
     pub fn class(&self) -> Result<Option<String>> {
         Ok(self.or("architectures", Vec::new())?.into_iter().next())

@@ -103,12 +103,24 @@ impl Stored {
             parameters.push(Some(Parameters { weight, bias }));
         }
         report_unused(&spec, &tensors)?;
+        let mut weights = parameters.iter().flatten().flat_map(|own| &own.weight);
+        let is_quantised = weights.any(|weight| weight.levels().is_some());
+        if let Some(format) = format.name().filter(|_| !is_quantised) {
+            let path = config.path.display();
+            tracing::warn!("{path} names the quantisation {format}, but every weight is a float");
+        }
         let half = match config.get::<String>("dtype")?.or(config.get("torch_dtype")?).as_deref() {
             Some("bfloat16") => Some(Datatype::Bf16),
             Some("float16") => Some(Datatype::Fp16),
             _ => None,
         };
-        Ok(Self { spec: Arc::new(spec), class, parameters, half, format: format.name() })
+        Ok(Self {
+            spec: Arc::new(spec),
+            class,
+            parameters,
+            half,
+            format: format.name().filter(|_| is_quantised),
+        })
     }
 
     /// The module that decides how a weight is kept. A tied embedding is also multiplied by.

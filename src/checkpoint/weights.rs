@@ -67,15 +67,29 @@ impl Tensors {
         Self::parse(path, &bytes.into())
     }
 
+    /// Those of the first tensor whose name starts so.
+    pub(crate) fn rows_of(&self, start: &str) -> Option<usize> {
+        let (name, tensor) = self.by_name.range(start.to_owned()..).next()?;
+        tensor.rows().filter(|_| name.starts_with(start))
+    }
+
+    pub(crate) fn has_any(&self, start: &str) -> bool {
+        self.rows_of(start).is_some()
+    }
+
     fn parse(path: PathBuf, bytes: &Bytes) -> Result<Self> {
-        if bytes.starts_with(b"version https://git-lfs") {
-            let error = Error::bad_file(&path, "this is a Git LFS pointer");
-            return Err(error.advise("run git lfs pull"));
-        }
+        refuse_pointer(&path, bytes)?;
         let is_pickle = path.extension().is_some_and(|extension| extension == "bin");
         let by_name = if is_pickle { pickle::read_state_dict(bytes) } else { safetensors(bytes) };
         Ok(Self { by_name: by_name.map_err(|cause| Error::bad_file(&path, cause))?, path })
     }
+}
+
+pub(crate) fn refuse_pointer(path: &Path, bytes: &[u8]) -> Result<()> {
+    if bytes.starts_with(b"version https://git-lfs") {
+        return Err(Error::bad_file(path, "this is a Git LFS pointer").advise("run git lfs pull"));
+    }
+    Ok(())
 }
 
 fn safetensors(bytes: &Bytes) -> Result<BTreeMap<String, HostTensor>, String> {

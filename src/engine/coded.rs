@@ -2,7 +2,7 @@
 //! time that their layer runs.
 
 use berth_checkpoint::{Code, CodedPart, CodedRow, Coding, Fine, Shape, WeightPart};
-use berth_kernels::{self as kernels, Isa, Packed, Packing, spread};
+use berth_kernels::{Isa, Packed, Packing, spread};
 use parking_lot::Mutex;
 use tch::{Kind, Tensor};
 
@@ -11,36 +11,15 @@ use crate::options::{Result, TensorOptions};
 /// It bounds the floats that an expansion holds beside its result.
 const VALUES_AT_ONCE: usize = 1 << 24;
 
-fn for_kernels(Coding { code, span, fine }: Coding) -> kernels::Coding {
-    let code = match code {
-        Code::Bits4 => kernels::Code::Bits4,
-        Code::Bits5 => kernels::Code::Bits5,
-        Code::Bits6 => kernels::Code::Bits6,
-        Code::Bits8 => kernels::Code::Bits8,
-        Code::Fp4 => kernels::Code::Fp4,
-        Code::Nf4 => kernels::Code::Nf4,
-        Code::Fp8 => kernels::Code::Fp8,
-    };
-    let fine = fine.map(|fine| match fine {
-        Fine::Fp16 => kernels::Fine::Fp16,
-        Fine::Bf16 => kernels::Fine::Bf16,
-        Fine::Bytes => kernels::Fine::Bytes,
-    });
-    kernels::Coding { code, span, fine }
-}
-
 pub fn pack(isa: Isa, part: &CodedPart<'_>, shape: Shape) -> Option<Packed> {
-    Packed::coded(isa, for_kernels(part.coding), shape.of_matrix(), part.order.clone(), &|row| {
-        let CodedRow { levels, spans, fine } = part.read(row);
-        (levels, spans, fine)
-    })
+    Packed::coded(isa, part.coding, shape.of_matrix(), part.order.clone(), &|row| part.read(row))
 }
 
 pub fn size_of(weight: &WeightPart<'_>, is_packed: bool) -> usize {
     let Some(part) = weight.levels() else { return 0 };
     let rows = weight.shape().of_matrix()[0];
     match is_packed {
-        true => Packing::Coded(for_kernels(part.coding)).size_of([rows, part.columns.len()]),
+        true => Packing::Coded(part.coding).size_of([rows, part.columns.len()]),
         false => rows * row_bytes(&part).iter().sum::<usize>(),
     }
 }
@@ -59,17 +38,20 @@ fn row_bytes(CodedPart { coding, columns, .. }: &CodedPart<'_>) -> [usize; 3] {
     ]
 }
 
+/// Takes some rows of a tensor that has one for each output.
+type Pick<'a> = dyn Fn(&Tensor) -> Result<Tensor, tch::TchError> + 'a;
+
 pub struct CodedMatrix {
-    coding: Coding,
+    pub coding: Coding,
     /// Each has a row of bytes for each output.
     spans: Tensor,
     fine: Tensor,
-    levels: Tensor,
+    pub levels: Tensor,
     /// What each value of a byte of levels stands for: one number, or two.
     table: Tensor,
     /// For each input, its column.
-    columns: Option<Tensor>,
-    inputs: usize,
+    pub columns: Option<Tensor>,
+    pub inputs: usize,
 }
 
 // SAFETY: only its lane's thread uses it, and nothing writes to it.
@@ -97,7 +79,7 @@ impl CodedMatrix {
             let shape = [rows, bytes.len() / rows].map(|size| size as i64);
             Tensor::f_from_slice(&bytes)?.f_view(shape)?.f_to_device(options.device)
         });
-        let value = |level| for_kernels(part.coding).code.value(level);
+        let value = |level| code.value(level);
         let table = match has_nibbles(code) {
             true => {
                 Vec::from_iter((0..=255).flat_map(|byte: u8| [value(byte & 15), value(byte >> 4)]))
@@ -121,7 +103,7 @@ impl CodedMatrix {
     }
 
     pub fn rows(&self, indices: &Tensor, kind: Kind) -> Result<Tensor> {
-        Ok(self.values(|all| all.f_index_select(0, indices))?.f_to_kind(kind)?)
+        Ok(self.values(&|all| all.f_index_select(0, indices))?.f_to_kind(kind)?)
     }
 
     pub fn expand(&self, options: TensorOptions) -> Result<Tensor> {
@@ -129,33 +111,20 @@ impl CodedMatrix {
         let mut start = 0;
         for mut piece in whole.f_split(VALUES_AT_ONCE.div_ceil(self.inputs) as i64, 0)? {
             let count = piece.size2()?.0;
-            piece.f_copy_(&self.values(|all| all.f_narrow(0, start, count))?)?;
+            piece.f_copy_(&self.values(&|all| all.f_narrow(0, start, count))?)?;
             start += count;
         }
         Ok(whole)
     }
 
     /// In FP32, for the rows that `pick` takes.
-    fn values(&self, pick: impl Fn(&Tensor) -> Result<Tensor, tch::TchError>) -> Result<Tensor> {
-        let Coding { code, span, fine } = self.coding;
+    fn values(&self, pick: &Pick<'_>) -> Result<Tensor> {
         let levels = pick(&self.levels)?;
         let rows = levels.size2()?.0;
         let values =
             self.table.f_index_select(0, &levels.f_flatten(0, 1)?.f_to_kind(Kind::Int)?)?;
-        let mut values = values.f_view([rows, -1, code.group() as i64])?;
-        let groups = values.size3()?.1;
-        let scales = pick(&self.spans)?.f_view_dtype(Kind::Float)?.f_view([rows, -1, 2])?;
-        let scales = scales.f_repeat_interleave_self_int((span / code.group()) as i64, 1, None)?;
-        let mut scales = scales.f_narrow(1, 0, groups)?;
-        if let Some(fine) = fine {
-            let kind = match fine {
-                Fine::Fp16 => Kind::Half,
-                Fine::Bf16 => Kind::BFloat16,
-                Fine::Bytes => Kind::Int8,
-            };
-            scales =
-                scales.f_mul(&pick(&self.fine)?.f_view_dtype(kind)?.f_view([rows, groups, -1])?)?;
-        }
+        let mut values = values.f_view([rows, -1, self.coding.code.group() as i64])?;
+        let scales = self.scales(pick)?;
         let values =
             values.f_mul_(&scales.f_narrow(2, 0, 1)?)?.f_add_(&scales.f_narrow(2, 1, 1)?)?;
         let values = values.f_flatten(1, 2)?;
@@ -163,5 +132,22 @@ impl CodedMatrix {
             Some(columns) => values.f_index_select(1, columns)?,
             None => values,
         })
+    }
+
+    /// For each of those rows, each group's `step` and `least`.
+    pub fn scales(&self, pick: &Pick<'_>) -> Result<Tensor> {
+        let Coding { code, span, fine } = self.coding;
+        let columns = self.levels.size2()?.1 << u8::from(has_nibbles(code));
+        let groups = columns / code.group() as i64;
+        let scales = pick(&self.spans)?.f_view_dtype(Kind::Float)?.f_unflatten(1, [-1, 2])?;
+        let scales = scales.f_repeat_interleave_self_int((span / code.group()) as i64, 1, None)?;
+        let scales = scales.f_narrow(1, 0, groups)?;
+        let kind = match fine {
+            None => return Ok(scales),
+            Some(Fine::Fp16) => Kind::Half,
+            Some(Fine::Bf16) => Kind::BFloat16,
+            Some(Fine::Bytes) => Kind::Int8,
+        };
+        Ok(scales.f_mul(&pick(&self.fine)?.f_view_dtype(kind)?.f_unflatten(1, [groups, -1])?)?)
     }
 }

@@ -54,7 +54,7 @@ impl Layer {
     }
 
     fn product(&self, x: &Tensor) -> Result<Tensor> {
-        dense_product(&x.f_contiguous()?, &self.weight.dense(self.options)?, self.options)
+        self.weight.multiply(x, self.options)
     }
 
     /// Where adapters have resized the outputs, each row is filled up with minus infinity.

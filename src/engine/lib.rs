@@ -28,6 +28,7 @@ mod lora;
 mod matrix;
 mod meter;
 mod mlp;
+mod narrow;
 mod nvidia;
 mod options;
 mod packet;

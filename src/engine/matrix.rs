@@ -9,6 +9,7 @@ use tch::Tensor;
 use crate::{
     Fault,
     coded::{self, CodedMatrix},
+    narrow::NarrowMatrix,
     options::{Result, TensorOptions, kind_of},
     precision::Form,
     transfer::floats_mut,
@@ -19,6 +20,7 @@ pub enum Matrix {
     Dense(Tensor),
     Packed(Arc<Packed>),
     Coded(Arc<CodedMatrix>),
+    Narrow(Arc<NarrowMatrix>),
 }
 
 impl Matrix {
@@ -43,11 +45,18 @@ impl Matrix {
         Ok(Self::Packed(Arc::new(packed.ok_or(Fault::OutOfMemory)?)))
     }
 
+    /// For a weight that is only multiplied by.
+    pub fn narrowed(self, options: TensorOptions) -> Self {
+        let Self::Coded(coded) = &self else { return self };
+        NarrowMatrix::of(coded, options).map_or(self, |narrow| Self::Narrow(Arc::new(narrow)))
+    }
+
     pub fn share(&self) -> Self {
         match self {
             Self::Dense(tensor) => Self::Dense(tensor.shallow_clone()),
             Self::Packed(packed) => Self::Packed(packed.clone()),
             Self::Coded(coded) => Self::Coded(coded.clone()),
+            Self::Narrow(narrow) => Self::Narrow(narrow.clone()),
         }
     }
 
@@ -56,6 +65,7 @@ impl Matrix {
         match self {
             Self::Dense(all) => Ok(all.f_index_select(0, indices)?.f_to_kind(options.kind)?),
             Self::Coded(coded) => coded.rows(indices, options.kind),
+            Self::Narrow(narrow) => Ok(narrow.expand(options)?.f_index_select(0, indices)?),
             Self::Packed(packed) => {
                 let indices = Vec::<i64>::try_from(indices)?;
                 let mut rows = options.empty(indices.len(), packed.inputs)?;
@@ -74,6 +84,14 @@ impl Matrix {
             Self::Dense(all) => Ok(all.shallow_clone()),
             Self::Packed(packed) => self.rows(&options.indices(0..packed.outputs)?, options),
             Self::Coded(coded) => coded.expand(options),
+            Self::Narrow(narrow) => narrow.expand(options),
+        }
+    }
+
+    pub fn multiply(&self, x: &Tensor, options: TensorOptions) -> Result<Tensor> {
+        match self {
+            Self::Narrow(narrow) => narrow.multiply(x),
+            _ => dense_product(&x.f_contiguous()?, &self.dense(options)?, options),
         }
     }
 }

@@ -71,6 +71,10 @@ impl Precision {
         }
     }
 
+    pub(crate) fn has_gpu_kernels(self) -> bool {
+        matches!(self.gpu_kernels, Some(GpuKernels::On | GpuKernels::Emulated))
+    }
+
     fn is_quantized(self) -> bool {
         self.quantization.is_some() || self.format.is_some()
     }
@@ -141,7 +145,7 @@ impl fmt::Display for Precision {
         let Some(isa) = self.isa else {
             return match saved {
                 Some(format) => {
-                    write!(formatter, "in {format}, expanded to {} as they are used", self.datatype)
+                    write!(formatter, "in {format}, for rows in {}", self.datatype)
                 }
                 None => write!(formatter, "in {}", self.datatype),
             };

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use berth_checkpoint::{
-    Activation, Change, ModuleId, Part, Projection, Shard, Stored, spec::ModelSpec,
+    Activation, Change, ModuleId, Part, Projection, Shape, Shard, Stored, spec::ModelSpec,
 };
 use berth_core::{device::Device, plan::BASE};
 use berth_kernels::together;
@@ -84,7 +84,15 @@ impl Weights {
                 Some(weight) => {
                     let form = precision.form_of(stored, id, weight.storage());
                     let team = if let Form::Dense(_) = form { 1 } else { threads };
-                    together(shim::on_every_thread, team, || Matrix::load(weight, form, options))?
+                    let matrix = together(shim::on_every_thread, team, || {
+                        Matrix::load(weight, form, options)
+                    })?;
+                    let is_linear = matches!(shape, Shape::Linear { .. });
+                    if is_linear && precision.has_gpu_kernels() {
+                        matrix.narrowed(options)
+                    } else {
+                        matrix
+                    }
                 }
                 None => layers[spec.modules.embedding].weight.share(),
             };
@@ -94,6 +102,10 @@ impl Weights {
                 berth_checkpoint::release_mapped_pages();
             }
             layers.push(Layer::new(id, shape, matrix, bias.as_ref(), options)?);
+        }
+        let narrow = layers.iter().filter(|layer| matches!(layer.weight, Matrix::Narrow(_)));
+        if let count @ 1.. = narrow.count() {
+            tracing::info!(layers = count, "libtorch multiplies quantised weights as they are");
         }
         let cpu =
             precision.isa.map(|isa| cpu::Model::new(isa, spec.clone(), shard.clone(), &layers));
@@ -196,8 +208,12 @@ impl Weights {
         }
     }
 
-    /// Minus infinity, which marks a token that does not exist, stays.
-    pub(super) fn soft_cap(&self, logits: Tensor, cap: f64) -> Result<Tensor> {
+    /// Scales and caps them. Minus infinity, which marks a token that does not exist, stays.
+    pub(super) fn finish_logits(&self, mut logits: Tensor) -> Result<Tensor> {
+        if let Some(scale) = self.spec.logits.scale {
+            _ = logits.f_mul_scalar_(scale)?;
+        }
+        let Some(cap) = self.spec.logits.soft_cap else { return Ok(logits) };
         match &self.cpu {
             Some(model) => model.soft_cap(logits, cap),
             None => {

@@ -7,7 +7,7 @@ use bytemuck::cast_slice_mut;
 use crate::{
     attention::{Heads, Span, attend},
     cache::{BLOCK_TOKENS, Cache},
-    coded::{Code, Coding, Fine},
+    coded::{Code, CodedRow, Coding, Fine},
     element::Float,
     isa::Isa,
     layouts::Storage,
@@ -86,14 +86,16 @@ fn multiplies_levels(
     let row = |output: usize| {
         let least = if coding.code.is_whole() { -1.0 } else { 0.0 };
         let scales = |span| [wave(output + span) / most as f32, least * wave(span + 1)];
-        (
-            Vec::from_iter((0..columns).map(|at| ((7 * output + 11 * at + at / 5) % most) as u8)),
-            Vec::from_iter((0..columns.div_ceil(coding.span)).map(scales)),
-            Vec::from_iter(
+        CodedRow {
+            levels: Vec::from_iter(
+                (0..columns).map(|at| ((7 * output + 11 * at + at / 5) % most) as u8),
+            ),
+            spans: Vec::from_iter((0..columns.div_ceil(coding.span)).map(scales)),
+            fine: Vec::from_iter(
                 (0..columns / coding.code.group())
                     .map(|group| 0xbe80 + (output + 9 * group) as u16 % 256),
             ),
-        )
+        }
     };
     let order = Vec::from_iter((0..columns as u32).rev());
     let Some(matrix) = Packed::coded(isa, coding, [outputs, inputs], Some(order), &row) else {
@@ -104,7 +106,7 @@ fn multiplies_levels(
     multiply(&[&matrix], &rows, &[], &mut results, outputs);
     let mut kept = vec![0.0; inputs];
     (0..outputs).all(|output| {
-        let (levels, spans, fine) = row(output);
+        let CodedRow { levels, spans, fine } = row(output);
         let weights = Vec::from_iter((columns - inputs..columns).rev().map(|at| {
             let factors =
                 coding.fine.map_or([1.0; 2], |kind| kind.factors(fine[at / coding.code.group()]));

@@ -25,12 +25,12 @@ mod tile;
 pub use attention::{Heads, Span, attend};
 pub use cache::{BLOCK_TOKENS, Cache};
 pub use check::best_isa;
-pub use coded::{Code, Coding, Fine};
+pub use coded::{Code, CodedRow, Coding, Fine, RUN};
 pub use delta_rule::{DeltaRule, Recurrence, States, recur};
 pub use dense::{Dense, add_low_rank, multiply_dense};
 pub use element::Float;
 pub use isa::Isa;
-pub use layouts::Storage;
+pub use layouts::{Storage, rounding::largest};
 pub use packed::{Packed, Packing};
 pub use pointwise::{
     Activation, activate, add, add_scaled, clamp_gates, multiply_each, normalise, rotate, scale,

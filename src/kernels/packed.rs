@@ -74,7 +74,7 @@ impl Packed {
         coding: Coding,
         shape: [usize; 2],
         order: Option<Vec<u32>>,
-        read: &(dyn Fn(usize) -> coded::Row + Sync),
+        read: &(dyn Fn(usize) -> coded::CodedRow + Sync),
     ) -> Option<Self> {
         let columns = order.as_ref().map_or(shape[1], Vec::len);
         assert!(columns.is_multiple_of(coded::RUN) && coding.span.is_multiple_of(coded::RUN));

@@ -254,11 +254,16 @@ def shake(parameters, seed, held_by=None):
 
 @functools.cache
 def model(kind="llama"):
+    return changed(kind)
+
+
+def changed(kind, **changes):
     family, extra = KINDS[kind]
     sizes = GPT2_SIZES if family == "gpt2" else SIZES
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes | tokens | extra))
+    fields = copy.deepcopy(sizes | tokens | extra | changes)
+    config = transformers.AutoConfig.for_model(family, **fields)
     # The grouped product takes no odd sizes.
     config._experts_implementation = "eager"
     built = transformers.AutoModelForCausalLM.from_config(config).eval()

@@ -1,17 +1,20 @@
-"""GGUF files from the gguf library, laid out as llama.cpp's converter does it."""
+"""GGUF files from llama.cpp's converter, and a Llama in any type from the gguf library."""
 
 import copy
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
 from support import decoders
 
-ARCHITECTURES = {"gemma3_text": "gemma3", "olmo3": "olmo2", "mistral": "llama"}
-INTERLEAVED = ["llama", "granite", "smollm3"]
 # By the key in transformers.
 WRITERS = {
     "max_position_embeddings": "context_length",
@@ -22,13 +25,6 @@ WRITERS = {
     "num_key_value_heads": "head_count_kv",
     "head_dim": "key_length",
     "rms_norm_eps": "layer_norm_rms_eps",
-    "sliding_window": "sliding_window",
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "final_logit_softcapping": "final_logit_softcapping",
-    "attention_multiplier": "attention_scale",
-    "embedding_multiplier": "embedding_scale",
-    "residual_multiplier": "residual_scale",
-    "logits_scaling": "logit_scale",
 }
 # The library only reads these. Where a block has its FP16 scales, and what suits random levels.
 RANDOM = {Type.Q4_K: ([0, 2], [2e-4, 1.5e-3]), Type.Q5_K: ([0, 2], [1e-4, 1.5e-3])}
@@ -44,30 +40,6 @@ def quantise(values, kind, chance):
         scales = scale * chance.uniform(0.8, 1.2, (len(blocks), 1))
         blocks[:, start : start + 2] = scales.astype(np.float16).view(np.uint8)
     return blocks.reshape(len(values), -1)
-
-
-def add_rope(writer, model):
-    rope = model.config.rope_parameters
-    if "sliding_attention" in rope:
-        writer.add_rope_freq_base_swa(rope["sliding_attention"]["rope_theta"])
-        writer.add_sliding_window_pattern(["sliding" in kind for kind in model.config.layer_types])
-        rope = rope["full_attention"]
-    writer.add_rope_freq_base(rope["rope_theta"])
-    if rope["rope_type"] == "llama3":
-        scaled = model.model.rotary_emb.inv_freq
-        plain = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
-        writer.add_tensor("rope_freqs.weight", (plain / scaled).numpy())
-    elif rope["rope_type"] == "longrope":
-        writer.add_rope_dimension_count(2 * len(rope["short_factor"]))
-        writer.add_rope_scaling_attn_factors(model.model.rotary_emb.attention_scaling)
-        for length in "short", "long":
-            factors = np.float32(rope[f"{length}_factor"])
-            writer.add_tensor(f"rope_factors_{length}.weight", factors)
-    elif rope["rope_type"] != "default":
-        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(rope["factor"])
-    if rope["rope_type"] in ("yarn", "longrope"):
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
 
 
 def add_bytes_tokenizer(writer, words=None, cutting="gpt-2"):
@@ -92,29 +64,45 @@ def save(path, base, kinds=(Type.F32,), add_tokenizer=add_bytes_tokenizer, **opt
     """The matrices take `kinds` in turn. Returns the model with the floats that they stand for."""
     reference = copy.deepcopy(base)
     config = reference.config
-    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     path.parent.mkdir(exist_ok=True)
-    writer = gguf.GGUFWriter(path, architecture, **options)
+    writer = gguf.GGUFWriter(path, "llama", **options)
     for key, name in WRITERS.items():
-        if value := getattr(config, key, None):
-            getattr(writer, f"add_{name}")(value)
+        getattr(writer, f"add_{name}")(getattr(config, key))
     add_tokenizer(writer)
-    add_rope(writer, reference)
-    [known] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
-    names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     chance = np.random.default_rng(0)
     for index, (name, parameter) in enumerate(reference.named_parameters()):
         rows = np.arange(len(parameter))
-        if architecture in INTERLEAVED and name.split(".")[-2] in ("q_proj", "k_proj"):
+        if name.split(".")[-2] in ("q_proj", "k_proj"):
             size = reference.model.layers[0].self_attn.head_dim
             rows = rows.reshape(-1, 2, size // 2).swapaxes(1, 2).flatten()
-        shift = int("gemma" in architecture and name.endswith("norm.weight"))
         kind = kinds[index % len(kinds)] if parameter.ndim == 2 else Type.F32
-        saved = quantise(parameter.detach().numpy()[rows] + shift, kind, chance)
-        parameter.data[rows] = torch.tensor(gguf.dequantize(saved, kind)) - shift
+        saved = quantise(parameter.detach().numpy()[rows], kind, chance)
+        parameter.data[rows] = torch.tensor(gguf.dequantize(saved, kind))
         writer.add_tensor(names.get_name(name, [".weight", ".bias"]), saved, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return reference
+
+
+def convert(folders):
+    """Writes a file beside each folder, of the type that it maps to."""
+    if "LLAMA_CPP" not in os.environ:
+        pytest.skip("LLAMA_CPP is not set, as make test sets it")
+    script = Path(__file__).with_name("convert_to_gguf.py")
+    jobs = [f"{folder}:{kind}" for folder, kind in folders.items()]
+    done = subprocess.run([sys.executable, script, *jobs], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@torch.no_grad()
+def round_to_q8_0(model):
+    for layer in model.modules():
+        weight = getattr(layer, "weight", None)
+        if weight is not None and weight.ndim == 2:
+            rows = weight.T if type(layer).__name__ == "Conv1D" else weight
+            levels = gguf.quantize(rows.contiguous().numpy(), Type.Q8_0)
+            rows.copy_(torch.tensor(gguf.dequantize(levels, Type.Q8_0)))

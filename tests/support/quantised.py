@@ -4,17 +4,10 @@ import copy
 import functools
 import json
 
-import bitsandbytes.functional as bnb
+import pytest
 import safetensors.torch
 import torch
 import transformers
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import (
-    QuantizationConfig,
-    apply_quantization_config,
-)
-from compressed_tensors.quantization.lifecycle.forward import fake_quantize
-from compressed_tensors.quantization.utils import calculate_qparams
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from support import decoders
@@ -23,8 +16,7 @@ from support import decoders
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_attention_heads": 4}
 
 
-@functools.cache
-def model(kind="llama", **changes):
+def changed(kind="llama", **changes):
     config = copy.deepcopy(decoders.model(kind).config)
     config.update(SIZES | changes)
     torch.manual_seed(0)
@@ -34,6 +26,9 @@ def model(kind="llama", **changes):
         for parameter in built.parameters():
             parameter += 0.07 * torch.randn(parameter.shape, generator=generator)
     return built
+
+
+model = functools.cache(changed)
 
 
 def layers(base):
@@ -130,6 +125,8 @@ def fp8(folder, block=None, ending="weight_scale", method="fp8"):
 
 
 def nf4(folder, is_double):
+    bnb = pytest.importorskip("bitsandbytes.functional")
+
     def quantise(weight):
         levels, state = bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=is_double)
         saved = {f"weight.{key}": value for key, value in state.as_dict(packed=True).items()}
@@ -142,6 +139,12 @@ def nf4(folder, is_double):
 
 
 def compressed(folder, packing, activations=None, **weights):
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+    from compressed_tensors.quantization.utils import calculate_qparams
+
     quantised = copy.deepcopy(model())
     reference = copy.deepcopy(model())
     group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
@@ -218,3 +221,26 @@ FORMATS = {
     "nf4": case(nf4, is_double=False),
     "nf4 with double quantisation": case(nf4, is_double=True),
 }
+# Those that libtorch has a product for, and whether that rounds rows to FP8.
+NARROW = {"awq": False, "gptq in activation order": False, "compressed w4a16": False}
+NARROW |= {"compressed fp8": True, "fp8 by tensor": True}
+
+
+def rows_in_fp8(_, inputs):
+    scales = inputs[0].abs().amax(-1, keepdim=True).float() / 448
+    return ((inputs[0] / scales).to(torch.float8_e4m3fn).float() * scales).to(inputs[0].dtype)
+
+
+def check_narrow(server, references, is_fp8):
+    """It is at most twice as far from FP32 as transformers is, at the same precision."""
+    [event] = server.events("multiplies quantised weights as they are")
+    assert event["layers"] == len(layers(references[""]))
+    prompt = decoders.prompt_ids(40)
+    for name, exact in references.items():
+        rough = copy.deepcopy(exact).bfloat16()
+        for path, layer in layers(rough).items():
+            if is_fp8 and "lora" not in path and "lm_head" not in path:
+                layer.register_forward_pre_hook(rows_in_fp8)
+        wanted, usual = (decoders.logprobs(each, prompt, []) for each in (exact, rough))
+        tolerance = 2 * (usual - wanted).abs().max().item()
+        decoders.check(server, exact, prompt, 2, tolerance, adapters=[name])

@@ -1,5 +1,6 @@
 //! Checkpoints of the BERT kind, which classify, tag and embed text.
 
+mod as_chat;
 mod pooling;
 mod sentence;
 mod task_config;
@@ -8,7 +9,7 @@ mod tokenizer;
 use std::path::Path;
 
 use berth_core::{
-    error::{Result, listed},
+    error::{Error, Result, listed},
     task::Task,
 };
 pub use pooling::HostStage;
@@ -21,7 +22,7 @@ use crate::{
     decoder::refuse_bidirectional,
     families::{DECODERS, ENCODERS, Family},
     json_file::JsonFile,
-    spec::{Head, HeadSpec, ModelSpec, Pooling, Stage},
+    spec::{Head, HeadSpec, ModelSpec, Pooling, Stage, Verdict},
     stored::Stored,
     tokenizer::TokenizerConfig,
     weights::{ADAPTER_CONFIG, Tensors, holds_checkpoint},
@@ -62,8 +63,11 @@ impl Checkpoint {
         // A class with code of its own may share nothing but the name.
         config.refuse_set(&["is_decoder", "auto_map"])?;
         let mut spec = family.spec(&config)?;
+        let verdict = chain.verdict(spec.vocabulary())?;
         if decoder.is_some() {
-            read_as_encoder(&mut spec, &config, chain.has_pooling())?;
+            read_as_encoder(&mut spec, &config, chain.has_pooling(), verdict)?;
+        } else if verdict.is_some() {
+            return Err(config.refuse("a LogitScore needs a model that generates"));
         }
         if spec.max_length < 8 {
             let count = spec.max_length;
@@ -79,6 +83,12 @@ impl Checkpoint {
         let stored = Stored::new(spec, class, &config, tensors)?;
         let tokenizer =
             EncoderTokenizer::read(&TokenizerConfig::of_model(folder, &config)?, family.tokenizer)?;
+        if verdict.is_some()
+            && sentence.chat.as_ref().is_some_and(|chat| !chat.shows_pairs(&tokenizer))
+        {
+            let cause = "its chat template does not show the roles query and document";
+            return Err(Error::bad_file(folder, cause));
+        }
         Ok(Self {
             task_config: TaskConfig::of_model(task, &config, &stored, tokenizer, sentence)?,
             stored,
@@ -90,16 +100,28 @@ fn classifies(config: &JsonFile) -> bool {
     matches!(config.class(), Ok(Some(class)) if class.ends_with("ForSequenceClassification"))
 }
 
-/// Gives a decoder a classifier in place of its head for the vocabulary.
-fn read_as_encoder(spec: &mut ModelSpec, config: &JsonFile, has_pooling: bool) -> Result<()> {
+/// Gives a decoder a head that reads its last token.
+fn read_as_encoder(
+    spec: &mut ModelSpec,
+    config: &JsonFile,
+    has_pooling: bool,
+    verdict: Option<Verdict>,
+) -> Result<()> {
     refuse_bidirectional(config)?;
-    if !has_pooling && !classifies(config) {
-        return Err(config.lack("a decoder with no Pooling in modules.json is not implemented"));
+    if !has_pooling && verdict.is_none() && !classifies(config) {
+        return Err(config
+            .lack("a decoder with no Pooling or LogitScore in modules.json is not implemented"));
     }
     if spec.input.per_block.is_some() || spec.attentions().any(|each| each.borrows.is_some()) {
         return Err(config.lack(
             "a decoder with shared keys, or inputs by layer, is implemented only for generation",
         ));
+    }
+    if let Some(verdict) = verdict {
+        let logits = Stage::Linear(spec.modules.lm_head, Activation::Identity);
+        let head = HeadSpec::new(Head::Sequence, vec![logits, Stage::LogOdds(verdict)]);
+        spec.heads.push(HeadSpec { pooling: vec![Pooling::LastToken], ..head });
+        return Ok(());
     }
     let hidden = spec.hidden();
     let modules = &mut spec.modules;

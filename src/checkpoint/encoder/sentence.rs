@@ -7,20 +7,17 @@ use std::{
 
 use berth_core::{
     error::{Error, Result},
-    generation::Chat,
     path::confined,
     text::is_among,
 };
 use serde::Deserialize;
-use serde_json::{Map, json};
 
-use super::{pooling::HostStage, tokenizer::EncoderTokenizer};
+use super::{as_chat::AsChat, pooling::HostStage};
 use crate::{
     activation::Activation,
-    decoder::chat::ChatTemplate,
     json_file::{JsonFile, read_json},
     modules::Modules,
-    spec::{Pooling, Stage},
+    spec::{Pooling, Stage, Verdict},
     weights::Tensors,
 };
 
@@ -51,6 +48,7 @@ const POOLING_KEYS: &str =
     "embedding_dimension include_prompt pooling_mode word_embedding_dimension";
 const DENSE_KEYS: &str = "activation_function bias in_features module_input_name \
     module_output_name out_features use_residual";
+const VERDICT_KEYS: &str = "false_token_id module_input_name true_token_id";
 /// Of the arguments that a Transformer passes on to transformers.
 const HARMLESS_ARGUMENTS: &str = "attn_implementation device_map dtype padding padding_side \
     return_tensors torch_dtype trust_remote_code";
@@ -68,8 +66,7 @@ pub struct Sentence {
     pub prompts: BTreeMap<String, String>,
     pub default_prompt: Option<String>,
     pub dimensions: Option<usize>,
-    /// Where a text is embedded as a user's message, after its prompt as the system's.
-    pub(super) chat: Option<ChatTemplate>,
+    pub chat: Option<AsChat>,
     /// What a cross-encoder does to its logit.
     pub ranks_with: Activation,
     /// What follows an adapter's own pooling. Its base's is part of the model.
@@ -97,12 +94,13 @@ impl Chain {
             let kind = r#type.rsplit('.').next().unwrap_or_default();
             let expected: &[&str] = match index {
                 0 => &["Transformer"],
-                1 => &["Pooling"],
+                1 => &["Pooling", "LogitScore"],
+                _ if matches!(&chain[1], (kind, _) if kind == "LogitScore") => &[],
                 _ => &["Dense", "Normalize"],
             };
             if !expected.contains(&kind) || !r#type.starts_with("sentence_transformers.") {
                 let cause = format!("module {index}, {type}, is not implemented");
-                let known = "berth runs a Transformer, a Pooling, and then any Dense and Normalize";
+                let known = "berth runs a Transformer, and then a LogitScore, or a Pooling and any Dense and Normalize";
                 return Err(Error::bad_file(&path, cause).advise(known));
             }
             if !inside.as_os_str().is_empty() {
@@ -115,7 +113,24 @@ impl Chain {
     }
 
     pub fn has_pooling(&self) -> bool {
-        self.0.len() > 1
+        self.folder_of("Pooling").is_some()
+    }
+
+    fn folder_of(&self, kind: &str) -> Option<&Path> {
+        self.0.iter().find(|module| module.0 == kind).map(|(_, folder)| folder.as_path())
+    }
+
+    /// That of its LogitScore, for a model with so many tokens.
+    pub fn verdict(&self, vocabulary: usize) -> Result<Option<Verdict>> {
+        let Some(folder) = self.folder_of("LogitScore") else { return Ok(None) };
+        let config = JsonFile::read(&folder.join("config.json"))?;
+        config.warn_of_others(|key| is_among(key, &[VERDICT_KEYS]));
+        let yes = config.required("true_token_id")?;
+        let no = config.get("false_token_id")?;
+        if no.max(Some(yes)) >= Some(vocabulary) {
+            return Err(config.refuse(format_args!("the model has only {vocabulary} tokens")));
+        }
+        Ok(Some(Verdict { yes, no }))
     }
 
     /// As [`Self::stages`], for an adapter.
@@ -179,8 +194,8 @@ impl Sentence {
         )?;
         transformer.warn_of_others(|key| is_among(key, &[TRANSFORMER_KEYS]));
         let whole = JsonFile::read_if_present(&folder.join("config_sentence_transformers.json"))?;
-        let pooling = match chain.0.get(1) {
-            Some((_, folder)) => JsonFile::read(&folder.join("config.json"))?,
+        let pooling = match chain.folder_of("Pooling") {
+            Some(folder) => JsonFile::read(&folder.join("config.json"))?,
             None => model.section(&[])?,
         };
         whole.warn_of_others(|key| is_among(key, &[WHOLE_KEYS]));
@@ -222,27 +237,11 @@ impl Sentence {
             lowers_case: transformer.or("do_lower_case", false)?,
             default_prompt: default_prompt.transpose()?,
             prompts,
-            chat: chat_template(&transformer, &pooling)?,
+            chat: AsChat::read(&transformer, &pooling)?,
             dimensions: whole.get("truncate_dim")?,
             ranks_with: ranks_with.transpose()?.unwrap_or(Activation::Sigmoid),
             own_stages: None,
         })
-    }
-
-    /// `None` unless it embeds texts as chats.
-    pub fn as_chat(
-        &self,
-        prompt: &str,
-        text: &str,
-        tokenizer: &EncoderTokenizer,
-    ) -> Option<Result<String>> {
-        let template = self.chat.as_ref()?;
-        let system = (!prompt.is_empty()).then(|| json!({"role": "system", "content": prompt}));
-        let messages =
-            system.into_iter().chain([json!({"role": "user", "content": text})]).collect();
-        let variables = Map::from_iter([("add_generation_prompt".to_owned(), false.into())]).into();
-        let chat = Chat { messages, variables, continues: false, needs: Vec::new() };
-        Some(template.render(chat, &tokenizer.special_tokens))
     }
 }
 
@@ -255,22 +254,6 @@ fn stage_config(folder: &Path) -> Result<JsonFile> {
         }
     }
     Ok(config)
-}
-
-fn chat_template(transformer: &JsonFile, pooling: &JsonFile) -> Result<Option<ChatTemplate>> {
-    let message = transformer.section(&["modality_config"])?.section(&["message"])?;
-    if message.fields.is_empty() {
-        return Ok(None);
-    }
-    transformer.section(&["processing_kwargs"])?.refuse_set(&["chat_template"])?;
-    if message.or("format", "flat".to_owned())? != "flat" {
-        return Err(transformer.unimplemented("modality_config"));
-    }
-    if !pooling.or("include_prompt", true)? {
-        return Err(pooling.unimplemented("include_prompt"));
-    }
-    let folder = transformer.path.with_file_name("");
-    ChatTemplate::read(&folder, &JsonFile::read_if_present(&folder.join("tokenizer_config.json"))?)
 }
 
 /// The length at which a Transformer truncates. Any other argument that would change its tokens or

@@ -73,6 +73,7 @@ impl TaskConfig {
     ) -> Result<Self> {
         let class = config.class()?;
         let saved = match class.as_deref().filter(|class| !class.ends_with("ForPreTraining")) {
+            _ if stored.spec.verdict().is_some() => Some(Task::Ranking),
             Some(class) => task_of_class(class),
             None => Some(Task::FeatureExtraction),
         };
@@ -91,7 +92,10 @@ impl TaskConfig {
         };
         let mut base = Self {
             task,
-            labels: Arc::new(Labels::read(&config.section(&[])?, 0)?),
+            labels: Arc::new(Labels::read(
+                &config.section(&[])?,
+                stored.spec.verdict().iter().len(),
+            )?),
             tokenizer: Arc::new(tokenizer),
             sentence: Arc::new(sentence),
             lacks: None,
@@ -120,6 +124,12 @@ impl TaskConfig {
         let mut adapted = Self { task: self.task_of_adapter(peft, &config)?, ..self.clone() };
         let tokenizer = TokenizerConfig::read(folder)?;
         let chain = Chain::read(folder)?;
+        if chain
+            .verdict(self.spec.vocabulary())?
+            .is_some_and(|own| Some(own) != self.spec.verdict())
+        {
+            return Err(peft.refuse("its LogitScore is not that of its base"));
+        }
         if chain.has_pooling() {
             let mut sentence = Sentence::read(folder, &chain, &config)?;
             sentence.own_stages =
@@ -173,6 +183,7 @@ impl TaskConfig {
     /// The base's own task stands where it has the same head, as zero-shot and ranking do.
     fn task_of_adapter(&self, peft: &JsonFile, config: &JsonFile) -> Result<Task> {
         let trained = match peft.get::<String>("task_type")? {
+            Some(name) if name == "CAUSAL_LM" && self.spec.verdict().is_some() => None,
             Some(name) => {
                 let Some(&(.., task)) = CLASSES.iter().find(|(_, known, _)| *known == name) else {
                     let cause = format!("task_type is {name}, and this base is an encoder");

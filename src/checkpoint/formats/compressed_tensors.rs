@@ -120,7 +120,7 @@ fn take_whole(
         )?),
     };
     let middle = 1_u8 << (bits - 1);
-    let mut coded = Coded::new(coding, inputs, move |output, row| {
+    let coded = Coded::new(coding, inputs, move |output, row| {
         let own = levels.row(output);
         for (input, level) in row.levels.iter_mut().enumerate() {
             *level = unpack(own.data(), input, bits) ^ if packed.is_some() { 0 } else { middle };
@@ -140,6 +140,5 @@ fn take_whole(
             *span = [step, -step * f32::from(zero)];
         }
     });
-    coded.order = source.take_order("weight_g_idx", group)?;
-    Ok(coded)
+    Ok(coded.sorted(source.take_order("weight_g_idx", group)?))
 }

@@ -10,6 +10,9 @@ use super::{
 
 pub const FORMAT: Format = Format { method: "gguf", check: |_| Ok(()), take };
 
+/// Ends the name of a tensor that has each input's column, where the converter has moved them.
+pub const PLACES: &str = "places";
+
 /// The block of a K type, whose groups have small scales of their own.
 const SUPER: usize = 256;
 
@@ -88,12 +91,15 @@ fn take(source: &mut Source<'_>) -> Result<Option<Coded>> {
     };
     let read = kind.read;
     let block_bytes = kind.block_bytes;
-    Ok(Some(Coded::new(Coding { code: kind.code, span, fine }, inputs, move |output, row| {
-        let own = &blocks.data()[output * row_bytes..][..row_bytes];
-        for (index, block) in own.chunks_exact(block_bytes).enumerate() {
-            read(block, index, row);
-        }
-    })))
+    let mut coded =
+        Coded::new(Coding { code: kind.code, span, fine }, inputs, move |output, row| {
+            let own = &blocks.data()[output * row_bytes..][..row_bytes];
+            for (index, block) in own.chunks_exact(block_bytes).enumerate() {
+                read(block, index, row);
+            }
+        });
+    coded.order = source.take_order(PLACES, 1)?;
+    Ok(Some(coded))
 }
 
 fn bits(bytes: &[u8]) -> u16 {

@@ -43,7 +43,7 @@ fn take(source: &mut Source<'_>) -> Result<Option<Coded>> {
         source.settings.get::<String>("checkpoint_format")?.or(source.settings.get("format")?);
     let lacking =
         usize::from(version.is_none_or(|version| !version.eq_ignore_ascii_case("gptq_v2")));
-    let mut coded = Coded::new(coding, inputs, move |output, row| {
+    let coded = Coded::new(coding, inputs, move |output, row| {
         for (word, own) in row.levels.chunks_mut(in_a_word).enumerate() {
             let word = &levels.data()[4 * (word * outputs + output)..];
             for (index, level) in own.iter_mut().enumerate() {
@@ -56,6 +56,5 @@ fn take(source: &mut Source<'_>) -> Result<Option<Coded>> {
             *span = [step, -step * ((usize::from(zero) + lacking) % (1 << bits)) as f32];
         }
     });
-    coded.order = source.take_order("g_idx", group)?;
-    Ok(Some(coded))
+    Ok(Some(coded.sorted(source.take_order("g_idx", group)?)))
 }

@@ -1,6 +1,7 @@
 //! `--quantize` as levels: each weight goes to the nearest.
 
 use berth_core::{bad_input, error::Result, tensor::Quantization};
+use berth_kernels::largest;
 
 use super::{
     bitsandbytes,
@@ -39,11 +40,6 @@ pub fn levels(floats: Dense, quantization: Quantization, module: &Module) -> Res
             bad_input!("--quantize nf4 cannot be used: {path} has {inputs} inputs, and not a multiple of {RUN}")
         }),
     }
-}
-
-fn largest(values: &[f32]) -> f32 {
-    // A NaN's bits are the largest, so it is never rounded away.
-    f32::from_bits(values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0))
 }
 
 /// 8 bits lie evenly about zero, as on a CPU. 4 bits cover just their span's range.

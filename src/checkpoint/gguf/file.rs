@@ -6,7 +6,7 @@ use berth_core::error::{Error, Result};
 use bytes::{Buf, Bytes};
 use serde_json::Value;
 
-use crate::{json_file::JsonFile, mapping::map_file};
+use crate::{json_file::JsonFile, mapping::map_file, weights::refuse_pointer};
 
 /// Of all its lists together. Several times what the largest vocabulary needs.
 const MAX_VALUES: usize = 1 << 23;
@@ -35,11 +35,7 @@ struct Reader {
 impl File {
     pub fn map(path: &Path) -> Result<Self> {
         let bytes = map_file(path).map_err(|error| Error::io(path, error))?;
-        if bytes.starts_with(b"version https://git-lfs") {
-            return Err(
-                Error::bad_file(path, "this is a Git LFS pointer").advise("run git lfs pull")
-            );
-        }
+        refuse_pointer(path, &bytes)?;
         if ![b"GGUF\x02\0\0\0", b"GGUF\x03\0\0\0"].iter().any(|start| bytes.starts_with(*start)) {
             return Err(Error::bad_file(
                 path,

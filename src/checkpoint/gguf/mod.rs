@@ -1,6 +1,7 @@
 //! A GGUF file as the config and the tensors that transformers would have, so that families,
 //! shards and adapters need not know of it.
 
+mod architecture;
 mod architectures;
 mod config;
 mod file;
@@ -8,7 +9,6 @@ mod tensors;
 
 use std::path::{Path, PathBuf};
 
-use architectures::Architecture;
 use berth_core::error::Result;
 use file::File;
 
@@ -41,13 +41,16 @@ pub fn starts_a_model(name: &str) -> bool {
 impl Gguf {
     pub fn open(path: &Path) -> Result<Self> {
         let File { metadata, tensors: mut entries } = File::map(path)?;
-        let architecture = Architecture::of(&metadata)?;
+        let architecture = architectures::of(&metadata)?;
         for part in later_parts(&metadata)? {
             entries.extend(File::map(&part)?.tensors);
         }
-        let mut tensors = tensors::rename(entries, architecture, path)?;
-        let config = config::of_model(&metadata, architecture, &mut tensors)?;
-        tensors::restore(&mut tensors, architecture, &config)?;
+        let mut tensors = tensors::map(entries, path)?;
+        let mut config = config::of_model(&metadata, architecture, &mut tensors)?;
+        (architecture.restore)(&mut config, &mut tensors)?;
+        let renamed =
+            tensors.by_name.into_iter().map(|(name, tensor)| (architecture.rename(&name), tensor));
+        tensors.by_name = renamed.collect();
         Ok(Self { generation: config::of_generation(&metadata), metadata, config, tensors })
     }
 }

@@ -105,6 +105,15 @@ pub enum Stage {
     /// A linear layer whose input is added to its output, through another if their widths differ.
     Residual(ModuleId, Activation, Option<ModuleId>),
     UnitLength,
+    /// After the vocabulary's layer.
+    LogOdds(Verdict),
+}
+
+/// A generator scores a text by the logit of one token, less that of another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Verdict {
+    pub yes: usize,
+    pub no: Option<usize>,
 }
 
 impl ModelSpec {
@@ -189,6 +198,13 @@ impl ModelSpec {
         1 + ids.iter().rposition(|&id| Some(id) != padding_id).unwrap_or(0)
     }
 
+    pub fn verdict(&self) -> Option<Verdict> {
+        match self.stages(Head::Sequence) {
+            [.., Stage::LogOdds(verdict)] => Some(*verdict),
+            _ => None,
+        }
+    }
+
     pub fn pooling(&self, head: Head) -> &[Pooling] {
         self.head(head).map_or(&[], |known| &known.pooling)
     }
@@ -211,7 +227,7 @@ impl Stage {
     pub fn module(&self) -> Option<ModuleId> {
         match *self {
             Self::Linear(id, _) | Self::Norm(id) | Self::Residual(id, ..) => Some(id),
-            Self::UnitLength => None,
+            Self::UnitLength | Self::LogOdds(_) => None,
         }
     }
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tokenizers::{AddedToken, Tokenizer, models::bpe::BPE};
 
 use super::{
-    class::{QWEN_WORDS, between},
+    class::{QWEN_WORDS, QWEN3_5_WORDS, between},
     config::SpecialTokens,
     parts::{Parts, from_json, replace, split, unmark_spaces},
     sentencepiece::merges_of,
@@ -38,7 +38,7 @@ const fn cutting(names: &'static [&'static str], patterns: &'static [&'static st
     Cutting { names, patterns, is_like_llama3: false, composes_accents: false }
 }
 
-const CUTTINGS: [Cutting; 8] = [
+const CUTTINGS: [Cutting; 10] = [
     Cutting {
         is_like_llama3: true,
         ..cutting(&["llama-bpe", "llama3", "llama-v3"], &[LLAMA3_WORDS])
@@ -46,6 +46,8 @@ const CUTTINGS: [Cutting; 8] = [
     Cutting { is_like_llama3: true, ..cutting(&["tekken"], &[TEKKEN_WORDS]) },
     Cutting { composes_accents: true, ..cutting(&["qwen2", "deepseek-r1-qwen"], &[QWEN_WORDS]) },
     Cutting { composes_accents: true, ..cutting(&["olmo"], &[GPT2_WORDS]) },
+    Cutting { composes_accents: true, ..cutting(&["qwen35"], &[QWEN3_5_WORDS]) },
+    cutting(&["bloom"], &[r" ?[^(\s|.,!?…。，、।۔،)]+"]),
     cutting(&["dbrx", "smaug-bpe"], &[LLAMA3_WORDS]),
     cutting(&["gpt-2"], &[GPT2_WORDS]),
     cutting(&["gpt-4o"], &[GPT4O_WORDS]),
@@ -53,8 +55,9 @@ const CUTTINGS: [Cutting; 8] = [
 ];
 
 /// A file names only one or two of the tokens that end an answer, so llama.cpp also knows these.
-const ENDS: [&str; 7] = [
+const ENDS: [&str; 8] = [
     "<end_of_turn>",
+    "<turn|>",
     "<|end_of_text|>",
     "<|end|>",
     "<|endoftext|>",
@@ -74,6 +77,12 @@ pub fn read(metadata: &JsonFile) -> Result<(Tokenizer, SpecialTokens, Vec<u32>)>
     if kinds.len() != texts.len() {
         return Err(metadata.refuse("its tokens and their types differ in number"));
     }
+    for role in ["bos", "eos", "eot", "eom"].map(|role| key(&format!("{role}_token_id"))) {
+        if let Some(id) = metadata.get::<usize>(&role)?.filter(|&id| id >= texts.len()) {
+            let count = texts.len();
+            return Err(metadata.refuse(format_args!("{role} is {id}, and it has {count} tokens")));
+        }
+    }
     let tokens =
         || texts.iter().zip(&kinds).zip(0_u32..).map(|((text, &kind), id)| (text, kind, id));
     let numbered = |role: &str| {
@@ -87,12 +96,9 @@ pub fn read(metadata: &JsonFile) -> Result<(Tokenizer, SpecialTokens, Vec<u32>)>
     {
         "gpt2" => {
             let cutting = cutting_of(metadata)?;
-            let merges: Vec<String> = metadata.or(&key("merges"), Vec::new())?;
-            let halves = merges.iter().filter_map(|merge| merge.split_once(' '));
-            let merges = halves.map(|(left, right)| (left.to_owned(), right.to_owned())).collect();
             (
                 model.ignore_merges(cutting.is_like_llama3),
-                merges,
+                listed_merges(metadata)?,
                 cutting.parts(),
                 cutting.is_like_llama3,
             )
@@ -103,6 +109,9 @@ pub fn read(metadata: &JsonFile) -> Result<(Tokenizer, SpecialTokens, Vec<u32>)>
             let pieces = Vec::from_iter(normal.map(|(token, score)| (&token.0[..], score)));
             let parts = marked_spaces(metadata.or(&key("add_space_prefix"), true)?);
             (model.byte_fallback(true), merges_of(&pieces, true), parts, true)
+        }
+        "gemma4" => {
+            (model.byte_fallback(true), listed_merges(metadata)?, marked_spaces(false), true)
         }
         other => {
             return Err(metadata.refuse(format_args!("the tokenizer {other} is not implemented")));
@@ -137,6 +146,12 @@ pub fn read(metadata: &JsonFile) -> Result<(Tokenizer, SpecialTokens, Vec<u32>)>
         tokens().filter(|(text, kind, _)| *kind == CONTROL && ENDS.contains(&text.as_str()));
     let listed = ["eos", "eot", "eom"].into_iter().filter_map(numbered).map(|(_, id)| id);
     Ok((tokenizer, named.collect(), listed.chain(known.map(|token| token.2)).collect()))
+}
+
+fn listed_merges(metadata: &JsonFile) -> Result<Vec<(String, String)>> {
+    let merges: Vec<String> = metadata.or(&key("merges"), Vec::new())?;
+    let halves = merges.iter().filter_map(|merge| merge.split_once(' '));
+    Ok(halves.map(|(left, right)| (left.to_owned(), right.to_owned())).collect())
 }
 
 fn cutting_of(metadata: &JsonFile) -> Result<&'static Cutting> {

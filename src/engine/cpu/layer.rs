@@ -36,7 +36,7 @@ impl Layer {
             (Matrix::Dense(values), Shape::Norm { .. } | Shape::Parameter { .. }) => {
                 (None, Some(Plain::new(values)?))
             }
-            (Matrix::Dense(_) | Matrix::Coded(_), _) => (None, None),
+            (Matrix::Dense(_) | Matrix::Coded(_) | Matrix::Narrow(_), _) => (None, None),
         };
         Ok(Self {
             isa,

@@ -159,7 +159,11 @@ impl Blocks {
     pub fn new(weights: &mut Weights, toolkit: &Toolkit) -> Result<Self> {
         let spec = weights.spec.clone();
         let mut all = Vec::new();
-        if weights.layers.iter().any(|layer| matches!(layer.weight, Matrix::Coded(_))) {
+        if weights
+            .layers
+            .iter()
+            .any(|layer| matches!(layer.weight, Matrix::Coded(_) | Matrix::Narrow(_)))
+        {
             return Err(Fault::Rejected("they are not implemented for quantised weights".into()));
         }
         let blocks = PlainBlock::all_of(&spec)?;

@@ -201,12 +201,5 @@ fn logits(weights: &Weights, chunks: &[Chunk], mut x: Tensor) -> Result<Option<T
     }
     let segments = weights.segments(chunks.iter().map(|chunk| (chunk.adapter, chunk.logits)))?;
     let normed = weights.norm(spec.final_norm, x, &segments)?;
-    let mut logits = weights.linear(spec.modules.lm_head, &normed, &segments)?;
-    if let Some(scale) = spec.logits.scale {
-        _ = logits.f_mul_scalar_(scale)?;
-    }
-    if let Some(cap) = spec.logits.soft_cap {
-        logits = weights.soft_cap(logits, cap)?;
-    }
-    Ok(Some(logits))
+    weights.finish_logits(weights.linear(spec.modules.lm_head, &normed, &segments)?).map(Some)
 }

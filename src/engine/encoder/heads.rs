@@ -1,7 +1,7 @@
 //! From the last layer's states to what each sequence asked for. Each adapter's head runs by
 //! itself, since it has its own number of labels.
 
-use berth_checkpoint::spec::{Pooling, Stage};
+use berth_checkpoint::spec::{Pooling, Stage, Verdict};
 use tch::{Kind, Tensor};
 
 use super::{Matrix, Sequence};
@@ -67,6 +67,14 @@ fn apply_stages(weights: &Weights, mut x: Tensor, sequence: &Sequence) -> Result
             }
             Stage::Residual(module, activation, Some(bypass)) => {
                 activate(linear(module, &x)?, activation)?.f_add(&linear(bypass, &x)?)?
+            }
+            Stage::LogOdds(Verdict { yes, no }) => {
+                let logits = weights.finish_logits(x.f_to_kind(Kind::Float)?)?;
+                let of = |token: usize| logits.f_narrow(1, token as i64, 1);
+                match no {
+                    Some(no) => of(yes)?.f_sub(&of(no)?)?,
+                    None => of(yes)?.f_contiguous()?,
+                }
             }
             Stage::UnitLength => {
                 let x = x.f_to_kind(Kind::Float)?;

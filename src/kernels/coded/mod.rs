@@ -35,8 +35,14 @@ pub struct Coding {
     pub fine: Option<Fine>,
 }
 
-/// One output's levels, each span's `step` and `least`, and each group's finer scales.
-pub type Row = (Vec<u8>, Vec<[f32; 2]>, Vec<u16>);
+/// One output's weights.
+pub struct CodedRow {
+    pub levels: Vec<u8>,
+    /// Each `step` and `least`.
+    pub spans: Vec<[f32; 2]>,
+    /// Each group's finer scales.
+    pub fine: Vec<u16>,
+}
 
 impl Fine {
     fn place(self, column: Column, vector: usize) -> usize {
@@ -83,7 +89,8 @@ impl Coding {
     }
 
     /// The panel starts as zeros.
-    pub(crate) fn write(self, (levels, spans, fine): &Row, column: Column, panel: &mut [u32]) {
+    pub(crate) fn write(self, row: &CodedRow, column: Column, panel: &mut [u32]) {
+        let CodedRow { levels, spans, fine } = row;
         let group = self.code.group();
         for (index, [head, own, first]) in self.places(levels.len()).enumerate() {
             let scales = &spans[index * group / self.span][..self.head_vectors() / 2];

@@ -37,6 +37,15 @@ pub fn relevance(reader: &Reader<'_>, pair: Item, is_raw: bool) -> Result<Prepar
     }
     let is_raw = is_raw || sentence.ranks_with == Activation::Identity;
     let policy = TruncationPolicy { truncates: sentence.truncates, ..TruncationPolicy::STRICT };
+    let prompt = sentence.default_prompt.as_deref().unwrap_or_default();
+    let pair = match pair {
+        Item::Pair(query, document) => match reader.chat_ids(prompt, &[&query, &document])? {
+            Some(ids) => Item::Tokens(ids),
+            None if prompt.is_empty() => Item::Pair(query, document),
+            None => Item::Pair([prompt, &query].concat().into(), document),
+        },
+        other => other,
+    };
     let sequence = reader.sequence(pair, Head::Sequence, policy)?;
     Ok(Prepared::of_one(sequence, move |logits| {
         let score = if is_raw { logits.values[0] } else { scores::sigmoid(logits.values[0]) };

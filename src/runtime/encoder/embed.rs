@@ -3,14 +3,14 @@
 use std::sync::Once;
 
 use berth_checkpoint::{
-    encoder::{HostStage, Piece, TaskConfig},
+    encoder::{HostStage, Piece},
     spec::{Head, Stage},
 };
 use berth_core::{
     bad_input, bail,
     error::{Result, listed, quoted},
     infer::Response,
-    task::{Content, Embedding, Item, Truncation},
+    task::{Content, Embedding, Item},
     tensor::HostTensor,
 };
 use berth_engine::Sequence;
@@ -39,31 +39,6 @@ fn of_ids(reader: &Reader<'_>, ids: Vec<u32>, head: Head) -> Result<Sequence> {
     sequence.map_err(|error| error.advise(ADVICE))
 }
 
-/// `None` unless the model embeds texts as chats. Truncation keeps the template's end.
-fn chat_ids(reader: &Reader<'_>, prompt: &str, text: &str) -> Result<Option<Vec<u32>>> {
-    let TaskConfig { sentence, tokenizer, .. } = &**reader.config;
-    let ids_of = |text| -> Result<Option<Vec<u32>>> {
-        let rendered = sentence.as_chat(prompt, text, tokenizer).transpose()?;
-        rendered.map(|chat| Ok(reader.encode(&chat, false)?.get_ids().to_vec())).transpose()
-    };
-    let Some(mut ids) = ids_of(text)? else { return Ok(None) };
-    let limit = reader.usual_length();
-    if ids.len() > limit && reader.cut.truncation != Some(Truncation::Never) {
-        let first = ids_of("0")?.unwrap_or_default();
-        let second = ids_of("1 2 3 4")?.unwrap_or_default();
-        let end = first
-            .iter()
-            .rev()
-            .zip(second.iter().rev())
-            .take_while(|(a, b)| a == b)
-            .count()
-            .min(limit);
-        ids.truncate(limit - end);
-        ids.extend(&first[first.len() - end..]);
-    }
-    Ok(Some(ids))
-}
-
 pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prepared> {
     let sentence = &reader.config.sentence;
     let named = asked.prompt_name.as_ref().map(|name| {
@@ -77,7 +52,7 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
     let prompt = prompt.filter(|_| !matches!(item, Item::Tokens(_))).map_or("", String::as_str);
     let cased = |text: String| if sentence.lowers_case { text.to_lowercase() } else { text };
     let policy = TruncationPolicy { truncates: sentence.truncates, ..TruncationPolicy::STRICT };
-    let chat = if let Item::Text(text) = &item { chat_ids(reader, prompt, text)? } else { None };
+    let chat = if let Item::Text(text) = &item { reader.chat_ids(prompt, &[text])? } else { None };
     let item = match item {
         Item::Text(text) => Item::Text(cased([prompt, &text].concat())),
         Item::Pair(first, second) => {

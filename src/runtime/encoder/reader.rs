@@ -100,6 +100,26 @@ impl Reader<'_> {
         self.fitted(&encodings.iter().map(Encoding::get_ids).collect::<Vec<_>>(), head, policy)
     }
 
+    /// `None` unless the model takes its texts as a chat. Truncation keeps the template's end.
+    pub fn chat_ids(&self, prompt: &str, texts: &[&str]) -> Result<Option<Vec<u32>>> {
+        let Some(chat) = &self.config.sentence.chat else { return Ok(None) };
+        let ids_of = |texts: &[&str]| -> Result<Vec<u32>> {
+            let rendered = chat.render(prompt, texts, &self.config.tokenizer)?;
+            Ok(self.encode(&rendered, false)?.get_ids().to_vec())
+        };
+        let mut ids = ids_of(texts)?;
+        let limit = self.usual_length();
+        if ids.len() > limit && self.cut.truncation != Some(Truncation::Never) {
+            let first = ids_of(&["0"; 2][..texts.len()])?;
+            let second = ids_of(&["1 2 3 4"; 2][..texts.len()])?;
+            let shared = first.iter().rev().zip(second.iter().rev()).take_while(|(a, b)| a == b);
+            let end = shared.count().min(limit);
+            ids.truncate(limit - end);
+            ids.extend(&first[first.len() - end..]);
+        }
+        Ok(Some(ids))
+    }
+
     pub fn fitted(
         &self,
         texts: &[&[u32]],
