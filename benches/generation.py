@@ -32,7 +32,7 @@ GREEDY = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
 # By berth's flag: a weight's bytes, the peers' files, and the ratios for 1 and for 16 callers.
 PRECISIONS: dict[str, tuple[float, list[str], float | None, float | None]] = {
     "--dtype=fp32": (2, ["f16", "bf16"], 1.2, 1.3),
-    "--dtype=bf16": (2, ["f16", "bf16"], 1.2, 1.3),
+    "--dtype=bf16": (2, ["f16", "bf16", "BF16"], 1.2, 1.3),
     "--quantize=int8": (1.03, ["q8_0"], None, None),
     "--quantize=w8a8": (1.03, ["q8_0"], None, 1.6),
     "--quantize=int4": (0.71, ["q4_0"], 1.3, None),
@@ -219,10 +219,12 @@ def run(folder: Path, rounds: int) -> None:
         kinds = itertools.product(["f16", "bf16", "q8_0", "q4_0"], [1, CALLERS])
         llamas = {(kind, count): llama(kind, count, []) for kind, count in kinds}
         generators = {
-            "OpenVINO f16": in_process.openvino_generator(folder / "f16.gguf"),
+            "OpenVINO f16": in_process.openvino_generator(folder / "f16.gguf", "f32"),
             "OpenVINO q8_0": in_process.openvino_generator(folder / "q8_0.gguf"),
             "CTranslate2 int8": in_process.ctranslate2_generator(source, folder / "ct2", words),
         }
+        if in_process.has_bf16():
+            generators["OpenVINO in BF16"] = in_process.openvino_generator(folder / "f16.gguf")
         # By name and number of callers.
         cases: dict[tuple[str, int], Callable[..., tuple[float, list[str]]]] = {}
         for count in 1, CALLERS:

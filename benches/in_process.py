@@ -73,11 +73,13 @@ def ctranslate2_generator(checkpoint: str, folder: Path, words: Any) -> Generato
     return generate
 
 
-def openvino_generator(gguf_file: Path) -> Generator:
+def openvino_generator(gguf_file: Path, precision: str | None = None) -> Generator:
+    """Left to itself, it computes in BF16 on a CPU that can."""
+    options = {"INFERENCE_PRECISION_HINT": precision} if precision else {}
     scheduler = openvino_genai.SchedulerConfig()
     scheduler.cache_size = 1
     scheduler.max_num_batched_tokens = 512
-    pipeline = openvino_genai.ContinuousBatchingPipeline(str(gguf_file), scheduler, "CPU")
+    pipeline = openvino_genai.ContinuousBatchingPipeline(str(gguf_file), scheduler, "CPU", options)
 
     def generate(prompts: list[list[int]], count: int) -> tuple[float, list[list[int]]]:
         config = openvino_genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)

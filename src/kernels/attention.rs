@@ -100,11 +100,13 @@ pub fn attend(
             for task in run {
                 let span = &spans[task % spans.len()];
                 let head = task / spans.len();
+                let next = (task + 1).min(cache.heads * spans.len() - 1);
+                let next = (&spans[next % spans.len()], next / spans.len());
                 let count = span.rows.len() * sharing;
                 for first in (0..count).step_by(QUERIES_AT_ONCE) {
                     let own = first..count.min(first + QUERIES_AT_ONCE);
                     with_element!(cache.float, T => {
-                        let keys = Keys { cache, span, head, element: PhantomData::<T> };
+                        let keys = Keys { cache, span, head, next, element: PhantomData::<T> };
                         isa.run(Task { heads, queries, stride, keys, own, outputs, scratch })
                     });
                 }
@@ -119,6 +121,8 @@ struct Keys<'a, T> {
     cache: &'a Cache<'a>,
     span: &'a Span<'a>,
     head: usize,
+    /// The span and the head that this thread is likely to take next.
+    next: (&'a Span<'a>, usize),
     element: PhantomData<T>,
 }
 
@@ -129,6 +133,16 @@ impl<T> Keys<'_, T> {
         let Span { first_block, blocks, .. } = *self.span;
         let index = (position / BLOCK_TOKENS).saturating_sub(first_block).min(blocks.len() - 1);
         self.cache.part(blocks[index], self.head)
+    }
+
+    /// What will be read so many positions on, which past the last is the start of the next task.
+    #[inline(always)]
+    fn part_ahead(&self, position: usize, step: usize) -> *const T {
+        let Some(within) = position.checked_sub(self.span.length.next_multiple_of(step)) else {
+            return self.part(position);
+        };
+        let (span, head) = self.next;
+        Self { span, head, ..*self }.part(span.first_block * BLOCK_TOKENS + within)
     }
 }
 
@@ -277,7 +291,8 @@ impl<U: Units, T: Element> Tiled for Score<'_, U, T> {
             let [a, b] = [position, position + U::LANES]
                 .map(|at| self.keys.part(at).wrapping_add(half + at % BLOCK_TOKENS));
             // Blocks lie far apart, so the CPU cannot guess which comes next.
-            let ahead = self.keys.part(position + PADDING);
+            let ahead = [0, BLOCK_TOKENS]
+                .map(|block| self.keys.part_ahead(position + PADDING + block, 2 * U::LANES));
             let mut sums = simd.zeros();
             accumulate(
                 simd,
@@ -286,8 +301,12 @@ impl<U: Units, T: Element> Tiled for Score<'_, U, T> {
                 #[inline(always)]
                 |dimension| {
                     let at = dimension * BLOCK_TOKENS;
-                    simd.prefetch(ahead.wrapping_add(at));
-                    simd.prefetch(ahead.wrapping_add(half + at));
+                    // One cache line at a time, through its values and then its keys.
+                    for block in &ahead[..(2 * U::LANES).div_ceil(BLOCK_TOKENS)] {
+                        for line in 0..size_of::<T>() / 2 {
+                            simd.prefetch(block.wrapping_add(2 * at + line * BLOCK_TOKENS));
+                        }
+                    }
                     // SAFETY: a block has a whole number of vectors for each dimension.
                     unsafe { [T::load_at(simd, a.add(at)), T::load_at(simd, b.add(at))] }
                 },

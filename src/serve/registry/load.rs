@@ -244,6 +244,8 @@ impl Loader {
             }
         };
         services.info.facts.extend(facts);
+        // What reading the files has freed would otherwise stay until the allocator is next busy.
+        mimalloc::collect(true);
         tracing::info!(model = name, version, device = %placement, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
         let Found { file, alias, folders, .. } = found;
         // A generator's running requests have places of their own, beside its queue.
