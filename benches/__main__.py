@@ -14,6 +14,7 @@ from benches import (
     large_tensors,
     machine,
     small_requests,
+    structured,
     transform,
 )
 
@@ -24,6 +25,7 @@ def main() -> None:
         "large": large_tensors.run,
         "text": generation.run,
         "checkpoints": checkpoints.run,
+        "structured": structured.run,
         "encoder": encoder.run,
         "images": images.run,
         "ensemble": ensemble.run,

@@ -188,7 +188,7 @@ def test_openai_errors(client):
     with pytest.raises(openai.NotFoundError, match="gpt-4"):
         create(model="gpt-4", messages=MESSAGES)
     tools = [{"type": "function", "function": {"name": "f"}}]
-    for name, value in (("tools", tools), ("response_format", {"type": "json_object"})):
+    for name, value in (("tools", tools), ("response_format", {"type": "xml"})):
         with pytest.raises(openai.BadRequestError, match=name) as caught:
             create(model="model", messages=MESSAGES, stream=True, **{name: value})
         assert caught.value.type == "invalid_request_error"

@@ -3,10 +3,10 @@
 use std::{
     io::{Cursor, Write},
     path::PathBuf,
-    sync::{LazyLock, OnceLock},
+    sync::{Arc, LazyLock, OnceLock},
 };
 
-use berth_checkpoint::{decoder, package, pickle};
+use berth_checkpoint::{decoder, package, pickle, reply::{Parser, Reader, ReplyFormat}};
 use berth_codec::{
     self as codec, CsvHeader, Fields, Hints,
     columns::{Cells, Expected},
@@ -20,6 +20,7 @@ use berth_codec::{
 use berth_config::{self as config, Platform, Settings};
 use berth_core::{
     format::{Format, InvocationsFormat, RecordSettings},
+    guidance::{Guidance, Tools},
     kind::ModelKind,
     task::Task,
     tensor::Datatype,
@@ -41,6 +42,7 @@ pub fn named(name: &str) -> fn(&[u8]) {
         "workflows" => workflows,
         "pickle" => state_dict,
         "gguf" => gguf_file,
+        "replies" => reply,
         "package" => compiled_package,
         _ => panic!("PARSER names no parser"),
     }
@@ -113,6 +115,8 @@ fn generation(data: &[u8]) {
     _ = kserve::generation::generate(data, false, drop);
     _ = kserve::generation::predict(data);
     let Ok(body) = serde_json::from_slice::<Value>(data) else { return };
+    _ = Fields::parse(data).and_then(openai::responses::decode);
+    _ = Fields::parse(data).and_then(codec::anthropic::decode);
     for format in [InvocationsFormat::Lmi, InvocationsFormat::Tgi] {
         _ = sagemaker::generation::decode(body.clone(), format);
     }
@@ -211,4 +215,23 @@ fn compiled_package(data: &[u8]) {
 
 fn gguf_file(data: &[u8]) {
     _ = decoder::Checkpoint::open(&folder_with("a.gguf", data).join("a.gguf"));
+}
+
+/// The first line is a chat template or a response template. The rest has the same parts however it is cut.
+fn reply(data: &[u8]) {
+    let data = String::from_utf8_lossy(data);
+    let Some((template, text)) = data.split_once('\n') else { return };
+    let own = serde_json::from_str(template).ok();
+    let Ok(format) = ReplyFormat::new(own.as_ref(), template) else { return };
+    let tools = Some(Tools { callable: Vec::new(), is_required: false, is_parallel: true });
+    let guidance = Guidance { tools, is_message: true, ..Guidance::default() };
+    let Some(reader) = Reader::new(&format, &guidance) else { return };
+    let mut parser = Parser::after("", &format, Arc::new(reader));
+    let whole = parser.clone().push(text, true);
+    let mut parts = Vec::new();
+    for piece in text.split("") {
+        parser.push(piece, false).iter().for_each(|part| part.add_to(&mut parts));
+    }
+    parser.push("", true).iter().for_each(|part| part.add_to(&mut parts));
+    assert_eq!(parts, whole);
 }

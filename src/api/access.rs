@@ -28,13 +28,14 @@ pub fn begin<'a>(
     RequestContext::new(app, protocol, id)
 }
 
-pub fn check_key(app: &App, authorization: Option<&[u8]>) -> Result<()> {
+pub fn check_key<'a>(app: &App, header: impl Fn(&str) -> Option<&'a [u8]>) -> Result<()> {
     let Some(key) = &app.settings.api_key else { return Ok(()) };
-    if let Some((scheme, token)) =
-        authorization.and_then(|value| value.trim_ascii().split_at_checked(7))
-        && scheme.eq_ignore_ascii_case(b"bearer ")
-        && bool::from(token.trim_ascii().ct_eq(key.as_bytes()))
-    {
+    let authorization =
+        header("authorization").and_then(|value| value.trim_ascii().split_at_checked(7));
+    let bearer = authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));
+    // Anthropic's clients send the second.
+    let mut given = [bearer.map(|(_, token)| token), header("x-api-key")].into_iter().flatten();
+    if given.any(|token| token.trim_ascii().ct_eq(key.as_bytes()).into()) {
         return Ok(());
     }
     Err(Error::new(Kind::Unauthenticated, "send the API key as Authorization: Bearer KEY"))

@@ -1,6 +1,7 @@
 //! Bodies to plain data, and back.
 
 mod adapters;
+pub mod anthropic;
 mod array;
 pub mod columns;
 mod csv;

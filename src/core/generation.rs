@@ -7,6 +7,7 @@ use tokio::sync::mpsc;
 
 use crate::{
     error::{Error, Result},
+    guidance::{Call, Guidance, Part},
     memory::Permit,
 };
 
@@ -22,11 +23,12 @@ pub enum Prompt {
     Chat(Chat),
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Chat {
     pub messages: Vec<Value>,
     /// For the template, beside the messages.
     pub variables: Arc<Map<String, Value>>,
+    pub tools: Option<Arc<Value>>,
     /// The answer goes on with the last message.
     pub continues: bool,
     /// Each is a request's field, with the variables of which the template must read one.
@@ -102,6 +104,7 @@ pub struct Options {
     pub switched_off: Vec<String>,
     /// A key that it has set, which is not implemented and changes only sampled answers.
     pub unmet_if_sampled: Option<String>,
+    pub guidance: Guidance,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -131,8 +134,9 @@ impl Generation {
 /// One more token of one completion.
 pub struct Event {
     pub completion: usize,
-    /// Whole characters that no stop sequence can take back. It may be empty.
-    pub text: String,
+    /// Whole characters that no stop sequence can take back. There may be none.
+    pub parts: Vec<Part>,
+    pub is_reasoning: bool,
     pub token: Option<Token>,
     /// With the first token only, as is `scored_prompt`.
     pub cached_tokens: usize,
@@ -142,14 +146,15 @@ pub struct Event {
 
 impl Event {
     /// The memory that one takes until it has been read.
-    pub const COST: usize = size_of::<Result<Self>>() + 32;
+    pub const COST: usize = size_of::<Result<Self>>() + size_of::<Part>() + 32;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Finish {
     Length,
     EndToken,
-    Stop,
+    /// With its index in [`Options::stop`], if it is there.
+    Stop(Option<u8>),
 }
 
 #[derive(Debug, Clone)]
@@ -186,24 +191,40 @@ pub struct Completion {
     pub cached_tokens: usize,
     pub scored_prompt: Vec<Token>,
     pub seed: Option<u64>,
+    /// Without its reasoning and its calls.
     pub text: String,
+    pub parts: Vec<Part>,
     pub generated_tokens: usize,
+    pub reasoning_tokens: usize,
     pub tokens: Vec<Token>,
     /// Those that begin in `scored_prompt` and `tokens`.
     pub characters: usize,
     pub finish: Option<Finish>,
 }
 
+/// What one token has added to a completion.
+pub struct Delta {
+    pub text: String,
+    pub parts: Vec<Part>,
+}
+
 impl Completion {
+    pub fn calls(&self) -> impl Iterator<Item = &Call> {
+        self.parts.iter().filter_map(Part::call)
+    }
+
     /// About how many bytes encoding it goes through.
     pub fn size(&self) -> usize {
         let top_logprobs = self.tokens.first().map_or(0, |token| token.top_logprobs.len());
-        self.text.len() + 128 * (1 + top_logprobs) * (self.tokens.len() + self.scored_prompt.len())
+        let written: usize = self.parts.iter().map(|part| part.written().len()).sum();
+        written + 128 * (1 + top_logprobs) * (self.tokens.len() + self.scored_prompt.len())
     }
 
-    /// Returns the text that is new.
-    pub fn absorb(&mut self, event: Event) -> String {
-        self.text += &event.text;
+    pub fn absorb(&mut self, event: Event) -> Delta {
+        let text: String = event.parts.iter().filter_map(Part::text).collect();
+        self.text += &text;
+        event.parts.iter().for_each(|part| part.add_to(&mut self.parts));
+        self.reasoning_tokens += usize::from(event.is_reasoning);
         self.generated_tokens += 1;
         let described = event.scored_prompt.iter().chain(&event.token);
         self.characters += described.map(Token::characters_begun).sum::<usize>();
@@ -211,6 +232,6 @@ impl Completion {
         self.cached_tokens += event.cached_tokens;
         self.scored_prompt.extend(event.scored_prompt);
         self.finish = event.finish;
-        event.text
+        Delta { text, parts: event.parts }
     }
 }

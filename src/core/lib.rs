@@ -7,6 +7,7 @@ pub mod error;
 pub mod format;
 pub mod generation;
 pub mod generation_keys;
+pub mod guidance;
 pub mod image;
 pub mod infer;
 pub mod kind;

@@ -1,6 +1,9 @@
 //! What is asked of one row of logits, and what comes back. The logits stay on their device.
 
-use std::sync::Arc;
+use std::{
+    ops::Deref,
+    sync::{Arc, LazyLock},
+};
 
 pub struct Pick {
     pub choice: Choice,
@@ -19,8 +22,7 @@ pub enum Choice {
 pub struct Sampling {
     /// At most one for each token.
     pub adjustments: Vec<Adjustment>,
-    /// A bit for each token that may not be chosen. Tokens past its end may be.
-    pub banned: Arc<[u32]>,
+    pub banned: Banned,
     pub penalties: Penalties,
     /// A pick of the step before, which has not finished, and whose token counts as generated.
     pub awaited: Option<usize>,
@@ -32,6 +34,39 @@ pub struct Sampling {
     pub min_p: f32,
     /// From the sequence's own random stream, at least 0 and below 1.
     pub draw: f64,
+}
+
+/// A bit for each token that may not be chosen. Tokens past its end may be.
+#[derive(Debug, Clone)]
+pub enum Banned {
+    Known(Arc<[u32]>),
+    /// Worked out by whichever thread first reads it.
+    Later(Arc<LazyLock<Arc<[u32]>, MaskMaker>>),
+}
+
+type MaskMaker = Box<dyn FnOnce() -> Arc<[u32]> + Send>;
+
+impl Banned {
+    pub fn later(make: impl FnOnce() -> Arc<[u32]> + Send + 'static) -> Self {
+        Self::Later(Arc::new(LazyLock::new(Box::new(make))))
+    }
+}
+
+impl From<Arc<[u32]>> for Banned {
+    fn from(words: Arc<[u32]>) -> Self {
+        Self::Known(words)
+    }
+}
+
+impl Deref for Banned {
+    type Target = [u32];
+
+    fn deref(&self) -> &[u32] {
+        match self {
+            Self::Known(words) => words,
+            Self::Later(words) => words,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -66,20 +101,13 @@ impl Sampling {
             && self.banned.is_empty()
             && self.awaited.is_none()
     }
-
-    pub fn banned_ids(&self) -> impl Iterator<Item = u32> {
-        let words = (0..).step_by(32).zip(self.banned.iter()).filter(|(_, word)| **word != 0);
-        words.flat_map(|(first, word)| {
-            (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| first + bit)
-        })
-    }
 }
 
 impl Default for Sampling {
     fn default() -> Self {
         Self {
             adjustments: Vec::new(),
-            banned: Arc::default(),
+            banned: Banned::Known(Arc::default()),
             penalties: Penalties::NONE,
             awaited: None,
             temperature: None,

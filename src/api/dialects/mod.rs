@@ -1,6 +1,7 @@
 //! A module for each dialect, which owns its routes, its errors and its health.
 
 mod adapters;
+mod anthropic;
 mod kserve_v1;
 mod kserve_v2;
 mod multi_model;
@@ -16,6 +17,7 @@ pub fn routes() -> Routes {
     all.section("SageMaker", sagemaker::routes);
     all.section("KServe v2", kserve_v2::routes);
     all.section("KServe v1", kserve_v1::routes);
+    all.section("Anthropic", anthropic::routes);
     all.section("OpenAI", openai::routes);
     all.section("SageMaker multi-model", multi_model::routes);
     all.section("Adapters", adapters::routes);

@@ -3,23 +3,14 @@
 use std::sync::Arc;
 
 use actix_web::http::Method;
-use berth_codec::{Fields, Heading, generation, openai, tasks};
-use berth_core::{
-    error::{Error, Kind, Result},
-    format::{InvocationsFormat, StreamFormat},
-    raw::{Message, Route},
-};
-use berth_serve::{
-    Reading,
-    dispatch::{Exchange, Target},
-    registry::Model,
-};
-use bytes::Bytes;
+use berth_codec::{Fields, Heading, openai, tasks};
+use berth_core::error::{Error, Result};
+use berth_serve::{Reading, dispatch::Exchange};
 use serde_json::{Value, json};
 
-use crate::access::ADAPTER;
 use crate::http::{
-    Incoming, Outgoing, Protocol, Routes, about, generation_exchange, json_reply, pass_on, reason,
+    Incoming, Outgoing, Protocol, Routes, about, generate_by_name, json_reply, reason,
+    target_by_name,
 };
 
 /// A longer list of adapters is cut short; `/adapters` has pages.
@@ -36,12 +27,29 @@ const PROTOCOL: Protocol = Protocol {
 pub fn routes(routes: &mut Routes) {
     routes.claim(PROTOCOL);
     let both = |end| [format!("/v1/{end}"), format!("/openai/v1/{end}")];
-    let chat = |request| generate(request, "/v1/chat/completions", openai::generation::chat);
+    let chat = |request| {
+        generate_by_name(
+            request,
+            Some("/v1/chat/completions"),
+            openai::generation::chat,
+            error_body,
+        )
+    };
     let chatting = about("Continue a chat", "Choices").taking("Chat");
     routes.at(both("chat/completions")).on(Method::POST, chat, chatting);
-    let complete = |request| generate(request, "/v1/completions", openai::generation::completion);
+    let complete = |request| {
+        generate_by_name(
+            request,
+            Some("/v1/completions"),
+            openai::generation::completion,
+            error_body,
+        )
+    };
     let completing = about("Continue a prompt", "Choices").taking("Completion");
     routes.at(both("completions")).on(Method::POST, complete, completing);
+    let respond = |request| generate_by_name(request, None, openai::responses::decode, error_body);
+    let responding = about("Continue a chat, as a response", "Response").taking("Responses");
+    routes.at(both("responses")).on(Method::POST, respond, responding);
     let embed = |request| perform(request, openai::tasks::embeddings);
     let embedding = about("Embed texts", "Embeddings").taking("Embeddings");
     routes.at(both("embeddings")).on(Method::POST, embed, embedding);
@@ -58,42 +66,6 @@ fn error_body(error: &Error, _: bool) -> Value {
     json!({"error": {"message": error.to_string(), "type": kind, "param": null, "code": code}})
 }
 
-async fn generate(
-    mut request: Incoming,
-    path: &'static str,
-    decode: fn(Fields) -> Result<generation::Decoded>,
-) -> Result<Outgoing> {
-    let read = move |body: Bytes| {
-        let fields = Fields::parse(&body)?;
-        let model = fields.peek("model").and_then(Value::as_str).map(str::to_owned);
-        Ok((body, model, decode(fields)))
-    };
-    let (body, model, decoded) = request.decode(Reading::Values, read).await?;
-    // Only a hook could mend the body.
-    if let Err(error) = &decoded
-        && !request.app().registry.all().iter().any(|model| model.may_have_hooks())
-    {
-        return Err(error.clone());
-    }
-    let target = Arc::new(target(&request, model).await?);
-    let answer = async {
-        if let Some(hooked) = Box::pin(target.through_hooks(Some(body.clone()))).await? {
-            let envelope = request.envelope(Some("application/json"), request.header("accept"));
-            let message = Message { body, route: Route::Path(path), ..envelope };
-            let context = request.context.clone();
-            let exchange =
-                Exchange::RawStream(message, Box::new(|_, reply| pass_on(reply, context)));
-            return Box::pin(hooked.dispatch(exchange)).await;
-        }
-        let (mut prompts, reply) = decoded?;
-        prompts.model = None;
-        target
-            .dispatch(generation_exchange((prompts, reply), StreamFormat::Events, error_body))
-            .await
-    };
-    target.within_deadline(answer).await
-}
-
 async fn perform(
     mut request: Incoming,
     decode: fn(Fields) -> Result<tasks::Decoded>,
@@ -104,24 +76,8 @@ async fn perform(
     let encode = move |heading: &Heading, answers| {
         reply(heading, answers)?.encode(&heading.memory).map(Outgoing::json)
     };
-    let target = Arc::new(target(&request, model).await?);
+    let target = Arc::new(target_by_name(&request, model).await?);
     target.within_deadline(target.dispatch(Exchange::Task(inputs, Box::new(encode)))).await
-}
-
-async fn target(request: &Incoming, model: Option<String>) -> Result<Target> {
-    // TGI's own examples give every model this name.
-    let is_tgi = |model: Arc<Model>| model.settings.text.format == Some(InvocationsFormat::Tgi);
-    let is_placeholder = |name: &str| {
-        name.is_empty()
-            || (name == "tgi" && request.app().registry.default_model().is_ok_and(is_tgi))
-    };
-    match request.target(model.as_deref().filter(|name| !is_placeholder(name))).await {
-        // SageMaker's header has named the adapter, whatever the client has put in `model`.
-        Err(error) if error.kind == Kind::NotFound && request.header(ADAPTER).is_some() => {
-            request.target(None).await.map_err(|_| error)
-        }
-        found => found,
-    }
 }
 
 /// KServe's v1 protocol has the same route, and reads `models`.

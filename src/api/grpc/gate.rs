@@ -54,7 +54,7 @@ impl Service<Request<Body>> for Gate {
         let is_health = is_health(uri.path());
         let connection = request.extensions().get::<Arc<Connection>>();
         let permit = connection.map_or(Ok(()), |connection| connection.check());
-        let access = permit.and_then(|()| access::check_key(&app, header("authorization")));
+        let access = permit.and_then(|()| access::check_key(&app, header));
         let access = if is_health { Ok(()) } else { access };
         request.extensions_mut().insert(context.clone());
         let mut routes = self.routes.clone();

@@ -46,8 +46,7 @@ impl Gate {
         let context = access::begin(&self.app, protocol.name, header);
         let connection = http.conn_data::<Connection>().map_or(Ok(()), Connection::check);
         let must_close = connection.is_err();
-        let admitted =
-            connection.and_then(|()| access::check_key(&self.app, header("authorization")));
+        let admitted = connection.and_then(|()| access::check_key(&self.app, header));
         let outcome = match admitted {
             Err(error) if !is_health => Err(error),
             _ => self.route(Incoming::new(http.clone(), payload, context.clone())).await,

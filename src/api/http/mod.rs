@@ -1,5 +1,6 @@
 //! What every dialect on HTTP is built from.
 
+mod by_name;
 pub mod gate;
 mod handled;
 mod incoming;
@@ -9,6 +10,7 @@ mod protocol;
 mod routes;
 mod streaming;
 
+pub use by_name::{generate_by_name, target_by_name};
 pub use handled::pass_on;
 pub use incoming::{Gzip, Incoming};
 pub use outgoing::{CONNECTION_HEADERS, Outgoing, json_reply, reason, usual_error};

@@ -4,10 +4,15 @@ use berth_codec::{
     Heading,
     generation::{Decoded, Reply},
 };
-use berth_core::{error::Result, format::StreamFormat, generation::Completion};
+use berth_core::{
+    error::Result,
+    format::StreamFormat,
+    generation::{Completion, Delta},
+};
 use berth_serve::dispatch::{Exchange, TokenStream};
 use bytes::Bytes;
 use futures_util::stream;
+use serde_json::Value;
 
 use super::{outgoing::Outgoing, protocol::ErrorBody};
 
@@ -61,19 +66,21 @@ impl EventStream {
         {
             let token = self.tokens.next().await;
             // The status has gone out as 200, so an error is the last event.
-            if let Err(error) = token.and_then(|(index, text)| self.write_token(index, text)) {
+            if let Err(error) = token.and_then(|(index, delta)| self.write_token(index, delta)) {
                 self.tokens.fail(&error);
-                let body = (self.error_body)(&error, true).to_string();
-                frame(&mut self.chunk, self.format, body.as_bytes());
+                frame_named(&mut self.chunk, self.format, &(self.error_body)(&error, true));
             }
         }
         let chunk = Some(std::mem::take(&mut self.chunk)).filter(|chunk| !chunk.is_empty())?;
         Some(chunk.into())
     }
 
-    fn write_token(&mut self, index: usize, text: String) -> Result<()> {
+    fn write_token(&mut self, index: usize, delta: Delta) -> Result<()> {
         let Self { tokens, heading, reply, format, chunk, .. } = self;
-        for piece in tokens.pieces(&**reply, heading, index, text) {
+        for event in reply.named_events(heading, &tokens.completions()[index], &delta) {
+            frame_named(chunk, *format, &event);
+        }
+        for piece in tokens.pieces(&**reply, heading, index, delta) {
             let body = piece.encode(&heading.memory)?.body;
             frame(chunk, *format, &body);
             heading.memory.refund(body.len());
@@ -83,6 +90,14 @@ impl EventStream {
         }
         Ok(())
     }
+}
+
+/// A server-sent event is named by its `type`, if it has one.
+fn frame_named(chunk: &mut Vec<u8>, format: StreamFormat, event: &Value) {
+    if let Some(name) = event["type"].as_str().filter(|_| format == StreamFormat::Events) {
+        chunk.extend_from_slice(format!("event: {name}\n").as_bytes());
+    }
+    frame(chunk, format, event.to_string().as_bytes());
 }
 
 fn frame(chunk: &mut Vec<u8>, format: StreamFormat, piece: &[u8]) {

@@ -29,20 +29,37 @@ const MAX_TEXT: usize = 64 << 20;
 const MAX_SOURCE: usize = 256 << 10;
 const STACK_PER_BYTE: usize = 2048;
 
-pub struct ChatTemplate(Environment<'static>);
+pub struct ChatTemplate {
+    jinja: Environment<'static>,
+    /// Some checkpoints have another for chats with tools.
+    for_tools: Option<Box<Self>>,
+}
 
 impl ChatTemplate {
     pub fn read(folder: &Path, config: &JsonFile) -> Result<Option<Self>> {
         // Without it, a caller's text could pass for the template's own tokens.
         config.refuse_set(&["sanitize_control_tokens"])?;
-        let file = folder.join("chat_template.jinja");
-        let (source, path) = if file.exists() {
-            (read_text(&file)?, &file)
-        } else {
-            let Some(source) = template_in(config) else { return Ok(None) };
-            (source.to_owned(), &config.path)
+        let read = |name: &str, file: &str| {
+            let file = folder.join(file);
+            if file.exists() {
+                return Self::new(read_text(&file)?, &file).map(Some);
+            }
+            template_in(config, name)
+                .map(|source| Self::new(source.into(), &config.path))
+                .transpose()
         };
-        Self::new(source, path).map(Some)
+        let Some(usual) = read("default", "chat_template.jinja")? else { return Ok(None) };
+        let for_tools = read("tool_use", "additional_chat_templates/tool_use.jinja")?;
+        Ok(Some(Self { for_tools: for_tools.map(Box::new), ..usual }))
+    }
+
+    fn source(&self) -> String {
+        self.jinja.get_template(NAME).map(|chat| chat.source().to_owned()).unwrap_or_default()
+    }
+
+    /// With that of its template for tools.
+    pub fn sources(&self) -> String {
+        self.source() + &self.for_tools.as_ref().map(|other| other.source()).unwrap_or_default()
     }
 
     /// `path` is the file that has it.
@@ -74,19 +91,22 @@ impl ChatTemplate {
             }
         }
         jinja.add_template_owned(NAME, source)?;
-        Ok(Self(jinja))
+        Ok(Self { jinja, for_tools: None })
     }
 
     pub fn render(&self, chat: Chat, special_tokens: &BTreeMap<String, String>) -> Result<String> {
-        let Chat { mut messages, variables: given, continues, needs } = chat;
-        let is_read =
-            |name: &&str| self.0.get_template(NAME).is_ok_and(|chat| chat.source().contains(name));
+        if let Some(other) = self.for_tools.as_ref().filter(|_| chat.tools.is_some()) {
+            return other.render(chat, special_tokens);
+        }
+        let Chat { mut messages, variables: given, tools, continues, needs } = chat;
+        let is_read = |name: &&str| self.source().contains(name);
         if let Some((field, _)) = needs.iter().find(|(_, names)| !names.iter().any(is_read)) {
             bail!("{field} is not supported by this model's chat template");
         }
         let mut variables: BTreeMap<String, Json> =
             special_tokens.iter().map(|(name, token)| (name.clone(), token[..].into())).collect();
-        variables.extend(["tools", "documents"].map(|name| (name.to_owned(), Json::Null)));
+        variables.insert("documents".into(), Json::Null);
+        variables.insert("tools".into(), tools.map(Arc::unwrap_or_clone).unwrap_or_default());
         variables.insert("add_generation_prompt".into(), (!continues).into());
         let is_reserved =
             |name: &&String| name.ends_with("_token") || RESERVED.contains(&name.as_str());
@@ -118,7 +138,7 @@ impl ChatTemplate {
 
     fn write(&self, variables: &BTreeMap<String, Json>) -> Result<String> {
         let mut text = Bounded(Vec::new());
-        let template = self.0.get_template(NAME);
+        let template = self.jinja.get_template(NAME);
         let rendered = template
             .and_then(|chat| chat.render_captured_to(Serde(variables), &mut text).map(drop));
         rendered.map(|()| String::from_utf8_lossy(&text.0).into_owned()).map_err(|error| {
@@ -145,12 +165,10 @@ fn alias_reasoning(message: &mut Json) {
 }
 
 /// A config has one template, or a list of named ones.
-fn template_in(config: &JsonFile) -> Option<&str> {
+fn template_in<'a>(config: &'a JsonFile, name: &str) -> Option<&'a str> {
     match config.fields.get("chat_template")? {
-        Json::Array(named) => {
-            named.iter().find(|one| one["name"] == "default")?["template"].as_str()
-        }
-        only => only.as_str(),
+        Json::Array(named) => named.iter().find(|one| one["name"] == name)?["template"].as_str(),
+        only => only.as_str().filter(|_| name == "default"),
     }
 }
 

@@ -5,12 +5,14 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use berth_core::{bad_input, error::Result, generation::Chat};
+use berth_core::{bad_input, error::Result, generation::Chat, guidance::Guidance};
 use tokenizers::Tokenizer;
 
 use super::chat::ChatTemplate;
 use crate::{
+    grammar::{self, Compiler, Grammar},
     json_file::JsonFile,
+    reply::ReplyFormat,
     tokenizer::{self, Loaded, SpecialTokens, Style, TokenizerConfig},
 };
 
@@ -23,6 +25,8 @@ pub struct DecoderTokenizer {
     template: Result<Option<Arc<ChatTemplate>>>,
     special_tokens: SpecialTokens,
     pub end_tokens: Vec<u32>,
+    pub format: Arc<ReplyFormat>,
+    compiler: Arc<OnceLock<Result<Compiler>>>,
     style: Style,
 }
 
@@ -35,6 +39,17 @@ fn no_spellings(tokenizer: &Tokenizer) -> Arc<[OnceLock<Box<[u8]>>]> {
 fn shared(template: Result<Option<ChatTemplate>>) -> Result<Option<Arc<ChatTemplate>>> {
     let template = template.inspect_err(|error| tracing::warn!("chat requests will fail: {error}"));
     Ok(template?.map(Arc::new))
+}
+
+fn format_of(config: &JsonFile, template: &Result<Option<Arc<ChatTemplate>>>) -> Arc<ReplyFormat> {
+    let chat = template.iter().flatten().map(|template| template.sources()).collect::<String>();
+    let own = config.fields.get("response_template").filter(|own| !own.is_null());
+    let format = ReplyFormat::new(own, &chat).or_else(|cause| {
+        let path = config.path.display();
+        tracing::warn!("response_template in {path} has no effect: {cause}");
+        ReplyFormat::new(None, &chat)
+    });
+    Arc::new(format.unwrap_or_default())
 }
 
 impl DecoderTokenizer {
@@ -61,6 +76,8 @@ impl DecoderTokenizer {
         })?;
         let mut base = Self {
             spellings: no_spellings(&tokenizer),
+            format: format_of(&config.file, &template),
+            compiler: Arc::default(),
             tokenizer,
             template,
             special_tokens,
@@ -77,10 +94,13 @@ impl DecoderTokenizer {
         let (tokenizer, special_tokens, end_tokens) = tokenizer::gguf::read(metadata)?;
         let source = metadata.get::<String>("tokenizer.chat_template")?;
         let template = source.map(|source| ChatTemplate::new(source, &metadata.path)).transpose();
+        let template = shared(template);
         Ok(Self {
             spellings: no_spellings(&tokenizer),
             tokenizer: Arc::new(tokenizer),
-            template: shared(template),
+            format: format_of(metadata, &template),
+            compiler: Arc::default(),
+            template,
             special_tokens,
             end_tokens,
             style,
@@ -95,6 +115,7 @@ impl DecoderTokenizer {
             adapted.tokenizer =
                 Arc::new(tokenizer::read(&config, self.style, &self.special_tokens)?.tokenizer);
             adapted.spellings = no_spellings(&adapted.tokenizer);
+            adapted.compiler = Arc::default();
         }
         let named = config.named.iter();
         adapted.special_tokens.extend(
@@ -102,6 +123,7 @@ impl DecoderTokenizer {
         );
         if let Some(template) = ChatTemplate::read(folder, &config.file).transpose() {
             adapted.template = template.map(|template| Some(Arc::new(template)));
+            adapted.format = format_of(&config.file, &adapted.template);
         }
         let new_end = adapted.named_end_token().filter(|&id| Some(id) != self.named_end_token());
         adapted.end_tokens.extend(new_end);
@@ -135,24 +157,13 @@ impl DecoderTokenizer {
         self.tokenizer.decode(ids, !keep_special_tokens).unwrap_or_default()
     }
 
-    /// One token as it reads after a word, since some decoders drop a leading space.
     pub fn spell(&self, id: u32) -> Vec<u8> {
         match self.spellings.get(id as usize) {
-            Some(known) => known.get_or_init(|| self.spell_anew(id).into()).to_vec(),
-            None => self.spell_anew(id),
+            Some(known) => {
+                known.get_or_init(|| tokenizer::spell(&self.tokenizer, id).into()).to_vec()
+            }
+            None => tokenizer::spell(&self.tokenizer, id),
         }
-    }
-
-    fn spell_anew(&self, id: u32) -> Vec<u8> {
-        let anchored = self.tokenizer.token_to_id("a").map(|word| self.decode(&[word, id], true));
-        let after_word = anchored.and_then(|text| text.strip_prefix('a').map(str::to_owned));
-        let text = after_word.unwrap_or_else(|| self.decode(&[id], true));
-        if text.contains(char::REPLACEMENT_CHARACTER)
-            && let Some(piece) = self.tokenizer.id_to_token(id)
-        {
-            return tokenizer::raw_bytes(&piece).unwrap_or(text.into_bytes());
-        }
-        text.into_bytes()
     }
 
     /// The special token that is written in this way.
@@ -160,13 +171,32 @@ impl DecoderTokenizer {
         self.tokenizer.token_to_id(text).filter(|&id| self.is_special(id))
     }
 
-    /// Whether decoding passes over it.
-    pub fn is_skipped(&self, id: u32, keep_special_tokens: bool) -> bool {
-        self.tokenizer.id_to_token(id).is_none() || (!keep_special_tokens && self.is_special(id))
+    /// A model's vocabulary may be padded with rows that have none.
+    pub fn has_token(&self, id: u32) -> bool {
+        self.tokenizer.id_to_token(id).is_some()
     }
 
     pub fn is_special(&self, id: u32) -> bool {
-        let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
-        added.get(&id).is_some_and(|token| token.special)
+        tokenizer::is_special(&self.tokenizer, id)
+    }
+
+    pub fn is_added(&self, id: u32) -> bool {
+        self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
+    }
+
+    /// For text that follows other text, and so gets no space before it.
+    pub fn encode_within(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = self.encode(text, false)?;
+        if !text.starts_with(' ') && ids.first().is_some_and(|&first| self.spell(first) == b" ") {
+            ids.remove(0);
+        }
+        Ok(ids)
+    }
+
+    /// For a request that has one. The first takes a moment, to index the vocabulary.
+    pub fn grammar(&self, guidance: &Guidance) -> Result<Arc<Grammar>> {
+        let source = grammar::source(guidance, &self.format, &self.tokenizer)?;
+        let compiler = self.compiler.get_or_init(|| Compiler::new(self.tokenizer.clone()));
+        compiler.as_ref().map_err(Clone::clone)?.get(source)
     }
 }

@@ -48,7 +48,7 @@ impl AsChat {
         let messages = turns.map(|(role, text)| json!({"role": role, "content": text})).collect();
         let variables =
             Map::from_iter([(OPENS_ANSWER.to_owned(), self.opens_answer.into())]).into();
-        let chat = Chat { messages, variables, continues: false, needs: Vec::new() };
+        let chat = Chat { messages, variables, ..Chat::default() };
         self.template.render(chat, &tokenizer.special_tokens)
     }
 

@@ -6,10 +6,12 @@ use berth_core::{
     bad_input, bail,
     error::{Error, Place, Result, quoted},
     generation::{Chat, Options, SamplingParams, Truncate},
+    generation_keys::is_empty,
 };
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
+use super::{constraint, tools};
 use crate::Fields;
 
 pub const MAX_TOP_LOGPROBS: usize = 20;
@@ -63,6 +65,7 @@ pub fn read(fields: &mut Fields) -> Result<Options> {
         adds_special_tokens: fields.take("add_special_tokens")?,
         ..Options::default()
     };
+    options.guidance.constraint = constraint::read(fields)?;
     if let Some(seed) = fields.take::<serde_json::Number>("seed")? {
         let whole = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
         options.seed = Some(whole.ok_or_else(|| bad_input!("seed must be a whole number"))?);
@@ -114,6 +117,9 @@ pub fn read_template_fields(fields: &mut Fields) -> Result<Chat> {
     if let Some(adds) = fields.take::<bool>("add_generation_prompt")? {
         variables.insert("add_generation_prompt".into(), adds.into());
     }
+    if let Some(thinks) = fields.take::<bool>("enable_thinking")? {
+        variables.entry("enable_thinking").or_insert(thinks.into());
+    }
     let in_variables = variables.shift_remove("continue_final_message");
     let continues = fields.flag("continue_final_message")? || in_variables == Some(true.into());
     if continues && variables.get("add_generation_prompt") == Some(&true.into()) {
@@ -131,7 +137,7 @@ pub fn read_template_fields(fields: &mut Fields) -> Result<Chat> {
         needs.push(("documents", &["documents"]));
         variables.entry("documents").or_insert(documents.into());
     }
-    Ok(Chat { messages: Vec::new(), variables: variables.into(), continues, needs })
+    Ok(Chat { variables: variables.into(), continues, needs, ..Chat::default() })
 }
 
 pub fn read_messages(messages: Vec<Value>) -> Result<Vec<Value>> {
@@ -162,8 +168,10 @@ fn read_message(mut message: Value) -> Result<Value> {
         }
         _ => bail!("content is a string, or a list of text parts"),
     };
+    tools::open_arguments(&mut message);
     if let Some(fields) = message.as_object_mut() {
-        fields.retain(|_, value| !value.is_null());
+        // Templates take even an empty list of calls for a message that has some.
+        fields.retain(|key, value| !value.is_null() && (key != "tool_calls" || !is_empty(value)));
     }
     Ok(message)
 }

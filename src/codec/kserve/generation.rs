@@ -4,7 +4,7 @@
 use berth_core::{
     bail,
     error::Result,
-    generation::{Completion, Options, Prompt},
+    generation::{Completion, Delta, Options, Prompt},
     tensor::Named,
 };
 use serde_json::json;
@@ -69,7 +69,7 @@ impl Reply for Generated {
         heading: &Heading,
         _: usize,
         completion: &'a Completion,
-        text: String,
+        Delta { text, .. }: Delta,
     ) -> Option<Json<'a>> {
         if text.is_empty() && !self.has_details && completion.finish.is_none() {
             return None;

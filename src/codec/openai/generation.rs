@@ -3,15 +3,17 @@
 use berth_core::{
     bad_input,
     error::Result,
-    generation::{Chat, Completion, Finish, Options, Prompt, Token},
+    generation::{Completion, Delta, Finish, Options, Prompt, Token},
+    guidance::{Call, Part},
 };
 use serde_json::{Map, Value, json};
 
 use crate::{
     Fields, Heading, Json,
     generation::{
-        Decoded, Prompts, Reply,
+        Decoded, Reply, chat,
         options::{self, MAX_TOP_LOGPROBS},
+        tools::CallIds,
     },
 };
 
@@ -27,6 +29,7 @@ struct Answers {
     has_logprobs: bool,
     spells_ids: bool,
     streams_usage: bool,
+    call_ids: CallIds,
 }
 
 pub fn completion(mut fields: Fields) -> Result<Decoded> {
@@ -48,26 +51,22 @@ pub fn completion(mut fields: Fields) -> Result<Decoded> {
 
 pub fn chat(mut fields: Fields) -> Result<Decoded> {
     fields.open("parameters")?;
-    let messages = options::read_messages(fields.required("messages")?)?;
-    let chat = Chat { messages, ..options::read_template_fields(&mut fields)? };
-    let mut options = options::read(&mut fields)?;
+    let (prompt, mut options) = chat::read(&mut fields)?;
     let top_logprobs = fields.count(&["top_logprobs"], 0, MAX_TOP_LOGPROBS)?;
     options.logprobs = if fields.flag("logprobs")? {
         top_logprobs.or(Some(0))
     } else {
         top_logprobs.filter(|&count| count > 0)
     };
-    exchange(fields, vec![Prompt::Chat(chat)], options, Vec::new())
+    exchange(fields, vec![prompt], options, Vec::new())
 }
 
 fn exchange(
     mut fields: Fields,
     prompts: Vec<Prompt>,
-    mut options: Options,
+    options: Options,
     echoed: Vec<Prompt>,
 ) -> Result<Decoded> {
-    options.asked.sample.get_or_insert(true);
-    options.uses_checkpoint_defaults = true;
     fields.open("stream_options")?;
     let reply = Box::new(Answers {
         is_chat: matches!(prompts[..], [Prompt::Chat(_)]),
@@ -77,10 +76,9 @@ fn exchange(
         has_logprobs: options.logprobs.is_some(),
         spells_ids: fields.flag("return_tokens_as_token_ids")?,
         streams_usage: fields.flag("include_usage")?,
+        call_ids: CallIds::random(),
     });
-    let model = fields.take("model")?;
-    let is_streamed = fields.flag("stream")?;
-    Ok((Prompts { model, is_streamed, ..Prompts::new(prompts, options, fields)? }, reply))
+    Ok((chat::finish(fields, prompts, options)?, reply))
 }
 
 fn read_prompts(prompt: Value) -> Result<Vec<Prompt>> {
@@ -115,12 +113,50 @@ impl Answers {
         let cached: usize = firsts().map(|first| first.cached_tokens).sum();
         let answers = completions.iter().filter(|_| !self.only_echoes);
         let generated: usize = answers.map(|completion| completion.generated_tokens).sum();
-        json!({
+        let mut usage = json!({
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": cached},
-        })
+        });
+        if let reasoning @ 1.. = completions.iter().map(|own| own.reasoning_tokens).sum::<usize>() {
+            usage["completion_tokens_details"] = json!({"reasoning_tokens": reasoning});
+        }
+        usage
+    }
+
+    /// Adds the reasoning and the calls among `parts`, which are the last of the completion's.
+    fn with_parts(
+        &self,
+        mut message: Value,
+        index: usize,
+        completion: &Completion,
+        parts: &[Part],
+        is_chunk: bool,
+    ) -> Value {
+        let reasoning: String = parts.iter().filter_map(Part::reasoning).collect();
+        if !reasoning.is_empty() {
+            // vLLM has had both names.
+            message["reasoning"] = reasoning[..].into();
+            message["reasoning_content"] = reasoning.into();
+        }
+        let calls = Vec::from_iter(parts.iter().filter_map(Part::call));
+        if !calls.is_empty() {
+            let numbers = completion.calls().count() - calls.len()..;
+            let describe = |(number, call): (usize, &Call)| {
+                let function = json!({"name": call.name, "arguments": call.arguments});
+                let mut call = json!({"id": self.call_ids.of(index, number), "type": "function", "function": function});
+                if is_chunk {
+                    call["index"] = number.into();
+                }
+                call
+            };
+            message["tool_calls"] = numbers.zip(calls).map(describe).collect();
+        }
+        if message["content"] == "" && parts.iter().any(|part| part.text().is_none()) {
+            message["content"] = Value::Null;
+        }
+        message
     }
 
     fn echo<'a>(&'a self, index: usize, completion: &'a Completion) -> &'a str {
@@ -139,7 +175,11 @@ impl Answers {
         (key, content): (&'static str, Value),
         is_whole: bool,
     ) -> Json<'a> {
-        let reason = |finish| if finish == Finish::Length { "length" } else { "stop" };
+        let reason = |finish| match finish {
+            Finish::Length => "length",
+            _ if completion.calls().next().is_some() => "tool_calls",
+            _ => "stop",
+        };
         let Completion { scored_prompt, tokens, .. } = completion;
         let known = scored_prompt.len() + tokens.len();
         let first = if is_whole { 0 } else { known.saturating_sub(1) };
@@ -210,7 +250,8 @@ impl Reply for Answers {
     fn whole<'a>(&'a self, heading: &Heading, completions: &'a [Completion]) -> Json<'a> {
         let choices = completions.iter().enumerate().map(|(index, completion)| {
             let content = if self.is_chat {
-                ("message", json!({"role": "assistant", "content": completion.text}))
+                let message = json!({"role": "assistant", "content": completion.text});
+                ("message", self.with_parts(message, index, completion, &completion.parts, false))
             } else {
                 ("text", [self.echo(index, completion), &completion.text].concat().into())
             };
@@ -226,15 +267,16 @@ impl Reply for Answers {
         heading: &Heading,
         index: usize,
         completion: &'a Completion,
-        text: String,
+        Delta { text, parts }: Delta,
     ) -> Option<Json<'a>> {
         let is_first = completion.generated_tokens == 1;
-        if text.is_empty() && !is_first && !self.has_logprobs && completion.finish.is_none() {
+        if parts.is_empty() && !is_first && !self.has_logprobs && completion.finish.is_none() {
             return None;
         }
+        let delta = |message| ("delta", self.with_parts(message, index, completion, &parts, true));
         let content = match (self.is_chat, is_first) {
-            (true, true) => ("delta", json!({"role": "assistant", "content": text})),
-            (true, false) => ("delta", json!({"content": text})),
+            (true, true) => delta(json!({"role": "assistant", "content": text})),
+            (true, false) => delta(json!({"content": text})),
             (false, true) => ("text", [self.echo(index, completion), &text].concat().into()),
             (false, false) => ("text", text.into()),
         };

@@ -1,4 +1,5 @@
 //! OpenAI's API, with vLLM's additions.
 
 pub mod generation;
+pub mod responses;
 pub mod tasks;

@@ -5,7 +5,7 @@ use berth_core::{
     bad_input, bail,
     error::Result,
     format::InvocationsFormat::{self, HuggingFace, Lmi, Tgi},
-    generation::{Chat, Completion, Options, Prompt, Token},
+    generation::{Chat, Completion, Delta, Options, Prompt, Token},
 };
 use serde_json::{Value, json};
 
@@ -208,7 +208,7 @@ impl Reply for Answers {
         _: &Heading,
         index: usize,
         completion: &'a Completion,
-        text: String,
+        Delta { text, .. }: Delta,
     ) -> Option<Json<'a>> {
         let token = completion.tokens.last()?;
         // Clients join these texts, so each is what was safe to send, and not the token's own.

@@ -82,7 +82,7 @@ fn cases(best: [u32; 3], width: usize) -> Vec<Sampling> {
     };
     vec![
         Sampling::default(),
-        Sampling { banned: token_mask([best[0]]), ..Sampling::default() },
+        Sampling { banned: token_mask([best[0]]).into(), ..Sampling::default() },
         Sampling { temperature: Some(0.6), ..penalised.clone() },
         Sampling { temperature: Some(0.4), awaited: Some(0), ..penalised.clone() },
         Sampling { awaited: Some(1), ..penalised.clone() },

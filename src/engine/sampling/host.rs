@@ -44,8 +44,17 @@ fn adjust<'a>(logits: &'a [f32], sampling: &Sampling) -> Cow<'a, [f32]> {
             *score = count.map_or(*score, |count| sampling.penalties.apply(*score, count));
         }
     }
-    for id in sampling.banned_ids().filter(|&id| (id as usize) < logits.len()) {
-        scores.to_mut()[id as usize] = f32::NEG_INFINITY;
+    if !sampling.banned.is_empty() {
+        for (scores, &word) in scores.to_mut().chunks_mut(32).zip(&*sampling.banned) {
+            match word {
+                0 => {}
+                u32::MAX => scores.fill(f32::NEG_INFINITY),
+                _ => {
+                    let banned = scores.iter_mut().zip(0..).filter(|(_, bit)| word >> bit & 1 == 1);
+                    banned.for_each(|(score, _)| *score = f32::NEG_INFINITY);
+                }
+            }
+        }
     }
     scores
 }
@@ -154,7 +163,7 @@ mod tests {
 
     #[test]
     fn greedy_takes_the_first_of_the_best_that_is_allowed() {
-        let banning = Sampling { banned: token_mask([1]), ..Sampling::default() };
+        let banning = Sampling { banned: token_mask([1]).into(), ..Sampling::default() };
         assert_eq!(choose(&[1.0, 3.0, 3.0], &Sampling::default()), Some(1));
         assert_eq!(choose(&[1.0, 3.0, 3.0], &banning), Some(2));
         assert_eq!(choose(&[f32::NAN; 3], &Sampling::default()), None);

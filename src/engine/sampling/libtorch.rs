@@ -47,7 +47,6 @@ fn adjust(logits: &Tensor, samplings: &[&Sampling], options: TensorOptions) -> R
     let width = logits.size2()?.1 as usize;
     let mut adjusted = Vec::new();
     let mut terms = Vec::new();
-    let mut banned = Vec::new();
     for (row, sampling) in samplings.iter().enumerate() {
         let place = |id: u32| ((id as usize) < width).then_some(row * width + id as usize);
         let penalties = sampling.penalties;
@@ -59,7 +58,6 @@ fn adjust(logits: &Tensor, samplings: &[&Sampling], options: TensorOptions) -> R
                     .map_or([1.0, 0.0], |count| [penalties.repetition, penalties.cost(count)]),
             );
         }
-        banned.extend(sampling.banned_ids().filter_map(place));
     }
     let scores = logits.f_nan_to_num(f64::NEG_INFINITY, f64::INFINITY, f64::NEG_INFINITY)?;
     let mut flat = scores.f_view([-1])?;
@@ -73,8 +71,16 @@ fn adjust(logits: &Tensor, samplings: &[&Sampling], options: TensorOptions) -> R
             .f_where_self(&biased.f_lt(0)?, &biased.f_div(&repetition)?)?;
         _ = flat.f_index_copy_(0, &places, &scaled.f_sub(&terms.f_select(1, 2)?)?)?;
     }
-    if !banned.is_empty() {
-        _ = flat.f_index_fill_(0, &options.indices(banned)?, f64::NEG_INFINITY)?;
+    let words = width.div_ceil(32);
+    if samplings.iter().any(|sampling| !sampling.banned.is_empty()) {
+        let rows = samplings
+            .iter()
+            .map(|sampling| sampling.banned.iter().chain(std::iter::repeat(&0)).take(words));
+        let masks = options.send(&Vec::from_iter(rows.flatten().map(|&word| word as i32)))?;
+        let bits = options.send(&Vec::from_iter((0..32).map(|bit| 1_i32 << bit)))?;
+        let banned = masks.f_unsqueeze(1)?.f_bitwise_and_tensor(&bits)?.f_ne(0)?;
+        let banned = banned.f_view([samplings.len() as i64, -1])?.f_narrow(1, 0, width as i64)?;
+        return Ok(scores.f_masked_fill(&banned, f64::NEG_INFINITY)?);
     }
     Ok(scores)
 }

@@ -2,10 +2,14 @@
 
 use std::{borrow::Cow, sync::Arc, time::Instant};
 
-use berth_checkpoint::decoder::DecoderTokenizer;
+use berth_checkpoint::{
+    decoder::DecoderTokenizer,
+    reply::{Parser, Reader},
+};
 use berth_core::{
     error::{Error, Result},
     generation::{Event, Finish, Options, Token},
+    guidance::Part,
     plan::Chunk,
     sampling::{Choice, Pick, Picked},
 };
@@ -13,6 +17,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::{
     cost,
+    guide::{Guide, Origin, Script},
     rules::{Position, TokenRules},
     sampler::Sampler,
     stop_strings::StopStrings,
@@ -27,6 +32,8 @@ pub struct Caller {
     pub end_tokens: Vec<u32>,
     pub rules: TokenRules,
     pub stop_strings: Vec<String>,
+    pub reader: Option<Arc<Reader>>,
+    pub script: Option<Arc<Script>>,
     pub events: mpsc::UnboundedSender<Result<Event>>,
     pub arrived: Instant,
     /// Its adapter stays loaded, and its memory taken, until its last answer ends.
@@ -41,7 +48,9 @@ pub struct Answer {
     pub caller: Arc<Caller>,
     pub has_started: bool,
     pub is_over: bool,
+    pub guide: Option<Guide>,
     index: usize,
+    parser: Option<Parser>,
     sampler: Sampler,
     stream: TextStream,
     stops: StopStrings,
@@ -50,11 +59,19 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn new(caller: Arc<Caller>, index: usize, prompt: &[u32], sampler: Sampler) -> Self {
+    pub fn new(
+        caller: Arc<Caller>,
+        index: usize,
+        prompt: &[u32],
+        sampler: Sampler,
+        parser: Option<Parser>,
+    ) -> Self {
         let first = prompt.first().filter(|_| caller.options.scores_prompt);
         Self {
             scored_prompt: Vec::from_iter(first.map(|&id| caller.token(id, None))),
-            stream: TextStream::after(prompt, &caller.text, &caller.options),
+            stream: TextStream::after(prompt, &caller.text, |id| caller.shows(id)),
+            guide: caller.script.clone().map(|script| Guide::new(script, parser.as_ref())),
+            parser,
             stops: StopStrings::after(prompt, &caller.stop_strings, &caller.text),
             caller,
             has_started: false,
@@ -70,11 +87,54 @@ impl Answer {
         _ = self.caller.events.send(Err(error));
         self.is_over = true;
     }
+
+    fn is_reasoning(&self) -> bool {
+        self.parser.as_ref().is_some_and(Parser::is_reasoning)
+    }
+
+    /// What a token adds, and how the answer ends if it does. `is_cut` says that it may have no more.
+    fn read(&mut self, id: u32, is_cut: bool) -> Result<(Vec<Part>, Option<Finish>)> {
+        let Caller { options, text, end_tokens, stop_strings, .. } = &*self.caller;
+        let origin = self.guide.as_mut().map_or(Ok(Origin::Sampled), |guide| guide.accept(id))?;
+        let is_end = origin == Origin::Sampled && end_tokens.contains(&id);
+        let is_stop = self.stops.is_completed_by(id, stop_strings, text);
+        let shows_end = (options.is_as_transformers || options.keeps_stop) && self.guide.is_none();
+        let is_shown = (!is_end || shows_end) && origin != Origin::Hidden && !options.only_echoes;
+        let shown = (is_shown && self.caller.shows(id)).then_some(id);
+        let is_complete = self.guide.as_ref().is_some_and(Guide::is_complete);
+        let is_last = is_end || is_stop || is_cut || is_complete;
+        let (piece, stop) = self.stream.push(shown, is_last, text, options);
+
+        let mut parts = match &mut self.parser {
+            Some(parser) => parser.push(&piece, is_last || stop.is_some()),
+            None => Vec::from_iter((!piece.is_empty()).then_some(Part::Text(piece))),
+        };
+        // The token that ends the thinking may bring text that the grammar has not seen.
+        let drops_text = self.guide.as_ref().is_some_and(Guide::awaits_grammar);
+        parts.retain(|part| match part {
+            Part::Reasoning(_) => !options.guidance.hides_reasoning,
+            _ => !drops_text,
+        });
+        let finish = if options.only_echoes {
+            Some(Finish::Length)
+        } else if stop.is_some() || is_stop {
+            Some(if options.guidance.must_be_whole() { Finish::Length } else { Finish::Stop(stop) })
+        } else if is_end || is_complete || self.parser.as_ref().is_some_and(Parser::is_complete) {
+            Some(Finish::EndToken)
+        } else {
+            is_cut.then_some(Finish::Length)
+        };
+        let is_reasoning = self.is_reasoning();
+        if let Some(guide) = self.guide.as_mut().filter(|_| finish.is_none()) {
+            guide.look_ahead(is_reasoning);
+        }
+        Ok((parts, finish))
+    }
 }
 
 /// What a chunk's logits are for: each row scores the prompt's next token, or chooses a new one.
 pub fn picks(sequence: &Sequence<Answer>, chunk: &Chunk) -> impl Iterator<Item = Pick> {
-    let Answer { caller, sampler, .. } = &sequence.state;
+    let Answer { caller, sampler, guide, .. } = &sequence.state;
     let options = &caller.options;
     let mut sampler = Cow::Borrowed(sampler);
     (chunk.end() - chunk.logits..chunk.end()).map(move |position| {
@@ -85,12 +145,26 @@ pub fn picks(sequence: &Sequence<Answer>, chunk: &Chunk) -> impl Iterator<Item =
             return Pick { choice: Choice::Given(next), logprobs: options.logprobs.or(Some(0)) };
         }
         let Sequence { ref tokens, prompt_length, max_length, .. } = *sequence;
+        if let Some(next) =
+            guide.as_ref().and_then(|guide| guide.forced(position + 1 - tokens.len()))
+        {
+            return Pick { choice: Choice::Given(next), logprobs: options.logprobs };
+        }
+        let drafted = chunk.tokens.get(tokens.len() - chunk.start..=position - chunk.start);
+        let tokens = &match drafted.filter(|_| caller.rules.need_last_token()) {
+            Some(drafted @ [_, ..]) => Cow::Owned([tokens, drafted].concat()),
+            _ => Cow::Borrowed(tokens),
+        };
         let banned = caller.rules.banned(&Position {
             tokens,
             index: position + 1,
             prompt_length,
             max_length,
         });
+        let banned = match guide {
+            Some(guide) => guide.banned(banned),
+            None => banned.into(),
+        };
         let sampling = sampler.sampling(banned, caller.rules.biases(tokens), chunk.awaited);
         Pick { choice: Choice::Sampled(sampling), logprobs: options.logprobs }
     })
@@ -123,22 +197,16 @@ pub fn accept(
     sequence.tokens.push(id);
     answer.sampler.accept(id);
 
-    let is_end = caller.end_tokens.contains(&id);
-    let is_stop = answer.stops.is_completed_by(id, &caller.stop_strings, &caller.text);
     let is_late = options.max_time.is_some_and(|most| caller.arrived.elapsed() > most);
-    let is_last = is_end || is_stop || is_late || sequence.tokens.len() == sequence.max_length;
-    let is_shown = !is_end || options.is_as_transformers || options.keeps_stop;
-    let shown = (is_shown && !options.only_echoes).then_some(id);
-    let (text, has_stopped) = answer.stream.push(shown, is_last, &caller.text, options);
-    let finish = if options.only_echoes {
-        Some(Finish::Length)
-    } else if has_stopped || is_stop {
-        Some(Finish::Stop)
-    } else if is_end {
-        Some(Finish::EndToken)
-    } else {
-        is_last.then_some(Finish::Length)
-    };
+    let was_reasoning = answer.is_reasoning();
+    let (parts, finish) =
+        match answer.read(id, is_late || sequence.tokens.len() == sequence.max_length) {
+            Ok(read) => read,
+            Err(error) => return answer.fail(error),
+        };
+    let is_reasoning = was_reasoning || answer.is_reasoning();
+    let caller = &answer.caller;
+    let options = &caller.options;
     let cached_tokens = if count == 1 { sequence.reused } else { 0 };
     let first_token_at = *answer.first_token_at.get_or_insert_with(Instant::now);
     if !caller.is_probe {
@@ -154,12 +222,32 @@ pub fn accept(
     let token =
         options.logprobs.filter(|_| !options.only_echoes).map(|_| caller.describe(id, picked));
     let scored_prompt = std::mem::take(&mut answer.scored_prompt);
-    let event =
-        Event { completion: answer.index, text, token, cached_tokens, scored_prompt, finish };
+    let event = Event {
+        completion: answer.index,
+        parts,
+        is_reasoning,
+        token,
+        cached_tokens,
+        scored_prompt,
+        finish,
+    };
     answer.is_over = caller.events.send(Ok(event)).is_err() || finish.is_some();
 }
 
 impl Caller {
+    pub fn parser_after(&self, prompt: &[u32]) -> Option<Parser> {
+        let reader = self.reader.clone()?;
+        Some(Parser::after(&self.text.decode(prompt, true), &self.text.format, reader))
+    }
+
+    /// Whether a token is part of the text, or of what the parser looks for in it.
+    fn shows(&self, id: u32) -> bool {
+        if self.options.keeps_special_tokens || !self.text.is_special(id) {
+            return self.text.has_token(id);
+        }
+        self.reader.as_ref().is_some_and(|reader| reader.mentions(&self.text.decode(&[id], true)))
+    }
+
     fn token(&self, id: u32, logprob: Option<f32>) -> Token {
         let bytes = self.text.spell(id);
         Token { id, bytes, logprob, is_special: self.text.is_special(id), top_logprobs: Vec::new() }

@@ -6,7 +6,9 @@ mod capacity;
 mod cost;
 mod drafts;
 mod engine;
+mod guide;
 mod loading;
+mod masks;
 mod prompts;
 mod rules;
 mod sampler;
@@ -22,6 +24,7 @@ use arrivals::Arrivals;
 use berth_checkpoint::{
     Rope, Tokenization,
     decoder::{DecoderTokenizer, GenerationConfig},
+    reply::Reader,
 };
 use berth_core::{
     bail,
@@ -30,6 +33,7 @@ use berth_core::{
     plan::BASE,
 };
 pub use engine::Engine;
+use guide::Script;
 pub use loading::Allowance;
 use parking_lot::Mutex;
 use prompts::Limits;
@@ -116,10 +120,14 @@ impl Generator {
         limits.check_ids("logit_bias", options.logit_bias.iter().map(|(id, _)| *id))?;
         let Settings { chosen, max_total, end_tokens, rules, stop_strings } =
             Settings::new(&options, &prompts, &self.config, &text, vocabulary)?;
-        let needs_last_token = rules.need_last_token();
+        let script = Script::new(&options.guidance, &text, &end_tokens, vocabulary)?.map(Arc::new);
+        let guide_cost = script.as_ref().map_or(0, |script| script.cost());
+        let needs_last_token = rules.need_last_token() || script.is_some();
         let (sender, events) = mpsc::unbounded_channel();
         let caller = Arc::new(Caller {
             options: options.clone(),
+            reader: Reader::new(&text.format, &options.guidance).map(Arc::new),
+            script,
             text,
             end_tokens,
             rules,
@@ -152,7 +160,7 @@ impl Generator {
                 bail!("a request's prompts, times n, have at most {MAX_REQUEST_TOKENS} tokens");
             }
             memory.reserve(options.n * cost::to_reserve(tokens.len(), max_tokens, &options))?;
-            let own = options.n * cost::of_prompt(tokens.len(), &options, &chosen);
+            let own = options.n * (cost::of_prompt(tokens.len(), &options, &chosen) + guide_cost);
             memory.reserve(own).and_then(|()| memory.charge(own))?;
             let decoded_prompt: Arc<str> =
                 if is_ids { caller.text.decode(&tokens, false).into() } else { Arc::default() };
@@ -163,6 +171,7 @@ impl Generator {
             let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
             let mut streams = fastrand::Rng::with_seed(seed);
             let of_prompt = Sampler::new(&options, &chosen, &tokens, streams.clone());
+            let parser = caller.parser_after(&tokens);
             for _ in 0..options.n {
                 let sampler = of_prompt.with_stream(streams.fork());
                 completions.push(Completion {
@@ -171,7 +180,8 @@ impl Generator {
                     seed: sampler.is_random().then_some(seed),
                     ..Completion::default()
                 });
-                let answer = Answer::new(caller.clone(), sequences.len(), &tokens, sampler);
+                let answer =
+                    Answer::new(caller.clone(), sequences.len(), &tokens, sampler, parser.clone());
                 let mut sequence =
                     Sequence::new(tokens.clone(), id, frequencies, options.salt, answer);
                 sequence.max_length = tokens.len() + max_tokens;

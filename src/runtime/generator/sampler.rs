@@ -1,10 +1,10 @@
 //! What one sequence's next token is chosen by: its settings, its history and its random stream.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
 use berth_core::{
     generation::{Options, SamplingParams},
-    sampling::{Adjustment, Penalties, Sampling},
+    sampling::{Adjustment, Banned, Penalties, Sampling},
 };
 
 /// Below this, dividing by the temperature only loses precision.
@@ -64,7 +64,7 @@ impl Sampler {
     /// For the next token, or for the one after it if the next is `awaited`.
     pub fn sampling(
         &self,
-        banned: Arc<[u32]>,
+        banned: Banned,
         biases: impl Iterator<Item = (u32, f32)>,
         awaited: Option<usize>,
     ) -> Sampling {
@@ -123,10 +123,10 @@ mod tests {
     #[test]
     fn a_draw_is_the_same_whether_or_not_the_token_before_is_known() {
         let mut sampler = sampler(&Options::default(), None);
-        let first = sampler.sampling(Arc::default(), [].into_iter(), None).draw;
-        let ahead = sampler.sampling(Arc::default(), [].into_iter(), Some(0)).draw;
+        let first = sampler.sampling(Sampling::default().banned, [].into_iter(), None).draw;
+        let ahead = sampler.sampling(Sampling::default().banned, [].into_iter(), Some(0)).draw;
         sampler.accept(5);
-        assert_eq!(sampler.sampling(Arc::default(), [].into_iter(), None).draw, ahead);
+        assert_eq!(sampler.sampling(Sampling::default().banned, [].into_iter(), None).draw, ahead);
         assert_ne!(first, ahead);
     }
 
@@ -135,7 +135,8 @@ mod tests {
         let options = Options { logit_bias: vec![(2, 0.5), (3, -1.0)], ..Options::default() };
         let mut sampler = sampler(&options, Some(2.0));
         [2, 2, 1].into_iter().for_each(|id| sampler.accept(id));
-        let adjustments = sampler.sampling(Arc::default(), [].into_iter(), None).adjustments;
+        let adjustments =
+            sampler.sampling(Sampling::default().banned, [].into_iter(), None).adjustments;
         let found = Vec::from_iter(adjustments.iter().map(|each| (each.id, each.bias, each.count)));
         assert_eq!(
             found,

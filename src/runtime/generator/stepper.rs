@@ -20,6 +20,7 @@ use super::{
     arrivals::Arrivals,
     drafts,
     engine::Engine,
+    masks,
 };
 use crate::{
     Context,
@@ -116,6 +117,7 @@ impl Stepper {
 
     fn plan(&mut self) -> Arc<Plan> {
         let mut chunks = self.scheduler.plan(self.reduced.unwrap_or(self.budget));
+        self.add_forced(&mut chunks);
         let is_exact = self.engine.is_batch_invariant();
         if self.context.settings.text.speculates && is_exact && self.reduced.is_none() {
             self.add_drafts(&mut chunks);
@@ -127,7 +129,28 @@ impl Stepper {
                 picks.extend(answer::picks(sequence, chunk));
             }
         }
+        masks::start(&picks);
         Arc::new(Plan { chunks, picks })
+    }
+
+    /// What a grammar forces is a draft that is always right.
+    fn add_forced(&mut self, chunks: &mut [Chunk]) {
+        let tokens: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+        let all = self.reduced.unwrap_or(self.budget).tokens.saturating_sub(tokens);
+        let mut room = all;
+        for chunk in &mut *chunks {
+            let Some(sequence) = self.scheduler.sequence_of(chunk) else { continue };
+            let Some(guide) = &sequence.state.guide else { continue };
+            if chunk.end() == sequence.tokens.len() {
+                let mut draft = guide.draft();
+                draft.truncate(room.min(sequence.room_for_draft()));
+                self.scheduler.add_draft(chunk, draft);
+                room -= chunk.drafted;
+            }
+        }
+        if room < all {
+            chunks.sort_by_key(|chunk| (chunk.tokens.len() > 1, chunk.adapter));
+        }
     }
 
     fn add_drafts(&mut self, chunks: &mut [Chunk]) {
@@ -137,7 +160,10 @@ impl Stepper {
         for chunk in chunks {
             let Some(sequence) = self.scheduler.sequence_of(chunk) else { continue };
             let is_decoding = chunk.end() == sequence.tokens.len() && chunk.tokens.len() == 1;
-            if is_decoding && let most @ 1.. = room.min(sequence.room_for_draft()) {
+            if is_decoding
+                && !sequence.needs_last_token
+                && let most @ 1.. = room.min(sequence.room_for_draft())
+            {
                 let draft = drafts::guess(&sequence.tokens, most);
                 self.scheduler.add_draft(chunk, draft);
                 self.metrics.drafted_tokens.inc_by(chunk.drafted as u64);
@@ -240,7 +266,7 @@ impl Stepper {
             for (position, picked) in rows {
                 let confirmed = if is_over { None } else { self.scheduler.confirm(chunk) };
                 let Some(sequence) = confirmed else { break };
-                self.metrics.accepted_tokens.inc();
+                self.metrics.accepted_tokens.inc_by(sequence.state.guide.is_none().into());
                 answer::accept(sequence, position, picked, &self.metrics);
                 is_over = sequence.state.is_over;
             }

@@ -23,16 +23,21 @@ pub struct TextStream {
 }
 
 impl TextStream {
-    pub fn after(prompt: &[u32], tokenizer: &DecoderTokenizer, options: &Options) -> Self {
-        let decode = |ids| tokenizer.decode(ids, options.keeps_special_tokens);
-        let starts = prompt.len().saturating_sub(PROMPT_CONTEXT)..prompt.len();
-        let mut windows = starts.map(|start| &prompt[start..]);
+    pub fn after(
+        prompt: &[u32],
+        tokenizer: &DecoderTokenizer,
+        is_shown: impl Fn(u32) -> bool,
+    ) -> Self {
+        let last = &prompt[prompt.len().saturating_sub(PROMPT_CONTEXT)..];
+        let prompt = Vec::from_iter(last.iter().copied().filter(|&id| is_shown(id)));
+        let decode = |ids| tokenizer.decode(ids, true);
+        let mut windows = (0..prompt.len()).map(|start| &prompt[start..]);
         let window = windows.find(|ids| !decode(ids).starts_with(UNFINISHED)).unwrap_or_default();
         let taken = decode(window);
         Self { window: window.to_vec(), context: window.len(), taken, held: String::new() }
     }
 
-    /// Returns what can be sent now, and whether a stop sequence has ended the text. A token that
+    /// Returns what can be sent now, and the index of a stop sequence that has ended the text. A token that
     /// is not to be shown is given as `None`.
     pub fn push(
         &mut self,
@@ -40,19 +45,17 @@ impl TextStream {
         is_last: bool,
         tokenizer: &DecoderTokenizer,
         options: &Options,
-    ) -> (String, bool) {
-        // The window must not grow with tokens that give no text.
-        self.window
-            .extend(id.filter(|&id| !tokenizer.is_skipped(id, options.keeps_special_tokens)));
+    ) -> (String, Option<u8>) {
+        self.window.extend(id);
         let is_last_of_window = is_last || self.window.len() >= self.context + MAX_UNFINISHED;
-        let mut text = tokenizer.decode(&self.window, options.keeps_special_tokens);
+        let mut text = tokenizer.decode(&self.window, true);
         let is_settled = is_last_of_window || !text.ends_with(UNFINISHED);
         // Byte fallback spoils a whole run of bytes for one bad one, and so also those already taken.
         let taken = self.taken.trim_end_matches(UNFINISHED);
         if is_settled && text.contains(UNFINISHED) && !text.starts_with(taken) {
             self.window.drain(..std::mem::take(&mut self.context));
             self.taken.clear();
-            text = tokenizer.decode(&self.window, options.keeps_special_tokens);
+            text = tokenizer.decode(&self.window, true);
         }
         let whole = if is_last_of_window { &text } else { text.trim_end_matches(UNFINISHED) };
         if whole.len() > self.taken.len() {
@@ -61,20 +64,22 @@ impl TextStream {
             if whole.len() == text.len() {
                 self.window.drain(..self.context);
                 self.context = self.window.len();
-                self.taken = tokenizer.decode(&self.window, options.keeps_special_tokens);
+                self.taken = tokenizer.decode(&self.window, true);
             }
         }
 
-        let short_enough = options.stop.iter().filter(|stop| stop.len() <= self.held.len());
-        let found = short_enough.filter_map(|stop| Some((self.held.find(stop)?, stop.len())));
-        if let Some((start, length)) = found.min() {
+        let short_enough =
+            options.stop.iter().zip(0..=u8::MAX).filter(|(stop, _)| stop.len() <= self.held.len());
+        let found = short_enough
+            .filter_map(|(stop, index)| Some((self.held.find(stop)?, stop.len(), index)));
+        if let Some((start, length, index)) = found.min() {
             self.held.truncate(start + if options.keeps_stop { length } else { 0 });
-            return (std::mem::take(&mut self.held), true);
+            return (std::mem::take(&mut self.held), Some(index));
         }
         let may_start_stop = |&at: &usize| {
             !is_last && options.stop.iter().any(|stop| stop.starts_with(&self.held[at..]))
         };
         let safe = self.held.char_indices().map(|(at, _)| at).find(may_start_stop);
-        (self.held.drain(..safe.unwrap_or(self.held.len())).collect(), false)
+        (self.held.drain(..safe.unwrap_or(self.held.len())).collect(), None)
     }
 }

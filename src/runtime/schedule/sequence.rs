@@ -148,7 +148,7 @@ impl<T> Sequence<T> {
     /// How many guessed tokens may follow its last, each of which gives it one more.
     pub fn room_for_draft(&self) -> usize {
         let limit = self.recomputed_at.unwrap_or(usize::MAX).min(self.max_length);
-        if self.needs_last_token { 0 } else { limit.saturating_sub(self.tokens.len() + 1) }
+        limit.saturating_sub(self.tokens.len() + 1)
     }
 
     /// Records that the cache holds its tokens up to `end`.

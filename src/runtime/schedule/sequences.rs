@@ -270,7 +270,7 @@ impl<T> Scheduler<T> {
         Some(sequence)
     }
 
-    /// Adds guessed tokens to a chunk of one, as far as blocks can be spared for them.
+    /// Adds guessed tokens to the chunk that ends a sequence, as far as blocks can be spared for them.
     pub fn add_draft(&mut self, chunk: &mut Chunk, mut draft: Vec<u32>) {
         let Some(index) = self.index_of(chunk) else { return };
         let end = |chunk: &Chunk| chunk.tables.iter().map(Table::end).min().unwrap_or(0);

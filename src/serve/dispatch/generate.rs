@@ -9,14 +9,14 @@ use berth_codec::{
 use berth_core::{
     bad_input, bail,
     error::{Error, Result},
-    generation::{Completion, Event, Generation, Options, Prompt, Request},
+    generation::{Completion, Delta, Event, Generation, Options, Prompt, Request},
     memory::Permit,
 };
 use berth_runtime::service::GenerateService;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::target::{AT_ONCE, Target};
-use crate::pool::TOKENISING_COST;
+use crate::pool::{INLINE_BYTES, TOKENISING_COST};
 
 /// Dropping it frees the model's slot.
 pub struct TokenStream {
@@ -52,6 +52,8 @@ impl Target {
     ) -> Result<Generation> {
         let biases = group.items.len() * options.n * options.logit_bias.len();
         let size = TOKENISING_COST * (size_of_prompts(&group.items, &options) + biases);
+        // Compiling a grammar may take long, however short it is.
+        let size = if options.guidance.has_grammar() { size.max(INLINE_BYTES + 1) } else { size };
         let adapter = self.load_adapter(group.adapter.as_deref()).await?;
         self.check_passage(group.adapter.as_deref(), adapter.as_deref())?;
         let call = self.call(adapter, memory);
@@ -105,7 +107,7 @@ impl Target {
 }
 
 impl TokenStream {
-    fn completions(&self) -> &[Completion] {
+    pub fn completions(&self) -> &[Completion] {
         &self.generation.completions
     }
 
@@ -124,10 +126,10 @@ impl TokenStream {
         reply: &'a dyn Reply,
         heading: &Heading,
         index: usize,
-        text: String,
+        delta: Delta,
     ) -> impl Iterator<Item = Json<'a>> + use<'a> {
         let completions = self.completions();
-        let piece = reply.piece(heading, index, &completions[index], text);
+        let piece = reply.piece(heading, index, &completions[index], delta);
         let last = self.is_finished().then(|| reply.last_piece(heading, completions)).flatten();
         piece.into_iter().chain(last.map(Json::from))
     }
@@ -138,8 +140,8 @@ impl TokenStream {
         self.target.context.record_late(error);
     }
 
-    /// Which completion has grown, and by what text.
-    pub async fn next(&mut self) -> Result<(usize, String)> {
+    /// Which completion has grown, and by what.
+    pub async fn next(&mut self) -> Result<(usize, Delta)> {
         let event = match self.first.take() {
             Some(first) => first,
             None => self.target.within_deadline(self.generation.next()).await?,

@@ -136,7 +136,9 @@ impl Target {
 }
 
 fn refuse_route<T>() -> Result<T> {
-    bail!("this model has hooks, which run on /invocations and OpenAI's routes; use one of those")
+    bail!(
+        "this model has hooks, which run on /invocations and OpenAI's routes for completions; use one of those"
+    )
 }
 
 /// It stays charged until the worker has been sent it.
@@ -152,8 +154,8 @@ fn pieces(tokens: TokenStream, heading: Heading, reply: Box<dyn generation::Repl
             if tokens.is_finished() {
                 return Ok(None);
             }
-            let (index, text) = tokens.next().await?;
-            let pieces = tokens.pieces(&*reply, &heading, index, text);
+            let (index, delta) = tokens.next().await?;
+            let pieces = tokens.pieces(&*reply, &heading, index, delta);
             let encoded = Vec::from_iter(pieces.map(|piece| encode(piece, &heading)));
             Ok::<_, Error>(Some((stream::iter(encoded), (tokens, heading, reply))))
         });
