@@ -135,6 +135,15 @@ def test_a_response_whole_and_streamed(server):
     cut, _ = both(asked | {"max_output_tokens": 3})
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
 
+    lengths = [
+        client.responses.create(model="model", max_output_tokens=1, **fields).usage.input_tokens
+        for fields in (
+            {"instructions": "A\nB", "input": ASKED},
+            {"instructions": "A", "input": [{"role": "developer", "content": "B"}, *ASKED]},
+        )
+    ]
+    assert lengths[0] == lengths[1]
+
     headers = {"Authorization": f"Bearer {KEY}"}
     checker = pydantic.TypeAdapter(openai.types.responses.ResponseStreamEvent)
     for body in asked, asked | {"tool_choice": "none"}:

@@ -199,10 +199,13 @@ RANKING_TEMPLATE = (
 )
 
 
-@pytest.mark.parametrize(("kind", "no"), [("qwen3", 9), ("gemma2", 9), ("granite", None)])
-def test_a_generator_ranks_by_the_odds_of_a_token(berth, tmp_path, kind, no):
+@pytest.mark.parametrize(
+    ("kind", "no", "side"),
+    [("qwen3", 9, "right"), ("gemma2", 9, "left"), ("granite", None, "right")],
+)
+def test_a_generator_ranks_by_the_odds_of_a_token(berth, tmp_path, kind, no, side):
     plain, folder = decoders.save(tmp_path / "plain", kind), tmp_path / "m"
-    decoders.edit_json(plain / "tokenizer_config.json", pad_token="<unk>")
+    decoders.edit_json(plain / "tokenizer_config.json", pad_token="<unk>", truncation_side=side)
     (plain / "chat_template.jinja").write_text(RANKING_TEMPLATE)
     options = {"processing_kwargs": {"chat_template": {"add_generation_prompt": True}}}
     body = modules.Transformer(str(plain), transformer_task="text-generation", **options)

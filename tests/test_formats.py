@@ -7,6 +7,7 @@ import re
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from support import decoders, quantised
 from support.decoders import assert_agrees, check, complete, prompt_ids, scored
 from support.quantised import FORMATS
@@ -81,6 +82,16 @@ def test_nf4_at_load_is_what_bitsandbytes_makes(berth, tmp_path):
     check_together(berth.serve(folder, "--quantize=nf4"), references)
     error = berth.fails(decoders.save(tmp_path / "narrow"), "--quantize=nf4")
     assert "48 inputs, and not a multiple of 32" in error
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "granite experts"])
+def test_nf4_at_load_leaves_what_bitsandbytes_leaves(berth, tmp_path, kind):
+    quantised.model(kind).save_pretrained(folder := tmp_path / "m")
+    decoders.tokenizer().save_pretrained(folder)
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    options = {"quantization_config": settings, "experts_implementation": "eager"}
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **options)
+    check(berth.serve(folder, "--quantize=nf4"), base.dequantize(), prompt_ids(20))
 
 
 @pytest.mark.emulated

@@ -48,6 +48,7 @@ def test_mixed_types_in_parts_with_an_adapter(berth, tmp_path, flags):
     folder = tmp_path / "m"
     reference = gguf_files.save(folder / "m.gguf", wide("tied"), MIXED, split_max_tensors=9)
     assert len(list(folder.glob("*.gguf"))) == 3
+    assert "ends in -00001-of-00003" in berth.fails(folder / "m-00002-of-00003.gguf")
     (folder / "mmproj-F16.gguf").write_text("never read")
     adapted = decoders.save_adapter(folder / "adapters/a", reference, lora_alpha=1, use_dora=True)
     server = berth.serve(folder, *flags, env=decoders.COMPILER)
@@ -89,7 +90,7 @@ IN_8_BITS = {"gpt2": {}, "gpt-neox in turn": {}}
 IN_8_BITS["qwen3.5"] = {"linear_value_head_dim": 32, "linear_num_value_heads": 6}
 IN_8_BITS["qwen3.5"] |= {
     "num_hidden_layers": 2,
-    "layer_types": ("linear_attention", "full_attention"),
+    "layer_types": ["linear_attention", "full_attention"],
 }
 # Published configs have these, and the converter needs them.
 PUBLISHED = {"gpt2": {"n_ctx": 512}, "gpt-neox": {"rotary_pct": 0.5}}
@@ -204,6 +205,14 @@ def test_the_vocabulary_of_gemma_4(berth, tmp_path):
     server = berth.serve(file)
     for text in [*TEXTS, topics["naming"][:400]]:
         assert tokens(server, text) == [2, *words.encode(text, add_special_tokens=False)]
+
+
+def test_a_file_with_no_extension_and_a_template_beside_it(berth, tmp_path):
+    reference = gguf_files.save(file := tmp_path / "m/sha256-abc", decoders.model())
+    file.with_name("chat_template.jinja").write_text("<s>{{ messages[0].content }}")
+    body = {"messages": [{"role": "user", "content": "How"}], "max_tokens": 5, "temperature": 0}
+    [choice] = answer(berth.serve(file).invoke(body))["choices"]
+    assert choice["message"]["content"] == decoders.greedy(reference, "How", 5)
 
 
 def test_what_cannot_be_read_is_named(berth, tmp_path):

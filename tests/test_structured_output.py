@@ -1,13 +1,17 @@
 """Answers that follow a schema, a pattern or a grammar, from a model that writes nonsense."""
 
+import datetime
+import enum
 import json
 import random
 import re
 import subprocess
 import sys
 from functools import partial
+from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
 from support import decoders
 from support.decoders import assert_agrees, complete, ids_of, prompt_ids, scored, stream_events
@@ -75,6 +79,48 @@ def test_random_schemas_at_random_temperatures(berth, tmp_path, like_sentencepie
     together([partial(one, seed) for seed in range(60)])
 
 
+class Cat(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["dog"] = "dog"
+    born: datetime.date
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Household(pydantic.BaseModel, extra="forbid"):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+    rooms: dict[Colour, bool]
+    id: pydantic.UUID4
+    count: int = pydantic.Field(ge=-(2**63), le=2**63 - 1)
+    secret: pydantic.SecretStr = pydantic.Field(max_length=2)
+
+
+def test_what_pydantic_describes_it_accepts(llama):
+    for seed in range(8):
+        written = text(llama, 400, guided_json=Household.model_json_schema(), seed=seed)
+        Household.model_validate_json(written)
+    digits = [str(id) for id in decoders.tokenizer().convert_tokens_to_ids(list("0296"))]
+    moment = pydantic.TypeAdapter(datetime.datetime)
+    for favourite in digits:
+        moment.validate_json(
+            text(
+                llama,
+                guided_json=moment.json_schema() | {"maxLength": 25},
+                logit_bias={favourite: 50},
+            )
+        )
+    leap_day = {"type": "string", "format": "date", "pattern": "^202[3-5]-02-29$"}
+    assert text(llama, guided_json=leap_day) == '"2024-02-29"'
+    wide = {f"p{index}": {"type": "null"} for index in range(1000)}
+    json.loads(text(llama, guided_json=PERSON | {"properties": wide, "required": []}))
+
+
 def test_every_way_of_asking(llama):
     named = {"name": "person", "schema": PERSON, "strict": True}
     for fields in [
@@ -92,6 +138,7 @@ def test_every_way_of_asking(llama):
         (r"\d{3}/[a-c]é?", {"guided_regex": r"^\d{3}/[a-c]é?$"}),
         (r"\d{3}", {"grammar": {"type": "regex", "value": r"\d{3}"}}),
         ("yes|yes, sir|no", {"structured_outputs": {"choice": ["yes", "yes, sir", "no"]}}),
+        ("ab", {"grammar": 'root ::= "ab"'}),
         ("(ab){2}[0-9]", {"guided_grammar": 'start: "ab" "ab" DIGIT\nDIGIT: /[0-9]/'}),
         (
             r'\(*(1|[a/\]]{2}"|)\)*;',
@@ -160,6 +207,8 @@ def test_an_answer_that_is_cut_short_never_says_stop(llama):
     comma = decoders.tokenizer().convert_tokens_to_ids(",")
     for fields in {"min_tokens": 90}, {"ignore_eos": True}, {"stop_token_ids": [comma]}:
         assert_person(text(llama, guided_json=PERSON, **fields))
+    digits = decoders.tokenizer().convert_tokens_to_ids(list("0123456789"))
+    assert len(text(llama, guided_regex="[0-9]{5}", stop_token_ids=digits)) == 5
     assert_person(text(llama, guided_json=PERSON, logit_bias={"2": 100}))
     assert text(llama, guided_regex="a+", logit_bias={"2": 100}, min_tokens=3) == "aaa"
 
@@ -178,7 +227,11 @@ def test_what_cannot_be_enforced_is_named(llama):
         (schema(description="x" * 600_000), "the limit is"),
         ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"guided_json": "{"}, "guided_json"),
-        ({"guided_regex": "(?=a)b"}, "cannot be enforced"),
+        ({"guided_regex": "(?=a)b"}, "look-around"),
+        (schema(type="string", pattern="(?=a)b"), "look-around"),
+        (schema(enum=[2**53 + 1]), "enum with a number beyond"),
+        (schema(type="object", minProperties=2), "minProperties"),
+        ({"guided_json": {"$ref": "#"}}, "allows no answer"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "cannot both be set"),
         ({"guided_grammar": "root ::= other"}, "has no rule"),
         ({"guided_grammar": f"root ::= r0\n{chain}\nr15000 ::= r0"}, "cannot be enforced"),

@@ -257,6 +257,22 @@ def test_a_strict_call_fits_its_schema(qwen):
         assert chat(qwen, "Nested?", **fields)["calls"] == wanted
 
 
+def test_only_an_allowed_tool_is_called(qwen):
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "clock"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    closing = scripted.tokenizer("").convert_tokens_to_ids("}")
+    fields = {"logit_bias": {closing: 100}, "parallel_tool_calls": False}
+    assert chat(qwen, "Nested?", tools=TOOLS, tool_choice=choice, **fields)["calls"] == CALLS[1:]
+
+
+def test_calls_are_not_lost_in_a_table(berth, tmp_path):
+    record = {"messages": asked("Hi"), "tools": TOOLS, "tool_choice": "clock"}
+    (file := tmp_path / "a.jsonl").write_text(json.dumps(record))
+    flags = ["--input", file, "--output", tmp_path / "out", "--output-format=csv"]
+    job = berth.launch("transform", decoders.save(tmp_path / "m"), *flags)
+    assert job.wait() == 1 and "cannot hold calls of tools" in job.output
+
+
 def test_an_answer_is_a_call_or_has_the_format(qwen):
     fields = {"tools": STRICT, "guided_json": WEATHER}
     assert_valid_calls(chat(qwen, "Nested?", **fields))
@@ -297,12 +313,15 @@ def test_granite_and_a_template_for_tools_alone(berth, tmp_path):
 
 def test_a_model_with_no_tools_of_its_own(llama):
     assert_valid_calls(chat(llama, "Hi", tools=TOOLS, tool_choice="weather", max_tokens=300))
+    unique = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    unique = [*TOOLS, {"function": {"name": "sets", "parameters": unique}}]
     hosted = [{"type": "web_search"}]
     for fields, words in [
         ({"tools": TOOLS}, "tool_choice auto is not supported by this model's chat template"),
         ({"tools": TOOLS, "tool_choice": "other"}, "not among the tools"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tools": TOOLS * 2}, "two tools have the name"),
+        ({"tools": unique, "tool_choice": "required"}, "sets"),
         ({"tools": hosted}, "hosts no tools"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0]: a name has"),
     ]:

@@ -6,7 +6,10 @@ use std::{
     sync::{Arc, LazyLock, OnceLock},
 };
 
-use berth_checkpoint::{decoder, package, pickle, reply::{Parser, Reader, ReplyFormat}};
+use berth_checkpoint::{
+    decoder, package, pickle,
+    reply::{Parser, Reader, ReplyFormat},
+};
 use berth_codec::{
     self as codec, CsvHeader, Fields, Hints,
     columns::{Cells, Expected},
@@ -223,7 +226,7 @@ fn reply(data: &[u8]) {
     let Some((template, text)) = data.split_once('\n') else { return };
     let own = serde_json::from_str(template).ok();
     let Ok(format) = ReplyFormat::new(own.as_ref(), template) else { return };
-    let tools = Some(Tools { callable: Vec::new(), is_required: false, is_parallel: true });
+    let tools = Some(Tools { is_parallel: true, ..Tools::default() });
     let guidance = Guidance { tools, is_message: true, ..Guidance::default() };
     let Some(reader) = Reader::new(&format, &guidance) else { return };
     let mut parser = Parser::after("", &format, Arc::new(reader));

@@ -139,9 +139,11 @@ impl Stored {
         for id in 0..self.parameters.len() {
             // In 4 bits, the vocabulary's layer would cost more accuracy than it saves time.
             let is_head = [self.spec.modules.embedding, self.spec.modules.lm_head].contains(&id);
+            // transformers stacks experts in one tensor, which bitsandbytes passes over.
+            let is_expert = self.spec.modules.all[id].path.contains(".experts.");
             let quantization = match quantization {
                 Quantization::Int4 if is_head => Quantization::W8a8,
-                Quantization::Nf4 if is_head => continue,
+                Quantization::Nf4 if is_head || is_expert => continue,
                 other => other,
             };
             if let Module { shape: Shape::Linear { .. }, is_exact: false, .. } = self.main_user(id)

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::error::{Place, quoted};
+
 #[derive(Debug, Clone)]
 pub enum Constraint {
     JsonSchema(Value),
@@ -19,13 +21,21 @@ pub struct Tool {
     pub is_strict: bool,
 }
 
+impl Tool {
+    pub fn place(&self) -> Place {
+        Place::Named(format!("the tool {}", quoted(&self.name)))
+    }
+}
+
 /// There is at least one.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Tools {
     pub callable: Vec<Tool>,
     /// The answer is calls, and no text.
     pub is_required: bool,
     pub is_parallel: bool,
+    /// The model has been shown others too.
+    pub is_narrowed: bool,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -43,7 +53,7 @@ impl Guidance {
     pub fn enforces_calls(&self) -> bool {
         self.tools.as_ref().is_some_and(|tools| {
             let is_strict = tools.callable.iter().any(|tool| tool.is_strict);
-            tools.is_required || is_strict || self.constraint.is_some()
+            tools.is_required || tools.is_narrowed || is_strict || self.constraint.is_some()
         })
     }
 

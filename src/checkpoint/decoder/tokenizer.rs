@@ -10,7 +10,7 @@ use tokenizers::Tokenizer;
 
 use super::chat::ChatTemplate;
 use crate::{
-    grammar::{self, Compiler, Grammar},
+    grammar::{Compiler, Grammar},
     json_file::JsonFile,
     reply::ReplyFormat,
     tokenizer::{self, Loaded, SpecialTokens, Style, TokenizerConfig},
@@ -93,7 +93,9 @@ impl DecoderTokenizer {
     pub(super) fn of_gguf(metadata: &JsonFile, style: Style) -> Result<Self> {
         let (tokenizer, special_tokens, end_tokens) = tokenizer::gguf::read(metadata)?;
         let source = metadata.get::<String>("tokenizer.chat_template")?;
-        let template = source.map(|source| ChatTemplate::new(source, &metadata.path)).transpose();
+        let own = || source.map(|source| ChatTemplate::new(source, &metadata.path));
+        let beside = ChatTemplate::read(&metadata.path.with_file_name(""), metadata);
+        let template = beside.transpose().or_else(own).transpose();
         let template = shared(template);
         Ok(Self {
             spellings: no_spellings(&tokenizer),
@@ -195,8 +197,7 @@ impl DecoderTokenizer {
 
     /// For a request that has one. The first takes a moment, to index the vocabulary.
     pub fn grammar(&self, guidance: &Guidance) -> Result<Arc<Grammar>> {
-        let source = grammar::source(guidance, &self.format, &self.tokenizer)?;
         let compiler = self.compiler.get_or_init(|| Compiler::new(self.tokenizer.clone()));
-        compiler.as_ref().map_err(Clone::clone)?.get(source)
+        compiler.as_ref().map_err(Clone::clone)?.grammar(guidance, &self.format)
     }
 }

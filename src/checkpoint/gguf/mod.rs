@@ -7,7 +7,10 @@ mod config;
 mod file;
 mod tensors;
 
-use std::path::{Path, PathBuf};
+use std::{
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 use berth_core::error::Result;
 use file::File;
@@ -21,9 +24,15 @@ pub struct Gguf {
     pub tensors: Tensors,
 }
 
-pub fn is_gguf(path: &Path) -> bool {
+fn has_extension(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
-        && !path.is_dir()
+}
+
+/// Ollama's and the Hub's caches name such a file by its hash.
+pub fn is_gguf(path: &Path) -> bool {
+    let mut start = [0; 4];
+    let mut read = || std::fs::File::open(path)?.read_exact(&mut start);
+    path.is_file() && (has_extension(path) || (read().is_ok() && start == *b"GGUF"))
 }
 
 /// Whether a file of this name is a model's only one, or its first.
@@ -35,14 +44,15 @@ pub fn starts_a_model(name: &str) -> bool {
             .and_then(|number| number.parse().ok())
             .is_some_and(|number: u32| number > 1)
     });
-    is_gguf(Path::new(name)) && !is_later && !name.contains("mmproj")
+    has_extension(Path::new(name)) && !is_later && !name.contains("mmproj")
 }
 
 impl Gguf {
     pub fn open(path: &Path) -> Result<Self> {
         let File { metadata, tensors: mut entries } = File::map(path)?;
+        let parts = later_parts(&metadata)?;
         let architecture = architectures::of(&metadata)?;
-        for part in later_parts(&metadata)? {
+        for part in parts {
             entries.extend(File::map(&part)?.tensors);
         }
         let mut tensors = tensors::map(entries, path)?;

@@ -4,19 +4,24 @@ use std::{
     collections::VecDeque,
     num::NonZero,
     sync::{Arc, LazyLock, mpsc},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use berth_core::{
     bad_input, bail,
     error::{Error, Kind, Result, shortened},
+    guidance::Guidance,
     units::Size,
 };
 use llguidance::{Matcher, ParserFactory, api::TopLevelGrammar, toktrie::TokEnv};
 use parking_lot::Mutex;
 use tokenizers::Tokenizer;
 
-use super::vocabulary::Vocabulary;
+use super::{
+    source::{of_arguments, source},
+    vocabulary::Vocabulary,
+};
+use crate::reply::ReplyFormat;
 
 const MAX_SOURCE: Size = Size(512 << 10);
 const MAX_TIME: Duration = Duration::from_secs(3);
@@ -24,6 +29,8 @@ const MAX_TIME: Duration = Duration::from_secs(3);
 const STACK_PER_BYTE: usize = 1024;
 /// Each takes a kilobyte or two of a sequence's memory.
 const MAX_LEXER_STATES: usize = 30_000;
+/// At one place in an answer. An optional property counts about four times.
+const MAX_CHOICES: usize = 8000;
 const KEPT_GRAMMARS: usize = 128;
 const KEPT_SOURCE: usize = 2 << 20;
 
@@ -31,6 +38,7 @@ const KEPT_SOURCE: usize = 2 << 20;
 static OVERDUE: LazyLock<Mutex<Vec<std::thread::JoinHandle<()>>>> = LazyLock::new(Mutex::default);
 
 pub struct Compiler {
+    tokenizer: Arc<Tokenizer>,
     factory: Arc<ParserFactory>,
     /// The latest used is first.
     kept: Mutex<VecDeque<Arc<Grammar>>>,
@@ -55,17 +63,33 @@ impl Grammar {
 
 impl Compiler {
     pub fn new(tokenizer: Arc<Tokenizer>) -> Result<Self> {
-        let vocabulary: TokEnv = Arc::new(Vocabulary::new(tokenizer));
+        let vocabulary: TokEnv = Arc::new(Vocabulary::new(tokenizer.clone()));
         let mut factory = ParserFactory::new_simple(&vocabulary).map_err(|error| {
             bad_input!("this model's tokenizer cannot follow a grammar: {error}")
         })?;
         let limits = factory.quiet().limits_mut();
         limits.max_lexer_states = MAX_LEXER_STATES;
+        limits.max_items_in_row = MAX_CHOICES;
         limits.verbose_errors = false;
-        Ok(Self { factory: Arc::new(factory), kept: Mutex::default() })
+        Ok(Self { tokenizer, factory: Arc::new(factory), kept: Mutex::default() })
     }
 
-    pub fn get(&self, grammar: TopLevelGrammar) -> Result<Arc<Grammar>> {
+    /// For a request that has a grammar. An error names the tool at fault, if that is quickly found.
+    pub fn grammar(&self, guidance: &Guidance, format: &ReplyFormat) -> Result<Arc<Grammar>> {
+        let started = Instant::now();
+        self.get(source(guidance, format, &self.tokenizer)?).map_err(|error| {
+            let Some(tools) = &guidance.tools else { return error };
+            let mut suspects =
+                tools.callable.iter().take_while(|_| started.elapsed() < MAX_TIME / 4);
+            let blame = |tool| {
+                let alone = TopLevelGrammar::from_grammar(of_arguments(tool, tools).ok()?);
+                Some(self.get(alone).err()?.at(tool.place()))
+            };
+            suspects.find_map(blame).unwrap_or(error)
+        })
+    }
+
+    fn get(&self, grammar: TopLevelGrammar) -> Result<Arc<Grammar>> {
         let source = serde_json::to_string(&grammar).unwrap_or_default();
         let size = Size(source.len() as u64);
         if size > MAX_SOURCE {
@@ -121,8 +145,16 @@ impl Compiler {
     }
 }
 
-/// llguidance goes on with an excerpt of the source.
+/// llguidance adds excerpts of the source, and advice on its own options.
 pub fn refusal(cause: &str) -> Error {
-    let cause = shortened(cause.lines().next().unwrap_or_default(), 300).to_string();
+    let first = cause.lines().next().unwrap_or_default();
+    let detail = cause.lines().skip(1).find_map(|line| line.strip_prefix("error:"));
+    let cause = match first {
+        _ if first.contains("NoExtension") => "it allows no answer".into(),
+        _ if first.contains("coerce_one_of") => {
+            "the cases of a oneOf may overlap; use anyOf".into()
+        }
+        _ => shortened(&[first, detail.unwrap_or_default()].concat(), 300),
+    };
     bad_input!("the schema or grammar cannot be enforced: {cause:?}")
 }

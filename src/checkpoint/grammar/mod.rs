@@ -2,9 +2,9 @@
 
 mod compiler;
 mod gbnf;
+mod schema;
 mod source;
 mod vocabulary;
 
 pub use compiler::{Compiler, Grammar, refusal};
 pub use llguidance::Matcher;
-pub use source::source;

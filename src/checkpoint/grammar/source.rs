@@ -11,7 +11,7 @@ use llguidance::{
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
-use super::gbnf;
+use super::{gbnf, schema};
 use crate::{
     reply::{CallSyntax, ReplyFormat},
     tokenizer::is_special,
@@ -41,7 +41,7 @@ pub fn source(
     if let Some(tools) = &guidance.tools {
         let is_free = !tools.is_required && guidance.constraint.is_none();
         let head = writer.head(trigger, is_free);
-        choices.push(format!("{head} {}", writer.calls(tools, &format.calls)));
+        choices.push(format!("{head} {}", writer.calls(tools, &format.calls)?));
     }
     let lark = format!("start: {}\n{}", choices.join(" | "), writer.rules);
     let mut grammar = TopLevelGrammar::from_lark(lark);
@@ -51,7 +51,7 @@ pub fn source(
 
 fn of_constraint(constraint: &Constraint) -> Result<GrammarWithLexer> {
     Ok(GrammarWithLexer::from_lark(match constraint {
-        Constraint::JsonSchema(schema) => return Ok(of_schema(schema)),
+        Constraint::JsonSchema(schema) => return of_schema(schema),
         Constraint::Regex(pattern) => format!("start: /{}/", regex_to_lark(pattern, "dw")),
         Constraint::Choice(texts) => {
             format!(
@@ -64,11 +64,14 @@ fn of_constraint(constraint: &Constraint) -> Result<GrammarWithLexer> {
     }))
 }
 
-/// Free spaces would let a model write them for ever, and would leave fewer tokens forced.
-fn of_schema(schema: &Value) -> GrammarWithLexer {
-    let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
-    schema["x-guidance"] = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "json_allow_general_unicode_escapes": true});
-    GrammarWithLexer::from_json_schema(schema)
+pub fn of_arguments(tool: &Tool, tools: &Tools) -> Result<GrammarWithLexer> {
+    let any_object = json!({"type": "object"});
+    let schema = if tool.is_strict || tools.is_required { &tool.parameters } else { &any_object };
+    of_schema(schema).map_err(|error| error.at(tool.place()))
+}
+
+fn of_schema(schema: &Value) -> Result<GrammarWithLexer> {
+    schema::prepare(schema).map(GrammarWithLexer::from_json_schema)
 }
 
 fn quoted(text: &str) -> String {
@@ -126,23 +129,25 @@ impl Writer<'_> {
         }
     }
 
-    fn calls(&mut self, tools: &Tools, syntax: &CallSyntax) -> String {
+    fn calls(&mut self, tools: &Tools, syntax: &CallSyntax) -> Result<String> {
         let (before, after) = syntax.call.split_once("{arguments}").unwrap_or_default();
-        let any_object = json!({"type": "object"});
-        let call = |Tool { name, parameters, is_strict }: &Tool| {
-            let schema = if *is_strict || tools.is_required { parameters } else { &any_object };
-            let arguments = self.add(of_schema(schema));
-            format!("{} {arguments}", self.literal(&before.replace("{name}", name)))
-        };
-        let each = Vec::from_iter(tools.callable.iter().map(call)).join(" | ");
+        let mut each = Vec::new();
+        for tool in &tools.callable {
+            let arguments = self.add(of_arguments(tool, tools)?);
+            each.push(format!(
+                "{} {arguments}",
+                self.literal(&before.replace("{name}", &tool.name))
+            ));
+        }
+        let each = each.join(" | ");
         self.rules += &format!("call: ({each}) {}\n", self.literal(after));
         let separator = syntax.separator.as_ref().filter(|_| tools.is_parallel);
         let more = separator.map(|separator| format!("({} call)*", self.literal(separator)));
-        format!(
+        Ok(format!(
             "{} call {} {}",
             self.literal(&syntax.start),
             more.unwrap_or_default(),
             self.literal(&syntax.end)
-        )
+        ))
     }
 }

@@ -23,7 +23,7 @@ const PIECES: &str = r#"<think>,</think>,<tool_call>,</tool_call>,<function=f>,<
 
 fn parse(signs: &str, pieces: &[&str]) -> Vec<Part> {
     let format = ReplyFormat::new(None, signs).unwrap();
-    let tools = Some(Tools { callable: Vec::new(), is_required: false, is_parallel: true });
+    let tools = Some(Tools { is_parallel: true, ..Tools::default() });
     let guidance = Guidance { tools, is_message: true, ..Guidance::default() };
     let mut parser = Parser::after("", &format, Arc::new(Reader::new(&format, &guidance).unwrap()));
     let mut parts = Vec::new();

@@ -22,7 +22,13 @@ pub fn read(fields: &mut Fields) -> Result<Option<Constraint>> {
     };
     for name in ["response_format", "grammar"] {
         if let Some(format) = fields.take::<Value>(name)?.filter(|format| !is_empty(format)) {
-            add(name, as_object(format).and_then(of_format))?;
+            // llama.cpp's `grammar` is the grammar itself.
+            let is_gbnf = name == "grammar"
+                && format.as_str().is_some_and(|text| !text.trim_start().starts_with('{'));
+            add(
+                name,
+                if is_gbnf { of_kind(name, format) } else { as_object(format).and_then(of_format) },
+            )?;
         }
     }
     for kind in ["json", "regex", "choice", "grammar", "json_object"] {

@@ -22,6 +22,19 @@ impl Conversation {
         }
     }
 
+    /// Many templates take only one system message.
+    pub fn instruct(&mut self, content: Value) {
+        let parts = |content| if let Value::Array(parts) = content { parts } else { vec![content] };
+        match self.messages.last_mut().filter(|last| last["role"] == "system") {
+            Some(last) => {
+                let mut all = parts(last["content"].take());
+                all.extend(parts(content));
+                last["content"] = all.into();
+            }
+            None => self.say("system", content),
+        }
+    }
+
     pub fn reason(&mut self, text: &str) {
         if !text.is_empty() {
             self.assistant()["reasoning_content"] = text.into();

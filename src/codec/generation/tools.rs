@@ -46,9 +46,10 @@ pub fn read(fields: &mut Fields, chat: &mut Chat) -> Result<Option<Tools>> {
     if !is_required && !callable.is_empty() {
         chat.needs.push(("tools with tool_choice auto", &["tools"]));
     }
+    let is_narrowed = callable.len() < described.len();
     chat.tools = (!described.is_empty()).then(|| Arc::new(described.into()));
     let is_parallel = is_parallel && !is_single;
-    Ok((!callable.is_empty()).then_some(Tools { callable, is_required, is_parallel }))
+    Ok((!callable.is_empty()).then_some(Tools { callable, is_required, is_parallel, is_narrowed }))
 }
 
 fn read_tool(tool: &Value) -> Result<Tool> {

@@ -79,6 +79,10 @@ impl Reader<'_> {
         self.cut.max_length.unwrap_or(default).min(self.max_length)
     }
 
+    fn cuts_start(&self) -> bool {
+        self.cut.from_start.unwrap_or(self.config.tokenizer.truncates_start)
+    }
+
     /// The special tokens around this many texts.
     pub fn added_tokens(&self, texts: usize) -> usize {
         self.config.tokenizer.templates[texts - 1].len() - texts
@@ -110,6 +114,9 @@ impl Reader<'_> {
         let mut ids = ids_of(texts)?;
         let limit = self.usual_length();
         if ids.len() > limit && self.cut.truncation != Some(Truncation::Never) {
+            if self.cuts_start() {
+                return Ok(Some(ids.split_off(ids.len() - limit)));
+            }
             let first = ids_of(&["0"; 2][..texts.len()])?;
             let second = ids_of(&["1 2 3 4"; 2][..texts.len()])?;
             let shared = first.iter().rev().zip(second.iter().rev()).take_while(|(a, b)| a == b);
@@ -169,7 +176,7 @@ impl Reader<'_> {
             };
             bad_input!("the text has {total} tokens, and the limit is {limit}; {advice}")
         })?;
-        let from_start = self.cut.from_start.unwrap_or(self.config.tokenizer.truncates_start);
+        let from_start = self.cuts_start();
         let range = |(&length, kept): (&usize, usize)| {
             if from_start { length - kept..length } else { 0..kept }
         };

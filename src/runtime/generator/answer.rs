@@ -95,8 +95,8 @@ impl Answer {
     /// What a token adds, and how the answer ends if it does. `is_cut` says that it may have no more.
     fn read(&mut self, id: u32, is_cut: bool) -> Result<(Vec<Part>, Option<Finish>)> {
         let Caller { options, text, end_tokens, stop_strings, .. } = &*self.caller;
-        let origin = self.guide.as_mut().map_or(Ok(Origin::Sampled), |guide| guide.accept(id))?;
-        let is_end = origin == Origin::Sampled && end_tokens.contains(&id);
+        let origin = self.guide.as_mut().map_or(Ok(Origin::Free), |guide| guide.accept(id))?;
+        let is_end = origin == Origin::Free && end_tokens.contains(&id);
         let is_stop = self.stops.is_completed_by(id, stop_strings, text);
         let shows_end = (options.is_as_transformers || options.keeps_stop) && self.guide.is_none();
         let is_shown = (!is_end || shows_end) && origin != Origin::Hidden && !options.only_echoes;

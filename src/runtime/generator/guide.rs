@@ -16,7 +16,7 @@ use berth_core::{
 };
 use parking_lot::Mutex;
 
-/// Forced text may be long, and each piece of it is tokenised on the lane.
+/// Each forced token of a step costs a row of logits.
 const MAX_DRAFT: usize = 64;
 
 /// What the guides of one request share.
@@ -52,8 +52,9 @@ enum Phase {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
-    Sampled,
-    Forced,
+    Free,
+    /// It is part of the answer, even if it is an end token.
+    Grammar,
     /// Forced, between the thinking and the answer.
     Hidden,
 }
@@ -72,10 +73,8 @@ impl Script {
             return Ok(None);
         }
         let [open, close] = format.reasoning_marks();
-        if budget.is_some() && (close.is_none() || !guidance.is_message) {
-            bail!(
-                "a budget for thinking needs a chat, and a model that ends its thinking with fixed text"
-            );
+        if budget.is_some() && close.is_none() {
+            bail!("a budget for thinking needs a model that ends its thinking with fixed text");
         }
         let mut opens_thinking = text.encode_within(open.unwrap_or_default())?;
         if opens_thinking.first().is_some_and(|&id| !text.is_added(id)) {
@@ -102,15 +101,15 @@ impl Script {
         let Ok(allowed) = matcher.compute_mask_or_eos() else { return Vec::new() };
         let mut banned = Vec::from_iter(allowed.as_slice().iter().map(|word| !word));
         banned.resize(self.vocabulary.div_ceil(32), u32::MAX);
-        let may_end = matcher.is_accepting().unwrap_or(false);
-        let ends = self.end_tokens.iter().map(|&id| (id, may_end));
         // The grammar's own end is its last token, which is none of the model's.
-        let own_end = (allowed.len() as u32 - 1, false);
-        for (id, is_allowed) in
-            [own_end].into_iter().chain(ends).chain(opening.map(|id| (id, true)))
-        {
+        let own_end = allowed.len() - 1;
+        if let Some(word) = banned.get_mut(own_end / 32) {
+            *word |= 1 << (own_end % 32);
+        }
+        let may_end = matcher.is_accepting().unwrap_or(false);
+        for id in self.end_tokens.iter().copied().filter(|_| may_end).chain(opening) {
             if let Some(word) = banned.get_mut(id as usize / 32) {
-                *word = *word & !(1 << (id % 32)) | u32::from(!is_allowed) << (id % 32);
+                *word &= !(1 << (id % 32));
             }
         }
         banned
@@ -165,18 +164,12 @@ impl Guide {
                 .to_vec(),
                 _ => script.banned_by(&mut matcher.lock(), opening),
             };
-            if others.is_empty() {
-                return own.into();
-            }
-            own.resize(own.len().max(others.len()), 0);
+            own.resize(script.vocabulary.div_ceil(32), 0);
             let others = others.iter().chain(std::iter::repeat(&0));
             let both = Vec::from_iter(own.iter().zip(others).map(|(own, other)| own | other));
-            let count: u32 = both.iter().map(|word| word.count_ones()).sum();
-            if count as usize == 32 * script.vocabulary.div_ceil(32) {
-                own.into()
-            } else {
-                both.into()
-            }
+            // If the grammar itself leaves nothing, it refuses whatever is picked.
+            let leaves_some = |words: &Vec<u32>| words.iter().any(|&word| word != u32::MAX);
+            [both, own].into_iter().find(leaves_some).unwrap_or_default().into()
         })
     }
 
@@ -184,7 +177,7 @@ impl Guide {
         if self.forced.pop_front().is_some() {
             let is_hidden = self.hidden > 0;
             self.hidden -= usize::from(is_hidden);
-            return Ok(if is_hidden { Origin::Hidden } else { Origin::Forced });
+            return Ok(if is_hidden { Origin::Hidden } else { Origin::Grammar });
         }
         if self.phase == Phase::Undecided {
             self.phase = Phase::Answering;
@@ -195,14 +188,12 @@ impl Guide {
         }
         if let Some(matcher) = self.matcher.as_ref().filter(|_| self.phase == Phase::Answering) {
             let mut matcher = matcher.lock();
-            if !self.script.end_tokens.contains(&id) {
-                _ = matcher.consume_token(id);
-            }
-            if let Some(cause) = matcher.get_error() {
-                return Err(refusal(&cause));
+            if !(self.script.end_tokens.contains(&id) && matcher.is_accepting().unwrap_or(false)) {
+                matcher.consume_token(id).map_err(|error| refusal(&error.to_string()))?;
+                return Ok(Origin::Grammar);
             }
         }
-        Ok(Origin::Sampled)
+        Ok(Origin::Free)
     }
 
     /// Finds the tokens that are forced next, once the parser has read the last.

@@ -29,7 +29,7 @@ pub fn decode(mut fields: Fields) -> Result<Decoded> {
     let echoed = reply::echoed(&fields);
     let mut conversation = Conversation::default();
     if let Some(instructions) = fields.take::<String>("instructions")? {
-        conversation.say("system", instructions.into());
+        conversation.instruct(instructions.into());
     }
     match fields.required("input")? {
         Value::Array(items) => {
@@ -63,6 +63,9 @@ pub fn decode(mut fields: Fields) -> Result<Decoded> {
 
 fn add_item(conversation: &mut Conversation, item: Value) -> Result<()> {
     match item["type"].as_str().unwrap_or("message") {
+        "message" if item["role"] == "system" || item["role"] == "developer" => {
+            conversation.instruct(item["content"].clone())
+        }
         "message" => {
             let role = item["role"].as_str().ok_or_else(|| bad_input!("role is missing"))?;
             conversation.say(role, item["content"].clone());

@@ -132,6 +132,9 @@ impl Dialect for Line {
         Ok(Exchange::Generate(
             prompts,
             Box::new(move |heading, completions| match &completions[..] {
+                [only] if is_csv && only.calls().next().is_some() => Err(bad_input!(
+                    "a line of CSV cannot hold calls of tools; ask for application/jsonlines"
+                )),
                 [only] if is_csv => Ok(records::cell(&only.text).into_bytes().into()),
                 _ if is_csv => {
                     Err(bad_input!("a line of CSV holds one answer; ask for application/jsonlines"))
