@@ -187,4 +187,4 @@ def test_int4_embeddings_beat_those_of_plain_rounding(berth):
 def test_what_int8_cannot_go_with(berth, tmp_path):
     folder = decoders.save(tmp_path / "m")
     assert "only with --dtype fp32" in berth.fails(folder, INT8, "--dtype=bf16")
-    assert "int8, w8a8, int4 or none" in berth.fails(folder, "--quantize=awq")
+    assert "int8, w8a8, int4, nf4 or none" in berth.fails(folder, "--quantize=awq")

@@ -178,10 +178,10 @@ fn named_source(text: &str) -> Parsed<(String, String)> {
 fn quantisation(text: &str) -> Parsed<Option<Quantization>> {
     let name = text.to_lowercase();
     match Quantization::ALL.into_iter().find(|kind| kind.name() == name) {
-        None if name != "none" => {
-            Err("other kinds of quantisation are not implemented; give int8, w8a8, int4 or none"
-                .into())
-        }
+        None if name != "none" => Err(
+            "other kinds of quantisation are not implemented; give int8, w8a8, int4, nf4 or none"
+                .into(),
+        ),
         kind => Ok(kind),
     }
 }

@@ -92,7 +92,7 @@ impl Incoming {
     pub fn envelope(&self, content_type: Option<&str>, accept: Option<&str>) -> Message {
         let has_key = self.app().settings.api_key.is_some();
         let is_passed = |name: &str| {
-            let is_secret = has_key && name == "authorization";
+            let is_secret = has_key && ["authorization", "x-api-key"].contains(&name);
             !(is_secret
                 || CONNECTION_HEADERS.contains(&name)
                 || ["content-encoding", "content-type", "accept"].contains(&name))
