@@ -1,10 +1,12 @@
 TORCH_VERSION := 2.15.0
+ONNXRUNTIME_VERSION := 1.32.0
 PYTHON ?= python3
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/berth
 # cuda fetches the whole of libtorch, about 5 GB; cpu keeps 440 MB of it.
 FLAVOUR ?= $(if $(wildcard /dev/nvidia[0-9]*),cuda,cpu)
 FETCHED := $(CACHE)/libtorch-$(TORCH_VERSION)-$(FLAVOUR)
 export LIBTORCH ?= $(FETCHED)/torch
+export ONNXRUNTIME ?= $(CACHE)/onnxruntime-$(ONNXRUNTIME_VERSION)
 
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 BINARY := $(TARGET)/release/berth
@@ -27,12 +29,12 @@ PYTEST := PATH="$(CACHE)/minio/bin:$$PATH" $(VENV)/bin/pytest
 
 .PHONY: build build-for-gpu edit unit run install dist flags two-voices many-classifiers \
         test test-arm-kernels test-cuda-kernels test-gpu test-release soak fuzz lint bench bench-gpu minio \
-        image image-packed image-python image-cuda local-bases libtorch llama-cpp venv
+        image image-packed image-python image-cuda image-transformers4 local-bases libtorch onnxruntime llama-cpp venv
 
-build: libtorch
+build: libtorch onnxruntime
 	cargo build --release --locked
 
-edit: libtorch
+edit: libtorch onnxruntime
 	cargo build $(EDIT)
 
 # With the binary's package among them, each dependency keeps the features that it was built with.
@@ -112,7 +114,7 @@ bench: build llama-cpp
 	  scripts/build-llama-cpp.sh $$LLAMA_CPP && python -W ignore::FutureWarning -m benches $(ARGS)
 
 # SageMaker has refused OCI manifests, which BuildKit writes when it adds attestations.
-image image-packed image-python image-cuda: export BUILDX_NO_DEFAULT_ATTESTATIONS = 1
+image image-packed image-python image-transformers4 image-cuda: export BUILDX_NO_DEFAULT_ATTESTATIONS = 1
 
 image:
 	@scripts/require.sh docker
@@ -123,7 +125,7 @@ image-packed: build
 	docker/build-packed.sh $(BINARY) $(LIBTORCH) $(IMAGE) $(BASES)
 
 # Around the binary in $(IMAGE), which `make image` makes.
-image-python image-cuda: image-%:
+image-python image-transformers4 image-cuda: image-%:
 	@scripts/require.sh docker
 	docker build --build-arg BERTH=$(IMAGE) $(BASES) $(ARGS) --file docker/Dockerfile.python \
 	  --target $* --tag $(IMAGE)-$* docker
@@ -143,6 +145,10 @@ else
 	@test -e $(LIBTORCH)/lib/libtorch_cpu.so || \
 	  { echo "error: LIBTORCH is $(LIBTORCH), which has no lib/libtorch_cpu.so" >&2; exit 1; }
 endif
+
+onnxruntime:
+	@test -e $(ONNXRUNTIME)/libonnxruntime.so || { PYTHON=$(PYTHON) scripts/require.sh python pip && \
+	  $(PYTHON) scripts/fetch_onnxruntime.py $(ONNXRUNTIME_VERSION) $(ONNXRUNTIME); }
 
 minio:
 	@scripts/fetch-minio.sh $(CACHE)/minio

@@ -1,4 +1,4 @@
-//! Records where the binary finds libtorch.
+//! Records where the binary finds libtorch and ONNX Runtime.
 
 fn main() {
     println!("cargo::rerun-if-env-changed=LIBTORCH");
@@ -7,4 +7,8 @@ fn main() {
     // Beside an installed binary first, so that a packed copy never reaches back to the build.
     println!("cargo::rustc-link-arg=-Wl,-rpath,$ORIGIN/../lib/berth");
     println!("cargo::rustc-link-arg=-Wl,-rpath,{libtorch}/lib");
+    println!("cargo::rerun-if-env-changed=ONNXRUNTIME");
+    if let Ok(folder) = std::env::var("ONNXRUNTIME") {
+        println!("cargo::rustc-link-arg=-Wl,-rpath,{folder}");
+    }
 }

@@ -119,6 +119,8 @@ def test_the_image_classifier_needs_no_python(berth, store):
     server = berth.serve(store / "vision.mar", "--python=/no/such/python")
     reply = requests.put(f"{server.url}/predictions/vision", data=as_file(photos()[0], "JPEG"))
     assert len(answer(reply)) == 5 and all(label.startswith("kind") for label in reply.json())
+    as_form = server.post("/predictions/vision", data={"data": as_file(photos()[0], "JPEG")})
+    assert answer(as_form) == reply.json()
 
 
 def test_a_handler_that_answers_only_the_first(berth, tmp_path):

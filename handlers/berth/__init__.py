@@ -25,6 +25,8 @@ class Request:
     id: str = ""
     # The body is one line of a batch job, and its answer must be one line too.
     is_record: bool = False
+    # In a stateful session, it keeps what is put in it until the session ends.
+    session: dict[str, Any] | None = None
 
     @property
     def content_type(self) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 from . import Request, Response
 from ._dialect import Setup
+from ._metrics import Metrics
 
 
 class Headers(dict[str, Any]):
@@ -72,21 +73,9 @@ class Processor:
         return Response(body, content_type, self.status or 200, self.headers)
 
 
-class Metrics:
-    """Takes every call, and keeps nothing: berth measures its own stages."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *_: Any, **__: Any) -> "Metrics":
-        return self
-
-
 class Context:
     def __init__(self, setup: Setup, manifest: Any = None, model_yaml_config: Any = None) -> None:
-        self.model_name, self.metrics = setup.name, Metrics()
+        self.model_name, self.metrics = setup.name, Metrics(setup.name)
         self.manifest = manifest or {"model": {"modelName": setup.name}}
         self.model_yaml_config = model_yaml_config or {}
         self.system_properties = {
@@ -107,6 +96,9 @@ class Context:
 
     def get_request_id(self, idx: int = 0) -> str | None:
         return self.request_ids.get(idx)
+
+    def get_sequence_id(self, idx: int = 0) -> str | None:
+        return self.request_processor[idx].request.headers.get("x-amzn-sagemaker-session-id")
 
     def get_request_header(self, idx: int, key: str) -> Any:
         return self.request_processor[idx].get_request_property(key)

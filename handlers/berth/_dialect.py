@@ -35,6 +35,8 @@ class Setup:
     options: dict[str, Any]
     # The most bytes that the server could take for one reply.
     max_reply: int
+    # Only a model's first worker repeats what is the same for all.
+    is_first: bool = False
 
     @property
     def device(self) -> str:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from . import Error, Response
+from . import Error, Response, _metrics
 from ._frames import Channel
 from ._values import JSON, as_bytes
 
@@ -87,7 +87,8 @@ class Replies:
 
     def flush(self) -> None:
         if self._entries:
-            self._channel.send({"replies": self._entries}, self._parts)
+            self._channel.send({"replies": self._entries, "metrics": _metrics.pending}, self._parts)
+            _metrics.pending.clear()
             self._entries, self._parts = [], []
 
     def finish(self) -> None:

@@ -15,10 +15,13 @@ from typing import Any
 from . import Error, Request, Response, _tensors
 from ._dialect import Dialect, Setup
 from ._frames import Channel, Frame, die_with
+from ._removed import warn_of_removed
 from ._replies import Replies
 
 # Begins a line that holds one log record, with its level and all of its own lines.
 RECORD_MARK = "\x1e"
+# The state of each open session, by its id.
+sessions: dict[str, dict[str, Any]] = {}
 
 
 class ToServer(logging.Formatter):
@@ -77,6 +80,7 @@ def answer(dialect: Dialect, frame: Frame, replies: Replies) -> None:
             entry.get("query", {}),
             entry["id"],
             route == "record",
+            sessions.setdefault(entry["session"], {}) if "session" in entry else None,
         )
         if route in (None, "record"):
             plain[index] = request
@@ -108,6 +112,8 @@ def answer(dialect: Dialect, frame: Frame, replies: Replies) -> None:
 
 def serve(channel: Channel) -> None:
     setup = Setup(**channel.receive().header)
+    if setup.is_first and setup.dialect not in ("pipeline", "tabular"):
+        warn_of_removed(Path(setup.folder))
     try:
         module: Any = importlib.import_module(f"berth._dialects.{setup.dialect}")
         dialect: Dialect = module.load(setup)
@@ -117,8 +123,11 @@ def serve(channel: Channel) -> None:
     gc.freeze()
     channel.send(dialect.facts())
     while True:
+        frame = channel.receive()
+        for ended in frame.header.get("ended", ()):
+            sessions.pop(ended, None)
         # Anything else cancels a stream that has ended meanwhile.
-        if "requests" in (frame := channel.receive()).header:
+        if "requests" in frame.header:
             answer(dialect, frame, Replies(channel, frame.header["batch"]))
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from berth._values import as_bytes, as_json
 
+from .np_util import from_nd_list, to_nd_list
+
 __all__ = ["Input", "Output", "PairList"]
 
 
@@ -94,6 +96,7 @@ class Input:
             "text/": self.get_as_string,
             "image/": self.get_as_image,
             "tensor/npz": self.get_as_npz,
+            "tensor/ndlist": self.get_as_numpy,
         }
         given = self.get_property("content-type") or ""
         return next(
@@ -122,6 +125,9 @@ class Input:
         from PIL import Image
 
         return Image.open(io.BytesIO(self.get_as_bytes(key)))
+
+    def get_as_numpy(self, key: str | None = None) -> list[Any]:
+        return from_nd_list(self.get_as_bytes(key))
 
     def get_as_npz(self, key: str | None = None) -> list[Any]:
         import numpy
@@ -165,6 +171,11 @@ class Output:
         if not any(name.lower() == "content-type" for name in self.properties):
             self.add_property("content-type", "application/json")
         return self.add(as_json(val), key, batch_index)
+
+    def add_as_numpy(
+        self, np_list: Any, key: str | None = None, batch_index: int | None = None
+    ) -> "Output":
+        return self.add(to_nd_list(np_list), key, batch_index)
 
     def add_as_npz(
         self, np_list: Iterable[Any], key: str | None = None, batch_index: int | None = None

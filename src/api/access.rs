@@ -8,6 +8,7 @@ use subtle::ConstantTimeEq;
 
 const INFERENCE_ID: &str = "x-amzn-sagemaker-inference-id";
 const REQUEST_ID: &str = "x-request-id";
+pub const TARGET_MODEL: &str = "x-amzn-sagemaker-target-model";
 pub const ADAPTER: &str = "x-amzn-sagemaker-adapter-identifier";
 
 /// `None` if it is empty.

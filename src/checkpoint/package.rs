@@ -32,6 +32,7 @@ pub enum Contents {
     /// From `torch.export.save`.
     Exported,
     Compiled(Package),
+    Onnx,
 }
 
 /// From AOTInductor.
@@ -56,7 +57,14 @@ pub struct Input {
     pub odd_strides: Option<Vec<i64>>,
 }
 
+pub fn is_onnx(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"))
+}
+
 pub fn inspect(path: &Path) -> Result<Contents> {
+    if is_onnx(path) {
+        return Ok(Contents::Onnx);
+    }
     let Some(mut archive) = File::open(path).ok().and_then(|file| zip::ZipArchive::new(file).ok())
     else {
         return Ok(Contents::Script);

@@ -10,22 +10,24 @@ mod transform;
 
 use std::{io::IsTerminal, sync::Arc};
 
-use berth_config::{Command, Layers, LogFormat, LogSettings, Settings, Variables};
+use berth_config::{Command, CommandLine, Layers, LogFormat, LogSettings, Settings, Variables};
 use berth_core::error::{Error, Result};
 
 /// Returns the exit status.
 pub fn run() -> i32 {
     let arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
-    let (command, mut layers) = berth_config::parse_arguments(arguments);
     let variables = Variables::from_environment();
+    let CommandLine { command, mut layers, choice } =
+        berth_config::parse_arguments(arguments, &variables);
     let variables = if command == Command::Transform { variables.for_a_job() } else { variables };
-    variables.add_to(&mut layers);
+    variables.add_to(&mut layers, choice.as_ref());
 
     let for_people = command != Command::Serve || std::io::stderr().is_terminal();
     let mut format = if for_people { LogFormat::Text } else { LogFormat::Json };
     let outcome = LogSettings::read(&layers).and_then(|log| {
         format = log.format.unwrap_or(format);
         logging::start(format, log.level);
+        choice.iter().for_each(|choice| tracing::info!("{choice}"));
         execute(command, layers, &variables)
     });
     match outcome {

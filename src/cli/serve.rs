@@ -36,9 +36,11 @@ pub async fn run(settings: Arc<Settings>) -> Result<()> {
     tokio::spawn(rehearse_panics(rehearsals, registry.clone()));
     // Only now, because KServe's default probe takes an open port for a ready model.
     let server = Server::start(app.clone())?;
-    let grpc_address = server.grpc_address.map(|address| address.to_string());
+    let [grpc_address, management_address, metrics_address] =
+        [server.grpc_address, server.management_address, server.metrics_address]
+            .map(|address| address.map(|address| address.to_string()));
     let models = listed(registry.names());
-    tracing::info!(address = %server.address, grpc_address, models, threads = settings.threads, "ready");
+    tracing::info!(address = %server.address, grpc_address, management_address, metrics_address, models, threads = settings.threads, "ready");
     if settings.platform.is_sagemaker {
         tokio::spawn(summary::log_every_minute(registry.clone()));
     }

@@ -188,6 +188,10 @@ impl Fields {
         Ok(())
     }
 
+    pub fn set_default(&mut self, name: &str, value: impl Into<Value>) {
+        self.0.entry(name).or_insert(value.into());
+    }
+
     /// Adds the fields of `weaker` that these lack.
     pub fn fall_back_on(&mut self, weaker: &Map<String, Value>) {
         for (name, value) in weaker {

@@ -1,4 +1,4 @@
-//! JPEG, PNG and WebP files, as they come in a body and as pixels.
+//! Image files, as they come in a body and as pixels.
 
 use std::io::Cursor;
 
@@ -16,7 +16,8 @@ use image::{
     DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, metadata::Orientation,
 };
 
-const FORMATS: [ImageFormat; 3] = [ImageFormat::Jpeg, ImageFormat::Png, ImageFormat::WebP];
+const FORMATS: [ImageFormat; 5] =
+    [ImageFormat::Jpeg, ImageFormat::Png, ImageFormat::WebP, ImageFormat::Bmp, ImageFormat::Tiff];
 
 pub fn is_image(bytes: &[u8]) -> bool {
     image::guess_format(bytes).is_ok_and(|format| FORMATS.contains(&format))
@@ -57,9 +58,9 @@ fn open(file: &[u8], max_pixels: &Limit<usize>) -> Result<(ImageFormat, impl Ima
         Ok(format) if FORMATS.contains(&format) => format,
         Ok(other) => {
             let name = format!("{other:?}").to_uppercase();
-            bail!("this image is {name}; send JPEG, PNG or WebP");
+            bail!("this image is {name}; send JPEG, PNG, WebP, BMP or TIFF");
         }
-        Err(_) => bail!("this is not a JPEG, PNG or WebP image"),
+        Err(_) => bail!("this is not a JPEG, PNG, WebP, BMP or TIFF image"),
     };
     let decoder =
         ImageReader::with_format(Cursor::new(file), format).into_decoder().map_err(damaged)?;

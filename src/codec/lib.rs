@@ -8,6 +8,7 @@ mod csv;
 mod decoded;
 mod fields;
 pub mod generation;
+mod head;
 pub mod image;
 mod json;
 pub mod kserve;
@@ -21,15 +22,19 @@ pub mod records;
 mod reply;
 pub mod sagemaker;
 pub mod tasks;
+pub mod tei;
 mod tensors;
 #[cfg(test)]
 mod tests;
+pub mod tgi;
+pub mod vllm;
 pub mod workflow;
 mod write;
 
 pub use adapters::{Group, named_in};
 pub use decoded::{CsvHeader, Decoded, Framing, Hints, Options};
 pub use fields::Fields;
+pub use head::Head;
 pub use json::parse as parse_json;
 pub use lazy::Json;
 pub use records::decode_rows;

@@ -6,8 +6,9 @@ use clap::{Arg, ArgAction, ArgMatches};
 use clap_complete::Shell;
 
 use crate::{
-    Layers, Origin, reference,
-    table::{SETTINGS, Setting},
+    Layers, Origin, Variables, reference,
+    servers::{self, Choice, SERVERS, STOCK_FLAGS},
+    table::{self, SETTINGS, Setting},
     values,
 };
 
@@ -26,32 +27,63 @@ const TRANSFORM_FLAGS: [(&str, &str, &str); 4] = [
     ("output-format", "csv|jsonl", "[default: the input's]"),
 ];
 
-/// KServe's own servers take these, so existing InferenceServices pass them.
-const KSERVE_FLAGS: [&str; 18] = [
-    "access-log-format",
-    "configure-logging",
-    "enable-docs-url",
-    "enable-latency-logging",
-    "enable-predictor-health-check",
-    "event-loop",
-    "grpc-max-receive-message-length",
-    "grpc-max-send-message-length",
-    "log-config-file",
-    "max-asyncio-workers",
-    "max-threads",
-    "predictor-host",
-    "predictor-protocol",
-    "predictor-request-retries",
-    "predictor-request-timeout-seconds",
-    "predictor-use-ssl",
-    "protocol",
-    "workers",
-];
+pub struct CommandLine {
+    pub command: Command,
+    pub layers: Layers,
+    /// The other server that it was written for.
+    pub choice: Option<Choice>,
+}
 
 /// Prints the help, or a usage error, and exits if that is what the arguments come to.
-pub fn parse_arguments(arguments: impl Iterator<Item = String>) -> (Command, Layers) {
-    let mut arguments: Vec<String> = arguments.map(with_hyphens).collect();
-    let mut berth = command_line();
+pub fn parse_arguments(
+    arguments: impl Iterator<Item = String>,
+    variables: &Variables,
+) -> CommandLine {
+    let mut arguments = Vec::from_iter(arguments);
+    // This is how SageMaker starts a container.
+    let is_bare = arguments[1..] == ["serve"];
+    let has_model = variables.lead_to_a_model() || names_a_model(&arguments);
+    let choice = servers::choose(&mut arguments, variables.all(), is_ours, has_model);
+    // Without a flag of that server's, those that share a name with one are berth's own.
+    let speaks = |choice: &&Choice| {
+        let is_foreign = |argument: &String| servers::is_foreign(argument, is_ours);
+        choice.is_certain || arguments.iter().any(is_foreign)
+    };
+    let server = choice.as_ref().filter(speaks).map(|choice| choice.server);
+    let foreign = server.map(|server| servers::take_flags(server, &mut arguments));
+    let (command, mut layers) = parse_own(arguments);
+    layers.add_weaker(foreign.unwrap_or_default());
+    if let Some(Choice { server, is_certain: true, .. }) = &choice {
+        let is_on_sagemaker = is_bare || variables.are_sagemakers();
+        let is_taken = |name: &str| !(is_on_sagemaker && name.ends_with("-port"));
+        let defaults = server.defaults.iter().filter(|(name, _)| is_taken(name));
+        defaults.for_each(|(name, value)| layers.set_default(name, value));
+        layers.set_default("like", server.name);
+    }
+    CommandLine { command, layers, choice }
+}
+
+fn is_ours(flag: &str) -> bool {
+    let flag = &*flag.replace('_', "-");
+    table::find(flag).is_some()
+        || STOCK_FLAGS.contains(&flag)
+        || TRANSFORM_FLAGS.iter().any(|(name, ..)| *name == flag)
+        || ["enable-grpc", "help", "version", "-h", "-V"].contains(&flag)
+}
+
+fn names_a_model(arguments: &[String]) -> bool {
+    let matches = command_line().try_get_matches_from(as_own(arguments.to_vec()));
+    let is_given = |matches: &ArgMatches, name| matches.try_contains_id(name).unwrap_or(false);
+    matches.is_ok_and(|matches| {
+        let own = matches.subcommand();
+        own.is_some_and(|(_, own)| is_given(own, "MODEL") || is_given(own, "model-dir"))
+    })
+}
+
+/// With hyphens in every flag, and a command.
+fn as_own(arguments: Vec<String>) -> Vec<String> {
+    let mut arguments = Vec::from_iter(arguments.into_iter().map(with_hyphens));
+    let berth = command_line();
     let is_command = |first: &String| {
         berth.find_subcommand(first).is_some()
             || ["help", "-h", "--help", "-V", "--version"].contains(&first.as_str())
@@ -59,14 +91,22 @@ pub fn parse_arguments(arguments: impl Iterator<Item = String>) -> (Command, Lay
     if !arguments.get(1).is_some_and(is_command) {
         arguments.insert(arguments.len().min(1), "serve".into());
     }
-    match berth.clone().get_matches_from(arguments).subcommand() {
+    arguments
+}
+
+fn parse_own(arguments: Vec<String>) -> (Command, Layers) {
+    let mut berth = command_line();
+    match berth.clone().get_matches_from(as_own(arguments)).subcommand() {
         Some(("completions", matches)) => {
             let shell = *matches.get_one::<Shell>("SHELL").unwrap_or(&Shell::Bash);
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut berth, "berth", &mut script);
             print_and_exit(&script)
         }
-        Some(("flags", _)) => print_and_exit(reference::markdown().as_bytes()),
+        Some(("flags", matches)) => {
+            let server = servers::named(text_of(matches, "SERVER"));
+            print_and_exit(server.map_or_else(reference::markdown, servers::markdown).as_bytes())
+        }
         Some(("check", matches)) => (Command::Check, collect(matches)),
         Some(("transform", matches)) => {
             let mut layers = collect(matches);
@@ -93,6 +133,8 @@ fn command_line() -> clap::Command {
         flag.help_heading("The job").required(index < 2)
     });
     let shell = Arg::new("SHELL").required(true).value_parser(clap::value_parser!(Shell));
+    let server = Arg::new("SERVER").value_parser(SERVERS.map(|server| server.name));
+    let server = server.help("Print what berth does with this server's flags");
     clap::Command::new("berth")
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
@@ -103,7 +145,9 @@ fn command_line() -> clap::Command {
         .subcommand(
             clap::Command::new("completions").about("Print a shell's completions").arg(shell),
         )
-        .subcommand(clap::Command::new("flags").about("Print every setting, as Markdown"))
+        .subcommand(
+            clap::Command::new("flags").about("Print every setting, as Markdown").arg(server),
+        )
 }
 
 fn with_hyphens(argument: String) -> String {
@@ -115,8 +159,8 @@ fn with_hyphens(argument: String) -> String {
 }
 
 fn subcommand(name: &'static str, about: &'static str) -> clap::Command {
-    let model = Arg::new("MODEL").help(
-        "A folder, a model file, a .tar.gz or .zip, s3://bucket/key-or-prefix or hf://org/name \
+    let model = Arg::new("MODEL").action(ArgAction::Append).help(
+        "A folder, a model file, a .tar.gz or .zip, s3://bucket/key-or-prefix or hf://org/name; or several \
          [default: /opt/ml/model, else /mnt/models]",
     );
     clap::Command::new(name)
@@ -133,7 +177,7 @@ fn subcommand(name: &'static str, about: &'static str) -> clap::Command {
                 .value_parser(values::boolean)
                 .hide(true),
         )
-        .args(KSERVE_FLAGS.map(|name| Arg::new(name).long(name).num_args(0..=1).hide(true)))
+        .args(STOCK_FLAGS.map(|name| Arg::new(name).long(name).num_args(0..=1).hide(true)))
 }
 
 fn flag(setting: &Setting) -> Arg {
@@ -162,6 +206,9 @@ fn collect(matches: &ArgMatches) -> Layers {
     if matches.index_of("MODEL") > matches.index_of("model-dir") {
         layers.add("model-dir", text_of(matches, "MODEL"), &Origin::Implied("MODEL"));
     }
+    for source in matches.get_many::<String>("MODEL").into_iter().flatten().skip(1) {
+        layers.add("source", source, &Origin::Implied("MODEL"));
+    }
     match matches.get_one::<bool>("enable-grpc") {
         Some(true) => layers.set_default("grpc-port", "8081"),
         Some(false) => layers.add("grpc-port", "off", &Origin::Flag("enable-grpc")),
@@ -172,7 +219,7 @@ fn collect(matches: &ArgMatches) -> Layers {
             layers.add(setting.name, value, &Origin::Flag(setting.name));
         }
     }
-    for name in KSERVE_FLAGS.into_iter().filter(|name| matches.contains_id(name)) {
+    for name in STOCK_FLAGS.into_iter().filter(|name| matches.contains_id(name)) {
         let warning = format!("--{name} is a flag of KServe's own servers, and has no effect here");
         layers.warnings.push(warning);
     }

@@ -2,7 +2,11 @@
 
 use berth_core::{bad_input, error::Result, kind::ModelKind, units::Limit};
 
-use crate::{origin::Origin, table::SETTINGS, values::Parsed};
+use crate::{
+    origin::Origin,
+    table::{self, SETTINGS},
+    values::Parsed,
+};
 
 /// One source's text for one setting.
 #[derive(Clone)]
@@ -27,6 +31,8 @@ pub struct Layers {
     platform_start: usize,
     defaults: Vec<Given>,
     pub warnings: Vec<String>,
+    /// What another server's launch line asks for, and berth cannot do.
+    pub(super) refusals: Vec<String>,
 }
 
 impl Layers {
@@ -67,6 +73,22 @@ impl Layers {
         self.given.splice(at..at, other.given);
     }
 
+    /// For a source that beats all so far. Values that add up stay in the order of their sources.
+    pub(super) fn add_stronger(&mut self, other: Self) {
+        let (lists, single): (Vec<_>, Vec<_>) =
+            other.given.into_iter().partition(|entry| table::adds_up(entry.name));
+        self.given.splice(..0, single);
+        self.given.extend(lists);
+        self.warnings.extend(other.warnings);
+        self.refusals.extend(other.refusals);
+    }
+
+    pub(super) fn add_weaker(&mut self, other: Self) {
+        self.given.extend(other.given);
+        self.warnings.extend(other.warnings);
+        self.refusals.extend(other.refusals);
+    }
+
     pub(super) fn forget(&mut self, names: &[&str]) {
         self.given.retain(|entry| !names.contains(&entry.name));
     }
@@ -104,7 +126,8 @@ impl Layers {
 
     /// Every value of a setting that adds up.
     pub(super) fn every<T>(&self, name: &str, parse: fn(&str) -> Parsed<T>) -> Result<Vec<T>> {
-        let entries = self.given.iter().filter(|entry| entry.name == name);
+        let source = if self.is_given(name) { &self.given } else { &self.defaults };
+        let entries = source.iter().filter(|entry| entry.name == name);
         entries.map(|entry| entry.parse(parse)).collect()
     }
 
@@ -112,9 +135,18 @@ impl Layers {
         self.optional(name, parse)?.ok_or_else(|| bad_input!("--{name} needs a value"))
     }
 
+    /// For a switch, which is off unless it is set.
+    pub(super) fn is_on(&self, name: &str) -> Result<bool> {
+        Ok(self.optional(name, crate::values::boolean)? == Some(true))
+    }
+
     pub(super) fn limit<T>(&self, name: &str, parse: fn(&str) -> Parsed<T>) -> Result<Limit<T>> {
         let wording = match self.winner(name) {
-            Some(Given { value, origin: Origin::Variable(by) | Origin::Key(by, _), .. }) => {
+            Some(Given {
+                value,
+                origin: Origin::Argument(by) | Origin::Variable(by) | Origin::Key(by, _),
+                ..
+            }) => {
                 format!("{value} (set by {by}; --{name} raises it)")
             }
             entry => format!("{} (--{name} raises it)", entry.map_or("", |entry| &entry.value)),
@@ -126,9 +158,9 @@ impl Layers {
     pub fn effective(&self, kind: ModelKind) -> impl Iterator<Item = (&str, &str, &Origin)> {
         let settings = SETTINGS.iter().filter(move |setting| setting.applies_to.contains(&kind));
         let entries = settings.flat_map(|setting| {
-            let all = self.given.iter().chain(&self.defaults);
-            let all = all.filter(|entry| entry.name == setting.name);
-            all.take(if setting.adds_up { self.given.len() } else { 1 })
+            let source = if self.is_given(setting.name) { &self.given } else { &self.defaults };
+            let all = source.iter().filter(|entry| entry.name == setting.name);
+            all.take(if setting.adds_up { usize::MAX } else { 1 })
         });
         entries.map(|entry| {
             let value = if entry.name == "api-key" { "(hidden)" } else { &entry.value };

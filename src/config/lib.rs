@@ -4,6 +4,7 @@ mod devices;
 mod djl;
 mod flags;
 mod images;
+mod launch;
 mod layers;
 mod model_file;
 mod origin;
@@ -11,9 +12,11 @@ mod other_servers;
 mod python;
 mod records;
 mod reference;
+mod servers;
 mod table;
 mod text_models;
 pub mod torchserve;
+pub mod triton;
 mod values;
 mod variables;
 
@@ -21,7 +24,7 @@ use std::{path::PathBuf, time::Duration};
 
 use berth_core::{
     device::DeviceId,
-    error::Result,
+    error::{Error, Result},
     format::{Format, RecordSettings},
     image::ImageSettings,
     kind::ModelKind,
@@ -30,11 +33,12 @@ use berth_core::{
 };
 pub use devices::Degree;
 pub use djl::{PROPERTIES_FILE, Properties};
-pub use flags::{Command, parse_arguments};
+pub use flags::{Command, CommandLine, parse_arguments};
 pub use layers::{Given, Layers};
 pub use model_file::{MODEL_FILE, read_graph, read_weights};
 pub use origin::Origin;
 pub use records::TransformSettings;
+pub use servers::{Choice, Like};
 pub use text_models::{AdapterSettings, TextSettings};
 pub use values::{Batching, LogFormat, signature};
 pub use variables::{Platform, Variables};
@@ -42,13 +46,25 @@ pub use variables::{Platform, Variables};
 /// The settings of the process.
 pub struct Settings {
     pub model_dir: Option<String>,
+    /// The sources after the first.
+    pub more_sources: Vec<String>,
     pub model_name: Option<String>,
+    pub served_names: Vec<String>,
+    /// The models of the source to start with, if not all.
+    pub start_with: Option<Vec<String>>,
     pub default_model: Option<String>,
     pub example_if_empty: bool,
     pub multi_model: bool,
     pub host: String,
     pub http_port: u16,
     pub grpc_port: Option<u16>,
+    pub management_port: Option<u16>,
+    pub metrics_port: Option<u16>,
+    pub allowed_origins: Vec<String>,
+    pub allows_credentials: bool,
+    /// `None` if sessions are off.
+    pub max_sessions: Option<Limit<usize>>,
+    pub session_timeout: Duration,
     pub max_request_size: Limit<Size>,
     pub request_memory: Option<Size>,
     pub max_connections: Limit<usize>,
@@ -88,6 +104,8 @@ pub struct ModelSettings {
     pub request_timeout: Limit<Duration>,
     pub load_timeout: Limit<Duration>,
     pub inputs: Option<Vec<TensorSpec>>,
+    /// Their names are Triton's, which may stand for a position.
+    pub has_positional_inputs: bool,
     pub sample: Option<String>,
     pub csv_header: Option<Vec<String>>,
     /// Empty for the usual ones.
@@ -118,9 +136,24 @@ impl LogSettings {
 }
 
 impl Settings {
-    pub fn read(layers: Layers, platform: Platform) -> Result<Self> {
+    pub fn read(layers: Layers, mut platform: Platform) -> Result<Self> {
+        if let Some((first, others)) = layers.refusals.split_first() {
+            return Err(others.iter().fold(Error::bad_input(first), Error::advise));
+        }
+        let mut sources = launch::read(&layers, &mut platform)?.into_iter();
+        let model_dir = sources.next();
+        let max_sessions = layers.limit("max-sessions", values::count)?;
         Ok(Self {
-            model_dir: layers.optional("model-dir", values::text)?,
+            served_names: launch::served_names(&layers, &platform, model_dir.as_deref())?,
+            model_dir,
+            more_sources: sources.collect(),
+            start_with: launch::start_with(&layers)?,
+            management_port: layers.required("management-port", values::port_or_off)?,
+            metrics_port: layers.required("metrics-port", values::port_or_off)?,
+            allowed_origins: layers.every("allow-origin", values::text)?,
+            allows_credentials: layers.is_on("allow-credentials")?,
+            max_sessions: layers.is_on("sessions")?.then_some(max_sessions),
+            session_timeout: layers.required("session-timeout", values::timeout)?,
             model_name: layers.optional("model-name", values::model_name)?,
             default_model: layers.optional("default-model", values::text)?,
             example_if_empty: layers.required("example-if-empty", values::boolean)?,
@@ -154,11 +187,12 @@ impl Settings {
     }
 
     /// `folders` may hold the model's settings files, and the first is the strongest. `given` beats
-    /// `berth.toml`. The adapter flags are left out unless it `takes_adapter_flags`.
+    /// `berth.toml`, and `weaker` yields to it. The adapter flags are left out unless it `takes_adapter_flags`.
     pub fn for_model(
         &self,
         folders: &[PathBuf],
         given: &[Given],
+        weaker: &[Given],
         kind: ModelKind,
         takes_adapter_flags: bool,
     ) -> Result<ModelSettings> {
@@ -171,6 +205,10 @@ impl Settings {
             layers.forget(&["adapter", "adapters", "pin-adapters"]);
         }
         files(MODEL_FILE).try_for_each(|file| model_file::read(&file, kind, &mut layers))?;
+        weaker.iter().for_each(|Given { name, value, origin }| layers.add(name, value, origin));
+        if kind == ModelKind::Decoder && layers.is_given("usual-tensor-parallel") {
+            layers.set_default("tensor-parallel", "max");
+        }
         if kind == ModelKind::Decoder && !self.platform.is_batch_job {
             layers.set_default("request-timeout", "15m");
         }
@@ -201,6 +239,7 @@ impl ModelSettings {
             request_timeout: layers.limit("request-timeout", values::timeout)?,
             load_timeout: layers.limit("load-timeout", values::timeout)?,
             inputs: layers.optional("inputs", values::signature)?,
+            has_positional_inputs: layers.origin_of("inputs").is_some_and(triton::is_origin),
             sample: layers.optional("sample", values::text)?,
             csv_header: layers.optional("csv-header", values::names)?,
             devices: layers.optional("devices", devices::device_ids)?.unwrap_or_default(),

@@ -78,6 +78,9 @@ pub fn read(path: &Path, kind: ModelKind, layers: &mut Layers) -> Result<()> {
         if key == "adapters" && !text.is_empty() && !text.contains("://") {
             text = path.with_file_name("").join(text).display().to_string();
         }
+        if setting.name == "chat-template" && path.with_file_name(&text).is_file() {
+            text = path.with_file_name(text).display().to_string();
+        }
         layers.add(setting.name, &text, &Origin::Key(key, path.to_owned()));
     }
     Ok(())

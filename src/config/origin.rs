@@ -9,6 +9,8 @@ use std::{
 pub enum Origin {
     Default,
     Flag(&'static str),
+    /// Another server's flag, as it was written.
+    Argument(String),
     Variable(String),
     /// A key, as it is spelt in this file.
     Key(String, PathBuf),
@@ -27,7 +29,7 @@ impl fmt::Display for Origin {
         match self {
             Self::Default => formatter.write_str("default"),
             Self::Flag(name) => write!(formatter, "--{name}"),
-            Self::Variable(name) => formatter.write_str(name),
+            Self::Argument(name) | Self::Variable(name) => formatter.write_str(name),
             Self::Key(key, file) => write!(formatter, "{key} in {}", file.display()),
             Self::Implied(by) => formatter.write_str(by),
         }

@@ -73,12 +73,21 @@ impl Setting {
 pub const SETTINGS: &[Setting] = &[
     server("model-dir", "MODEL", "", "The same as MODEL").or_else("/opt/ml/model, else /mnt/models"),
     server("model-name", "NAME", "", "The name of a sole model").or_else("model"),
+    server("served-name", "NAME", "", "Another name for it, which may have a slash; replies show the first; it adds up").adding_up(),
+    server("like", "SERVER", "", "Follow the flags, variables, ports and replies of vllm, tgi, tei, triton, kserve or torchserve").or_else("from a flag that only one of them has"),
+    server("load-model", "NAME", "", "Start with only this model of a folder of models; it adds up").or_else("all").adding_up(),
     server("default-model", "NAME", "", "Which of several models answers /invocations").or_else("the only ensemble or workflow"),
     server("example-if-empty", "", "false", "Serve the embedded example if no model is given, neither default folder exists, and no platform's variable is set"),
     server("multi-model", "", "false", "Start with no model, and load and unload them on request"),
     server("host", "ADDRESS", "127.0.0.1", "The address to listen on; the images set 0.0.0.0"),
     server("http-port", "PORT", "8080", "The port of every HTTP route; 0 picks a free one"),
     server("grpc-port", "PORT|off", "off", "The port of KServe's v2 protocol over gRPC"),
+    server("management-port", "PORT|off", "off", "The port of TorchServe's management API"),
+    server("metrics-port", "PORT|off", "off", "A further port, with only /metrics"),
+    server("allow-origin", "ORIGIN", "", "A site whose pages may call the server (CORS), or *; it adds up").adding_up(),
+    server("sessions", "", "false", "Turn on SageMaker's stateful sessions"),
+    server("max-sessions", "N", "1024", "The most that are open at once"),
+    server("session-timeout", "DURATION", "20m", "How long after it was opened a session expires"),
     server("max-request-size", "SIZE", "100MB", "The largest body, before and after decompression"),
     server("request-memory", "SIZE", "", "What all requests in flight, and their replies, may hold").or_else("half of the memory that the start-up models leave, and at least 64MB"),
     server("max-connections", "N", "10000", "The most open connections, HTTP and gRPC together"),
@@ -117,6 +126,9 @@ pub const SETTINGS: &[Setting] = &[
     model("tensor-parallel", "N|max", "1", "How many devices share one copy of a generator").of(DECODERS),
     model("task", "TASK", "", "What the model does, by its name on the Hugging Face Hub").or_else("from its files").of(PLACED),
     model("parameters", "JSON", "", "Defaults for the parameters of a task, such as {\"truncation\": true}").of(ONE_PASS),
+    model("pooling", "MODE", "", "How an embedding is made of a text's tokens: cls, mean, max or last-token").or_else("from modules.json, else mean").of(&[Encoder]),
+    model("chat-template", "FILE|TEXT", "", "A Jinja template, in place of the checkpoint's").of(DECODERS),
+    model("chat-template-kwargs", "JSON", "", "Defaults for the template's variables, such as {\"enable_thinking\": false}").of(DECODERS),
     model("image-resize", "SIDE|HxW|off", "", "The shorter side, or the height and width, that images are scaled to").or_else("256").of(SCRIPTS),
     model("image-crop", "SIDE|HxW|off", "", "What is then cut from their centre").or_else("224").of(SCRIPTS),
     model("image-filter", "FILTER", "", "nearest, bilinear, bicubic or lanczos").or_else("bilinear").of(SCRIPTS),
@@ -146,6 +158,11 @@ pub const SETTINGS: &[Setting] = &[
 
 pub fn find(name: &str) -> Option<&'static Setting> {
     SETTINGS.iter().find(|setting| setting.name == name)
+}
+
+pub fn adds_up(name: &str) -> bool {
+    // Only other servers' launch lines give these.
+    ["source", "torchserve-models"].contains(&name) || find(name).is_some_and(|found| found.adds_up)
 }
 
 /// The name that `mistyped` most likely stands for.

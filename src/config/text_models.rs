@@ -1,11 +1,11 @@
 //! The settings of a model that takes text, and of its adapters.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use berth_core::{
     device::GpuKernels,
     error::{Error, Kind, Result, listed},
-    format::{InvocationsFormat, StreamFormat},
+    format::{InvocationsFormat, KServeScores, StreamFormat},
     task::{TASKS, Task},
     tensor::{Datatype, Quantization},
     units::{Limit, Size},
@@ -13,7 +13,8 @@ use berth_core::{
 use serde_json::{Map, Value};
 
 use crate::{
-    Layers,
+    Layers, Like, launch,
+    model_file::read_text,
     values::{self, Parsed},
 };
 
@@ -27,6 +28,12 @@ pub struct TextSettings {
     /// As it was written, since it may be one that berth lacks.
     pub task: Option<String>,
     pub parameters: Map<String, Value>,
+    /// As sentence-transformers names it.
+    pub pooling: Option<&'static str>,
+    pub chat_template: Option<String>,
+    pub template_variables: Map<String, Value>,
+    /// Set if KServe's routes answer as its Hugging Face runtime does.
+    pub kserve_scores: Option<KServeScores>,
     pub dtype: Option<Datatype>,
     pub quantization: Option<Quantization>,
     pub gpu_kernels: GpuKernels,
@@ -55,12 +62,24 @@ pub struct AdapterSettings {
 
 impl TextSettings {
     pub(super) fn read(layers: &Layers) -> Result<Self> {
+        // Other servers have a flag for each.
+        let mut parameters =
+            Map::from_iter(layers.every("parameter", object)?.into_iter().flatten());
+        parameters.extend(layers.optional("parameters", object)?.unwrap_or_default());
+        let is_kserve = layers.optional("like", launch::like)? == Some(Like::KServe);
+        let scores = layers.optional("kserve-scores", kserve_scores)?;
         Ok(Self {
+            parameters,
+            pooling: layers.optional("pooling", pooling)?,
+            chat_template: layers.optional("chat-template", template)?,
+            template_variables: layers
+                .optional("chat-template-kwargs", object)?
+                .unwrap_or_default(),
+            kserve_scores: is_kserve.then_some(scores.unwrap_or(KServeScores::Best)),
             format: layers.required("invocations-format", invocations_format)?,
             usual_format: layers.optional("usual-format", invocations_format)?.flatten(),
             stream_format: layers.optional("stream-format", stream_format)?,
             task: layers.optional("task", values::text)?,
-            parameters: layers.optional("parameters", object)?.unwrap_or_default(),
             dtype: layers.required("dtype", dtype)?,
             quantization: layers.required("quantize", quantisation)?,
             gpu_kernels: layers.required("gpu-kernels", gpu_kernels)?,
@@ -130,6 +149,23 @@ fn invocations_format(text: &str) -> Parsed<Option<InvocationsFormat>> {
 
 fn object(text: &str) -> Parsed<Map<String, Value>> {
     serde_json::from_str(text).map_err(|_| r#"give a JSON object, such as {"top_k": 3}"#.into())
+}
+
+fn pooling(text: &str) -> Parsed<&'static str> {
+    let name = text.to_lowercase().replace(['-', '_'], "");
+    let known = ["cls", "mean", "max", "lasttoken"].into_iter().find(|known| *known == name);
+    known.ok_or("give cls, mean, max or last-token".into())
+}
+
+fn template(text: &str) -> Parsed<String> {
+    if text.contains("{{") || text.contains("{%") {
+        return Ok(text.to_owned());
+    }
+    read_text(Path::new(text)).map_err(|error| error.to_string())
+}
+
+fn kserve_scores(text: &str) -> Parsed<KServeScores> {
+    Ok(if text == "logits" { KServeScores::Logits } else { KServeScores::Probabilities })
 }
 
 fn stream_format(text: &str) -> Parsed<StreamFormat> {

@@ -59,6 +59,19 @@ fn translate(
     keys.iter().filter_map(given).collect()
 }
 
+/// The settings in a call of the management API, from each parameter's value.
+pub fn of_registration(value: impl Fn(&str) -> Option<String>) -> Vec<Given> {
+    const PARAMETERS: [(&str, &str, &str); 6] = [
+        ("min_worker", "usual-workers", ""),
+        ("initial_workers", "usual-workers", ""),
+        ("batch_size", "max-batch-requests", ""),
+        ("max_batch_delay", "max-batch-delay", "ms"),
+        ("response_timeout", "worker-timeout", "s"),
+        ("startup_timeout", "load-timeout", "s"),
+    ];
+    translate(&PARAMETERS, value, Path::new("the request"))
+}
+
 pub fn read_model_config(path: &Path) -> Result<Vec<Given>> {
     let documents = YamlLoader::load_from_str(&read_text(path)?);
     let documents = documents.map_err(|error| Error::bad_file(path, error))?;
@@ -81,12 +94,23 @@ pub fn read_model_config(path: &Path) -> Result<Vec<Given>> {
     Ok(given)
 }
 
+/// What TorchServe's own command line has said.
+#[derive(Debug, Default)]
+pub struct Launch {
+    pub config: Option<PathBuf>,
+    /// As `load_models` has them.
+    pub models: Option<String>,
+    /// The source is its `--model-store`, of which only what is listed is loaded.
+    pub names_store: bool,
+}
+
 /// A `config.properties`, which KServe keeps in `config/`.
 pub struct ServerConfig {
     pub path: PathBuf,
     properties: Properties,
     /// From names to versions to their settings.
     models: Map<String, Value>,
+    to_load: Option<String>,
     is_snapshot: bool,
 }
 
@@ -97,10 +121,16 @@ pub struct Listed {
 }
 
 impl ServerConfig {
-    pub fn read(folder: &Path) -> Result<Option<Self>> {
+    pub fn read(folder: &Path, launch: &Launch) -> Result<Option<Self>> {
+        if let Some(path) = &launch.config {
+            path.metadata().map_err(|error| Error::io(path, error))?;
+        }
         let paths = ["config.properties", "config/config.properties"].map(|name| folder.join(name));
-        let Some(path) = paths.into_iter().find(|path| path.exists()) else { return Ok(None) };
+        let path = launch.config.clone().or(paths.into_iter().find(|path| path.exists()));
+        let in_flag = launch.models.as_ref().map(|_| "--models".into());
+        let Some(path) = path.or(in_flag) else { return Ok(None) };
         let properties = Properties::read(&path)?;
+        let to_load = launch.models.as_deref().or(properties.get("load_models")).map(String::from);
         let parse = |key: &str| {
             let parsed =
                 properties.get(key).map(serde_json::from_str::<Map<String, Value>>).transpose();
@@ -120,9 +150,13 @@ impl ServerConfig {
         };
         let keys = properties.all().map(|(key, _)| key);
         warn_of_unused(&path, &Vec::from_iter(keys.filter(|key| !is_known(&key.to_lowercase()))));
-        let is_snapshot = snapshot.is_some();
+        let is_snapshot = snapshot.is_some() && launch.models.is_none();
         let models = snapshot.or(parse("models")?).unwrap_or_default();
-        Ok(Some(Self { path, properties, models, is_snapshot }))
+        Ok(Some(Self { path, properties, models, to_load, is_snapshot }))
+    }
+
+    pub fn lists_models(&self) -> bool {
+        self.is_snapshot || self.to_load.is_some()
     }
 
     /// The folder with the archives. The file's own path is for another machine.
@@ -145,7 +179,7 @@ impl ServerConfig {
             };
             return Some(versions.map(listed).collect());
         }
-        let names = self.properties.get("load_models")?;
+        let names = self.to_load.as_ref()?;
         if ["all", "standalone"].contains(&names.to_lowercase().as_str()) {
             return None;
         }

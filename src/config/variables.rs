@@ -8,6 +8,7 @@ use serde::Deserialize;
 use crate::{
     Layers, Origin, djl, other_servers,
     records::JobSettings,
+    servers::{self, Choice, Like},
     table::{self, SETTINGS},
     values,
 };
@@ -17,7 +18,7 @@ const EMPTY_PLACEHOLDER: &str = "__MAEVE_EMPTY_STRING_PLACEHOLDER__";
 
 /// A platform's variable, the setting that it gives, and the unit of its bare number.
 /// Strongest first.
-const PLATFORM_SETTINGS: [(&str, &str, &str); 27] = [
+const PLATFORM_SETTINGS: [(&str, &str, &str); 29] = [
     ("SAGEMAKER_TS_MAX_WORKERS", "usual-workers", ""),
     ("SAGEMAKER_TS_MIN_WORKERS", "usual-workers", ""),
     ("SAGEMAKER_MODEL_SERVER_WORKERS", "usual-workers", ""),
@@ -37,6 +38,8 @@ const PLATFORM_SETTINGS: [(&str, &str, &str); 27] = [
     ("SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", "request-timeout", "s"),
     ("SAGEMAKER_MODEL_SERVER_TIMEOUT", "request-timeout", "s"),
     ("SAGEMAKER_STARTUP_TIMEOUT", "load-timeout", "s"),
+    ("SAGEMAKER_ENABLE_STATEFUL_SESSIONS", "sessions", ""),
+    ("SAGEMAKER_SESSIONS_EXPIRATION", "session-timeout", "s"),
     ("HF_TASK", "task", ""),
     ("HF_MODEL_QUANTIZE", "quantize", ""),
     ("MAX_BATCH_SIZE", "max-batch-requests", ""),
@@ -48,6 +51,7 @@ const PLATFORM_SETTINGS: [(&str, &str, &str); 27] = [
 ];
 
 /// The variables that have a value.
+#[derive(Default)]
 pub struct Variables(BTreeMap<String, String>);
 
 /// Where the process runs, and what the platform says about the model.
@@ -73,6 +77,15 @@ pub struct Platform {
     option_revision: Option<String>,
     hf_model_revision: Option<String>,
     hf_revision: Option<String>,
+    /// The weights and the revision that another server's launch line names.
+    #[serde(skip)]
+    pub(super) launched_weights: Option<String>,
+    #[serde(skip)]
+    pub(super) launched_revision: Option<String>,
+    #[serde(skip)]
+    pub like: Option<Like>,
+    #[serde(skip)]
+    pub torchserve: crate::torchserve::Launch,
     #[serde(skip)]
     pub is_batch_job: bool,
     #[serde(skip)]
@@ -98,14 +111,22 @@ impl Platform {
 
     /// Of weights that come from the Hub.
     pub fn revision(&self) -> Option<&str> {
-        [&self.option_revision, &self.hf_model_revision, &self.hf_revision]
+        [&self.option_revision, &self.hf_model_revision, &self.hf_revision, &self.launched_revision]
             .into_iter()
             .find_map(Option::as_deref)
     }
 
+    /// For a flag, which beats the variables.
+    pub(super) fn forget_weights(&mut self) {
+        self.option_model_id = None;
+        self.hf_model_id = None;
+    }
+
     /// Where the weights are, when that is not the model's folder.
     pub fn weights_source(&self) -> Option<&str> {
-        self.option_model_id.as_deref().or(self.hf_model_id.as_deref())
+        [&self.option_model_id, &self.hf_model_id, &self.launched_weights]
+            .into_iter()
+            .find_map(Option::as_deref)
     }
 }
 
@@ -130,17 +151,43 @@ impl Variables {
         self.0.get(name).map_or("", |value| value.trim())
     }
 
+    pub(super) fn all(&self) -> impl Iterator<Item = (&str, &str)> + Clone {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// Whether berth finds a model with none on its command line.
+    pub(super) fn lead_to_a_model(&self) -> bool {
+        let platform = self.platform().unwrap_or_default();
+        let has_entries =
+            |folder: &PathBuf| folder.read_dir().is_ok_and(|mut entries| entries.next().is_some());
+        platform.weights_source().is_some()
+            || platform.model_comes_late
+            || platform.default_folders().iter().any(has_entries)
+            || ["BERTH_MODEL_DIR", "BERTH_MULTI_MODEL", "SAGEMAKER_MULTI_MODEL"]
+                .iter()
+                .any(|name| self.0.contains_key(*name))
+    }
+
+    pub(super) fn are_sagemakers(&self) -> bool {
+        self.0.keys().any(|name| name.starts_with("SAGEMAKER_") || name.starts_with("SM_VLLM_"))
+    }
+
     fn is_batch_job(&self) -> bool {
         values::boolean(self.text("SAGEMAKER_BATCH")) == Ok(true)
     }
 
     /// Adds berth's variables and then the platform's, below what `layers` holds already.
-    pub fn add_to(&self, layers: &mut Layers) {
+    pub fn add_to(&self, layers: &mut Layers, choice: Option<&Choice>) {
+        let mut of_server = Layers::default();
         for (variable, value) in &self.0 {
             if let Some(name) = variable.strip_prefix("BERTH_") {
                 add_berth_variable(layers, variable, &name.to_lowercase().replace('_', "-"), value);
             } else if PLATFORM_SETTINGS.iter().all(|(known, ..)| known != variable)
                 && !is_service_link(variable, value)
+                && variable != "LORA_ADAPTERS"
+                && !choice.is_some_and(|choice| {
+                    servers::add_variable(choice, variable, value, &mut of_server)
+                })
                 && let Some(why) = other_servers::why_unused(variable)
             {
                 layers.warnings.push(format!("{variable} has no effect: {why}"));
@@ -148,12 +195,10 @@ impl Variables {
         }
         layers.start_platform();
         self.0.iter().for_each(|(variable, value)| djl::add_variable(layers, variable, value));
-        // TGI's list, of NAME=PATH or of Hub ids.
-        let entries = self.text("LORA_ADAPTERS").split(',').map(str::trim);
-        for entry in entries.filter(|entry| !entry.is_empty()) {
-            let from_hub = format!("{}=hf://{entry}", entry.split('@').next().unwrap_or(entry));
-            let adapter = if entry.contains('=') { entry } else { &from_hub };
-            layers.add("adapter", adapter, &Origin::Variable("LORA_ADAPTERS".into()));
+        for (name, adapter) in
+            servers::lora_adapters(self.text("LORA_ADAPTERS")).unwrap_or_default()
+        {
+            layers.add(name, &adapter, &Origin::Variable("LORA_ADAPTERS".into()));
         }
         if self.0.contains_key("HF_TASK") {
             layers.add("usual-format", "huggingface", &Origin::Variable("HF_TASK".into()));
@@ -168,6 +213,7 @@ impl Variables {
                 }
             }
         }
+        layers.add_weaker(of_server);
 
         let under_kubernetes = self.0.contains_key("KUBERNETES_SERVICE_HOST");
         layers.set_default("shutdown-delay", if under_kubernetes { "5s" } else { "1s" });
@@ -264,11 +310,11 @@ mod tests {
                 variables.0.insert(name.into(), text.into());
             }
         }
-        let (_, mut layers) = parse_arguments(arguments.into_iter());
-        variables.add_to(&mut layers);
+        let mut layers = parse_arguments(arguments.into_iter(), &variables).layers;
+        variables.add_to(&mut layers, None);
         let folders = [folder.path().to_owned()];
         Settings::read(layers, Platform::default())
-            .and_then(|server| server.for_model(&folders, &[], ModelKind::Tensors, true))
+            .and_then(|server| server.for_model(&folders, &[], &[], ModelKind::Tensors, true))
             .map_err(|error| error.to_string().replace(folders[0].to_str().unwrap(), "DIR"))
     }
 

@@ -77,6 +77,15 @@ impl InvocationsFormat {
     }
 }
 
+/// What KServe's Hugging Face runtime says of a set of labels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum KServeScores {
+    /// The index of the best.
+    Best,
+    Probabilities,
+    Logits,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum StreamFormat {
     JsonLines,

@@ -1,10 +1,12 @@
 //! What crosses the seam when users' own code answers, as plain data.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use serde_json::{Map, Value};
 use tokio::sync::mpsc;
 
-use crate::{error::Result, tensor::Named};
+use crate::{error::Result, session::Session, tensor::Named};
 
 /// A request as it came, since only the handler knows how to read it.
 #[derive(Clone, Default)]
@@ -15,6 +17,7 @@ pub struct Message {
     pub query: Vec<(String, String)>,
     pub body: Bytes,
     pub route: Route,
+    pub session: Option<Arc<Session>>,
 }
 
 #[derive(Clone, Default)]

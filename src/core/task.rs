@@ -28,7 +28,10 @@ pub enum Task {
 /// Each task's own name, then those that other servers give it.
 pub const TASKS: [(Task, &[&str]); 11] = [
     (Task::TextGeneration, &["text-generation", "text-generation-inference"]),
-    (Task::TextClassification, &["text-classification", "sentiment-analysis"]),
+    (
+        Task::TextClassification,
+        &["text-classification", "sentiment-analysis", "sequence-classification"],
+    ),
     (Task::TokenClassification, &["token-classification", "ner"]),
     (Task::QuestionAnswering, &["question-answering"]),
     (Task::FillMask, &["fill-mask"]),
@@ -93,7 +96,7 @@ pub enum Item {
     Pair(Arc<str>, Arc<str>),
     /// The model's own ids, with any special tokens.
     Tokens(Vec<u32>),
-    /// A JPEG, PNG or WebP file.
+    /// A JPEG, PNG, WebP, BMP or TIFF file.
     Image(Bytes),
 }
 
@@ -182,8 +185,11 @@ pub enum Work {
     /// The model's own output.
     Features,
     Embed(Embedding),
+    /// The logits of every token's labels.
+    TokenLogits,
     Rank {
-        is_raw: bool,
+        /// `None` leaves it to the checkpoint whether a sigmoid follows.
+        is_raw: Option<bool>,
     },
 }
 

@@ -14,6 +14,8 @@ pub enum Fault {
     WrongDatatype(String),
     /// The model cannot work here, whatever its input.
     Unfit(String),
+    /// A TorchScript file calls the operator of this name.
+    LacksOperator(String),
     OutOfMemory,
     /// The ledger has no room for the pass, for now or for good.
     OverBudget(Kind, String),
@@ -27,6 +29,9 @@ pub enum Fault {
 
 impl Fault {
     pub(super) fn from_libtorch(report: &str) -> Self {
+        if let Some((_, rest)) = report.split_once("Unknown builtin op: ") {
+            return Self::LacksOperator(rest.split(['.', '\n']).next().unwrap_or(rest).to_owned());
+        }
         // The interpreter turns every exception into text, with the cause after its tracebacks.
         let cause = match report.rfind("<--- HERE") {
             Some(marker) => after_traceback(&report[marker..]),
@@ -77,7 +82,7 @@ impl Fault {
             Self::OutOfMemory => Kind::OutOfMemory,
             Self::OverBudget(kind, _) => *kind,
             Self::NoWorker(_) => Kind::Unavailable,
-            Self::Unfit(_) => Kind::Unfit,
+            Self::Unfit(_) | Self::LacksOperator(_) => Kind::Unfit,
             Self::DeviceLost(_) | Self::ShardLost => Kind::Internal,
             Self::BadInput(_) | Self::Rejected(_) | Self::WrongDatatype(_) => Kind::BadInput,
         }
@@ -113,6 +118,9 @@ impl fmt::Display for Fault {
             | Self::Unfit(cause)
             | Self::OverBudget(_, cause)
             | Self::NoWorker(cause) => formatter.write_str(cause),
+            Self::LacksOperator(name) => {
+                write!(formatter, "it calls the operator {name}, which libtorch itself lacks")
+            }
             Self::OutOfMemory => formatter.write_str("out of memory"),
             Self::DeviceLost(cause) => write!(formatter, "the GPU has failed: {cause}"),
         }

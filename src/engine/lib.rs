@@ -30,6 +30,7 @@ mod meter;
 mod mlp;
 mod narrow;
 mod nvidia;
+mod onnx;
 mod options;
 mod packet;
 mod pass;
@@ -41,6 +42,7 @@ mod segments;
 mod shim;
 mod shim_gpu;
 mod stacks;
+mod torchvision;
 mod transfer;
 mod weights;
 
@@ -55,6 +57,7 @@ pub use forward::Forward;
 pub use heap::return_memory;
 pub use lane::{Lane, Step, Task};
 pub use meter::metered;
+pub use onnx::OnnxModule;
 pub use precision::Precision;
 pub use script::{Argument, Container, Module, Parameter, ScriptFacts, ScriptModule, Slot};
 pub use weights::{Adaptable, Changes};
@@ -65,10 +68,12 @@ pub fn prepare() {
     meter::install();
     // TF32 convolutions are off by 1e-3, and by a different amount at each batch size. libtorch's
     // own switch is not enough, because a trace fixes its value in each convolution.
-    const TF32: &str = "NVIDIA_TF32_OVERRIDE";
-    if std::env::var_os(TF32).is_none() {
-        // SAFETY: no other thread can be reading the environment yet.
-        unsafe { std::env::set_var(TF32, "0") }
+    const TF32: (&str, &str) = ("NVIDIA_TF32_OVERRIDE", "0");
+    for (name, value) in [TF32, ("ORT_DISABLE_TELEMETRY", "1")] {
+        if std::env::var_os(name).is_none() {
+            // SAFETY: no other thread can be reading the environment yet.
+            unsafe { std::env::set_var(name, value) }
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use tch::{Kind, Tensor};
 use crate::{
     Fault, Forward, device,
     shim::{self, Event, Tag},
-    transfer,
+    torchvision, transfer,
 };
 
 /// A call whose input values times weights come to less than this runs on one thread: idle OpenMP
@@ -71,6 +71,8 @@ pub struct ScriptFacts {
     /// The signature that an export has fixed, and the most rows that it allows.
     pub declared: Option<Vec<TensorSpec>>,
     pub max_rows: Option<usize>,
+    /// Where the file itself names them.
+    pub outputs: Vec<TensorSpec>,
 }
 
 impl ScriptFacts {
@@ -113,7 +115,14 @@ pub struct ScriptModule {
 
 impl ScriptModule {
     pub fn load(path: &Path, device: Device, threads: usize) -> Result<Self, Fault> {
-        let (module, events) = shim::Module::load(path, device.gpu())?;
+        let (module, events) = match shim::Module::load(path, device.gpu()) {
+            Err(Fault::LacksOperator(name))
+                if name.starts_with("torchvision::") && torchvision::load().is_some() =>
+            {
+                shim::Module::load(path, device.gpu())?
+            }
+            loaded => loaded?,
+        };
         let mut facts = ScriptFacts::default();
         let mut index_limits = Vec::new();
         let mut weights = 0;

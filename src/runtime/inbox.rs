@@ -1,7 +1,10 @@
 //! A model's queue, which callers fill and its replicas empty.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -19,7 +22,7 @@ use crate::{
 const QUICK: Duration = Duration::from_micros(100);
 
 pub struct Inbox<T> {
-    pub context: Context,
+    pub context: Arc<Context>,
     /// They pass the queue.
     orders: Mutex<Vec<Order<T>>>,
     queue: Mutex<Queue<T>>,
@@ -63,11 +66,19 @@ impl<T: Waiting> Inbox<T> {
             batch_requests: context.batch_requests(),
             delay: settings.max_batch_delay,
         };
-        let queue = Mutex::new(Queue::new(limits));
+        Self::with(Arc::new(context), limits)
+    }
+
+    /// Another queue of the same model, for jobs that only one replica may take.
+    pub fn sibling(&self) -> Self {
+        Self::with(self.context.clone(), self.limits())
+    }
+
+    fn with(context: Arc<Context>, limits: Limits) -> Self {
         Self {
             context,
             orders: Mutex::default(),
-            queue,
+            queue: Mutex::new(Queue::new(limits)),
             closed: AtomicBool::new(false),
             was_quick: AtomicBool::new(false),
         }
@@ -75,8 +86,9 @@ impl<T: Waiting> Inbox<T> {
 
     fn with_queue<R>(&self, change: impl FnOnce(&mut Queue<T>) -> R) -> R {
         let mut queue = self.queue.lock();
+        let before = queue.len() as i64;
         let result = change(&mut queue);
-        self.context.metrics.queue_depth.set(queue.len() as i64);
+        self.context.metrics.queue_depth.inc_by(queue.len() as i64 - before);
         result
     }
 

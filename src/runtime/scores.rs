@@ -1,22 +1,11 @@
 //! From logits to labelled scores.
 
+pub use berth_core::scores::{sigmoid, softmax};
 use berth_core::{
     sampling::likeliest,
     task::{Scoring, Top},
 };
 use serde_json::{Value, json};
-
-pub fn softmax(logits: &[f32]) -> Vec<f32> {
-    let most = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let mut scores: Vec<f32> = logits.iter().map(|logit| (logit - most).exp()).collect();
-    let sum: f64 = scores.iter().copied().map(f64::from).sum();
-    scores.iter_mut().for_each(|score| *score /= sum as f32);
-    scores
-}
-
-pub fn sigmoid(logit: f32) -> f32 {
-    1.0 / (1.0 + (-logit).exp())
-}
 
 /// The indices of up to `count` scores, best first.
 pub fn best(scores: &[f32], count: usize) -> Vec<usize> {

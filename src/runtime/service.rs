@@ -37,6 +37,16 @@ pub struct Info {
     pub facts: Vec<(&'static str, String)>,
     /// Why every request runs alone, if that is known once it has loaded.
     pub unbatched_because: Option<String>,
+    /// For a model of text.
+    pub text: Option<TextInfo>,
+    /// Where the model's file names them.
+    pub outputs: Vec<TensorSpec>,
+}
+
+pub struct TextInfo {
+    pub tokenization: Tokenization,
+    /// In tokens.
+    pub max_length: usize,
 }
 
 /// What goes with a request, whatever it asks for. Dropping a service's answer cancels the work.

@@ -4,9 +4,16 @@ use std::{sync::Arc, time::SystemTime};
 
 use berth_config::Settings;
 use berth_core::memory::Ledger;
-use berth_runtime::{health::Health, metrics::Metrics};
+use berth_runtime::{
+    health::Health,
+    metrics::{Generator, Metrics},
+};
 
-use crate::{pool::ModelTurns, registry::Registry};
+use crate::{
+    pool::ModelTurns,
+    registry::{Model, Registry},
+    sessions::Sessions,
+};
 
 pub struct App {
     pub settings: Arc<Settings>,
@@ -16,6 +23,7 @@ pub struct App {
     /// For work on requests whose model is not known yet.
     pub(crate) turns: ModelTurns,
     pub memory: Arc<Ledger>,
+    pub sessions: Sessions,
     /// In seconds since 1970.
     pub started: u64,
 }
@@ -30,12 +38,26 @@ impl App {
         Self {
             turns: ModelTurns::new(settings.usual.max_queue.value),
             memory: registry.ledger(),
+            sessions: Sessions::default(),
             started: seconds_since_1970(),
             settings,
             registry,
             metrics,
             health,
         }
+    }
+
+    pub fn render_metrics(&self) -> String {
+        let generator = |model: Arc<Model>| Generator {
+            name: model.shown_name().to_owned(),
+            metrics: model.metrics.clone(),
+            adapters: model.adapters.as_ref().map(|all| all.resident()).unwrap_or_default(),
+            max_adapters: model.settings.adapters.max_count.value,
+        };
+        let models = self.registry.latest().into_iter();
+        self.metrics.render(
+            models.filter(|model| model.services.generate.is_some()).map(generator).collect(),
+        )
     }
 }
 

@@ -133,7 +133,7 @@ impl RequestContext {
     }
 
     /// For a load or an unload, which has deadlines of its own.
-    pub async fn until_stopped(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+    pub async fn until_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             done = work => done,
             error = self.app.health.given_up() => Err(error),

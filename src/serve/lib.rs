@@ -7,6 +7,7 @@ pub mod dispatch;
 mod pool;
 mod reading;
 pub mod registry;
+mod sessions;
 mod start;
 
 pub use app::App;

@@ -56,14 +56,15 @@ def archive(store, name, *options, cwd, version="1.0"):
 
 
 @contextlib.contextmanager
-def torchserve(store, folder):
-    """Every archive in the store, each with one worker."""
+def torchserve(store, folder, choice="--models=all"):
+    """Each archive that it loads has one worker."""
     if not shutil.which("java"):
         pytest.skip("TorchServe needs Java")
     client = Client(f"127.0.0.1:{free_port()}")
+    client.management = Client(f"127.0.0.1:{free_port()}")
     properties = {
         "inference_address": client.url,
-        "management_address": f"http://127.0.0.1:{free_port()}",
+        "management_address": client.management.url,
         "metrics_address": f"http://127.0.0.1:{free_port()}",
         "grpc_inference_port": free_port(),
         "grpc_management_port": free_port(),
@@ -72,7 +73,7 @@ def torchserve(store, folder):
     }
     (folder / "config.properties").write_text("".join(f"{k}={v}\n" for k, v in properties.items()))
     command = [TOOLS / "torchserve", "--start", "--foreground", "--ncs", "--disable-token-auth"]
-    command += [f"--model-store={store}", "--models=all", "--ts-config=config.properties"]
+    command += [f"--model-store={store}", choice, "--ts-config=config.properties"]
     with (log := folder / "torchserve.log").open("w") as output:
         options = {"cwd": folder, "env": os.environ | {"TMPDIR": str(folder)}}
         process = subprocess.Popen(

@@ -45,6 +45,8 @@ def every_form():
         "grey with alpha": as_file(see_through.convert("LA"), "PNG"),
         "palette": as_file(flower.convert("P"), "PNG"),
         "alpha": as_file(see_through, "PNG"),
+        "bmp": as_file(flower, "BMP"),
+        "tiff": as_file(temple, "TIFF", compression="tiff_lzw"),
         "cmyk": as_file(flower.convert("CMYK")),
     }
     for orientation, kind in zip(range(2, 9), ["JPEG"] * 5 + ["PNG", "WEBP"], strict=True):

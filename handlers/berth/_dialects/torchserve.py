@@ -6,6 +6,7 @@ import inspect
 import io
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -22,11 +23,24 @@ class Miscount(Exception):
     pass
 
 
+# The field by which a body shows that it is in each of KServe's envelopes.
+KSERVE_FIELDS = {"kserve": "instances", "kservev2": "inputs"}
+
+
+def option(setup: Setup, name: str, default: str = "") -> str:
+    return str(setup.options.get(name) or os.environ.get(f"TS_{name.upper()}") or default)
+
+
+def in_envelope(name: str, entry: Callable[..., Any]) -> Any:
+    module = importlib.import_module(f"ts.torch_handler.request_envelope.{name}")
+    return sole_class(module)(entry).handle
+
+
 class Archive(Dialect):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.gains_from_batches, self.has_warned = setup.batch_size > 1, False
-        self.decodes = setup.options.get("decode_input_request", "true").lower() == "true"
+        self.decodes = option(setup, "decode_input_request", "true").lower() == "true"
         # The batch in hand, for a handler that streams.
         self.sending: tuple[list[int], Replies] | None = None
         folder = Path(setup.folder)
@@ -40,11 +54,11 @@ class Archive(Dialect):
         self.context = Context(setup, manifest, config)
         self.take_over_streaming(folder)
         self.entry = start(setup.entry, folder, self.context)
-        if (envelope := setup.options.get("service_envelope")) in ("json", "body"):
-            wrapper = sole_class(
-                importlib.import_module(f"ts.torch_handler.request_envelope.{envelope}")
-            )
-            self.entry = wrapper(self.entry).handle
+        self.envelope = option(setup, "service_envelope")
+        if self.envelope in ("json", "body"):
+            self.entry = in_envelope(self.envelope, self.entry)
+        elif self.envelope and self.envelope not in KSERVE_FIELDS and setup.is_first:
+            logging.getLogger("berth").warning("the envelope %s has no effect", self.envelope)
 
     def take_over_streaming(self, folder: Path) -> None:
         """These functions write TorchServe's own frames. Importing them also imports torch."""
@@ -86,7 +100,31 @@ class Archive(Dialect):
             )
         return items
 
+    def handle_enveloped(
+        self, requests: dict[int, Request], replies: Replies
+    ) -> dict[int, Request]:
+        """Answers those in KServe's envelope, which holds one request, and returns the others."""
+        others = {}
+        for index, request in requests.items():
+            body = None
+            with contextlib.suppress(Error):
+                body = request.json()
+            if not isinstance(body, dict) or KSERVE_FIELDS[self.envelope] not in body:
+                others[index] = request
+                continue
+            try:
+                self.context.show([processor := Processor(request)])
+                [item] = in_envelope(self.envelope, self.entry)([{"body": body}], self.context)
+                replies.add(index, processor.response(item))
+            except Exception as error:
+                replies.fail(index, error)
+        return others
+
     def handle(self, requests: dict[int, Request], replies: Replies) -> None:
+        if self.envelope in KSERVE_FIELDS and not (
+            requests := self.handle_enveloped(requests, replies)
+        ):
+            return None
         indices, batch = list(requests), list(requests.values())
         self.sending = indices, replies
         try:

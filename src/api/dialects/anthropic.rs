@@ -11,7 +11,7 @@ const PATHS: [&str; 2] = ["/v1/messages", "/anthropic/v1/messages"];
 
 const PROTOCOL: Protocol = Protocol {
     name: "anthropic",
-    owns: |path| PATHS.iter().any(|own| path.starts_with(own)),
+    owns: |_, path| PATHS.iter().any(|own| path.starts_with(own)),
     is_health: |_| false,
     error_body,
     error_schema: "AnthropicError",

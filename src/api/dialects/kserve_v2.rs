@@ -3,33 +3,20 @@
 use std::sync::Arc;
 
 use actix_web::http::Method;
-use berth_codec::{
-    Heading,
-    kserve::{
-        self,
-        strings::{self, StringRequest},
-        v2::{TensorRequest, Wanted},
-    },
-};
-use berth_core::{bad_input, error::Result, format::StreamFormat, tensor::Named};
-use berth_serve::{
-    Reading,
-    dispatch::Target,
-    registry::{Listing, Service},
-};
+use berth_codec::kserve;
+use berth_core::{error::Result, format::StreamFormat};
+use berth_serve::{Reading, registry::Listing};
 use bytes::Bytes;
 use serde_json::{Map, json};
 
 use crate::{
-    http::{Gzip, Incoming, Outgoing, Protocol, Routes, about, generation_exchange, json_reply},
-    v2::{self, Infer, Transport},
+    http::{Incoming, Outgoing, Protocol, Routes, about, generation_exchange, json_reply},
+    v2::{self, JSON_LENGTH, of_model},
 };
-
-const JSON_LENGTH: &str = "inference-header-content-length";
 
 const PROTOCOL: Protocol = Protocol {
     name: "v2",
-    owns: |path| path.split('/').nth(1) == Some("v2"),
+    owns: |_, path| path.split('/').nth(1) == Some("v2") && path != "/v2/rerank",
     is_health,
     error_body: |error, _| json!({"error": error.to_string()}),
     error_schema: "KServeError",
@@ -37,9 +24,6 @@ const PROTOCOL: Protocol = Protocol {
 
 pub fn routes(routes: &mut Routes) {
     routes.claim(PROTOCOL);
-    let of_model = |end| {
-        ["", "/versions/{version}"].map(|version| format!("/v2/models/{{name}}{version}{end}"))
-    };
     let inference = about("Run a model", "Inference").taking("Inference");
     let inference = inference.with(&["JsonLength", "Adapter"]);
     routes.at(of_model("/infer")).on(Method::POST, infer, inference);
@@ -107,60 +91,20 @@ async fn model_ready(request: Incoming) -> Result<Outgoing> {
 }
 
 async fn model_metadata(request: Incoming) -> Result<Outgoing> {
-    json_reply(json!(v2::metadata(&request.context, &request.name(), request.version()).await?))
-}
-
-async fn infer(mut request: Incoming) -> Result<Outgoing> {
-    let target = request.target(Some(&request.name())).await?;
-    let json_length = request.header(JSON_LENGTH).map(str::parse).transpose();
-    let json_length = json_length
-        .map_err(|_| bad_input!("Inference-Header-Content-Length must be a number of bytes"))?;
-    let gzip = if json_length == Some(0) { Gzip::OnlyDeclared } else { Gzip::Recognised };
-    request.answer(target, gzip, move |body| Ok(Infer(Rest { body, json_length }))).await
-}
-
-struct Rest {
-    body: Bytes,
-    /// That of the body's JSON, when binary tensors follow it.
-    json_length: Option<usize>,
-}
-
-impl Transport for Rest {
-    type Reply = Outgoing;
-
-    fn cost(&self, service: Service) -> usize {
-        let reading = match service {
-            Service::Raw | Service::Workflow if self.has_strings() => Reading::Values,
-            Service::Workflow => Reading::Tensors,
-            _ => Reading::for_service(service),
-        };
-        reading.cost(&self.body)
-    }
-
-    fn has_strings(&self) -> bool {
-        strings::are_in(&self.body, self.json_length)
-    }
-
-    fn tensors(self, target: &Target) -> Result<TensorRequest> {
-        if self.json_length == Some(0) {
-            let known = target.model.tensor_info().filter(|info| info.inputs_known);
-            return kserve::v2::decode_raw(self.body, &known.unwrap_or_default().inputs);
+    let name = request.name();
+    match v2::metadata(&request.context, &name, request.version()).await {
+        // Triton has every model's statistics here.
+        Err(_) if name == "stats" => {
+            json_reply(json!({"model_stats": v2::triton::statistics(request.app(), None, None)?}))
         }
-        kserve::v2::decode(&self.body, self.json_length, |id| target.context.note_body_id(id))
+        metadata => json_reply(json!(metadata?)),
     }
+}
 
-    fn strings(self, target: &Target) -> Result<StringRequest> {
-        strings::decode(&self.body, self.json_length, |id| target.context.note_body_id(id))
-    }
-
-    fn encode(heading: &Heading, outputs: Vec<Named>, wanted: &Wanted) -> Result<Outgoing> {
-        Ok(match kserve::v2::encode(heading, &outputs, wanted)? {
-            (body, Some(length)) => {
-                Outgoing::new("application/octet-stream", body).header(JSON_LENGTH, length)
-            }
-            (body, None) => Outgoing::json(body),
-        })
-    }
+async fn infer(request: Incoming) -> Result<Outgoing> {
+    let target = request.target(Some(&request.name())).await?;
+    let json_length = request.header(JSON_LENGTH).map(String::from);
+    v2::infer(request, target, json_length).await
 }
 
 async fn generate(mut request: Incoming, is_streamed: bool) -> Result<Outgoing> {

@@ -21,8 +21,12 @@ const DOCS_PAGE: &str = r#"<!DOCTYPE html>
 </html>
 "#;
 
-pub fn routes(routes: &mut Routes) {
+pub fn metrics_route(routes: &mut Routes) {
     routes.at(["/metrics"]).on(Method::GET, metrics, about("Prometheus metrics", "Text"));
+}
+
+pub fn routes(routes: &mut Routes) {
+    metrics_route(routes);
     routes.at(["/openapi.json"]).on(Method::GET, document, about("This document", "Document"));
     routes.at(["/docs"]).on(Method::GET, docs, about("This document as a page", "Text"));
     let files = about("The page's script and style", "Text");
@@ -31,7 +35,7 @@ pub fn routes(routes: &mut Routes) {
 
 async fn metrics(request: Incoming) -> Result<Outgoing> {
     let media_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    Ok(Outgoing::new(media_type, request.app().metrics.render().into_bytes()))
+    Ok(Outgoing::new(media_type, request.app().render_metrics().into_bytes()))
 }
 
 async fn document(request: Incoming) -> Result<Outgoing> {

@@ -24,7 +24,7 @@ use tonic::{
     service::Routes,
 };
 
-use super::{message, status::status_of};
+use super::{message, status::status_of, stream};
 use crate::{access, connections::Connection};
 
 const INFERENCE: &str = "/inference.GRPCInferenceService/";
@@ -61,6 +61,11 @@ impl Service<Request<Body>> for Gate {
         let mut unanswered = Unanswered((!is_health).then(|| context.clone()));
         Box::pin(async move {
             let admitted = match access {
+                Ok(()) if uri.path().strip_prefix(INFERENCE) == Some("ModelStreamInfer") => {
+                    unanswered.0.take();
+                    let response = stream::serve(context, request);
+                    return Ok(response.unwrap_or_else(|error| status_of(error).into_http()));
+                }
                 Ok(()) if uri.path().strip_prefix(INFERENCE) == Some("ModelInfer") => {
                     message::admit(&context, request).await
                 }

@@ -1,24 +1,30 @@
-//! Takes in a call's one message under the same limits as an HTTP body, before tonic decodes it.
+//! Takes in a message under the same limits as an HTTP body, before tonic decodes it.
 
 use std::{pin::pin, sync::Arc};
 
 use berth_codec::kserve::grpc_cost as cost;
-use berth_core::{bail, error::Result};
+use berth_core::{bail, compression::Compression, error::Result};
 use berth_serve::RequestContext;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use http_body_util::{BodyExt, Full};
-use tonic::{body::Body, codegen::http::Request};
+use tonic::{
+    body::Body,
+    codegen::http::{HeaderMap, Request},
+};
 
 use crate::body;
 
 /// Whether it is compressed, and its length.
-const PREFIX: usize = 5;
+pub const PREFIX: usize = 5;
+
+pub fn compression_of(headers: &HeaderMap) -> Result<Option<Compression>> {
+    body::compression_named(headers.get("grpc-encoding").and_then(|name| name.to_str().ok()))
+}
 
 pub async fn admit(context: &Arc<RequestContext>, request: Request<Body>) -> Result<Request<Body>> {
     let (head, frames) = request.into_parts();
-    let encoding = head.headers.get("grpc-encoding").and_then(|name| name.to_str().ok());
-    let compression = body::compression_named(encoding)?;
+    let compression = compression_of(&head.headers)?;
     let read = async {
         let mut chunks = pin!(frames.into_data_stream().peekable());
         let first = chunks.as_mut().peek().await.and_then(|first| first.as_ref().ok());
@@ -26,6 +32,16 @@ pub async fn admit(context: &Arc<RequestContext>, request: Request<Body>) -> Res
         body::collect(chunks, stated, PREFIX, context).await
     };
     let framed = context.within_longest(read).await?;
+    let framed = open(context, framed, compression).await?;
+    Ok(Request::from_parts(head, Body::new(Full::new(framed))))
+}
+
+/// The message with its prefix, decompressed, and charged for what decoding it takes.
+pub async fn open(
+    context: &Arc<RequestContext>,
+    framed: Bytes,
+    compression: Option<Compression>,
+) -> Result<Bytes> {
     let is_compressed = framed.first() == Some(&1);
     if length_in(&framed).is_none_or(|length| PREFIX + length != framed.len()) {
         bail!("the call does not hold one whole message");
@@ -43,9 +59,9 @@ pub async fn admit(context: &Arc<RequestContext>, request: Request<Body>) -> Res
         let length = (bytes.len() as u32).to_be_bytes();
         Ok(if is_compressed { Bytes::from([&[0][..], &length, &bytes].concat()) } else { framed })
     };
-    Ok(Request::from_parts(head, Body::new(Full::new(context.admit(size, open).await?))))
+    context.admit(size, open).await
 }
 
-fn length_in(framed: &[u8]) -> Option<usize> {
+pub fn length_in(framed: &[u8]) -> Option<usize> {
     Some(u32::from_be_bytes(*framed.get(1..)?.first_chunk()?) as usize)
 }

@@ -6,12 +6,13 @@ mod proto;
 mod service;
 mod socket;
 mod status;
+mod stream;
 mod tensors;
 
 use std::{future::ready, io, net::SocketAddr, sync::Arc};
 
 use berth_serve::App;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream::unfold};
 use proto::grpc_inference_service_server::{GrpcInferenceServiceServer, SERVICE_NAME};
 use tokio::{sync::oneshot, task::JoinHandle};
 use tonic::{
@@ -58,9 +59,8 @@ impl Server {
             .try_filter_map(move |stream| ready(Ok(socket::Socket::new(stream, &connections))));
         let (close, closed) = oneshot::channel();
         // tonic would keep the port open while it drains, but this drops it.
-        let incoming = stream::unfold(incoming.take_until(closed), async |mut open| {
-            Some((open.next().await?, open))
-        });
+        let incoming =
+            unfold(incoming.take_until(closed), async |mut open| Some((open.next().await?, open)));
         let (health, health_service) = tonic_health::server::health_reporter();
         let routes = routes(&app)?.add_service(health_service).prepare();
         let gate = gate::Gate { routes, app: app.clone() };

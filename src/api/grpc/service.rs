@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use berth_core::error;
 use berth_serve::{App, RequestContext, dispatch::Target, registry::Listing};
+use futures_util::stream::Empty;
 use prost::Message;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     proto::{
@@ -31,6 +33,30 @@ fn given(text: &str) -> Option<&str> {
 /// Triton has the model's name in the second field, and KServe in the first.
 fn name_in(first: String, second: String) -> String {
     if second.is_empty() { first } else { second }
+}
+
+pub async fn target_of(
+    context: Arc<RequestContext>,
+    message: &ModelInferRequest,
+    adapter: Option<String>,
+) -> error::Result<Arc<Target>> {
+    if let Some(id) = given(&message.id) {
+        context.note_body_id(id.to_owned());
+    }
+    let mut target =
+        Target::named(context, &message.model_name, given(&message.model_version)).await?;
+    if let Some(name) = adapter {
+        target.name_adapter(name)?;
+    }
+    Ok(Arc::new(target))
+}
+
+pub async fn infer(
+    target: Arc<Target>,
+    message: ModelInferRequest,
+) -> error::Result<ModelInferResponse> {
+    let size = message.encoded_len();
+    target.within_deadline(target.answer(size, || Ok(v2::Infer(message)))).await
 }
 
 #[tonic::async_trait]
@@ -84,20 +110,54 @@ impl GrpcInferenceService for Service {
         let adapter = header.and_then(|value| access::header_text(value.as_encoded_bytes()));
         let adapter = adapter.map(String::from);
         let (context, message) = open(request)?;
-        if let Some(id) = given(&message.id) {
-            context.note_body_id(id.to_owned());
-        }
-        let answer = async {
-            let mut target =
-                Target::named(context, &message.model_name, given(&message.model_version)).await?;
-            if let Some(name) = adapter {
-                target.name_adapter(name)?;
-            }
-            let target = Arc::new(target);
-            let size = message.encoded_len();
-            target.within_deadline(target.answer(size, || Ok(v2::Infer(message)))).await
-        };
+        let answer = async { infer(target_of(context, &message, adapter).await?, message).await };
         answer.await.map(Response::new).map_err(status_of)
+    }
+
+    type ModelStreamInferStream = Empty<Result<ModelStreamInferResponse, Status>>;
+
+    async fn model_stream_infer(
+        &self,
+        _: Request<Streaming<ModelInferRequest>>,
+    ) -> Reply<Self::ModelStreamInferStream> {
+        Err(Status::internal("the gate answers this call, since it admits each message"))
+    }
+
+    async fn model_config(
+        &self,
+        request: Request<ModelMetadataRequest>,
+    ) -> Reply<ModelConfigResponse> {
+        let (context, ModelMetadataRequest { name, version }) = open(request)?;
+        let config =
+            v2::triton::config(&context, &name, given(&version)).await.map_err(status_of)?;
+        let config = berth_config::triton::to_protobuf(&config).map_err(Status::internal)?;
+        Ok(ModelConfigResponse { config: config.into() }.into())
+    }
+
+    async fn model_statistics(
+        &self,
+        request: Request<ModelMetadataRequest>,
+    ) -> Reply<ModelStatisticsResponse> {
+        use model_statistics_response::{Duration, Stages, Statistics};
+        let ModelMetadataRequest { name, version } = request.into_inner();
+        let all =
+            v2::triton::statistics(&self.0, given(&name), given(&version)).map_err(status_of)?;
+        let spent = |v2::triton::Spent { count, ns }| Some(Duration { count, ns });
+        let entry = |of_model: v2::triton::Statistics| Statistics {
+            name: of_model.name,
+            version: of_model.version,
+            inference_count: of_model.inference_count,
+            execution_count: of_model.execution_count,
+            inference_stats: Some(Stages {
+                success: spent(of_model.inference_stats.success),
+                fail: spent(of_model.inference_stats.fail),
+                queue: spent(of_model.inference_stats.queue),
+                compute_input: spent(of_model.inference_stats.compute_input),
+                compute_infer: spent(of_model.inference_stats.compute_infer),
+                compute_output: spent(of_model.inference_stats.compute_output),
+            }),
+        };
+        Ok(ModelStatisticsResponse { model_stats: all.into_iter().map(entry).collect() }.into())
     }
 
     async fn repository_index(

@@ -6,14 +6,15 @@ use berth_codec::{
     Fields, Heading,
     kserve::{
         strings::{StringRequest, Strings},
-        v2::{self, TensorRequest, Wanted},
+        v2::{self, TensorRequest},
+        wanted::{Wanted, check_counts},
     },
 };
 use berth_core::{
     bad_input, bail,
     error::{Place, Result},
     infer::{Form, Input, Request, Values},
-    tensor::{Datatype, Element, HostTensor, Named, check_string_count, split_strings},
+    tensor::{Content, Datatype, Element, HostTensor, Named, check_string_count, split_strings},
 };
 use berth_serve::{Reading, dispatch::Target, registry::Service};
 use bytes::Bytes;
@@ -48,36 +49,37 @@ impl Transport for ModelInferRequest {
         let mut fields = fields_of(&self.parameters)?;
         let adapter = fields.take::<String>("adapter")?.filter(|name| !name.is_empty());
         let outputs = self.outputs.iter().flat_map(|output| output.parameters.keys());
+        let outputs = outputs.filter(|name| *name != "classification");
         let inputs = self.inputs.iter().flat_map(|input| input.parameters.keys());
         let names =
             self.parameters.keys().filter(|name| *name != "adapter").chain(outputs).chain(inputs);
         v2::pass_over(names.filter(|name| !name.starts_with("binary_data")))?;
-        let inputs = each_input(self, |input, shape, raw| {
-            let datatype = input.datatype.parse()?;
-            let data =
-                raw.map_or_else(|| to_raw(datatype, &input.contents.unwrap_or_default()), Ok)?;
-            let values = Values::typed(HostTensor::new(datatype, shape, data)?);
+        let inputs = each_input(self, |input, raw| {
+            let values = Values::typed(read_numbers(&input, raw)?);
             Ok(Input { name: input.name, values })
         })?;
         Ok(TensorRequest { request: Request { inputs, form: Form::Shaped }, adapter, wanted })
     }
 
     fn strings(self, _: &Target) -> Result<StringRequest> {
-        let wanted = wanted(&self)?;
-        let mut fields = Fields::default();
-        let of_inputs = self.inputs.iter().map(|input| &input.parameters);
-        for parameters in of_inputs.chain([&self.parameters]) {
-            fields.add(fields_of(parameters)?.into_value())?;
-        }
-        let inputs = each_input(self, |input, shape, raw| {
-            Strings::check_datatype(&input.datatype)?;
-            let contents = input.contents.unwrap_or_default();
-            check_field(&contents, contents.bytes_contents.len(), "BYTES", "bytes_contents")?;
-            let elements = raw.map_or(Ok(contents.bytes_contents), split_strings)?;
-            Strings::new(input.name, shape, elements)
+        let request = with_fields(self, read_strings)?;
+        check_string_count(request.inputs.iter().map(|input| input.elements.len()).sum())?;
+        Ok(request)
+    }
+
+    fn mixed(self, _: &Target) -> Result<StringRequest<Named>> {
+        let request = with_fields(self, |input, raw| match input.datatype.as_str() {
+            "BYTES" => read_strings(input, raw).map(Named::from),
+            _ => Ok(Named {
+                content: Content::Numbers(read_numbers(&input, raw)?),
+                name: input.name,
+            }),
         })?;
-        check_string_count(inputs.iter().map(|input| input.elements.len()).sum())?;
-        Ok(StringRequest { inputs, fields, wanted })
+        let strings = request.inputs.iter().map(|input| match &input.content {
+            Content::Strings { elements, .. } => elements.len(),
+            Content::Numbers(_) => 0,
+        });
+        check_string_count(strings.sum()).map(|()| request)
     }
 
     fn encode(
@@ -105,19 +107,63 @@ impl Transport for ModelInferRequest {
     }
 }
 
+impl ModelInferRequest {
+    /// Clients of Triton's vLLM backend send switches as inputs.
+    pub fn take_switch(&mut self, name: &str) -> Option<bool> {
+        let index =
+            self.inputs.iter().position(|input| input.name == name && input.datatype == "BOOL")?;
+        let typed = self.inputs.remove(index).contents.unwrap_or_default().bool_contents;
+        let raw =
+            (index < self.raw_input_contents.len()).then(|| self.raw_input_contents.remove(index));
+        Some(raw.map_or(typed == [true], |raw| raw[..] == [1]))
+    }
+}
+
+fn read_numbers(input: &InferInputTensor, raw: Option<Bytes>) -> Result<HostTensor> {
+    let shape = v2::shape_of(&input.shape)?;
+    let datatype = input.datatype.parse()?;
+    let typed = || to_raw(datatype, input.contents.as_ref().unwrap_or(&Default::default()));
+    HostTensor::new(datatype, shape, raw.map_or_else(typed, Ok)?)
+}
+
+fn read_strings(input: InferInputTensor, raw: Option<Bytes>) -> Result<Strings> {
+    Strings::check_datatype(&input.datatype)?;
+    let contents = input.contents.unwrap_or_default();
+    check_field(&contents, contents.bytes_contents.len(), "BYTES", "bytes_contents")?;
+    let elements = raw.map_or(Ok(contents.bytes_contents), split_strings)?;
+    Strings::of_stated(input.name, &input.shape, elements)
+}
+
+fn with_fields<T>(
+    message: ModelInferRequest,
+    read: fn(InferInputTensor, Option<Bytes>) -> Result<T>,
+) -> Result<StringRequest<T>> {
+    let wanted = wanted(&message)?;
+    let mut fields = Fields::default();
+    let of_inputs = message.inputs.iter().map(|input| &input.parameters);
+    for parameters in of_inputs.chain([&message.parameters]) {
+        fields.add(fields_of(parameters)?.into_value())?;
+    }
+    Ok(StringRequest { inputs: each_input(message, read)?, fields, wanted })
+}
+
 fn wanted(message: &ModelInferRequest) -> Result<Wanted> {
-    v2::check_counts(message.inputs.len(), message.outputs.len())?;
+    check_counts(message.inputs.len(), message.outputs.len())?;
     let mut wanted = Wanted::all(true);
     for output in &message.outputs {
-        wanted.add(output.name.clone(), None)?;
+        wanted.add(
+            output.name.clone(),
+            None,
+            fields_of(&output.parameters)?.take("classification")?,
+        )?;
     }
     Ok(wanted)
 }
 
-/// Gives `read` each input with its shape, and its entry of `raw_input_contents` if there are any.
+/// Gives `read` each input, and its entry of `raw_input_contents` if there are any.
 fn each_input<T>(
     message: ModelInferRequest,
-    read: impl Fn(InferInputTensor, Vec<usize>, Option<Bytes>) -> Result<T>,
+    read: impl Fn(InferInputTensor, Option<Bytes>) -> Result<T>,
 ) -> Result<Vec<T>> {
     let ModelInferRequest { inputs, raw_input_contents: raw, .. } = message;
     if !raw.is_empty() && raw.len() != inputs.len() {
@@ -131,7 +177,7 @@ fn each_input<T>(
         {
             Err(bad_input!("it has contents, which cannot be mixed with raw_input_contents"))
         } else {
-            v2::shape_of(&input.shape).and_then(|shape| read(input, shape, raw))
+            read(input, raw)
         };
         outcome.map_err(|error| error.at(place))
     };

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use berth_codec::{Fields, generation};
+use berth_codec::{Fields, Heading, generation, tasks};
+use berth_config::Like;
 use berth_core::{
     error::{Kind, Result},
-    format::{InvocationsFormat, StreamFormat},
+    format::StreamFormat,
     raw::{Message, Route},
+    task::Task,
 };
 use berth_serve::{
     Reading,
@@ -62,18 +64,40 @@ pub async fn generate_by_name(
     target.within_deadline(answer).await
 }
 
-pub async fn target_by_name(request: &Incoming, model: Option<String>) -> Result<Target> {
-    // TGI's own examples give every model this name.
-    let is_tgi = |model: Arc<Model>| model.settings.text.format == Some(InvocationsFormat::Tgi);
-    let is_placeholder = |name: &str| {
-        name.is_empty()
-            || (name == "tgi" && request.app().registry.default_model().is_ok_and(is_tgi))
+/// `decode` is told the task that the model does by itself.
+pub async fn perform_by_name(
+    mut request: Incoming,
+    decode: fn(Fields, Option<Task>) -> Result<tasks::Decoded>,
+) -> Result<Outgoing> {
+    let parse = |body: Bytes| Ok((Fields::parse(&body)?, body.len()));
+    let (mut fields, size) = request.decode(Reading::Values, parse).await?;
+    let target = Arc::new(target_by_name(&request, fields.take("model")?).await?);
+    let task = target.model.services.task.as_ref().map(|service| service.task(None));
+    let answer = async {
+        let (inputs, reply) = request.context.offload(size, move || decode(fields, task)).await?;
+        let encode = move |heading: &Heading, answers| {
+            reply(heading, answers)?.encode(&heading.memory).map(Outgoing::json)
+        };
+        target.dispatch(Exchange::Task(inputs, Box::new(encode))).await
     };
-    match request.target(model.as_deref().filter(|name| !is_placeholder(name))).await {
-        // SageMaker's header has named the adapter, whatever the client has put in `model`.
-        Err(error) if error.kind == Kind::NotFound && request.header(ADAPTER).is_some() => {
+    target.within_deadline(answer).await
+}
+
+pub async fn target_by_name(request: &Incoming, model: Option<String>) -> Result<Target> {
+    let name = model.as_deref().filter(|name| !name.is_empty());
+    match request.target(name).await {
+        Err(error) if error.kind == Kind::NotFound && means_default(request, name) => {
             request.target(None).await.map_err(|_| error)
         }
         found => found,
     }
+}
+
+/// Whether a name that is no model's and no adapter's still leaves no doubt.
+fn means_default(request: &Incoming, name: Option<&str>) -> bool {
+    let has_no_adapters = |model: Arc<Model>| !model.adapters.iter().any(|all| all.may_have_any());
+    let takes_any = matches!(request.app().settings.platform.like, Some(Like::Tgi | Like::Tei))
+        && request.app().registry.default_model().is_ok_and(has_no_adapters);
+    // TGI's examples and InferenceClient give every model these names.
+    takes_any || matches!(name, Some("tgi" | "dummy")) || request.header(ADAPTER).is_some()
 }

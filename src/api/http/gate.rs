@@ -11,6 +11,7 @@ use berth_core::error::{Error, Kind, Result, quoted};
 use berth_serve::App;
 
 use super::{
+    cors,
     incoming::Incoming,
     outgoing::Outgoing,
     routes::{Resource, Routes},
@@ -40,14 +41,17 @@ impl Gate {
     async fn answer(self: Rc<Self>, http: HttpRequest, payload: web::Payload) -> HttpResponse {
         // The path as the router reads it, so that an encoded one cannot pass for health.
         let path = http.match_info().as_str();
-        let protocol = self.routes.protocol_of(path);
-        let is_health = (protocol.is_health)(path);
+        let protocol = self.routes.protocol_of(http.method(), path);
+        let origin = cors::origin(&http, &self.app.settings);
+        let preflight = origin.and_then(|_| cors::preflight(&http));
+        let is_health = preflight.is_some() || (protocol.is_health)(path);
         let header = |name: &str| http.headers().get(name).map(HeaderValue::as_bytes);
         let context = access::begin(&self.app, protocol.name, header);
         let connection = http.conn_data::<Connection>().map_or(Ok(()), Connection::check);
         let must_close = connection.is_err();
         let admitted = connection.and_then(|()| access::check_key(&self.app, header));
         let outcome = match admitted {
+            _ if let Some(reply) = preflight => Ok(reply),
             Err(error) if !is_health => Err(error),
             _ => self.route(Incoming::new(http.clone(), payload, context.clone())).await,
         };
@@ -71,6 +75,9 @@ impl Gate {
         }
         for (name, value) in headers {
             reply = reply.header(name, value);
+        }
+        if let Some(origin) = origin {
+            reply = cors::allow(reply, origin, &self.app.settings);
         }
         let mut response = reply.into_response(&self.app);
         if must_close || self.app.health.is_stopping() {

@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::Arc};
 
 use actix_web::{HttpRequest, dev::Payload, web};
-use berth_codec::Fields;
+use berth_codec::{Fields, Head};
 use berth_core::{bad_input, compression::Compression, error::Result, raw::Message};
 use berth_serve::{
     App, Body, Reading, RequestContext,
@@ -21,6 +21,8 @@ const PAGE_SIZE: usize = 100;
 pub struct Incoming {
     pub http: HttpRequest,
     payload: Payload,
+    /// The body, once it has been looked at.
+    peeked: Option<Bytes>,
     pub context: Arc<RequestContext>,
 }
 
@@ -34,7 +36,7 @@ pub enum Gzip {
 
 impl Incoming {
     pub fn new(http: HttpRequest, payload: web::Payload, context: Arc<RequestContext>) -> Self {
-        Self { http, payload: payload.into_inner(), context }
+        Self { http, payload: payload.into_inner(), peeked: None, context }
     }
 
     pub fn app(&self) -> &App {
@@ -114,10 +116,21 @@ impl Incoming {
     pub async fn body(&mut self, gzip: Gzip) -> Result<Body> {
         let declared = body::compression_named(self.header("content-encoding"))?;
         let stated = self.header("content-length").and_then(|length| length.parse().ok());
-        let bytes = body::collect(&mut self.payload, stated.unwrap_or(0), 0, &self.context).await?;
+        let bytes = match self.peeked.take() {
+            Some(bytes) => bytes,
+            None => body::collect(&mut self.payload, stated.unwrap_or(0), 0, &self.context).await?,
+        };
         let compression =
             declared.or(Compression::recognise(&bytes).filter(|_| gzip == Gzip::Recognised));
         Ok(Body { bytes, compression, context: self.context.clone() })
+    }
+
+    /// What the body says of where it goes. It can still be read afterwards.
+    pub async fn peek(&mut self) -> Result<Head> {
+        let context = self.context.clone();
+        let body = context.within_longest(self.body(Gzip::OnlyDeclared)).await?;
+        self.peeked = Some(body.bytes.clone());
+        context.admit(body.size(), move || Ok(Head::of(&body.expand()?))).await
     }
 
     /// Reads the body, which `dialect` wraps, and has the model answer it.

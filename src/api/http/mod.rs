@@ -1,6 +1,7 @@
 //! What every dialect on HTTP is built from.
 
 mod by_name;
+mod cors;
 pub mod gate;
 mod handled;
 mod incoming;
@@ -10,10 +11,10 @@ mod protocol;
 mod routes;
 mod streaming;
 
-pub use by_name::{generate_by_name, target_by_name};
+pub use by_name::{generate_by_name, perform_by_name, target_by_name};
 pub use handled::pass_on;
 pub use incoming::{Gzip, Incoming};
-pub use outgoing::{CONNECTION_HEADERS, Outgoing, json_reply, reason, usual_error};
+pub use outgoing::{CONNECTION_HEADERS, Outgoing, json_reply, openai_error, usual_error};
 pub use protocol::Protocol;
-pub use routes::{Routes, about};
+pub use routes::{About, Routes, about};
 pub use streaming::generation_exchange;

@@ -17,11 +17,11 @@ pub fn document(routes: &Routes, app: &App) -> Result<Value> {
     let example_model = app.registry.names().into_iter().next();
     for resource in &routes.resources {
         for path in &resource.paths {
-            let protocol = routes.protocol_of(path);
-            for Operation { method, about, .. } in &resource.operations {
+            for Operation { section, method, about, .. } in &resource.operations {
+                let protocol = routes.protocol_of(method, path);
                 let mut operation = operation(path, about, example_model.as_deref());
                 operation["responses"]["default"] = reference("responses", protocol.error_schema);
-                operation["tags"] = json!([resource.section]);
+                operation["tags"] = json!([section]);
                 if app.settings.api_key.is_some() && !(protocol.is_health)(path) {
                     operation["security"] = json!([{"ApiKey": []}]);
                 }

@@ -112,8 +112,14 @@ fn status_code(status: u16) -> StatusCode {
 }
 
 /// The words that go with its status, such as `Not Found`.
-pub fn reason(error: &Error) -> &'static str {
+fn reason(error: &Error) -> &'static str {
     status_code(error.status()).canonical_reason().unwrap_or_default()
+}
+
+pub fn openai_error(error: &Error, _: bool) -> Value {
+    let kind = if error.status() < 500 { "invalid_request_error" } else { "server_error" };
+    let code = reason(error).to_lowercase().replace(' ', "_");
+    json!({"error": {"message": error.to_string(), "type": kind, "param": null, "code": code}})
 }
 
 /// As TorchServe has it. Clients of LMI and TGI look for `error`, so a model that `generates` has

@@ -1,5 +1,6 @@
 //! What a dialect says about the paths that are its own.
 
+use actix_web::http::Method;
 use berth_core::error::Error;
 use serde_json::Value;
 
@@ -11,7 +12,7 @@ pub struct Protocol {
     /// Its label in the metrics and the log.
     pub name: &'static str,
     /// The first that claims a path has it, whether or not a route answers there.
-    pub owns: fn(&str) -> bool,
+    pub owns: fn(&Method, &str) -> bool,
     /// Health needs no key, and is neither logged nor counted.
     pub is_health: fn(&str) -> bool,
     pub error_body: ErrorBody,

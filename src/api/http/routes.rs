@@ -1,6 +1,7 @@
 //! The table of routes, from which both the router and the OpenAPI document are made.
 
 use actix_web::http::Method;
+use berth_config::Like;
 use berth_core::error::Result;
 use futures_util::future::LocalBoxFuture;
 
@@ -13,7 +14,7 @@ use super::{
 /// For a path that no dialect owns.
 const OTHER: Protocol = Protocol {
     name: "other",
-    owns: |_| true,
+    owns: |_, _| true,
     is_health: |_| false,
     error_body: usual_error,
     error_schema: "SageMakerError",
@@ -46,18 +47,21 @@ impl About {
 
 /// Paths that mean the same.
 pub struct Resource {
-    pub section: &'static str,
+    /// That of the routes that are being added.
+    section: &'static str,
     pub paths: Vec<String>,
     pub operations: Vec<Operation>,
 }
 
 pub struct Operation {
+    pub section: &'static str,
     pub method: Method,
     pub about: About,
     pub handler: Handler,
 }
 
 impl Resource {
+    /// The first dialect that has a method at a path keeps it.
     pub fn on<F: Future<Output = Result<Outgoing>> + 'static>(
         &mut self,
         method: Method,
@@ -65,13 +69,17 @@ impl Resource {
         about: About,
     ) -> &mut Self {
         let handler: Handler = Box::new(move |request| Box::pin(handler(request)));
-        self.operations.push(Operation { method, about, handler });
+        if self.operations.iter().all(|earlier| earlier.method != method) {
+            self.operations.push(Operation { section: self.section, method, about, handler });
+        }
         self
     }
 }
 
 #[derive(Default)]
 pub struct Routes {
+    /// A server may have other replies at a path than berth has by itself.
+    pub like: Option<Like>,
     pub resources: Vec<Resource>,
     protocols: Vec<Protocol>,
     section: &'static str,
@@ -89,11 +97,18 @@ impl Routes {
     }
 
     pub fn at(&mut self, paths: impl IntoIterator<Item: Into<String>>) -> &mut Resource {
-        let paths = paths.into_iter().map(Into::into).collect();
-        self.resources.push_mut(Resource { section: self.section, paths, operations: Vec::new() })
+        let paths = Vec::from_iter(paths.into_iter().map(Into::into));
+        let resource = match self.resources.iter().position(|known| known.paths == paths) {
+            Some(index) => &mut self.resources[index],
+            None => {
+                self.resources.push_mut(Resource { section: "", paths, operations: Vec::new() })
+            }
+        };
+        resource.section = self.section;
+        resource
     }
 
-    pub fn protocol_of(&self, path: &str) -> &Protocol {
-        self.protocols.iter().find(|protocol| (protocol.owns)(path)).unwrap_or(&OTHER)
+    pub fn protocol_of(&self, method: &Method, path: &str) -> &Protocol {
+        self.protocols.iter().find(|protocol| (protocol.owns)(method, path)).unwrap_or(&OTHER)
     }
 }

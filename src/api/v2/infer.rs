@@ -2,11 +2,7 @@
 
 use berth_codec::{
     Heading,
-    kserve::{
-        self,
-        strings::StringRequest,
-        v2::{TensorRequest, Wanted},
-    },
+    kserve::{self, runtime, strings::StringRequest, v2::TensorRequest, wanted::Wanted},
     workflow::Datum,
 };
 use berth_core::{
@@ -35,6 +31,9 @@ pub trait Transport: Send + 'static {
 
     fn strings(self, target: &Target) -> Result<StringRequest>;
 
+    /// For a request that may have both.
+    fn mixed(self, target: &Target) -> Result<StringRequest<Named>>;
+
     fn encode(heading: &Heading, outputs: Vec<Named>, wanted: &Wanted) -> Result<Self::Reply>;
 }
 
@@ -46,14 +45,13 @@ impl<T: Transport> Infer<T> {
         refuse_adapter(decoded.adapter.as_deref())?;
         Ok(decoded)
     }
+}
 
-    /// For a model that cannot have adapters.
-    fn strings(self, target: &Target) -> Result<StringRequest> {
-        let mut decoded = self.0.strings(target)?;
-        let adapter = decoded.fields.take::<String>("adapter")?;
-        refuse_adapter(adapter.as_deref().filter(|name| !name.is_empty()))?;
-        Ok(decoded)
-    }
+/// For a model that cannot have adapters.
+fn without_adapter<I>(mut decoded: StringRequest<I>) -> Result<StringRequest<I>> {
+    let adapter = decoded.fields.take::<String>("adapter")?;
+    refuse_adapter(adapter.as_deref().filter(|name| !name.is_empty()))?;
+    Ok(decoded)
 }
 
 impl<T: Transport> Dialect for Infer<T> {
@@ -68,9 +66,12 @@ impl<T: Transport> Dialect for Infer<T> {
     }
 
     fn tensors(self, target: &Target) -> Result<Exchange<T::Reply>> {
-        let TensorRequest { request, wanted, .. } = self.numbers(target)?;
-        let encode =
-            move |heading: &_, response: Response| T::encode(heading, response.named(), &wanted);
+        let TensorRequest { mut request, mut wanted, .. } = self.numbers(target)?;
+        let ports = target.model.ports.clone();
+        ports.shape_inputs(&mut request.inputs)?;
+        let encode = move |heading: &Heading, response: Response| {
+            T::encode(heading, wanted.name(&response, &ports, &heading.memory)?, &wanted)
+        };
         Ok(Exchange::Infer(request, Box::new(encode)))
     }
 
@@ -86,7 +87,18 @@ impl<T: Transport> Dialect for Infer<T> {
 
     fn task(self, target: &Target, task: Task) -> Result<Exchange<T::Reply>> {
         let StringRequest { inputs, fields, wanted } = self.0.strings(target)?;
-        let inputs = kserve::tasks::infer(inputs, fields, task.takes_images())?;
+        let mut inputs = kserve::tasks::infer(inputs, fields, task.takes_images())?;
+        if let Some(scores) =
+            target.model.settings.text.kserve_scores.filter(|_| !task.takes_images())
+        {
+            wanted.check_sole(runtime::OUTPUT)?;
+            runtime::prepare(&mut inputs, task, scores)?;
+            let encode = move |heading: &Heading, answers| {
+                let predictions = runtime::predictions(answers, scores, &heading.memory)?;
+                T::encode(heading, vec![runtime::output(predictions, &heading.memory)?], &wanted)
+            };
+            return Ok(Exchange::Task(inputs, Box::new(encode)));
+        }
         // A model of images may have outputs of its own.
         if !task.takes_images() {
             wanted.check_sole(kserve::tasks::OUTPUT)?;
@@ -102,8 +114,8 @@ impl<T: Transport> Dialect for Infer<T> {
 
     fn raw(self, target: &Target) -> Result<Exchange<T::Reply>> {
         let (route, wanted) = if self.0.has_strings() {
-            let StringRequest { inputs, fields, wanted } = self.strings(target)?;
-            (Route::V2(inputs.into_iter().map(Named::from).collect(), fields.into_map()), wanted)
+            let StringRequest { inputs, fields, wanted } = without_adapter(self.0.mixed(target)?)?;
+            (Route::V2(inputs, fields.into_map()), wanted)
         } else {
             let TensorRequest { request, wanted, .. } = self.numbers(target)?;
             let named =
@@ -117,7 +129,8 @@ impl<T: Transport> Dialect for Infer<T> {
     /// Numbers make one run. BYTES make one for each element, as a text model has it.
     fn workflow(self, target: &Target) -> Result<Exchange<T::Reply>> {
         if self.0.has_strings() {
-            let StringRequest { inputs, fields, wanted } = self.strings(target)?;
+            let StringRequest { inputs, fields, wanted } =
+                without_adapter(self.0.strings(target)?)?;
             let encode = move |heading: &Heading, answers: Vec<_>| {
                 T::encode(
                     heading,

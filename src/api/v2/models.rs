@@ -19,8 +19,15 @@ use serde::Serialize;
 pub const SERVER_NAME: &str = "berth";
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Triton and KServe each have a name for the repository.
-pub const EXTENSIONS: [&str; 4] =
-    ["binary_tensor_data", "generate", "model_repository", "model_repository_extension"];
+pub const EXTENSIONS: [&str; 7] = [
+    "binary_tensor_data",
+    "generate",
+    "model_repository",
+    "model_repository_extension",
+    "classification",
+    "model_configuration",
+    "statistics",
+];
 
 #[derive(Serialize)]
 pub struct Metadata {
@@ -62,7 +69,7 @@ pub async fn metadata(
         Some(model) => (model, None),
         None => (context.within_longest(registry.base_of(name, version)).await?, Some(name)),
     };
-    let (inputs, outputs) = match (model.tensor_info(), &model.services.task, &model.adapters) {
+    let (inputs, outputs) = match (model.port_info(), &model.services.task, &model.adapters) {
         (Some(info), ..) => (tensors(info.inputs), tensors(info.outputs)),
         (_, Some(service), Some(adapters)) => {
             let adapter = match adapter.or(adapters.default_name.as_deref()) {

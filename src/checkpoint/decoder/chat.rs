@@ -53,7 +53,7 @@ impl ChatTemplate {
         Ok(Some(Self { for_tools: for_tools.map(Box::new), ..usual }))
     }
 
-    fn source(&self) -> String {
+    pub fn source(&self) -> String {
         self.jinja.get_template(NAME).map(|chat| chat.source().to_owned()).unwrap_or_default()
     }
 

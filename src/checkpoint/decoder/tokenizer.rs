@@ -6,6 +6,7 @@ use std::{
 };
 
 use berth_core::{bad_input, error::Result, generation::Chat, guidance::Guidance};
+use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
 use super::chat::ChatTemplate;
@@ -23,7 +24,9 @@ pub struct DecoderTokenizer {
     spellings: Arc<[OnceLock<Box<[u8]>>]>,
     /// A template that cannot be read fails chat alone.
     template: Result<Option<Arc<ChatTemplate>>>,
-    special_tokens: SpecialTokens,
+    /// Defaults for its variables.
+    variables: Arc<Map<String, Value>>,
+    pub special_tokens: SpecialTokens,
     pub end_tokens: Vec<u32>,
     pub format: Arc<ReplyFormat>,
     compiler: Arc<OnceLock<Result<Compiler>>>,
@@ -78,6 +81,7 @@ impl DecoderTokenizer {
             spellings: no_spellings(&tokenizer),
             format: format_of(&config.file, &template),
             compiler: Arc::default(),
+            variables: Arc::default(),
             tokenizer,
             template,
             special_tokens,
@@ -102,6 +106,7 @@ impl DecoderTokenizer {
             tokenizer: Arc::new(tokenizer),
             format: format_of(metadata, &template),
             compiler: Arc::default(),
+            variables: Arc::default(),
             template,
             special_tokens,
             end_tokens,
@@ -137,7 +142,34 @@ impl DecoderTokenizer {
         self.tokenizer.token_to_id(self.special_tokens.get("eos_token")?)
     }
 
-    pub fn render(&self, chat: Chat) -> Result<String> {
+    /// `source` replaces the checkpoint's template.
+    pub fn set_template(
+        &mut self,
+        source: Option<&str>,
+        variables: &Map<String, Value>,
+    ) -> Result<()> {
+        self.variables = Arc::new(variables.clone());
+        if let Some(source) = source {
+            let template = ChatTemplate::new(source.to_owned(), Path::new("--chat-template"))?;
+            self.format = Arc::new(ReplyFormat::new(None, source).unwrap_or_default());
+            self.template = Ok(Some(Arc::new(template)));
+        }
+        Ok(())
+    }
+
+    pub fn template_source(&self) -> Option<String> {
+        Some(self.template.as_ref().ok()?.as_ref()?.source())
+    }
+
+    /// As the vocabulary writes it.
+    pub fn token(&self, id: u32) -> Option<String> {
+        self.tokenizer.id_to_token(id)
+    }
+
+    pub fn render(&self, mut chat: Chat) -> Result<String> {
+        for (name, value) in self.variables.iter() {
+            Arc::make_mut(&mut chat.variables).entry(name).or_insert_with(|| value.clone());
+        }
         match &self.template {
             Ok(Some(template)) => template.render(chat, &self.special_tokens),
             Ok(None) => Err(bad_input!(

@@ -53,8 +53,8 @@ pub(super) fn has_family(folder: &Path) -> bool {
 }
 
 impl Checkpoint {
-    /// Without a task, it does the one that it was saved for.
-    pub fn open(whole: &Path, task: Option<Task>) -> Result<Self> {
+    /// Without a task, or a pooling by sentence-transformers' name, it has those that it was saved with.
+    pub fn open(whole: &Path, task: Option<Task>, pooling: Option<&str>) -> Result<Self> {
         let chain = sentence::Chain::read(whole)?;
         let folder = chain.transformer().unwrap_or(whole);
         let config = JsonFile::read(&folder.join("config.json"))?;
@@ -65,7 +65,7 @@ impl Checkpoint {
         let mut spec = family.spec(&config)?;
         let verdict = chain.verdict(spec.vocabulary())?;
         if decoder.is_some() {
-            read_as_encoder(&mut spec, &config, chain.has_pooling(), verdict)?;
+            read_as_encoder(&mut spec, &config, chain.has_pooling() || pooling.is_some(), verdict)?;
         } else if verdict.is_some() {
             return Err(config.refuse("a LogitScore needs a model that generates"));
         }
@@ -73,7 +73,11 @@ impl Checkpoint {
             let count = spec.max_length;
             return Err(config.refuse(format_args!("there cannot be only {count} positions")));
         }
-        let sentence = Sentence::read(whole, &chain, &config)?;
+        let mut sentence = Sentence::read(whole, &chain, &config)?;
+        if let Some(mode) = pooling.and_then(|name| serde_json::from_value(name.into()).ok()) {
+            sentence.pooling = vec![mode];
+            sentence.is_defined = true;
+        }
         let mut tensors = Tensors::map_checkpoint(folder)?;
         let pooling = sentence.pooling.clone();
         let stages =

@@ -23,7 +23,7 @@ pub type Template = Vec<(Piece, u32)>;
 
 pub struct EncoderTokenizer {
     tokenizer: Tokenizer,
-    pub(super) special_tokens: SpecialTokens,
+    pub(crate) special_tokens: SpecialTokens,
     style: Style,
     /// For one text, and for a pair.
     pub templates: [Template; 2],

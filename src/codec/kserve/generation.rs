@@ -85,7 +85,11 @@ impl Reply for Generated {
 }
 
 /// Also returns the shape of the output.
-pub fn infer(inputs: Vec<Strings>, mut fields: Fields) -> Result<(Prompts, Vec<usize>)> {
+pub fn infer(mut inputs: Vec<Strings>, mut fields: Fields) -> Result<(Prompts, Vec<usize>)> {
+    // Clients of Triton's vLLM backend send them as an input.
+    for input in inputs.extract_if(.., |input| input.name == "sampling_parameters") {
+        input.texts()?.into_iter().try_for_each(|json| fields.add(json.into()))?;
+    }
     let Ok::<[_; 1], _>([input]) = inputs.try_into() else {
         bail!("this model takes one BYTES input, {INPUT}");
     };
@@ -99,6 +103,11 @@ pub fn infer(inputs: Vec<Strings>, mut fields: Fields) -> Result<(Prompts, Vec<u
 pub fn outputs(shape: Vec<usize>, completions: Vec<Completion>) -> Vec<Named> {
     let elements = completions.into_iter().map(|completion| completion.text.into()).collect();
     vec![Strings { name: OUTPUT.into(), shape, elements }.into()]
+}
+
+/// What one token adds to a stream.
+pub fn piece(delta: Delta) -> Vec<Named> {
+    vec![Strings { name: OUTPUT.into(), shape: vec![1], elements: vec![delta.text.into()] }.into()]
 }
 
 /// KServe v1, whose instances are prompts.

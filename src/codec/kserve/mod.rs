@@ -2,7 +2,9 @@
 
 pub mod generation;
 pub mod grpc_cost;
+pub mod runtime;
 pub mod strings;
 pub mod tasks;
 pub mod v2;
+pub mod wanted;
 pub mod workflow;

@@ -3,19 +3,19 @@
 use berth_core::{
     bad_input, bail,
     error::{Place, Result, quoted},
-    tensor::{Content, Named, check_string_count, element_count, split_strings},
+    tensor::{Content, HostTensor, Named, check_string_count, element_count, split_strings},
 };
 use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::v2;
+use super::{v2, wanted::Wanted};
 use crate::Fields;
 
 #[derive(Deserialize)]
 struct Input {
     name: String,
-    shape: Vec<usize>,
+    shape: Vec<i64>,
     datatype: String,
     #[serde(default)]
     parameters: Value,
@@ -28,11 +28,11 @@ pub struct Strings {
     pub elements: Vec<Bytes>,
 }
 
-pub struct StringRequest {
-    pub inputs: Vec<Strings>,
+pub struct StringRequest<T = Strings> {
+    pub inputs: Vec<T>,
     /// The request's other fields, with every parameter among them.
     pub fields: Fields,
-    pub wanted: v2::Wanted,
+    pub wanted: Wanted,
 }
 
 impl From<Strings> for Named {
@@ -51,6 +51,12 @@ impl Strings {
             )),
             _ => Ok(Self { name, shape, elements }),
         }
+    }
+
+    /// TorchServe's clients leave the one size open.
+    pub fn of_stated(name: String, shape: &[i64], elements: Vec<Bytes>) -> Result<Self> {
+        let shape = if shape == [-1] { vec![elements.len()] } else { v2::shape_of(shape)? };
+        Self::new(name, shape, elements)
     }
 
     pub fn check_datatype(datatype: &str) -> Result<()> {
@@ -76,6 +82,37 @@ pub fn decode(
     json_length: Option<usize>,
     note_id: impl FnOnce(String),
 ) -> Result<StringRequest> {
+    decode_with(body, json_length, note_id, read_strings)
+}
+
+/// For users' own code, which may take strings and numbers together.
+pub fn decode_mixed(
+    body: &Bytes,
+    json_length: Option<usize>,
+    note_id: impl FnOnce(String),
+) -> Result<StringRequest<Named>> {
+    decode_with(body, json_length, note_id, |input, binary_size, binary| {
+        if input.datatype == "BYTES" {
+            return read_strings(input, binary_size, binary)
+                .map(|(strings, count)| (strings.into(), count));
+        }
+        let datatype = input.datatype.parse()?;
+        let shape = v2::shape_of(&input.shape)?;
+        let tensor = match Source::of(input.data, binary_size, binary)? {
+            Source::Json(data) => v2::read_numbers(&data.to_string(), datatype, shape)?,
+            Source::Binary(raw) => HostTensor::new(datatype, shape, raw)?,
+        };
+        Ok((Named { name: input.name, content: Content::Numbers(tensor) }, 1))
+    })
+}
+
+/// `read` also returns how many strings the input has.
+fn decode_with<T>(
+    body: &Bytes,
+    json_length: Option<usize>,
+    note_id: impl FnOnce(String),
+    read: fn(Input, Option<u64>, &mut Bytes) -> Result<(T, usize)>,
+) -> Result<StringRequest<T>> {
     let (json, mut binary) = v2::split(body, json_length)?;
     let mut fields = Fields::parse(&json)?;
     if let Some(id) = fields.take("id")? {
@@ -89,27 +126,48 @@ pub fn decode(
             fields.add(input.parameters.take())?;
         }
         let place = Place::Input(input.name.clone());
-        let strings = read_strings(input, size.and_then(|size| size.as_u64()), &mut binary);
-        count += inputs.push_mut(strings.map_err(|error| error.at(place))?).elements.len();
+        let read = read(input, size.and_then(|size| size.as_u64()), &mut binary);
+        let (input, strings) = read.map_err(|error| error.at(place))?;
+        inputs.push(input);
+        count += strings;
         check_string_count(count)?;
     }
     v2::check_nothing_follows(&binary)?;
     fields.open("parameters")?;
-    Ok(StringRequest { inputs, wanted: v2::Wanted::take(&mut fields)?, fields })
+    Ok(StringRequest { inputs, wanted: Wanted::take(&mut fields)?, fields })
 }
 
-/// Binary ones are taken from the front of `binary`.
-fn read_strings(input: Input, binary_size: Option<u64>, binary: &mut Bytes) -> Result<Strings> {
+enum Source {
+    Json(Value),
+    Binary(Bytes),
+}
+
+impl Source {
+    /// A binary one is taken from the front of `binary`.
+    fn of(data: Option<Value>, binary_size: Option<u64>, binary: &mut Bytes) -> Result<Self> {
+        match (data, binary_size) {
+            (Some(data), None) => Ok(Self::Json(data)),
+            (None, Some(size)) if size <= binary.len() as u64 => {
+                Ok(Self::Binary(binary.split_to(size as usize)))
+            }
+            _ => bail!("it needs either data, or a binary_data_size that the body holds"),
+        }
+    }
+}
+
+fn read_strings(
+    input: Input,
+    binary_size: Option<u64>,
+    binary: &mut Bytes,
+) -> Result<(Strings, usize)> {
     Strings::check_datatype(&input.datatype)?;
     let mut elements = Vec::new();
-    match (input.data, binary_size) {
-        (Some(data), None) => flatten(data, &mut elements)?,
-        (None, Some(size)) if size <= binary.len() as u64 => {
-            elements = split_strings(binary.split_to(size as usize))?
-        }
-        _ => bail!("it needs either data, or a binary_data_size that the body holds"),
+    match Source::of(input.data, binary_size, binary)? {
+        Source::Json(data) => flatten(data, &mut elements)?,
+        Source::Binary(raw) => elements = split_strings(raw)?,
     }
-    Strings::new(input.name, input.shape, elements)
+    let count = elements.len();
+    Ok((Strings::of_stated(input.name, &input.shape, elements)?, count))
 }
 
 fn flatten(data: Value, elements: &mut Vec<Bytes>) -> Result<()> {
@@ -123,6 +181,17 @@ fn flatten(data: Value, elements: &mut Vec<Bytes>) -> Result<()> {
 
 /// Whether a v2 body has BYTES, and not numbers.
 pub fn are_in(body: &[u8], json_length: Option<usize>) -> bool {
-    memchr::memmem::find(&body[..json_length.unwrap_or(usize::MAX).min(body.len())], br#""BYTES""#)
-        .is_some()
+    #[derive(Deserialize)]
+    struct Body {
+        inputs: Vec<Typed>,
+    }
+    #[derive(Deserialize)]
+    struct Typed {
+        datatype: String,
+    }
+    let json = &body[..json_length.unwrap_or(usize::MAX).min(body.len())];
+    // The word may also be an id or a name.
+    let has_none = |Body { inputs }| inputs.iter().all(|input| input.datatype != "BYTES");
+    memchr::memmem::find(json, br#""BYTES""#).is_some()
+        && !serde_json::from_slice(json).is_ok_and(has_none)
 }

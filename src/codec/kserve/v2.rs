@@ -4,21 +4,18 @@ use std::{collections::BTreeMap, sync::Once};
 
 use berth_core::{
     bad_input, bail,
-    error::{Error, Place, Result, listed, quoted},
+    error::{Error, Place, Result, quoted},
     infer::{Form, Input, Request, Values},
     tensor::{Content, Datatype, HostTensor, Named, TensorSpec, element_count},
     text,
 };
 use bytes::Bytes;
 use serde::Deserialize;
-use serde_json::{Value, value::RawValue};
+use serde_json::value::RawValue;
 
+use super::wanted::{Wanted, check_counts};
 use crate::{
-    Encoded, Fields, Heading, array,
-    json::{MAX_INPUTS, parse},
-    non_finite::Masked,
-    numbers::Numbers,
-    write::Writer,
+    Encoded, Heading, array, json::parse, non_finite::Masked, numbers::Numbers, write::Writer,
 };
 
 #[derive(Deserialize)]
@@ -87,60 +84,6 @@ pub struct TensorRequest {
     pub wanted: Wanted,
 }
 
-/// Which outputs the caller asked for, and whether in binary.
-pub struct Wanted {
-    /// Empty for all of them.
-    outputs: Vec<(String, bool)>,
-    binary: bool,
-}
-
-impl Wanted {
-    pub fn all(binary: bool) -> Self {
-        Self { outputs: Vec::new(), binary }
-    }
-
-    pub(crate) fn take(fields: &mut Fields) -> Result<Self> {
-        let mut wanted = Self::all(fields.flag("binary_data_output")?);
-        for output in fields.take::<Vec<Value>>("outputs")?.unwrap_or_default() {
-            let name = output["name"].as_str().unwrap_or_default();
-            wanted.add(name.to_owned(), output["parameters"]["binary_data"].as_bool())?;
-        }
-        Ok(wanted)
-    }
-
-    /// For a model whose only output is known before it has run.
-    pub fn check_sole(&self, sole: &str) -> Result<()> {
-        let other = self.outputs.iter().find(|(name, _)| name != sole);
-        other.map_or(Ok(()), |(name, _)| Err(no_output(name, [sole])))
-    }
-
-    /// Each with whether it is wanted in binary.
-    pub fn choose<'a>(&self, all: &'a [Named]) -> Result<Vec<(&'a Named, bool)>> {
-        if self.outputs.is_empty() {
-            return Ok(all.iter().map(|output| (output, self.binary)).collect());
-        }
-        let find = |(name, binary): &(String, bool)| {
-            let output = all.iter().find(|known| known.name == *name);
-            let unknown = || no_output(name, all.iter().map(|known| &known.name[..]));
-            Ok((output.ok_or_else(unknown)?, *binary))
-        };
-        self.outputs.iter().map(find).collect()
-    }
-
-    pub fn add(&mut self, name: String, is_binary: Option<bool>) -> Result<()> {
-        check_counts(0, self.outputs.len() + 1)?;
-        if self.outputs.iter().any(|(earlier, _)| *earlier == name) {
-            bail!("output {} is asked for twice", quoted(&name));
-        }
-        self.outputs.push((name, is_binary.unwrap_or(self.binary)));
-        Ok(())
-    }
-}
-
-fn no_output<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
-    bad_input!("there is no output {}; the model has {}", quoted(name), listed(known))
-}
-
 /// `json_length` is the `Inference-Header-Content-Length` header. The caller's id goes to
 /// `note_id` as soon as it is known, so that it can be logged with any later error.
 pub fn decode(
@@ -164,7 +107,7 @@ pub fn decode(
     parameters.finish()?;
     for BodyOutput { name, parameters } in outputs {
         let mut parameters = parameters.unwrap_or_default();
-        wanted.add(name, parameters.take("binary_data")?)?;
+        wanted.add(name, parameters.take("binary_data")?, parameters.take("classification")?)?;
         parameters.finish()?;
     }
 
@@ -175,13 +118,6 @@ pub fn decode(
     let inputs = inputs.into_iter().map(read).collect::<Result<_>>()?;
     check_nothing_follows(&binary)?;
     Ok(TensorRequest { request: Request { inputs, form: Form::Shaped }, adapter, wanted })
-}
-
-pub fn check_counts(inputs: usize, outputs: usize) -> Result<()> {
-    if inputs.max(outputs) > MAX_INPUTS {
-        bail!("a request names at most {MAX_INPUTS} inputs and as many outputs");
-    }
-    Ok(())
 }
 
 /// The JSON, and the binary tensors after it.
@@ -213,22 +149,12 @@ fn read_tensor(
 ) -> Result<HostTensor> {
     let datatype: Datatype = input.datatype.parse()?;
     let shape = shape_of(&input.shape)?;
-    let count = element_count(&shape)?;
+    element_count(&shape)?;
     let mut parameters = input.parameters.take().unwrap_or_default();
     let binary_size = parameters.take::<usize>("binary_data_size")?;
     parameters.finish()?;
     match (input.data, binary_size) {
-        (Some(data), None) => {
-            let mut numbers = Numbers::new(Some(datatype)).with_null_as_nan();
-            let nesting = array::read_all(masked.unmask(data.get()), &mut numbers)?;
-            if numbers.len() != count {
-                bail!("shape {shape:?} holds {count} values, but data has {}", numbers.len());
-            }
-            if nesting.len() == shape.len() && nesting != shape {
-                bail!("its shape is {shape:?}, but data is nested as {nesting:?}");
-            }
-            Ok(numbers.finish(shape)?.tensor)
-        }
+        (Some(data), None) => read_numbers(masked.unmask(data.get()), datatype, shape),
         (None, Some(size)) if size <= binary.len() => {
             HostTensor::new(datatype, shape, binary.split_to(size))
         }
@@ -240,6 +166,23 @@ fn read_tensor(
             Err(bad_input!("it needs either data or the parameter binary_data_size, and not both"))
         }
     }
+}
+
+pub(crate) fn read_numbers(
+    json: &str,
+    datatype: Datatype,
+    shape: Vec<usize>,
+) -> Result<HostTensor> {
+    let count = element_count(&shape)?;
+    let mut numbers = Numbers::new(Some(datatype)).with_null_as_nan();
+    let nesting = array::read_all(json, &mut numbers)?;
+    if numbers.len() != count {
+        bail!("shape {shape:?} holds {count} values, but data has {}", numbers.len());
+    }
+    if nesting.len() == shape.len() && nesting != shape {
+        bail!("its shape is {shape:?}, but data is nested as {nesting:?}");
+    }
+    Ok(numbers.finish(shape)?.tensor)
 }
 
 /// A body with no JSON at all: one row of the model's only input.

@@ -21,12 +21,20 @@ use crate::{
 /// A query is tokenised for each document.
 const MAX_QUERY_COPIES: usize = 128 << 20;
 
-fn usage(answers: &Answers) -> Value {
+pub(crate) fn usage(answers: &Answers) -> Value {
     let tokens: usize = answers.iter().map(|(_, answer)| answer.tokens).sum();
     json!({"prompt_tokens": tokens, "total_tokens": tokens})
 }
 
-pub fn embeddings(mut fields: Fields) -> Result<Decoded> {
+pub(crate) fn check_copies(query: &str, documents: usize) -> Result<()> {
+    if query.len() * documents > MAX_QUERY_COPIES {
+        bail!("the query, times the documents, has at most {MAX_QUERY_COPIES} bytes");
+    }
+    Ok(())
+}
+
+/// Also returns whether there are several.
+pub(crate) fn texts_or_tokens(fields: &mut Fields, name: &str) -> Result<(Vec<Item>, bool)> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "a string, token ids, or a list of either is expected")]
     enum Input {
@@ -35,18 +43,23 @@ pub fn embeddings(mut fields: Fields) -> Result<Decoded> {
         Tokens(Vec<u32>),
         Sequences(Vec<Vec<u32>>),
     }
-    let items: Vec<Item> = match fields.required("input")? {
+    let items: Vec<Item> = match fields.required(name)? {
         Input::Text(text) => vec![Item::Text(text)],
         Input::Texts(texts) => texts.into_iter().map(Item::Text).collect(),
         Input::Tokens(ids) => vec![Item::Tokens(ids)],
         Input::Sequences(all) => all.into_iter().map(Item::Tokens).collect(),
     };
+    let is_list = items.len() > 1;
+    Ok((items, is_list))
+}
+
+pub fn embeddings(mut fields: Fields) -> Result<Decoded> {
+    let (items, is_list) = texts_or_tokens(&mut fields, "input")?;
     let is_base64 = match fields.take::<String>("encoding_format")?.as_deref() {
         None | Some("float") => false,
         Some("base64") => true,
         Some(_) => bail!("encoding_format is float or base64"),
     };
-    let is_list = items.len() > 1;
     let inputs = Inputs::new(items, is_list, fields, Purpose::Embedding)?;
     Ok((inputs, Box::new(move |heading, answers| embedded(heading, answers, is_base64))))
 }
@@ -88,9 +101,7 @@ pub fn rerank(mut fields: Fields) -> Result<Decoded> {
     let documents = fields.required::<Vec<Document>>(if is_tei { "texts" } else { "documents" })?;
     let text_of = |(Document::Text(text) | Document::Object { text })| text;
     let documents: Vec<String> = documents.into_iter().map(text_of).collect();
-    if query.len() * documents.len() > MAX_QUERY_COPIES {
-        bail!("the query, times the documents, has at most {MAX_QUERY_COPIES} bytes");
-    }
+    check_copies(&query, documents.len())?;
     let items =
         documents.iter().map(|document| Item::Pair(query.clone(), document[..].into())).collect();
     let has_text = if is_tei {

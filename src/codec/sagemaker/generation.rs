@@ -20,13 +20,22 @@ use crate::{
 };
 
 pub fn decode(body: Value, format: InvocationsFormat) -> Result<Decoded> {
-    let mut fields = Fields::of(if body.is_object() { body } else { json!({"inputs": body}) })?;
+    let fields = Fields::of(if body.is_object() { body } else { json!({"inputs": body}) })?;
     if fields.has("messages") {
         return openai::chat(fields);
     }
     if fields.has("prompt") && !fields.has("inputs") {
         return openai::completion(fields);
     }
+    of_inputs(fields, format, format == Lmi)
+}
+
+/// `is_bare` says that a sole answer is not put in a list.
+pub(crate) fn of_inputs(
+    mut fields: Fields,
+    format: InvocationsFormat,
+    is_bare: bool,
+) -> Result<Decoded> {
     let Some(inputs) = fields.take("inputs")? else {
         bail!("the body needs inputs, messages or prompt");
     };
@@ -46,6 +55,7 @@ pub fn decode(body: Value, format: InvocationsFormat) -> Result<Decoded> {
         format,
         prompts: prompts.clone(),
         is_list,
+        is_bare,
         n: options.n,
         has_details,
         repeats_prompt,
@@ -119,6 +129,7 @@ struct Answers {
     format: InvocationsFormat,
     prompts: Vec<Prompt>,
     is_list: bool,
+    is_bare: bool,
     n: usize,
     has_details: bool,
     repeats_prompt: bool,
@@ -196,7 +207,7 @@ impl Reply for Answers {
         if is_nested {
             let of_prompt = move |first| Json::list((first..first + self.n).map(answer));
             Json::list(all.step_by(self.n).map(of_prompt))
-        } else if self.format == Lmi && !self.is_list && self.n == 1 {
+        } else if self.is_bare && !self.is_list && self.n == 1 {
             answer(0)
         } else {
             Json::list(all.map(answer))

@@ -9,6 +9,7 @@ use berth_core::{
 };
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
+use percent_encoding::percent_decode;
 use serde_json::{Map, Value, value::RawValue};
 
 use crate::image;
@@ -26,8 +27,13 @@ pub fn from_json(input: Value) -> Result<Item> {
     }
 }
 
-/// The file itself, or its base64.
-pub fn from_bytes(bytes: Bytes) -> Result<Item> {
+/// The file itself, or its base64, either of which may be the one field of a form.
+pub fn from_bytes(mut bytes: Bytes) -> Result<Item> {
+    if let Some(field) = bytes.strip_prefix(b"data=").or(bytes.strip_prefix(b"body=")) {
+        let spaced =
+            Vec::from_iter(field.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }));
+        bytes = percent_decode(&spaced).collect();
+    }
     if bytes.is_ascii() { image::from_base64(&bytes) } else { Ok(bytes) }.map(Item::Image)
 }
 

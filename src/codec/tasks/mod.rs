@@ -1,6 +1,7 @@
 //! What the dialects' requests for a task on text or images have in common.
 
 pub mod images;
+pub mod labels;
 pub mod options;
 
 use berth_core::{
@@ -39,6 +40,7 @@ pub enum Purpose {
     Unpooled,
     Embedding,
     Ranking,
+    Classification,
 }
 
 /// Each item's answer, with the task that gave it.
@@ -73,6 +75,12 @@ impl Purpose {
                 Task::SentenceEmbedding | Task::FeatureExtraction | Task::FillMask,
             ) => Ok(Task::SentenceEmbedding),
             (Self::Ranking, Task::Ranking | Task::TextClassification) => Ok(Task::Ranking),
+            (Self::Classification, Task::TextClassification | Task::Ranking | Task::ZeroShot) => {
+                Ok(Task::TextClassification)
+            }
+            (Self::Classification, _) => {
+                Err(bad_input!("this model does {task}, and does not classify texts"))
+            }
             (Self::Embedding, _) => {
                 Err(bad_input!("this model does {task}, and gives no embeddings"))
             }

@@ -17,6 +17,8 @@ const MAX_CHOICES: usize = 1024;
 const MAX_TOKENS: usize = 1 << 24;
 /// Stands for a `top_k` of null, since a null otherwise counts as missing.
 pub const EVERY_LABEL: &str = "all";
+/// A `top_k` that asks for every label, in the model's order.
+pub const IN_ORDER: &str = "unsorted";
 
 pub fn read(mut fields: Fields, task: Task) -> Result<Options> {
     fields.open("tokenize_kwargs")?;
@@ -109,6 +111,7 @@ fn read_work(fields: &mut Fields, task: Task) -> Result<Work> {
     Ok(match task {
         Task::TextClassification => read_classifying(fields, Top::One)?,
         Task::ImageClassification => read_classifying(fields, Top::Best(5))?,
+        Task::TokenClassification if fields.flag("return_logits")? => Work::TokenLogits,
         Task::TokenClassification => Work::Tag(read_tagging(fields)?),
         Task::QuestionAnswering => {
             // The pipeline reads it only with a slow tokenizer.
@@ -127,13 +130,21 @@ fn read_work(fields: &mut Fields, task: Task) -> Result<Work> {
             targets: few(fields.list("targets")?, "targets")?,
         },
         Task::ZeroShot => read_zero_shot(fields)?,
-        Task::SentenceEmbedding => Work::Embed(Embedding {
-            prompt: fields.take("prompt")?,
-            prompt_name: fields.take("prompt_name")?,
-            dimensions: fields.count(&["dimensions"], 1, MAX_TOKENS)?,
-            normalises: fields.flag("normalize")? | fields.flag("normalize_embeddings")?,
-        }),
-        Task::Ranking => Work::Rank { is_raw: fields.flag("raw_scores")? },
+        Task::SentenceEmbedding => {
+            let prompt_name = fields.take("prompt_name")?;
+            let default_prompt = fields.take("default_prompt")?.filter(|_| prompt_name.is_none());
+            Work::Embed(Embedding {
+                prompt: fields.take("prompt")?.or(default_prompt),
+                prompt_name,
+                dimensions: fields.count(&["dimensions"], 1, MAX_TOKENS)?,
+                normalises: fields.flag("normalize")? | fields.flag("normalize_embeddings")?,
+            })
+        }
+        Task::Ranking => {
+            // vLLM's is on by default, and then means the checkpoint's own activation.
+            let is_bare = !fields.switch("use_activation", true)?;
+            Work::Rank { is_raw: fields.take("raw_scores")?.or(is_bare.then_some(true)) }
+        }
         Task::FeatureExtraction | Task::ImageFeatures | Task::TextGeneration => Work::Features,
     })
 }
@@ -150,6 +161,7 @@ fn read_classifying(fields: &mut Fields, usual: Top) -> Result<Work> {
     let top = match fields.take::<Value>("top_k")? {
         None if wants_all => Top::All,
         None => usual,
+        Some(count) if count == IN_ORDER => Top::All,
         Some(count) if count == EVERY_LABEL || count.is_null() => Top::Best(usize::MAX),
         Some(count) => match count.as_u64() {
             Some(count @ 1..) => Top::Best(count as usize),

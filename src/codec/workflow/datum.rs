@@ -9,7 +9,7 @@ use berth_core::{
     format::Format,
     infer::{Input, Layout, Response, Values},
     memory::Permit,
-    tensor::{Datatype, Element, HostTensor},
+    tensor::{Content, Datatype, Element, HostTensor, Named},
     text,
 };
 use bytes::Bytes;
@@ -98,6 +98,14 @@ impl Datum {
         Self::nested(&response.layout, &|index| {
             Self::Tensor(Values::typed(response.tensors[index].clone()))
         })
+    }
+
+    pub fn of_named(outputs: Vec<Named>) -> Self {
+        let entry = |Named { name, content }| match content {
+            Content::Numbers(tensor) => Some((name, Self::Tensor(Values::typed(tensor)))),
+            Content::Strings { .. } => None,
+        };
+        Self::Map(outputs.into_iter().filter_map(entry).collect())
     }
 
     /// From a task's answer, whose tensors each have one row.

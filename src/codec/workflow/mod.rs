@@ -41,6 +41,8 @@ pub struct Step {
     pub when: Option<(Template, Vec<Template>)>,
     /// What a Python handler is told that it gets.
     pub content_type: Option<String>,
+    /// Its model's tensors go by the names and shapes that v2 gives them.
+    pub uses_ports: bool,
 }
 
 #[derive(Deserialize)]
@@ -88,6 +90,7 @@ impl Step {
             input: input.map_or(Ok(Template::whole(INPUT)), Template::read)?,
             when: when.map(condition).transpose()?,
             content_type,
+            uses_ports: false,
         })
     }
 
@@ -148,6 +151,10 @@ fn sources_of(references: Vec<&Reference>) -> Vec<&str> {
 }
 
 impl Graph {
+    pub fn new(steps: Vec<Step>, output: Template) -> Result<Self, String> {
+        Ok(Self { steps: in_order(steps)?, output, takes_mean: false, is_ensemble: false })
+    }
+
     /// `None` unless it has a key that makes a graph.
     pub fn read(
         [ensemble, combine, steps, output]: [Option<Value>; 4],
@@ -176,6 +183,7 @@ impl Graph {
             input: Template::whole(INPUT),
             when: None,
             content_type: None,
+            uses_ports: false,
         };
         let steps = in_order(members.iter().map(step).collect())?;
         let entries = members.iter().map(|name| (name.clone(), Template::whole(name)));

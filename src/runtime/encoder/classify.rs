@@ -28,14 +28,22 @@ pub fn labels(
     }))
 }
 
+/// With a row for each token, the special ones included.
+pub fn token_logits(reader: &Reader<'_>, item: Item) -> Result<Prepared> {
+    Ok(Prepared::of_one(reader.sequence(item, Head::Token, TruncationPolicy::STRICT)?, |logits| {
+        let shape = vec![1, logits.rows().len(), logits.width];
+        Ok(Content::Numbers(Response::of(HostTensor::from_floats(shape, &logits.values)?)))
+    }))
+}
+
 /// As sentence-transformers' CrossEncoder scores a pair.
-pub fn relevance(reader: &Reader<'_>, pair: Item, is_raw: bool) -> Result<Prepared> {
+pub fn relevance(reader: &Reader<'_>, pair: Item, is_raw: Option<bool>) -> Result<Prepared> {
     let sentence = &reader.config.sentence;
     let count = reader.config.labels.names.len();
     if count != 1 {
         bail!("ranking needs a model with one output, and this one has {count} labels");
     }
-    let is_raw = is_raw || sentence.ranks_with == Activation::Identity;
+    let is_raw = is_raw.unwrap_or(sentence.ranks_with == Activation::Identity);
     let policy = TruncationPolicy { truncates: sentence.truncates, ..TruncationPolicy::STRICT };
     let prompt = sentence.default_prompt.as_deref().unwrap_or_default();
     let pair = match pair {

@@ -32,7 +32,7 @@ use tokio::sync::oneshot;
 use crate::{
     AdapterLoader, Context,
     inbox::{Entry, Inbox},
-    service::{Adapter, Call, Info, Services, TaskService},
+    service::{Adapter, Call, Info, Services, TaskService, TextInfo},
 };
 
 pub struct EncoderModel {
@@ -131,7 +131,10 @@ impl EncoderModel {
         facts.extend(self.faster.map(|how| ("faster", how.into())));
         facts.extend(self.kernels.clone().map(|kernels| ("kernels", kernels)));
         let unbatched_because = self.inbox.context.unbatched_because();
-        let info = Info { platform: "huggingface_encoder", facts, unbatched_because };
+        let tokenization = Tokenization::Encoder(self.config.clone());
+        let text = Some(TextInfo { tokenization, max_length: self.max_length });
+        let platform = "huggingface_encoder";
+        let info = Info { platform, facts, unbatched_because, text, ..Info::default() };
         let inbox = self.inbox.clone();
         Services {
             info,
@@ -162,6 +165,7 @@ fn prepare(reader: &Reader<'_>, item: Item, options: &Options) -> Result<Prepare
             "a query and a document are expected: {text, text_pair}, or query with documents",
         )),
         (Work::Answer(_), _) => Err(bad_input!("a question and a context are expected")),
+        (Work::TokenLogits, item) => classify::token_logits(reader, item),
         (Work::Features, item) => embed::states(reader, item),
         (Work::Embed(embedding), item) => embed::vector(reader, item, embedding),
         (Work::Tag(tagging), Item::Text(text)) => entities::prepare(reader, text, tagging.clone()),

@@ -90,7 +90,9 @@ impl Generator {
         }
         let (engines, mut facts): (Vec<_>, Vec<_>) = engines.into_iter().unzip();
         let facts = facts.swap_remove(0);
-        let (text, config) = text_for_transformers(folder, saved, facts.vocabulary)?;
+        let (mut text, config) = text_for_transformers(folder, saved, facts.vocabulary)?;
+        let settings = &context.settings.text;
+        text.set_template(settings.chat_template.as_deref(), &settings.template_variables)?;
         let model = Model {
             vocabulary: facts.vocabulary,
             ropes: Vec::new(),

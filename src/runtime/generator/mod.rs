@@ -45,7 +45,7 @@ use crate::{
     Context,
     order::Order,
     schedule::Sequence,
-    service::{Adapter, Call, GenerateService, Info, Services},
+    service::{Adapter, Call, GenerateService, Info, Services, TextInfo},
 };
 
 /// The prompt tokens of all the answers to one request.
@@ -68,8 +68,14 @@ pub struct Generator {
 impl Generator {
     pub fn into_services(self) -> Services {
         let unbatched_because = self.context.unbatched_because();
-        let info =
-            Info { platform: "huggingface_decoder", facts: self.facts.clone(), unbatched_because };
+        let tokenization = Tokenization::Decoder(self.text.clone());
+        let info = Info {
+            platform: "huggingface_decoder",
+            facts: self.facts.clone(),
+            unbatched_because,
+            text: Some(TextInfo { tokenization, max_length: self.max_length }),
+            ..Info::default()
+        };
         let arrivals = self.arrivals.clone();
         let order = move |rehearsal| arrivals.lock().orders.push(Order::Panic(rehearsal));
         Services {

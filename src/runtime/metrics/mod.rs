@@ -2,7 +2,9 @@
 
 mod adapters;
 mod generation;
+mod handlers;
 mod series;
+mod vllm;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -14,17 +16,21 @@ use std::{
 
 pub use adapters::AdapterMetrics;
 pub use generation::GenerationMetrics;
+pub use handlers::Reading;
+use handlers::{Gathered, HandlerMetrics};
 use parking_lot::Mutex;
 use prometheus_client::{
-    encoding::text::encode,
+    encoding::text::{encode, encode_registry},
     metrics::{
         counter::Counter,
         gauge::Gauge,
         histogram::{Histogram, exponential_buckets},
     },
+    registry::Registry,
 };
-pub use series::Measure;
 use series::{Families, Labels, SeriesSet};
+pub use series::{Measure, Tally};
+pub use vllm::Generator;
 
 /// A reload goes on with the series of the model that it replaces.
 type Models = Arc<Mutex<HashMap<Labels, Weak<ModelMetrics>>>>;
@@ -70,6 +76,17 @@ impl Requests {
         self.failed.fetch_add(1, Relaxed);
     }
 
+    /// How many have been answered, and how many have failed.
+    pub fn totals(&self) -> (u64, u64) {
+        let counters = self.counters.lock();
+        let total = |has_failed: bool| {
+            let all = counters.iter().filter(|((.., name), _)| *name == "requests");
+            let chosen = all.filter(|((status, ..), _)| (*status >= 400) == has_failed);
+            chosen.map(|(_, counter)| counter.get()).sum()
+        };
+        (total(false), total(true))
+    }
+
     fn add(&self, name: &'static str, help: &str, protocol: &'static str, status: u16) {
         let new = || {
             let labels = ([("protocol", protocol)], [("status", status)]);
@@ -104,6 +121,7 @@ pub struct ModelMetrics {
     pub bad_records: Counter,
     pub generation: OnceLock<Arc<GenerationMetrics>>,
     pub adapters: OnceLock<Arc<AdapterMetrics>>,
+    pub(crate) handler: HandlerMetrics,
     worker_restarts: OnceLock<Counter>,
 }
 
@@ -129,6 +147,7 @@ impl ModelMetrics {
             bad_records: series.counter("bad_records", "Records that got an error line"),
             generation: OnceLock::new(),
             adapters: OnceLock::new(),
+            handler: HandlerMetrics::default(),
             worker_restarts: OnceLock::new(),
             requests,
         }
@@ -181,15 +200,27 @@ impl Metrics {
         model.map_or(&self.unrouted, |model| &model.requests)
     }
 
-    pub fn render(&self) -> String {
+    pub fn render(&self, generators: Vec<Generator>) -> String {
+        // The last hold on a model must not be dropped while this is locked.
+        let models = Vec::from_iter(self.models.lock().values().filter_map(Weak::upgrade));
+        let mut of_handlers = Gathered::default();
+        models.iter().for_each(|model| of_handlers.add(&model.handler));
+        let mut others = Registry::default();
+        others.register_collector(Box::new(vllm::Generators(generators)));
+        others.register_collector(Box::new(of_handlers));
         let mut text = String::new();
         // Writing to a string cannot fail.
-        _ = encode(&mut text, &self.families.lock().registry);
+        _ = encode_registry(&mut text, &self.families.lock().registry);
+        _ = encode(&mut text, &others);
         text
     }
 }
 
+/// The encoder writes it as it is, and a folder's name can hold anything.
+fn label_value(text: &str) -> String {
+    text.replace(['"', '\\', '\n'], "_")
+}
+
 fn labels(name: &str, version: &str) -> Labels {
-    // The encoder writes label values as they are, and a folder's name can hold anything.
-    [("model", name.replace(['"', '\\', '\n'], "_")), ("version", version.to_owned())]
+    [("model", label_value(name)), ("version", label_value(version))]
 }

@@ -88,33 +88,40 @@ impl SeriesSet {
     }
 }
 
-/// A histogram, with the sum and count of what it has seen since its mean was last taken.
+/// A histogram, with the sum and count of what it has seen.
 pub struct Measure {
-    histogram: Histogram,
-    recent: Mutex<Tally>,
+    pub(super) histogram: Histogram,
+    total: Mutex<Tally>,
+    /// The total when its mean was last taken.
+    taken: Mutex<Tally>,
 }
 
-#[derive(Default)]
-struct Tally {
-    sum: f64,
-    count: f64,
+#[derive(Default, Clone, Copy)]
+pub struct Tally {
+    pub sum: f64,
+    pub count: f64,
 }
 
 impl Measure {
     pub(super) fn new(histogram: Histogram) -> Self {
-        Self { histogram, recent: Mutex::default() }
+        Self { histogram, total: Mutex::default(), taken: Mutex::default() }
     }
 
     pub fn observe(&self, value: f64) {
         self.histogram.observe(value);
-        let mut recent = self.recent.lock();
-        recent.sum += value;
-        recent.count += 1.0;
+        let mut total = self.total.lock();
+        total.sum += value;
+        total.count += 1.0;
+    }
+
+    pub fn total(&self) -> Tally {
+        *self.total.lock()
     }
 
     pub fn take_mean(&self) -> f64 {
-        let Tally { sum, count } = std::mem::take(&mut *self.recent.lock());
-        sum / count.max(1.0)
+        let total = self.total();
+        let before = std::mem::replace(&mut *self.taken.lock(), total);
+        (total.sum - before.sum) / (total.count - before.count).max(1.0)
     }
 
     pub fn record_since(&self, start: Instant) {

@@ -12,6 +12,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value};
 
+use crate::metrics::Reading;
+
 #[derive(Serialize)]
 pub struct Batch<'a> {
     pub batch: u64,
@@ -29,6 +31,8 @@ pub struct Entry<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     route: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    session: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     tensors: Option<Vec<Spec>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     parameters: Option<&'a Map<String, Value>>,
@@ -45,6 +49,8 @@ pub struct Spec {
 #[derive(Deserialize)]
 pub struct Replies {
     pub replies: Vec<Outcome>,
+    #[serde(default)]
+    pub metrics: Vec<Reading>,
 }
 
 /// A reply, a piece of one, or an error.
@@ -102,9 +108,10 @@ impl<'a> Entry<'a> {
 
     /// Its bytes are added to `parts`.
     pub fn of(message: &'a Message, parts: &mut Vec<Bytes>) -> Self {
-        let Message { id, headers, query, body, route } = message;
+        let Message { id, headers, query, body, route, session } = message;
+        let session = session.as_ref().map(|session| session.id.as_str());
         parts.push(body.clone());
-        let plain = Self { id, size: body.len(), headers, query, ..Self::default() };
+        let plain = Self { id, size: body.len(), headers, query, session, ..Self::default() };
         match route {
             Route::Plain => plain,
             Route::Record => Self { route: Some("record"), ..plain },

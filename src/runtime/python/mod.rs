@@ -8,6 +8,7 @@ mod isolated;
 mod job;
 mod package;
 mod process;
+mod sessions;
 mod supervisor;
 mod worker;
 
@@ -56,7 +57,9 @@ impl PythonModel {
             started.map_err(|_| Error::internal("starting Python ended in a panic"))?
         };
         // The first may download or unpack what the others then find.
-        let (first, facts) = start(launches[0].clone()).await?;
+        let mut launch = launches[0].clone();
+        launch.setup["is_first"] = true.into();
+        let (first, facts) = start(launch).await?;
         let others = try_join_all(launches[1..].iter().cloned().map(start)).await?;
         context.move_to_own_lanes(launches.iter().map(|launch| launch.slot.clone()))?;
 
@@ -73,16 +76,16 @@ impl PythonModel {
             ("workers", format!("{workers}, each with {} threads", slot.threads)),
         ];
         let pool = Arc::new(WorkerPool {
+            pinned: (0..workers).map(|_| inbox.sibling()).collect(),
             inbox,
             alive: AtomicUsize::new(workers),
             failure: Default::default(),
             is_vital,
         });
         let processes = [first].into_iter().chain(others.into_iter().map(|(process, _)| process));
-        for ((replica, launch), process) in
-            pool.inbox.context.replicas.iter().zip(launches).zip(processes)
-        {
-            replica.lane.add(Box::new(Supervisor::new(process, launch, pool.clone())));
+        for (index, (launch, process)) in launches.into_iter().zip(processes).enumerate() {
+            let supervisor = Supervisor::new(process, launch, index, pool.clone());
+            pool.inbox.context.replicas[index].lane.add(Box::new(supervisor));
         }
         Ok(Self { pool, platform, notes })
     }
@@ -92,7 +95,8 @@ impl PythonModel {
         let one_at_a_time = (inbox.limits().batch_requests == 1)
             .then(|| "the handler takes one request at a time".to_owned());
         let unbatched_because = inbox.context.unbatched_because().or(one_at_a_time);
-        let info = Info { platform: self.platform, facts: self.notes.clone(), unbatched_because };
+        let facts = self.notes.clone();
+        let info = Info { platform: self.platform, facts, unbatched_because, ..Info::default() };
         Services { info, raw: Some(Arc::new(self)), ..Services::default() }
     }
 }
@@ -106,10 +110,8 @@ impl RawService for PythonModel {
         Box::pin(async move {
             let (reply, answer) = oneshot::channel();
             let deadline = call.deadline;
-            self.pool
-                .inbox
-                .submit(Job::new(message, call, reply), Entry::New, answer, deadline)
-                .await
+            let job = Job::new(message, call, reply);
+            self.pool.inbox_of(&job).submit(job, Entry::New, answer, deadline).await
         })
     }
 }

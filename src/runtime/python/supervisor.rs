@@ -8,7 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use berth_core::error::{Error, Kind, Result};
+use berth_core::{
+    error::{Error, Kind, Result},
+    session::Session,
+};
 use berth_engine::{Step, Task};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -17,6 +20,7 @@ use super::{
     frames::{Batch, Entry, Replies},
     job::{Attempt, Job},
     process::{Launch, Lost, Process},
+    sessions::Held,
 };
 use crate::inbox::Inbox;
 
@@ -29,6 +33,8 @@ const MAX_FAILED_STARTS: u32 = 5;
 /// What a model's workers share.
 pub struct WorkerPool {
     pub inbox: Inbox<Job>,
+    /// One for each worker, with the requests of its sessions.
+    pub pinned: Vec<Inbox<Job>>,
     pub alive: AtomicUsize,
     /// Why the latest start has failed.
     pub failure: Mutex<Option<Error>>,
@@ -37,6 +43,11 @@ pub struct WorkerPool {
 }
 
 impl WorkerPool {
+    pub fn inbox_of(&self, job: &Job) -> &Inbox<Job> {
+        let pinned = |session: &Arc<Session>| &self.pinned[session.serial % self.pinned.len()];
+        job.message.session.as_ref().map_or(&self.inbox, pinned)
+    }
+
     pub fn ready(&self) -> Result<()> {
         let failure = self.failure.lock().clone().filter(|_| self.alive.load(Relaxed) == 0);
         let Some(error) = failure else { return Ok(()) };
@@ -49,6 +60,10 @@ impl WorkerPool {
 pub struct Supervisor {
     process: Option<Process>,
     launch: Launch,
+    /// Among the model's workers.
+    index: usize,
+    sessions: Held,
+    swept_at: Instant,
     batch: u64,
     longest_answer: Duration,
     /// Losses since the last answer that no request has caused, which lengthen the pause.
@@ -68,7 +83,11 @@ impl Task for Supervisor {
             self.pause();
             return Step::Worked;
         }
-        match self.pool.inbox.take(0) {
+        if let Err(lost) = self.end_sessions() {
+            self.lose(&lost);
+            return Step::Worked;
+        }
+        match self.take() {
             Ok(jobs) => self.run(jobs),
             Err(Step::Idle(due)) => {
                 return Step::Idle(due.into_iter().chain([Instant::now() + IDLE_LOOK_EVERY]).min());
@@ -80,9 +99,12 @@ impl Task for Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(process: Process, launch: Launch, pool: Arc<WorkerPool>) -> Self {
+    pub fn new(process: Process, launch: Launch, index: usize, pool: Arc<WorkerPool>) -> Self {
         Self {
             launch,
+            index,
+            sessions: Held::default(),
+            swept_at: Instant::now(),
             process: Some(process),
             batch: 0,
             losses: 0,
@@ -93,7 +115,43 @@ impl Supervisor {
         }
     }
 
-    fn run(&mut self, jobs: Vec<Job>) {
+    /// Its own queue and the shared one take turns.
+    fn take(&self) -> Result<Vec<Job>, Step> {
+        let mut inboxes = [&self.pool.inbox, &self.pool.pinned[self.index]];
+        inboxes.rotate_left(self.batch as usize % 2);
+        inboxes[0].take(0).or_else(|first| {
+            inboxes[1].take(0).map_err(|second| match (first, second) {
+                (Step::Idle(first), Step::Idle(second)) => {
+                    Step::Idle(first.into_iter().chain(second).min())
+                }
+                (Step::Idle(_), other) | (other, _) => other,
+            })
+        })
+    }
+
+    /// Tells the worker which sessions' state it can drop.
+    fn end_sessions(&mut self) -> Result<(), Lost> {
+        if self.swept_at.elapsed() < IDLE_LOOK_EVERY {
+            return Ok(());
+        }
+        self.swept_at = Instant::now();
+        let ended = self.sessions.take_ended();
+        let Some(process) = self.process.as_mut().filter(|_| !ended.is_empty()) else {
+            return Ok(());
+        };
+        let deadline = Instant::now() + self.pool.inbox.context.settings.python.timeout.value;
+        process.send(&json!({"ended": ended}), &[], deadline)
+    }
+
+    fn run(&mut self, mut jobs: Vec<Job>) {
+        jobs.retain_mut(|job| {
+            let Some(session) = &job.message.session else { return true };
+            let admitted = self.sessions.admit(session, &self.launch.model);
+            admitted.map_err(|error| job.fail(error)).is_ok()
+        });
+        if jobs.is_empty() {
+            return;
+        }
         let started = Instant::now();
         let metrics = self.pool.inbox.context.metrics.clone();
         jobs.iter().for_each(|job| metrics.queue.record_since(job.arrived));
@@ -117,7 +175,7 @@ impl Supervisor {
                 job.fail(error.clone());
             } else {
                 job.attempt = if is_alone { Attempt::Last } else { Attempt::Alone };
-                self.pool.inbox.put_back(job);
+                self.pool.inbox_of(&job).put_back(job);
             }
         }
     }
@@ -148,7 +206,8 @@ impl Supervisor {
             pending.iter().flatten().map(|job| Entry::of(&job.message, &mut parts)).collect();
         process.send(&Batch { batch: self.batch, requests }, &parts, deadline)?;
         while pending.iter().any(Option::is_some) {
-            let (Replies { replies }, mut parts) = process.receive(deadline)?;
+            let (Replies { replies, metrics }, mut parts) = process.receive(deadline)?;
+            self.pool.inbox.context.metrics.handler.record(metrics);
             for mut outcome in replies {
                 let index = outcome.index;
                 let content = outcome.take(&mut parts);
@@ -177,6 +236,7 @@ impl Supervisor {
         let context = &self.pool.inbox.context;
         let error = lost.as_error(&context.settings.python.timeout);
         self.process = None;
+        self.sessions = Held::default();
         self.pool.alive.fetch_sub(1, Relaxed);
         context.metrics.worker_restarts().inc();
         tracing::warn!(model = context.name, "{error}, and another is started");
@@ -196,7 +256,7 @@ impl Supervisor {
             return Step::Finished;
         }
         if let Err(error) = self.pool.ready() {
-            while let Ok(jobs) = inbox.take(0) {
+            while let Ok(jobs) = self.take() {
                 for mut job in jobs {
                     job.fail(error.clone());
                 }

@@ -45,7 +45,7 @@ impl Worker {
         let batch = Batch { batch: 0, requests: vec![entry] };
         let answered =
             process.send(&batch, parts, deadline).and_then(|()| process.receive(deadline));
-        let (Replies { mut replies }, mut parts) =
+        let (Replies { mut replies, .. }, mut parts) =
             answered.map_err(|lost| Fault::NoWorker(lost.as_error(&self.timeout).to_string()))?;
         self.process = Some(process);
 

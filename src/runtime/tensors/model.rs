@@ -29,6 +29,7 @@ pub struct TensorModel {
     platform: &'static str,
     shared: Arc<Shared>,
     signature: Signature,
+    named_outputs: Vec<TensorSpec>,
     warmed_with: Option<Request>,
 }
 
@@ -39,7 +40,8 @@ impl TensorModel {
 
     pub fn into_services(self: Arc<Self>) -> Services {
         let unbatched_because = self.shared.unbatched_because.get().cloned();
-        let info = Info { platform: self.platform, facts: Vec::new(), unbatched_because };
+        let outputs = self.named_outputs.clone();
+        let info = Info { platform: self.platform, unbatched_because, outputs, ..Info::default() };
         let shared = self.shared.clone();
         Services {
             info,
@@ -74,8 +76,10 @@ impl TensorModel {
             );
         }
         let declared = shared.context().settings.inputs.as_deref().or(facts.declared.as_deref());
-        let signature = Signature::new(&facts, declared).inspect_err(|_| shared.inbox.close())?;
-        Ok(Self { platform, shared, signature, warmed_with: None })
+        let by_position = shared.context().settings.has_positional_inputs;
+        let signature =
+            Signature::new(&facts, declared, by_position).inspect_err(|_| shared.inbox.close())?;
+        Ok(Self { platform, shared, signature, named_outputs: facts.outputs, warmed_with: None })
     }
 
     /// Runs `sample`, or else made-up inputs of the known shapes, and probes the model with them.

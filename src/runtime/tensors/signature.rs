@@ -4,6 +4,7 @@ use berth_core::{
     bad_input, bail,
     error::{Error, Result, listed, quoted},
     infer::{Form, Input, Request, Values},
+    ports::position_in,
     tensor::{Datatype, TensorSpec},
 };
 use berth_engine::{Container, Parameter, ScriptFacts, Slot};
@@ -39,7 +40,12 @@ pub struct Signature {
 }
 
 impl Signature {
-    pub fn new(facts: &ScriptFacts, declared: Option<&[TensorSpec]>) -> Result<Self> {
+    /// `by_position` lets a declared name be none of the model's.
+    pub fn new(
+        facts: &ScriptFacts,
+        declared: Option<&[TensorSpec]>,
+        by_position: bool,
+    ) -> Result<Self> {
         let parameters = facts.parameters.clone();
         if let Some(parameter) =
             parameters.iter().find(|parameter| parameter.container.is_none() && !parameter.optional)
@@ -67,7 +73,15 @@ impl Signature {
                 if axis == 0 && size == -1 { Some(1) } else { size.try_into().ok() }
             };
             let example_shape = spec.shape.iter().enumerate().map(size).collect();
-            let slot = signature.slot_for(&spec.name, position).map_err(mismatch)?;
+            let position = position_in(&spec.name).filter(|_| by_position).unwrap_or(position);
+            let slot = signature.slot_for(&spec.name, position);
+            let slot = match signature.tensor_parameters().nth(position).filter(|_| by_position) {
+                // A sole parameter that is needed would take any name.
+                Some((parameter, _, Container::Tensor)) if !signature.has_parameter(&spec.name) => {
+                    Slot { parameter, key: String::new() }
+                }
+                _ => slot.map_err(mismatch)?,
+            };
             known.push(KnownInput { slot, spec: spec.clone(), example_shape });
         }
         let mut slots: Vec<_> = known.iter().map(|input| &input.slot).collect();
@@ -80,6 +94,10 @@ impl Signature {
     fn tensor_parameters(&self) -> impl Iterator<Item = (usize, &Parameter, Container)> + Clone {
         let parameters = self.parameters.iter().enumerate();
         parameters.filter_map(|(index, parameter)| Some((index, parameter, parameter.container?)))
+    }
+
+    fn has_parameter(&self, name: &str) -> bool {
+        self.parameters.iter().any(|parameter| parameter.name == name)
     }
 
     /// The names that callers can use.

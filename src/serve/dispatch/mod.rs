@@ -9,6 +9,7 @@ mod records;
 mod step;
 mod target;
 mod task;
+mod tokens;
 mod workflow;
 
 pub use dialect::{Dialect, Exchange};

@@ -28,6 +28,7 @@ pub struct StepInput {
     pub form: Form,
     /// What a Python handler is told that it gets.
     pub content_type: Option<String>,
+    pub uses_ports: bool,
 }
 
 impl Dialect for StepInput {
@@ -51,8 +52,15 @@ impl Dialect for StepInput {
         if model.workflow.is_some() {
             return self.workflow(target);
         }
-        let inputs = by_name(self.datum, model)
+        let mut inputs = by_name(self.datum, model)
             .to_inputs(&|name, position| model.datatype_of(name, position))?;
+        if self.uses_ports {
+            model.ports.shape_inputs(&mut inputs)?;
+            let ports = model.ports.clone();
+            let encode =
+                move |_: &Heading, response| Ok(Datum::of_named(ports.name_outputs(&response)?));
+            return Ok(Exchange::Infer(Request { inputs, form: self.form }, Box::new(encode)));
+        }
         let request = Request { inputs, form: self.form };
         Ok(Exchange::Infer(request, Box::new(|_, response| Ok(Datum::of_response(&response)))))
     }

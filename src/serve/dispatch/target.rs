@@ -197,7 +197,7 @@ impl Target {
     pub(super) fn heading(&self, adapter: Option<&String>, memory: &Permit) -> Heading {
         Heading {
             id: self.context.reply_id().to_owned(),
-            model: adapter.unwrap_or(&self.model.name).clone(),
+            model: adapter.map_or(self.model.shown_name(), |name| name).to_owned(),
             version: self.model.version.clone(),
             created: seconds_since_1970(),
             memory: memory.clone(),

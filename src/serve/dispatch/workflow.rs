@@ -130,7 +130,8 @@ impl Target {
             }
             let member = Arc::new(member);
             let size = datum.size();
-            let input = StepInput { datum, form, content_type: step.content_type.clone() };
+            let content_type = step.content_type.clone();
+            let input = StepInput { datum, form, content_type, uses_ports: step.uses_ports };
             let answer = member.within_deadline(member.answer_within(size, input, &memory)).await;
             let status = answer.as_ref().map_or_else(Error::status, |_| 200);
             member.model.metrics.requests.count(member.context.protocol, status);

@@ -25,6 +25,13 @@ fn check_switch(is_on: bool, things: &str) -> Result<()> {
     is_on.then_some(()).ok_or(Error::new(Kind::Forbidden, message))
 }
 
+/// A bare name stands for a file in the server's source.
+pub fn in_store(url: &str, settings: &Settings) -> String {
+    let is_whole = url.contains("://") || url.starts_with('/');
+    let source = server_source(settings).filter(|_| !is_whole);
+    source.map_or(url.to_owned(), |source| format!("{}/{url}", source.trim_end_matches('/')))
+}
+
 pub fn confine_model_source(source: &str, settings: &Settings) -> Result<String> {
     confine(source, settings, std::iter::empty())
 }

@@ -6,8 +6,8 @@ use berth_core::{
     bad_input, bail,
     error::{Error, Kind, Result, listed, quoted},
 };
-use berth_store::{MAX_NAME_LENGTH, is_entry_name};
-use futures_util::future::join_all;
+use berth_store::{MAX_NAME_LENGTH, Store, is_entry_name};
+use futures_util::future::{BoxFuture, join_all};
 
 use super::{
     Model, Registry, access,
@@ -22,12 +22,7 @@ use super::{
 impl Registry {
     /// Loads a model under a name that is free.
     pub async fn add(self: &Arc<Self>, name: &str, url: String) -> Result<()> {
-        if !is_entry_name(name) {
-            let rule = format!(
-                "1 to {MAX_NAME_LENGTH} bytes, with no slash, control character or leading dot"
-            );
-            bail!("a model's name has {rule}");
-        }
+        check_name(name)?;
         self.change(name, Change::Load, async |registry, name| {
             if registry.has(&name) {
                 let message = format!("model {} is already loaded", quoted(&name));
@@ -69,14 +64,14 @@ impl Registry {
         .await
     }
 
-    async fn change<F: Future<Output = Result<()>> + Send>(
+    pub(super) async fn change<F: Future<Output = Result<()>> + Send>(
         self: &Arc<Self>,
         name: &str,
         change: Change,
         work: impl FnOnce(Arc<Self>, String) -> F + Send + 'static,
     ) -> Result<()> {
         let registry = self.clone();
-        let name = name.to_owned();
+        let name = self.get(name, None).map_or(name.to_owned(), |model| model.name.clone());
         let task = self.changes.runtime.spawn(async move {
             let turn = registry.changes.take_turn(&name, change).await?;
             turn.claim(&name)?;
@@ -89,6 +84,15 @@ impl Registry {
 
     async fn origin_of(&self, name: &str) -> Result<Origin> {
         let unknown = match self.get(name, None) {
+            Ok(model)
+                if self
+                    .versions_of(name)
+                    .iter()
+                    .any(|other| other.origin.url != model.origin.url) =>
+            {
+                let message = "its versions come from several sources; register each again";
+                return Err(Error::new(Kind::Conflict, message));
+            }
             Ok(model) => return Ok(model.origin.clone()),
             Err(error) => error,
         };
@@ -107,28 +111,52 @@ impl Registry {
     }
 
     /// Load, warm, switch, drain.
-    async fn replace(&self, name: &str, origin: Origin) -> Result<()> {
+    async fn replace(self: &Arc<Self>, name: &str, origin: Origin) -> Result<()> {
         let old = self.versions_of(name);
-        if old.is_empty() && self.is_adapter(name) {
-            bail!("{} is the name of an adapter", quoted(name));
-        }
-        let new = self.load_versions(name, origin, &old).await?;
-        let turn = self.changes.take_turn(name, Change::Switch).await?;
-        let timeout = &self.loader.settings.usual.load_timeout;
-        within(timeout, "loading its adapters", self.replay(name, &new)).await?;
-        self.models.write().insert(name.to_owned(), new);
-        self.changes.absent.lock().remove(name);
-        drop(turn);
+        let (found, store) = self.fetch(&origin).await?;
+        self.load_members(&found).await?;
+        let new = self.load_found(name, origin, found, store, &old).await?;
+        self.switch(name, new, |all, new| *all = new).await?;
         drain(old).await;
         Ok(())
     }
 
-    async fn load_versions(
+    /// Triton loads an ensemble's models with it.
+    fn load_members<'a>(self: &'a Arc<Self>, found: &'a [Found]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            let graphs =
+                found.iter().filter_map(|model| model.triton.as_ref().and(model.graph.as_ref()));
+            for name in
+                Vec::from_iter(graphs.flat_map(|graph| &graph.steps).map(|step| &step.model))
+            {
+                // Waiting for one that is under way could close a cycle.
+                let is_under_way =
+                    self.changes.policy.lock().under_way().any(|(other, _)| other == name);
+                if !self.has(name) && !is_under_way {
+                    self.load(name).await?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// `place` puts the new versions among those that there are.
+    pub(super) async fn switch(
         &self,
         name: &str,
-        origin: Origin,
-        old: &[Arc<Model>],
-    ) -> Result<Vec<Arc<Model>>> {
+        new: Vec<Arc<Model>>,
+        place: impl FnOnce(&mut Vec<Arc<Model>>, Vec<Arc<Model>>),
+    ) -> Result<()> {
+        let _turn = self.changes.take_turn(name, Change::Switch).await?;
+        let timeout = &self.loader.settings.usual.load_timeout;
+        within(timeout, "loading its adapters", self.replay(name, &new)).await?;
+        place(self.models.write().entry(name.to_owned()).or_default(), new);
+        self.changes.absent.lock().remove(name);
+        Ok(())
+    }
+
+    /// The store holds their files.
+    pub(super) async fn fetch(&self, origin: &Origin) -> Result<(Vec<Found>, Store)> {
         let _turn = self.changes.loads.acquire().await;
         let settings = self.loader.settings.clone();
         let mut store = self.loader.store.fork();
@@ -141,7 +169,22 @@ impl Registry {
             }
         });
         let timeout = &self.loader.settings.usual.load_timeout;
-        let mut found = within(timeout, "fetching the model", fetching).await?;
+        Ok((within(timeout, "fetching the model", fetching).await?, store))
+    }
+
+    /// They are to replace `old`.
+    pub(super) async fn load_found(
+        &self,
+        name: &str,
+        origin: Origin,
+        mut found: Vec<Found>,
+        store: Store,
+        old: &[Arc<Model>],
+    ) -> Result<Vec<Arc<Model>>> {
+        if !self.has(name) && self.is_adapter(name) {
+            bail!("{} is the name of an adapter", quoted(name));
+        }
+        let _turn = self.changes.loads.acquire().await;
         found.retain(|model| !origin.has_siblings || model.steps.iter().any(|step| step == name));
         check_is_one_model(&found, name)?;
         let want = |found| Wanted { found, name: name.to_owned(), origin: origin.clone() };
@@ -150,6 +193,16 @@ impl Registry {
         let others = self.all().into_iter().filter(|model| model.name != name).collect();
         self.loader.load(wanted, store, others, Some(&shares)).await
     }
+}
+
+pub(super) fn check_name(name: &str) -> Result<()> {
+    if !is_entry_name(name) {
+        let rule = format!(
+            "1 to {MAX_NAME_LENGTH} bytes, with no slash, control character or leading dot"
+        );
+        bail!("a model's name has {rule}");
+    }
+    Ok(())
 }
 
 fn check_is_one_model(found: &[Found], name: &str) -> Result<()> {
@@ -168,7 +221,7 @@ fn check_is_one_model(found: &[Found], name: &str) -> Result<()> {
 }
 
 /// Waits for the memory of models that no new request can reach.
-async fn drain(models: Vec<Arc<Model>>) {
+pub(super) async fn drain(models: Vec<Arc<Model>>) {
     let Some(last) = models.last() else { return };
     let name = last.name.clone();
     let longest = last.settings.request_timeout.value * 2;

@@ -53,12 +53,13 @@ impl Checkpoint {
         if found.kind == ModelKind::Encoder {
             let task =
                 text.task_among(|task| task != Task::TextGeneration && !task.takes_images())?;
-            let mut checkpoint = encoder::Checkpoint::open(&found.file, task)?;
+            let mut checkpoint = encoder::Checkpoint::open(&found.file, task, text.pooling)?;
             quantize(&mut checkpoint.stored)?;
             return Ok(Self::Encoder(checkpoint.into()));
         }
         let mut checkpoint = decoder::Checkpoint::open(&found.file)?;
         text.task_among(|task| task == Task::TextGeneration)?;
+        checkpoint.text.set_template(text.chat_template.as_deref(), &text.template_variables)?;
         quantize(&mut checkpoint.stored)?;
         Ok(Self::Decoder(checkpoint.into()))
     }

@@ -41,6 +41,7 @@ pub enum Dialect {
     Pipeline,
     CausalLm,
     Exported,
+    Tabular,
 }
 
 #[derive(Clone)]
@@ -64,6 +65,7 @@ impl Dialect {
             Self::Pipeline => ("pipeline", "python_transformers"),
             Self::CausalLm => ("causal_lm", "python_transformers"),
             Self::Exported => ("exported", "pytorch_export"),
+            Self::Tabular => ("tabular", "python_tabular"),
         }
     }
 }

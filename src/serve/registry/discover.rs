@@ -5,11 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use berth_checkpoint::{adapter, gguf};
+use berth_checkpoint::adapter;
 use berth_codec::workflow::Graph;
 use berth_config::{
-    MODEL_FILE, PROPERTIES_FILE, Platform, Properties, read_graph, read_weights,
-    torchserve::{Listed, ServerConfig},
+    Like, MODEL_FILE, PROPERTIES_FILE, Platform, Properties, read_graph, read_weights,
+    torchserve::{Launch, Listed, ServerConfig},
+    triton::{CONFIG_FILE, Config},
 };
 use berth_core::{
     bad_input, bail,
@@ -23,12 +24,11 @@ use berth_store::{
 
 use super::{
     code::{self, Code, Dialect},
+    files,
     folder::{NOT_MODELS, entries, is_archive, is_same_file, resolved},
     found::{Found, Version},
-    hooks, torchserve,
+    hooks, torchserve, triton,
 };
-
-const WEIGHTS_EXTENSIONS: [&str; 5] = [".pt", ".pth", ".pt2", ".ts", ".torchscript"];
 
 /// Enough for an archive of a whole path. It also ends loops of links and of archives.
 const MAX_DEPTH: usize = 8;
@@ -75,7 +75,7 @@ impl Search<'_> {
                         file.display()
                     );
                 }
-                vec![Found::of_file(file)]
+                vec![files::model_in(file)?]
             }
             (None, None) => Vec::new(),
         };
@@ -160,7 +160,7 @@ impl Search<'_> {
         let check = self.check.filter(|_| !has_settings && depth == 0);
         let found = match self.store.fetch_checked(&source, None, check) {
             Ok(path) if path.is_dir() || is_archive(&path) => self.search(&path, None, depth + 1),
-            file => file.map(|file| vec![Found::of_file(file)]),
+            file => file.and_then(files::model_in).map(|found| vec![found]),
         };
         let mut found = found
             .map_err(|error| error.under(format!("cannot load the weights from {weights}")))?;
@@ -198,7 +198,8 @@ impl Search<'_> {
 
         let is_elsewhere = weights.is_some() || (is_adapter && kind.is_none());
         let archive = torchserve::find(&folder)?;
-        let config = ServerConfig::read(&folder)?;
+        let launch = if depth == 0 { &self.platform.torchserve } else { &Launch::default() };
+        let config = ServerConfig::read(&folder, launch)?;
         let code =
             if archive.is_none() { code::find(&folder, self.platform, &properties)? } else { None };
         // Its code loads the adapter, if that is what the folder holds.
@@ -215,6 +216,14 @@ impl Search<'_> {
                 && let Some(found) = self.search_store(&folder, config, depth)? =>
             {
                 found
+            }
+            None if folder.join(CONFIG_FILE).is_file() => {
+                let config = Config::read(&folder.join(CONFIG_FILE))?;
+                let keeps_to_latest = self.platform.like == Some(Like::Triton);
+                triton::find(config, keeps_to_latest, |inner| match inner == folder.as_path() {
+                    true => self.search_entries(inner, depth),
+                    false => self.search(inner, None, depth + 1),
+                })?
             }
             None => self.search_entries(&folder, depth)?,
         };
@@ -296,7 +305,7 @@ impl Search<'_> {
         let names = names.iter().map(String::as_str).filter(|name| !NOT_MODELS.contains(name));
         let (subfolders, files): (Vec<&str>, Vec<&str>) =
             names.partition(|name| folder.join(name).is_dir());
-        if let Some(file) = choose_weights(folder, &files)? {
+        if let Some(file) = files::choose_torch(folder, &files)? {
             return Ok(vec![Found::of_file(file)]);
         }
         let graph = Graph::read(read_graph(folder)?);
@@ -304,17 +313,27 @@ impl Search<'_> {
             let graph = Some(Arc::new(graph));
             return Ok(vec![Found { graph, ..Found::new(ModelKind::Workflow, folder.to_owned()) }]);
         }
-        if let Some(file) = choose_gguf(folder, &files)? {
-            return Ok(vec![Found::of_file(file)]);
+        if let Some(file) = files::choose_other(folder, &files)? {
+            return Ok(vec![files::model_in(file)?]);
         }
-        refuse_other_weights(folder, &files)?;
         let found =
             self.search_each(folder, subfolders.into_iter().map(|name| (name, name)), depth)?;
         if !found.is_empty() {
             return Ok(found);
         }
-        let archives = files.into_iter().filter_map(|name| Some((name, archive_stem(name)?)));
-        self.search_each(folder, archives, depth)
+        let archives = files.iter().filter_map(|name| Some((*name, archive_stem(name)?)));
+        let found = self.search_each(folder, archives, depth)?;
+        let workflow = files.iter().find(|name| name.ends_with(".war"));
+        match workflow.map(|name| files::refuse_workflow(&folder.join(name))) {
+            Some(error) if found.is_empty() && depth == 0 => return Err(error),
+            Some(error) => tracing::warn!("{error}"),
+            None => {}
+        }
+        if !found.is_empty() {
+            return Ok(found);
+        }
+        let file = files::choose_tabular(folder, &files, depth == 0)?;
+        file.map(files::model_in).into_iter().collect()
     }
 
     /// `children` are entries of `folder`, each with the name that it gives its model.
@@ -363,51 +382,4 @@ impl Search<'_> {
 fn local_weights(weights: &str, folder: &Path) -> Option<PathBuf> {
     let paths = [folder.join(weights), weights.into(), folder.join("..").join(weights)];
     paths.into_iter().find(|path| path.exists())
-}
-
-fn choose_weights(folder: &Path, files: &[&str]) -> Result<Option<PathBuf>> {
-    let is_weights = |name: &&str| {
-        WEIGHTS_EXTENSIONS.iter().any(|extension| name.to_lowercase().ends_with(extension))
-    };
-    match &files.iter().copied().filter(is_weights).collect::<Vec<_>>()[..] {
-        [] => Ok(None),
-        [only] => Ok(Some(folder.join(only))),
-        several if several.contains(&"model.pt") => Ok(Some(folder.join("model.pt"))),
-        several => {
-            let problem = format!("any of these could be the model: {}", listed(several));
-            Err(Error::bad_file(folder, problem).advise(
-                "name one model.pt, give each its own subfolder, or add the script that loads them",
-            ))
-        }
-    }
-}
-
-fn choose_gguf(folder: &Path, files: &[&str]) -> Result<Option<PathBuf>> {
-    match &Vec::from_iter(files.iter().filter(|name| gguf::starts_a_model(name)))[..] {
-        [] => Ok(None),
-        [only] => Ok(Some(folder.join(only))),
-        several => {
-            let problem = format!("any of these could be the model: {}", listed(several));
-            Err(Error::bad_file(folder, problem)
-                .advise("name the file, or give each its own subfolder"))
-        }
-    }
-}
-
-/// For a folder with no weights that berth reads.
-fn refuse_other_weights(folder: &Path, files: &[&str]) -> Result<()> {
-    let save = "serve the folder that transformers' save_pretrained writes, or add a code/inference.py that loads it";
-    let add_script = "add a code/inference.py that loads it";
-    let kinds = [
-        (".safetensors", "these weights have no model.safetensors.index.json", save),
-        (".gguf", "this is only part of a model", "add its first GGUF file"),
-        (".onnx", "this is an ONNX model, which berth does not run", add_script),
-        (".pkl", "this is a pickle, and no code comes with it", add_script),
-    ];
-    for (ending, problem, fix) in kinds {
-        if let Some(file) = files.iter().find(|file| file.ends_with(ending)) {
-            return Err(Error::bad_file(&folder.join(file), problem).advise(fix));
-        }
-    }
-    Ok(())
 }

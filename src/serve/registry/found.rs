@@ -3,8 +3,8 @@
 use std::{path::PathBuf, sync::Arc};
 
 use berth_codec::workflow::Graph;
-use berth_config::Given;
-use berth_core::kind::ModelKind;
+use berth_config::{Given, triton};
+use berth_core::{kind::ModelKind, ports::Ports};
 
 use super::code::Code;
 
@@ -61,7 +61,13 @@ pub struct Found {
     pub is_from_hub: bool,
     /// From a TorchServe archive.
     pub label: Option<Label>,
+    /// Settings that beat its `berth.toml`, and those that yield to it.
     pub given: Vec<Given>,
+    pub weaker: Vec<Given>,
+    pub triton: Option<Arc<triton::Config>>,
+    pub ports: Ports,
+    /// Which of the server's sources has it, if there are several.
+    pub source: Option<String>,
     pub graph: Option<Arc<Graph>>,
 }
 
@@ -101,6 +107,10 @@ impl Found {
             is_from_hub: false,
             label: None,
             given: Vec::new(),
+            weaker: Vec::new(),
+            triton: None,
+            ports: Ports::default(),
+            source: None,
             graph: None,
         }
     }

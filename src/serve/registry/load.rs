@@ -11,6 +11,7 @@ use berth_core::{
     device::{Device, DeviceId},
     error::{Error, Kind, Result, listed},
     kind::ModelKind,
+    ports::Port,
 };
 use berth_runtime::{
     Context,
@@ -247,7 +248,10 @@ impl Loader {
         // What reading the files has freed would otherwise stay until the allocator is next busy.
         mimalloc::collect(true);
         tracing::info!(model = name, version, device = %placement, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
-        let Found { file, alias, folders, .. } = found;
+        let Found { file, alias, folders, mut ports, triton, .. } = found;
+        if ports.outputs.is_empty() {
+            ports.outputs.extend(services.info.outputs.iter().cloned().map(Port::plain));
+        }
         // A generator's running requests have places of their own, beside its queue.
         let running = services.generate.as_ref().map_or(0, |_| settings.max_batch_size);
         Ok(Model {
@@ -260,6 +264,8 @@ impl Loader {
             settings,
             metrics,
             services,
+            ports: Arc::new(ports),
+            triton,
             workflow,
             adapters,
             hooks,
@@ -289,7 +295,14 @@ fn plan(
     let heading = cannot_serve(&wanted, server);
     let Wanted { found, name, origin } = &mut wanted;
     let settings_of = |found: &Found| {
-        server.for_model(&found.folders, &found.given, found.kind, origin.takes_adapter_flags)
+        let given = [&origin.given[..], &found.given].concat();
+        server.for_model(
+            &found.folders,
+            &given,
+            &found.weaker,
+            found.kind,
+            origin.takes_adapter_flags,
+        )
     };
     let mut settings = settings_of(found)?;
     let stamp = (found.code.is_none() && found.graph.is_none()).then(|| Stamp::of(&found.file));
@@ -352,7 +365,12 @@ fn open(
         ModelKind::Decoder => settings.tensor_parallel,
         _ => Degree::Exactly(1),
     };
-    let mut placement = Placement::new(&settings.devices, degree, server)?;
+    let mut placement = Placement::new(&settings.devices, degree, server).map_err(|error| {
+        match settings.layers.effective(found.kind).find(|(name, ..)| *name == "devices") {
+            Some((_, devices, origin)) => error.advise(format!("{origin} asks for {devices}")),
+            None => error,
+        }
+    })?;
     let mut in_python = |code: &Code, opened: fn(Box<WorkerPoolSpec>) -> Opened| {
         let pool =
             WorkerPoolSpec::new(code, found, name, &placement, settings, server, package, store)?;
@@ -394,6 +412,19 @@ fn open(
                 bail!("it was compiled for another kind of device than {placement}");
             }
             scripts::Source::Compiled(package)
+        }
+        Contents::Onnx => {
+            if settings.devices.is_empty() && !placement.is_on_cpu() && !server.require_gpu {
+                tracing::warn!(
+                    model = name,
+                    "it leaves the GPU idle, as ONNX models run on the CPU"
+                );
+                placement = Placement::new(&[DeviceId::Whole(Device::Cpu)], degree, server)?;
+            }
+            if !placement.is_on_cpu() {
+                bail!("ONNX models run only on the CPU, and not on {placement}; set --devices=cpu");
+            }
+            scripts::Source::Onnx
         }
         Contents::Exported => {
             let folder = absolute(&found.file).with_file_name("");

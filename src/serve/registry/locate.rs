@@ -6,9 +6,9 @@ use std::{
     time::Duration,
 };
 
-use berth_config::Settings;
+use berth_config::{Given, Settings};
 use berth_core::{
-    bad_input,
+    bad_input, bail,
     error::{Error, Result, listed},
 };
 use berth_store::{Store, archive_stem, is_repository_name, local_path};
@@ -33,6 +33,12 @@ pub struct Origin {
     pub takes_adapter_flags: bool,
     /// The sources that its files pointed to at the start.
     pub followed: Vec<String>,
+    /// From the call that registered it.
+    pub given: Vec<Given>,
+    /// It is listed under these.
+    pub served_names: Vec<String>,
+    /// It also answers to these.
+    pub other_names: Vec<String>,
 }
 
 impl Origin {
@@ -41,7 +47,9 @@ impl Origin {
         let entry = found
             .steps
             .first()
-            .filter(|_| !is_packed && settings.platform.weights_source().is_none())
+            .filter(|_| {
+                !is_packed && settings.platform.weights_source().is_none() && found.source.is_none()
+            })
             // An archive in a store may be named otherwise than its file.
             .filter(|&first| {
                 found.label.is_none()
@@ -49,13 +57,18 @@ impl Origin {
                     || (found.name.as_ref() == Some(first) && found.steps.len() != 1)
             })
             .cloned();
-        let has_siblings = found.name.is_some() && found.name != entry && !found.steps.is_empty();
+        let is_in_steps = found.name.as_ref().is_some_and(|name| found.steps.contains(name));
+        let has_siblings = match found.source {
+            Some(_) => is_in_steps,
+            None => found.name.is_some() && found.name != entry && !found.steps.is_empty(),
+        };
         Self {
-            url: None,
+            url: found.source.clone(),
             entry,
             has_siblings,
             takes_adapter_flags,
             followed: found.followed.clone(),
+            ..Self::default()
         }
     }
 }
@@ -66,7 +79,11 @@ pub fn server_source(settings: &Settings) -> Option<String> {
         let has_entries = |folder: &PathBuf| {
             entries(folder).map_or(folder.exists(), |entries| !entries.is_empty())
         };
-        let folder = settings.platform.default_folders().into_iter().find(has_entries)?;
+        // Beside another model, it only says where the hooks are.
+        let named = settings.platform.sagemaker_model_path.clone();
+        let named = named.filter(|folder| berth_checkpoint::kind_in(folder).is_some());
+        let folder =
+            named.into_iter().chain(settings.platform.default_folders()).find(has_entries)?;
         Some(folder.display().to_string())
     })
 }
@@ -115,6 +132,35 @@ pub fn locate(
     Ok(found)
 }
 
+/// The models of all the server's sources. A sole one is named after its source.
+pub fn locate_several(settings: &Settings, store: &mut Store) -> Result<Vec<Found>> {
+    if let Some(weights) = settings.platform.weights_source() {
+        bail!("several models are given, and so {weights} cannot be the model too");
+    }
+    let mut all = Vec::new();
+    for source in settings.model_dir.iter().chain(&settings.more_sources) {
+        for mut found in locate_at(source, settings, store, &|_| Ok(()))? {
+            found.alias.get_or_insert_with(|| source.trim_start_matches("hf://").to_owned());
+            let own_name = found.triton.as_ref().and(found.steps.last()).cloned();
+            found.name = found.name.or(own_name).or_else(|| Some(name_of(source)));
+            all.push(Found { source: Some(source.clone()), ..found });
+        }
+    }
+    Ok(all)
+}
+
+/// Its last step that says something, without a revision or an extension.
+fn name_of(source: &str) -> String {
+    let source = source.strip_prefix("hf://").and_then(|id| id.split('@').next()).unwrap_or(source);
+    let extensions = [".pt", ".pth", ".pt2", ".onnx", ".gguf", ".joblib", ".pkl", ".bst"];
+    let stems = source.rsplit('/').map(|step| {
+        let of_file = extensions.iter().find_map(|extension| step.strip_suffix(extension));
+        archive_stem(step).or(of_file).unwrap_or(step)
+    });
+    let mut names = stems.filter(|stem| !["", ".", "..", "model"].contains(stem));
+    names.next().unwrap_or("model").replace(':', "-")
+}
+
 /// Fetches a source other than the server's, and finds the models there.
 pub fn locate_at(
     url: &str,
@@ -149,7 +195,7 @@ fn search(mut search: Search<'_>, folder: Option<&str>, source: &str) -> Result<
             .only
             .map_or(source.to_owned(), |entry| format!("{}/{entry}", source.trim_end_matches('/')));
         return Err(bad_input!("there is no model in {place}").advise(
-            "a model is a Hugging Face checkpoint, a folder with code/inference.py, a .mar, or a folder's model.pt or only .pt, .pth or .pt2",
+            "a model is a Hugging Face checkpoint, a folder with code/inference.py, a .mar, or a folder's model.pt or only .pt, .pth, .pt2, .onnx or .joblib",
         ));
     }
     Ok(found)

@@ -8,6 +8,7 @@ mod checkpoints;
 mod code;
 mod discover;
 mod edits;
+mod files;
 mod folder;
 mod found;
 mod hooks;
@@ -26,8 +27,11 @@ mod scripts;
 mod sources;
 mod stamp;
 mod start;
+mod tabular;
 mod torchserve;
+mod triton;
 mod turns;
+mod versions;
 mod waiting;
 mod workflows;
 
@@ -48,7 +52,7 @@ pub use start::load_all;
 pub use waiting::blocking;
 
 pub struct Registry {
-    /// Each model's versions, lowest first, and never none.
+    /// Each model's versions, never none. The last is the default: the highest, unless one is chosen.
     models: RwLock<BTreeMap<String, Vec<Arc<Model>>>>,
     default: Option<String>,
     /// The server's source is a folder of models, and not itself one.
@@ -85,12 +89,12 @@ impl Registry {
         self.models.read().values().flatten().cloned().collect()
     }
 
-    /// Each model's highest version.
+    /// Each model's default version.
     pub fn latest(&self) -> Vec<Arc<Model>> {
         self.page("", usize::MAX)
     }
 
-    /// Each model's highest version, in order of name, after `after`.
+    /// Each model's default version, in order of name, after `after`.
     pub fn page(&self, after: &str, limit: usize) -> Vec<Arc<Model>> {
         let models = self.models.read();
         let rest = models.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
@@ -101,7 +105,7 @@ impl Registry {
         self.models.read().contains_key(name)
     }
 
-    fn versions_of(&self, name: &str) -> Vec<Arc<Model>> {
+    pub fn versions_of(&self, name: &str) -> Vec<Arc<Model>> {
         self.models.read().get(name).cloned().unwrap_or_default()
     }
 
@@ -109,9 +113,13 @@ impl Registry {
         self.versions_of(name).iter().filter_map(|model| model.version.clone()).collect()
     }
 
-    /// With no version, the highest.
+    /// With no version, the default one.
     pub fn get(&self, name: &str, version: Option<&str>) -> Result<Arc<Model>> {
-        let found = self.models.read().get(name).map(|versions| choose_version(versions, version));
+        let found = {
+            let models = self.models.read();
+            let renamed = || models.values().find(|versions| versions[0].also_goes_by(name));
+            models.get(name).or_else(renamed).map(|versions| choose_version(versions, version))
+        };
         found.unwrap_or_else(|| Err(self.no_model(name, "")))
     }
 
@@ -120,6 +128,7 @@ impl Registry {
         let has_alias = |model: &Arc<Model>| {
             model.alias.as_deref().is_some_and(|alias| alias == name || hub_id(alias) == Some(name))
                 && !model.takes_tensors()
+                || model.also_goes_by(name)
         };
         let models = self.models.read();
         let aliased = || models.values().find(|versions| versions.last().is_some_and(has_alias));
@@ -189,7 +198,7 @@ impl Registry {
             None => format!("there are several models: {}", listed(self.names())),
         };
         Err(bad_input!(
-            "{problem}; name one in X-Amzn-SageMaker-Target-Model, or set --default-model"
+            "{problem}; name one in the body's model or in X-Amzn-SageMaker-Target-Model, or set --default-model"
         ))
     }
 }

@@ -3,8 +3,8 @@
 use std::{fmt, path::PathBuf, sync::Arc};
 
 use berth_codec::workflow::Graph;
-use berth_config::ModelSettings;
-use berth_core::{task::Task, tensor::Datatype};
+use berth_config::{ModelSettings, triton};
+use berth_core::{ports::Ports, task::Task, tensor::Datatype};
 use berth_runtime::{
     metrics::ModelMetrics,
     service::{HookService, Services, TensorInfo},
@@ -26,6 +26,8 @@ pub struct Model {
     pub settings: ModelSettings,
     pub metrics: Arc<ModelMetrics>,
     pub services: Services,
+    pub ports: Arc<Ports>,
+    pub triton: Option<Arc<triton::Config>>,
     /// In place of services, where other models do its work.
     pub workflow: Option<Workflow>,
     /// `None` for a model that cannot have any.
@@ -86,6 +88,34 @@ impl Model {
     pub fn tensor_info(&self) -> Option<TensorInfo> {
         let of_service = self.services.infer.as_ref().map(|service| service.info());
         of_service.or_else(|| self.workflow.as_ref()?.tensors.clone())
+    }
+
+    /// Its tensors, as v2's callers know them.
+    pub fn port_info(&self) -> Option<TensorInfo> {
+        let mut info = self.tensor_info()?;
+        for (specs, ports) in
+            [(&mut info.inputs, &self.ports.inputs), (&mut info.outputs, &self.ports.outputs)]
+        {
+            if !ports.is_empty() {
+                *specs = ports.iter().map(|port| port.spec.clone()).collect();
+            }
+        }
+        Some(info)
+    }
+
+    /// The name that its replies have.
+    pub fn shown_name(&self) -> &str {
+        self.origin.served_names.first().unwrap_or(&self.name)
+    }
+
+    /// Those that OpenAI's list of models has.
+    pub fn listed_names(&self) -> &[String] {
+        let served = &self.origin.served_names;
+        if served.is_empty() { std::slice::from_ref(&self.name) } else { served }
+    }
+
+    pub(super) fn also_goes_by(&self, name: &str) -> bool {
+        self.origin.served_names.iter().chain(&self.origin.other_names).any(|own| own == name)
     }
 
     /// The datatype for untyped numbers sent under this name, at this position, if it is known.

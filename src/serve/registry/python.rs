@@ -77,7 +77,9 @@ fn count_workers(
             }
             (*count).clamp(1, most)
         }
-        _ if is_on_whole_cpu && [Dialect::SageMaker, Dialect::TorchServe].contains(&dialect) => {
+        _ if is_on_whole_cpu
+            && [Dialect::SageMaker, Dialect::TorchServe, Dialect::Tabular].contains(&dialect) =>
+        {
             most
         }
         _ => 1,

@@ -1,11 +1,16 @@
-//! Loads and warms a model of tensors: TorchScript, an AOTInductor package or an exported program.
+//! Loads and warms a model of tensors: TorchScript, ONNX, an AOTInductor package or an exported
+//! program.
 
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use berth_checkpoint::{Labels, package::Package, vision};
+use berth_checkpoint::{
+    Labels,
+    package::{Package, is_onnx},
+    vision,
+};
 use berth_codec::{CsvHeader, Hints};
 use berth_config::ModelSettings;
 use berth_core::{
@@ -18,10 +23,10 @@ use berth_core::{
     task::{Scoring, Task},
     tensor::HostTensor,
 };
-use berth_engine::{CompiledModule, DeviceSlot, Fault, ScriptModule};
+use berth_engine::{CompiledModule, DeviceSlot, Fault, OnnxModule, ScriptModule};
 use berth_runtime::{
     Context, Preprocessor, TensorModel, VisionModel,
-    python::{ExportedModule, Launch},
+    python::{ExportedModule, Launch, absolute},
     service::{InferService, Services},
 };
 
@@ -46,13 +51,29 @@ pub fn demands(
             .map(|index| Some(archive.by_index_raw(index).ok()?.size().min(1 << 40)));
         sizes.sum::<Option<u64>>()
     };
-    let weights = copies * unpacked().unwrap_or(0) + MODULE_OVERHEAD;
+    let size = if is_onnx(&found.file) {
+        onnx_size(&found.file)
+    } else {
+        copies * unpacked().unwrap_or(0)
+    };
+    let weights = size + MODULE_OVERHEAD;
     let devices = placement.device_ids.iter().map(|device_id| device_id.device());
     devices.map(|device| Demand::of_weights(name, device, weights)).collect()
 }
 
+/// A large model's weights are in files beside it, whose names start with its own.
+fn onnx_size(file: &Path) -> u64 {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let beside = entries(&absolute(file).with_file_name("")).unwrap_or_default();
+    let own = beside.iter().filter(|other| other.starts_with(&*name));
+    own.filter_map(|other| file.with_file_name(other).metadata().ok())
+        .map(|about| about.len())
+        .sum()
+}
+
 pub enum Source {
     Script,
+    Onnx,
     Compiled(Package),
     Exported(Box<python::WorkerPoolSpec>),
 }
@@ -75,6 +96,11 @@ async fn open(
                 Ok(Box::new(module) as _)
             };
             TensorModel::load("pytorch_torchscript", open, context).await
+        }
+        Source::Onnx => {
+            let open =
+                move |slot: &DeviceSlot| Ok(Box::new(OnnxModule::load(&file, slot.threads)?) as _);
+            TensorModel::load("onnxruntime_onnx", open, context).await
         }
         Source::Compiled(package) if package.can_abort => {
             let slots = context.replicas.iter().map(|replica| replica.lane.slot.clone());
@@ -201,6 +227,9 @@ fn explain(fault: &Fault, file: &Path) -> Error {
     let error = Error::bad_input(cause.split(". This is an internal").next().unwrap_or(&cause));
     error.with_kind(fault.kind()).advise(match fault {
         Fault::OutOfMemory => "use a device with more memory",
+        Fault::LacksOperator(name) if name.starts_with("torchvision::") => {
+            "serve it with the berth-python image, which has torchvision"
+        }
         _ if is_pickle || cause.contains("constants.pkl") => {
             "it holds a state dict or a pickle, not TorchScript, and no code comes with it; add a code/inference.py whose model_fn loads it, or save the model with torch.export.save or torch.jit.trace"
         }

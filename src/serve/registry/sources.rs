@@ -14,7 +14,11 @@ pub fn confine<'a>(
 ) -> Result<String> {
     let platform_folders = [settings.platform.base_folder(), "/mnt/models".into()]
         .map(|folder| folder.display().to_string());
-    let given: Vec<_> = more.chain(&settings.model_dir).chain(&settings.allowed_sources).collect();
+    let given: Vec<_> = more
+        .chain(&settings.model_dir)
+        .chain(&settings.more_sources)
+        .chain(&settings.allowed_sources)
+        .collect();
     let mut roots = given.into_iter().chain(&platform_folders);
     if let Some(path) = local_path(source) {
         let mut roots = roots.filter_map(|root| resolved(local_path(root)?));
@@ -49,7 +53,8 @@ mod tests {
         std::os::unix::fs::symlink(&folder, format!("{root}/models/link")).unwrap();
         let allowed = "--allow-source=s3://bucket/models --allow-source=hf://org/name";
         let line = format!("berth {root}/models {allowed} --threads=1 --shutdown-delay=1s");
-        let (_, layers) = berth_config::parse_arguments(line.split(' ').map(String::from));
+        let arguments = line.split(' ').map(String::from);
+        let layers = berth_config::parse_arguments(arguments, &Default::default()).layers;
         let settings = Settings::read(layers, Default::default()).unwrap();
         for (start, inside, outside) in [
             (&*format!("{root}/models"), "/not/yet", &["2", "/../a", "/a/../../b", "/link/a"][..]),

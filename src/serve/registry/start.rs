@@ -5,13 +5,14 @@ use std::{
     sync::Arc,
 };
 
-use berth_config::Settings;
+use berth_config::{Like, Settings, torchserve::ServerConfig};
 use berth_core::{
     bad_input,
-    error::{Result, listed},
+    error::{Error, Result, listed},
     kind::ModelKind,
 };
 use berth_runtime::{health::Health, metrics::Metrics, python::Package};
+use berth_store::local_path;
 
 use super::{
     Registry,
@@ -32,11 +33,25 @@ pub async fn load_all(
         warn_of_start_up_settings(settings);
         return Ok(Registry::new(loader, Vec::new(), settings.default_model.clone()));
     }
+    if let Some(names) = start_with(settings)? {
+        let sole = names.first().filter(|_| names.len() == 1).cloned();
+        let registry = Registry::new(loader, Vec::new(), settings.default_model.clone().or(sole));
+        for name in &names {
+            // An ensemble may have brought it.
+            if !registry.has(name) {
+                registry.load(name).await?;
+            }
+        }
+        return Ok(registry);
+    }
     let mut store = loader.store.fork();
     let for_thread = settings.clone();
     let fetching = store.off_thread(move |store| {
         locate::wait_for_late_link(&for_thread)?;
-        locate::locate(&for_thread, store, None, &|_| Ok(()))
+        match for_thread.more_sources.is_empty() {
+            true => locate::locate(&for_thread, store, None, &|_| Ok(())),
+            false => locate::locate_several(&for_thread, store),
+        }
     });
     let found = within(&settings.usual.load_timeout, "fetching the model", fetching).await?;
     let (names, default) = name_models(&found, settings)?;
@@ -52,11 +67,43 @@ pub async fn load_all(
     let wanted = found.into_iter().zip(names).map(|(found, name)| {
         // With no model that could take them, the adapter flags are an error on the first.
         let takes_adapter_flags = takers.is_empty() || takers.contains(&name);
-        let origin = Origin::at_start(&found, settings, takes_adapter_flags);
+        let mut origin = Origin::at_start(&found, settings, takes_adapter_flags);
+        origin.other_names = other_names(&found, &name, settings);
+        if default.as_ref() == Some(&name) {
+            origin.served_names.clone_from(&settings.served_names);
+        }
         Wanted { found, name, origin }
     });
     let models = loader.load(wanted.collect(), store, Vec::new(), None).await?;
     Ok(Registry::new(loader, models, default))
+}
+
+/// `None` for every model of the source.
+fn start_with(settings: &Settings) -> Result<Option<Vec<String>>> {
+    let launch = &settings.platform.torchserve;
+    let store = settings.model_dir.as_deref().and_then(local_path).filter(|_| launch.names_store);
+    let Some(store) = store else { return Ok(settings.start_with.clone()) };
+    store.metadata().map_err(|error| Error::io(store, error))?;
+    let lists_models =
+        ServerConfig::read(store, launch)?.is_some_and(|config| config.lists_models());
+    Ok((!lists_models).then(Vec::new))
+}
+
+/// Triton names a model after its folder, even a sole one.
+fn triton_name<'a>(model: &'a Found, settings: &Settings) -> Option<&'a String> {
+    let in_config =
+        model.triton.as_ref().map(|config| &config.name).filter(|name| !name.is_empty());
+    let is_tritons = model.triton.is_some() || settings.platform.like == Some(Like::Triton);
+    model.steps.last().filter(|_| is_tritons).or(in_config)
+}
+
+/// The name that it would have without Triton's, or Triton's where another is set.
+fn other_names(model: &Found, name: &str, settings: &Settings) -> Vec<String> {
+    let Some(of_folder) = triton_name(model, settings) else { return Vec::new() };
+    let in_config = model.triton.as_ref().map(|config| config.name.as_str());
+    let usual = (model.name.is_none() && settings.model_name.is_none()).then_some("model");
+    let names = [Some(of_folder.as_str()), in_config, usual].into_iter().flatten();
+    names.filter(|other| !other.is_empty() && *other != name).map(String::from).collect()
 }
 
 fn warn_of_start_up_settings(settings: &Settings) {
@@ -84,7 +131,11 @@ fn name_models(found: &[Found], settings: &Settings) -> Result<(Vec<String>, Opt
         let label = model.label.as_ref();
         let fixed = label.filter(|label| label.is_fixed).map(|label| &label.name);
         let found_as = model.name.as_ref();
-        let name = if is_sole { fixed.or(given).or(found_as) } else { found_as };
+        let name = if is_sole {
+            fixed.or(given).or(found_as).or(triton_name(model, settings))
+        } else {
+            found_as
+        };
         name.or(label.map(|label| &label.name)).map_or("model".into(), String::clone)
     };
     let names: Vec<String> = found.iter().map(name).collect();
@@ -124,7 +175,8 @@ mod tests {
         }
         let line =
             format!("berth {} --threads=1 --shutdown-delay=1s {flags}", folder.path().display());
-        let (_, layers) = berth_config::parse_arguments(line.split_whitespace().map(String::from));
+        let arguments = line.split_whitespace().map(String::from);
+        let layers = berth_config::parse_arguments(arguments, &Default::default()).layers;
         let settings = Settings::read(layers, Default::default())?;
         let mut found =
             locate::locate(&settings, &mut Store::new(None, settings.cache_size), None, &|_| {

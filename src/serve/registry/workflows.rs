@@ -249,7 +249,8 @@ async fn member_of(
         return Err(bad_input!("there is no mean of the answers of {name}, a model of text")
             .advise("set combine to all"));
     }
-    Ok((model.clone(), model.tensor_info().unwrap_or_default()))
+    let info = if step.uses_ports { model.port_info() } else { model.tensor_info() };
+    Ok((model.clone(), info.unwrap_or_default()))
 }
 
 impl Workflow {

@@ -13,7 +13,7 @@ use crate::http::{Gzip, Incoming, Outgoing, Protocol, Routes, about, json_reply}
 
 const PROTOCOL: Protocol = Protocol {
     name: "v1",
-    owns: |path| {
+    owns: |_, path| {
         path.starts_with("/v1/models/") || path.split('/').nth(1).is_none_or(str::is_empty)
     },
     is_health: |path| {

@@ -53,8 +53,20 @@ impl Dialect for Predict {
         Ok(Exchange::Generate(prompts, Box::new(encode)))
     }
 
-    fn task(self, _: &Target, task: Task) -> Result<Exchange<Encoded>> {
-        let inputs = kserve::tasks::predict(&self.0, task.takes_images())?;
+    fn task(self, target: &Target, task: Task) -> Result<Exchange<Encoded>> {
+        let mut inputs = kserve::tasks::predict(&self.0, task.takes_images())?;
+        if let Some(scores) =
+            target.model.settings.text.kserve_scores.filter(|_| !task.takes_images())
+        {
+            kserve::runtime::prepare(&mut inputs, task, scores)?;
+            let encode = move |heading: &Heading, answers| {
+                predictions(
+                    heading,
+                    kserve::runtime::predictions(answers, scores, &heading.memory)?,
+                )
+            };
+            return Ok(Exchange::Task(inputs, Box::new(encode)));
+        }
         Ok(Exchange::Task(
             inputs,
             Box::new(|heading, answers| predictions(heading, tasks::each_answer(answers))),

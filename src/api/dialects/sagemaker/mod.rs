@@ -2,26 +2,26 @@
 
 mod invocation;
 mod records;
+mod sessions;
 mod tasks;
 mod tensors;
 mod text;
 mod translation;
 
+use std::ops::ControlFlow;
+
 use actix_web::http::{Method, header::HeaderName};
 use berth_codec::media::{self, Accept};
-use berth_core::{
-    bail,
-    error::{Error, Result},
-};
+use berth_core::error::{Error, Result};
 use berth_serve::{dispatch::Target, registry::Service};
 use invocation::Invocation;
 use serde_json::json;
 
-use crate::http::{
-    Gzip, Incoming, Outgoing, Protocol, Routes, about, json_reply, pass_on, usual_error,
+use crate::{
+    access::TARGET_MODEL,
+    http::{Gzip, Incoming, Outgoing, Protocol, Routes, about, json_reply, pass_on, usual_error},
 };
 
-const TARGET_MODEL: &str = "x-amzn-sagemaker-target-model";
 const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
 /// The first steps of its paths, with those of multi-model endpoints and of adapters.
 const PATH_ROOTS: [&str; 6] =
@@ -29,7 +29,7 @@ const PATH_ROOTS: [&str; 6] =
 
 const PROTOCOL: Protocol = Protocol {
     name: "sagemaker",
-    owns: |path| path.split('/').nth(1).is_some_and(|first| PATH_ROOTS.contains(&first)),
+    owns: |_, path| path.split('/').nth(1).is_some_and(|first| PATH_ROOTS.contains(&first)),
     is_health: |path| path == "/ping",
     error_body: usual_error,
     error_schema: "SageMakerError",
@@ -75,9 +75,12 @@ async fn execution_parameters(request: Incoming) -> Result<Outgoing> {
     )
 }
 
-async fn invocations(request: Incoming) -> Result<Outgoing> {
-    let in_path = request.in_path("name");
-    let target = request.target(in_path.as_deref().or(request.header(TARGET_MODEL))).await?;
+async fn invocations(mut request: Incoming) -> Result<Outgoing> {
+    let mut name = request.in_path("name").or(request.header(TARGET_MODEL).map(String::from));
+    if name.is_none() && !request.app().registry.has_default() {
+        name = Box::pin(request.peek()).await?.model;
+    }
+    let target = request.target(name.as_deref()).await?;
     answer(request, target).await
 }
 
@@ -89,8 +92,12 @@ async fn invoke(request: Incoming) -> Result<Outgoing> {
 }
 
 async fn answer(mut request: Incoming, mut target: Target) -> Result<Outgoing> {
-    if request.header("x-amzn-sagemaker-session-id").is_some() {
-        bail!("stateful sessions are not supported");
+    let mut session = None;
+    if request.header(sessions::SESSION_ID).is_some() {
+        match Box::pin(sessions::enter(&mut request)).await? {
+            ControlFlow::Break(reply) => return Ok(reply),
+            ControlFlow::Continue(open) => session = Some(open),
+        }
     }
     // Streaming and asynchronous calls send these two under other names.
     let header =
@@ -101,6 +108,7 @@ async fn answer(mut request: Incoming, mut target: Target) -> Result<Outgoing> {
     let mut gzip = Gzip::Recognised;
     if service.reads_bodies() || target.model.may_have_hooks() {
         target.envelope = request.envelope(content_type.as_deref(), accept.as_deref());
+        target.envelope.session = session;
     }
     if service.reads_bodies() {
         // It may be a gzip file that the handler wants as it is.

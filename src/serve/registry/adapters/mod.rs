@@ -178,6 +178,12 @@ impl Adapters {
         self.own.contains_key(name)
     }
 
+    /// The names of those in memory.
+    pub fn resident(&self) -> Vec<String> {
+        let state = self.state.lock();
+        Vec::from_iter(BTreeSet::from_iter(state.resident.all().map(|(name, _)| name.clone())))
+    }
+
     pub fn knows(&self, name: &str) -> bool {
         let state = self.state.lock();
         state.registered.contains_key(name) || state.listed.contains(name)
