@@ -45,11 +45,11 @@ run: build
 	$(BINARY) serve $(or $(MODEL),examples/iris --model-name example) $(ARGS)
 
 install: build
-	scripts/pack.sh $(BINARY) $(LIBTORCH) "$(PREFIX)"
+	scripts/pack.sh $(BINARY) $(LIBTORCH) $(ONNXRUNTIME) "$(PREFIX)"
 
 dist: build
 	set -e; name=$$($(BINARY) --version | tr ' ' -)-linux-$$(uname -m); mkdir -p "$(DIST)"; cd "$(DIST)"; \
-	  "$(CURDIR)/scripts/pack.sh" $(BINARY) $(LIBTORCH) $$name; \
+	  "$(CURDIR)/scripts/pack.sh" $(BINARY) $(LIBTORCH) $(ONNXRUNTIME) $$name; \
 	  tar --create --gzip --owner=0 --group=0 --remove-files --file $$name.tar.gz $$name
 
 flags: build
@@ -122,7 +122,7 @@ image:
 
 image-packed: build
 	@scripts/require.sh docker
-	docker/build-packed.sh $(BINARY) $(LIBTORCH) $(IMAGE) $(BASES)
+	docker/build-packed.sh $(BINARY) $(LIBTORCH) $(ONNXRUNTIME) $(IMAGE) $(BASES)
 
 # Around the binary in $(IMAGE), which `make image` makes.
 image-python image-transformers4 image-cuda: image-%:

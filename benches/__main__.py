@@ -13,6 +13,7 @@ from benches import (
     images,
     large_tensors,
     machine,
+    onnx_model,
     small_requests,
     structured,
     transform,
@@ -28,6 +29,7 @@ def main() -> None:
         "structured": structured.run,
         "encoder": encoder.run,
         "images": images.run,
+        "onnx": onnx_model.run,
         "ensemble": ensemble.run,
         "transform": transform.run,
     }

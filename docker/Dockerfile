@@ -21,9 +21,11 @@ WORKDIR /src
 ENV CACHE=/cache FLAVOUR=cpu
 COPY Makefile ./
 COPY scripts scripts
-RUN make libtorch
+RUN make libtorch onnxruntime
 COPY . .
-RUN make build && scripts/pack.sh target/release/berth /cache/libtorch-*/torch /packed && rm -rf target
+RUN make build && \
+    scripts/pack.sh target/release/berth /cache/libtorch-*/torch /cache/onnxruntime-* /packed && \
+    rm -rf target
 
 FROM runtime AS cpu
 COPY --from=build /packed /usr/local

@@ -8,7 +8,15 @@ os.environ.update(LANGSMITH_TRACING="false", OPENAI_AGENTS_DISABLE_TRACING="1")
 pytest.register_assert_rewrite("support")
 
 from support import models  # noqa: E402
-from support.containers import cuda_image, image, network, python_image, start, store  # noqa: E402, F401
+from support.containers import (  # noqa: E402, F401
+    cuda_image,
+    image,
+    network,
+    python_image,
+    start,
+    store,
+    transformers4_image,
+)
 from support.server import Process, Server  # noqa: E402
 
 

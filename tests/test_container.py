@@ -6,7 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import decoders, models, resnet
+import torch
+from support import decoders, models, onnx_files, resnet
 from support.containers import NO_METADATA, TIME_TO_BUILD, docker, when_ready
 from support.handlers import write
 from support.models import assert_close, expected
@@ -74,6 +75,17 @@ def test_any_user_on_a_read_only_root(image, start, tmp_path, folder):
     client = when_ready(
         *start(*locked_down, f"--volume={tmp_path}/mount:{folder}:ro", image, "serve")
     )
+    assert_close(answer(client.invoke([[1, 2, 3]])), expected("lin", [[1, 2, 3]]))
+
+
+def save_onnx(folder):
+    onnx_files.export(models.module("lin"), torch.zeros(1, 3), folder / "model.onnx", ["x"], ["y"])
+
+
+def test_onnx_needs_no_python(image, start, tmp_path):
+    save_onnx(tmp_path / "m")
+    options = ["--read-only", "--tmpfs=/tmp", f"--volume={tmp_path}/m:/opt/ml/model:ro"]
+    client = when_ready(*start(*options, image, "serve"))
     assert_close(answer(client.invoke([[1, 2, 3]])), expected("lin", [[1, 2, 3]]))
 
 
@@ -155,6 +167,43 @@ def test_a_script_needs_the_python_image(image, python_image, start, tmp_path):
     maps = docker("exec", container, "sh", "-c", "cat /proc/[0-9]*/maps").stdout
     assert len(set(re.findall(r"\S+libtorch_cpu.so", maps))) == 1
     assert docker("top", container).stdout.count("berth._worker") == 1
+
+
+@pytest.mark.release
+def test_the_python_image_has_the_libraries_of_other_models(python_image, start, tmp_path):
+    import lightgbm
+    import torchvision  # noqa: F401
+
+    save_onnx(tmp_path / "m/onnx")
+    models.save(torch.jit.script(models.Suppressor()), tmp_path / "m/detector")
+    rows = models.rows(99, 3)
+    trees = lightgbm.train({"verbose": -1}, lightgbm.Dataset(rows, rows[:, 0]), 3)
+    (tmp_path / "m/trees").mkdir()
+    trees.save_model(tmp_path / "m/trees/model.bst")
+    client = when_ready(*start(f"--volume={tmp_path}/m:/opt/ml/model:ro", python_image, "serve"))
+    for name, wanted in ("onnx", expected("lin", rows)), ("trees", trees.predict(rows)):
+        assert_close(answer(client.post(f"/predictions/{name}", json=rows.tolist())), wanted)
+    body = {"boxes": [[0.0, 0, 4, 4], [0, 0, 4, 5]], "scores": [0.5, 0.9]}
+    assert answer(client.post("/predictions/detector", json=body)) == [1]
+
+
+@pytest.mark.release
+def test_a_script_for_transformers_4_has_an_image(transformers4_image, start, tmp_path):
+    script = """
+        import peft
+        from transformers import AutoModelWithLMHead, BertTokenizer
+
+        def model_fn(folder):
+            return BertTokenizer(f"{folder}/vocab.txt")
+
+        def transform_fn(words, body, content_type, accept):
+            return str(words.encode_plus("a", add_special_tokens=False).input_ids), "application/json"
+    """
+    write(tmp_path / "m", {"code/inference.py": script, "vocab.txt": "[UNK]\na\n"})
+    volume = f"--volume={tmp_path}/m:/opt/ml/model:ro"
+    container, address = start(volume, transformers4_image, "serve")
+    assert answer(when_ready(container, address).invoke({})) == [1]
+    assert "has removed" not in docker("logs", container).stderr
 
 
 @pytest.mark.release

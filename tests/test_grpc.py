@@ -90,7 +90,7 @@ def test_health_and_metadata_agree_with_rest(berth):
             ("output_0", "FP32", [-1, 2])
         ]
         assert_fails(partial(client.get_model_metadata, "other"), Code.NOT_FOUND, "other")
-        assert_fails(partial(client.get_model_config, "model"), Code.UNIMPLEMENTED)
+        assert_fails(client.get_system_shared_memory_status, Code.UNIMPLEMENTED)
 
 
 @pytest.mark.parametrize("datatype", DATATYPES)

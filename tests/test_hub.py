@@ -5,8 +5,9 @@ import json
 import shutil
 
 import pytest
+import torch
 from gguf import GGMLQuantizationType
-from support import decoders, gguf_files, s3
+from support import decoders, gguf_files, models, onnx_files, s3
 from support.decoders import generate, greedy
 from support.decoders import text_of as text
 
@@ -67,6 +68,15 @@ def test_a_download_resumes_and_is_verified(berth, hub):
     server = berth.serve("hf://org/name", env=hub.env)
     assert text(generate(server)) == greedy(decoders.model(), PROMPT, 8)
     assert any("Range" in headers for headers in hub.seen)
+
+
+def test_onnx_is_fetched_if_there_are_no_other_weights(berth, hub, tmp_path):
+    folder = tmp_path / "repository"
+    for file in [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
+        file.unlink()
+    onnx_files.export(models.module("lin"), torch.zeros(1, 3), folder / "model.onnx", ["x"], ["y"])
+    reply = berth.serve("hf://org/name", env=hub.env).invoke([[1, 2, 3]])
+    models.assert_close(reply.json(), models.expected("lin", [[1, 2, 3]]))
 
 
 def test_a_model_that_is_not_there(berth, hub):

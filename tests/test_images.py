@@ -105,7 +105,7 @@ def test_resnet_gives_the_same_labels(berth, tmp_path):
     names = {str(index): [f"n{index}", f"class {index}"] for index in range(1000)}
     (folder / "index_to_name.json").write_text(json.dumps(names))
     (folder / "berth.toml").write_text("image_resize = 256\nimage_crop = 224")
-    server = berth.serve(folder)
+    server = berth.serve(folder, "--max-batch-delay=50ms")
     replies = together(
         [partial(server.invoke, file, "application/x-image") for file in files.values()]
     )

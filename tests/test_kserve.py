@@ -100,9 +100,10 @@ def test_binary_and_json_inputs_mix(shared):
 
 
 def test_an_option_that_is_not_supported_is_refused(shared):
-    with pytest.raises(InferenceServerException, match="classification"):
-        outputs = [triton.InferRequestedOutput("output_0", class_count=2)]
-        triton_infer(shared("id"), rows(1, 3), outputs=outputs)
+    with pytest.raises(InferenceServerException, match="shared_memory"):
+        output = triton.InferRequestedOutput("output_0")
+        output.set_shared_memory("region", 12)
+        triton_infer(shared("id"), rows(1, 3), outputs=[output])
 
 
 def test_a_raw_binary_body(berth, shared):

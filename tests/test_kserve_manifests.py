@@ -55,7 +55,12 @@ def validate(value, kind, path=""):
 
 def validate_manifest(manifest):
     version = manifest["apiVersion"].removeprefix("serving.kserve.io/")
-    validate(manifest, version.capitalize() + manifest["kind"])
+    if manifest["kind"] == "LLMInferenceService":
+        # KServe's Python package has no model of the rest of its spec.
+        assert manifest["spec"].keys() <= {"model", "replicas", "router", "template"}
+        validate(manifest["spec"]["template"], "V1PodSpec")
+    else:
+        validate(manifest, version.capitalize() + manifest["kind"])
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.iterdir()))
@@ -204,6 +209,24 @@ def test_adapters_come_from_s3_with_the_secret(image, store, network, start, tmp
         )
         assert text == decoders.greedy(reference, "How is", 8)
     assert len(texts) == 2
+
+
+def test_an_llm_inference_service_has_what_its_router_asks_for(image, start, tmp_path):
+    [service] = load("llm.yaml")
+    name, [spec] = service["spec"]["model"]["name"], service["spec"]["template"]["containers"]
+    for file in decoders.save(tmp_path / "base").iterdir():
+        file.chmod(0o644)
+    # What KServe's own template adds.
+    pod = ["--read-only", "--tmpfs=/tmp", "--cap-drop=ALL", "--env=HOME=/home"]
+    pod += [f"--volume={tmp_path}/base:/mnt/models:ro"]
+    pod += [f"--user={spec['securityContext']['runAsUser']}", "--entrypoint", *spec["command"]]
+    client = when_ready(*start(*pod, image, *spec["args"], port=8000))
+    assert client.get("/health").ok
+    body = {"model": name, "prompt": "How is", "max_tokens": 8, "temperature": 0}
+    [choice] = answer(client.post("/v1/completions", json=body))["choices"]
+    assert choice["text"] == decoders.greedy(decoders.model(), "How is", 8)
+    for gauge in "num_requests_waiting", "num_requests_running", "kv_cache_usage_perc":
+        assert f"vllm:{gauge}{{" in client.get("/metrics").text
 
 
 class Sluggish(torch.nn.Module):

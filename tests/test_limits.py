@@ -143,7 +143,7 @@ def test_a_requests_own_images_take_turns(berth, tmp_path):
 
 def test_a_stream_that_is_not_served_is_refused_at_once(shared):
     with grpc.insecure_channel(grpc_address(shared("id"))) as channel:
-        call = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+        call = channel.stream_stream("/inference.GRPCInferenceService/OtherStream")
         messages_to_come = queue.Queue()
         assert call(iter(messages_to_come.get, None), 20).code() == grpc.StatusCode.UNIMPLEMENTED
         messages_to_come.put(None)

@@ -81,8 +81,8 @@ def test_what_a_page_names_exists(page):
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
-    targets = re.findall(r"^([a-z -]+):", (ROOT / "Makefile").read_text(), re.M)
-    assert set(re.findall(r"(?:`|^)make ([a-z-]+)", text, re.M)) <= set(" ".join(targets).split())
+    targets = re.findall(r"^([a-z\d -]+):", (ROOT / "Makefile").read_text(), re.M)
+    assert set(re.findall(r"(?:`|^)make ([a-z\d-]+)", text, re.M)) <= set(" ".join(targets).split())
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     for name in re.findall(r"`(test_\w+)`", text):
         assert f"def {name}(" in tests

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torchvision
+import torchvision  # noqa: F401
 import transformers
 from support import encoders, models
 from support.handlers import PYTHON, write
@@ -31,20 +31,15 @@ for name in sys.argv[2:]:
 """
 
 
-class Suppressor(torch.nn.Module):
-    def forward(self, boxes, scores):
-        return torchvision.ops.nms(boxes, scores, 0.5)
-
-
 def test_a_detector_finds_torchvision_beside_libtorch(berth, tmp_path):
-    folder = models.save(torch.jit.script(Suppressor()), tmp_path / "m")
+    folder = models.save(torch.jit.script(models.Suppressor()), tmp_path / "m")
     error = berth.fails(folder, env={"LD_LIBRARY_PATH": ""})
     assert "torchvision::nms" in error and "berth-python image" in error
     # As in that image, where the binary uses the libraries of the installed torch.
     server = berth.serve(folder, env={"LD_LIBRARY_PATH": Path(torch.__file__).with_name("lib")})
     boxes = np.array([[0, 0, 4, 4], [0, 0, 4, 5], [9, 9, 12, 12]], np.float32)
     scores = np.array([0.5, 0.9, 0.1], np.float32)
-    wanted = Suppressor()(torch.tensor(boxes), torch.tensor(scores)).tolist()
+    wanted = models.Suppressor()(torch.tensor(boxes), torch.tensor(scores)).tolist()
     assert (
         v2_outputs(server.infer({"boxes": boxes, "scores": scores}))["output_0"].tolist() == wanted
     )

@@ -12,6 +12,15 @@ spec:
       version: "1"
     - name: huggingface
       version: "1"
+    - name: onnx
+      version: "1"
+    # These need the berth-python image.
+    - name: sklearn
+      version: "1"
+    - name: xgboost
+      version: "2"
+    - name: lightgbm
+      version: "4"
   protocolVersions: [v1, v2, grpc-v2]
   containers:
     - name: kserve-container

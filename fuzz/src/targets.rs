@@ -42,6 +42,7 @@ pub fn named(name: &str) -> fn(&[u8]) {
         "headers" => headers,
         "protobuf" => |data| _ = grpc_cost::of_message(data),
         "settings" => settings,
+        "triton" => triton_config,
         "workflows" => workflows,
         "pickle" => state_dict,
         "gguf" => gguf_file,
@@ -120,6 +121,9 @@ fn generation(data: &[u8]) {
     let Ok(body) = serde_json::from_slice::<Value>(data) else { return };
     _ = Fields::parse(data).and_then(openai::responses::decode);
     _ = Fields::parse(data).and_then(codec::anthropic::decode);
+    _ = Fields::parse(data).and_then(codec::tgi::root);
+    _ = Fields::parse(data).and_then(codec::vllm::tokenize);
+    _ = Fields::parse(data).and_then(codec::vllm::detokenize);
     for format in [InvocationsFormat::Lmi, InvocationsFormat::Tgi] {
         _ = sagemaker::generation::decode(body.clone(), format);
     }
@@ -139,6 +143,11 @@ fn task(data: &[u8]) {
     _ = codec::image::decode(data, &USUAL.usual.max_image_pixels);
     _ = Fields::parse(data).and_then(openai::tasks::embeddings);
     _ = Fields::parse(data).and_then(openai::tasks::rerank);
+    _ = Fields::parse(data).and_then(codec::vllm::classify);
+    for task in TASKS.map(Some) {
+        _ = Fields::parse(data).and_then(|fields| codec::vllm::score(fields, task));
+        _ = Fields::parse(data).and_then(|fields| codec::tei::root(fields, task));
+    }
     for takes_images in [true, false] {
         _ = kserve::tasks::predict(data, takes_images);
         let Ok(body) = serde_json::from_slice(data) else { return };
@@ -156,7 +165,8 @@ fn headers(data: &[u8]) {
 
 static USUAL: LazyLock<Settings> = LazyLock::new(|| {
     let flags = ["berth", "--threads=1", "--shutdown-delay=1s"].map(String::from);
-    Settings::read(config::parse_arguments(flags.into_iter()).1, Platform::default()).unwrap()
+    let line = config::parse_arguments(flags.into_iter(), &config::Variables::default());
+    Settings::read(line.layers, Platform::default()).unwrap()
 });
 
 fn folder_with(name: &str, data: &[u8]) -> PathBuf {
@@ -170,13 +180,20 @@ fn settings(data: &[u8]) {
     for name in [config::MODEL_FILE, config::PROPERTIES_FILE] {
         let folders = [folder_with(name, data)];
         _ = [ModelKind::Tensors, ModelKind::Decoder]
-            .map(|kind| USUAL.for_model(&folders, &[], kind, true));
+            .map(|kind| USUAL.for_model(&folders, &[], &[], kind, true));
     }
     _ = config::torchserve::read_model_config(&folder_with("a.yaml", data).join("a.yaml"));
     let folder = folder_with("config.properties", data);
     if let Ok(Some(config)) = config::torchserve::ServerConfig::read(&folder) {
         _ = (config.listed(), config.settings_for("a", "1.0"), config.is_default("a", "1.0"));
     }
+}
+
+fn triton_config(data: &[u8]) {
+    use config::triton::{CONFIG_FILE, Config, to_protobuf, with_defaults};
+    let Ok(config) = Config::read(&folder_with(CONFIG_FILE, data).join(CONFIG_FILE)) else { return };
+    _ = (config.versions_among(&[1, 3]), with_defaults(&config.json), to_protobuf(&config.json));
+    _ = config.ports().map(|ports| config.settings(&ports));
 }
 
 fn workflows(data: &[u8]) {

@@ -87,7 +87,8 @@ class Replies:
 
     def flush(self) -> None:
         if self._entries:
-            self._channel.send({"replies": self._entries, "metrics": _metrics.pending}, self._parts)
+            measured = {"metrics": _metrics.pending} if _metrics.pending else {}
+            self._channel.send({"replies": self._entries, **measured}, self._parts)
             _metrics.pending.clear()
             self._entries, self._parts = [], []
 

@@ -186,7 +186,13 @@ impl Variables {
                 && !is_service_link(variable, value)
                 && variable != "LORA_ADAPTERS"
                 && !choice.is_some_and(|choice| {
-                    servers::add_variable(choice, variable, value, &mut of_server)
+                    servers::add_variable(
+                        choice.server,
+                        choice.is_certain,
+                        variable,
+                        value,
+                        &mut of_server,
+                    )
                 })
                 && let Some(why) = other_servers::why_unused(variable)
             {

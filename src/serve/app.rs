@@ -4,10 +4,7 @@ use std::{sync::Arc, time::SystemTime};
 
 use berth_config::Settings;
 use berth_core::memory::Ledger;
-use berth_runtime::{
-    health::Health,
-    metrics::{Generator, Metrics},
-};
+use berth_runtime::{health::Health, metrics::Metrics};
 
 use crate::{
     pool::ModelTurns,
@@ -48,15 +45,17 @@ impl App {
     }
 
     pub fn render_metrics(&self) -> String {
-        let generator = |model: Arc<Model>| Generator {
-            name: model.shown_name().to_owned(),
-            metrics: model.metrics.clone(),
-            adapters: model.adapters.as_ref().map(|all| all.resident()).unwrap_or_default(),
-            max_adapters: model.settings.adapters.max_count.value,
+        let generator = |model: Arc<Model>| {
+            let adapters = model.adapters.as_ref().map(|all| all.resident()).unwrap_or_default();
+            let max_adapters = model.settings.adapters.max_count.value;
+            model.metrics.as_generator(model.shown_name(), adapters, max_adapters)
         };
         let models = self.registry.latest().into_iter();
         self.metrics.render(
-            models.filter(|model| model.services.generate.is_some()).map(generator).collect(),
+            models
+                .filter(|model| model.services.generate.is_some())
+                .filter_map(generator)
+                .collect(),
         )
     }
 }

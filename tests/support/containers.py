@@ -127,6 +127,11 @@ def python_image(image):
 
 
 @pytest.fixture(scope="session")
+def transformers4_image(image):
+    return larger_image(image, "transformers4", ["python"])
+
+
+@pytest.fixture(scope="session")
 def cuda_image(image):
     if "BERTH_TEST_IMAGE" not in os.environ and not shutil.which("micromamba"):
         pytest.skip("cuda-compat comes from conda-forge, which needs micromamba")

@@ -39,6 +39,13 @@ class Picky(nn.Module):
         return x * 2
 
 
+class Suppressor(nn.Module):
+    """Needs torchvision to have been imported."""
+
+    def forward(self, boxes: Tensor, scores: Tensor):
+        return torch.ops.torchvision.nms(boxes, scores, 0.5)
+
+
 class Hungry(nn.Module):
     """Really runs out of memory on more than three rows, or on a negative value."""
 

@@ -104,7 +104,7 @@ fn layout_of(file: &Listed, job: &TransformSettings) -> Result<Option<RecordLayo
     }
     let format = job.input_format.or(Format::from_extension(extension));
     let Some(format) = format.filter(|&format| format != Format::Npy) else {
-        let endings = ".csv, .tsv, .json, .jsonl, .jpg, .png or .webp";
+        let endings = ".csv, .tsv, .json, .jsonl or an image's extension";
         let error = bad_input!("{} does not end in {endings}", file.source);
         return Err(error.advise("set --input-format to csv, tsv or jsonl"));
     };

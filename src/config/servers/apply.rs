@@ -2,10 +2,7 @@
 
 use berth_core::text::is_among;
 
-use super::{
-    Choice,
-    entry::{Arity, Effect, Match, Server, WARNING},
-};
+use super::entry::{Arity, Effect, Match, Server, WARNING};
 use crate::{Layers, Origin};
 
 /// Docker and the Hub's clients have these for their own ends.
@@ -68,15 +65,20 @@ pub fn take_flags(server: &Server, arguments: &mut Vec<String>) -> Layers {
 }
 
 /// False if it is none of the server's.
-pub fn add_variable(choice: &Choice, variable: &str, value: &str, layers: &mut Layers) -> bool {
-    let Choice { server, is_certain, .. } = choice;
+pub fn add_variable(
+    server: &Server,
+    is_certain: bool,
+    variable: &str,
+    value: &str,
+    layers: &mut Layers,
+) -> bool {
     // A name with no prefix could be anybody's.
-    let is_readable = *is_certain || server.prefix.is_some_and(|prefix| !prefix.is_empty());
+    let is_readable = is_certain || server.prefix.is_some_and(|prefix| !prefix.is_empty());
     let Some(found) = server.variable(variable).filter(|_| is_readable) else { return false };
     let is_list = found.arity == Arity::Several && !value.trim_start().starts_with(['{', '[']);
     let values = if is_list { value.split_whitespace().collect() } else { vec![value.trim()] };
     if !NOT_READ.contains(&variable) {
-        apply(server, found, &Origin::Variable(variable.into()), &values, *is_certain, layers);
+        apply(server, found, &Origin::Variable(variable.into()), &values, is_certain, layers);
     }
     true
 }

@@ -10,7 +10,7 @@ use prometheus_client::{
 };
 use serde::Deserialize;
 
-use super::label_value;
+use super::series::label_value;
 
 /// For one model. A handler may make labels of its callers' text.
 const MAX_SERIES: usize = 256;

@@ -28,7 +28,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-use series::{Families, Labels, SeriesSet};
+use series::{Families, Labels, SeriesSet, label_value};
 pub use series::{Measure, Tally};
 pub use vllm::Generator;
 
@@ -163,6 +163,23 @@ impl ModelMetrics {
         self.generation.get_or_init(new).clone()
     }
 
+    /// `None` if it generates no text.
+    pub fn as_generator(
+        &self,
+        name: &str,
+        adapters: Vec<String>,
+        max_adapters: usize,
+    ) -> Option<Generator> {
+        Some(Generator {
+            name: name.to_owned(),
+            generation: self.generation.get()?.clone(),
+            queue_depth: self.queue_depth.get(),
+            queue_seconds: self.queue.histogram.clone(),
+            adapters,
+            max_adapters,
+        })
+    }
+
     pub fn worker_restarts(&self) -> &Counter {
         let help = "Python workers that died, or were killed for being late";
         self.worker_restarts.get_or_init(|| self.requests.series.counter("worker_restarts", help))
@@ -214,11 +231,6 @@ impl Metrics {
         _ = encode(&mut text, &others);
         text
     }
-}
-
-/// The encoder writes it as it is, and a folder's name can hold anything.
-fn label_value(text: &str) -> String {
-    text.replace(['"', '\\', '\n'], "_")
 }
 
 fn labels(name: &str, version: &str) -> Labels {

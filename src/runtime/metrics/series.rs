@@ -135,3 +135,8 @@ impl Measure {
         result
     }
 }
+
+/// The encoder writes it as it is, and a folder's name can hold anything.
+pub fn label_value(text: &str) -> String {
+    text.replace(['"', '\\', '\n'], "_")
+}

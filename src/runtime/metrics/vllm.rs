@@ -6,14 +6,16 @@ use berth_core::cache::BLOCK_TOKENS;
 use prometheus_client::{
     collector::Collector,
     encoding::{DescriptorEncoder, EncodeMetric},
-    metrics::{counter::ConstCounter, gauge::ConstGauge},
+    metrics::{counter::ConstCounter, gauge::ConstGauge, histogram::Histogram},
 };
 
-use super::{GenerationMetrics, ModelMetrics, label_value};
+use super::{generation::GenerationMetrics, series::label_value};
 
 pub struct Generator {
     pub name: String,
-    pub metrics: Arc<ModelMetrics>,
+    pub generation: Arc<GenerationMetrics>,
+    pub queue_depth: i64,
+    pub queue_seconds: Histogram,
     /// Those in memory. A router sends their requests here, as it does for those that vLLM runs.
     pub adapters: Vec<String>,
     pub max_adapters: usize,
@@ -38,11 +40,11 @@ impl Generators {
         series: impl Fn(&Generator, &GenerationMetrics) -> (Labels, M),
     ) -> fmt::Result {
         let of_model = |model: &Generator| {
-            let (mut labels, metric) = series(model, model.metrics.generation.get()?);
+            let (mut labels, metric) = series(model, &model.generation);
             labels.extend([("engine", "0".into()), ("model_name", label_value(&model.name))]);
-            Some((labels, metric))
+            (labels, metric)
         };
-        let all = Vec::from_iter(self.0.iter().filter_map(of_model));
+        let all = Vec::from_iter(self.0.iter().map(of_model));
         let Some((_, first)) = all.first() else { return Ok(()) };
         let name = format!("vllm:{name}");
         let mut family =
@@ -57,9 +59,7 @@ impl Collector for Generators {
         let gauge = |value: f64| (Labels::new(), ConstGauge::new(value));
         let counter = |value: u64| (Labels::new(), ConstCounter::new(value));
         self.family(encoder, "num_requests_running", |_, own| gauge(own.running.get() as f64))?;
-        self.family(encoder, "num_requests_waiting", |model, _| {
-            gauge(model.metrics.queue_depth.get() as f64)
-        })?;
+        self.family(encoder, "num_requests_waiting", |model, _| gauge(model.queue_depth as f64))?;
         // The second is its older name.
         for name in ["kv_cache_usage_perc", "gpu_cache_usage_perc"] {
             self.family(encoder, name, |_, own| {
@@ -76,7 +76,7 @@ impl Collector for Generators {
             (Labels::new(), own.first_token.histogram.clone())
         })?;
         self.family(encoder, "request_queue_time_seconds", |model, _| {
-            (Labels::new(), model.metrics.queue.histogram.clone())
+            (Labels::new(), model.queue_seconds.clone())
         })?;
         self.family(encoder, "cache_config_info", |_, own| {
             let blocks = own.cache_capacity.get() as usize / BLOCK_TOKENS;

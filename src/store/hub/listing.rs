@@ -67,7 +67,7 @@ pub fn take_plain_config(files: &mut Vec<HubFile>) -> Option<HubFile> {
     let has_a_say = |file: &HubFile| {
         let is_script = file.path.ends_with(".py")
             && !CLASS_FILES.iter().any(|start| file.path.starts_with(start));
-        let ends = [".toml", ".properties", ".pt", ".pth", "modules.json"];
+        let ends = [".toml", ".properties", ".pt", ".pth", ".onnx", "modules.json"];
         is_script || file.path.contains('/') || ends.iter().any(|end| file.path.ends_with(end))
     };
     let index = files.iter().position(|file| file.path == "config.json")?;
@@ -82,11 +82,14 @@ fn choose(mut files: Vec<HubFile>) -> Vec<HubFile> {
     let weights = WEIGHTS.into_iter().find(|&kind| files.iter().any(|file| is_of(file, kind)));
     let is_adapter = files.iter().any(|file| is_of(file, ADAPTER));
     let weights = weights.filter(|(start, _)| !(is_adapter && start.is_empty()));
+    // An ONNX model's weights may be in a file whose name goes on from its own.
+    let is_onnx = |file: &HubFile| weights.is_none() && !is_adapter && file.path.contains(".onnx");
     files.retain(|file| match file.path.strip_suffix(".index.json") {
         Some(indexed) => weights.is_some_and(|(_, end)| indexed.ends_with(end)),
         None => {
             let small = SMALL_FILES.iter().any(|end| file.path.ends_with(end));
-            small || is_of(file, ADAPTER) || weights.is_some_and(|kind| is_of(file, kind))
+            let is_weights = is_onnx(file) || weights.is_some_and(|kind| is_of(file, kind));
+            small || is_weights || is_of(file, ADAPTER)
         }
     });
     files
