@@ -197,7 +197,8 @@ def test_a_script_for_transformers_4_has_an_image(transformers4_image, start, tm
             return BertTokenizer(f"{folder}/vocab.txt")
 
         def transform_fn(words, body, content_type, accept):
-            return str(words.encode_plus("a", add_special_tokens=False).input_ids), "application/json"
+            ids = words.encode_plus("a", add_special_tokens=False).input_ids
+            return str(ids), "application/json"
     """
     write(tmp_path / "m", {"code/inference.py": script, "vocab.txt": "[UNK]\na\n"})
     volume = f"--volume={tmp_path}/m:/opt/ml/model:ro"

@@ -80,7 +80,8 @@ def test_state_goes_when_it_expires(berth, folder):
     server = berth.serve(
         folder, "--sessions", "--session-timeout=3s", "--max-sessions=1", env=PYTHON
     )
-    assert ask(server, session := open_session(server), "x").ok
+    session = open_session(server)
+    assert ask(server, session, "x").ok
     wait_until(lambda: answer(server.invoke('"count"')) == 0)
     assert_refused(ask(server, session, "x"), 400, "expired")
     assert try_to_open(server).ok
@@ -88,7 +89,8 @@ def test_state_goes_when_it_expires(berth, folder):
 
 def test_a_new_worker_does_not_pass_for_the_old(berth, folder):
     server = berth.serve(folder, "--sessions", env=PYTHON)
-    assert ask(server, session := open_session(server), "x").ok
+    session = open_session(server)
+    assert ask(server, session, "x").ok
     assert server.invoke('"die"').status_code == 500
     assert_refused(ask(server, session, "y"), 410, "open a new session")
     assert_refused(ask(server, "NEW_SESSION", "x"), 400, "requestType")

@@ -40,13 +40,15 @@ CHAIN = """
     platform: "ensemble"
     max_batch_size: 8
     input [ { name: "A" data_type: TYPE_FP32 dims: 3 }, { name: "B" data_type: TYPE_FP32 dims: 3 } ]
-    output [ { name: "OUT" data_type: TYPE_FP32 dims: 2 }, { name: "P" data_type: TYPE_FP32 dims: 3 } ]
+    output [ { name: "OUT" data_type: TYPE_FP32 dims: 2 },
+             { name: "P" data_type: TYPE_FP32 dims: 3 } ]
     ensemble_scheduling { step [
       { model_name: "bare" model_version: -1
         input_map { key: "x" value: "between" } output_map { key: "y" value: "OUT" } },
       { model_name: "pair" model_version: 1
         input_map { key: "INPUT__0" value: "A" } input_map { key: "INPUT__1" value: "B" }
-        output_map { key: "OUTPUT__0" value: "between" } output_map { key: "OUTPUT__1" value: "P" } }
+        output_map { key: "OUTPUT__0" value: "between" }
+        output_map { key: "OUTPUT__1" value: "P" } }
     ] }
 """
 A, B = rows(2, 3), rows(2, 3, seed=1)

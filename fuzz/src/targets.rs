@@ -191,7 +191,9 @@ fn settings(data: &[u8]) {
 
 fn triton_config(data: &[u8]) {
     use config::triton::{CONFIG_FILE, Config, to_protobuf, with_defaults};
-    let Ok(config) = Config::read(&folder_with(CONFIG_FILE, data).join(CONFIG_FILE)) else { return };
+    let Ok(config) = Config::read(&folder_with(CONFIG_FILE, data).join(CONFIG_FILE)) else {
+        return;
+    };
     _ = (config.versions_among(&[1, 3]), with_defaults(&config.json), to_protobuf(&config.json));
     _ = config.ports().map(|ports| config.settings(&ports));
 }

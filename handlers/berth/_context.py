@@ -97,9 +97,6 @@ class Context:
     def get_request_id(self, idx: int = 0) -> str | None:
         return self.request_ids.get(idx)
 
-    def get_sequence_id(self, idx: int = 0) -> str | None:
-        return self.request_processor[idx].request.headers.get("x-amzn-sagemaker-session-id")
-
     def get_request_header(self, idx: int, key: str) -> Any:
         return self.request_processor[idx].get_request_property(key)
 
@@ -107,7 +104,8 @@ class Context:
         return self.request_processor[idx].get_request_properties()
 
     def get_sequence_id(self, idx: int) -> Any:
-        return self.get_request_header(idx, "ts_request_sequence_id")
+        session = self.request_processor[idx].request.headers.get("x-amzn-sagemaker-session-id")
+        return self.get_request_header(idx, "ts_request_sequence_id") or session
 
     def set_response_header(self, idx: int, key: str, value: str) -> None:
         self.request_processor[idx].add_response_property(key, value)

@@ -17,7 +17,7 @@ NAMES = {
     "prepare_seq2seq_batch": CALL_IT + ", with text_target",
     "as_target_tokenizer": CALL_IT + ", with text_target",
     "additional_special_tokens": "use extra_special_tokens",
-    "AutoModelWithLMHead": "use AutoModelForCausalLM, AutoModelForMaskedLM or AutoModelForSeq2SeqLM",
+    "AutoModelWithLMHead": "use the class for its task, such as AutoModelForCausalLM",
     "AutoModelForVision2Seq": "use AutoModelForImageTextToText",
     "TFAutoModel": "use AutoModel",
     "FlaxAutoModel": "use AutoModel",

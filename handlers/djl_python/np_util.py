@@ -1,4 +1,4 @@
-"""DJL's NDList: a count, and then each array's name, type, shape and bytes, with big-endian sizes."""
+"""DJL's NDList: a count, then each array's name, type, shape and bytes, with big-endian sizes."""
 
 import io
 import struct

@@ -130,8 +130,8 @@ fn to_host(value: DynValue) -> Result<HostTensor, Fault> {
     let shape = Vec::from_iter(tensor.shape().iter().map(|&size| size as usize));
     let data = match shape.iter().product::<usize>() * datatype.size() {
         0 => Vec::new(),
-        // SAFETY: the tensor is in host memory, and has this many bytes.
         size => {
+            // SAFETY: the tensor is in host memory, and has this many bytes.
             unsafe { std::slice::from_raw_parts(tensor.data_ptr().cast::<u8>(), size) }.to_vec()
         }
     };

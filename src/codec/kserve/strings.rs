@@ -106,12 +106,14 @@ pub fn decode_mixed(
     })
 }
 
-/// `read` also returns how many strings the input has.
+/// It also returns how many strings the input has.
+type ReadInput<T> = fn(Input, Option<u64>, &mut Bytes) -> Result<(T, usize)>;
+
 fn decode_with<T>(
     body: &Bytes,
     json_length: Option<usize>,
     note_id: impl FnOnce(String),
-    read: fn(Input, Option<u64>, &mut Bytes) -> Result<(T, usize)>,
+    read: ReadInput<T>,
 ) -> Result<StringRequest<T>> {
     let (json, mut binary) = v2::split(body, json_length)?;
     let mut fields = Fields::parse(&json)?;
