@@ -145,6 +145,28 @@ def test_a_pipeline_with_named_columns(berth, tmp_path):
     assert_close(v2_outputs(server.infer(inputs, id="BYTES"))["output-0"], wanted)
 
 
+def test_categories_and_csv_headers(berth, tmp_path):
+    kinds = pd.Categorical(np.array(["c", "a", "b"])[Y])
+    table = pd.DataFrame({"size": X[:, 0], "kind": kinds})
+    for name in "trees", "light":
+        (tmp_path / "m" / name).mkdir(parents=True)
+    trees = xgboost.train({}, xgboost.DMatrix(table, Y, enable_categorical=True), 3)
+    trees.save_model(tmp_path / "m/trees/model.json")
+    light = lightgbm.train({"verbose": -1}, lightgbm.Dataset(table, Y), 3)
+    light.save_model(tmp_path / "m/light/model.txt")
+    server = berth.serve(tmp_path / "m", "--python-workers=1", "--csv-header=kind,size", env=PYTHON)
+    some = table.iloc[[0, 149]]
+    for name, wanted in [
+        ("trees", trees.predict(xgboost.DMatrix(some, enable_categorical=True))),
+        ("light", light.predict(some)),
+    ]:
+        assert_close(predict(server, name, some.to_dict("records")), wanted)
+        target = {"X-Amzn-SageMaker-Target-Model": name}
+        for header in True, False:
+            lines = some[["kind", "size"]].to_csv(index=False, header=header)
+            assert_close(answer(server.invoke(lines, "text/csv", headers=target)), wanted)
+
+
 @pytest.mark.parametrize("place", ["m/scaler.joblib", "m/other/scaler.joblib"])
 def test_a_scaler_beside_a_model_is_no_model(berth, tmp_path, place):
     from support import models

@@ -45,7 +45,8 @@ def test_the_manual_has_each_table_as_it_is(server):
             | {"prefix-cache-size": "off"},
         ),
         (
-            "--served-model-name a b --port 1 --port 2 --enable-lora {}/llama",
+            "--served-model-name a b --port 1 --port 2 --enable-lora {}/llama "
+            "--root-path= --response-role assistant",
             {},
             {"like": "vllm", "http-port": "2", "served-name": "b"},
         ),
@@ -71,7 +72,7 @@ def test_the_manual_has_each_table_as_it_is(server):
         ),
         ("", {"MODEL_ID": "{}/bert", "POOLING": "cls"}, {"like": "tei", "pooling": "cls"}),
         (
-            "--model-id {}/bert --auto-truncate --payload-limit 2000000",
+            "--model-id {}/bert --auto-truncate false --payload-limit 2000000",
             {"SAGEMAKER_REGION": "x"},
             {"like": "tei", "http-port": "8080", "max-request-size": "2000000B"},
         ),

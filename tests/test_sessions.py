@@ -1,10 +1,12 @@
 """SageMaker's stateful sessions, through boto3."""
 
+from functools import partial
+
 import boto3
 import pytest
 from botocore.config import Config
 from support.handlers import PYTHON, write
-from support.server import answer, assert_refused, wait_until
+from support.server import answer, assert_refused, together, wait_until
 
 HANDLER = """
     import os, weakref
@@ -20,6 +22,8 @@ HANDLER = """
     def reply(request):
         if request.json() == "die":
             os._exit(1)
+        if request.json() == "raise":
+            raise ValueError
         if request.session is None:
             return sum(each() is not None for each in alive)
         if "words" not in request.session:
@@ -74,6 +78,13 @@ def test_each_stays_with_its_worker_until_it_is_closed(berth, folder):
     assert invoke(first, '{"requestType": "CLOSE"}')["ClosedSessionId"] == first
     assert_refused(ask(server, first, "x"), 400, "closed")
     assert answer(ask(server, open_session(server), "x"))[1] == ["x"]
+
+
+def test_one_sessions_error_does_not_run_anothers_request_twice(berth, folder):
+    server = berth.serve(folder, "--sessions", "--max-batch-delay=50ms", env=PYTHON)
+    good, bad = open_session(server), open_session(server)
+    together([partial(ask, server, good, "x"), partial(ask, server, bad, "raise")] * 8)
+    assert answer(ask(server, good, "x"))[1] == ["x"] * 9
 
 
 def test_state_goes_when_it_expires(berth, folder):

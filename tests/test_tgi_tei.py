@@ -25,6 +25,8 @@ def test_tgi(berth, tmp_path):
         assert "".join(client.text_generation(PROMPT, max_new_tokens=8, stream=True)) == wanted
     client = InferenceClient(server.url, api_key="key")
     details = client.text_generation(PROMPT, max_new_tokens=8, details=True).details
+    stopped = client.text_generation(PROMPT, max_new_tokens=8, stop=[wanted[1:3]])
+    assert stopped == wanted[: wanted.index(wanted[1:3]) + 2]
     assert (details.finish_reason, len(details.tokens)) == ("length", 8)
     with pytest.raises(ValidationError, match="99"):
         client.text_generation(PROMPT, max_new_tokens=100)

@@ -123,3 +123,13 @@ def test_kserves_envelopes(berth, store):
     for path in "/predictions/echo", "/v2/models/echo/infer":
         reply = answer(server.post(path, json=body))
         assert (reply["id"], reply["outputs"][0]["data"]) == ("7", ["1.0 x"])
+
+
+def test_the_store_may_be_in_the_config(berth, store, tmp_path):
+    archive = min(store.glob("*.mar")).name
+    (config := tmp_path / "config.properties").write_text(
+        f"model_store={store}\nload_models=only={archive}\n"
+    )
+    ports = ["--management-port=off", "--metrics-port=off"]
+    server = berth.serve("--start", "--ts-config", config, *ports, env=PYTHON)
+    assert answer(server.get("/v2/models")) == {"models": ["only"]}

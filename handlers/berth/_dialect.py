@@ -37,6 +37,7 @@ class Setup:
     max_reply: int
     # Only a model's first worker repeats what is the same for all.
     is_first: bool = False
+    csv_header: list[str] | None = None
 
     @property
     def device(self) -> str:

@@ -6,7 +6,8 @@ use serde_json::json;
 use crate::{Fields, generation::Decoded, sagemaker::generation::of_inputs};
 
 /// `POST /`, which streams if the body says so, and else answers with a list.
-pub fn root(fields: Fields) -> Result<Decoded> {
+pub fn root(mut fields: Fields) -> Result<Decoded> {
+    open_parameters(&mut fields)?;
     of_inputs(fields, InvocationsFormat::Tgi, false)
 }
 
@@ -22,7 +23,14 @@ fn one_prompt(mut fields: Fields, is_streamed: bool) -> Result<Decoded> {
     if fields.peek("inputs").is_none_or(|inputs| !inputs.is_string()) {
         bail!("the body needs inputs, a string");
     }
-    fields.open("parameters")?;
+    open_parameters(&mut fields)?;
     fields.add(json!({"stream": is_streamed}))?;
     of_inputs(fields, InvocationsFormat::Tgi, true)
+}
+
+/// TGI's text ends with the stop sequence.
+fn open_parameters(fields: &mut Fields) -> Result<()> {
+    fields.open("parameters")?;
+    fields.set_default("include_stop_str_in_output", true);
+    Ok(())
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use berth_core::error::{Result, listed};
 
 use crate::{
-    Layers, Like, Origin, Platform,
+    Layers, Like, Origin, Platform, Properties,
     servers::{self, SERVERS},
     values::{self, Parsed},
 };
@@ -31,6 +31,10 @@ pub fn read(layers: &Layers, platform: &mut Platform) -> Result<Vec<String>> {
 
     let mut sources = Vec::from_iter(layers.optional("model-dir", values::text)?);
     sources.extend(layers.every("source", values::text)?);
+    if let Some(config) = platform.torchserve.config.as_ref().filter(|_| sources.is_empty()) {
+        sources.extend(Properties::read(config)?.get("model_store").map(String::from));
+        platform.torchserve.names_store = !sources.is_empty();
+    }
     // vLLM takes a Hub id as it is.
     if let ([sole], Some(Like::Vllm)) = (&sources[..], platform.like)
         && !sole.contains("://")

@@ -70,8 +70,10 @@ fn spec_of(outlet: &Outlet) -> Result<TensorSpec, Fault> {
     {
         return Ok(TensorSpec { name: name.into(), datatype, shape: shape.to_vec() });
     }
+    let is_list = matches!(outlet.dtype(), ValueType::Sequence(_));
+    let advice = if is_list { "; skl2onnx needs zipmap=False" } else { "" };
     Err(Fault::Unfit(format!(
-        "{name} is {}, and berth takes and gives only tensors of numbers; skl2onnx needs zipmap=False",
+        "{name} is {}, and berth takes and gives only tensors of numbers{advice}",
         outlet.dtype()
     )))
 }

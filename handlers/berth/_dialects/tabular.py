@@ -1,5 +1,6 @@
 """A file of scikit-learn, XGBoost or LightGBM, answered as KServe's runtimes for them do."""
 
+import csv
 import io
 import os
 from collections.abc import Callable
@@ -38,25 +39,49 @@ def of_object(model: Any) -> tuple[Predict, list[str] | None]:
             f"it holds a {type(model).__name__}, which has no predict; add a code/inference.py"
         )
     if type(model).__module__ == "xgboost.core":
-        import xgboost
-
-        def predict(rows: Any) -> Any:
-            names = None if hasattr(rows, "columns") else model.feature_names
-            matrix = xgboost.DMatrix(rows, feature_names=names, enable_categorical=True)
-            if matrix.num_col() != model.num_features():
-                raise ValueError(f"a row has {model.num_features()} values, not {matrix.num_col()}")
-            return model.predict(matrix)
-
-        return predict, model.feature_names
+        return of_xgboost(model)
     if type(model).__module__ == "lightgbm.basic":
-        names = model.feature_name()
-        return model.predict, None if names[0] == "Column_0" else names
+        return of_lightgbm(model)
     wants_scores = os.environ.get("PREDICT_PROBA", "").lower() in ("true", "1", "yes")
+    method = "predict_proba" if wants_scores and hasattr(model, "predict_proba") else "predict"
     known = getattr(model, "feature_names_in_", None)
-    columns = None if known is None else list(known)
-    return model.predict_proba if wants_scores and hasattr(
-        model, "predict_proba"
-    ) else model.predict, columns
+    return getattr(model, method), None if known is None else list(known)
+
+
+def with_categories(rows: Any, positions: list[int]) -> Any:
+    """Each library turns a table's categories into the codes that it was trained with."""
+    if not positions or not hasattr(rows, "columns"):
+        return rows
+    return rows.astype({rows.columns[position]: "category" for position in positions})
+
+
+def of_xgboost(model: Any) -> tuple[Predict, list[str] | None]:
+    import xgboost
+
+    positions = [index for index, kind in enumerate(model.feature_types or ()) if kind == "c"]
+    # Files from before XGBoost 3.1 hold no categories, so their callers send the codes.
+    if positions and model.get_categories().empty():
+        positions = []
+
+    def predict(rows: Any) -> Any:
+        names = None if hasattr(rows, "columns") else model.feature_names
+        table = with_categories(rows, positions)
+        matrix = xgboost.DMatrix(table, feature_names=names, enable_categorical=True)
+        if matrix.num_col() != model.num_features():
+            raise ValueError(f"a row has {model.num_features()} values, not {matrix.num_col()}")
+        return model.predict(matrix)
+
+    return predict, model.feature_names
+
+
+def of_lightgbm(model: Any) -> tuple[Predict, list[str] | None]:
+    names = model.feature_name()
+    positions = model.params.get("categorical_feature") or model.params.get("categorical_column")
+    positions = list(positions or ()) if model.pandas_categorical else []
+    return (
+        lambda rows: model.predict(with_categories(rows, positions)),
+        None if names[0] == "Column_0" else names,
+    )
 
 
 class Tabular(Dialect):
@@ -70,7 +95,7 @@ class Tabular(Dialect):
         except (ValueError, TypeError, KeyError, IndexError) as error:
             raise Error(f"the model cannot read this input: {error}") from None
         except Exception as error:
-            if type(error).__name__ != "LightGBMError":
+            if type(error).__name__ not in ("LightGBMError", "XGBoostError"):
                 raise
             raise Error(f"the model cannot read this input: {error}") from None
 
@@ -114,15 +139,13 @@ class Tabular(Dialect):
         accept = request.headers.get("accept", "*/*")
         offered = sorted([JSON, CSV, NPY], key=lambda kind: kind != self.setup.default_accept)
         kind = choose(accept, offered)
-        answers = self.run(lambda: rows_in(request))
+        answers = self.run(lambda: rows_in(request, self.setup.csv_header, self.columns))
         if kind == NPY:
             return Response(
                 as_npy(answers.astype(str) if answers.dtype == object else answers), NPY
             )
         if kind == JSON:
             return Response(answers.tolist()[0] if request.is_record else answers.tolist(), JSON)
-        import csv
-
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
             answers.reshape(len(answers), -1)
         )
@@ -148,15 +171,28 @@ def table_of(instances: list[Any]) -> Any:
     return pandas.concat(map(frame, instances))
 
 
-def rows_in(request: Request) -> Any:
+def read_csv(request: Request, declared: list[str] | None, known: list[str] | None) -> Any:
+    import pandas
+
+    text = request.text()
+    first = [cell.strip() for cell in next(csv.reader(io.StringIO(text)), [])]
+    is_marked = "header=present" in request.headers.get("content-type", "")
+    has_header = is_marked or first == declared or (known is not None and set(known) <= set(first))
+    table = pandas.read_csv(
+        io.StringIO(text), header=None, skiprows=int(has_header), skip_blank_lines=False
+    )
+    names = first if has_header else declared
+    return table.set_axis(names, axis="columns") if names and known else table.to_numpy()
+
+
+def rows_in(request: Request, declared: list[str] | None, known: list[str] | None) -> Any:
+    """`declared` is the header that CSV bodies have, and `known` has the model's columns."""
     if request.content_type == NPY:
         return numpy.atleast_2d(from_npy(request.body))
     if request.content_type == CSV:
-        import pandas
-
-        return pandas.read_csv(
-            io.StringIO(request.text()), header=None, skip_blank_lines=False
-        ).to_numpy()
+        return read_csv(request, declared, known)
+    if "libsvm" in request.content_type:
+        raise Error("a tabular model takes CSV, JSON or npy", 415)
     body = request.json()
     if isinstance(body, dict) and {"instances", "inputs"} & set(body):
         return table_of(instances_of(request))

@@ -64,9 +64,13 @@ async fn models(request: Incoming) -> Result<Outgoing> {
     let entry = |id: &str, root: Option<&str>, parent: Option<&str>| json!({"id": id, "object": "model", "created": app.started, "owned_by": "berth", "root": root, "parent": parent});
     let mut data = Vec::new();
     for model in app.registry.latest() {
-        data.extend(
-            model.listed_names().iter().map(|name| entry(name, model.alias.as_deref(), None)),
-        );
+        for name in model.listed_names() {
+            let mut listed = entry(&name, model.alias.as_deref(), None);
+            if let Some(text) = &model.services.info.text {
+                listed["max_model_len"] = text.max_length.into();
+            }
+            data.push(listed);
+        }
         let adapters = model.adapters.iter().flat_map(|adapters| adapters.list("", MAX_LISTED));
         for (name, known) in adapters {
             data.push(entry(&name, Some(&known.source), Some(model.shown_name())));

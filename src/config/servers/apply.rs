@@ -26,6 +26,7 @@ pub fn is_foreign(argument: &str, is_ours: impl Fn(&str) -> bool) -> bool {
 
 /// Takes the server's flags out of `arguments`, and returns what they set.
 pub fn take_flags(server: &Server, arguments: &mut Vec<String>) -> Layers {
+    let is_boolean = |word: &String| ["true", "false"].contains(&word.to_lowercase().as_str());
     let mut taken = Vec::new();
     let mut rest = std::mem::take(arguments).into_iter().peekable();
     while let Some(argument) = rest.next() {
@@ -43,6 +44,7 @@ pub fn take_flags(server: &Server, arguments: &mut Vec<String>) -> Layers {
         let most = match found.arity {
             Arity::Several if value.is_none() => usize::MAX,
             Arity::One if value.is_none() => 1,
+            Arity::Switch if value.is_none() && rest.peek().is_some_and(is_boolean) => 1,
             _ => 0,
         };
         let following = std::iter::from_fn(|| rest.next_if(|next| flag_in(next).is_none()));
@@ -113,6 +115,7 @@ fn apply(
             Effect::Warned(why) => {
                 return layers.warnings.push(format!("{origin} has no effect: {why}"));
             }
+            Effect::Refused(..) if value.is_empty() => {}
             Effect::Refused(neutral, _) if is_among(&value.to_lowercase(), &[neutral]) => {}
             Effect::Refused(_, advice) => refusals.push(advice.into()),
         }

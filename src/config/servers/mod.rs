@@ -31,5 +31,7 @@ pub const SERVERS: [&Server; 6] = [
 ];
 
 pub fn named(name: &str) -> Option<&'static Server> {
-    SERVERS.into_iter().find(|server| server.name.eq_ignore_ascii_case(name))
+    SERVERS
+        .into_iter()
+        .find(|server| server.name.eq_ignore_ascii_case(name) || server.program == Some(name))
 }

@@ -17,7 +17,7 @@ static SCHEMA: LazyLock<MessageDescriptor> = LazyLock::new(|| {
 
 /// As Triton's REST API gives it, with every default.
 pub fn text_to_json(text: &str) -> Result<Value, String> {
-    let text = with_colons(text);
+    let text = with_colons(&text.replace("\r\n", "\n").replace('\r', "\n"));
     let message = DynamicMessage::parse_text_format(SCHEMA.clone(), &text).map_err(|error| {
         let place =
             error.labels().and_then(Iterator::last).map_or(text.len(), |label| label.offset());

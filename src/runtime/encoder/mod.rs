@@ -132,7 +132,8 @@ impl EncoderModel {
         facts.extend(self.kernels.clone().map(|kernels| ("kernels", kernels)));
         let unbatched_because = self.inbox.context.unbatched_because();
         let tokenization = Tokenization::Encoder(self.config.clone());
-        let text = Some(TextInfo { tokenization, max_length: self.max_length });
+        let own_limit = self.config.sentence.max_length.unwrap_or(usize::MAX);
+        let text = Some(TextInfo { tokenization, max_length: self.max_length.min(own_limit) });
         let platform = "huggingface_encoder";
         let info = Info { platform, facts, unbatched_because, text, ..Info::default() };
         let inbox = self.inbox.clone();

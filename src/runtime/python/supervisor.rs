@@ -144,6 +144,16 @@ impl Supervisor {
     }
 
     fn run(&mut self, mut jobs: Vec<Job>) {
+        // A batch that fails is run again, which would change a session's state twice.
+        if jobs.len() > 1 && jobs.iter().any(|job| job.message.session.is_some()) {
+            for job in jobs {
+                match self.process {
+                    Some(_) => self.run(vec![job]),
+                    None => self.pool.inbox_of(&job).put_back(job),
+                }
+            }
+            return;
+        }
         jobs.retain_mut(|job| {
             let Some(session) = &job.message.session else { return true };
             let admitted = self.sessions.admit(session, &self.launch.model);

@@ -136,6 +136,7 @@ impl WorkerPoolSpec {
             "batching": format!("{:?}", settings.batching).to_lowercase(),
             "default_accept": server.default_accept.unwrap_or(Format::Json).media_type(),
             "task": settings.text.task,
+            "csv_header": settings.csv_header,
             "is_hugging_face": is_hugging_face,
             "trusts_remote_code": server.trusts_remote_code,
             "options": code.options,
