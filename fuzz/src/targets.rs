@@ -184,7 +184,7 @@ fn settings(data: &[u8]) {
     }
     _ = config::torchserve::read_model_config(&folder_with("a.yaml", data).join("a.yaml"));
     let folder = folder_with("config.properties", data);
-    if let Ok(Some(config)) = config::torchserve::ServerConfig::read(&folder) {
+    if let Ok(Some(config)) = config::torchserve::ServerConfig::read(&folder, &Default::default()) {
         _ = (config.listed(), config.settings_for("a", "1.0"), config.is_default("a", "1.0"));
     }
 }

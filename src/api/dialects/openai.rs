@@ -65,7 +65,7 @@ async fn models(request: Incoming) -> Result<Outgoing> {
     let mut data = Vec::new();
     for model in app.registry.latest() {
         for name in model.listed_names() {
-            let mut listed = entry(&name, model.alias.as_deref(), None);
+            let mut listed = entry(name, model.alias.as_deref(), None);
             if let Some(text) = &model.services.info.text {
                 listed["max_model_len"] = text.max_length.into();
             }
