@@ -17,6 +17,7 @@ from support.containers import (  # noqa: E402, F401
     store,
     transformers4_image,
 )
+from support.jobs import transform  # noqa: E402, F401
 from support.server import Process, Server  # noqa: E402
 
 

@@ -1,5 +1,6 @@
 """One input, several models."""
 
+import json
 import shutil
 from functools import partial
 
@@ -107,7 +108,9 @@ def test_models_of_text(berth, tmp_path):
     assert_same(reply["g"], encoders.pipeline("text-classification", built["g"])("no", top_k=2))
     body = {"instances": ["no"], "parameters": {"top_k": 2}}
     assert answer(server.post("/v1/models/both:predict", json=body)) == {"predictions": [reply]}
-    assert_refused(server.invoke('no\n"two\nlines"\n', "text/csv"), 400, "one line")
+    lines = server.invoke('no\n"two\nlines"\n', "text/csv").text.splitlines()
+    assert_same(json.loads(lines[1]), answer(ask(server, "two\nlines")))
+    assert_refused(server.invoke("no, two\n", "text/csv"), 400, "one cell")
 
 
 def test_a_member_can_be_reloaded_and_unloaded(berth, tmp_path):

@@ -179,5 +179,6 @@ def test_no_bad_row_fails_the_body_under_mark(berth):
     assert {len(row) for row in table} == {4} and table[-1] == ["5", "1.0", "2.0", ""]
     for row, cause in zip(table, ["not numbers", "UTF-8", "quote", "column 3"], strict=False):
         assert cause in row[3]
-    for header in ("ID,a,b", "id,b,a"):
-        assert_refused(server.invoke(f"{header}\n5,1,2", CSV), 400, "not the header")
+    assert cells(server.invoke("ID, a,b\n5,1,2", CSV))[1] == ["5", "1.0", "2.0", ""]
+    # The file's later pieces would be read in the declared order.
+    assert_refused(server.invoke("id,b,a\n5,1,2", CSV), 400, "not the header", "later pieces")

@@ -176,7 +176,8 @@ def test_a_declared_header_gets_the_outputs_header(berth, shared):
     server = berth.model("id", settings='csv_header = ["a", "b"]')
     assert server.invoke("a;b\n1;2\n", CSV, CSV).text == "output_0_0,output_0_1\n1.0,2.0\n"
     assert server.invoke("1,2\n", CSV, CSV).text == "1.0,2.0\n"
-    assert_refused(server.invoke("b,a\n1,2\n", CSV), 400, "line 1", "a,b")
+    assert answer(server.invoke(" B,note,a\n1,x,2\n", CSV)) == [[2, 1]]
+    assert_refused(server.invoke("c,a\n1,2\n", CSV), 400, "line 1", "a,b")
     assert answer(shared("id").invoke("x,y\n1,2\n", "text/csv; header=present")) == [[1, 2]]
 
 
@@ -310,7 +311,7 @@ def test_unknown_routes_and_methods(shared):
 
 def test_a_body_must_match_the_declared_header(berth):
     server = berth.model("id", "--csv-header=a,b,c")
-    assert_refused(server.invoke("c,b,a\n1,2,3", "text/csv;header=present"), 400, "a,b,c")
+    assert_refused(server.invoke("d,b,a\n1,2,3", "text/csv;header=present"), 400, "a,b,c")
     assert_refused(server.invoke("1,2", CSV), 400, "line 1", "declared header has 3")
 
 

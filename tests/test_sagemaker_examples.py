@@ -4,6 +4,7 @@ import io
 import json
 import re
 import runpy
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -11,9 +12,12 @@ import boto3
 import numpy as np
 import pytest
 import regex
+import yaml
 from support import decoders, hosting, models, s3
+from support.handlers import write
 from support.models import assert_close, expected
-from support.server import ROOT, answer
+from support.server import ROOT, Process, answer
+from test_kserve_manifests import validate
 
 ACCOUNT = ["--image=berth:test", "--role=arn:aws:iam::123456789012:role/test"]
 MODEL = "--model=s3://bucket/model.tar.gz"
@@ -24,6 +28,7 @@ REPLIES = {
     "DescribeEndpoint": {"EndpointStatus": "InService"},
     "DescribeInferenceComponent": {"InferenceComponentStatus": "InService"},
     "DescribeTransformJob": {"TransformJobStatus": "Completed"},
+    "DescribeProcessingJob": {"ProcessingJobStatus": "Completed"},
     "InvokeEndpointAsync": {"OutputLocation": "s3://bucket/out/answer"},
 }
 
@@ -121,6 +126,30 @@ def test_an_asynchronous_endpoint_has_the_services_limits(run, berth, tmp_path):
     server = serve(berth, declared(made, tmp_path))
     reply = server.invoke(past_the_default, made["InvokeEndpointAsync"]["ContentType"])
     assert_close(answer(reply), expected("lin", [[1, 2, 3]]))
+
+
+def test_jobs_in_shards(run, berth, tmp_path):
+    """Each example's own command takes the last of four shares."""
+    run("../batch/array_job.py", MODEL, *FILES, "--queue=spot")
+    made = run("../batch/processing_job.py", MODEL, *FILES)
+    manifest = yaml.safe_load((ROOT / "examples/batch/indexed_job.yaml").read_text())
+    validate(manifest, "V1Job")
+    processing = made["CreateProcessingJob"]
+    assert manifest["spec"]["completions"] == made["SubmitJob"]["arrayProperties"]["size"] == 4
+    assert processing["ProcessingResources"]["ClusterConfig"]["InstanceCount"] == 4
+    commands = [
+        made["RegisterJobDefinition"]["containerProperties"]["command"],
+        processing["AppSpecification"]["ContainerArguments"],
+        manifest["spec"]["template"]["spec"]["containers"][0]["args"],
+    ]
+    for index, command in enumerate(commands):
+        folder = models.save("id", tmp_path / str(index))
+        shutil.make_archive(folder / "model", "gztar", folder, "model.pt")
+        write(folder, {"in/a.csv": "1\n2\n3\n4\n"})
+        command = [re.sub(r"s3://[\w-]+", str(folder), word) for word in command]
+        job = Process(command, {"JOB_COMPLETION_INDEX": 3}, berth.cache)
+        assert job.wait() == 0, job.output
+        assert (folder / "out/a.csv.00003-of-00004.out").read_text() == "4.0\n"
 
 
 def test_a_transform_job_keeps_a_line_for_a_bad_record(run, berth, tmp_path):

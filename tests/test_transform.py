@@ -7,32 +7,10 @@ import signal
 import uuid
 
 import numpy as np
-import pytest
-from support import decoders, models, s3
+from support import decoders, s3
+from support.jobs import as_csv, finished
 from support.models import assert_close, expected, rows
-from support.server import Process, wait_until
-
-
-@pytest.fixture
-def transform(berth, tmp_path):
-    (tmp_path / "in").mkdir()
-
-    def start(model, *flags, env=None):
-        folder = model if isinstance(model, os.PathLike) else models.save(model, tmp_path / "m")
-        paths = [f"--input={tmp_path}/in", f"--output={tmp_path}/out"]
-        berth.started.append(Process(["transform", folder, *paths, *flags], env, berth.cache))
-        return berth.started[-1]
-
-    return start
-
-
-def finished(process, status=0):
-    assert process.wait() == status, process.output
-    return process.output
-
-
-def as_csv(table):
-    return "".join(",".join(map(repr, row)) + "\n" for row in table.tolist()).encode()
+from support.server import wait_until
 
 
 def test_a_folder_of_files_in_several_formats(transform, tmp_path):

@@ -3,7 +3,7 @@
 use std::{
     io::{Cursor, Write},
     path::PathBuf,
-    sync::{Arc, LazyLock, OnceLock},
+    sync::{Arc, LazyLock},
 };
 
 use berth_checkpoint::{
@@ -12,17 +12,16 @@ use berth_checkpoint::{
 };
 use berth_codec::{
     self as codec, CsvHeader, Fields, Hints,
-    columns::{Cells, Expected},
     kserve::{self, grpc_cost, strings},
     media, openai,
-    records::{self, Records},
+    records::{self, Cells, Expected, Layout, Records, Scope},
     sagemaker::{self, tasks::Style},
     tasks::{self, Purpose, images},
     workflow::{Datum, Graph, Template},
 };
 use berth_config::{self as config, Platform, Settings};
 use berth_core::{
-    format::{Format, InvocationsFormat, RecordSettings},
+    format::{Format, HeaderLine, InvocationsFormat, RecordFormat, RecordSettings},
     guidance::{Guidance, Tools},
     kind::ModelKind,
     task::Task,
@@ -30,7 +29,7 @@ use berth_core::{
     text,
 };
 use bytes::Bytes;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 pub fn named(name: &str) -> fn(&[u8]) {
     match name {
@@ -76,24 +75,34 @@ fn tensors(data: &[u8]) {
 /// N records give N lines.
 fn lines(data: &[u8]) {
     let [choice, data @ ..] = data else { return };
-    let Ok((text, spoiled)) = records::decode_text(data, 0, true) else { return };
     let names = ["id", "a", "b"].map(String::from);
     let is_set = |bit: u8| choice >> bit & 1 == 1;
     let settings = RecordSettings {
         marks: true,
-        input_columns: is_set(0).then(|| vec!["2-3".into()]),
-        id_columns: Vec::from_iter(is_set(1).then(|| "1".into())),
+        input_columns: is_set(0).then(|| vec![if is_set(6) { "a" } else { "2-3" }.into()]),
+        id_columns: Vec::from_iter(is_set(1).then(|| if is_set(6) { "id" } else { "1" }.into())),
+        are_given: true,
     };
-    let header = CsvHeader { names: is_set(2).then_some(&names), is_present: is_set(3) };
-    let readings = [Cells::Numbers, Cells::Text, Cells::TextOrPair, Cells::Pair].map(|takes| {
-        let expected = Expected { header, settings: &settings, takes, has_tabs: is_set(4) };
-        Records::from_csv(&text, expected, &OnceLock::new()).ok()
-    });
-    for mut records in readings.into_iter().flatten().chain([Records::from_json(&text)]) {
-        records.spoil(&spoiled);
-        for format in [Format::Csv, Format::JsonLines] {
-            let body = records.write(format, &names, true);
-            assert_eq!(memchr::memchr_iter(b'\n', &body).count(), records.all.len());
+    for takes in [Cells::Numbers, Cells::Text, Cells::TextOrPair, Cells::Pair, Cells::Any] {
+        let expected = Expected {
+            names: is_set(2).then_some(&names),
+            header_line: if is_set(3) { HeaderLine::At(1) } else { HeaderLine::Auto },
+            settings: &settings,
+            takes,
+            keeps_names: false,
+            has_tabs: is_set(4),
+            scope: if is_set(5) { Scope::File } else { Scope::Piece },
+        };
+        let as_csv = Records::split(data, |text| Layout::of_csv(text, true, expected));
+        let as_json = Records::split(data, |text| Ok(Layout::of_json(text, true, expected)));
+        for records in [as_csv, as_json].into_iter().flatten() {
+            let inputs = Vec::from_iter(records.all.iter().filter_map(|one| one.input().cloned()));
+            _ = records::decode_rows(&inputs, &records.layout, &|_, _| None);
+            _ = records::write(&records, RecordFormat::JsonLines, &names, "");
+            let body = records::write(&records, RecordFormat::Csv, &names, "");
+            let mut reader = csv::ReaderBuilder::new();
+            let mut reader = reader.has_headers(false).flexible(true).from_reader(&body[..]);
+            assert_eq!(reader.byte_records().count(), records.all.len());
         }
     }
 }
@@ -107,7 +116,7 @@ fn open_inference(data: &[u8]) {
     let decode = || strings::decode(&body, json_length, drop);
     if let Ok(request) = decode() {
         _ = request.wanted.check_sole(kserve::generation::OUTPUT);
-        _ = kserve::generation::infer(request.inputs, request.fields);
+        _ = kserve::generation::infer(request.inputs, request.fields, &Map::new());
     }
     for takes_images in [true, false] {
         let Ok(request) = decode() else { return };
@@ -116,8 +125,8 @@ fn open_inference(data: &[u8]) {
 }
 
 fn generation(data: &[u8]) {
-    _ = kserve::generation::generate(data, false, drop);
-    _ = kserve::generation::predict(data);
+    _ = kserve::generation::generate(data, false, &Map::new(), drop);
+    _ = kserve::generation::predict(data, &Map::new());
     let Ok(body) = serde_json::from_slice::<Value>(data) else { return };
     _ = Fields::parse(data).and_then(openai::responses::decode);
     _ = Fields::parse(data).and_then(codec::anthropic::decode);
@@ -125,7 +134,7 @@ fn generation(data: &[u8]) {
     _ = Fields::parse(data).and_then(codec::vllm::tokenize);
     _ = Fields::parse(data).and_then(codec::vllm::detokenize);
     for format in [InvocationsFormat::Lmi, InvocationsFormat::Tgi] {
-        _ = sagemaker::generation::decode(body.clone(), format);
+        _ = sagemaker::generation::decode(body.clone(), format, &Map::new());
     }
 }
 

@@ -47,7 +47,7 @@ fn execute(command: Command, layers: Layers, variables: &Variables) -> Result<()
     let runtime = runtime.map_err(|error| Error::internal(format!("cannot start: {error}")))?;
     let outcome = match command {
         Command::Serve => runtime.block_on(serve::run(settings)),
-        Command::Transform => runtime.block_on(transform::run(settings)),
+        Command::Transform => runtime.block_on(transform::run(settings, variables)),
         Command::Check => runtime.block_on(check::run(settings)),
     };
     // Dropping it would wait for a download that nobody needs any more.

@@ -23,6 +23,11 @@ pub fn is_image(bytes: &[u8]) -> bool {
     image::guess_format(bytes).is_ok_and(|format| FORMATS.contains(&format))
 }
 
+/// By its first bytes.
+pub fn media_type_of(file: &[u8]) -> &'static str {
+    image::guess_format(file).map_or("application/octet-stream", |format| format.to_mime_type())
+}
+
 pub fn has_image_extension(extension: &str) -> bool {
     ImageFormat::from_extension(extension).is_some_and(|format| FORMATS.contains(&format))
 }

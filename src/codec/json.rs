@@ -178,6 +178,11 @@ impl Rows {
     }
 }
 
+/// The entries of an object that may hold NaN.
+pub fn entries(text: &str) -> Result<Vec<(String, &str)>> {
+    Ok(Object::parse(text)?.0)
+}
+
 /// An object's entries in order, with their values still text.
 struct Object<'a>(Texts<'a>);
 

@@ -47,13 +47,26 @@ impl Numbers {
         } else {
             parse_whole(token)
         };
+        if self.add(element, || parse_whole(token)) { Ok(()) } else { Err(self.refuse(token)) }
+    }
+
+    /// For a number that did not come as text.
+    pub fn push_element(&mut self, element: Element) -> Result<()> {
+        let fitting = if self.datatype.is_float() { Some(element) } else { as_whole(element) };
+        let refusal = |numbers: &Self| numbers.refuse(&element.as_f64().to_string());
+        if self.add(fitting, || as_whole(element)) { Ok(()) } else { Err(refusal(self)) }
+    }
+
+    /// Says whether the datatype holds it.
+    #[inline]
+    fn add(&mut self, element: Option<Element>, whole: impl FnOnce() -> Option<Element>) -> bool {
         let before = self.data.len();
         if !element.is_some_and(|element| self.datatype.write(element, &mut self.data)) {
             self.data.truncate(before);
-            return Err(self.refuse(token));
+            return false;
         }
         if let Some((datatype, data)) = &mut self.fallback {
-            let element = parse_whole(token);
+            let element = whole();
             let is_boolean = matches!(element, Some(Element::Bool(_)));
             if is_boolean && data.is_empty() {
                 *datatype = Datatype::Bool;
@@ -64,7 +77,7 @@ impl Numbers {
                 self.fallback = None;
             }
         }
-        Ok(())
+        true
     }
 
     #[cold]
@@ -110,9 +123,13 @@ fn parse_whole(token: &str) -> Option<Element> {
     if let Ok(value) = token.parse() {
         return Some(Element::Integer(value));
     }
-    match parse_float(token)? {
+    as_whole(parse_float(token)?)
+}
+
+fn as_whole(element: Element) -> Option<Element> {
+    match element {
         Element::Float(value) => (value.fract() == 0.0 && value.abs() < EXACT_IN_F64)
             .then_some(Element::Integer(value as i128)),
-        boolean => Some(boolean),
+        whole => Some(whole),
     }
 }

@@ -9,7 +9,7 @@ use berth_core::{
     tensor::{Datatype, Element, HostTensor, TensorSpec},
 };
 
-use crate::{Encoded, csv::in_quotes};
+use crate::{Encoded, csv::plain_cell};
 
 pub fn json(response: &Response, memory: &Permit) -> Result<Encoded> {
     let mut writer = Writer::for_response(response, memory);
@@ -61,8 +61,7 @@ pub fn csv(response: &Response, with_header: bool, memory: &Permit) -> Result<En
     let width = |tensor: &HostTensor| tensor.row_shape().iter().product::<usize>();
     if with_header {
         writer.separated(column_names_of(&response.specs()), |writer, column| {
-            let needs_quotes = column.contains([',', '"', '\r', '\n']);
-            writer.text(&if needs_quotes { in_quotes(&column) } else { column });
+            writer.text(&plain_cell(&column, b','));
         });
         writer.text("\n");
     }

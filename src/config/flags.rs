@@ -9,6 +9,7 @@ use crate::{
     Layers, Origin, Variables, reference,
     servers::{self, Choice, SERVERS, STOCK_FLAGS},
     table::{self, SETTINGS, Setting},
+    transform::FLAGS as TRANSFORM_FLAGS,
     values,
 };
 
@@ -18,14 +19,6 @@ pub enum Command {
     Check,
     Transform,
 }
-
-/// Each with its placeholder and its help. The first two are required.
-const TRANSFORM_FLAGS: [(&str, &str, &str); 4] = [
-    ("input", "SOURCE", "A file, a folder or s3://; gzip is recognised"),
-    ("output", "FOLDER", "A folder or s3:// prefix, which gets NAME.out for each file"),
-    ("input-format", "csv|tsv|jsonl", "[default: by each file's extension]"),
-    ("output-format", "csv|jsonl", "[default: the input's]"),
-];
 
 pub struct CommandLine {
     pub command: Command,
@@ -111,7 +104,9 @@ fn parse_own(arguments: Vec<String>) -> (Command, Layers) {
         Some(("transform", matches)) => {
             let mut layers = collect(matches);
             for (name, ..) in TRANSFORM_FLAGS {
-                layers.add(name, text_of(matches, name), &Origin::Flag(name));
+                for value in matches.get_many::<String>(name).into_iter().flatten() {
+                    layers.add(name, value, &Origin::Flag(name));
+                }
             }
             (Command::Transform, layers)
         }
@@ -128,9 +123,15 @@ fn print_and_exit(text: &[u8]) -> ! {
 }
 
 fn command_line() -> clap::Command {
-    let job = TRANSFORM_FLAGS.into_iter().enumerate().map(|(index, (name, placeholder, help))| {
+    let job = TRANSFORM_FLAGS.map(|(name, placeholder, help)| {
         let flag = Arg::new(name).long(name).value_name(placeholder).help(help);
-        flag.help_heading("The job").required(index < 2)
+        let flag = flag.help_heading("The job");
+        match name {
+            "input" => flag.required(true),
+            "output" => flag.required_unless_present("sample-rows"),
+            "include" => flag.action(ArgAction::Append),
+            _ => flag,
+        }
     });
     let shell = Arg::new("SHELL").required(true).value_parser(clap::value_parser!(Shell));
     let server = Arg::new("SERVER").value_parser(SERVERS.map(|server| server.name));

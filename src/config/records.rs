@@ -1,9 +1,6 @@
-//! How a body of records is read, and what a batch transform job is told.
+//! How a body of records is read, and what a SageMaker transform job is offered.
 
-use berth_core::{
-    error::Result,
-    format::{Format, RecordSettings},
-};
+use berth_core::{error::Result, format::RecordSettings};
 
 use crate::{
     Layers,
@@ -11,7 +8,9 @@ use crate::{
 };
 
 pub(super) fn read(layers: &Layers) -> Result<RecordSettings> {
+    let all = ["on-bad-record", "csv-header", "input-columns", "id-columns", "whole-bodies"];
     Ok(RecordSettings {
+        are_given: all.iter().any(|name| layers.is_given(name)),
         marks: layers.required("on-bad-record", marks)?,
         input_columns: layers.optional("input-columns", columns)?,
         id_columns: layers.optional("id-columns", columns)?.unwrap_or_default(),
@@ -36,20 +35,48 @@ fn columns(text: &str) -> Parsed<Vec<String>> {
 pub struct JobSettings {
     pub payload_mb: Option<u64>,
     pub concurrency: Option<u64>,
-    pub is_single_record: bool,
+    pub is_single_record: Option<bool>,
     /// The SDK's local mode, which spells the strategies in another way.
     pub is_local: bool,
 }
 
+/// How fast a model answers records.
+#[derive(Clone, Copy)]
+pub struct Speed {
+    pub seconds_per_mb: f64,
+    /// In seconds, for one record alone.
+    pub latency: f64,
+}
+
 impl JobSettings {
     /// The concurrency, the strategy and the payload in MB. Their product may not pass 100.
-    pub fn offer(&self, usual_payload_mb: u64, usual_concurrency: u64) -> (u64, &'static str, u64) {
+    pub fn offer(
+        &self,
+        usual_payload_mb: u64,
+        usual_concurrency: u64,
+        speed: Option<Speed>,
+    ) -> (u64, &'static str, u64) {
         const MOST_MB: u64 = 100;
-        let room = |other: u64| (MOST_MB / other.max(1)).max(1);
+        /// A fifth of the time that SageMaker gives a request, unless the job says otherwise.
+        const SECONDS: f64 = 120.0;
+        /// Enough to fill a batch.
+        const SINGLE_RECORDS: u64 = 16;
+        // Requests share the model, so the last waits for all that are in flight.
+        let timely_mb = speed.map_or(u64::MAX, |speed| (SECONDS / speed.seconds_per_mb) as u64);
+        let least_mb = self.payload_mb.unwrap_or(1).saturating_mul(self.concurrency.unwrap_or(1));
+        let is_single_record = self.is_single_record.unwrap_or(timely_mb < least_mb);
+        let (most_mb, usual_concurrency) = match speed {
+            Some(speed) if is_single_record && timely_mb < least_mb => {
+                (MOST_MB, ((SECONDS / speed.latency) as u64).clamp(1, SINGLE_RECORDS))
+            }
+            _ if is_single_record => (MOST_MB, usual_concurrency),
+            _ => (MOST_MB.min(timely_mb), usual_concurrency),
+        };
+        let room = |other: u64| (most_mb / other.max(1)).max(1);
         let payload = self
             .payload_mb
             .unwrap_or(usual_payload_mb.clamp(1, room(self.concurrency.unwrap_or(1))));
-        let strategy = match (self.is_single_record, self.is_local) {
+        let strategy = match (is_single_record, self.is_local) {
             (false, false) => "MULTI_RECORD",
             (true, false) => "SINGLE_RECORD",
             (false, true) => "MultiRecord",
@@ -59,30 +86,22 @@ impl JobSettings {
     }
 }
 
-/// The flags of `berth transform`.
-pub struct TransformSettings {
-    pub input: String,
-    pub output: String,
-    pub input_format: Option<Format>,
-    /// Whether that is TSV, if it was given.
-    pub has_tabs: Option<bool>,
-    pub output_format: Option<Format>,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl TransformSettings {
-    pub fn read(layers: &Layers) -> Result<Self> {
-        Ok(Self {
-            input: layers.required("input", values::text)?,
-            output: layers.required("output", values::text)?,
-            input_format: layers.optional("input-format", format)?,
-            has_tabs: layers
-                .optional("input-format", |name| Ok(name.eq_ignore_ascii_case("tsv")))?,
-            output_format: layers.optional("output-format", format)?,
-        })
+    #[test]
+    fn what_is_in_flight_ends_within_two_minutes() {
+        let offer = |job: &JobSettings, seconds_per_mb, latency| {
+            job.offer(6, 4, Some(Speed { seconds_per_mb, latency }))
+        };
+        let unset = JobSettings::default();
+        assert_eq!(offer(&unset, 1.0, 0.001), (4, "MULTI_RECORD", 6));
+        assert_eq!(offer(&unset, 10.0, 0.001), (2, "MULTI_RECORD", 6));
+        assert_eq!(offer(&unset, 50.0, 0.01), (1, "MULTI_RECORD", 2));
+        assert_eq!(offer(&unset, 500.0, 0.1), (16, "SINGLE_RECORD", 6));
+        assert_eq!(offer(&unset, 500.0, 40.0), (3, "SINGLE_RECORD", 6));
+        let many = JobSettings { is_single_record: Some(false), ..unset };
+        assert_eq!(offer(&many, 500.0, 0.1), (1, "MULTI_RECORD", 1));
     }
-}
-
-fn format(text: &str) -> Parsed<Format> {
-    let format = Format::from_extension(&text.to_lowercase()).or(values::format(text).ok());
-    format.filter(|&format| format != Format::Npy).ok_or("give csv or jsonl".into())
 }

@@ -2,7 +2,10 @@
 
 use berth_core::{error::listed, kind::ModelKind};
 
-use crate::table::{SETTINGS, Setting};
+use crate::{
+    table::{SETTINGS, Setting},
+    transform,
+};
 
 const KINDS: [(ModelKind, &str); 5] = [
     (ModelKind::Tensors, "tensors"),
@@ -16,15 +19,20 @@ pub fn markdown() -> String {
     let rows = |in_model_file: bool| -> String {
         SETTINGS.iter().filter(|setting| setting.in_model_file == in_model_file).map(row).collect()
     };
+    let job_row = |(name, placeholder, help): (&str, &str, &str)| {
+        format!("| `--{name} {}` | {help} |\n", placeholder.replace('|', "\\|"))
+    };
     format!(
         "# Flags\n\n\
          `make flags` writes this page from `src/config/table.rs`. [Settings](settings.md) says how\n\
          flags, variables and files combine.\n\n\
          ## For the server\n\n| Flag | Default | Meaning |\n|---|---|---|\n{}\n\
          ## For each model\n\nThese are also keys of `berth.toml`, written with `_`.\n\n\
-         | Flag | Default | Meaning | Models |\n|---|---|---|---|\n{}",
+         | Flag | Default | Meaning | Models |\n|---|---|---|---|\n{}\n\
+         ## For `berth transform`\n\nThese are only flags.\n\n| Flag | Meaning |\n|---|---|\n{}",
         rows(false),
-        rows(true)
+        rows(true),
+        transform::FLAGS.map(job_row).concat()
     )
 }
 

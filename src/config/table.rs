@@ -10,7 +10,6 @@ const DECODERS: &[ModelKind] = &[Decoder];
 const CHECKPOINTS: &[ModelKind] = &[Decoder, Encoder];
 const PYTHON: &[ModelKind] = &[Python];
 const QUEUED: &[ModelKind] = &[Tensors, Encoder, Python];
-const ONE_PASS: &[ModelKind] = &[Tensors, Encoder];
 
 pub struct Setting {
     pub name: &'static str,
@@ -118,14 +117,14 @@ pub const SETTINGS: &[Setting] = &[
     model("load-timeout", "DURATION", "30m", "The deadline for fetching, and for loading and warming a model"),
     model("inputs", "JSON", "", "The signature: a list of {name, datatype, shape}, where -1 is any size; a declared one is enforced").or_else("a traced model's example inputs").of(SCRIPTS),
     model("sample", "JSON|FILE", "", "A request to warm up and probe with, or a file beside the model that holds one").of(SAMPLED),
-    model("csv-header", "NAMES", "", "The header line that CSV bodies may start with"),
-    model("input-columns", "COLUMNS", "", "The CSV columns that the model gets, by name, number or range").or_else("all but the ids"),
-    model("id-columns", "COLUMNS", "", "CSV columns that are copied to the start of each answer"),
+    model("csv-header", "NAMES", "", "The names of the columns of CSV, whose header may then be left out"),
+    model("input-columns", "COLUMNS", "", "The columns or JSON keys that the model gets, by name, number or range").or_else("all but the ids"),
+    model("id-columns", "COLUMNS", "", "Columns or JSON keys that are copied to the start of each answer"),
     model("on-bad-record", "fail|mark", "fail", "mark puts an error line in a bad record's place"),
     model("devices", "DEVICES", "", "cpu, cpu:N or cuda:N; several are replicas or shards").or_else("every GPU, else cpu").of(PLACED),
     model("tensor-parallel", "N|max", "1", "How many devices share one copy of a generator").of(DECODERS),
     model("task", "TASK", "", "What the model does, by its name on the Hugging Face Hub").or_else("from its files").of(PLACED),
-    model("parameters", "JSON", "", "Defaults for the parameters of a task, such as {\"truncation\": true}").of(ONE_PASS),
+    model("parameters", "JSON", "", "Defaults for a request's parameters, such as {\"truncation\": true} or {\"max_new_tokens\": 200}").of(&[Tensors, Decoder, Encoder]),
     model("pooling", "MODE", "", "How an embedding is made of a text's tokens: cls, mean, max or last-token").or_else("from modules.json, else mean").of(&[Encoder]),
     model("chat-template", "FILE|TEXT", "", "A Jinja template, in place of the checkpoint's").of(DECODERS),
     model("chat-template-kwargs", "JSON", "", "Defaults for the template's variables, such as {\"enable_thinking\": false}").of(DECODERS),
@@ -138,7 +137,7 @@ pub const SETTINGS: &[Setting] = &[
     model("pipeline", "", "false", "Run the checkpoint with a transformers pipeline, in Python").of(PLACED),
     model("python-workers", "N", "", "Processes that run the model's code").or_else("one a core for SageMaker and TorchServe handlers on a CPU, else 1").of(PYTHON),
     model("worker-timeout", "DURATION", "", "A worker that is silent for this long is killed").or_else("the request timeout").of(&[Tensors, Decoder, Python]),
-    model("whole-bodies", "", "false", "Give the model's code a batch job's body as it came, and not a record at a time").of(PYTHON),
+    model("whole-bodies", "", "false", "Give the model's code a batch job's body or file as it came, and never a record at a time").of(PYTHON),
     model("invocations-format", "FORMAT", "auto", "Whose reply shapes /invocations gives: pytorch, huggingface, lmi or tgi").of(PLACED),
     model("stream-format", "jsonlines|sse", "", "How /invocations streams").or_else("jsonlines for lmi, else sse").of(DECODERS),
     model("dtype", "TYPE", "auto", "fp32, fp16 or bf16; auto is fp32 on a CPU, and the checkpoint's half type on a GPU").of(CHECKPOINTS),
@@ -158,6 +157,10 @@ pub const SETTINGS: &[Setting] = &[
 
 pub fn find(name: &str) -> Option<&'static Setting> {
     SETTINGS.iter().find(|setting| setting.name == name)
+}
+
+pub fn default_of(name: &str) -> Option<&'static str> {
+    find(name)?.default
 }
 
 pub fn adds_up(name: &str) -> bool {

@@ -147,7 +147,7 @@ impl Variables {
     }
 
     /// Empty if it is not set.
-    fn text(&self, name: &str) -> &str {
+    pub(super) fn text(&self, name: &str) -> &str {
         self.0.get(name).map_or("", |value| value.trim())
     }
 
@@ -251,10 +251,11 @@ impl Variables {
             || platform.default_folders()[0].exists();
         platform.is_batch_job = self.is_batch_job();
         let text = |name| self.text(name);
+        let strategy = text("SAGEMAKER_BATCH_STRATEGY").to_lowercase();
         platform.job = JobSettings {
             payload_mb: text("SAGEMAKER_MAX_PAYLOAD_IN_MB").parse().ok(),
             concurrency: text("SAGEMAKER_MAX_CONCURRENT_TRANSFORMS").parse().ok(),
-            is_single_record: text("SAGEMAKER_BATCH_STRATEGY").to_lowercase().starts_with("single"),
+            is_single_record: (!strategy.is_empty()).then(|| strategy.starts_with("single")),
             is_local: text("SAGEMAKER_BATCH") == "True",
         };
         let option = |(name, value): (&String, &String)| {

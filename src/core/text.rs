@@ -6,22 +6,23 @@ use encoding_rs::{Encoding, UTF_8};
 
 use crate::{bad_input, error::Result};
 
+pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
 /// Reads UTF-8, or UTF-16 behind its byte order mark, and drops the mark.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
-    decode_after(0, bytes)
-}
-
-/// Decodes a piece of a file that follows this many of its lines.
-pub fn decode_after(lines: usize, bytes: &[u8]) -> Result<Cow<'_, str>> {
     let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
     let bytes = &bytes[mark..];
     encoding.decode_without_bom_handling_and_without_replacement(bytes).ok_or_else(|| {
         if encoding != UTF_8 {
             return bad_input!("the text is not valid {}", encoding.name());
         }
-        let line = lines + line_at(bytes, Encoding::utf8_valid_up_to(bytes));
+        let line = line_at(bytes, Encoding::utf8_valid_up_to(bytes));
         bad_input!("line {line} is not UTF-8 text; save it as UTF-8")
     })
+}
+
+pub fn is_utf16(bytes: &[u8]) -> bool {
+    Encoding::for_bom(bytes).is_some_and(|(encoding, _)| encoding != UTF_8)
 }
 
 /// The number of the line that holds this byte, from 1.

@@ -2,9 +2,10 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use berth_config::Settings;
+use berth_config::{Settings, Speed};
 use berth_core::memory::Ledger;
 use berth_runtime::{health::Health, metrics::Metrics};
+use tokio::sync::OnceCell;
 
 use crate::{
     pool::ModelTurns,
@@ -21,6 +22,8 @@ pub struct App {
     pub(crate) turns: ModelTurns,
     pub memory: Arc<Ledger>,
     pub sessions: Sessions,
+    /// The default model's, on records.
+    pub(crate) speed: OnceCell<Option<Speed>>,
     /// In seconds since 1970.
     pub started: u64,
 }
@@ -36,6 +39,7 @@ impl App {
             turns: ModelTurns::new(settings.usual.max_queue.value),
             memory: registry.ledger(),
             sessions: Sessions::default(),
+            speed: OnceCell::new(),
             started: seconds_since_1970(),
             settings,
             registry,

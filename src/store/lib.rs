@@ -5,8 +5,11 @@
 mod archive;
 mod cache;
 mod cancel;
+mod destination;
 mod files;
 mod hub;
+mod input;
+mod output;
 mod s3;
 mod source;
 
@@ -24,8 +27,9 @@ use berth_core::{
 };
 use cache::{Cache, Entry};
 use cancel::Cancel;
-pub use files::Output;
 pub use hub::{Check, is_model_name, is_repository_name};
+pub use input::Input;
+pub use output::Output;
 use source::Source;
 pub use source::{Listed, local_path};
 

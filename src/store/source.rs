@@ -4,11 +4,14 @@ use std::path::Path;
 
 use berth_core::{bad_input, error::Result};
 
+#[derive(Clone)]
 pub struct Listed {
     pub source: String,
     /// Its path below what was listed.
     pub name: String,
     pub size: u64,
+    /// In S3.
+    pub etag: Option<String>,
 }
 
 pub enum Source<'a> {

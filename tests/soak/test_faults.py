@@ -18,7 +18,6 @@ import test_transform
 from support import s3, wire
 from support.server import Process, answer, assert_refused, npy, wait_until
 from test_s3 import bucket  # noqa: F401
-from test_transform import transform  # noqa: F401
 from traffic import MIX
 
 EVEN = dict.fromkeys(MIX, 1)
@@ -205,6 +204,6 @@ def test_a_kill_during_a_download(loaded, berth, bucket, tmp_path):  # noqa: F81
     test_s3.test_a_killed_download_shows_progress_and_leaves_nothing_that_is_reused(berth, bucket)
 
 
-def test_a_kill_during_a_transform(loaded, transform, tmp_path):  # noqa: F811
+def test_a_kill_during_a_transform(loaded, transform, tmp_path):
     loaded()
     test_transform.test_a_rerun_after_a_crash_skips_finished_files(transform, tmp_path)

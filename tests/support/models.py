@@ -27,6 +27,16 @@ class Slow(nn.Module):
         return torch.zeros_like(x) + self.calls
 
 
+class Paced(nn.Module):
+    """Takes as many seconds for each row as its first value, and doubles its last."""
+
+    def forward(self, x: Tensor):
+        end = torch.ops.prim.TimePoint() + int(float(x[:, 0].sum()) * 1e9)
+        while torch.ops.prim.TimePoint() < end:
+            pass
+        return x[:, -1] * 2
+
+
 class BatchSize(nn.Module):
     def forward(self, x: Tensor):
         return torch.full([x.size(0)], x.size(0))

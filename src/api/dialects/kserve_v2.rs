@@ -109,9 +109,10 @@ async fn infer(request: Incoming) -> Result<Outgoing> {
 
 async fn generate(mut request: Incoming, is_streamed: bool) -> Result<Outgoing> {
     let target = Arc::new(request.target(Some(&request.name())).await?);
-    let context = request.context.clone();
+    let own = target.clone();
     let decode = move |body: Bytes| {
-        kserve::generation::generate(&body, is_streamed, |id| context.note_body_id(id))
+        let note_id = |id| own.context.note_body_id(id);
+        kserve::generation::generate(&body, is_streamed, &own.parameters, note_id)
     };
     let decoded = request.decode(Reading::Values, decode).await?;
     let exchange = generation_exchange(decoded, StreamFormat::Events, PROTOCOL.error_body);

@@ -162,7 +162,7 @@ async fn answer(context: Arc<RequestContext>, mut request: ModelInferRequest) ->
         return Ok(stream::iter([Ok((response, true))]).boxed());
     }
     let StringRequest { inputs, fields, wanted } = request.strings(&target)?;
-    let (prompts, _) = generation::infer(inputs, fields)?;
+    let (prompts, _) = generation::infer(inputs, fields, &target.parameters)?;
     if prompts.options.n * prompts.groups.iter().map(|group| group.items.len()).sum::<usize>() > 1 {
         bail!("a stream has one prompt, and one answer");
     }

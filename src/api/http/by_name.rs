@@ -55,7 +55,20 @@ pub async fn generate_by_name(
                 Exchange::RawStream(message, Box::new(|_, reply| pass_on(reply, context)));
             return Box::pin(hooked.dispatch(exchange)).await;
         }
-        let (mut prompts, reply) = decoded?;
+        let (mut prompts, reply) = if target.parameters.is_empty() {
+            decoded?
+        } else {
+            // The model, and so its defaults, are known only now.
+            let defaults = target.parameters.clone();
+            let size = body.len();
+            let again = move || {
+                let mut fields = Fields::parse(&body)?;
+                generation::defaults::apply(&mut fields, &defaults);
+                decode(fields)
+            };
+            drop(decoded);
+            request.context.offload(size, again).await?
+        };
         prompts.model = None;
         target
             .dispatch(generation_exchange((prompts, reply), StreamFormat::Events, error_body))

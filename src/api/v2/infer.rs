@@ -77,7 +77,7 @@ impl<T: Transport> Dialect for Infer<T> {
 
     fn prompts(self, target: &Target) -> Result<Exchange<T::Reply>> {
         let StringRequest { inputs, fields, wanted } = self.0.strings(target)?;
-        let (prompts, shape) = kserve::generation::infer(inputs, fields)?;
+        let (prompts, shape) = kserve::generation::infer(inputs, fields, &target.parameters)?;
         wanted.check_sole(kserve::generation::OUTPUT)?;
         let encode = move |heading: &_, completions| {
             T::encode(heading, kserve::generation::outputs(shape, completions), &wanted)

@@ -4,6 +4,7 @@ pub(crate) mod blocks;
 pub(crate) mod chat;
 mod constraint;
 pub(crate) mod conversation;
+pub mod defaults;
 pub mod options;
 mod prompts;
 pub(crate) mod tools;

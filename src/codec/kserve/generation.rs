@@ -12,13 +12,18 @@ use serde_json::json;
 use super::strings::Strings;
 use crate::{
     Fields, Heading, Json,
-    generation::{Decoded, Prompts, Reply, finish_reason, options, token_json},
+    generation::{
+        Decoded, Prompts, Reply,
+        defaults::{self, Defaults},
+        finish_reason, options, token_json,
+    },
 };
 
 pub const INPUT: &str = "text_input";
 pub const OUTPUT: &str = "text_output";
 
-fn read_options(fields: &mut Fields) -> Result<Options> {
+fn read_options(fields: &mut Fields, defaults: &Defaults) -> Result<Options> {
+    defaults::apply(fields, defaults);
     fields.open("parameters")?;
     fields.open("sampling_parameters")?;
     // Triton's clients send it; here the route decides.
@@ -30,13 +35,18 @@ fn read_options(fields: &mut Fields) -> Result<Options> {
 }
 
 /// The caller's id goes to `note_id` as soon as it is known.
-pub fn generate(body: &[u8], is_streamed: bool, note_id: impl FnOnce(String)) -> Result<Decoded> {
+pub fn generate(
+    body: &[u8],
+    is_streamed: bool,
+    defaults: &Defaults,
+    note_id: impl FnOnce(String),
+) -> Result<Decoded> {
     let mut fields = Fields::parse(body)?;
     if let Some(id) = fields.take("id")? {
         note_id(id);
     }
     let prompts = vec![Prompt::Text(fields.required(INPUT)?)];
-    let mut options = read_options(&mut fields)?;
+    let mut options = read_options(&mut fields, defaults)?;
     if options.n > 1 {
         bail!("generate gives one answer; for n of them, use infer");
     }
@@ -85,7 +95,11 @@ impl Reply for Generated {
 }
 
 /// Also returns the shape of the output.
-pub fn infer(mut inputs: Vec<Strings>, mut fields: Fields) -> Result<(Prompts, Vec<usize>)> {
+pub fn infer(
+    mut inputs: Vec<Strings>,
+    mut fields: Fields,
+    defaults: &Defaults,
+) -> Result<(Prompts, Vec<usize>)> {
     // Clients of Triton's vLLM backend send them as an input.
     for input in inputs.extract_if(.., |input| input.name == "sampling_parameters") {
         input.texts()?.into_iter().try_for_each(|json| fields.add(json.into()))?;
@@ -94,7 +108,7 @@ pub fn infer(mut inputs: Vec<Strings>, mut fields: Fields) -> Result<(Prompts, V
         bail!("this model takes one BYTES input, {INPUT}");
     };
     let prompts = input.texts()?.into_iter().map(Prompt::Text).collect();
-    let options = read_options(&mut fields)?;
+    let options = read_options(&mut fields, defaults)?;
     let mut shape = input.shape;
     shape.extend((options.n > 1).then_some(options.n));
     Ok((Prompts::new(prompts, options, fields)?, shape))
@@ -111,13 +125,13 @@ pub fn piece(delta: Delta) -> Vec<Named> {
 }
 
 /// KServe v1, whose instances are prompts.
-pub fn predict(body: &[u8]) -> Result<Decoded> {
+pub fn predict(body: &[u8], defaults: &Defaults) -> Result<Decoded> {
     let mut fields = Fields::parse(body)?;
     let texts: Vec<String> = [fields.list("instances")?, fields.list("inputs")?].concat();
     if texts.is_empty() {
         bail!("instances is missing or empty");
     }
-    let options = read_options(&mut fields)?;
+    let options = read_options(&mut fields, defaults)?;
     let reply = Box::new(Predicted { n: options.n });
     Ok((Prompts::new(texts.into_iter().map(Prompt::Text).collect(), options, fields)?, reply))
 }

@@ -12,15 +12,18 @@ use serde_json::{Value, json};
 use crate::{
     Fields, Heading, Json,
     generation::{
-        Decoded, Prompts, Reply, finish_reason,
+        Decoded, Prompts, Reply,
+        defaults::{self, Defaults},
+        finish_reason,
         options::{self, MAX_TOP_LOGPROBS},
         token_json,
     },
     openai::generation as openai,
 };
 
-pub fn decode(body: Value, format: InvocationsFormat) -> Result<Decoded> {
-    let fields = Fields::of(if body.is_object() { body } else { json!({"inputs": body}) })?;
+pub fn decode(body: Value, format: InvocationsFormat, defaults: &Defaults) -> Result<Decoded> {
+    let mut fields = Fields::of(if body.is_object() { body } else { json!({"inputs": body}) })?;
+    defaults::apply(&mut fields, defaults);
     if fields.has("messages") {
         return openai::chat(fields);
     }

@@ -127,7 +127,7 @@ impl Target {
                 self.encode(encoder, heading(), size, answers).await
             }
             Exchange::Records(records, format, encoder) => {
-                let (lines, _) = self.answer_records(records, format).await?;
+                let (lines, _) = self.answer_records(records, format.into()).await?;
                 encoder(&heading(), lines)
             }
         }

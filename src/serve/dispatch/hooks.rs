@@ -117,8 +117,10 @@ impl Target {
         };
         memory.charge(Reading::Values.cost(&body))?;
         let size = body.len();
-        let decode =
-            move || sagemaker::generation::decode(parse_json(&text::decode(&body)?)?, format);
+        let defaults = self.parameters.clone();
+        let decode = move || {
+            sagemaker::generation::decode(parse_json(&text::decode(&body)?)?, format, &defaults)
+        };
         let (prompts, reply) = self.context.offload(size, decode).await?;
         let exchange = if prompts.is_streamed {
             Exchange::Stream(

@@ -14,5 +14,5 @@ mod workflow;
 
 pub use dialect::{Dialect, Exchange};
 pub use generate::TokenStream;
-pub use records::{RecordLayout, Tally};
+pub use records::{RecordSyntax, expected_by};
 pub use target::{Target, refuse_adapter};

@@ -66,8 +66,7 @@ impl Dialect for StepInput {
     }
 
     fn prompts(self, target: &Target) -> Result<Exchange<Datum>> {
-        let format = target.model.settings.text.generation_format();
-        let (mut prompts, reply) = sagemaker::generation::decode(self.datum.to_json()?, format)?;
+        let (mut prompts, reply) = target.decode_prompts(self.datum.to_json()?)?;
         if prompts.is_streamed {
             bail!("a step cannot stream");
         }

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use berth_codec::{
-    CsvHeader, Decoded, Group, Heading, Hints, sagemaker::tasks::Style, tasks::images,
+    CsvHeader, Decoded, Group, Heading, Hints, generation,
+    sagemaker::{self, tasks::Style},
+    tasks::images,
 };
 use berth_core::{
     bad_input, bail,
@@ -32,8 +34,8 @@ pub struct Target {
     pub model: Arc<Model>,
     /// Named outside the body, or in place of the model.
     pub adapter: Option<String>,
-    /// A task's parameters that were given outside the body.
-    pub(super) parameters: Map<String, Value>,
+    /// Those that were given outside the body.
+    pub parameters: Map<String, Value>,
     /// What a Python handler is told besides the body.
     pub envelope: Message,
     /// How many workflows it is a step of.
@@ -114,6 +116,12 @@ impl Target {
         let decoded = berth_codec::decode(format, body, Hints { datatype_of, csv_header })?;
         refuse_adapter(decoded.options.adapter.as_deref())?;
         Ok(decoded)
+    }
+
+    /// How `/invocations`, records and steps read a body for a generator.
+    pub fn decode_prompts(&self, body: Value) -> Result<generation::Decoded> {
+        let format = self.model.settings.text.generation_format();
+        sagemaker::generation::decode(body, format, &self.parameters)
     }
 
     /// How `/invocations`, records and steps read a body for this task, to be answered in `format`.

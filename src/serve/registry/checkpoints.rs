@@ -123,8 +123,11 @@ impl Checkpoint {
             return Err(Error::bad_input(message).advise(advice));
         }
         tracing::info!(model = context.name, %task, "/invocations answers in the {} format", format.name());
+        let in_setting = |error: Error| error.at(Place::Named("the setting parameters".to_owned()));
         Ok(match self {
             Self::Decoder(checkpoint) => {
+                berth_codec::generation::defaults::check(&settings.parameters)
+                    .map_err(in_setting)?;
                 // Each shard caches its own heads of every token.
                 let shards = context.replicas[0].slots.len() as u64;
                 let kv_cache = Size(least(shares, |share| share.kv_cache).0 * shards);
@@ -138,8 +141,7 @@ impl Checkpoint {
                     return Err(bad_input!("{task} needs {part}, which this checkpoint lacks")
                         .advise("serve a checkpoint that was fine-tuned for it, add adapters that bring a head, or set another --task"));
                 }
-                options::check_defaults(&settings.parameters, task)
-                    .map_err(|error| error.at(Place::Named("the setting parameters".to_owned())))?;
+                options::check_defaults(&settings.parameters, task).map_err(in_setting)?;
                 if task == Task::ZeroShot && checkpoint.task_config.labels.entailment().is_none() {
                     tracing::warn!(
                         model = context.name,

@@ -11,7 +11,9 @@ use berth_runtime::{
 };
 use berth_store::Store;
 
-use super::{adapters::Adapters, locate::Origin, memory::Share, placement::Placement};
+use super::{
+    adapters::Adapters, code::Dialect, locate::Origin, memory::Share, placement::Placement,
+};
 use crate::pool::ModelTurns;
 
 /// It is freed when its last request has ended.
@@ -79,6 +81,10 @@ impl Model {
     pub fn may_have_hooks(&self) -> bool {
         let for_adapters = self.adapters.as_ref().is_some_and(|all| all.may_have_hooks());
         self.hooks.is_some() || (for_adapters && self.services.generate.is_some())
+    }
+
+    pub fn is_sagemaker_script(&self) -> bool {
+        self.services.info.platform == Dialect::SageMaker.names().1
     }
 
     pub fn takes_tensors(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Finds the objects that a key or prefix stands for, and explains S3's refusals.
 
-use std::{collections::BTreeSet, sync::Once};
+use std::collections::BTreeSet;
 
 use aws_sdk_s3::{
     Client,
@@ -13,7 +13,7 @@ use berth_core::{
 
 use super::client::{self, Connection};
 
-const MAX_OBJECTS: usize = 100_000;
+pub const MAX_OBJECTS: usize = 100_000;
 
 pub struct Object {
     pub key: String,
@@ -87,7 +87,7 @@ impl Bucket {
     }
 
     /// Asks again in the bucket's own region, if S3 names another.
-    async fn in_its_region<T>(
+    pub async fn in_its_region<T>(
         &mut self,
         key: &str,
         ask: impl AsyncFn(&Self) -> Result<T, Refusal>,
@@ -103,32 +103,14 @@ impl Bucket {
     }
 
     /// The object at `key`, or else every object under `key/`, which may be none.
-    pub async fn find(&mut self, key: &str) -> Result<Vec<Object>> {
+    pub async fn find(&mut self, key: &str, most: usize) -> Result<Vec<Object>> {
         let objects =
-            self.in_its_region(key, async |bucket| bucket.head_or_list(key).await).await?;
-        if objects.len() > MAX_OBJECTS {
-            return Err(bad_input!("{} has more than {MAX_OBJECTS} objects", self.url(key))
-                .advise("name the model's own prefix"));
+            self.in_its_region(key, async |bucket| bucket.head_or_list(key, most).await).await?;
+        if objects.len() > most {
+            return Err(bad_input!("{} has more than {most} objects", self.url(key))
+                .advise("name a longer prefix"));
         }
         Ok(objects)
-    }
-
-    /// Whoever may only write cannot know.
-    pub async fn has(&mut self, key: &str) -> Result<bool> {
-        let head = async |bucket: &Self| {
-            let head = bucket.client().head_object().bucket(&bucket.name).key(key).send().await;
-            match head.map_err(Refusal::from) {
-                Ok(_) => Ok(true),
-                Err(Refusal { status: Some(404), .. }) => Ok(false),
-                Err(Refusal { status: Some(403), .. }) => {
-                    static WARNING: Once = Once::new();
-                    WARNING.call_once(|| tracing::warn!("without s3:GetObject on the outputs, a rerun cannot skip those that are finished"));
-                    Ok(false)
-                }
-                Err(refusal) => Err(refusal),
-            }
-        };
-        self.in_its_region(key, head).await
     }
 
     /// `prefix` is empty, or ends in a slash. A very long listing is cut short.
@@ -150,9 +132,9 @@ impl Bucket {
         self.in_its_region(prefix, list).await
     }
 
-    async fn head_or_list(&self, key: &str) -> Result<Vec<Object>, Refusal> {
+    async fn head_or_list(&self, key: &str, most: usize) -> Result<Vec<Object>, Refusal> {
         if key.is_empty() || key.ends_with('/') {
-            return self.list(key).await;
+            return self.list(key, most).await;
         }
         let head = self.client().head_object().bucket(&self.name).key(key).send().await;
         // The slash keeps a/1 from matching a/10.
@@ -161,25 +143,25 @@ impl Bucket {
             Ok(head) => {
                 let size = head.content_length.unwrap_or(0).max(0) as u64;
                 // Some tools mark a folder with an empty object.
-                let below = if size == 0 { self.list(&folder).await? } else { Vec::new() };
+                let below = if size == 0 { self.list(&folder, most).await? } else { Vec::new() };
                 let object = Object { key: key.to_owned(), size, etag: head.e_tag };
                 Ok(if below.is_empty() { vec![object] } else { below })
             }
-            Err(Refusal { status: Some(404), .. }) => self.list(&folder).await,
+            Err(Refusal { status: Some(404), .. }) => self.list(&folder, most).await,
             // A policy may allow the prefix and not the bare key.
             Err(denied @ Refusal { status: Some(403), .. }) => {
-                let below = self.list(&folder).await?;
+                let below = self.list(&folder, most).await?;
                 if below.is_empty() { Err(denied) } else { Ok(below) }
             }
             Err(refusal) => Err(refusal),
         }
     }
 
-    async fn list(&self, prefix: &str) -> Result<Vec<Object>, Refusal> {
+    async fn list(&self, prefix: &str, most: usize) -> Result<Vec<Object>, Refusal> {
         let request = self.client().list_objects_v2().bucket(&self.name).prefix(prefix);
         let mut pages = request.into_paginator().send();
         let mut objects = Vec::new();
-        while objects.len() <= MAX_OBJECTS
+        while objects.len() <= most
             && let Some(page) = pages.try_next().await?
         {
             for listed in page.contents.unwrap_or_default() {

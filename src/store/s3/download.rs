@@ -51,10 +51,7 @@ pub async fn all(
     let started = Instant::now();
     let received = Cell::new(0);
     let parts = targets.iter().flat_map(|(object, path)| {
-        let starts = (0..object.size).step_by(PART_SIZE as usize);
-        starts.map(|start| {
-            part(bucket, object, path, start..object.size.min(start + PART_SIZE), &received)
-        })
+        parts_of(0..object.size).map(|range| part_of_file(bucket, object, path, range, &received))
     });
     let progress = async {
         loop {
@@ -70,21 +67,39 @@ pub async fn all(
     Ok(())
 }
 
-async fn part(
+pub fn parts_of(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let end = range.end;
+    range.step_by(PART_SIZE as usize).map(move |start| start..end.min(start + PART_SIZE))
+}
+
+async fn part_of_file(
     bucket: &Bucket,
     object: &Object,
     path: &Path,
-    mut missing: Range<u64>,
+    range: Range<u64>,
     received: &Cell<u64>,
 ) -> Result<(), Interruption> {
     let file = File::options().write(true).open(path).map_err(|error| Error::io(path, error))?;
+    let write = |start, bytes: &[u8]| {
+        received.set(received.get() + bytes.len() as u64);
+        file.write_all_at(bytes, start).map_err(|error| Error::io(path, error))
+    };
+    part(bucket, object, range, write).await
+}
+
+/// `write` gets each stretch of bytes, with its start in the object.
+pub async fn part(
+    bucket: &Bucket,
+    object: &Object,
+    mut missing: Range<u64>,
+    write: impl Fn(u64, &[u8]) -> Result<()>,
+) -> Result<(), Interruption> {
     let mut tries = 0;
     loop {
         let start = missing.start;
         let outcome = read_range(bucket, object, missing.clone(), |bytes| {
-            file.write_all_at(bytes, missing.start).map_err(|error| Error::io(path, error))?;
+            write(missing.start, bytes)?;
             missing.start += bytes.len() as u64;
-            received.set(received.get() + bytes.len() as u64);
             Ok(())
         });
         let Some(refusal) = outcome.await? else { return Ok(()) };

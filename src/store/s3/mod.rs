@@ -3,20 +3,16 @@
 mod bucket;
 mod client;
 mod download;
+mod objects;
 mod upload;
 
-use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use berth_core::{
     bad_input, bail,
     error::{Error, Result},
 };
-use bucket::{Bucket, Object};
+use bucket::{Bucket, MAX_OBJECTS, Object};
 use download::Interruption;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, time::timeout};
@@ -30,6 +26,8 @@ use crate::{
 
 /// How many times to start over when an object is replaced during its download.
 const RESTARTS: usize = 3;
+/// Of a transform job.
+const MAX_FILES: usize = 5_000_000;
 /// A caller may be waiting to hear that S3 is down.
 const STAMP_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -102,22 +100,19 @@ impl Buckets {
 
     pub fn files(&self, location: &str) -> Result<Vec<Listed>> {
         self.with(location, async |bucket, key| {
-            let objects = bucket.find(key).await?;
+            let objects = bucket.find(key, MAX_FILES).await?;
             let listed = |object: Object| {
                 let below = Some(object.name_after(key)).filter(|name| !name.is_empty());
                 let name = below.or(key.rsplit('/').next()).unwrap_or_default().to_owned();
-                Listed { source: bucket.url(&object.key), name, size: object.size }
+                Listed {
+                    source: bucket.url(&object.key),
+                    name,
+                    size: object.size,
+                    etag: object.etag,
+                }
             };
             Ok(objects.into_iter().map(listed).collect())
         })
-    }
-
-    pub fn has(&self, location: &str) -> Result<bool> {
-        self.with(location, async |bucket, key| bucket.has(key).await)
-    }
-
-    pub fn upload(&self, path: &Path, location: &str) -> Result<()> {
-        self.with(location, async |bucket, key| upload::file(bucket, path, key).await)
     }
 
     pub fn children(&self, location: &str) -> Result<Vec<String>> {
@@ -127,7 +122,7 @@ impl Buckets {
 }
 
 async fn find(bucket: &mut Bucket, key: &str, only: Option<&[&str]>) -> Result<Vec<Object>> {
-    let mut objects = bucket.find(key).await?;
+    let mut objects = bucket.find(key, MAX_OBJECTS).await?;
     objects.retain(|object| {
         let name = object.name_after(key);
         name.is_empty()

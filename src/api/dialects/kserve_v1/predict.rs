@@ -45,8 +45,8 @@ impl Dialect for Predict {
         Ok(Exchange::Infer(request, Box::new(encode)))
     }
 
-    fn prompts(self, _: &Target) -> Result<Exchange<Encoded>> {
-        let (prompts, reply) = kserve::generation::predict(&self.0)?;
+    fn prompts(self, target: &Target) -> Result<Exchange<Encoded>> {
+        let (prompts, reply) = kserve::generation::predict(&self.0, &target.parameters)?;
         let encode = move |heading: &Heading, completions: Vec<_>| {
             reply.whole(heading, &completions).encode(&heading.memory)
         };

@@ -8,7 +8,7 @@ mod tensors;
 mod text;
 mod translation;
 
-use std::ops::ControlFlow;
+use std::{ops::ControlFlow, sync::Arc};
 
 use actix_web::http::{Method, header::HeaderName};
 use berth_codec::media::{self, Accept};
@@ -69,7 +69,11 @@ async fn execution_parameters(request: Incoming) -> Result<Outgoing> {
     let concurrency = if is_text { 1 } else { 2 * settings.threads as u64 };
     let payload: u64 = if is_text { 1 } else { 6 };
     let payload = payload.min(settings.max_request_size.value.0 >> 20);
-    let (concurrency, strategy, payload) = settings.platform.job.offer(payload, concurrency);
+    let speed = match Target::default_model(request.context.clone()) {
+        Ok(target) => Box::pin(Arc::new(target).speed()).await,
+        Err(_) => None,
+    };
+    let (concurrency, strategy, payload) = settings.platform.job.offer(payload, concurrency, speed);
     json_reply(
         json!({"MaxConcurrentTransforms": concurrency, "BatchStrategy": strategy, "MaxPayloadInMB": payload}),
     )
@@ -118,8 +122,9 @@ async fn answer(mut request: Incoming, mut target: Target) -> Result<Outgoing> {
         target.read_parameters(request.query());
     }
     let media = media::content_type(content_type.as_deref());
-    let mut reply = match media.as_ref().ok().and_then(|media| records::layout_of(&target, media)) {
-        Some(layout) => Box::pin(records::answer(&mut request, target, layout, accept)).await?,
+    let as_records = |media| Some((records::format_of(&target, media)?, media.has_header));
+    let mut reply = match media.as_ref().ok().and_then(as_records) {
+        Some(format) => Box::pin(records::answer(&mut request, target, format, accept)).await?,
         None => {
             // The caller need not send a body that its headers rule out.
             if service == Service::Infer {

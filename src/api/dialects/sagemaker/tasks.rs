@@ -15,7 +15,7 @@ use berth_core::{
     task::Task,
     text,
 };
-use berth_serve::dispatch::{Exchange, RecordLayout, Target};
+use berth_serve::dispatch::{Exchange, RecordSyntax, Target};
 
 use super::{
     invocation::{Invocation, not_text},
@@ -111,21 +111,19 @@ fn read(invocation: Invocation, kind: BodyType, target: &Target, style: Style) -
         Fields::parse(text.as_bytes()).is_ok_and(|fields| keys.iter().any(|key| fields.has(key)))
     };
     let is_job = target.context.app.settings.platform.is_batch_job;
+    let split = |syntax| target.split_records(text.as_bytes(), syntax);
     let value = match kind {
         BodyType::Typed(Format::Csv) => {
-            let layout = RecordLayout::new(Format::Csv, media?.has_header);
-            let lines = layout.split(text.as_bytes(), 0, &target.model)?;
+            let lines = split(RecordSyntax::Csv(media?.has_header))?;
             if matches!(style.format, Format::Json | Format::Npy) {
                 return as_list(lines, style).map(Read::One);
             }
             return Ok(Read::Lines(lines));
         }
-        BodyType::Plain if is_job => {
-            return Ok(Read::Lines(Records::from_plain(&text, Format::JsonLines)));
-        }
-        BodyType::Plain if !is_request() => text.into(),
+        BodyType::Plain if is_job => return split(RecordSyntax::Lines).map(Read::Lines),
+        BodyType::Plain if !is_request() => text.as_ref().into(),
         _ if kind == BodyType::Typed(Format::JsonLines) || has_several_lines(&text) => {
-            return Ok(Read::Lines(Records::from_json(&text)));
+            return split(RecordSyntax::Json).map(Read::Lines);
         }
         _ => parse_json(&text)?,
     };
@@ -134,10 +132,10 @@ fn read(invocation: Invocation, kind: BodyType, target: &Target, style: Style) -
 
 /// The Hugging Face container answers CSV as it would a list of its lines.
 fn as_list(mut lines: Records, style: Style) -> Result<Decoded> {
-    if let Some(error) = lines.first_bad() {
+    if let Some(error) = lines.errors().next() {
         return Err(error);
     }
     let inputs = lines.all.iter_mut().filter_map(|record| record.take_input());
-    let items = inputs.map(|input| input.into_item(style.takes_images)).collect::<Result<_>>()?;
-    tasks::of_items(items, true, Fields::default(), style)
+    let items = inputs.map(|input| input.into_item(lines.layout.columns(), style.takes_images));
+    tasks::of_items(items.collect::<Result<_>>()?, true, Fields::default(), style)
 }

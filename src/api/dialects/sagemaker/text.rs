@@ -1,19 +1,13 @@
 //! `/invocations` for a model that generates text.
 
-use berth_codec::{
-    Fields,
-    media::Accept,
-    parse_json,
-    records::{Records, has_several_lines},
-    sagemaker,
-};
+use berth_codec::{Fields, media::Accept, parse_json, records::has_several_lines};
 use berth_core::{
     bail,
     error::Result,
     format::{Format, InvocationsFormat, StreamFormat},
     text,
 };
-use berth_serve::dispatch::{Exchange, Target};
+use berth_serve::dispatch::{Exchange, RecordSyntax, Target};
 
 use super::{
     invocation::{Invocation, not_text},
@@ -41,13 +35,14 @@ pub fn decode(invocation: Invocation, target: &Target) -> Result<Exchange<Outgoi
     } else if text.trim().is_empty() {
         bail!("the body is empty");
     } else if format == Format::JsonLines || has_several_lines(&text) {
-        return records::exchange(target, Records::from_json(&text), chosen?);
+        let lines = target.split_records(text.as_bytes(), RecordSyntax::Json)?;
+        return records::exchange(target, lines, chosen?);
     } else {
         parse_json(&text)?
     };
 
     let settings = &target.model.settings.text;
-    let (prompts, reply) = sagemaker::generation::decode(body, settings.generation_format())?;
+    let (prompts, reply) = target.decode_prompts(body)?;
     if !prompts.is_streamed {
         chosen?;
     }

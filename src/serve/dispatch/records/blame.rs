@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use berth_codec::records::Content;
-use berth_core::error::{Error, Kind, Place, Result};
-
-use crate::registry::Model;
+use berth_codec::records::{Content, Layout};
+use berth_core::error::{Error, Kind, Result};
 
 const QUEUE_RETRY: Duration = Duration::from_millis(10);
 
@@ -20,16 +18,17 @@ pub async fn patiently<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F
 }
 
 /// Marks the record if the fault is its own and the settings allow it, and else fails the body.
-pub fn blame(model: &Model, line: usize, error: Error) -> Result<Content> {
+pub fn blame(layout: &Layout, line: usize, error: Error) -> Result<Content> {
     let is_its_fault = match error.kind {
-        Kind::BadInput | Kind::NotFound | Kind::TooLarge | Kind::Handler(..=500) => true,
+        Kind::BadInput | Kind::NotFound | Kind::TooLarge | Kind::UnsupportedMedia => true,
+        Kind::Handler(status) => status <= 500,
         // An undeclared header would be marked in every file, and shift nothing, but hide a mistake.
-        Kind::StrayHeader => line > 1,
+        Kind::StrayHeader => false,
         _ => false,
     };
-    if is_its_fault && model.settings.records.marks {
+    if is_its_fault && layout.marks {
         Ok(Content::Bad(error))
     } else {
-        Err(error.at(Place::Line(line)))
+        Err(layout.locate(error, line))
     }
 }

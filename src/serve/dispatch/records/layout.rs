@@ -1,65 +1,53 @@
-//! How a body, or all the pieces of a file, are split into a model's records.
+//! How a body or a file is split into a model's records.
 
-use std::sync::{Once, OnceLock};
+use berth_codec::records::{Cells, Expected, Layout, Records, Scope};
+use berth_core::{error::Result, format::HeaderLine};
 
-use berth_codec::{
-    CsvHeader,
-    columns::{Cells, Columns, Expected},
-    records::{self, Records},
+use crate::{
+    dispatch::target::Target,
+    registry::{Model, Service},
 };
-use berth_config::ModelSettings;
-use berth_core::{error::Result, format::Format};
 
-use crate::registry::{Model, Service};
-
-pub struct RecordLayout {
-    pub format: Format,
-    has_header: bool,
-    pub has_tabs: bool,
-    columns: OnceLock<Columns>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RecordSyntax {
+    /// The flag says that the caller has announced a header.
+    Csv(bool),
+    Json,
+    /// Each line is one text.
+    Lines,
 }
 
-impl RecordLayout {
-    pub fn new(format: Format, has_header: bool) -> Self {
-        Self { format, has_header, has_tabs: false, columns: OnceLock::new() }
-    }
-
-    /// `bytes` follow `offset` lines of their file.
-    pub fn split(&self, bytes: &[u8], offset: usize, model: &Model) -> Result<Records> {
-        let ModelSettings { records: settings, csv_header, .. } = &model.settings;
-        let (text, spoiled) = records::decode_text(bytes, offset, settings.marks)?;
-        let has_columns = csv_header.is_some() || self.has_header || settings.chooses_columns();
-        let mut records = match self.format {
-            // A script reads its own cells.
-            Format::Csv if model.service().reads_bodies() && !has_columns => {
-                Records::from_plain(&text, Format::Csv)
-            }
-            Format::Csv => {
-                let header =
-                    CsvHeader { names: csv_header.as_deref(), is_present: self.has_header };
-                let expected =
-                    Expected { header, settings, takes: cells_of(model), has_tabs: self.has_tabs };
-                Records::from_csv(&text, expected, &self.columns)?
-            }
-            _ => Records::from_json(&text),
-        };
-        if records.columns.is_none() && settings.chooses_columns() {
-            static WARNING: Once = Once::new();
-            WARNING.call_once(|| {
-                tracing::warn!("--id-columns and --input-columns have no effect on JSON records")
-            });
-        }
-        records.spoil(&spoiled);
-        records.all.iter_mut().for_each(|record| record.line += offset);
-        Ok(records)
-    }
-}
-
-fn cells_of(model: &Model) -> Cells {
-    match model.service() {
+pub fn expected_by(model: &Model, scope: Scope) -> Expected<'_> {
+    let takes = match model.service() {
         Service::Generate => Cells::Text,
         Service::Task(task) if task.needs_pairs() => Cells::Pair,
         Service::Task(task) if !task.takes_images() => Cells::TextOrPair,
-        _ => Cells::Numbers,
+        Service::Task(_) | Service::Infer => Cells::Numbers,
+        Service::Raw | Service::Workflow => Cells::Any,
+    };
+    Expected {
+        names: model.settings.csv_header.as_deref(),
+        header_line: HeaderLine::Auto,
+        settings: &model.settings.records,
+        takes,
+        keeps_names: model.workflow.is_some(),
+        has_tabs: false,
+        scope,
+    }
+}
+
+impl Target {
+    pub fn split_records(&self, body: &[u8], syntax: RecordSyntax) -> Result<Records> {
+        let is_job = self.context.app.settings.platform.is_batch_job;
+        let mut expected =
+            expected_by(&self.model, if is_job { Scope::Piece } else { Scope::Body });
+        if syntax == RecordSyntax::Csv(true) {
+            expected.header_line = HeaderLine::At(1);
+        }
+        Records::split(body, |text| match syntax {
+            RecordSyntax::Csv(_) => Layout::of_csv(text, true, expected),
+            RecordSyntax::Json => Ok(Layout::of_json(text, true, expected)),
+            RecordSyntax::Lines => Ok(Layout::of_lines(text, expected)),
+        })
     }
 }

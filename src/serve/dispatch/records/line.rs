@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use berth_codec::{
-    Encoded, Heading,
+    Encoded, Fields, Heading,
+    generation::defaults,
     media::Accept,
+    openai::batch::Decoder,
     parse_json,
-    records::{self, Input, Records},
+    records::{self, Input, Layout, Source},
     sagemaker,
     workflow::Datum,
 };
@@ -17,6 +19,7 @@ use berth_core::{
     infer::Form,
     raw::{Message, Route},
     task::Task,
+    text,
 };
 use bytes::Bytes;
 use serde::de::IgnoredAny;
@@ -26,16 +29,17 @@ use crate::dispatch::{Dialect, Exchange, Target};
 
 /// What the records of one body have in common.
 pub struct Shared {
+    pub layout: Arc<Layout>,
     reply_format: Format,
     /// The header that a script gets with every record.
     header: Option<String>,
-    delimiter: u8,
-    has_ids: bool,
     envelope: Message,
 }
 
 pub struct Line {
     pub input: Input,
+    /// Its line in the body or the file.
+    pub number: usize,
     pub shared: Arc<Shared>,
 }
 
@@ -53,32 +57,38 @@ impl<T: Into<Encoded>> From<T> for Answer {
 }
 
 impl Shared {
-    pub fn new(target: &Target, records: &Records, reply_format: Format) -> Self {
-        let mut envelope = Message { route: Route::Record, ..target.envelope.clone() };
-        for (name, format) in [("content-type", records.format), ("accept", reply_format)] {
+    pub fn new(target: &Target, layout: Arc<Layout>, reply_format: Format) -> Self {
+        let is_script = target.model.services.raw.is_some();
+        let header = layout.columns().filter(|_| is_script).and_then(|all| all.input_header());
+        let mut content_type = layout.format().media_type().to_owned();
+        if header.is_some() && target.model.settings.csv_header.is_none() {
+            content_type += "; header=present";
+        }
+        let accept = if reply_format == Format::Csv { reply_format } else { Format::Json };
+        let route =
+            if matches!(layout.source, Source::File) { Route::Plain } else { Route::Record };
+        let mut envelope = Message { route, ..target.envelope.clone() };
+        for (name, usual) in [("content-type", &*content_type), ("accept", accept.media_type())] {
             if envelope.header(name).is_none_or(|value| value == "*/*") {
-                let format = if format == Format::Csv { format } else { Format::Json };
-                envelope.set_header(name, format.media_type());
+                envelope.set_header(name, usual);
             }
         }
-        let columns = records.columns.as_ref();
-        let is_script = target.model.services.raw.is_some();
-        Self {
-            reply_format,
-            header: columns.and_then(|columns| columns.input_header()).filter(|_| is_script),
-            delimiter: columns.map_or(b',', |columns| columns.delimiter),
-            has_ids: columns.is_some_and(|columns| !columns.ids.is_empty()),
-            envelope,
-        }
+        Self { layout, reply_format, header, envelope }
     }
 
     /// From a body that a handler, or a workflow, has given for one record.
     fn one_line(&self, body: &[u8]) -> Result<Answer> {
         let is_csv = self.reply_format == Format::Csv;
         let is_json = serde_json::from_slice::<IgnoredAny>(body).is_ok();
+        if matches!(self.layout.source, Source::File) && !is_json {
+            // It has a file to itself.
+            let text = str::from_utf8(body).map(|text| text.trim_end_matches('\n').as_bytes());
+            return Ok(text.unwrap_or(body).to_vec().into());
+        }
+        let has_ids = !self.layout.id_names.is_empty();
         let lines: Vec<_> = body.trim_ascii_end().split(|&byte| byte == b'\n').collect();
         match lines[..] {
-            [line @ [_, ..]] if self.has_ids && !is_csv && !is_json => {
+            [line @ [_, ..]] if has_ids && !is_csv && !is_json => {
                 Ok(Value::from(String::from_utf8_lossy(line)).into())
             }
             [line @ [_, ..]] => Ok(line.to_vec().into()),
@@ -98,9 +108,29 @@ impl Shared {
 
 impl Line {
     fn body(&self) -> Bytes {
-        let header = self.shared.header.clone().unwrap_or_default();
-        (header + &self.input.text(self.shared.delimiter)).into()
+        let body = self.input.body(self.shared.layout.columns());
+        let with_header = |header: &String| [header.as_bytes(), &body].concat().into();
+        self.shared.header.as_ref().map(with_header).unwrap_or(body)
     }
+
+    fn content_type(&self) -> &str {
+        match &self.input {
+            Input::File(media_type, _) => media_type,
+            _ => self.shared.envelope.header("content-type").unwrap_or_default(),
+        }
+    }
+
+    /// For a model that reads text.
+    fn value(&self) -> Result<Value> {
+        match &self.input {
+            Input::Json(json) => parse_json(json),
+            _ => Ok(text::decode(&self.body())?.into()),
+        }
+    }
+}
+
+fn unfit(url: &str, target: &Target) -> Error {
+    bad_input!("model {} {}, and cannot answer {url}", target.model.name, target.model.service())
 }
 
 impl Dialect for Line {
@@ -119,16 +149,22 @@ impl Dialect for Line {
     }
 
     fn prompts(self, target: &Target) -> Result<Exchange<Answer>> {
-        let body = match &self.input {
-            Input::Json(text) => parse_json(text)?,
-            cells => Value::from(cells.text(self.shared.delimiter)),
+        let (prompts, reply) = match &self.input {
+            Input::Request(request) => {
+                let Decoder::Generate(decode) = request.decoder else {
+                    return Err(unfit(request.url, target));
+                };
+                let mut fields = Fields::parse(request.body.as_bytes())?;
+                defaults::apply(&mut fields, &target.parameters);
+                decode(fields)?
+            }
+            _ => target.decode_prompts(self.value()?)?,
         };
-        let format = target.model.settings.text.generation_format();
-        let (prompts, reply) = sagemaker::generation::decode(body, format)?;
         if prompts.is_streamed {
             bail!("a record cannot be streamed");
         }
         let is_csv = self.shared.reply_format == Format::Csv;
+        let number = self.number;
         Ok(Exchange::Generate(
             prompts,
             Box::new(move |heading, completions| match &completions[..] {
@@ -139,16 +175,30 @@ impl Dialect for Line {
                 _ if is_csv => {
                     Err(bad_input!("a line of CSV holds one answer; ask for application/jsonlines"))
                 }
-                _ => Ok(reply.whole(heading, &completions).encode(&heading.memory)?.into()),
+                _ => {
+                    let own = Heading { id: format!("{}-{number}", heading.id), ..heading.clone() };
+                    Ok(reply.whole(&own, &completions).encode(&heading.memory)?.into())
+                }
             }),
         ))
     }
 
     fn task(self, target: &Target, task: Task) -> Result<Exchange<Answer>> {
         let style = target.task_style(task, self.shared.reply_format);
-        let (inputs, reply) = match self.input {
-            Input::Json(text) => sagemaker::tasks::decode(parse_json(&text)?, style)?,
-            cells => sagemaker::tasks::of_item(cells.into_item(style.takes_images)?, style)?,
+        let (inputs, reply) = match &self.input {
+            Input::Request(request) => match request.decoder {
+                Decoder::Perform(decode) => decode(Fields::parse(request.body.as_bytes())?)?,
+                Decoder::Generate(_) => return Err(unfit(request.url, target)),
+            },
+            Input::Json(_) => sagemaker::tasks::decode(self.value()?, style)?,
+            Input::File(..) if !style.takes_images => {
+                sagemaker::tasks::decode(self.value()?, style)?
+            }
+            _ => {
+                let item =
+                    self.input.into_item(self.shared.layout.columns(), style.takes_images)?;
+                sagemaker::tasks::of_item(item, style)?
+            }
         };
         Ok(Exchange::Task(
             inputs,
@@ -163,14 +213,20 @@ impl Dialect for Line {
     }
 
     fn raw(self, _: &Target) -> Result<Exchange<Answer>> {
-        let message = Message { body: self.body(), ..self.shared.envelope.clone() };
+        let mut message = Message { body: self.body(), ..self.shared.envelope.clone() };
+        message.set_header("content-type", self.content_type());
+        if let Input::Request(request) = &self.input {
+            if !request.url.ends_with("/completions") {
+                bail!("the model has hooks, which cannot answer {}", request.url);
+            }
+            message.route = Route::Path(request.url);
+        }
         Ok(Exchange::Raw(message, Box::new(move |_, reply| self.shared.one_line(&reply.body))))
     }
 
     fn workflow(self, _: &Target) -> Result<Exchange<Answer>> {
         let envelope = &self.shared.envelope;
-        let input =
-            Datum::of_body(envelope.header("content-type").unwrap_or_default(), self.body())?;
+        let input = Datum::of_body(self.content_type(), self.body())?;
         let accept = Accept::unchecked(envelope.header("accept"));
         let encode = move |heading: &Heading, answer: Datum| {
             self.shared.one_line(&answer.to_reply(&accept, &heading.memory)?.1)

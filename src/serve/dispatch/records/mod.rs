@@ -1,10 +1,12 @@
-//! A body of records, as a batch job has it: N lines in, N lines out, whatever the model.
+//! Records, as a batch job has them: N in and N out, whatever the model.
 
 mod blame;
+mod each;
 mod job;
 mod layout;
 mod line;
+mod routing;
 mod rows;
+mod speed;
 
-pub use job::Tally;
-pub use layout::RecordLayout;
+pub use layout::{RecordSyntax, expected_by};

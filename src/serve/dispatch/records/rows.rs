@@ -4,12 +4,11 @@ use std::{ops::Range, sync::Arc};
 
 use berth_codec::{
     Framing, Heading, column_names_of,
-    columns::Columns,
-    records::{Content, Input, Records},
+    records::{self, Content, Input, Layout, Record},
 };
 use berth_core::{
-    error::{Error, Kind, Place, Result},
-    format::Format,
+    error::{Error, Kind, Result},
+    format::RecordFormat,
     infer::Response,
     memory::Permit,
 };
@@ -23,34 +22,35 @@ use crate::{
 /// The inputs of a body's records, which the pool's threads read.
 struct Rows {
     inputs: Vec<Input>,
-    columns: Option<Columns>,
+    layout: Arc<Layout>,
 }
 
-/// A line for each row of a run, and the names of a line's cells.
-type Answer = (Vec<Vec<u8>>, Vec<String>);
+/// The answer to each row of a run, and the names of an answer's cells.
+type Answer = (Vec<Content>, Vec<String>);
 
 impl Target {
     /// Runs all the rows as one request, and halves any run that fails until one row is left.
     /// Returns the names of an answer's cells.
     pub(super) async fn answer_rows(
         self: &Arc<Self>,
-        records: &mut Records,
-        format: Format,
+        records: Vec<&mut Record>,
+        layout: &Arc<Layout>,
+        format: RecordFormat,
     ) -> Result<Vec<String>> {
-        let all = records.all.iter_mut();
+        let all = records.into_iter();
         let taken = all.filter_map(|record| record.take_input().map(|input| (record, input)));
         let (mut pending, inputs): (Vec<_>, Vec<_>) = taken.unzip();
-        let rows = Arc::new(Rows { inputs, columns: records.columns.clone() });
+        let rows = Arc::new(Rows { inputs, layout: layout.clone() });
         let mut runs = Vec::from_iter((!pending.is_empty()).then_some(0..pending.len()));
         let mut names = None;
         // Rows that failed before the model had answered any, which may not be their fault.
         let mut doubts = Vec::new();
         while let Some(run) = runs.pop() {
             match patiently(|| self.answer_run(&rows, run.clone(), format)).await {
-                Ok((lines, columns)) => {
+                Ok((answers, columns)) => {
                     names.get_or_insert(columns);
-                    for (record, line) in pending[run].iter_mut().zip(lines) {
-                        record.content = Content::Answer(line);
+                    for (record, answer) in pending[run].iter_mut().zip(answers) {
+                        record.content = answer;
                     }
                     runs.extend(doubts.drain(..).rev().map(|(run, _)| run));
                 }
@@ -64,14 +64,14 @@ impl Target {
                 }
                 Err(error) => {
                     let record = &mut pending[run.start];
-                    record.content = blame(&self.model, record.line, error)?;
+                    record.content = blame(layout, record.line, error)?;
                 }
             }
             // Small runs never wait, and other connections share this thread.
             tokio::task::yield_now().await;
         }
         if let Some((run, error)) = doubts.into_iter().next() {
-            return Err(error.at(Place::Line(pending[run.start].line)));
+            return Err(layout.locate(error, pending[run.start].line));
         }
         Ok(names.unwrap_or_else(|| {
             column_names_of(&self.model.tensor_info().unwrap_or_default().outputs)
@@ -82,7 +82,7 @@ impl Target {
         self: &Arc<Self>,
         rows: &Arc<Rows>,
         run: Range<usize>,
-        format: Format,
+        format: RecordFormat,
     ) -> Result<Answer> {
         let size = rows.inputs[run.clone()].iter().map(Input::size).sum();
         let count = run.len();
@@ -90,8 +90,7 @@ impl Target {
         let model = self.model.clone();
         let decode = move || {
             let datatype_of = |name: &str, position| model.datatype_of(name, position);
-            let decoded =
-                berth_codec::decode_rows(&rows.inputs[run], rows.columns.as_ref(), &datatype_of)?;
+            let decoded = records::decode_rows(&rows.inputs[run], &rows.layout, &datatype_of)?;
             refuse_adapter(decoded.options.adapter.as_deref())?;
             let encode = move |heading: &Heading, response| {
                 encode(&model, response, count, format, &heading.memory)
@@ -100,10 +99,10 @@ impl Target {
         };
         let exchange = self.context.offload(size, decode).await?;
         let memory = self.context.memory.part();
-        let (lines, columns) = self.dispatch_within(exchange, &memory).await?;
-        // Joining the lines copies them.
-        memory.hand_over(2 * lines.iter().map(Vec::len).sum::<usize>())?;
-        Ok((lines, columns))
+        let (answers, columns, size) = self.dispatch_within(exchange, &memory).await?;
+        // Joining the answers copies them.
+        memory.hand_over(2 * size)?;
+        Ok((answers, columns))
     }
 }
 
@@ -111,13 +110,14 @@ fn may_be_a_rows_fault(error: &Error) -> bool {
     matches!(error.kind, Kind::BadInput | Kind::StrayHeader | Kind::Internal | Kind::NotFound)
 }
 
+/// Also returns the size of the answers.
 fn encode(
     model: &Model,
     mut response: Response,
     count: usize,
-    format: Format,
+    format: RecordFormat,
     memory: &Permit,
-) -> Result<Answer> {
+) -> Result<(Vec<Content>, Vec<String>, usize)> {
     if response.rows() != Some(count) {
         if count > 1 || response.tensors.is_empty() {
             return Err(Error::internal("the model's answer has no row for each record"));
@@ -125,10 +125,16 @@ fn encode(
         // One record gets the whole answer, whether or not that has a batch axis.
         response.give_one_row()?;
     }
-    let format = if format == Format::Csv { format } else { Format::JsonLines };
-    let encoded = berth_codec::encode(format, &response, Framing::default(), memory)?;
+    if format == RecordFormat::Parquet {
+        let size = response.size_in_bytes();
+        let response = Arc::new(response);
+        let rows = (0..count).map(|row| Content::Row(response.clone(), row));
+        return Ok((rows.collect(), Vec::new(), size));
+    }
+    let encoded = berth_codec::encode(format.of_answer(), &response, Framing::default(), memory)?;
     memory.charge(encoded.body.len())?;
     model.metrics.non_finite.inc_by(encoded.non_finite);
-    let lines = encoded.body.split(|&byte| byte == b'\n').take(count).map(<[u8]>::to_vec);
-    Ok((lines.collect(), column_names_of(&response.specs())))
+    let lines = encoded.body.split(|&byte| byte == b'\n').take(count);
+    let lines = lines.map(|line| Content::Answer(line.to_vec()));
+    Ok((lines.collect(), column_names_of(&response.specs()), encoded.body.len()))
 }

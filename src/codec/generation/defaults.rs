@@ -1,0 +1,42 @@
+//! A generator's own defaults, from the setting `parameters`.
+
+use berth_core::error::Result;
+use serde_json::{Map, Value};
+
+use super::options;
+use crate::Fields;
+
+pub type Defaults = Map<String, Value>;
+
+/// A request that has any name of a group has spoken for all of them.
+const ALIASES: [&str; 8] = [
+    "max_completion_tokens max_new_tokens max_tokens max_output_tokens max_length",
+    "min_new_tokens min_tokens",
+    "n num_return_sequences",
+    "stop stop_sequences stop_strings",
+    "truncate truncate_prompt_tokens",
+    "ignore_eos ignore_eos_token",
+    "temperature do_sample",
+    "response_format grammar structured_outputs guided_json guided_regex guided_choice \
+     guided_grammar guided_json_object",
+];
+
+/// Adds those on which the request is silent.
+pub fn apply(fields: &mut Fields, defaults: &Defaults) {
+    let has = |name: &str| {
+        let inner = ["parameters", "sampling_parameters"].map(|key| fields.peek(key));
+        fields.has(name) || inner.into_iter().flatten().any(|inner| !inner[name].is_null())
+    };
+    let is_given = |name: &str| {
+        let group = ALIASES.iter().find(|group| group.split(' ').any(|alias| alias == name));
+        group.unwrap_or(&name).split(' ').any(has)
+    };
+    let missing = defaults.iter().filter(|(name, value)| !value.is_null() && !is_given(name));
+    let missing = missing.map(|(name, value)| (name.clone(), value.clone())).collect();
+    fields.fall_back_on(&missing);
+}
+
+/// Finds a value that every request would be refused for.
+pub fn check(defaults: &Defaults) -> Result<()> {
+    options::read(&mut Fields::of(defaults.clone().into())?).map(drop)
+}
