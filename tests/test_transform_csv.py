@@ -98,6 +98,13 @@ def test_ids_come_back_in_csv(transform, tmp_path):
     assert table == [[name, f"{x}.0", f"{y}.0"] for name, x, y in rows]
 
 
+def test_files_whose_columns_stand_in_different_orders(transform, tmp_path):
+    files = {"a.csv": "x,y\n1,2\n", "b.csv": "Y,x\n2,1\n"}
+    answers = run_each(transform, tmp_path, "id", files, "--input-columns=x,y")
+    assert list(answers.values()) == [[[1, 2]]] * 2
+    assert "--input-columns" in finished(transform("id", REDO), 1)
+
+
 def test_numbers_under_their_own_header(transform, tmp_path):
     x = models.rows(4, 3).astype(float).round(4)
     frame = pandas.DataFrame(x, columns=["sepal length (cm)", "b", "c2"])
@@ -105,6 +112,7 @@ def test_numbers_under_their_own_header(transform, tmp_path):
         "pandas.csv": frame.to_csv(index=False),
         "german.csv": "Messwerte;;\n" + frame.to_csv(index=False, sep=";", decimal=","),
         "bare.csv": frame.to_csv(index=False, header=False),
+        "ends.csv": frame.to_csv(index=False, header=False, lineterminator=",\n") + ",,,\n",
     }
     for answers in run_each(transform, tmp_path, "lin", files).values():
         assert_close(answers, expected("lin", x))
@@ -116,6 +124,8 @@ def test_numbers_under_their_own_header(transform, tmp_path):
         ("0,1\n0.5,1.5\n", [], ["line 1", "--header-line"]),
         (",a,b\n0,0.5,1.5\n", [], ["column 1", "--id-columns"]),
         ("Sales, May\nx,y\n1,2\n", [], ["line 1", "--header-line to 2"]),
+        ("\\N,#DIV/0!\n1,2\n3,4\n", [], ["line 1", "not numbers"]),
+        ("1.0e+00 2.0e+00\n", [], ["line 1", "not a number"]),
         ("1,2\n,\n3,4\n", [], ["line 2", "empty"]),
         ("id,a\n1,2\n", ["--id-columns=key"], ['"key"', '"id", "a"']),
         ("id,a,A\n1,2,3\n", ["--input-columns=a,b"], ['no column "b"']),
@@ -134,6 +144,8 @@ def test_what_is_unclear_stops_the_job(transform, tmp_path, text, flags, words):
     ("text", "flags"),
     [
         ("Nummer,Bewertung\n1,gut\n2,schlecht\n", ["--id-columns=1"]),
+        ("Customer Feedback\ngood\nbad\n", []),
+        ("0\ngood\nbad\n", []),
         ("Bewertung\n" + "das war gar nicht schlecht\n" * 5, []),
     ],
 )

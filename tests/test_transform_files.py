@@ -4,8 +4,11 @@ import io
 import json
 import os
 
+import joblib
 import numpy as np
+import pandas
 import pytest
+from sklearn.linear_model import LinearRegression
 from support import encoders, models
 from support.encoders import TEXTS, assert_same
 from support.handlers import PYTHON, write
@@ -36,6 +39,15 @@ SUMS = """
     def predict_fn(data, model): return data
 
     def output_fn(prediction, accept): return json.dumps(prediction)
+"""
+WITHOUT_HEADER = """
+    import csv, io
+
+    def model_fn(folder): return None
+
+    def transform_fn(model, body, content_type, accept):
+        rows = csv.reader(io.StringIO(body))
+        return "".join(f"{len(''.join(row))}\\n" for row in rows), "text/csv"
 """
 
 
@@ -102,6 +114,26 @@ def test_a_script_sees_a_files_header(transform, tmp_path, flags, wanted):
     write(tmp_path / "in", {"a.csv": "a,b\n1,2\n3,4\n"})
     finished(transform(folder, "--output-format=jsonl", "--python-workers=1", *flags, env=PYTHON))
     assert json_lines(tmp_path / "out/a.csv.out") == wanted
+
+
+def test_a_script_that_reads_no_header_gets_none(transform, tmp_path):
+    folder = write(tmp_path / "script", {"code/inference.py": WITHOUT_HEADER})
+    write(tmp_path / "in", {"a.csv": 'id,a,b\n7,1,2\n8,3,"\n4 "\n'})
+    finished(transform(folder, "--id-columns=id", "--python-workers=1", env=PYTHON))
+    assert (tmp_path / "out/a.csv.out").read_text() == "id,output\n7,2\n8,4\n"
+    flags = ["--id-columns=id", "--csv-header=id,a,b", "--on-change=redo", "--python-workers=1"]
+    assert "leave out --csv-header" in finished(transform(folder, *flags, env=PYTHON), 1)
+
+
+def test_a_tabular_model_finds_its_columns_under_any_delimiter(transform, tmp_path):
+    frame = pandas.DataFrame(models.rows(9, 2).astype(float), columns=["a", "b"])
+    model = LinearRegression().fit(frame, frame["a"] - 3 * frame["b"])
+    (tmp_path / "m").mkdir(), joblib.dump(model, tmp_path / "m/model.joblib")
+    frame[["b", "a"]].to_csv(tmp_path / "in/a.csv", index=False, sep=";", decimal=",")
+    frame.to_csv(tmp_path / "in/b.tsv", index=False, sep="\t")
+    finished(transform(tmp_path / "m", "--output-format=jsonl", "--python-workers=1", env=PYTHON))
+    for name in ("a.csv", "b.tsv"):
+        assert_close(json_lines(tmp_path / f"out/{name}.out"), model.predict(frame))
 
 
 def test_a_sample_shows_answers_and_writes_nothing(transform, tmp_path):

@@ -39,6 +39,13 @@ def test_records_without_the_ids_are_answered_as_before(transform, tmp_path):
     assert run(transform, tmp_path, "id", [[1, 2]], "--id-columns=id") == [[1, 2]]
 
 
+def test_an_array_of_records_is_not_taken_for_one(transform, tmp_path):
+    (tmp_path / "in/a.json").write_text(json.dumps([{"id": 1, "x": 2}, {"id": 2, "x": 3}]))
+    assert "lines=True" in finished(transform("id", "--id-columns=id"), 1)
+    (tmp_path / "in/a.json").write_text((json.dumps({"inputs": [1]}, indent=2) + "\n") * 2)
+    assert "jq -c" in finished(transform("id"), 1)
+
+
 def test_each_record_picks_its_model(transform, tmp_path):
     folder = tmp_path / "many"
     models.save("lin", folder / "lin"), models.save("InPlace", folder / "twice")

@@ -81,6 +81,7 @@ def test_columns_that_are_named_as_the_inputs(run, tmp_path):
 
 def test_a_bad_row_is_named_or_marked(run, transform, tmp_path):
     frame = pandas.DataFrame({"id": [7, 8, 9, 10], "a": [1, None, 13, 4]}, index=[5, 3, 2, 0])
+    frame.index.name = "customer"
     frame.to_parquet(tmp_path / "in/a.parquet")
     assert 'row 2: column "a"' in finished(transform("Picky", "--id-columns=id"), 1)
     answers = run("Picky", pa.Table.from_pandas(frame), "--id-columns=id", MARK).to_pydict()

@@ -94,7 +94,7 @@ fn lines(data: &[u8]) {
             scope: if is_set(5) { Scope::File } else { Scope::Piece },
         };
         let as_csv = Records::split(data, |text| Layout::of_csv(text, true, expected));
-        let as_json = Records::split(data, |text| Ok(Layout::of_json(text, true, expected)));
+        let as_json = Records::split(data, |text| Layout::of_json(text, true, expected));
         for records in [as_csv, as_json].into_iter().flatten() {
             let inputs = Vec::from_iter(records.all.iter().filter_map(|one| one.input().cloned()));
             _ = records::decode_rows(&inputs, &records.layout, &|_, _| None);

@@ -67,6 +67,14 @@ impl Choice {
         Ok(Self { id_names: ids.iter().map(name_of).collect(), ids, inputs })
     }
 
+    /// Empty if the columns have no `names`.
+    pub fn input_names(&self, names: &[String]) -> Vec<String> {
+        self.inputs
+            .iter()
+            .filter_map(|&column| names.get(column).map(|name| folded(name)))
+            .collect()
+    }
+
     /// Whether a model that `takes` such cells can have the inputs. Puts a pair's second text last.
     pub fn check(&mut self, names: &[String], takes: Cells, are_chosen: bool) -> Result<()> {
         let inputs = &mut self.inputs;

@@ -3,7 +3,7 @@
 use std::{
     collections::VecDeque,
     fs::File,
-    io::{self, BufRead, BufReader, Read},
+    io::{self, Read},
     ops::Range,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
@@ -12,6 +12,7 @@ use std::{
 
 use berth_core::error::{Error, Result};
 use bytes::Bytes;
+use crc32fast::Hasher;
 use parking_lot::Mutex;
 
 use crate::{Listed, Store, files::not_on_the_hub, identity, s3::Buckets, source::Source};
@@ -20,6 +21,8 @@ use crate::{Listed, Store, files::not_on_the_hub, identity, s3::Buckets, source:
 const LEAST_FETCH: u64 = 2 << 20;
 /// Parquet is read in turns, a little of each column.
 const KEPT_FETCHES: usize = 64;
+/// Of a checksum, for one thread.
+const LEAST_SHARE: u64 = 32 << 20;
 const LOCAL_STEP: u64 = 1 << 20;
 const S3_STEP: u64 = 32 << 20;
 
@@ -75,8 +78,19 @@ impl Input {
 
     /// Text that depends only on what the file holds. Finding it may take reading all of it.
     pub fn digest(&self) -> Result<String> {
-        let Place::Local(_, path) = &self.place else { return self.stamp() };
-        let checksum = File::open(path).and_then(checksum_of);
+        let Place::Local(file, path) = &self.place else { return self.stamp() };
+        let threads = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+        let share = self.size.div_ceil(threads).max(LEAST_SHARE);
+        let checksum = std::thread::scope(|scope| {
+            let part = |start: u64| move || checksum_of(file, start..self.size.min(start + share));
+            let starts = (share..self.size).step_by(share as usize);
+            let others = Vec::from_iter(starts.map(|start| scope.spawn(part(start))));
+            let mut whole = part(0)()?;
+            for other in others {
+                whole.combine(&other.join().map_err(|_| io::Error::other("a thread panicked"))??);
+            }
+            Ok(whole.finalize())
+        });
         Ok(format!("{} {:08x}", self.size, checksum.map_err(|error| Error::io(path, error))?))
     }
 
@@ -116,23 +130,29 @@ impl Input {
 }
 
 fn read_local(file: &File, path: &Path, start: u64, length: usize) -> Result<Bytes> {
-    let mut bytes = vec![0; length];
-    file.read_exact_at(&mut bytes, start).map_err(|error| match error.kind() {
-        io::ErrorKind::UnexpectedEof => Error::bad_file(path, "it changed while it was read"),
-        _ => Error::io(path, error),
-    })?;
+    // Filling it with zeros first takes as long as the read.
+    let mut bytes = Vec::with_capacity(length);
+    while bytes.len() < length {
+        let position = start + bytes.len() as u64;
+        let read = rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), position);
+        if read.map_err(|error| Error::io(path, error.into()))? == 0 {
+            return Err(Error::bad_file(path, "it changed while it was read"));
+        }
+    }
+    bytes.truncate(length);
     Ok(bytes.into())
 }
 
-pub fn checksum_of(bytes: impl Read) -> io::Result<u32> {
-    let mut reader = BufReader::with_capacity(128 << 10, bytes);
-    let mut hasher = crc32fast::Hasher::new();
-    while let read @ [_, ..] = reader.fill_buf()? {
-        hasher.update(read);
-        let length = read.len();
-        reader.consume(length);
+pub fn checksum_of(file: &File, range: Range<u64>) -> io::Result<Hasher> {
+    const BLOCK: usize = 128 << 10;
+    let mut hasher = Hasher::new();
+    let mut block = vec![0; BLOCK];
+    for start in range.clone().step_by(BLOCK) {
+        let block = &mut block[..BLOCK.min((range.end - start) as usize)];
+        file.read_exact_at(block, start)?;
+        hasher.update(block);
     }
-    Ok(hasher.finalize())
+    Ok(hasher)
 }
 
 impl Read for Stream {

@@ -3,7 +3,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, BufWriter, Read, Seek, Write},
+    io::{self, BufWriter, Seek, Write},
     path::{Path, PathBuf},
 };
 
@@ -93,15 +93,12 @@ impl Output {
     pub fn resume(&mut self) -> Result<bool> {
         let Some(Saved { length, checksum, segments, .. }) = self.saved else { return Ok(false) };
         self.destination.fetch_segments(segments, &self.file, &self.partial)?;
-        let read = || {
-            self.file.set_len(length)?;
-            (&self.file).rewind()?;
-            checksum_of((&self.file).take(length))
-        };
-        if read().map_err(|error| self.failed(error))? != checksum {
+        let read = self.file.set_len(length).and_then(|()| checksum_of(&self.file, 0..length));
+        let hasher = read.map_err(|error| self.failed(error))?;
+        if hasher.clone().finalize() != checksum {
             return Ok(false);
         }
-        self.hasher = crc32fast::Hasher::new_with_initial_len(checksum, length);
+        self.hasher = hasher;
         self.length = length;
         Ok(true)
     }

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -175,11 +176,21 @@ def read_csv(request: Request, declared: list[str] | None, known: list[str] | No
     import pandas
 
     text = request.text()
-    first = [cell.strip() for cell in next(csv.reader(io.StringIO(text)), [])]
+    unquoted = "".join(text.partition("\n")[0].split('"')[::2])
+    # A category may hold a semicolon, but then the cells have commas between them.
+    has_cells = re.search(r"\D,|,\D", unquoted) or (known is not None and len(known) == 1)
+    delimiter = next((each for each in ";\t" if each in unquoted and not has_cells), ",")
+    decimal = "," if delimiter != "," and re.search(r"\d,\d", text) else "."
+    first = [cell.strip() for cell in next(csv.reader(io.StringIO(text), delimiter=delimiter), [])]
     is_marked = "header=present" in request.headers.get("content-type", "")
     has_header = is_marked or first == declared or (known is not None and set(known) <= set(first))
     table = pandas.read_csv(
-        io.StringIO(text), header=None, skiprows=int(has_header), skip_blank_lines=False
+        io.StringIO(text),
+        sep=delimiter,
+        decimal=decimal,
+        header=None,
+        skiprows=int(has_header),
+        skip_blank_lines=False,
     )
     names = first if has_header else declared
     return table.set_axis(names, axis="columns") if names and known else table.to_numpy()

@@ -1,14 +1,18 @@
 //! What all the files of a job share.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use berth_codec::records::{Expected, Records, Scope, Tally};
 use berth_config::transform::{InputFormat, TransformSettings};
 use berth_core::{
-    error::{Error, Kind, Result},
+    bad_input,
+    error::{Error, Kind, Result, some_of},
     format::RecordFormat,
 };
 use berth_serve::{
@@ -32,6 +36,8 @@ pub struct Job {
     /// The pieces are its parts, so that they wait for one another's memory.
     context: Arc<RequestContext>,
     is_stopped: AtomicBool,
+    /// Those of the first file that has names.
+    input_names: OnceLock<Vec<String>>,
 }
 
 impl Job {
@@ -43,6 +49,7 @@ impl Job {
             report: Report::new(),
             runtime: Handle::current(),
             is_stopped: AtomicBool::new(false),
+            input_names: OnceLock::new(),
             app,
             store,
             wanted,
@@ -65,6 +72,20 @@ impl Job {
             has_tabs: format == InputFormat::Tsv,
             ..expected_by(&self.model, Scope::File)
         }
+    }
+
+    /// The model takes columns by position, so two files with different orders cannot both be right.
+    pub fn check_order(&self, names: &[String]) -> Result<()> {
+        if names.is_empty() || self.model.service().reads_bodies() {
+            return Ok(());
+        }
+        let first = self.input_names.get_or_init(|| names.to_vec());
+        if first != names && HashSet::<&String>::from_iter(first) == HashSet::from_iter(names) {
+            let error =
+                bad_input!("an earlier file has these columns in the order {}", some_of(first));
+            return Err(error.advise("give the model's order with --input-columns"));
+        }
+        Ok(())
     }
 
     /// `id` stands for their file.

@@ -81,7 +81,8 @@ impl Pace {
     /// How many pieces to keep in flight, and how many records however small the pieces are.
     pub fn in_flight(&self, threads: usize) -> (usize, usize) {
         let timely = self.answered_in(FLIGHT_SECONDS);
-        let pieces = (timely / self.piece_size().records).clamp(2, threads + 1);
+        // Besides those on threads, one is being read, one is in the model and one waits for it.
+        let pieces = (timely / self.piece_size().records).clamp(2, threads + 3);
         match self.batch {
             Some(_) => (pieces, 0),
             None => (pieces, timely.clamp(LEAST_REQUESTS, MOST_REQUESTS)),

@@ -37,6 +37,8 @@ impl ParquetSource {
         let reads_ids = output_format != RecordFormat::Parquet;
         let mut reader = Reader::open(ranges, job.expected(unit.format), &names, reads_ids)?;
 
+        job.check_order(&reader.layout.input_names)?;
+
         // A share of the bytes stands for the same share of the rows.
         let count = reader.rows();
         let row_at =

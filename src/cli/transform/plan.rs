@@ -97,7 +97,10 @@ fn refusal_of(job: &Job, file: &Listed, has_tables: bool) -> Option<Error> {
     let service = job.model.service();
     if image::has_image_extension(&extension) {
         let takes_it = service.takes_images() || service.reads_bodies();
-        return (!takes_it).then(|| bad_input!("this is an image, and the model takes none"));
+        let error = bad_input!("this is an image, and the model takes none");
+        let advice =
+            "set --task image-classification or --image-resize, or leave it out with --include";
+        return (!takes_it).then(|| error.advise(advice));
     }
     let takes_it = match service {
         _ if format_of(job, file).is_some() => true,
@@ -108,8 +111,8 @@ fn refusal_of(job: &Job, file: &Listed, has_tables: bool) -> Option<Error> {
         _ => extension == "txt" && file.source != job.wanted.input,
     };
     (!takes_it).then(|| {
-        bad_input!("its name does not end in .csv, .tsv, .json, .jsonl or .parquet")
-            .advise("set --input-format, or leave it out with --include")
+        bad_input!("its extension is not that of CSV, TSV, JSON, Parquet, JPEG, PNG, WebP, BMP or TIFF")
+            .advise("set --input-format to csv, tsv, jsonl, parquet or file, or leave it out with --include")
     })
 }
 

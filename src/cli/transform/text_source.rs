@@ -140,9 +140,11 @@ impl TextSource {
         }
         let expected = job.expected(unit.format);
         let layout = match unit.format {
-            InputFormat::Json => Layout::of_json(&text.buffer, text.is_final, expected),
+            InputFormat::Json => Layout::of_json(&text.buffer, text.is_final, expected)?,
             _ => Layout::of_csv(&text.buffer, text.is_final, expected)?,
         };
+
+        job.check_order(&layout.input_names)?;
 
         if let Some(cursor) = cursor.filter(|_| is_plain) {
             text.counter.set_position(cursor.position);

@@ -34,6 +34,10 @@ pub struct Columns {
     pub first_line: usize,
     /// The first line is the header.
     pub has_header: bool,
+    /// Nothing says that the first line is no header.
+    pub may_have_header: bool,
+    /// Some programs end each row with a delimiter.
+    may_have_empty_end: bool,
     /// A space follows every delimiter, and is no part of the text.
     pub is_padded: bool,
     /// So that 1.200 is not twelve hundred.
@@ -85,6 +89,14 @@ impl Columns {
         let best = readings.min_by_key(|(rank, _)| Reverse(*rank));
         let mut columns = best.ok_or_else(|| Error::internal("there is no delimiter"))?.1?;
         columns.first_line = columns.first_line.max(skipped + 1);
+        let was_guessed = expected.header_line == HeaderLine::Auto && columns.names.is_empty();
+        if was_guessed
+            && expected.scope == Scope::File
+            && expected.takes.are_text()
+            && read(columns.delimiter).next().is_some_and(|row| header::is_like_names(&row))
+        {
+            tracing::warn!("line 1 is read as a record; if it is a header, set --header-line 1");
+        }
         if columns.is_opaque && stated.is_none() && !expected.has_tabs {
             columns.delimiter = first.map_or(b',', |row| delimiter_of(&row.text));
         }
@@ -93,7 +105,7 @@ impl Columns {
 
     /// How many rows make sense, and how many have the right width.
     fn fit(&self, rows: &[Row<'_>]) -> (usize, usize) {
-        let rows = Vec::from_iter(rows.iter().filter(|row| row.width() == self.width));
+        let rows = Vec::from_iter(rows.iter().filter(|row| self.fits(row)));
         // With no delimiter in it, every row has the same width.
         let even = rows.len() * usize::from(self.width > 1);
         // Under another delimiter, 1,2 would be one number.
@@ -122,12 +134,19 @@ impl Columns {
         let header = header.map(|index| &rows[index]);
         let own = header.map(names_of);
         let names = expected.names.or(own.as_deref()).unwrap_or_default();
+        let ends_empty = |row: &Row<'_>| row.text.ends_with(char::from(delimiter));
+        let has_empty_end = expected.scope == Scope::File
+            && takes == Cells::Numbers
+            && settings.input_columns.is_none()
+            && rows.len() > 1
+            && rows.iter().all(ends_empty);
         let width = match names.len() {
             // Text may hold unquoted commas, so its rows cannot show their width.
             0 if takes.are_text() && settings.input_columns.is_none() => {
                 let ids = Choice::new(settings, names, usize::from(u16::MAX))?.ids;
                 ids.len() + 1 + usize::from(takes == Cells::Pair)
             }
+            0 if has_empty_end => usual_width(rows) - 1,
             0 => usual_width(rows),
             count => count,
         };
@@ -139,6 +158,8 @@ impl Columns {
             takes,
             first_line: header.map_or(1, |row| row.line),
             has_header: header.is_some(),
+            may_have_header: names.is_empty() && expected.header_line != HeaderLine::None,
+            may_have_empty_end: has_empty_end || (header.is_some() && width > 1),
             is_padded: false,
             has_decimal_point: false,
             is_opaque: takes == Cells::Any && names.is_empty() && !settings.chooses_columns(),
@@ -184,12 +205,10 @@ impl Columns {
         Ok(())
     }
 
-    /// Some programs end each row with a delimiter.
     pub fn fits(&self, row: &Row<'_>) -> bool {
         let width = row.width();
         let has_empty_rest = || row.cells().skip(self.width).all(|cell| bare(cell).is_empty());
-        width == self.width
-            || (self.has_header && width > self.width && self.width > 1 && has_empty_rest())
+        width == self.width || (self.may_have_empty_end && width > self.width && has_empty_rest())
     }
 
     /// For a row that [fits](Self::fits).
@@ -228,7 +247,7 @@ impl Columns {
     }
 
     pub fn join<'a>(&self, cells: impl Iterator<Item = &'a str>) -> String {
-        let cells = Vec::from_iter(cells.map(|cell| plain_cell(cell.trim(), self.delimiter)));
+        let cells = Vec::from_iter(cells.map(|cell| plain_cell(cell, self.delimiter)));
         cells.join(&char::from(self.delimiter).to_string())
     }
 

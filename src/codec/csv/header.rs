@@ -25,7 +25,7 @@ const USUAL_NAMES: &str = "answer body category comment comments content context
     document feedback guid id ids idx index input inputs key label message name passage prompt \
     prompts query question rating review reviews row sentence sentences subject summary text texts \
     title tweet uid uuid";
-const MISSING_VALUES: &str = "#n/a <na> n/a na none null";
+const MISSING_VALUES: &str = "\\n #n/a <na> n/a na none null";
 
 /// How much of the data a text holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -171,11 +171,15 @@ fn judge(row: &Row<'_>, below: &[Row<'_>], takes: Cells) -> Verdict {
         // These are the names that pandas gives to an array's columns.
         Cells::Numbers => is_range && alike.iter().flatten().any(|cell| cell.contains('.')),
         Cells::Any => false,
-        _ if all.len() > 1 => are_names && (usual > 0 || (heads_figures && alike.len() > 1)),
+        _ if all.len() > 1 => are_names && (usual > 0 || heads_figures),
         _ => {
             let is_long = |row: &Vec<&str>| row[0].split_whitespace().count() > 3;
-            let is_short = all[0].split_whitespace().count() == 1;
-            are_names && is_short && alike.len() > 4 && alike.iter().all(is_long)
+            let is_short = all[0].split_whitespace().count() < 3;
+            let last = all[0].rsplit(' ').next().unwrap_or_default();
+            let is_titled = last.starts_with(char::is_uppercase) && is_usual_name(last);
+            let stands_out = alike.len() > 4 && alike.iter().all(is_long);
+            // pandas calls a column that has no name 0.
+            all[0] == "0" || (are_names && is_short && (is_titled || stands_out))
         }
     };
     match (is_header, is_unclear) {
@@ -189,10 +193,19 @@ pub fn is_figure(cell: &str) -> bool {
     is_number(&cell.trim().replacen(',', ".", 1))
 }
 
-fn is_word(cell: &str) -> bool {
+/// Neither numbers, nor what databases and spreadsheets write in place of one.
+pub fn is_word(cell: &str) -> bool {
+    let cell = cell.trim();
+    let is_error = cell.starts_with('#') && cell.ends_with(['!', '?']);
     cell.contains(char::is_alphabetic)
-        && !is_figure(cell)
+        && !cell.split_whitespace().all(is_figure)
+        && !is_error
         && !is_among(&cell.to_lowercase(), &[MISSING_VALUES])
+}
+
+/// Whether a row that was taken for a text could have been a header too.
+pub fn is_like_names(row: &Row<'_>) -> bool {
+    row.cells().map(bare).all(|cell| is_word(cell) && is_like_name(cell) && !cell.contains('.'))
 }
 
 fn is_like_name(cell: &str) -> bool {

@@ -9,7 +9,7 @@ use berth_core::{
 };
 
 use super::{
-    header::is_figure,
+    header::{is_figure, is_word},
     rows::{Row, Rows, Syntax},
 };
 use crate::{
@@ -209,7 +209,7 @@ fn read_header(row: &Row<'_>, header: CsvHeader<'_>) -> Result<Option<Vec<usize>
 }
 
 pub fn looks_like_header<'a>(mut cells: impl Iterator<Item = &'a str> + Clone) -> bool {
-    !cells.clone().any(is_figure) && cells.any(|cell| cell.contains(char::is_alphabetic))
+    !cells.clone().any(is_figure) && cells.any(is_word)
 }
 
 pub fn shows_decimal_point(cell: &str) -> bool {

@@ -105,6 +105,14 @@ impl<'a> Rows<'a> {
         }
     }
 
+    /// Spreadsheets leave rows of nothing but delimiters at the end.
+    pub fn without_empty_end(self) -> Self {
+        let Syntax::Csv(delimiter) = self.syntax else { return self };
+        let is_content = |byte: &u8| *byte != delimiter && !b"\r\n ".contains(byte);
+        let last = self.bytes[..self.content_end].iter().rposition(is_content);
+        Self { content_end: last.map_or(0, |last| last + 1), ..self }
+    }
+
     /// Where the next row starts: the bytes and the lines before it.
     pub fn position(&self) -> (usize, usize) {
         (self.position, self.lines)

@@ -13,6 +13,7 @@ use parquet::{
     record::{Field, reader::RowIter},
     schema::types::{SchemaDescriptor, Type},
 };
+use serde_json::Value;
 
 use super::{
     column::{Leaf, group_of},
@@ -24,11 +25,9 @@ use crate::{
     choice::{Cells, Choice},
     csv::Expected,
     image,
-    records::{Id, Input, Layout, Record, Records, Source, request_of},
+    records::{Content, Id, Input, Layout, Record, Records, Source, request_of},
 };
 
-/// pandas stores its index under such a name.
-const INDEX: &str = "__index_level_";
 /// Images are large, and the library reads this many rows ahead.
 const ROWS_AHEAD: usize = 64;
 
@@ -57,6 +56,14 @@ fn leaves_of(schema: &SchemaDescriptor, column: usize) -> Vec<usize> {
     all.filter(|&leaf| schema.get_column_root_idx(leaf) == column).collect()
 }
 
+/// The names of the columns in which pandas has stored its index.
+fn pandas_index(file: &File) -> Vec<Value> {
+    let mut notes = file.metadata().file_metadata().key_value_metadata().into_iter().flatten();
+    let note = notes.find(|note| note.key == "pandas").and_then(|note| note.value.as_deref());
+    let note: Value = serde_json::from_str(note.unwrap_or_default()).unwrap_or_default();
+    note["index_columns"].as_array().cloned().unwrap_or_default()
+}
+
 impl Reader {
     /// `model_inputs` are the names of the model's tensors.
     pub fn open(
@@ -72,7 +79,8 @@ impl Reader {
         let names = Vec::from_iter(fields.iter().map(|field| field.name().to_owned()));
         let mut choice = Choice::new(settings, &names, names.len())?;
         if settings.input_columns.is_none() {
-            choice.inputs.retain(|&column| !names[column].starts_with(INDEX));
+            let index = pandas_index(&file);
+            choice.inputs.retain(|&column| !index.contains(&names[column].as_str().into()));
         }
         choice.check(&names, takes, settings.input_columns.is_some())?;
 
@@ -97,8 +105,12 @@ impl Reader {
             _ => None,
         };
         let id_names = if reads_ids { choice.id_names.clone() } else { Vec::new() };
+        let mut layout = Layout::new(Source::Parquet, id_names, expected);
+        if as_numbers == Some(false) {
+            layout.input_names = choice.input_names(&names);
+        }
         Ok(Self {
-            layout: Arc::new(Layout::new(Source::Parquet, id_names, expected)),
+            layout: Arc::new(layout),
             ranges,
             names,
             choice,
@@ -182,29 +194,36 @@ impl Reader {
             columns.map(|columns| Arc::new(Batch::new(columns, count, are_named)))
         });
         let batch = batch.transpose()?;
-        let mut all = Vec::with_capacity(count);
-        for index in 0..count {
-            self.position += 1;
-            let fields = self.read_others()?;
-            let field = |column: &usize| &fields[fields.partition_point(|(own, _)| own < column)].1;
-            let input = match &batch {
-                Some(batch) => Ok(Input::Numbers(batch.clone(), index)),
-                None => self.input_of(&Vec::from_iter(self.choice.inputs.iter().map(field))),
-            };
-            let ids = self.choice.ids.iter().filter(|_| self.reads_ids).map(field);
-            let ids = ids.map(|id| Id::Json(id.to_json_value().to_string())).collect();
-            all.push(Record { ids, ..Record::new(self.position, input) });
+        let first = self.position + 1;
+        self.position += count;
+        let record = |index: usize| {
+            let numbers = |batch: &Arc<Batch>| Input::Numbers(batch.clone(), index);
+            let content = Content::Input(batch.as_ref().map_or(Input::Texts(Vec::new()), numbers));
+            Record { line: first + index, ids: Vec::new(), content }
+        };
+        let mut all = Vec::from_iter((0..count).map(record));
+        if self.others.is_some() {
+            all.iter_mut().try_for_each(|record| self.fill(record))?;
         }
         Ok(Records { all, layout: self.layout.clone() })
     }
 
-    /// The next row's values, each with its column.
-    fn read_others(&mut self) -> Result<Vec<(usize, Field)>> {
-        let Some((columns, rows)) = &mut self.others else { return Ok(Vec::new()) };
+    /// Adds what is read value by value.
+    fn fill(&mut self, record: &mut Record) -> Result<()> {
+        let Some((columns, rows)) = &mut self.others else { return Ok(()) };
         let row =
             reading(|| rows.next().transpose())?.ok_or_else(|| bad_input!("it lacks rows"))?;
-        let fields = row.into_columns().into_iter().map(|(_, field)| field);
-        Ok(columns.iter().copied().zip(fields).collect())
+        let fields = row.into_columns();
+        let field = |column: &usize| &fields[columns.partition_point(|own| own < column)].1;
+        if self.reads_ids {
+            let id = |column| Id::Json(field(column).to_json_value().to_string());
+            record.ids = self.choice.ids.iter().map(id).collect();
+        }
+        if self.as_numbers.is_none() {
+            let inputs = Vec::from_iter(self.choice.inputs.iter().map(field));
+            record.content = self.input_of(&inputs).map_or_else(Content::Bad, Content::Input);
+        }
+        Ok(())
     }
 
     fn input_of(&self, fields: &[&Field]) -> Result<Input> {

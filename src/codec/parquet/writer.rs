@@ -13,7 +13,7 @@ use parquet::{
         properties::{EnabledStatistics, WriterProperties},
         writer::SerializedFileWriter,
     },
-    schema::types::{Type, TypePtr},
+    schema::types::{SchemaDescriptor, Type, TypePtr},
 };
 use serde_json::Value;
 
@@ -72,6 +72,11 @@ fn try_write(
     if marks || outputs.is_empty() {
         outputs.push((Place::Error, Output::for_json("error", &Kind::Text, false)));
     }
+    let mut properties = WriterProperties::builder()
+        .set_compression(Compression::SNAPPY)
+        .set_dictionary_enabled(false)
+        .set_write_batch_size(1 << 14)
+        .set_statistics_enabled(EnabledStatistics::Chunk);
     for (_, output) in &mut outputs {
         while fields.iter().any(|field| field.name() == output.name) {
             output.name.insert_str(0, "output_");
@@ -82,12 +87,15 @@ fn try_write(
     let fitting = GROUP_BYTES * rows / spool.stream_position()?.max(1);
     let group_rows = 1 << fitting.clamp(1, GROUP_ROWS).ilog2();
 
-    let schema = Type::group_type_builder("schema").with_fields(fields).build()?;
-    let properties = WriterProperties::builder()
-        .set_compression(Compression::SNAPPY)
-        .set_dictionary_enabled(false)
-        .set_statistics_enabled(EnabledStatistics::Chunk);
-    let mut file = SerializedFileWriter::new(file, Arc::new(schema), properties.build().into())?;
+    let schema = Arc::new(Type::group_type_builder("schema").with_fields(fields).build()?);
+    for leaf in SchemaDescriptor::new(schema.clone()).columns() {
+        // No reader looks a row up by the least number in its list.
+        if leaf.max_rep_level() > 0 {
+            properties = properties
+                .set_column_statistics_enabled(leaf.path().clone(), EnabledStatistics::None);
+        }
+    }
+    let mut file = SerializedFileWriter::new(file, schema, properties.build().into())?;
     let mut table = Table { copied, outputs, rows: 0 };
     spool.rewind()?;
     while let Some(entry) = Entry::read(&mut spool)? {

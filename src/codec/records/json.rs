@@ -1,15 +1,15 @@
 //! A line of JSON as a record.
 
-use std::sync::Once;
+use std::{collections::HashMap, sync::Once};
 
-use berth_core::{error::Result, text::BYTE_ORDER_MARK};
+use berth_core::{bad_input, error::Result, text::BYTE_ORDER_MARK};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::record::{Id, Input, Record};
 use crate::{
     choice::Cells,
-    csv::{Expected, Rows, Syntax},
+    csv::{Expected, Rows, Scope, Syntax},
     json::{entries, parse},
     non_finite::Masked,
     openai::batch,
@@ -36,10 +36,30 @@ fn is_whole(text: &[u8]) -> bool {
     str::from_utf8(text).is_ok_and(|text| parse::<IgnoredAny>(&Masked::of(text).text).is_ok())
 }
 
-pub(super) fn is_document(start: &[u8], is_final: bool) -> bool {
+pub(super) fn is_document(start: &[u8], is_final: bool, scope: Scope) -> Result<bool> {
     let start = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(start).trim_ascii_start();
     let first = start.split(|&byte| byte == b'\n').next().unwrap_or_default().trim_ascii();
-    if is_final { !is_whole(first) && is_whole(start) } else { matches!(first, b"[" | b"{") }
+    let only_opens = matches!(first, b"[" | b"{");
+    let is_one = if is_final { !is_whole(first) && is_whole(start) } else { only_opens };
+    if only_opens && !is_one && scope == Scope::File {
+        let error = bad_input!("it is neither one JSON value, nor one on each line");
+        return Err(error.advise("`jq -c .` finds a fault, or puts each value on one line"));
+    }
+    Ok(is_one)
+}
+
+/// A list of objects is one record, which cannot be what is meant if their keys are chosen.
+pub(super) fn refuse_array(start: &[u8], Expected { settings, .. }: Expected<'_>) -> Result<()> {
+    let start = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(start).trim_ascii_start();
+    let Some(items) = start.strip_prefix(b"[") else { return Ok(()) };
+    let first = serde_json::Deserializer::from_slice(items).into_iter().next();
+    let first: HashMap<String, IgnoredAny> = first.and_then(Result::ok).unwrap_or_default();
+    let mut chosen = settings.id_columns.iter().chain(settings.input_columns.iter().flatten());
+    if chosen.any(|key| first.contains_key(key)) {
+        let advice = "save one on each line, as pandas does with lines=True";
+        return Err(bad_input!("the records are all in one JSON array").advise(advice));
+    }
+    Ok(())
 }
 
 /// Whether a body that calls itself JSON is JSON Lines.
@@ -107,7 +127,7 @@ impl Keys {
         }
         let pick = |key: &String| {
             let found = position(&entries, key).map(|index| (key.clone(), entries[index].1));
-            found.ok_or_else(|| berth_core::bad_input!("{key} is missing"))
+            found.ok_or_else(|| bad_input!("{key} is missing"))
         };
         let inputs = self.inputs.iter().map(pick).collect::<Result<_>>()?;
         let is_chosen = |name: &String| self.ids.contains(name) || self.inputs.contains(name);

@@ -1,6 +1,6 @@
 //! What all the records of a body or a file have in common.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use berth_core::{
     error::{Error, Place, Result},
@@ -19,9 +19,13 @@ use crate::{
 pub struct Layout {
     pub source: Source,
     pub id_names: Vec<String>,
+    /// Those of the columns that the model gets by their position, in lower case.
+    pub input_names: Vec<String>,
     /// Whether a bad record gets an error in its place, and fails nothing.
     pub marks: bool,
     pub scope: Scope,
+    /// Whether a script needs the header above each record, once that is known.
+    pub script_reads_header: OnceLock<bool>,
     pub(super) syntax: Syntax,
 }
 
@@ -50,28 +54,38 @@ impl Layout {
             Source::Csv(columns) => Syntax::Csv(columns.delimiter),
             _ => Syntax::Lines(b'\n'),
         };
-        Self { source, id_names, marks: expected.settings.marks, scope: expected.scope, syntax }
+        Self {
+            source,
+            id_names,
+            input_names: Vec::new(),
+            script_reads_header: OnceLock::new(),
+            marks: expected.settings.marks,
+            scope: expected.scope,
+            syntax,
+        }
     }
 
     /// From the start of a text, which is all of it if `is_final`.
     pub fn of_csv(start: &[u8], is_final: bool, expected: Expected<'_>) -> Result<Self> {
         let columns = Columns::find(start, is_final, expected)?;
         let id_names = columns.choice.id_names.clone();
-        Ok(Self::new(Source::Csv(columns), id_names, expected))
+        let input_names = columns.choice.input_names(&columns.names);
+        Ok(Self { input_names, ..Self::new(Source::Csv(columns), id_names, expected) })
     }
 
     /// The same for JSON.
-    pub fn of_json(start: &[u8], is_final: bool, expected: Expected<'_>) -> Self {
+    pub fn of_json(start: &[u8], is_final: bool, expected: Expected<'_>) -> Result<Self> {
+        super::json::refuse_array(start, expected)?;
         let keys = Keys::find(start, expected);
         let id_names = keys.ids.clone();
-        let is_document = super::json::is_document(start, is_final);
+        let is_document = super::json::is_document(start, is_final, expected.scope)?;
         let layout = match keys.are_requests {
             _ if is_document => Self::new(Source::Document, Vec::new(), expected),
             // The format has a place for each request's error.
             true => Self { marks: true, ..Self::new(Source::Requests, id_names, expected) },
             false => Self::new(Source::JsonLines(keys), id_names, expected),
         };
-        Self { syntax: Syntax::lines_of(start), ..layout }
+        Ok(Self { syntax: Syntax::lines_of(start), ..layout })
     }
 
     pub fn of_lines(start: &[u8], expected: Expected<'_>) -> Self {

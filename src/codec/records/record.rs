@@ -120,7 +120,10 @@ impl Input {
     pub fn body(&self, columns: Option<&Columns>) -> Bytes {
         match (self, columns) {
             (Self::Csv(row), Some(columns)) if !columns.takes_all_of(row) => {
-                columns.join(columns.inputs_of(row).into_iter()).into()
+                let cells = columns.inputs_of(row).into_iter();
+                columns
+                    .join(cells.map(|cell| if row.has_quotes() { cell } else { cell.trim() }))
+                    .into()
             }
             (Self::Csv(row), _) => row.text.to_string().into(),
             (Self::Texts(texts), _) => texts.concat().into(),

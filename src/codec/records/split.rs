@@ -42,14 +42,12 @@ impl<'a> Splitter<'a> {
     /// `bytes` follow this many `lines` of their file, and end it if `is_final`.
     pub fn new(layout: &'a Layout, lines: usize, bytes: &'a [u8], is_final: bool) -> Self {
         let is_document = matches!(layout.source, Source::Document);
+        let text = if is_document { &[] } else { bytes };
+        let rows = Rows::after(lines, text, layout.syntax, is_final);
+        let drops_end = layout.scope == Scope::File && !layout.marks;
         Self {
             layout,
-            rows: Rows::after(
-                lines,
-                if is_document { &[] } else { bytes },
-                layout.syntax,
-                is_final,
-            ),
+            rows: if drops_end { rows.without_empty_end() } else { rows },
             document: Some(bytes).filter(|bytes| is_document && is_final && !bytes.is_empty()),
             document_end: 0,
         }
@@ -99,9 +97,11 @@ impl<'a> Splitter<'a> {
                 return Ok(None);
             }
             let problem = if row.is_blank() { "it is blank" } else { "its cells are empty" };
+            let error = bad_input!("{problem}, and a record is expected");
+            let advice = "remove it, or keep its place with --on-bad-record mark";
             return Ok(Some(Record::new(
                 line,
-                Err(bad_input!("{problem}, and a record is expected")),
+                Err(if *marks { error } else { error.advise(advice) }),
             )));
         }
         let is_utf8 = row.is_utf8;

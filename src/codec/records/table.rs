@@ -53,7 +53,11 @@ fn ids_before_quote(row: &Row<'_>, columns: &Columns) -> Vec<Id> {
 
 fn misfit(row: &Row<'_>, columns: &Columns) -> Error {
     let error = bad_input!("it has {} cells, and needs {}", row.width(), columns.width);
-    if columns.takes.are_text() && row.width() > columns.width {
+    if row.text.contains("\\\"") {
+        error.advise(
+            "a quote within quotes is doubled, as Spark does if its escape option is a quote",
+        )
+    } else if columns.takes.are_text() && row.width() > columns.width {
         error.advise("quote text that has commas, or set --input-columns")
     } else {
         error

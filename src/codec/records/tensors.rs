@@ -10,7 +10,7 @@ use berth_core::{
 use super::{layout::Layout, record::Input};
 use crate::{
     CsvHeader, Decoded, Hints,
-    csv::{Columns, Scope, Table, looks_like_header},
+    csv::{Columns, Scope, Table, is_figure, looks_like_header},
     decoded::DatatypeOf,
     json::decode_records,
     numbers::Numbers,
@@ -54,12 +54,14 @@ fn decode_csv(
         let Input::Csv(row) = row else { continue };
         let picks = (!columns.takes_all_of(row)).then_some(&columns.choice.inputs[..]);
         table.push(row, picks).map_err(|error| {
-            if !looks_like_header(columns.inputs_of(row).into_iter()) {
-                error
-            } else if row.line > 1 || !columns.names.is_empty() {
+            let cells = columns.inputs_of(row);
+            if row.line == 1 && columns.may_have_header && looks_like_header(cells.iter().copied())
+            {
+                stray_header(scope)
+            } else if cells.len() > 1 && !cells.into_iter().any(is_figure) {
                 bad_input!("its input cells are not numbers")
             } else {
-                stray_header(scope)
+                error
             }
         })?;
     }

@@ -87,6 +87,10 @@ impl Model {
         self.services.info.platform == Dialect::SageMaker.names().1
     }
 
+    pub fn is_tabular(&self) -> bool {
+        self.services.info.platform == Dialect::Tabular.names().1
+    }
+
     pub fn takes_tensors(&self) -> bool {
         self.services.infer.is_some() || self.service() == Service::Infer
     }

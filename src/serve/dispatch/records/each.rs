@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 
 use super::{
     blame::{blame, patiently},
-    line::{Line, Shared},
+    line::{Answer, Line, Shared},
 };
 use crate::{
     dispatch::target::{AT_ONCE, Target},
@@ -52,15 +52,19 @@ impl Target {
     ) -> Result<()> {
         let Content::Input(input) = &record.content else { return Ok(()) };
         let number = record.line;
-        let attempt = || async {
-            let memory = self.context.memory.part();
-            let line = Line { input: input.clone(), number, shared: shared.clone() };
-            let mut answer = self.answer_within(input.size(), line, &memory).await?;
-            answer.line.body.shrink_to_fit();
-            // Joining the lines copies them.
-            memory.hand_over(2 * answer.line.body.len()).map(|()| answer)
+        let ask = |has_header| {
+            patiently(move || async move {
+                let memory = self.context.memory.part();
+                let line =
+                    Line { input: input.clone(), number, has_header, shared: shared.clone() };
+                let mut answer = self.answer_within(input.size(), line, &memory).await?;
+                answer.line.body.shrink_to_fit();
+                // Joining the lines copies them.
+                memory.hand_over(2 * answer.line.body.len()).map(|()| answer)
+            })
         };
-        let line = patiently(attempt).await.and_then(|answer| {
+        let answer = with_header_if_needed(&shared.layout.script_reads_header, ask).await;
+        let line = answer.and_then(|answer| {
             self.model.metrics.non_finite.inc_by(answer.line.non_finite);
             let is_alike =
                 answer.columns.is_none_or(|names| *columns.get_or_init(|| names.clone()) == names);
@@ -73,5 +77,30 @@ impl Target {
         let blamed = |error| blame(&shared.layout, number, error);
         record.content = line.map(Content::Answer).or_else(blamed)?;
         Ok(())
+    }
+}
+
+/// Nothing says whether a script reads a header, but one that does finds no row in a bare record.
+async fn with_header_if_needed<F: Future<Output = Result<Answer>>>(
+    reads_header: &OnceLock<bool>,
+    ask: impl Fn(bool) -> F,
+) -> Result<Answer> {
+    if let Some(&has_header) = reads_header.get() {
+        return ask(has_header).await;
+    }
+    let bare = ask(false).await;
+    if bare.as_ref().is_ok_and(|answer| !answer.is_empty()) {
+        reads_header.get_or_init(|| false);
+    }
+    if reads_header.get() == Some(&false) {
+        return bare;
+    }
+    match ask(true).await {
+        Ok(answer) if !answer.is_empty() => {
+            reads_header.get_or_init(|| true);
+            Ok(answer)
+        }
+        Err(error) if reads_header.get() == Some(&true) => Err(error),
+        _ => bare,
     }
 }

@@ -46,7 +46,7 @@ impl Target {
         }
         Records::split(body, |text| match syntax {
             RecordSyntax::Csv(_) => Layout::of_csv(text, true, expected),
-            RecordSyntax::Json => Ok(Layout::of_json(text, true, expected)),
+            RecordSyntax::Json => Layout::of_json(text, true, expected),
             RecordSyntax::Lines => Ok(Layout::of_lines(text, expected)),
         })
     }

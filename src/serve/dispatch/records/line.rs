@@ -31,7 +31,7 @@ use crate::dispatch::{Dialect, Exchange, Target};
 pub struct Shared {
     pub layout: Arc<Layout>,
     reply_format: Format,
-    /// The header that a script gets with every record.
+    /// The header that a script may get with every record.
     header: Option<String>,
     envelope: Message,
 }
@@ -40,6 +40,7 @@ pub struct Line {
     pub input: Input,
     /// Its line in the body or the file.
     pub number: usize,
+    pub has_header: bool,
     pub shared: Arc<Shared>,
 }
 
@@ -60,8 +61,16 @@ impl Shared {
     pub fn new(target: &Target, layout: Arc<Layout>, reply_format: Format) -> Self {
         let is_script = target.model.services.raw.is_some();
         let header = layout.columns().filter(|_| is_script).and_then(|all| all.input_header());
+        let is_announced = target
+            .envelope
+            .header("content-type")
+            .is_some_and(|given| given.contains("header=present"));
+        let is_declared = is_announced || target.model.settings.csv_header.is_some();
+        if header.is_none() || is_declared || target.model.is_tabular() {
+            layout.script_reads_header.get_or_init(|| header.is_some());
+        }
         let mut content_type = layout.format().media_type().to_owned();
-        if header.is_some() && target.model.settings.csv_header.is_none() {
+        if header.is_some() && target.model.is_tabular() {
             content_type += "; header=present";
         }
         let accept = if reply_format == Format::Csv { reply_format } else { Format::Json };
@@ -96,9 +105,13 @@ impl Shared {
             _ if is_json => {
                 Ok(Vec::from_iter(lines.iter().flat_map(|line| line.trim_ascii()).copied()).into())
             }
-            [names, line] if self.header.is_some() && is_csv => {
+            [names, line] if self.header.is_some() && is_csv && has_names(names) => {
                 Ok(Answer { line: line.to_vec().into(), columns: Some(records::names_in(names)) })
             }
+            [_, _] if self.layout.script_reads_header.get() == Some(&true) => Err(Error::internal(
+                "the handler gave two lines for a header and a record; if it reads no header, leave out --csv-header",
+            )),
+            [[]] if self.layout.script_reads_header.get().is_none() => Ok(Vec::new().into()),
             _ => Err(Error::internal(
                 "the handler's answer to one record is not one line; declare a header with --csv-header, or set --whole-bodies",
             )),
@@ -110,7 +123,7 @@ impl Line {
     fn body(&self) -> Bytes {
         let body = self.input.body(self.shared.layout.columns());
         let with_header = |header: &String| [header.as_bytes(), &body].concat().into();
-        self.shared.header.as_ref().map(with_header).unwrap_or(body)
+        self.shared.header.as_ref().filter(|_| self.has_header).map(with_header).unwrap_or(body)
     }
 
     fn content_type(&self) -> &str {
@@ -126,6 +139,29 @@ impl Line {
             Input::Json(json) => parse_json(json),
             _ => Ok(text::decode(&self.body())?.into()),
         }
+    }
+}
+
+/// pandas numbers the columns that have no names.
+fn has_names(line: &[u8]) -> bool {
+    let is_name = |(index, name): (usize, &String)| {
+        name.parse::<f64>().is_err() || *name == index.to_string()
+    };
+    records::names_in(line).iter().enumerate().all(is_name)
+}
+
+impl Answer {
+    /// What a script gives when it has taken its one row for a header.
+    pub fn is_empty(&self) -> bool {
+        fn is_empty(value: &Value) -> bool {
+            match value {
+                Value::Array(items) => items.iter().all(is_empty),
+                Value::Object(fields) => fields.values().all(is_empty),
+                _ => false,
+            }
+        }
+        self.line.body.is_empty()
+            || serde_json::from_slice(&self.line.body).is_ok_and(|all| is_empty(&all))
     }
 }
 

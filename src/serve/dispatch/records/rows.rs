@@ -37,9 +37,9 @@ impl Target {
         layout: &Arc<Layout>,
         format: RecordFormat,
     ) -> Result<Vec<String>> {
-        let all = records.into_iter();
-        let taken = all.filter_map(|record| record.take_input().map(|input| (record, input)));
-        let (mut pending, inputs): (Vec<_>, Vec<_>) = taken.unzip();
+        let mut pending = records;
+        let mut inputs = Vec::with_capacity(pending.len());
+        pending.retain_mut(|record| record.take_input().map(|input| inputs.push(input)).is_some());
         let rows = Arc::new(Rows { inputs, layout: layout.clone() });
         let mut runs = Vec::from_iter((!pending.is_empty()).then_some(0..pending.len()));
         let mut names = None;
