@@ -93,6 +93,20 @@ def run_numbers(folder: Path, rounds: int) -> None:
         report.alone("memory, 10M over 1M, %", report.percentages(*memory[::-1]), at_most=115)
 
 
+def run_quoted(folder: Path, rounds: int) -> None:
+    """What it pays that rows with no quote skip the CSV parser."""
+    block = torch.randn(BLOCK, 32).numpy()
+    rates = []
+    for first in ("%.6f", '"%.6f"'):
+        np.savetxt(text := io.BytesIO(), block, [first] + ["%.6f"] * 31, ",")
+        (source := folder / "rows.csv").write_bytes(text.getvalue() * 10)
+        rates.append(
+            [10 * BLOCK / transform(folder / "model.pt", source)[0] for _ in range(rounds)]
+        )
+    report.heading("csv: 1M rows with no quotes", "with one in each row")
+    report.compare("rows a second", rates[0], rates[1], more_is_better=True)
+
+
 def run_texts(folder: Path, rounds: int) -> None:
     model = f"hf://{encoder.MODEL}"
     texts = encoder.make_texts(transformers.AutoTokenizer.from_pretrained(encoder.MODEL)) * 6
@@ -118,4 +132,5 @@ def run_texts(folder: Path, rounds: int) -> None:
 
 def run(folder: Path, rounds: int) -> None:
     run_numbers(folder, rounds)
+    run_quoted(folder, rounds)
     run_texts(folder, rounds)

@@ -77,7 +77,7 @@ pub fn records_of(job: &Job, unit: &Unit, input: &Arc<Input>) -> Result<Records>
         None => read(job, unit, input)?,
     };
     let layout = Layout::new(Source::File, Vec::new(), job.expected(unit.format));
-    Ok(Records { all: vec![Record::new(1, content)], layout: layout.into() })
+    Ok(Records::new(vec![Record::new(1, content)], layout.into()))
 }
 
 /// The inner error is the record's own.

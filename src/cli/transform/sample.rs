@@ -36,14 +36,10 @@ fn read(job: &Job, unit: &Unit, mut count: usize) -> Result<Vec<Records>> {
     while count > 0
         && let Some(piece) = source.read(PieceSize::exactly(count))?
     {
-        count -= count_of(&piece.records);
+        count -= piece.records.count();
         pieces.push(piece.records);
     }
     Ok(pieces)
-}
-
-fn count_of(records: &Records) -> usize {
-    records.all.iter().filter(|record| !record.is_header()).count()
 }
 
 /// How many records the job has, going by many more than are answered.
@@ -56,7 +52,7 @@ fn estimate_records(job: &Job, units: &[Unit]) -> Result<f64> {
     let input = job.store.open(&largest.file)?;
     let mut source = table::open(job, largest, &input, None, RecordFormat::Parquet)?;
     let piece = source.read(PieceSize::exactly(ENOUGH))?;
-    let records = piece.map_or(0, |piece| count_of(&piece.records)) as f64;
+    let records = piece.map_or(0, |piece| piece.records.count()) as f64;
     let bytes: u64 = tables.iter().map(|unit| unit.size()).sum();
     Ok(files.len() as f64 + records * bytes as f64 / source.bytes_read().max(1) as f64)
 }
@@ -69,7 +65,7 @@ pub fn run(job: &Job, units: &[Unit], count: usize) -> Result<()> {
             break;
         }
         for records in read(job, unit, left).map_err(|error| unit.blame(error))? {
-            left -= count_of(&records);
+            left -= records.count();
             pieces.push((unit, records));
         }
     }

@@ -173,7 +173,7 @@ fn answer_all(
                 // A record before it may have the first fault.
                 Err(error) => next.answer = Some(Err(error)),
                 Ok(Some(piece)) => {
-                    next = Pending { records: piece.records.all.len(), end: piece.end, ..next };
+                    next = Pending { records: piece.records.count(), end: piece.end, ..next };
                     let answer = job.answer(piece.records, unit.output_format, unit.id());
                     let index = written + pending.len();
                     let sender = sender.clone();

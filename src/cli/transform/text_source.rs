@@ -178,7 +178,7 @@ impl Source for TextSource {
             all.extend(record);
             Ok(Some(true))
         })?;
-        let records = Records { all, layout: self.layout.clone() };
+        let records = Records::new(all, self.layout.clone());
         Ok((!records.all.is_empty()).then_some(Piece { records, end: self.text.cursor }))
     }
 

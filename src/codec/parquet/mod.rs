@@ -2,6 +2,7 @@
 
 mod column;
 mod file;
+mod groups;
 mod kind;
 mod numbers;
 mod output;
@@ -12,5 +13,5 @@ mod writer;
 pub use file::Ranges;
 pub use numbers::Batch;
 pub use reader::Reader;
-pub use spool::write as spool;
+pub use spool::{write as spool, write_block as spool_block};
 pub use writer::{Ids, write};

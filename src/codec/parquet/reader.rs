@@ -25,7 +25,7 @@ use crate::{
     choice::{Cells, Choice},
     csv::Expected,
     image,
-    records::{Content, Id, Input, Layout, Record, Records, Source, request_of},
+    records::{Block, Content, Id, Input, Layout, Record, Records, Source, request_of},
 };
 
 /// Images are large, and the library reads this many rows ahead.
@@ -193,19 +193,17 @@ impl Reader {
             let columns = reading(|| self.leaves.iter_mut().map(read).collect());
             columns.map(|columns| Arc::new(Batch::new(columns, count, are_named)))
         });
-        let batch = batch.transpose()?;
-        let first = self.position + 1;
+        let first_line = self.position + 1;
         self.position += count;
-        let record = |index: usize| {
-            let numbers = |batch: &Arc<Batch>| Input::Numbers(batch.clone(), index);
-            let content = Content::Input(batch.as_ref().map_or(Input::Texts(Vec::new()), numbers));
-            Record { line: first + index, ids: Vec::new(), content }
-        };
-        let mut all = Vec::from_iter((0..count).map(record));
+        let block = batch.transpose()?.map(|batch| Block { batch, rows: count, first_line });
+        let mut records = Records { block, ..Records::new(Vec::new(), self.layout.clone()) };
         if self.others.is_some() {
-            all.iter_mut().try_for_each(|record| self.fill(record))?;
+            records.unpack();
+            let unread = first_line + records.all.len()..first_line + count;
+            records.all.extend(unread.map(|line| Record::new(line, Ok(Input::Texts(Vec::new())))));
+            records.all.iter_mut().try_for_each(|record| self.fill(record))?;
         }
-        Ok(Records { all, layout: self.layout.clone() })
+        Ok(records)
     }
 
     /// Adds what is read value by value.

@@ -6,7 +6,10 @@ use std::{
     sync::Arc,
 };
 
-use berth_core::tensor::{Datatype, HostTensor};
+use berth_core::{
+    infer::Response,
+    tensor::{Datatype, HostTensor},
+};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -43,7 +46,7 @@ pub fn write(records: &Records) -> Vec<u8> {
     let mut spool = Vec::new();
     for run in records.all.chunk_by(are_joined) {
         let mut entry = Entry { rows: run.len(), ..Entry::default() };
-        let mut tensors = Vec::new();
+        let mut rows = None;
         match &run[0].content {
             Content::Header | Content::Input(_) => continue,
             Content::Bad(error) => {
@@ -51,13 +54,7 @@ pub fn write(records: &Records) -> Vec<u8> {
             }
             Content::Answer(answer) => entry.output = parse(answer),
             Content::Row(response, first) => {
-                tensors = response.slice_rows(*first..first + run.len()).tensors;
-                let listed = |(name, tensor): (String, &HostTensor)| Listed {
-                    name,
-                    datatype: tensor.datatype().to_string(),
-                    shape: tensor.shape().to_vec(),
-                };
-                entry.tensors = response.names().into_iter().zip(&tensors).map(listed).collect();
+                rows = Some(response.slice_rows(*first..first + run.len()))
             }
         }
         for index in 0..run.len() * records.layout.id_names.len() {
@@ -65,15 +62,35 @@ pub fn write(records: &Records) -> Vec<u8> {
             let id = run[index / width].ids.get(index % width);
             entry.ids.push(id.map_or(Value::Null, |id| parse(id.to_json().as_bytes())));
         }
-        // Writing to memory cannot fail.
-        _ = serde_json::to_writer(&mut spool, &entry);
-        spool.push(b'\n');
-        tensors.iter().for_each(|tensor| spool.extend_from_slice(tensor.data()));
+        entry.write(rows.as_ref(), &mut spool);
     }
     spool
 }
 
+/// For rows that have no ids here.
+pub fn write_block(response: &Response) -> Vec<u8> {
+    let mut spool = Vec::with_capacity(256 + response.size_in_bytes());
+    Entry { rows: response.rows().unwrap_or(0), ..Entry::default() }
+        .write(Some(response), &mut spool);
+    spool
+}
+
 impl Entry {
+    fn write(mut self, response: Option<&Response>, spool: &mut Vec<u8>) {
+        let tensors = response.map_or(&[][..], |response| &response.tensors);
+        let listed = |(name, tensor): (String, &HostTensor)| Listed {
+            name,
+            datatype: tensor.datatype().to_string(),
+            shape: tensor.shape().to_vec(),
+        };
+        let names = response.map(Response::names).unwrap_or_default();
+        self.tensors = names.into_iter().zip(tensors).map(listed).collect();
+        // Writing to memory cannot fail.
+        _ = serde_json::to_writer(&mut *spool, &self);
+        spool.push(b'\n');
+        tensors.iter().for_each(|tensor| spool.extend_from_slice(tensor.data()));
+    }
+
     /// Leaves the reader at the bytes of its tensors.
     pub fn read(spool: &mut impl BufRead) -> io::Result<Option<Self>> {
         let mut line = Vec::new();

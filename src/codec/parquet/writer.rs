@@ -1,23 +1,15 @@
 //! Turns spooled answers into a Parquet file. They are read twice: for their types, and to be written.
 
-use std::{
-    io::{BufReader, Read, Seek, Write},
-    sync::Arc,
-};
+use std::io::{BufReader, Read, Seek, Write};
 
 use berth_core::{bad_input, error::Error};
 use parquet::{
-    basic::Compression,
     errors::{ParquetError, Result},
-    file::{
-        properties::{EnabledStatistics, WriterProperties},
-        writer::SerializedFileWriter,
-    },
-    schema::types::{SchemaDescriptor, Type, TypePtr},
+    schema::types::{Type, TypePtr},
 };
 use serde_json::Value;
 
-use super::{column::Leaf, kind::Kind, output::Output, spool::Entry};
+use super::{column::Leaf, groups::Groups, kind::Kind, output::Output, spool::Entry};
 
 const GROUP_BYTES: u64 = 32 << 20;
 const GROUP_ROWS: u64 = 1 << 18;
@@ -72,11 +64,6 @@ fn try_write(
     if marks || outputs.is_empty() {
         outputs.push((Place::Error, Output::for_json("error", &Kind::Text, false)));
     }
-    let mut properties = WriterProperties::builder()
-        .set_compression(Compression::SNAPPY)
-        .set_dictionary_enabled(false)
-        .set_write_batch_size(1 << 14)
-        .set_statistics_enabled(EnabledStatistics::Chunk);
     for (_, output) in &mut outputs {
         while fields.iter().any(|field| field.name() == output.name) {
             output.name.insert_str(0, "output_");
@@ -87,15 +74,8 @@ fn try_write(
     let fitting = GROUP_BYTES * rows / spool.stream_position()?.max(1);
     let group_rows = 1 << fitting.clamp(1, GROUP_ROWS).ilog2();
 
-    let schema = Arc::new(Type::group_type_builder("schema").with_fields(fields).build()?);
-    for leaf in SchemaDescriptor::new(schema.clone()).columns() {
-        // No reader looks a row up by the least number in its list.
-        if leaf.max_rep_level() > 0 {
-            properties = properties
-                .set_column_statistics_enabled(leaf.path().clone(), EnabledStatistics::None);
-        }
-    }
-    let mut file = SerializedFileWriter::new(file, schema, properties.build().into())?;
+    let schema = Type::group_type_builder("schema").with_fields(fields).build()?;
+    let mut file = Groups::new(file, schema.into())?;
     let mut table = Table { copied, outputs, rows: 0 };
     spool.rewind()?;
     while let Some(entry) = Entry::read(&mut spool)? {
@@ -119,7 +99,7 @@ fn try_write(
         }
     }
     table.flush(&mut file)?;
-    file.close().map(drop)
+    file.close()
 }
 
 fn push(output: &mut Output, place: &Place, entry: &Entry, row: usize) {
@@ -187,18 +167,13 @@ fn for_answers(kind: &Kind, path: String, is_narrow: bool) -> Vec<(Place, Output
 }
 
 impl Table {
-    fn flush(&mut self, file: &mut SerializedFileWriter<impl Write + Send>) -> Result<()> {
+    fn flush(&mut self, file: &mut Groups<impl Write + Send>) -> Result<()> {
         let rows = std::mem::take(&mut self.rows);
         if rows == 0 {
             return Ok(());
         }
-        let mut group = file.next_row_group()?;
         let copied = self.copied.iter_mut().map(|leaf| leaf.read(rows));
-        for column in copied.chain(self.outputs.iter_mut().map(|(_, output)| Ok(output.take()))) {
-            let Some(mut writer) = group.next_column()? else { break };
-            column?.write(writer.untyped())?;
-            writer.close()?;
-        }
-        group.close().map(drop)
+        let outputs = self.outputs.iter_mut().map(|(_, output)| Ok(output.take()));
+        file.add(copied.chain(outputs).collect::<Result<_>>()?)
     }
 }

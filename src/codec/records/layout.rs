@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     csv::{Columns, Expected, Scope, Syntax},
+    parquet::Batch,
     tasks::images,
 };
 
@@ -46,6 +47,15 @@ pub enum Source {
 pub struct Records {
     pub all: Vec<Record>,
     pub layout: Arc<Layout>,
+    /// In place of `all`, until it is unpacked.
+    pub block: Option<Block>,
+}
+
+/// Rows of numbers. A record for each would cost a small model a tenth of its time.
+pub struct Block {
+    pub batch: Arc<Batch>,
+    pub rows: usize,
+    pub first_line: usize,
 }
 
 impl Layout {
@@ -125,6 +135,22 @@ impl Layout {
 }
 
 impl Records {
+    pub fn new(all: Vec<Record>, layout: Arc<Layout>) -> Self {
+        Self { all, layout, block: None }
+    }
+
+    /// Without headers.
+    pub fn count(&self) -> usize {
+        let listed = self.all.iter().filter(|record| !record.is_header());
+        listed.count() + self.block.as_ref().map_or(0, |block| block.rows)
+    }
+
+    pub fn unpack(&mut self) {
+        let Some(Block { batch, rows, first_line }) = self.block.take() else { return };
+        let record = |row| Record::new(first_line + row, Ok(Input::Numbers(batch.clone(), row)));
+        self.all.extend((0..rows).map(record));
+    }
+
     /// Each with its place.
     pub fn errors(&self) -> impl Iterator<Item = Error> {
         self.all.iter().filter_map(|record| match &record.content {

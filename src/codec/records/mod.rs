@@ -11,7 +11,7 @@ mod write;
 
 pub use json::has_several_lines;
 pub(crate) use json::request_of;
-pub use layout::{Layout, Records, Source};
+pub use layout::{Block, Layout, Records, Source};
 pub use record::{Content, Id, Input, Record};
 pub use split::Splitter;
 pub use tally::{Cause, Tally};

@@ -34,7 +34,7 @@ impl Records {
             table::check_start(Rows::new(&text, layout.syntax), columns)?;
         }
         let all = Splitter::new(&layout, 0, &text, true).collect::<Result<_>>()?;
-        Ok(Self { all, layout })
+        Ok(Self::new(all, layout))
     }
 }
 

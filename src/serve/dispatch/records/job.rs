@@ -19,6 +19,12 @@ impl Target {
         format: RecordFormat,
     ) -> BoxFuture<'_, Result<(Vec<u8>, Tally)>> {
         Box::pin(async move {
+            if let Some(block) = records.block.as_ref().filter(|_| format == RecordFormat::Parquet)
+                && let Ok(spool) = self.answer_block(block).await
+            {
+                return Ok((spool, Tally { answered: block.rows, ..Tally::default() }));
+            }
+            records.unpack();
             let layout = records.layout.clone();
             if let Some(error) = records.errors().next().filter(|_| !layout.marks) {
                 return Err(error);

@@ -1,6 +1,7 @@
 //! Records, as a batch job has them: N in and N out, whatever the model.
 
 mod blame;
+mod block;
 mod each;
 mod job;
 mod layout;

@@ -17,7 +17,7 @@ impl Target {
         self: &Arc<Self>,
         records: &'a mut Records,
     ) -> Result<Vec<(Arc<Self>, Vec<&'a mut Record>)>> {
-        let Records { all, layout } = records;
+        let Records { all, layout, .. } = records;
         let registry = &self.context.app.registry;
         let needs_names = layout.scope == Scope::File && !registry.has_default();
         let has_choice = match layout.source {

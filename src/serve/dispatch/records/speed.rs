@@ -44,7 +44,7 @@ impl Target {
         let mut count = 1;
         loop {
             let all = Vec::from_iter((1..=count).map(|line| Record::new(line, Ok(input.clone()))));
-            let records = Records { all, layout: layout.clone() };
+            let records = Records::new(all, layout.clone());
             let started = Instant::now();
             let answers = self.answer_records(records, RecordFormat::JsonLines);
             if let Ok(answers) = tokio::time::timeout(MOST_TIME, answers).await {
