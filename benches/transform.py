@@ -19,6 +19,7 @@ import torch
 import transformers
 
 from benches import callers, encoder, report, servers
+from benches.torchserve_encoder import MODEL
 
 BLOCK = 100_000
 
@@ -108,8 +109,8 @@ def run_quoted(folder: Path, rounds: int) -> None:
 
 
 def run_texts(folder: Path, rounds: int) -> None:
-    model = f"hf://{encoder.MODEL}"
-    texts = encoder.make_texts(transformers.AutoTokenizer.from_pretrained(encoder.MODEL)) * 6
+    model = f"hf://{MODEL}"
+    texts = encoder.make_texts(transformers.AutoTokenizer.from_pretrained(MODEL)) * 6
     with (source := folder / "texts.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("id", "text"), *enumerate(texts)])
 
