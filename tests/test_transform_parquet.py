@@ -140,3 +140,23 @@ def test_other_formats_become_parquet(transform, tmp_path):
     assert first.column_names == ["id", "logits", "probs"]
     assert first["id"].to_pylist() == ["007", "008"] and second["id"].to_pylist() == [7, 8]
     assert first["logits"].to_pylist() == [[2, 4], [6, 8]]
+
+
+class CountsRows(torch.nn.Module):
+    def __init__(self, weights):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(weights))
+
+    def forward(self, x):
+        return torch.ones_like(x) * x.size(0) * self.weight[0]
+
+
+@pytest.mark.parametrize(
+    ("weights", "flags", "batch"),
+    [(9, [], 4096), (9, ["--max-batch-size=256"], 256), (2**15, [], 256)],
+)
+def test_only_a_tiny_model_gets_larger_batches(run, tmp_path, weights, flags, batch):
+    (folder := tmp_path / "m").mkdir()
+    torch.jit.trace(CountsRows(weights).eval(), torch.ones(1, 1)).save(folder / "model.pt")
+    answers = run(folder, {"x": np.zeros(8192, np.float32)}, "--batching=on", *flags)
+    assert answers["output_0"].to_pylist() == [[batch]] * 8192

@@ -101,6 +101,8 @@ pub struct ModelSettings {
     pub kind: ModelKind,
     pub batching: Batching,
     pub max_batch_size: usize,
+    /// Nobody has set that size, and nobody waits for a single answer.
+    pub may_grow_batch: bool,
     pub max_batch_requests: Option<usize>,
     pub max_batch_delay: Duration,
     pub max_queue: Limit<usize>,
@@ -221,7 +223,8 @@ impl Settings {
             let timeout = humantime::format_duration((3 * timeout).max(Duration::from_secs(60)));
             layers.set_default("request-timeout", &timeout.to_string());
         }
-        ModelSettings::read(layers, kind)
+        let may_grow_batch = self.platform.is_batch_job && !layers.is_given("max-batch-size");
+        Ok(ModelSettings { may_grow_batch, ..ModelSettings::read(layers, kind)? })
     }
 
     /// Whether any of them could have transformers run a model.
@@ -236,6 +239,7 @@ impl ModelSettings {
             kind,
             batching: layers.required("batching", values::batching)?,
             max_batch_size: layers.required("max-batch-size", values::count)?,
+            may_grow_batch: false,
             max_batch_requests: layers.optional("max-batch-requests", values::count)?,
             max_batch_delay: layers.required("max-batch-delay", values::duration)?,
             max_queue: layers.limit("max-queue", values::count)?,

@@ -21,6 +21,11 @@ use crate::{
 /// batch always gives the same bits.
 pub(super) const SMALL_CALL: usize = 1 << 25;
 
+/// A model with fewer weights than this, and rows no wider than that, is taken for a few dense
+/// layers: a row meets each weight once.
+const TINY_MODEL: usize = 1 << 15;
+const NARROW_ROW: usize = 256;
+
 /// One of `forward`'s parameters.
 #[derive(Debug, Clone)]
 pub struct Parameter {
@@ -73,9 +78,17 @@ pub struct ScriptFacts {
     pub max_rows: Option<usize>,
     /// Where the file itself names them.
     pub outputs: Vec<TensorSpec>,
+    /// How many it has, where that is known.
+    pub weights: Option<usize>,
 }
 
 impl ScriptFacts {
+    /// Whether rows of such an input cost little beside a call itself.
+    pub fn has_cheap_rows(&self, datatype: Datatype, shape: &[usize]) -> bool {
+        let is_tiny = self.weights.is_some_and(|weights| weights < TINY_MODEL);
+        is_tiny && datatype.is_float() && matches!(shape, [_, ..=NARROW_ROW])
+    }
+
     pub fn of_export(inputs: Vec<TensorSpec>, max_rows: Option<usize>) -> Self {
         let parameter = |spec: &TensorSpec| Parameter {
             name: spec.name.clone(),
@@ -108,7 +121,6 @@ pub struct ScriptModule {
     facts: ScriptFacts,
     /// Inputs that index an embedding table, with the table's length.
     index_limits: Vec<(Slot, i64)>,
-    weights: usize,
     /// The lane's, for calls that are large enough.
     threads: i32,
 }
@@ -155,10 +167,11 @@ impl ScriptModule {
             }
         }
         facts.traced_inputs.retain(|(slot, ..)| slot.parameter < facts.parameters.len());
+        facts.weights = Some(weights);
         let is_small = weights < SMALL_CALL / 32;
         let module = is_small.then(|| frozen(&module, &facts, device)).flatten().unwrap_or(module);
         let threads = threads as i32;
-        Ok(Self { module, optimised: None, device, facts, index_limits, weights, threads })
+        Ok(Self { module, optimised: None, device, facts, index_limits, threads })
     }
 
     /// Keeps an optimised copy for inputs of this image's shape, if it gives the same answer.
@@ -206,9 +219,12 @@ impl ScriptModule {
     }
 
     fn call(&self, arguments: &[Argument<'_>]) -> Result<Forward, Fault> {
-        let parts = arguments.iter().flat_map(|argument| &argument.parts);
-        let values: usize = parts.map(|part| part.elements().len()).sum();
-        let is_small = values.saturating_mul(self.weights.max(512)) < SMALL_CALL;
+        let uses = |part: &&HostTensor| match part.rows() {
+            Some(rows) if self.facts.has_cheap_rows(part.datatype(), part.shape()) => rows,
+            _ => part.elements().len(),
+        };
+        let uses: usize = arguments.iter().flat_map(|argument| &argument.parts).map(uses).sum();
+        let is_small = uses.saturating_mul(self.facts.weights.unwrap_or(0).max(512)) < SMALL_CALL;
         shim::berth_use_threads(if is_small { 1 } else { self.threads });
         let mut on_device = Vec::with_capacity(arguments.len());
         for Argument { slot, parts } in arguments {

@@ -37,6 +37,8 @@ pub struct Info {
     pub facts: Vec<(&'static str, String)>,
     /// Why every request runs alone, if that is known once it has loaded.
     pub unbatched_because: Option<String>,
+    /// For a model of tensors, the most in one call.
+    pub batch_rows: Option<usize>,
     /// For a model of text.
     pub text: Option<TextInfo>,
     /// Where the model's file names them.

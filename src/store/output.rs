@@ -146,13 +146,13 @@ impl Output {
     pub fn finish_as(
         mut self,
         note: &str,
-        convert: impl FnOnce(&File, &mut BufWriter<&File>) -> Result<()>,
+        convert: impl FnOnce(&File, &mut BufWriter<WriteAhead<'_>>) -> Result<()>,
     ) -> Result<()> {
         let path = self.partial.with_added_extension("whole");
         let write = |path: &Path| {
             let failed = |error| Error::io(path, error);
             let whole = File::create(path).map_err(failed)?;
-            let mut writer = BufWriter::new(&whole);
+            let mut writer = BufWriter::new(WriteAhead { file: &whole, waiting: 0 });
             (&self.file).rewind().map_err(failed)?;
             convert(&self.file, &mut writer)?;
             writer.flush().map_err(failed)?;
@@ -161,6 +161,30 @@ impl Output {
         write(&path).inspect_err(|_| _ = fs::remove_file(&path))?;
         self.forget_progress();
         Ok(())
+    }
+}
+
+/// Has the disk start on what has been written, so that the last sync has little to wait for.
+pub struct WriteAhead<'a> {
+    file: &'a File,
+    waiting: usize,
+}
+
+impl Write for WriteAhead<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        const STEP: usize = 8 << 20;
+        let count = self.file.write(bytes)?;
+        self.waiting += count;
+        if self.waiting >= STEP {
+            self.waiting = 0;
+            // It is only advice.
+            _ = rustix::fs::fadvise(self.file, 0, None, rustix::fs::Advice::DontNeed);
+        }
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
     }
 }
 

@@ -32,8 +32,9 @@ pub struct Pace {
 impl Pace {
     pub fn new(model: &Model) -> Self {
         let has_rows = model.takes_tensors() && !model.service().takes_images();
+        let rows = model.services.info.batch_rows.unwrap_or(model.settings.max_batch_size);
         Self {
-            batch: has_rows.then_some(model.settings.max_batch_size),
+            batch: has_rows.then_some(rows),
             records: 0.0,
             time: Duration::ZERO,
             counted_until: Instant::now(),

@@ -185,7 +185,7 @@ fn join(
     let shape = [&[rows], shape].concat();
     let wants_floats = datatype.is_none_or(|datatype| datatype == Datatype::Fp32);
     if wants_floats && let Some(floats) = join_floats(spans, rows) {
-        let tensor = HostTensor::from_floats(shape, &floats)?;
+        let tensor = HostTensor::new(Datatype::Fp32, shape, floats.into_flattened())?;
         return Ok(Tensor { guessed: datatype.is_none(), ..Tensor::typed(tensor) });
     }
     let mut numbers = Numbers::new(datatype);
@@ -202,24 +202,28 @@ fn join(
 }
 
 /// `None` unless all are floats that 32 bits can hold.
-fn join_floats(spans: &[Span<'_>], rows: usize) -> Option<Vec<f32>> {
+fn join_floats(spans: &[Span<'_>], rows: usize) -> Option<Vec<[u8; 4]>> {
     fn spread<T: Copy>(
         values: &[T],
         span: &Span<'_>,
-        block: &mut [f32],
+        block: &mut [[u8; 4]],
         total: usize,
         narrow: impl Fn(T) -> f32,
     ) {
         if span.width == 1 {
             let slots = block.iter_mut().step_by(total);
-            return slots.zip(values).for_each(|(slot, &value)| *slot = narrow(value));
+            return slots
+                .zip(values)
+                .for_each(|(slot, &value)| *slot = narrow(value).to_le_bytes());
         }
         for (row, values) in block.chunks_mut(total).zip(values.chunks(span.width)) {
-            row.iter_mut().zip(values).for_each(|(slot, &value)| *slot = narrow(value));
+            row.iter_mut()
+                .zip(values)
+                .for_each(|(slot, &value)| *slot = narrow(value).to_le_bytes());
         }
     }
     let total: usize = spans.iter().map(|span| span.width).sum();
-    let mut floats = vec![0.0; rows * total];
+    let mut floats = vec![[0; 4]; rows * total];
     for (index, block) in floats.chunks_mut(BLOCK * total).enumerate() {
         let count = block.len() / total;
         let mut offset = 0;

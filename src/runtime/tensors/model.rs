@@ -16,7 +16,7 @@ use super::{
     batcher::Batcher,
     job::Job,
     shared::Shared,
-    signature::{Column, Signature},
+    signature::{Column, KnownInput, Signature},
     synthetic,
 };
 use crate::{
@@ -24,6 +24,9 @@ use crate::{
     inbox::Entry,
     service::{Call, InferService, Info, Services, TensorInfo},
 };
+
+/// The batch of a job whose rows cost little beside a call.
+const CHEAP_ROWS: usize = 4096;
 
 pub struct TensorModel {
     platform: &'static str,
@@ -41,7 +44,14 @@ impl TensorModel {
     pub fn into_services(self: Arc<Self>) -> Services {
         let unbatched_because = self.shared.unbatched_because.get().cloned();
         let outputs = self.named_outputs.clone();
-        let info = Info { platform: self.platform, unbatched_because, outputs, ..Info::default() };
+        let batch_rows = Some(self.shared.inbox.limits().batch_rows);
+        let info = Info {
+            platform: self.platform,
+            batch_rows,
+            unbatched_because,
+            outputs,
+            ..Info::default()
+        };
         let shared = self.shared.clone();
         Services {
             info,
@@ -65,9 +75,6 @@ impl TensorModel {
             Ok((Batcher::new(module, on_lane.clone(), replica), facts))
         };
         let facts = shared.context().start(0.., load).await?;
-        shared.inbox.change_limits(|limits| {
-            limits.batch_rows = limits.batch_rows.min(facts.max_rows.unwrap_or(usize::MAX))
-        });
         if !facts.fixed_in_training.is_empty() {
             tracing::warn!(
                 model = shared.context().name,
@@ -79,6 +86,16 @@ impl TensorModel {
         let by_position = shared.context().settings.has_positional_inputs;
         let signature =
             Signature::new(&facts, declared, by_position).inspect_err(|_| shared.inbox.close())?;
+        let has_cheap_rows = |input: &KnownInput| {
+            let shape = input.example_shape.as_deref().unwrap_or_default();
+            facts.has_cheap_rows(input.spec.datatype, shape)
+        };
+        let is_cheap = !signature.known.is_empty() && signature.known.iter().all(has_cheap_rows);
+        let grows = is_cheap && shared.context().settings.may_grow_batch;
+        shared.inbox.change_limits(|limits| {
+            let rows = if grows { CHEAP_ROWS } else { limits.batch_rows };
+            limits.batch_rows = rows.min(facts.max_rows.unwrap_or(usize::MAX))
+        });
         Ok(Self { platform, shared, signature, named_outputs: facts.outputs, warmed_with: None })
     }
 
