@@ -223,7 +223,7 @@ def test_bad_images(berth, colours):
     for file, words in [
         (jpeg[: len(jpeg) // 2], "cut short"),
         (png[: len(png) // 2], "cannot be decoded"),
-        (as_file(photos()[0], "GIF"), "GIF"),
+        (as_file(photos()[0], "ICO"), "ICO"),
         (b"\xff\xfe\x00 hello", "not a JPEG"),
         (b"", "empty"),
     ]:

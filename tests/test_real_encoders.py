@@ -55,8 +55,9 @@ def test_questions(serve):
     assert wanted[0]["answer"] == "London"
 
 
-def test_embeddings(serve):
-    server, texts = serve(name := "sentence-transformers/all-MiniLM-L6-v2"), [*TEXTS, ESSAY]
+@pytest.mark.parametrize("model", ["all-MiniLM-L6-v2", "all-mpnet-base-v2"])
+def test_embeddings(serve, model):
+    server, texts = serve(name := f"sentence-transformers/{model}"), [*TEXTS, ESSAY]
     assert_same(answer(ask(server, texts)), SentenceTransformer(name).encode(texts))
     assert not server.warnings()
 

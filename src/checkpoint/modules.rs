@@ -22,12 +22,20 @@ pub enum Shape {
         width: usize,
         norm: Norm,
     },
-    /// A tensor that a class holds by itself, under the module's own path. A convolution's has
-    /// `taps` for each row.
+    /// A tensor that a class holds by itself, under the module's own path.
     Parameter {
         rows: usize,
-        taps: Option<usize>,
+        row: Row,
     },
+}
+
+/// What each row of a parameter holds.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Row {
+    Number,
+    Numbers(usize),
+    /// Those of a convolution over one channel.
+    Taps(usize),
 }
 
 /// Each with its epsilon.
@@ -76,6 +84,8 @@ pub struct Modules {
     prefixes: &'static [&'static str],
     /// Pieces of a path as some files have them, and as the modules do.
     pub(crate) aliases: &'static [(&'static str, &'static str)],
+    /// A piece of the path of a tensor that files have, and those of its equal parts.
+    pub(crate) saved_as_one: &'static [(&'static str, &'static [&'static str])],
     /// Paths that checkpoints may have tensors for, though transformers never reads them.
     pub(crate) unread: Vec<String>,
     pub embedding: ModuleId,
@@ -110,8 +120,9 @@ impl Shape {
             Self::Linear { inputs, outputs, .. } => vec![outputs, inputs],
             Self::Embedding { rows, width } => vec![rows, width],
             Self::Norm { width, .. } => vec![width],
-            Self::Parameter { rows, taps: None } => vec![rows],
-            Self::Parameter { rows, taps: Some(taps) } => vec![rows, 1, taps],
+            Self::Parameter { rows, row: Row::Number } => vec![rows],
+            Self::Parameter { rows, row: Row::Numbers(width) } => vec![rows, width],
+            Self::Parameter { rows, row: Row::Taps(taps) } => vec![rows, 1, taps],
         }
     }
 
@@ -121,7 +132,7 @@ impl Shape {
             Self::Linear { inputs, outputs, .. } => [outputs, inputs],
             Self::Embedding { rows, width } => [rows, width],
             Self::Norm { width, .. } => [1, width],
-            Self::Parameter { rows, taps } => [rows, taps.unwrap_or(1)],
+            Self::Parameter { rows, row } => [rows, row.width()],
         }
     }
 
@@ -140,7 +151,16 @@ impl Shape {
             Self::Linear { inputs, outputs, .. } => (inputs, outputs),
             Self::Embedding { rows, width } => (rows, width),
             Self::Norm { width, .. } => (width, width),
-            Self::Parameter { rows, taps } => (taps.unwrap_or(1), rows),
+            Self::Parameter { rows, row } => (row.width(), rows),
+        }
+    }
+}
+
+impl Row {
+    fn width(self) -> usize {
+        match self {
+            Self::Number => 1,
+            Self::Numbers(width) | Self::Taps(width) => width,
         }
     }
 }
@@ -176,6 +196,7 @@ impl Modules {
             by_path: HashMap::new(),
             prefixes,
             aliases: &[],
+            saved_as_one: &[],
             unread: Vec::new(),
             embedding: 0,
             lm_head: 0,
@@ -291,11 +312,17 @@ impl Scope<'_> {
     }
 
     pub fn parameter(&mut self, name: &str, rows: usize) -> ModuleId {
-        self.add(name, Shape::Parameter { rows, taps: None }, false)
+        self.add(name, Shape::Parameter { rows, row: Row::Number }, false)
     }
 
     pub fn convolution(&mut self, name: &str, rows: usize, taps: usize) -> ModuleId {
-        self.add(&format!("{name}.weight"), Shape::Parameter { rows, taps: Some(taps) }, false)
+        self.add(&format!("{name}.weight"), Shape::Parameter { rows, row: Row::Taps(taps) }, false)
+    }
+
+    /// A small embedding that kernels read whole, so that no adapter can change it.
+    pub fn table(&mut self, name: &str, rows: usize, width: usize) -> ModuleId {
+        let shape = Shape::Parameter { rows, row: Row::Numbers(width) };
+        self.add(&format!("{name}.weight"), shape, false)
     }
 
     pub fn unweighted_norm(&mut self, name: &str, width: usize, norm: Norm) -> ModuleId {

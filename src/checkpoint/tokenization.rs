@@ -7,6 +7,7 @@ use berth_core::{bail, error::Result, generation::Prompt};
 use crate::{
     decoder::DecoderTokenizer,
     encoder::{Piece, TaskConfig},
+    spec::Head,
     tokenizer::SpecialTokens,
 };
 
@@ -68,6 +69,9 @@ impl Tokenization {
 
     pub fn pooling(&self) -> Option<String> {
         let Self::Encoder(config) = self else { return None };
+        if config.spec.is_sparse(Head::Pooled) {
+            return Some("splade".into());
+        }
         Some(format!("{:?}", config.sentence.pooling.first()?).to_lowercase())
     }
 

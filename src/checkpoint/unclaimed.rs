@@ -34,7 +34,8 @@ impl Unclaimed {
         let mut respelt = BTreeMap::new();
         for (name, tensor) in by_name {
             let usual = usual_spelling(&modules.own_spelling(&name), modules);
-            let parts = experts::unstack(&usual, &tensor, modules);
+            let parts = experts::unstack(&usual, &tensor, modules)
+                .or_else(|| split(&usual, &tensor, modules));
             for (usual, tensor) in parts.unwrap_or_else(|| vec![(usual, tensor)]) {
                 respelt.insert(usual, Saved { name: name.clone(), tensor });
             }
@@ -77,6 +78,16 @@ impl Unclaimed {
         check_floats(name, &tensor, shape).map_err(|cause| self.mismatch(cause))?;
         Ok(tensor)
     }
+}
+
+/// Views of its parts by name, if it holds several modules' rows.
+fn split(name: &str, tensor: &HostTensor, modules: &Modules) -> Option<Vec<(String, HostTensor)>> {
+    let (whole, parts) = modules.saved_as_one.iter().find(|(whole, _)| name.contains(whole))?;
+    let rows = tensor.rows().filter(|rows| rows.is_multiple_of(parts.len()))? / parts.len();
+    let view = |(index, part): (usize, &&str)| {
+        (name.replace(whole, part), tensor.slice_rows(index * rows..(index + 1) * rows))
+    };
+    Some(parts.iter().enumerate().map(view).collect())
 }
 
 /// A name is respelt only where that leads to one of `modules`.

@@ -16,8 +16,14 @@ use image::{
     DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, metadata::Orientation,
 };
 
-const FORMATS: [ImageFormat; 5] =
-    [ImageFormat::Jpeg, ImageFormat::Png, ImageFormat::WebP, ImageFormat::Bmp, ImageFormat::Tiff];
+const FORMATS: [ImageFormat; 6] = [
+    ImageFormat::Jpeg,
+    ImageFormat::Png,
+    ImageFormat::WebP,
+    ImageFormat::Bmp,
+    ImageFormat::Tiff,
+    ImageFormat::Gif,
+];
 
 pub fn is_image(bytes: &[u8]) -> bool {
     image::guess_format(bytes).is_ok_and(|format| FORMATS.contains(&format))
@@ -63,9 +69,9 @@ fn open(file: &[u8], max_pixels: &Limit<usize>) -> Result<(ImageFormat, impl Ima
         Ok(format) if FORMATS.contains(&format) => format,
         Ok(other) => {
             let name = format!("{other:?}").to_uppercase();
-            bail!("this image is {name}; send JPEG, PNG, WebP, BMP or TIFF");
+            bail!("this image is {name}; send JPEG, PNG, WebP, BMP, TIFF or GIF");
         }
-        Err(_) => bail!("this is not a JPEG, PNG, WebP, BMP or TIFF image"),
+        Err(_) => bail!("this is not a JPEG, PNG, WebP, BMP, TIFF or GIF image"),
     };
     let decoder =
         ImageReader::with_format(Cursor::new(file), format).into_decoder().map_err(damaged)?;

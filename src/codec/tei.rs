@@ -21,12 +21,21 @@ pub fn root(fields: Fields, task: Option<Task>) -> Result<Decoded> {
     match task {
         _ if fields.has("query") => rerank(fields),
         Some(Task::TextClassification | Task::Ranking) => predict(fields),
-        _ => embed(fields),
+        _ => embed_as(fields, "auto"),
     }
 }
 
-pub fn embed(mut fields: Fields) -> Result<Decoded> {
+pub fn embed(fields: Fields) -> Result<Decoded> {
+    embed_as(fields, "false")
+}
+
+pub fn embed_sparse(fields: Fields) -> Result<Decoded> {
+    embed_as(fields, "true")
+}
+
+fn embed_as(mut fields: Fields, sparse: &str) -> Result<Decoded> {
     fields.open("parameters")?;
+    fields.set_default("sparse", sparse);
     let (items, is_list) = openai::texts_or_tokens(&mut fields, "inputs")?;
     fields.set_default("normalize", true);
     let inputs = Inputs::new(items, is_list, fields, Purpose::Embedding)?;

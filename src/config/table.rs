@@ -125,7 +125,7 @@ pub const SETTINGS: &[Setting] = &[
     model("tensor-parallel", "N|max", "1", "How many devices share one copy of a generator").of(DECODERS),
     model("task", "TASK", "", "What the model does, by its name on the Hugging Face Hub").or_else("from its files").of(PLACED),
     model("parameters", "JSON", "", "Defaults for a request's parameters, such as {\"truncation\": true} or {\"max_new_tokens\": 200}").of(&[Tensors, Decoder, Encoder]),
-    model("pooling", "MODE", "", "How an embedding is made of a text's tokens: cls, mean, max or last-token").or_else("from modules.json, else mean").of(&[Encoder]),
+    model("pooling", "MODE", "", "How an embedding is made of a text's tokens: cls, mean, max, last-token or splade").or_else("from modules.json, else mean").of(&[Encoder]),
     model("chat-template", "FILE|TEXT", "", "A Jinja template, in place of the checkpoint's").of(DECODERS),
     model("chat-template-kwargs", "JSON", "", "Defaults for the template's variables, such as {\"enable_thinking\": false}").of(DECODERS),
     model("image-resize", "SIDE|HxW|off", "", "The shorter side, or the height and width, that images are scaled to").or_else("256").of(SCRIPTS),

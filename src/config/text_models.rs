@@ -153,8 +153,9 @@ fn object(text: &str) -> Parsed<Map<String, Value>> {
 
 fn pooling(text: &str) -> Parsed<&'static str> {
     let name = text.to_lowercase().replace(['-', '_'], "");
-    let known = ["cls", "mean", "max", "lasttoken"].into_iter().find(|known| *known == name);
-    known.ok_or("give cls, mean, max or last-token".into())
+    let known =
+        ["cls", "mean", "max", "lasttoken", "splade"].into_iter().find(|known| *known == name);
+    known.ok_or("give cls, mean, max, last-token or splade".into())
 }
 
 fn template(text: &str) -> Parsed<String> {

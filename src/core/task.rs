@@ -96,7 +96,7 @@ pub enum Item {
     Pair(Arc<str>, Arc<str>),
     /// The model's own ids, with any special tokens.
     Tokens(Vec<u32>),
-    /// A JPEG, PNG, WebP, BMP or TIFF file.
+    /// A JPEG, PNG, WebP, BMP, TIFF or GIF file.
     Image(Bytes),
 }
 
@@ -243,4 +243,6 @@ pub struct Embedding {
     pub prompt_name: Option<String>,
     pub dimensions: Option<usize>,
     pub normalises: bool,
+    /// Whether to list only the values that are not zero. `None` leaves it to the model.
+    pub is_sparse: Option<bool>,
 }

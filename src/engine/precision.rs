@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use berth_checkpoint::{ModuleId, Shape, Shard, Storage, Stored};
+use berth_checkpoint::{ModuleId, Shape, Shard, Storage, Stored, spec::TableUsage};
 use berth_core::{
     bad_input,
     device::GpuKernels,
@@ -47,7 +47,10 @@ impl Precision {
         }
         let is_on_cpu = is_on_cpu && gpu_kernels != GpuKernels::Emulated;
         let gpu_kernels = (!is_on_cpu).then_some(gpu_kernels);
-        let isa = is_on_cpu.then(best_isa).flatten();
+        // The kernels have no products of tokens with distances.
+        let mut relative = stored.spec.attentions().filter_map(|each| each.relative.as_ref());
+        let has_kernels = relative.all(|each| matches!(each.usage, TableUsage::Bias));
+        let isa = (is_on_cpu && has_kernels).then(best_isa).flatten();
         if let Some(refused) = quantization.filter(|_| isa.is_some() && datatype != Datatype::Fp32)
         {
             let name = refused.name();

@@ -32,8 +32,18 @@ pub struct Heads<'a> {
     pub soft_cap: Option<f32>,
     /// By query head, what a score loses for each token between its query and its key.
     pub slopes: Option<&'a [f32]>,
+    pub bias: Option<DistanceBias<'a>>,
     /// By query head, a score that takes its share of the softmax and has no value.
     pub sinks: Option<&'a [f32]>,
+}
+
+/// What is added to a scaled score.
+#[derive(Clone, Copy)]
+pub struct DistanceBias<'a> {
+    /// Buckets by query heads.
+    pub table: &'a [f32],
+    /// By the key's position, with the query's own in the middle. The two ends go on for ever.
+    pub buckets: &'a [u32],
 }
 
 impl Heads<'_> {
@@ -46,8 +56,15 @@ impl Heads<'_> {
             }
         }
         if let Some(slope) = self.slopes.map(|slopes| slopes[head] / self.scale) {
-            for (key, score) in (-(distance as i32)..).zip(scores) {
+            for (key, score) in (-(distance as i32)..).zip(scores.iter_mut()) {
                 *score = slope.mul_add(key as f32, *score);
+            }
+        }
+        if let Some(DistanceBias { table, buckets }) = self.bias {
+            let unscale = 1.0 / self.scale;
+            for (at, score) in (buckets.len() / 2..).zip(scores) {
+                let bucket = buckets[at.saturating_sub(distance).min(buckets.len() - 1)];
+                *score = table[bucket as usize * self.query_heads + head].mul_add(unscale, *score);
             }
         }
     }

@@ -22,7 +22,7 @@ mod shared;
 mod team;
 mod tile;
 
-pub use attention::{Heads, Span, attend};
+pub use attention::{DistanceBias, Heads, Span, attend};
 pub use cache::{BLOCK_TOKENS, Cache};
 pub use check::best_isa;
 pub use coded::{Code, CodedRow, Coding, Fine, RUN};

@@ -19,6 +19,7 @@ from support.decoders import shake
 
 TOLERANCE = 1e-4
 FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "modernbert"]
+FAMILIES += ["mpnet", "deberta-v2", "nomic_bert", "gte"]
 TEXTS = [
     "Ada Lovelace lives in London, and works for the Analytical Engine Company.",
     "Zoë’s café in São Paulo isn't naïve: Dvořák plays at 9.30!",  # noqa: RUF001
@@ -48,13 +49,30 @@ TASK_TYPES = {
 # The first and the last layer see the whole text, and the others five tokens to each side.
 MODERNBERT = {"num_hidden_layers": 4, "local_attention": 10}
 TARGETS = {"distilbert": ["q_lin", "v_lin", "lin1"], "modernbert": ["Wqkv", "Wo", "Wi"]}
+TARGETS |= {"mpnet": ["q", "v"], "deberta-v2": ["query_proj", "key_proj"]}
+TARGETS |= dict.fromkeys(["nomic_bert", "gte"], ("q_proj", "v_proj", "gate_proj"))
+# As the published v3, with buckets that a short text outgrows.
+DEBERTA = {
+    "relative_attention": True,
+    "position_biased_input": False,
+    "position_buckets": 12,
+    "max_relative_positions": 30,
+    "pos_att_type": "p2c|c2p",
+    "norm_rel_ebd": "layer_norm",
+    "share_att_key": True,
+}
 
 
 @functools.cache
 def tokenizer(family):
     """It has learned only the first two texts, so the third has unknown tokens."""
     corpus, options = [TEXTS[0], TEXTS[1], "This example is about where"], {"show_progress": False}
-    if family in ("bert", "distilbert"):
+    family = {"nomic_bert": "bert", "gte": "xlm-roberta"}.get(family, family)
+    if family == "mpnet":
+        raw, special = tokenizers.BertWordPieceTokenizer(), ["<s>", "<pad>", "</s>", "[UNK]"]
+        raw.train_from_iterator(corpus, 130, 1, special_tokens=[*special, "<mask>"], **options)
+        words = transformers.MPNetTokenizer(raw.get_vocab())
+    elif family in ("bert", "distilbert"):
         raw = tokenizers.BertWordPieceTokenizer(lowercase=family == "bert")
         raw.train_from_iterator(corpus, 130, 1, **options)
         kind = transformers.BertTokenizer if family == "bert" else transformers.DistilBertTokenizer
@@ -84,8 +102,12 @@ def tokenizer(family):
     else:
         text = "▁" + "▁".join(corpus).replace(" ", "▁")
         pieces = sorted({*text, *(f"▁{word[:4]}" for word in text.split("▁"))})
-        pieces = ["<s>", "<pad>", "</s>", "<unk>", *pieces, "<mask>"]
-        words = transformers.XLMRobertaTokenizer([(piece, -1.0) for piece in pieces])
+        if family == "deberta-v2":
+            special = [(piece, 0.0) for piece in ("[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]")]
+            words = transformers.DebertaV2Tokenizer(special + [(piece, -1.0) for piece in pieces])
+        else:
+            pieces = ["<s>", "<pad>", "</s>", "<unk>", *pieces, "<mask>"]
+            words = transformers.XLMRobertaTokenizer([(piece, -1.0) for piece in pieces])
     words.model_max_length = POSITIONS - 2
     return words
 
@@ -100,12 +122,13 @@ def model(family="bert", task="text-classification", labels=None, seed=0, **chan
     if family == "modernbert":
         sizes |= MODERNBERT | dict.fromkeys(["bos_token_id", "cls_token_id"], words.cls_token_id)
         sizes |= dict.fromkeys(["eos_token_id", "sep_token_id"], words.sep_token_id)
+    if family == "deberta-v2":
+        sizes |= DEBERTA
     config = transformers.AutoConfig.for_model(
         family,
         vocab_size=len(words),
-        max_position_embeddings=POSITIONS,
         pad_token_id=words.pad_token_id,
-        **sizes | changes,
+        **{"max_position_embeddings": POSITIONS} | sizes | changes,
     )
     torch.manual_seed(seed)
     built = CLASSES[task].from_config(config).eval()
@@ -142,6 +165,14 @@ def save_adapter(folder, base, task, labels=None, seed=1, names=True, held_by=No
             own.head.load_state_dict(base.head.state_dict())
         elif hasattr(own, "head"):
             config.setdefault("modules_to_save", ["head"])
+    if family in ("deberta-v2", "nomic_bert", "gte") and task == "text-classification":
+        # Only their classifiers have a pooler, which PEFT saves only if told to.
+        owner = "" if family == "deberta-v2" else f"{own.base_model_prefix}."
+        if f"{owner}pooler.dense.weight" in base.state_dict():
+            pooler = base.get_submodule(f"{owner}pooler")
+            own.get_submodule(f"{owner}pooler").load_state_dict(pooler.state_dict())
+        else:
+            config.setdefault("modules_to_save", ["pooler"])
     adapted = peft.get_peft_model(own, peft.LoraConfig(**config))
     shake([each for each in adapted.parameters() if each.requires_grad], seed, held_by)
     adapted.save_pretrained(folder)

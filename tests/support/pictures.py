@@ -47,6 +47,9 @@ def every_form():
         "alpha": as_file(see_through, "PNG"),
         "bmp": as_file(flower, "BMP"),
         "tiff": as_file(temple, "TIFF", compression="tiff_lzw"),
+        "gif": as_file(flower, "GIF", interlace=True),
+        "gif with a clear colour": as_file(flower.convert("P"), "GIF", transparency=100),
+        "gif that moves": as_file(temple, "GIF", save_all=True, append_images=[flower]),
         "cmyk": as_file(flower.convert("CMYK")),
     }
     for orientation, kind in zip(range(2, 9), ["JPEG"] * 5 + ["PNG", "WEBP"], strict=True):

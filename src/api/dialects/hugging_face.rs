@@ -15,7 +15,8 @@ use crate::http::{
     perform_by_name, usual_error,
 };
 
-const OWN_PATHS: [&str; 5] = ["/embed", "/generate", "/generate_stream", "/info", "/predict"];
+const OWN_PATHS: [&str; 6] =
+    ["/embed", "/embed_sparse", "/generate", "/generate_stream", "/info", "/predict"];
 
 const PROTOCOL: Protocol = Protocol {
     name: "huggingface",
@@ -50,6 +51,9 @@ pub fn routes(routes: &mut Routes) {
     routes.at(["/generate_stream"]).on(Method::POST, stream, streaming);
     let embed = |request| perform_by_name(request, |fields, _| tei::embed(fields));
     routes.at(["/embed"]).on(Method::POST, embed, about("Embed texts", "Any").taking("Inputs"));
+    let sparse = |request| perform_by_name(request, |fields, _| tei::embed_sparse(fields));
+    let weighing = about("Embed texts as sparse vectors", "Any").taking("Inputs");
+    routes.at(["/embed_sparse"]).on(Method::POST, sparse, weighing);
     let predict = |request| perform_by_name(request, |fields, _| tei::predict(fields));
     let classifying = about("Classify texts", "Any").taking("Inputs");
     routes.at(["/predict"]).on(Method::POST, predict, classifying);

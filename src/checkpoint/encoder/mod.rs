@@ -3,6 +3,7 @@
 mod as_chat;
 mod pooling;
 mod sentence;
+mod splade;
 mod task_config;
 mod tokenizer;
 
@@ -20,7 +21,7 @@ pub use tokenizer::{EncoderTokenizer, Piece};
 use crate::{
     activation::Activation,
     decoder::refuse_bidirectional,
-    families::{DECODERS, ENCODERS, Family},
+    families::{DECODERS, ENCODERS, Family, PORTED},
     json_file::JsonFile,
     spec::{Head, HeadSpec, ModelSpec, Pooling, Stage, Verdict},
     stored::Stored,
@@ -60,8 +61,11 @@ impl Checkpoint {
         let config = JsonFile::read(&folder.join("config.json"))?;
         let decoder = decoder_of(&config);
         let family = decoder.map_or_else(|| family_of(&config), Ok)?;
+        config.refuse_set(&["is_decoder"])?;
         // A class with code of its own may share nothing but the name.
-        config.refuse_set(&["is_decoder", "auto_map"])?;
+        if !PORTED.contains(&family.model_type) {
+            config.refuse_set(&["auto_map"])?;
+        }
         let mut spec = family.spec(&config)?;
         let verdict = chain.verdict(spec.vocabulary())?;
         if decoder.is_some() {
@@ -78,15 +82,31 @@ impl Checkpoint {
             sentence.pooling = vec![mode];
             sentence.is_defined = true;
         }
+        let splade = match pooling {
+            Some(splade::NAME) => Some(chain.splade()?.unwrap_or_default()),
+            Some(_) => None,
+            None => chain.splade()?,
+        };
         let mut tensors = Tensors::map_checkpoint(folder)?;
-        let pooling = sentence.pooling.clone();
-        let stages =
-            chain.stages(spec.hidden() * pooling.len(), &mut spec.modules, &mut tensors)?;
-        spec.heads.push(HeadSpec { pooling, ..HeadSpec::new(Head::Pooled, stages) });
+        let pooled = if let Some(splade) = splade {
+            sentence.is_defined = true;
+            splade::head(&spec, splade, &config)?
+        } else {
+            let pooling = sentence.pooling.clone();
+            let width = spec.hidden() * pooling.len();
+            let stages = chain.stages(width, &mut spec.modules, &mut tensors)?;
+            HeadSpec { pooling, ..HeadSpec::new(Head::Pooled, stages) }
+        };
+        spec.heads.push(pooled);
         let class = config.class()?.unwrap_or(format!("{}Model", family.class));
         let stored = Stored::new(spec, class, &config, tensors)?;
         let tokenizer =
             EncoderTokenizer::read(&TokenizerConfig::of_model(folder, &config)?, family.tokenizer)?;
+        // sentence-transformers keeps within the config's positions, though DeBERTa takes more.
+        let positions = config.size_or("max_position_embeddings", stored.spec.max_length)?;
+        if sentence.truncates && positions < stored.spec.max_length.min(tokenizer.max_length) {
+            sentence.max_length.get_or_insert(positions);
+        }
         if verdict.is_some()
             && sentence.chat.as_ref().is_some_and(|chat| !chat.shows_pairs(&tokenizer))
         {
@@ -111,7 +131,9 @@ fn read_as_encoder(
     has_pooling: bool,
     verdict: Option<Verdict>,
 ) -> Result<()> {
-    refuse_bidirectional(config)?;
+    if spec.attentions().all(|attention| attention.window.after == 0) {
+        refuse_bidirectional(config)?;
+    }
     if !has_pooling && verdict.is_none() && !classifies(config) {
         return Err(config
             .lack("a decoder with no Pooling or LogitScore in modules.json is not implemented"));

@@ -12,12 +12,12 @@ use berth_core::{
 };
 use serde::Deserialize;
 
-use super::{as_chat::AsChat, pooling::HostStage};
+use super::{as_chat::AsChat, pooling::HostStage, splade};
 use crate::{
     activation::Activation,
     json_file::{JsonFile, read_json},
     modules::Modules,
-    spec::{Pooling, Stage, Verdict},
+    spec::{Pooling, Splade, Stage, Verdict},
     weights::Tensors,
 };
 
@@ -93,14 +93,14 @@ impl Chain {
         for (index, Entry { r#type, path: mut inside }) in entries.into_iter().enumerate() {
             let kind = r#type.rsplit('.').next().unwrap_or_default();
             let expected: &[&str] = match index {
-                0 => &["Transformer"],
-                1 => &["Pooling", "LogitScore"],
-                _ if matches!(&chain[1], (kind, _) if kind == "LogitScore") => &[],
+                0 => &["Transformer", "MLMTransformer"],
+                1 => &["Pooling", "LogitScore", "SpladePooling"],
+                _ if matches!(&chain[1], (kind, _) if kind != "Pooling") => &[],
                 _ => &["Dense", "Normalize"],
             };
             if !expected.contains(&kind) || !r#type.starts_with("sentence_transformers.") {
                 let cause = format!("module {index}, {type}, is not implemented");
-                let known = "berth runs a Transformer, and then a LogitScore, or a Pooling and any Dense and Normalize";
+                let known = "berth runs a Transformer, and then a LogitScore, a SpladePooling, or a Pooling and any Dense and Normalize";
                 return Err(Error::bad_file(&path, cause).advise(known));
             }
             if !inside.as_os_str().is_empty() {
@@ -131,6 +131,11 @@ impl Chain {
             return Err(config.refuse(format_args!("the model has only {vocabulary} tokens")));
         }
         Ok(Some(Verdict { yes, no }))
+    }
+
+    pub fn splade(&self) -> Result<Option<Splade>> {
+        let read = |folder: &Path| splade::read(&JsonFile::read(&folder.join("config.json"))?);
+        self.folder_of("SpladePooling").map(read).transpose()
     }
 
     /// As [`Self::stages`], for an adapter.

@@ -130,6 +130,10 @@ impl TaskConfig {
         {
             return Err(peft.refuse("its LogitScore is not that of its base"));
         }
+        if chain.splade()?.is_some() && !self.spec.is_sparse(Head::Pooled) {
+            let cause = "it has a SpladePooling, and its base has none";
+            return Err(peft.refuse(cause).advise("set --pooling splade"));
+        }
         if chain.has_pooling() {
             let mut sentence = Sentence::read(folder, &chain, &config)?;
             sentence.own_stages =
@@ -198,6 +202,7 @@ impl TaskConfig {
         };
         Ok(match trained {
             Some(Task::FeatureExtraction) if self.task == Task::SentenceEmbedding => self.task,
+            Some(Task::FillMask) if self.spec.is_sparse(Head::of(self.task)) => self.task,
             Some(task) if Head::of(task) != Head::of(self.task) => task,
             _ => self.task,
         })

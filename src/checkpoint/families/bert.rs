@@ -22,7 +22,18 @@ pub const FAMILY: Family = Family {
     describe: |config| Ok(Bert::read(config, &SizeKeys::BERT)?.spec(&NAMES)),
 };
 
-const PREFIXES: [&str; 5] = ["bert.", "distilbert.", "roberta.", "0.auto_model.", "0.model."];
+const PREFIXES: &[&str] = &[
+    "bert.",
+    "deberta.",
+    "distilbert.",
+    "gte.",
+    "mpnet.",
+    "new.",
+    "nomic_bert.",
+    "roberta.",
+    "0.auto_model.",
+    "0.model.",
+];
 
 /// Where a family of this kind keeps its modules.
 pub struct Names {
@@ -59,6 +70,8 @@ pub struct Bert {
     pub mask_activation: Activation,
     /// How many kinds of segment it tells apart.
     pub token_types: Option<usize>,
+    /// Whether each position has an embedding.
+    pub has_positions: bool,
     pub is_tied: bool,
 }
 
@@ -69,29 +82,42 @@ impl Bert {
         }
         let activation = Activation::read(config, "hidden_act", Activation::Gelu)?;
         let config = &config.with_defaults(json!({"max_position_embeddings": 512}));
+        let has_types = config.or("type_vocab_size", 2_usize)? != 0;
         Ok(Self {
             sizes: Sizes::read(config, keys)?,
             norm: Norm::Layer(config.epsilon_or("layer_norm_eps", 1e-12)?),
             activation,
             mask_activation: activation,
-            token_types: Some(config.size_or("type_vocab_size", 2)?),
+            token_types: has_types.then(|| config.size_or("type_vocab_size", 2)).transpose()?,
+            has_positions: true,
             is_tied: config.or("tie_word_embeddings", true)?,
         })
     }
 
     pub fn spec(&self, names: &Names) -> ModelSpec {
+        self.spec_with(names, |modules, index| self.block(modules, names, index))
+    }
+
+    /// With its embeddings and its heads, around other blocks.
+    pub fn spec_with(
+        &self,
+        names: &Names,
+        block: impl Fn(&mut Modules, usize) -> Vec<Branch>,
+    ) -> ModelSpec {
         let Sizes { vocabulary, hidden, layers, positions, .. } = self.sizes;
-        let mut modules = Modules::new(&PREFIXES, "embeddings.word_embeddings", vocabulary, hidden);
+        let mut modules = Modules::new(PREFIXES, "embeddings.word_embeddings", vocabulary, hidden);
         let mut tables = modules.under("embeddings.");
         let input = InputSpec {
-            positions: Some(tables.embedding("position_embeddings", positions, hidden)),
+            positions: self
+                .has_positions
+                .then(|| tables.embedding("position_embeddings", positions, hidden)),
             token_types: self
                 .token_types
                 .map(|rows| tables.embedding("token_type_embeddings", rows, hidden)),
             norm: Some(tables.norm("LayerNorm", hidden, self.norm, true)),
             ..InputSpec::default()
         };
-        let blocks = (0..layers).map(|index| self.block(&mut modules, names, index)).collect();
+        let blocks = (0..layers).map(|index| block(&mut modules, index)).collect();
         let heads = self.heads(&mut modules, names);
         ModelSpec { input, heads, ..ModelSpec::new(modules, blocks, positions) }
     }

@@ -1,5 +1,5 @@
 //! Gemma 3: Gemma 2 with norms on its heads in place of caps, and sliding layers whose rope is their
-//! own.
+//! own. EmbeddingGemma is the same, with tokens that see both ways.
 
 use berth_core::error::Result;
 use serde_json::json;
@@ -34,6 +34,12 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let sliding = Rope::layer_parameters(config, "sliding_attention", local_theta)?;
     let rope = |parameters| Rope::of_whole_heads(config, parameters, model.sizes.head_size);
     let period = config.size_or("sliding_window_pattern", 6)?;
+    let (full_window, near_window) = if config.or("use_bidirectional_attention", false)? {
+        let radius = config.size_or("sliding_window", 4096)? / 2;
+        (Window::ALL, Window { before: radius, after: radius })
+    } else {
+        (Window::CAUSAL, sliding_window(config)?)
+    };
 
     let mut spec = model.spec(vec![rope(&full)?, rope(&sliding)?], |layer, index| {
         let is_sliding = is_sliding_or(config, index, period)?;
@@ -41,7 +47,7 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
             norms: model.qk_norms(layer),
             rope: Some(usize::from(is_sliding)),
             scale: gemma2::scale(config)?,
-            window: if is_sliding { sliding_window(config)? } else { Window::CAUSAL },
+            window: if is_sliding { near_window } else { full_window },
             ..model.attention(layer)
         };
         let mlp = model.mlp(layer);

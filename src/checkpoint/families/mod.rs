@@ -2,6 +2,7 @@
 
 mod bert;
 mod bloom;
+mod deberta_v2;
 mod distilbert;
 mod family;
 mod gemma2;
@@ -12,13 +13,16 @@ mod gpt_neox;
 mod gpt_oss;
 mod granite;
 mod granite_moe;
+mod gte;
 mod llama;
 mod ministral3;
 mod mistral;
 mod mixtral;
 mod mixture;
 mod modernbert;
+mod mpnet;
 pub mod multimodal;
+mod nomic_bert;
 mod olmo2;
 mod olmo3;
 mod phi3;
@@ -28,6 +32,7 @@ mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
 mod roberta;
+mod rotary_bert;
 mod sizes;
 mod smollm3;
 
@@ -58,8 +63,20 @@ pub const DECODERS: &[Family] = &[
     smollm3::FAMILY,
 ];
 
-pub const ENCODERS: &[Family] =
-    &[bert::FAMILY, distilbert::FAMILY, roberta::FAMILY, roberta::XLM_FAMILY, modernbert::FAMILY];
+pub const ENCODERS: &[Family] = &[
+    bert::FAMILY,
+    deberta_v2::FAMILY,
+    distilbert::FAMILY,
+    gte::FAMILY,
+    modernbert::FAMILY,
+    mpnet::FAMILY,
+    nomic_bert::FAMILY,
+    roberta::FAMILY,
+    roberta::XLM_FAMILY,
+];
+
+/// These began as code in their checkpoints, which still name it. transformers now has its own.
+pub const PORTED: &[&str] = &[gte::FAMILY.model_type, nomic_bert::FAMILY.model_type];
 
 #[cfg(test)]
 pub(crate) mod tests {

@@ -27,7 +27,7 @@ pub const XLM_FAMILY: Family = Family {
     ..FAMILY
 };
 
-const NAMES: Names = Names {
+pub const NAMES: Names = Names {
     sequence_head: ("classifier.dense", Activation::Tanh, "classifier.out_proj"),
     mask_head: ["lm_head.dense", "lm_head.layer_norm", "lm_head.decoder"],
     ..bert::NAMES
@@ -35,11 +35,14 @@ const NAMES: Names = Names {
 
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let model = Bert { mask_activation: Activation::Gelu, ..Bert::read(config, &SizeKeys::BERT)? };
-    let mut spec = model.spec(&NAMES);
+    Ok(spec(&model, &NAMES, config.or("pad_token_id", 1)?))
+}
+
+pub fn spec(model: &Bert, names: &Names, padding_id: usize) -> ModelSpec {
+    let mut spec = model.spec(names);
     // No head of this family reads it, but most of its checkpoints hold it.
     spec.modules.optional().linear("pooler.dense", model.sizes.hidden, model.sizes.hidden, true);
-    let padding_id: usize = config.or("pad_token_id", 1)?;
     spec.input.padding_id = Some(padding_id);
     spec.max_length = spec.max_length.saturating_sub(padding_id.saturating_add(1));
-    Ok(spec)
+    spec
 }

@@ -98,6 +98,7 @@ impl Sizes {
             growth: None,
             soft_cap: None,
             slopes: None,
+            relative: None,
             sinks: None,
             window,
             is_gated: false,

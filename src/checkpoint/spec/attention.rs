@@ -1,5 +1,8 @@
 //! Attention, with all that families have added to it.
 
+use std::sync::Arc;
+
+use super::relative::RelativePositions;
 use crate::modules::{ModuleId, Projection};
 
 pub struct AttentionSpec {
@@ -18,6 +21,8 @@ pub struct AttentionSpec {
     pub soft_cap: Option<f64>,
     /// ALiBi: by head, what a score loses for each token between its query and its key.
     pub slopes: Option<Vec<f32>>,
+    /// Only encoders have them.
+    pub relative: Option<Arc<RelativePositions>>,
     /// By head, a score that takes its share of the softmax and has no value.
     pub sinks: Option<ModuleId>,
     pub window: Window,

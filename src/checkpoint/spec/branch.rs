@@ -105,6 +105,13 @@ impl Branch {
     pub fn parallel(norms: Norms, body: impl Into<Body>) -> Self {
         Self { is_parallel: true, ..Self::new(norms, body) }
     }
+
+    pub(crate) fn attention_mut(&mut self) -> Option<&mut AttentionSpec> {
+        match &mut self.body {
+            Body::Attention(attention) => Some(attention),
+            _ => None,
+        }
+    }
 }
 
 impl Norms {

@@ -2,10 +2,12 @@
 
 mod attention;
 mod branch;
+mod relative;
 
 pub use attention::{AttentionSpec, QueryGrowth, Window};
 use berth_core::cache::CachedLayer;
 pub use branch::{Body, Branch, Clamp, DeltaNetSpec, ExpertsSpec, MlpSpec, Norms, Routing};
+pub use relative::{Buckets, RelativePositions, TableUsage};
 use serde::Deserialize;
 
 use crate::{
@@ -107,6 +109,16 @@ pub enum Stage {
     UnitLength,
     /// After the vocabulary's layer.
     LogOdds(Verdict),
+    /// After the vocabulary's layer too. It makes one row of those of one text.
+    Splade(Splade),
+}
+
+/// Each positive logit `x` counts as `ln(1 + x)`, and each token of the vocabulary gets the largest.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Splade {
+    /// In place of the largest.
+    pub is_sum: bool,
+    pub is_damped_twice: bool,
 }
 
 /// A generator scores a text by the logit of one token, less that of another.
@@ -145,6 +157,10 @@ impl ModelSpec {
             Body::Attention(attention) => Some(attention),
             _ => None,
         })
+    }
+
+    pub(crate) fn attentions_mut(&mut self) -> impl Iterator<Item = &mut AttentionSpec> {
+        self.branches.iter_mut().filter_map(Branch::attention_mut)
     }
 
     /// Whether one of its norms is over all its heads together.
@@ -205,6 +221,10 @@ impl ModelSpec {
         }
     }
 
+    pub fn is_sparse(&self, head: Head) -> bool {
+        matches!(self.stages(head), [.., Stage::Splade(_)])
+    }
+
     pub fn pooling(&self, head: Head) -> &[Pooling] {
         self.head(head).map_or(&[], |known| &known.pooling)
     }
@@ -227,7 +247,7 @@ impl Stage {
     pub fn module(&self) -> Option<ModuleId> {
         match *self {
             Self::Linear(id, _) | Self::Norm(id) | Self::Residual(id, ..) => Some(id),
-            Self::UnitLength | Self::LogOdds(_) => None,
+            Self::UnitLength | Self::LogOdds(_) | Self::Splade(_) => None,
         }
     }
 }

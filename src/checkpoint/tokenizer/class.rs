@@ -25,12 +25,15 @@ pub enum Class {
     /// It follows the files.
     Plain,
     Bert,
+    Deberta,
     /// BERT's, with no token types.
     DistilBert,
     Gemma,
     Gpt2,
     GptNeoX,
     Llama,
+    /// BERT's words, between RoBERTa's special tokens.
+    MpNet,
     Qwen,
     Qwen3_5,
     Roberta,
@@ -50,12 +53,14 @@ impl Style {
         let class = match (self, declared.map(|name| name.trim_end_matches("Fast"))) {
             (Self::Always(class), _) | (Self::Usually(class), None) => class,
             (_, Some("BertTokenizer" | "ElectraTokenizer")) => Class::Bert,
+            (_, Some("DebertaV2Tokenizer")) => Class::Deberta,
             (_, Some("DistilBertTokenizer")) => Class::DistilBert,
             (_, Some("GemmaTokenizer")) => Class::Gemma,
             (_, Some("GPT2Tokenizer")) => Class::Gpt2,
             (_, Some("GPTNeoXTokenizer")) => Class::GptNeoX,
             (_, Some("Qwen3_5Tokenizer")) => Class::Qwen3_5,
             (_, Some("LlamaTokenizer")) => Class::Llama,
+            (_, Some("MPNetTokenizer")) => Class::MpNet,
             (_, Some("Qwen2Tokenizer")) => Class::Qwen,
             (_, Some("RobertaTokenizer")) => Class::Roberta,
             (_, Some("XLMRobertaTokenizer")) => Class::XlmRoberta,
@@ -67,12 +72,12 @@ impl Style {
         // A class would make nonsense of another kind of vocabulary.
         match (class, &parts.model) {
             _ if parts.sentencepiece.is_some() => match class {
-                Class::Gemma | Class::Llama | Class::XlmRoberta => class,
+                Class::Deberta | Class::Gemma | Class::Llama | Class::XlmRoberta => class,
                 _ => Class::Plain,
             },
             (Class::Llama, _) if has_bytes => Class::Plain,
-            (Class::Bert | Class::DistilBert, ModelWrapper::WordPiece(_))
-            | (Class::XlmRoberta, ModelWrapper::Unigram(_))
+            (Class::Bert | Class::DistilBert | Class::MpNet, ModelWrapper::WordPiece(_))
+            | (Class::Deberta | Class::XlmRoberta, ModelWrapper::Unigram(_))
             | (
                 Class::Gpt2 | Class::GptNeoX | Class::Qwen | Class::Qwen3_5 | Class::Roberta,
                 ModelWrapper::BPE(_),
@@ -93,9 +98,11 @@ impl Class {
         let usual = match self {
             Self::Plain => [""; 7],
             Self::Bert | Self::DistilBert => ["", "", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
+            Self::Deberta => ["[CLS]", "[SEP]", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
             Self::Gemma => ["<bos>", "<eos>", "<unk>", "", "<pad>", "", "<mask>"],
             Self::Gpt2 => [END, END, END, "", "", "", ""],
             Self::Llama => ["<s>", "</s>", "<unk>", "", "", "", ""],
+            Self::MpNet => ["<s>", "</s>", "[UNK]", "</s>", "<pad>", "<s>", "<mask>"],
             Self::GptNeoX => [END, END, END, "", "<|padding|>", "", ""],
             Self::Qwen | Self::Qwen3_5 => ["", END, END, "", END, "", ""],
             Self::Roberta | Self::XlmRoberta => {
@@ -112,14 +119,15 @@ impl Class {
         config: &JsonFile,
         special: &SpecialTokens,
     ) -> Result<()> {
-        let is_marked = matches!(self, Self::Gemma | Self::Llama | Self::XlmRoberta);
+        let is_marked =
+            matches!(self, Self::Deberta | Self::Gemma | Self::Llama | Self::XlmRoberta);
         let adds_space = config.or("add_prefix_space", is_marked)?;
         let bytes = |cuts_words: bool| json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": true, "use_regex": cuts_words});
         let sequence = |steps: [Value; 2]| json!({"type": "Sequence", "pretokenizers": steps});
         let prepend = |scheme| if adds_space { scheme } else { "never" };
         [parts.normalizer, parts.pre_tokenizer, parts.decoder] = match self {
             Self::Plain => return Ok(()),
-            Self::Bert | Self::DistilBert => [
+            Self::Bert | Self::DistilBert | Self::MpNet => [
                 json!({
                     "type": "BertNormalizer",
                     "clean_text": true,
@@ -130,6 +138,7 @@ impl Class {
                 json!({"type": "BertPreTokenizer"}),
                 json!({"type": "WordPiece", "prefix": "##", "cleanup": true}),
             ],
+            Self::Deberta => deberta_steps(parts, config, adds_space)?,
             Self::Gemma => [
                 replace(json!({"String": " "}), "▁"),
                 split(json!({"String": " "}), "MergedWithPrevious"),
@@ -147,12 +156,9 @@ impl Class {
                 [json!({"type": "NFC"}), sequence([words, bytes(false)]), bytes(true)]
             }
             Self::XlmRoberta => {
-                let steps = parts.normalizer["normalizers"].as_array().into_iter().flatten();
-                let table =
-                    steps.chain([&parts.normalizer]).find(|step| step["type"] == "Precompiled");
                 let marks = metaspace(prepend("always"), true);
                 let words = sequence([json!({"type": "WhitespaceSplit"}), marks.clone()]);
-                [table.cloned().unwrap_or_default(), words, marks]
+                [parts.character_table().unwrap_or_default(), words, marks]
             }
         };
         let unknown = special.get("unk_token").cloned();
@@ -186,11 +192,11 @@ impl Class {
         let needed =
             |role| numbered(role).ok_or_else(|| config.refuse(format_args!("{role} is missing")));
         match self {
-            Self::Bert | Self::DistilBert => {
+            Self::Bert | Self::Deberta | Self::DistilBert => {
                 let processor = BertProcessing::new(needed("sep_token")?, needed("cls_token")?);
                 tokenizer.with_post_processor(Some(processor));
             }
-            Self::Roberta => {
+            Self::MpNet | Self::Roberta => {
                 let processor = RobertaProcessing::new(needed("sep_token")?, needed("cls_token")?)
                     .trim_offsets(config.or("trim_offsets", true)?)
                     .add_prefix_space(config.or("add_prefix_space", false)?);
@@ -211,6 +217,27 @@ impl Class {
         }
         Ok(())
     }
+}
+
+/// Its normalizer, its pre-tokenizer and its decoder.
+fn deberta_steps(parts: &Parts, config: &JsonFile, adds_space: bool) -> Result<[Value; 3]> {
+    let strip = json!({"type": "Strip", "strip_left": false, "strip_right": true});
+    let spaces = |pattern: &str| replace(json!({"Regex": pattern}), " ");
+    let lower = config.or("do_lower_case", false)?.then(|| json!({"type": "Lowercase"}));
+    let mut normalizers = Vec::from_iter(lower);
+    normalizers.extend(match parts.character_table() {
+        Some(table) => [table, strip, spaces(" {2,}")],
+        None => [spaces(r"\s{2,}|[\n\r\t]"), json!({"type": "NFC"}), strip],
+    });
+    let marks = metaspace(if adds_space { "always" } else { "first" }, true);
+    let punctuation = json!({"type": "Punctuation", "behavior": "Isolated"});
+    let mut cuts = Vec::from_iter(config.or("split_by_punct", false)?.then_some(punctuation));
+    cuts.push(marks.clone());
+    Ok([
+        json!({"type": "Sequence", "normalizers": normalizers}),
+        json!({"type": "Sequence", "pretokenizers": cuts}),
+        marks,
+    ])
 }
 
 pub(super) fn between(

@@ -23,8 +23,8 @@ pub const CLEANS_UP_BPE: &str =
 const HONOURED: &str = "add_prefix_space added_tokens_decoder additional_special_tokens \
     chat_template clean_up_tokenization_spaces do_lower_case extra_special_tokens legacy max_len \
     model_input_names model_max_length model_specific_special_tokens sanitize_control_tokens \
-    split_special_tokens strip_accents tokenize_chinese_chars tokenizer_class trim_offsets \
-    truncation_side";
+    split_by_punct split_special_tokens strip_accents tokenize_chinese_chars tokenizer_class \
+    trim_offsets truncation_side";
 
 /// They are about padding, saving or training, or transformers 5 does not read them.
 const HARMLESS: &str = "_commit_hash _from_auto _spm_precompiled_charsmap backend bos_token_id chat_control_tokens \
@@ -33,8 +33,8 @@ const HARMLESS: &str = "_commit_hash _from_auto _spm_precompiled_charsmap backen
     pad_to_multiple_of pad_token_id pad_token_type_id padding padding_side processor_class \
     response_schema response_template return_tensors sp_model_kwargs \
     spaces_between_special_tokens special_tokens_map_file stride tokenizer_file truncation \
-    truncation_strategy trust_remote_code use_default_system_prompt use_fast verbose vocab \
-    vocab_file vocab_size";
+    truncation_strategy trust_remote_code unk_id use_default_system_prompt use_fast verbose vocab \
+    vocab_file vocab_size vocab_type";
 
 /// From a role, such as `eos_token`, to its text.
 pub type SpecialTokens = BTreeMap<String, String>;

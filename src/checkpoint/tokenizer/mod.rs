@@ -94,7 +94,7 @@ pub fn read(config: &TokenizerConfig, style: Style, inherited: &SpecialTokens) -
     let inputs = file.get::<Vec<String>>("model_input_names")?;
     let is_bpe = matches!(tokenizer.get_model(), ModelWrapper::BPE(_));
     Ok(Loaded {
-        has_token_types: inputs.map_or(class == Class::Bert, |names| {
+        has_token_types: inputs.map_or(matches!(class, Class::Bert | Class::Deberta), |names| {
             names.iter().any(|name| name == "token_type_ids")
         }),
         truncates_start: file.or("truncation_side", saved_side)? == "left",

@@ -15,8 +15,14 @@ use crate::json_file::{JsonFile, read_json, read_text};
 pub const HOW_TO_SAVE: &str = "AutoTokenizer.from_pretrained(…).save_pretrained(FOLDER) writes it";
 
 /// In order of preference.
-const FILES: [&str; 5] =
-    ["tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "sentencepiece.bpe.model"];
+const FILES: [&str; 6] = [
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+    "spm.model",
+];
 
 #[derive(Deserialize, Clone)]
 pub struct NumberedToken {
@@ -88,6 +94,12 @@ impl Parts {
         let parts =
             from_json(&json!({"model": model})).map_err(|error| Error::bad_file(&path, error))?;
         Ok(Self { sentencepiece, ..parts })
+    }
+
+    /// The step of its normalizer that is SentencePiece's map of characters.
+    pub fn character_table(&self) -> Option<Value> {
+        let steps = self.normalizer["normalizers"].as_array().into_iter().flatten();
+        steps.chain([&self.normalizer]).find(|step| step["type"] == "Precompiled").cloned()
     }
 
     pub fn assemble(self) -> tokenizers::Result<Tokenizer> {

@@ -132,6 +132,9 @@ impl Proto {
             let all = first.into_iter().chain(scored.skip(3)).chain([own("<mask>")]);
             return Ok(Unigram::from(all.collect(), Some(3), false)?.into());
         }
+        if class == Class::Deberta {
+            return Ok(Unigram::from(scored.collect(), Some(unk_id as usize), false)?.into());
+        }
         let is_plain = class == Class::Plain;
         if is_plain && model_type == UNIGRAM {
             return Ok(

@@ -111,7 +111,7 @@ fn refusal_of(job: &Job, file: &Listed, has_tables: bool) -> Option<Error> {
         _ => extension == "txt" && file.source != job.wanted.input,
     };
     (!takes_it).then(|| {
-        bad_input!("its extension is not that of CSV, TSV, JSON, Parquet, JPEG, PNG, WebP, BMP or TIFF")
+        bad_input!("its extension is not that of CSV, TSV, JSON, Parquet, JPEG, PNG, WebP, BMP, TIFF or GIF")
             .advise("set --input-format to csv, tsv, jsonl, parquet or file, or leave it out with --include")
     })
 }

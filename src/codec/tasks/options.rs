@@ -131,12 +131,14 @@ fn read_work(fields: &mut Fields, task: Task) -> Result<Work> {
         },
         Task::ZeroShot => read_zero_shot(fields)?,
         Task::SentenceEmbedding => {
+            let shapes = [("true", Some(true)), ("false", Some(false)), ("auto", None)];
             let prompt_name = fields.take("prompt_name")?;
             let default_prompt = fields.take("default_prompt")?.filter(|_| prompt_name.is_none());
             Work::Embed(Embedding {
                 prompt: fields.take("prompt")?.or(default_prompt),
                 prompt_name,
                 dimensions: fields.count(&["dimensions"], 1, MAX_TOKENS)?,
+                is_sparse: choice(fields, "sparse", &shapes)?.unwrap_or(Some(false)),
                 normalises: fields.flag("normalize")? | fields.flag("normalize_embeddings")?,
             })
         }

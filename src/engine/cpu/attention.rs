@@ -1,7 +1,7 @@
 //! An attention branch, up to its last product.
 
 use berth_checkpoint::{Activation, spec::AttentionSpec};
-use berth_kernels::{self as kernels, Cache, Heads, spread_rows};
+use berth_kernels::{self as kernels, Cache, DistanceBias, Heads, spread_rows};
 
 use super::{
     batch::{Access, Batch},
@@ -54,6 +54,10 @@ pub fn run(
         after: spec.window.after,
         soft_cap: spec.soft_cap.map(|cap| cap as f32),
         slopes: spec.slopes.as_ref().map(|all| &all[model.shard.index * query_heads..]),
+        bias: spec.relative.as_ref().map(|relative| DistanceBias {
+            table: model.layers[relative.table].values(),
+            buckets: relative.buckets.all(),
+        }),
         sinks: spec.sinks.map(|module| model.layers[module].values()),
     };
     kernels::attend(model.isa, heads, (products.results, width), cache, spans, products.inner);

@@ -5,6 +5,7 @@ use std::ops::Range;
 use berth_checkpoint::spec::Window;
 use tch::Tensor;
 
+use super::relative::RelativeScores;
 use crate::{
     attend::{self, Scoring},
     options::{Result, TensorOptions},
@@ -19,7 +20,8 @@ pub struct Attention(Vec<Group>);
 
 /// Sequences that attend in one call to libtorch.
 pub struct Group {
-    sequences: i64,
+    /// Their places in the batch.
+    members: Vec<usize>,
     mask: Option<Tensor>,
     rows: Rows,
 }
@@ -42,17 +44,17 @@ impl Attention {
     pub fn new(lengths: &[usize], window: Window, options: TensorOptions) -> Result<Self> {
         let starts =
             lengths.iter().scan(0, |next, length| Some(std::mem::replace(next, *next + length)));
-        let mut sequences =
-            Vec::from_iter(starts.zip(lengths).map(|(start, length)| start..start + length));
-        sequences.sort_by_key(Range::len);
+        let all = Vec::from_iter(starts.zip(lengths).map(|(start, length)| start..start + length));
+        let mut order = Vec::from_iter(0..all.len());
+        order.sort_by_key(|&index| lengths[index]);
         let mut groups = Vec::new();
-        let mut rest = &sequences[..];
-        while let Some(shortest) = rest.first() {
+        let mut rest = &order[..];
+        while let Some(&shortest) = rest.first() {
             let is_cpu = options.device == tch::Device::Cpu;
-            let longest = if is_cpu { SHORT } else { 2 * shortest.len() + FREE_PADDING };
-            let count = rest.partition_point(|rows| rows.len() <= longest).max(1);
+            let longest = if is_cpu { SHORT } else { 2 * lengths[shortest] + FREE_PADDING };
+            let count = rest.partition_point(|&index| lengths[index] <= longest).max(1);
             let (members, others) = rest.split_at(count);
-            groups.push(Group::new(members, window, options)?);
+            groups.push(Group::new(members, &all, window, options)?);
             rest = others;
         }
         Ok(Self(groups))
@@ -63,18 +65,25 @@ impl Attention {
         &self,
         [queries, keys, values]: [&Tensor; 3],
         scoring: &Scoring,
+        relative: Option<&RelativeScores>,
     ) -> Result<Tensor> {
         let mut output = attend::empty_output(queries)?;
         for group in &self.0 {
-            group.attend([queries, keys, values], scoring, &mut output)?;
+            group.attend([queries, keys, values], scoring, relative, &mut output)?;
         }
         Ok(output)
     }
 }
 
 impl Group {
-    /// The longest of the members is last.
-    fn new(members: &[Range<usize>], window: Window, options: TensorOptions) -> Result<Self> {
+    /// `places` are indices into the rows of `all` the sequences. The longest is last.
+    fn new(
+        places: &[usize],
+        all: &[Range<usize>],
+        window: Window,
+        options: TensorOptions,
+    ) -> Result<Self> {
+        let members = &Vec::from_iter(places.iter().map(|&place| all[place].clone()));
         let last = &members[members.len() - 1];
         let longest = last.len();
         let positions = options.indices(0..longest)?;
@@ -105,10 +114,16 @@ impl Group {
             };
         }
         let mask = hidden.map(|hidden| options.mask(&hidden)).transpose()?;
-        Ok(Self { sequences: members.len() as i64, mask, rows })
+        Ok(Self { members: places.to_vec(), mask, rows })
     }
 
-    fn attend(&self, inputs: [&Tensor; 3], scoring: &Scoring, output: &mut Tensor) -> Result<()> {
+    fn attend(
+        &self,
+        inputs: [&Tensor; 3],
+        scoring: &Scoring,
+        relative: Option<&RelativeScores>,
+        output: &mut Tensor,
+    ) -> Result<()> {
         let (_, heads, size) = inputs[0].size3()?;
         let [queries, keys, values] = inputs.map(|all| {
             let picked = match &self.rows {
@@ -121,9 +136,14 @@ impl Group {
             } else {
                 picked?.f_repeat_interleave_self_int(sharing, 1, None)?
             };
-            picked.f_view([self.sequences, -1, heads, size])?.f_transpose(1, 2)
+            picked.f_view([self.members.len() as i64, -1, heads, size])?.f_transpose(1, 2)
         });
-        let mixed = attend::by_libtorch([queries?, keys?, values?], &self.mask, scoring)?;
+        let [queries, keys, values] = [queries?, keys?, values?];
+        let mask = match relative {
+            Some(scores) => &scores.add_to(self.mask.as_ref(), [&queries, &keys], &self.members)?,
+            None => &self.mask,
+        };
+        let mixed = attend::by_libtorch([queries, keys, values], mask, scoring)?;
         let mixed = mixed.f_transpose(1, 2)?.f_reshape([-1, heads * size])?;
         match &self.rows {
             Rows::One { start, length } => output.f_narrow(0, *start, *length)?.f_copy_(&mixed)?,

@@ -1,7 +1,7 @@
 //! From the last layer's states to what each sequence asked for. Each adapter's head runs by
 //! itself, since it has its own number of labels.
 
-use berth_checkpoint::spec::{Pooling, Stage, Verdict};
+use berth_checkpoint::spec::{Pooling, Splade, Stage, Verdict};
 use tch::{Kind, Tensor};
 
 use super::{Matrix, Sequence};
@@ -18,7 +18,8 @@ pub struct Outputs(Vec<(Download, Vec<usize>)>);
 pub fn start(weights: &Weights, states: &Tensor, batch: &[&Sequence]) -> Result<Outputs> {
     let mut outputs = Vec::new();
     let mut start = 0;
-    for run in batch.chunk_by(|a, b| (a.adapter, a.head) == (b.adapter, b.head)) {
+    let is_sparse = |sequence: &Sequence| weights.spec.is_sparse(sequence.head);
+    for run in batch.chunk_by(|a, b| (a.adapter, a.head) == (b.adapter, b.head) && !is_sparse(a)) {
         let mut rows = Vec::new();
         for sequence in run {
             rows.extend(sequence.read.iter().map(|token| start + token));
@@ -29,6 +30,8 @@ pub fn start(weights: &Weights, states: &Tensor, batch: &[&Sequence]) -> Result<
         let pooling = weights.spec.pooling(run[0].head);
         if !pooling.is_empty() {
             x = pool(&x, run, pooling, weights.options)?;
+        }
+        if !pooling.is_empty() || is_sparse(run[0]) {
             counts.fill(1);
         }
         outputs.push((Download::start(&apply_stages(weights, x, run[0])?, Kind::Float)?, counts));
@@ -75,6 +78,15 @@ fn apply_stages(weights: &Weights, mut x: Tensor, sequence: &Sequence) -> Result
                     Some(no) => of(yes)?.f_sub(&of(no)?)?,
                     None => of(yes)?.f_contiguous()?,
                 }
+            }
+            Stage::Splade(Splade { is_sum, is_damped_twice }) => {
+                // The logarithm keeps the order, so only the largest needs it.
+                let x = if is_sum { x } else { x.f_amax(0, true)? };
+                let mut damped = x.f_to_kind(Kind::Float)?.f_relu_()?.f_log1p_()?;
+                if is_damped_twice {
+                    _ = damped.f_log1p_()?;
+                }
+                damped.f_sum_dim_intlist(0, true, None)?
             }
             Stage::UnitLength => {
                 let x = x.f_to_kind(Kind::Float)?;

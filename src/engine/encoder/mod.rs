@@ -2,6 +2,7 @@
 
 mod attention;
 mod heads;
+mod relative;
 mod sequence;
 
 use std::collections::{HashMap, hash_map::Entry};
@@ -9,6 +10,7 @@ use std::collections::{HashMap, hash_map::Entry};
 use attention::Attention;
 use berth_checkpoint::{Shard, Stored, spec::AttentionSpec};
 pub use heads::Outputs;
+use relative::RelativeScores;
 pub use sequence::{Matrix, Sequence};
 use tch::Tensor;
 
@@ -69,8 +71,7 @@ impl Encoder {
     pub fn start(&self, batch: &[&Sequence]) -> Result<Outputs> {
         let weights = &self.weights;
         let spec = &weights.spec;
-        let lengths = Vec::from_iter(batch.iter().map(|sequence| sequence.ids.len()));
-        let mut ids = Vec::with_capacity(lengths.iter().sum());
+        let mut ids = Vec::with_capacity(batch.iter().map(|sequence| sequence.ids.len()).sum());
         let mut types = Vec::with_capacity(ids.capacity());
         let mut positions = Vec::with_capacity(ids.capacity());
         for sequence in batch {
@@ -96,11 +97,11 @@ impl Encoder {
             {
                 let batch =
                     Batch { positions: &positions, ropes: &spec.ropes, chunks: &[], adapted };
-                self.run_fused(fused, &x, &batch, &lengths)?;
+                self.run_fused(fused, &x, &batch, &segments.sequences)?;
             } else {
                 let alone = AllReduce::default();
                 let pass = Pass::new(weights, &segments, &positions, &alone)?;
-                let mut attend = self.plain_attention(&lengths);
+                let mut attend = self.plain_attention(&segments.sequences);
                 let past = Past {
                     attend: &mut |_, spec, qkv| attend(spec, qkv),
                     recurrences: &delta_net::of_texts(&segments.sequences),
@@ -116,19 +117,24 @@ impl Encoder {
         self.weights.run(0, || outputs.finish())
     }
 
+    /// `texts` has the adapter and the length of each.
     fn plain_attention(
         &self,
-        lengths: &[usize],
+        texts: &[(u64, usize)],
     ) -> impl FnMut(&AttentionSpec, [&Tensor; 3]) -> Result<Tensor> {
+        let weights = &self.weights;
+        let lengths = Vec::from_iter(texts.iter().map(|&(_, length)| length));
         let mut attentions = HashMap::new();
         move |spec, qkv| {
             let attention = match attentions.entry(spec.window) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {
-                    new.insert(Attention::new(lengths, spec.window, self.weights.options)?)
+                    new.insert(Attention::new(&lengths, spec.window, weights.options)?)
                 }
             };
-            attention.apply(qkv, &Scoring::new(&self.weights, spec)?)
+            let relative = spec.relative.as_ref();
+            let relative = relative.map(|each| RelativeScores::new(weights, spec, each, texts));
+            attention.apply(qkv, &Scoring::new(weights, spec)?, relative.transpose()?.as_ref())
         }
     }
 
@@ -137,15 +143,15 @@ impl Encoder {
         blocks: &Blocks,
         x: &Tensor,
         batch: &Batch<'_>,
-        lengths: &[usize],
+        texts: &[(u64, usize)],
     ) -> Result<()> {
         let options = self.weights.options;
         let layout = &batch.send(options)?;
         let scratch = &blocks.scratch(layout.extent.rows, layout.extent.tiles > 0)?;
         let sequences =
-            ragged(&Vec::from_iter(lengths.iter().map(|&length| [length; 2])), options)?;
+            ragged(&Vec::from_iter(texts.iter().map(|&(_, length)| [length; 2])), options)?;
         let specs = Vec::from_iter(self.weights.spec.attentions());
-        let mut plain = self.plain_attention(lengths);
+        let mut plain = self.plain_attention(texts);
         let mut attend = |index: usize, heads: &Tensor, _| {
             let block = &blocks.all[index];
             let inputs = block.shape.heads.split(heads)?;

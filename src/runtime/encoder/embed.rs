@@ -14,6 +14,7 @@ use berth_core::{
     tensor::HostTensor,
 };
 use berth_engine::Sequence;
+use serde_json::json;
 
 use super::reader::{Prepared, Reader, TruncationPolicy};
 
@@ -74,6 +75,15 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
         sequence.read.drain(..skipped.min(sequence.read.len() - 1));
     }
 
+    let is_sparse = reader.config.spec.is_sparse(head);
+    if asked.is_sparse.unwrap_or(is_sparse) {
+        if !is_sparse {
+            return Err(bad_input!("this model's vectors are dense")
+                .advise("sparse ones need a SpladePooling module, or --pooling splade"));
+        }
+        return Ok(Prepared::of_one(sequence, |output| Ok(entries(&output.values))));
+    }
+
     let asked_width = asked.dimensions;
     let default_width = sentence.dimensions.unwrap_or(usize::MAX);
     // As with OpenAI, a unit vector is still one when it has been shortened.
@@ -105,4 +115,10 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
         }
         Ok(Content::Numbers(Response::of(HostTensor::from_floats(vec![1, width], &vector)?)))
     }))
+}
+
+/// Those that are not zero, as TEI lists them.
+fn entries(vector: &[f32]) -> Content {
+    let present = vector.iter().enumerate().filter(|(_, value)| **value != 0.0);
+    Content::Json(present.map(|(index, value)| json!({"index": index, "value": value})).collect())
 }

@@ -189,6 +189,7 @@ fn cost_of(reader: &Reader<'_>, sequences: &[Sequence], work: &Work) -> usize {
     let of_sequence = |Sequence { ids, read, head, .. }: &Sequence| {
         let values = match head {
             Head::States => read.len() * hidden,
+            Head::Pooled if reader.config.spec.is_sparse(*head) => 4 * reader.vocabulary,
             Head::Pooled => hidden,
             Head::Sequence => labels,
             Head::Token => read.len() * labels,
@@ -250,7 +251,11 @@ impl TaskService for EncoderModel {
         let Request { items, first_index, options } = request;
         let adapter = call.adapter.as_deref();
         let config = self.config_of(adapter);
-        let needs_head = !matches!(options.work, Work::Features | Work::Embed(_));
+        let needs_head = match options.work {
+            Work::Features => false,
+            Work::Embed(_) => config.spec.is_sparse(Head::Pooled),
+            _ => true,
+        };
         if needs_head && let Some(part) = &config.lacks {
             bail!("the base lacks {part}, so a request must name an adapter");
         }
