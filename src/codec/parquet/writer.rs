@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::{column::Leaf, groups::Groups, kind::Kind, output::Output, spool::Entry};
 
 const GROUP_BYTES: u64 = 32 << 20;
-const GROUP_ROWS: u64 = 1 << 18;
+const GROUP_ROWS: u64 = 1 << 17;
 
 pub enum Ids {
     /// The spool has them, and these are their names.
