@@ -4,6 +4,7 @@ test_encoders.py and test_encoder_adapters.py run the first four on every task.
 """
 
 import io
+import json
 from functools import partial
 
 import peft
@@ -12,7 +13,7 @@ import safetensors.torch
 import sentencepiece
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer, SparseEncoder
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sparse_encoder.modules import SpladePooling
 from support import decoders, encoders
@@ -131,10 +132,43 @@ def test_files_with_their_authors_names_or_transformers(
     assert not server.warnings()
 
 
-def test_nomics_experts_are_refused_by_name(berth, tmp_path):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"moe_every_n_layers": 2},
+        {"rotary_emb_fraction": 0.5},
+        {"activation_function": "geglu"},
+        {"scale_attn_weights": False},
+    ],
+    ids=str,
+)
+def test_nomics_other_variants_are_refused_by_name(berth, tmp_path, changes):
     folder = encoders.save(tmp_path / "m", encoders.model("nomic_bert", TASK))
-    edit_json(folder / "config.json", moe_every_n_layers=2)
-    assert "moe_every_n_layers" in berth.fails(folder)
+    edit_json(folder / "config.json", **changes)
+    assert next(iter(changes)) in berth.fails(folder)
+
+
+def test_nomics_own_names_for_its_sizes(berth, tmp_path):
+    built = encoders.model("nomic_bert", TASK, layer_norm_eps=0.1)
+    path = encoders.save(tmp_path / "m", built) / "config.json"
+    names = {
+        "hidden_size": "n_embd",
+        "intermediate_size": "n_inner",
+        "num_hidden_layers": "n_layer",
+        "num_attention_heads": "n_head",
+        "layer_norm_eps": "layer_norm_epsilon",
+    }
+    config = json.loads(path.read_text())
+    path.write_text(json.dumps({names.get(key, key): value for key, value in config.items()}))
+    assert_states(berth.serve(path.parent), built, TEXTS[:2])
+
+
+def test_a_plain_deberta_reranker_truncates_as_a_cross_encoder_does(berth, tmp_path):
+    folder = encoders.save(tmp_path / "m", encoders.model("deberta-v2", labels=["score"]))
+    edit_json(folder / "tokenizer_config.json", model_max_length=int(1e30))
+    [wanted] = CrossEncoder(str(folder), device="cpu").predict([("Ada", LONG)])
+    body = {"query": "Ada", "texts": [LONG], "truncate": True}
+    assert_same(answer(berth.serve(folder).post("/rerank", json=body))[0]["score"], wanted)
 
 
 @pytest.mark.parametrize("flags", [[], ["--gpu-kernels=emulated"]], ids=["kernels", "libtorch"])
@@ -210,9 +244,11 @@ def test_splade(berth, tmp_path, family, pooling):
     for path in "/embed_sparse", "/":
         assert_same(answer(server.post(path, json={"inputs": ALL})), entries(wanted))
     assert_same(answer(ask(server, ALL)), wanted)
-    assert_same(answer(ask(server, ALL, sparse=True)), entries(wanted))
+    whole = answer(server.post("/v1/embeddings", json={"input": ALL}))["data"]
+    assert_same([each["embedding"] for each in whole], wanted)
     assert answer(server.get("/info"))["model_type"] == {"embedding": {"pooling": "splade"}}
     assert not server.warnings()
+    assert_refused(ask(server, ALL, dimensions=4), 400, "dimensions", "SPLADE")
 
 
 def test_a_plain_masked_model_is_sparse_when_told(berth, tmp_path):
@@ -223,7 +259,8 @@ def test_a_plain_masked_model_is_sparse_when_told(berth, tmp_path):
     server = berth.serve(folder, "--pooling=splade")
     for name, saved in (None, folder), ("a", encoders.save(tmp_path / "merged", merged)):
         wanted = entries(dense(sparse_encoder(saved), texts))
-        assert_same(answer(ask(server, texts, name, sparse=True)), wanted)
+        reply = server.post("/embed_sparse", json={"inputs": texts, "adapters": name})
+        assert_same(answer(reply), wanted)
     refused = berth.serve(folder).post("/embed_sparse", json={"inputs": texts})
     assert refused.status_code == 400 and "--pooling splade" in refused.json()["error"]
     headless = encoders.save(tmp_path / "headless", encoders.model("bert", TASK))

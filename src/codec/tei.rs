@@ -21,24 +21,23 @@ pub fn root(fields: Fields, task: Option<Task>) -> Result<Decoded> {
     match task {
         _ if fields.has("query") => rerank(fields),
         Some(Task::TextClassification | Task::Ranking) => predict(fields),
-        _ => embed_as(fields, "auto"),
+        _ => embed_as(fields, Purpose::AnyEmbedding),
     }
 }
 
 pub fn embed(fields: Fields) -> Result<Decoded> {
-    embed_as(fields, "false")
+    embed_as(fields, Purpose::Embedding)
 }
 
 pub fn embed_sparse(fields: Fields) -> Result<Decoded> {
-    embed_as(fields, "true")
+    embed_as(fields, Purpose::SparseEmbedding)
 }
 
-fn embed_as(mut fields: Fields, sparse: &str) -> Result<Decoded> {
+fn embed_as(mut fields: Fields, purpose: Purpose) -> Result<Decoded> {
     fields.open("parameters")?;
-    fields.set_default("sparse", sparse);
     let (items, is_list) = openai::texts_or_tokens(&mut fields, "inputs")?;
     fields.set_default("normalize", true);
-    let inputs = Inputs::new(items, is_list, fields, Purpose::Embedding)?;
+    let inputs = Inputs::new(items, is_list, fields, purpose)?;
     Ok((inputs, Box::new(|_, answers| Ok(Datum::List(each_answer(answers))))))
 }
 

@@ -15,6 +15,7 @@ use berth_core::{
 };
 pub use pooling::HostStage;
 pub use sentence::Sentence;
+use serde_json::Value;
 pub use task_config::TaskConfig;
 pub use tokenizer::{EncoderTokenizer, Piece};
 
@@ -104,7 +105,14 @@ impl Checkpoint {
             EncoderTokenizer::read(&TokenizerConfig::of_model(folder, &config)?, family.tokenizer)?;
         // sentence-transformers keeps within the config's positions, though DeBERTa takes more.
         let positions = config.size_or("max_position_embeddings", stored.spec.max_length)?;
-        if sentence.truncates && positions < stored.spec.max_length.min(tokenizer.max_length) {
+        let is_reranker = config
+            .fields
+            .get("id2label")
+            .and_then(Value::as_object)
+            .is_some_and(|all| all.len() == 1);
+        if (sentence.truncates || is_reranker)
+            && positions < stored.spec.max_length.min(tokenizer.max_length)
+        {
             sentence.max_length.get_or_insert(positions);
         }
         if verdict.is_some()

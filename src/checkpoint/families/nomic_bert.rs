@@ -46,10 +46,24 @@ const VARIANTS: &[&str] = &[
 
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
     config.refuse_set(VARIANTS)?;
+    if config.or("activation_function", "swiglu".to_owned())? != "swiglu" {
+        return Err(config.unimplemented("activation_function"));
+    }
+    if config.or("rotary_emb_fraction", 1.0)? != 1.0 {
+        return Err(config.unimplemented("rotary_emb_fraction"));
+    }
+    if !config.or("scale_attn_weights", true)? {
+        return Err(config.unimplemented("scale_attn_weights"));
+    }
+    // Its authors have their own names for these.
     let config = &config.with_defaults(json!({
-        "vocab_size": 30_528, "hidden_size": 768, "intermediate_size": 3072,
-        "num_hidden_layers": 12, "num_attention_heads": 12, "max_position_embeddings": 2048,
-        "hidden_act": "silu", "rope_theta": config.positive_or("rotary_emb_base", 1e3)?,
+        "vocab_size": 30_528, "max_position_embeddings": 2048, "hidden_act": "silu",
+        "hidden_size": config.size_or("n_embd", 768)?,
+        "intermediate_size": config.size_or("n_inner", 3072)?,
+        "num_hidden_layers": config.size_or("n_layer", 12)?,
+        "num_attention_heads": config.size_or("n_head", 12)?,
+        "layer_norm_eps": config.epsilon_or("layer_norm_epsilon", 1e-12)?,
+        "rope_theta": config.positive_or("rotary_emb_base", 1e3)?,
     }));
     let mut spec = rotary_bert::spec(config, &rotary_bert::read(config)?, &NAMES, false)?;
     spec.modules.aliases = &[

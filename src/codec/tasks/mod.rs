@@ -39,6 +39,10 @@ pub enum Purpose {
     /// Its own task, with each token's state in place of a pooled vector.
     Unpooled,
     Embedding,
+    /// Only the values that are not zero, with their places.
+    SparseEmbedding,
+    /// Whichever of those two suits the model.
+    AnyEmbedding,
     Ranking,
     Classification,
 }
@@ -71,7 +75,7 @@ impl Purpose {
             (Self::Unpooled, Task::SentenceEmbedding) => Ok(Task::FeatureExtraction),
             (Self::Default | Self::Unpooled, _) => Ok(task),
             (
-                Self::Embedding,
+                Self::Embedding | Self::SparseEmbedding | Self::AnyEmbedding,
                 Task::SentenceEmbedding | Task::FeatureExtraction | Task::FillMask,
             ) => Ok(Task::SentenceEmbedding),
             (Self::Ranking, Task::Ranking | Task::TextClassification) => Ok(Task::Ranking),
@@ -81,7 +85,7 @@ impl Purpose {
             (Self::Classification, _) => {
                 Err(bad_input!("this model does {task}, and does not classify texts"))
             }
-            (Self::Embedding, _) => {
+            (Self::Embedding | Self::SparseEmbedding | Self::AnyEmbedding, _) => {
                 Err(bad_input!("this model does {task}, and gives no embeddings"))
             }
             (Self::Ranking, _) => {

@@ -10,6 +10,7 @@ use berth_core::{
 };
 use serde_json::{Map, Value, json};
 
+use super::Purpose;
 use crate::Fields;
 
 /// Each costs a pass of the model, or an entry in the answer.
@@ -20,7 +21,7 @@ pub const EVERY_LABEL: &str = "all";
 /// A `top_k` that asks for every label, in the model's order.
 pub const IN_ORDER: &str = "unsorted";
 
-pub fn read(mut fields: Fields, task: Task) -> Result<Options> {
+pub fn read(mut fields: Fields, task: Task, purpose: Purpose) -> Result<Options> {
     fields.open("tokenize_kwargs")?;
     fields.open("tokenizer_kwargs")?;
     let is_padded = fields.take::<Value>("padding")?.is_some_and(|padding| padding == "max_length");
@@ -35,7 +36,8 @@ pub fn read(mut fields: Fields, task: Task) -> Result<Options> {
         bail!("{feature} is not supported for {task}");
     }
     fields.take::<Value>("batch_size")?;
-    let options = Options { cut: read_cut(&mut fields)?, work: read_work(&mut fields, task)? };
+    let options =
+        Options { cut: read_cut(&mut fields)?, work: read_work(&mut fields, task, purpose)? };
     fields.finish().map(|()| options)
 }
 
@@ -44,7 +46,7 @@ pub fn check_defaults(defaults: &Map<String, Value>, task: Task) -> Result<()> {
     let mut fields = Fields::of(json!({"candidate_labels": "any"}))?;
     fields.fall_back_on(defaults);
     read_cut(&mut fields)?;
-    read_work(&mut fields, task)?;
+    read_work(&mut fields, task, Purpose::Default)?;
     read_tagging(&mut fields).map(drop)
 }
 
@@ -107,7 +109,7 @@ fn read_cut(fields: &mut Fields) -> Result<Cut> {
     })
 }
 
-fn read_work(fields: &mut Fields, task: Task) -> Result<Work> {
+fn read_work(fields: &mut Fields, task: Task, purpose: Purpose) -> Result<Work> {
     Ok(match task {
         Task::TextClassification => read_classifying(fields, Top::One)?,
         Task::ImageClassification => read_classifying(fields, Top::Best(5))?,
@@ -131,14 +133,16 @@ fn read_work(fields: &mut Fields, task: Task) -> Result<Work> {
         },
         Task::ZeroShot => read_zero_shot(fields)?,
         Task::SentenceEmbedding => {
-            let shapes = [("true", Some(true)), ("false", Some(false)), ("auto", None)];
             let prompt_name = fields.take("prompt_name")?;
             let default_prompt = fields.take("default_prompt")?.filter(|_| prompt_name.is_none());
             Work::Embed(Embedding {
                 prompt: fields.take("prompt")?.or(default_prompt),
                 prompt_name,
                 dimensions: fields.count(&["dimensions"], 1, MAX_TOKENS)?,
-                is_sparse: choice(fields, "sparse", &shapes)?.unwrap_or(Some(false)),
+                is_sparse: match purpose {
+                    Purpose::AnyEmbedding => None,
+                    _ => Some(purpose == Purpose::SparseEmbedding),
+                },
                 normalises: fields.flag("normalize")? | fields.flag("normalize_embeddings")?,
             })
         }

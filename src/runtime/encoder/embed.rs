@@ -76,6 +76,9 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
     }
 
     let is_sparse = reader.config.spec.is_sparse(head);
+    if is_sparse && asked.dimensions.is_some() {
+        bail!("dimensions cannot shorten a SPLADE vector, which has a place for each token");
+    }
     if asked.is_sparse.unwrap_or(is_sparse) {
         if !is_sparse {
             return Err(bad_input!("this model's vectors are dense")

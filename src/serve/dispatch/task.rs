@@ -92,7 +92,7 @@ impl Shared {
         if let Some((_, options)) = known.iter().find(|(other, _)| *other == task) {
             return Ok(options.clone());
         }
-        let options = Arc::new(options::read(self.parameters.clone(), task)?);
+        let options = Arc::new(options::read(self.parameters.clone(), task, self.purpose)?);
         Ok(known.push_mut((task, options)).1.clone())
     }
 }
