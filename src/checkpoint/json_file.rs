@@ -138,6 +138,17 @@ impl JsonFile {
         keys.iter().find(|key| self.is_set(key)).map_or(Ok(()), |key| Err(self.unimplemented(key)))
     }
 
+    /// Fails if the key holds anything but `usual`.
+    pub fn refuse_other<T>(&self, key: &str, usual: T) -> Result<()>
+    where
+        T: DeserializeOwned + PartialEq,
+    {
+        match self.get::<T>(key)? {
+            Some(given) if given != usual => Err(self.unimplemented(key)),
+            _ => Ok(()),
+        }
+    }
+
     pub fn warn_of_others(&self, is_known: impl Fn(&str) -> bool) {
         let others = Vec::from_iter(self.fields.keys().filter(|key| !is_known(key)));
         if !others.is_empty() {

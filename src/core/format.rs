@@ -50,8 +50,7 @@ impl Format {
         if body.starts_with(NPY_MAGIC) {
             return Some(Self::Npy);
         }
-        let text =
-            body.strip_prefix(crate::text::BYTE_ORDER_MARK).unwrap_or(body).trim_ascii_start();
+        let text = crate::text::trim_start(body);
         matches!(text.first(), None | Some(b'[' | b'{')).then_some(Self::Json)
     }
 }
@@ -135,6 +134,11 @@ pub struct RecordSettings {
 }
 
 impl RecordSettings {
+    /// The ids, and then the inputs.
+    pub fn chosen_columns(&self) -> impl Iterator<Item = &String> {
+        self.id_columns.iter().chain(self.input_columns.iter().flatten())
+    }
+
     pub fn chooses_columns(&self) -> bool {
         self.input_columns.is_some() || !self.id_columns.is_empty()
     }

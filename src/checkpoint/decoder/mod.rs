@@ -94,7 +94,7 @@ pub(crate) fn refuse_bidirectional(config: &JsonFile) -> Result<()> {
     if config.fields.get(KEY).is_none_or(|tokens| tokens != "vision") {
         config.refuse_set(&[KEY])?;
     }
-    if config.or("is_causal", true)? { Ok(()) } else { Err(config.unimplemented("is_causal")) }
+    config.refuse_other("is_causal", true)
 }
 
 fn text_model(config: JsonFile) -> Result<(&'static Family, JsonFile)> {

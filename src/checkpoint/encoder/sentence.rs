@@ -254,9 +254,7 @@ fn stage_config(folder: &Path) -> Result<JsonFile> {
     let config = JsonFile::read_if_present(&folder.join("config.json"))?;
     config.warn_of_others(|key| is_among(key, &[DENSE_KEYS]));
     for key in ["module_input_name", "module_output_name"] {
-        if config.or(key, "sentence_embedding".to_owned())? != "sentence_embedding" {
-            return Err(config.unimplemented(key));
-        }
+        config.refuse_other(key, "sentence_embedding".to_owned())?;
     }
     Ok(config)
 }

@@ -77,9 +77,7 @@ pub struct Bert {
 
 impl Bert {
     pub fn read(config: &JsonFile, keys: &SizeKeys) -> Result<Self> {
-        if config.or("position_embedding_type", "absolute".to_owned())? != "absolute" {
-            return Err(config.unimplemented("position_embedding_type"));
-        }
+        config.refuse_other("position_embedding_type", "absolute".to_owned())?;
         let activation = Activation::read(config, "hidden_act", Activation::Gelu)?;
         let config = &config.with_defaults(json!({"max_position_embeddings": 512}));
         let has_types = config.or("type_vocab_size", 2_usize)? != 0;

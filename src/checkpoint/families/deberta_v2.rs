@@ -32,19 +32,12 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
         ..Bert::read(config, &SizeKeys::BERT)?
     };
     let Sizes { hidden, head_size, .. } = model.sizes;
-    for (key, usual) in [
-        ("conv_kernel_size", 0),
-        ("embedding_size", hidden),
-        ("pooler_hidden_size", hidden),
-        ("attention_head_size", head_size),
-    ] {
-        if config.or(key, usual)? != usual {
-            return Err(config.unimplemented(key));
-        }
-    }
-    let fills_masks = config.class()?.is_some_and(|class| class.ends_with("ForMaskedLM"));
-    if fills_masks && !config.or("legacy", true)? {
-        return Err(config.unimplemented("legacy"));
+    config.refuse_other("conv_kernel_size", 0_usize)?;
+    config.refuse_other("embedding_size", hidden)?;
+    config.refuse_other("pooler_hidden_size", hidden)?;
+    config.refuse_other("attention_head_size", head_size)?;
+    if config.class()?.is_some_and(|class| class.ends_with("ForMaskedLM")) {
+        config.refuse_other("legacy", true)?;
     }
     let pooler = Activation::read(config, "pooler_hidden_act", Activation::Gelu)?;
     let mut spec = model.spec(&Names {

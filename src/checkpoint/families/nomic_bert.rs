@@ -46,15 +46,9 @@ const VARIANTS: &[&str] = &[
 
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
     config.refuse_set(VARIANTS)?;
-    if config.or("activation_function", "swiglu".to_owned())? != "swiglu" {
-        return Err(config.unimplemented("activation_function"));
-    }
-    if config.or("rotary_emb_fraction", 1.0)? != 1.0 {
-        return Err(config.unimplemented("rotary_emb_fraction"));
-    }
-    if !config.or("scale_attn_weights", true)? {
-        return Err(config.unimplemented("scale_attn_weights"));
-    }
+    config.refuse_other("activation_function", "swiglu".to_owned())?;
+    config.refuse_other("rotary_emb_fraction", 1.0)?;
+    config.refuse_other("scale_attn_weights", true)?;
     // Its authors have their own names for these.
     let config = &config.with_defaults(json!({
         "vocab_size": 30_528, "max_position_embeddings": 2048, "hidden_act": "silu",

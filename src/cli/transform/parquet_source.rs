@@ -16,7 +16,6 @@ pub struct ParquetSource {
     reader: Reader,
     /// Those of its unit.
     rows: Range<usize>,
-    position: usize,
     row_size: usize,
     unit_size: u64,
 }
@@ -47,7 +46,7 @@ impl ParquetSource {
         let position = cursor.map_or(rows.start, |cursor| cursor.position as usize);
         reader.seek(position)?;
         let row_size = reader.row_size().max(1);
-        Ok(Self { reader, rows, position, row_size, unit_size: unit.size() })
+        Ok(Self { reader, rows, row_size, unit_size: unit.size() })
     }
 }
 
@@ -56,17 +55,20 @@ impl Source for ParquetSource {
         let usual = USUAL_BYTES.div_ceil(self.row_size).checked_next_multiple_of(size.batch);
         let count =
             size.records.min(usual.unwrap_or(usize::MAX)).min(MOST_BYTES.div_ceil(self.row_size));
-        let count = count.min(self.rows.end - self.position);
+        let count = count.min(self.rows.end - self.reader.position());
         if count == 0 {
             return Ok(None);
         }
         let records = self.reader.read(count)?;
-        self.position += count;
-        Ok(Some(Piece { records, end: Cursor { position: self.position as u64, lines: 0 } }))
+        Ok(Some(Piece {
+            records,
+            end: Cursor { position: self.reader.position() as u64, lines: 0 },
+        }))
     }
 
     fn bytes_read(&self) -> u64 {
-        let share = (self.position - self.rows.start) as f64 / self.rows.len().max(1) as f64;
+        let share =
+            (self.reader.position() - self.rows.start) as f64 / self.rows.len().max(1) as f64;
         (self.unit_size as f64 * share) as u64
     }
 

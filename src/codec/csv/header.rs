@@ -119,7 +119,7 @@ fn filled(row: &Row<'_>) -> usize {
 /// Whether it has most of the declared names, or most of those that choose columns.
 fn has_the_names(row: &Row<'_>, Expected { names, settings, .. }: Expected<'_>) -> bool {
     let cells: HashSet<String> = row.cells().map(folded).collect();
-    let chosen = settings.id_columns.iter().chain(settings.input_columns.iter().flatten());
+    let chosen = settings.chosen_columns();
     let chosen = Vec::from_iter(chosen.filter(|choice| as_range(choice).is_none()));
     let wanted = names.map_or(chosen, Vec::from_iter);
     2 * wanted.iter().filter(|name| cells.contains(&folded(name))).count() > wanted.len()

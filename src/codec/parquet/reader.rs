@@ -43,7 +43,6 @@ pub struct Reader {
     as_numbers: Option<bool>,
     /// Otherwise they are left for [`Self::ids`].
     reads_ids: bool,
-    /// The next row, counted from 0.
     position: usize,
     leaves: Vec<Leaf>,
     /// The columns that are read value by value, in the file's order, and their rows.
@@ -127,6 +126,11 @@ impl Reader {
 
     pub fn rows(&self) -> usize {
         self.file.metadata().row_groups().iter().map(|group| group.num_rows() as usize).sum()
+    }
+
+    /// The next row, counted from 0.
+    pub fn position(&self) -> usize {
+        self.position
     }
 
     /// About how many bytes a row's inputs take.

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Once};
 
-use berth_core::{bad_input, error::Result, text::BYTE_ORDER_MARK};
+use berth_core::{bad_input, error::Result, text::trim_start};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
@@ -37,7 +37,7 @@ fn is_whole(text: &[u8]) -> bool {
 }
 
 pub(super) fn is_document(start: &[u8], is_final: bool, scope: Scope) -> Result<bool> {
-    let start = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(start).trim_ascii_start();
+    let start = trim_start(start);
     let first = start.split(|&byte| byte == b'\n').next().unwrap_or_default().trim_ascii();
     let only_opens = matches!(first, b"[" | b"{");
     let is_one = if is_final { !is_whole(first) && is_whole(start) } else { only_opens };
@@ -50,12 +50,11 @@ pub(super) fn is_document(start: &[u8], is_final: bool, scope: Scope) -> Result<
 
 /// A list of objects is one record, which cannot be what is meant if their keys are chosen.
 pub(super) fn refuse_array(start: &[u8], Expected { settings, .. }: Expected<'_>) -> Result<()> {
-    let start = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(start).trim_ascii_start();
+    let start = trim_start(start);
     let Some(items) = start.strip_prefix(b"[") else { return Ok(()) };
     let first = serde_json::Deserializer::from_slice(items).into_iter().next();
     let first: HashMap<String, IgnoredAny> = first.and_then(Result::ok).unwrap_or_default();
-    let mut chosen = settings.id_columns.iter().chain(settings.input_columns.iter().flatten());
-    if chosen.any(|key| first.contains_key(key)) {
+    if settings.chosen_columns().any(|key| first.contains_key(key)) {
         let advice = "save one on each line, as pandas does with lines=True";
         return Err(bad_input!("the records are all in one JSON array").advise(advice));
     }
@@ -81,7 +80,7 @@ impl Keys {
         let objects = Vec::from_iter(lines.iter().filter_map(|line| entries(&line.text).ok()));
         let is_there = |key: &&String| objects.iter().any(|object| position(object, key).is_some());
         let inputs = settings.input_columns.as_deref().unwrap_or_default();
-        if !inputs.iter().chain(&settings.id_columns).all(|key| is_there(&key)) {
+        if !settings.chosen_columns().all(|key| is_there(&key)) {
             static WARNING: Once = Once::new();
             WARNING.call_once(|| {
                 tracing::warn!("--id-columns or --input-columns names a key that the JSON lacks")

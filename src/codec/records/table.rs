@@ -20,7 +20,9 @@ pub fn record(row: Row<'_>, rest: &Rows<'_>, columns: &Columns, scope: Scope) ->
         return Ok(Record::new(line, Ok(Input::Csv(row.into_owned()))));
     }
     let id = |&column: &usize| {
-        let cell = row.cells().nth(column).filter(|_| !row.has_open_quote).unwrap_or_default();
+        // An open quote is in the last cell, which is then no id.
+        let is_whole = !row.has_open_quote || column + 1 < row.width();
+        let cell = row.cells().nth(column).filter(|_| is_whole).unwrap_or_default();
         Id::Text(cell.to_owned())
     };
     let mut ids = Vec::from_iter(columns.choice.ids.iter().map(id));
@@ -28,7 +30,6 @@ pub fn record(row: Row<'_>, rest: &Rows<'_>, columns: &Columns, scope: Scope) ->
         ids = columns.choice.id_names.iter().cloned().map(Id::Text).collect();
         Content::Header
     } else if row.has_open_quote {
-        ids = ids_before_quote(&row, columns);
         Content::Bad(open_quote(line, rest, columns, scope)?)
     } else if !columns.fits(&row) {
         Content::Bad(misfit(&row, columns))
@@ -39,16 +40,6 @@ pub fn record(row: Row<'_>, rest: &Rows<'_>, columns: &Columns, scope: Scope) ->
         Content::Input(Input::Csv(row.into_owned()))
     };
     Ok(Record { line, ids, content })
-}
-
-fn ids_before_quote(row: &Row<'_>, columns: &Columns) -> Vec<Id> {
-    let id = |&column: &usize| row.cells().nth(column).filter(|_| column + 1 < row.width());
-    columns
-        .choice
-        .ids
-        .iter()
-        .map(|column| Id::Text(id(column).unwrap_or_default().into()))
-        .collect()
 }
 
 fn misfit(row: &Row<'_>, columns: &Columns) -> Error {
