@@ -22,6 +22,8 @@ const MOST_ANSWER_BYTES: usize = 8 << 20;
 pub struct Pace {
     /// For a model that gets a piece as one request, the rows of its batch.
     batch: Option<usize>,
+    /// The batch has grown because its rows cost little, which timing one row cannot show.
+    is_cheap: bool,
     /// How many records were answered in how long a time, of late.
     records: f64,
     time: Duration,
@@ -35,6 +37,7 @@ impl Pace {
         let rows = model.services.info.batch_rows.unwrap_or(model.settings.max_batch_size);
         Self {
             batch: has_rows.then_some(rows),
+            is_cheap: rows > model.settings.max_batch_size,
             records: 0.0,
             time: Duration::ZERO,
             counted_until: Instant::now(),
@@ -63,15 +66,21 @@ impl Pace {
         self.answer_size = answer_bytes.div_ceil(records.max(1)).max(1);
     }
 
+    /// In records a second.
+    pub fn rate(&self) -> f64 {
+        self.records / self.time.as_secs_f64().max(1e-6)
+    }
+
     fn answered_in(&self, seconds: f64) -> usize {
-        (seconds * self.records / self.time.as_secs_f64().max(1e-6)) as usize
+        (seconds * self.rate()) as usize
     }
 
     pub fn piece_size(&self) -> PieceSize {
         let most = if self.batch.is_some() { MOST_ROWS } else { MOST_REQUESTS / 4 };
         let most = most.min(MOST_ANSWER_BYTES / self.answer_size).max(1);
         let batch = self.batch.unwrap_or(1);
-        let least = if self.answered_in(BATCH_SECONDS) >= batch { batch } else { 1 };
+        let is_timely = self.is_cheap || self.answered_in(BATCH_SECONDS) >= batch;
+        let least = if is_timely { batch } else { 1 };
         let records = self.answered_in(PIECE_SECONDS).max(least).min(most);
         PieceSize {
             records: if records > batch { records / batch * batch } else { records },

@@ -137,10 +137,13 @@ fn try_model(job: &Job, unit: &Unit, mut source: Box<dyn Source>, pace: &mut Pac
     let started = Instant::now();
     for _ in 0..TRIES {
         let Ok(Some(piece)) = source.read(PieceSize::exactly(1)) else { return };
-        // The first calls of a model are slow.
-        *pace = Pace::new(&job.model);
+        let mut trial = Pace::new(&job.model);
         let answer = job.runtime.block_on(job.answer(piece.records, unit.output_format, unit.id()));
-        pace.count(1, answer.map_or(0, |(bytes, _)| bytes.len()));
+        trial.count(1, answer.map_or(0, |(bytes, _)| bytes.len()));
+        // The first calls of a model are slow, and any may be interrupted.
+        if trial.rate() > pace.rate() {
+            *pace = trial;
+        }
         if started.elapsed() > Duration::from_secs(1) {
             return;
         }
