@@ -134,7 +134,7 @@ fn generation(data: &[u8]) {
     _ = Fields::parse(data).and_then(codec::vllm::tokenize);
     _ = Fields::parse(data).and_then(codec::vllm::detokenize);
     for format in [InvocationsFormat::Lmi, InvocationsFormat::Tgi] {
-        _ = sagemaker::generation::decode(body.clone(), format, &Map::new());
+        _ = sagemaker::generation::decode(body.clone(), format, Task::Summarization, &Map::new());
     }
 }
 

@@ -3,6 +3,8 @@
 
 use std::collections::HashMap;
 
+use berth_core::tensor::HostTensor;
+
 /// An index into [`Modules::all`].
 pub type ModuleId = usize;
 
@@ -38,13 +40,15 @@ pub enum Row {
     Taps(usize),
 }
 
-/// Each with its epsilon.
+/// With its epsilon.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Norm {
     Layer(f64),
     Rms(f64),
     /// Gemma's, which multiplies by one more than its weight.
     RmsPlusOne(f64),
+    /// DINOv2's LayerScale, which only multiplies by its weight.
+    Scale,
 }
 
 /// The parts of a fused layer take turns in its stored rows, with this many rows each.
@@ -67,6 +71,8 @@ pub struct Module {
     pub is_unweighted: bool,
     /// It is small, and its errors would not be damped, so `--quantize` passes over it.
     pub is_exact: bool,
+    /// Files may have its tensors with other axes, as they do a convolution's.
+    pub is_reshaped: bool,
     pub interleaving: Option<Interleaving>,
 }
 
@@ -88,6 +94,10 @@ pub struct Modules {
     pub(crate) saved_as_one: &'static [(&'static str, &'static [&'static str])],
     /// Paths that checkpoints may have tensors for, though transformers never reads them.
     pub(crate) unread: Vec<String>,
+    /// By name, the tensors that follow from the config where a checkpoint lacks them.
+    pub(crate) computed: Vec<(String, HostTensor)>,
+    /// Both stacks use the embedding, each under a name of its own.
+    pub(crate) shares_embedding: bool,
     pub embedding: ModuleId,
     /// The layer with an output for each token of the vocabulary.
     pub lm_head: ModuleId,
@@ -184,7 +194,7 @@ impl Projection {
 }
 
 impl Modules {
-    /// It starts with the tokens' embedding.
+    /// It starts with the tokens' embedding, or with that of positions if the model takes no text.
     pub fn new(
         prefixes: &'static [&'static str],
         embedding: &str,
@@ -198,6 +208,8 @@ impl Modules {
             aliases: &[],
             saved_as_one: &[],
             unread: Vec::new(),
+            computed: Vec::new(),
+            shares_embedding: false,
             embedding: 0,
             lm_head: 0,
             is_tied: false,
@@ -222,6 +234,12 @@ impl Modules {
 
     pub(crate) fn find(&self, path: &str) -> Option<ModuleId> {
         self.by_path.get(&self.own_spelling(path)).copied()
+    }
+
+    /// Whether any module's path starts as this one does.
+    pub(crate) fn has_part(&self, path: &str) -> bool {
+        let part = path.split('.').next();
+        self.all.iter().any(|module| !module.is_optional && module.path.split('.').next() == part)
     }
 
     /// How many experts are numbered under this path.
@@ -315,6 +333,27 @@ impl Scope<'_> {
         self.add(name, Shape::Parameter { rows, row: Row::Number }, false)
     }
 
+    /// A convolution, as a linear layer over all the values of a window. `--quantize` passes over it.
+    pub fn windowed(
+        &mut self,
+        name: &str,
+        inputs: usize,
+        outputs: usize,
+        has_bias: bool,
+    ) -> ModuleId {
+        let id = self.linear(name, inputs, outputs, has_bias);
+        self.modules.all[id].is_reshaped = true;
+        self.modules.all[id].is_exact = true;
+        id
+    }
+
+    /// A parameter that files may have with more axes, or with none.
+    pub fn vector(&mut self, name: &str, size: usize) -> ModuleId {
+        let id = self.parameter(name, size);
+        self.modules.all[id].is_reshaped = true;
+        id
+    }
+
     pub fn convolution(&mut self, name: &str, rows: usize, taps: usize) -> ModuleId {
         self.add(&format!("{name}.weight"), Shape::Parameter { rows, row: Row::Taps(taps) }, false)
     }
@@ -352,6 +391,7 @@ impl Scope<'_> {
                 has_labels: false,
                 is_unweighted: false,
                 is_exact: self.is_optional,
+                is_reshaped: false,
                 interleaving: None,
             });
             all.len() - 1

@@ -10,6 +10,8 @@ use crate::json_file::{JsonFile, MAX_SIZE};
 #[derive(Debug, Clone)]
 pub struct Rope {
     frequencies: Vec<f32>,
+    /// By pair, which of a patch's positions turns it. Empty where tokens have only one.
+    pub axes: Vec<Axis>,
     /// Past this length, a sequence gets other frequencies.
     stretch: Option<(usize, Stretch)>,
     /// Multiplies both the sines and the cosines.
@@ -17,6 +19,13 @@ pub struct Rope {
     /// Whether a sequence that outgrows its frequencies is computed again, as Phi-3 has it.
     pub recomputes_keys: bool,
     max_length: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Axis {
+    Time,
+    Row,
+    Column,
 }
 
 #[derive(Debug, Clone)]
@@ -41,11 +50,29 @@ impl Rope {
     pub fn unscaled(base: f64, pairs: usize) -> Self {
         Self {
             frequencies: plain(base, pairs).collect(),
+            axes: Vec::new(),
             stretch: None,
             amplitude: 1.0,
             recomputes_keys: false,
             max_length: usize::MAX,
         }
+    }
+
+    /// Half of the pairs turn with a patch's row, and half with its column.
+    pub(crate) fn axial(base: f64, pairs: usize) -> Self {
+        let half = Self::unscaled(base, pairs / 2);
+        let axes = [Axis::Row, Axis::Column].map(|axis| vec![axis; pairs / 2]).concat();
+        Self { frequencies: half.frequencies.repeat(2), axes, ..half }
+    }
+
+    /// Qwen's M-RoPE: the axes take turns, until rows and columns have had so many pairs.
+    pub(crate) fn interleave_axes(&mut self, rows: usize, columns: usize) {
+        let axis = |pair: usize| match pair % 3 {
+            1 if pair / 3 < rows => Axis::Row,
+            2 if pair / 3 < columns => Axis::Column,
+            _ => Axis::Time,
+        };
+        self.axes = (0..self.frequencies.len()).map(axis).collect();
     }
 
     /// From the usual keys, for a family that turns whole heads.

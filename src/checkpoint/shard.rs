@@ -42,11 +42,16 @@ impl Shard {
             )
             .advise("serve it with --tensor-parallel 1"));
         }
-        let heads = Vec::from_iter(spec.branches.iter().filter_map(|branch| match &branch.body {
-            Body::Attention(AttentionSpec { heads, kv_heads, .. }) => Some((*heads, *kv_heads)),
-            Body::DeltaNet(net) => Some((net.key_heads, net.key_heads)),
-            _ => None,
-        }));
+        let heads =
+            Vec::from_iter(spec.stacks().flat_map(|stack| &stack.branches).filter_map(|branch| {
+                match &branch.body {
+                    Body::Attention(AttentionSpec { heads, kv_heads, .. }) => {
+                        Some((*heads, *kv_heads))
+                    }
+                    Body::DeltaNet(net) => Some((net.key_heads, net.key_heads)),
+                    _ => None,
+                }
+            }));
         let undivided = |count| heads.iter().find(|(_, kv_heads)| !kv_heads.is_multiple_of(count));
         let Some(&(heads, kv_heads)) = undivided(count) else { return Ok(()) };
         let possible = (1..=kv_heads).filter(|&count| undivided(count).is_none());
@@ -60,7 +65,7 @@ impl Shard {
     /// The first shard also has what comes before the blocks, and after them.
     pub fn new(spec: &ModelSpec, index: usize, count: usize) -> Self {
         let mut shard = Self { index, count, cuts: vec![Some(Cut::Whole); spec.modules.all.len()] };
-        for branch in &spec.branches {
+        for branch in spec.stacks().flat_map(|stack| &stack.branches) {
             for (input, output) in branch.body.products() {
                 shard.cut_outputs(spec, &input.modules, &input.widths);
                 if count > 1 {
@@ -70,7 +75,10 @@ impl Shard {
             }
             match &branch.body {
                 Body::Attention(attention) => {
-                    shard.cut_outputs(spec, attention.sinks.as_slice(), &[attention.heads])
+                    shard.cut_outputs(spec, attention.sinks.as_slice(), &[attention.heads]);
+                    if let Some(cross) = &attention.cross {
+                        shard.cut_outputs(spec, &cross.modules, &cross.widths);
+                    }
                 }
                 Body::DeltaNet(net) => {
                     shard.cut_outputs(spec, &[net.convolution], &net.input.widths);
@@ -80,8 +88,9 @@ impl Shard {
             }
         }
         if index > 0 {
-            let ends =
-                [spec.input.positions, spec.input.norm, spec.final_norm].into_iter().flatten();
+            let ends = [spec.stack.input.positions, spec.stack.input.norm, spec.stack.final_norm]
+                .into_iter()
+                .flatten();
             for id in ends.chain([spec.modules.embedding, spec.modules.lm_head]) {
                 shard.cuts[id] = None;
             }
@@ -157,7 +166,7 @@ fn indivisible_part(spec: &ModelSpec) -> Option<&'static str> {
     if spec.attentions().any(|attention| spec.has_norm_across_heads(attention)) {
         return Some("one norm over all its heads");
     }
-    spec.input.per_block.map(|_| "embeddings for each layer")
+    spec.stack.input.per_block.map(|_| "embeddings for each layer")
 }
 
 #[cfg(test)]

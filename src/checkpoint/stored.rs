@@ -39,9 +39,9 @@ const LEFT_OVER: [&str; 17] = [
     "seq_relationship.weight",
     "seq_relationship.bias",
 ];
-/// Parts that are saved beside a model's layers, though text never passes through them.
-const UNUSED_PARTS: &str = "audio_tower embed_audio embed_vision mm_projector mtp \
-    multi_modal_projector pooler vision_tower visual";
+/// Parts that are saved beside a model's layers, and that it may be served without.
+const UNUSED_PARTS: &str = "audio_tower connector embed_audio embed_vision mm_projector mtp \
+    multi_modal_projector pooler vision_model vision_tower visual";
 
 pub struct Parameters {
     /// `None` when it is the embedding's own.
@@ -123,6 +123,11 @@ impl Stored {
         })
     }
 
+    /// The first number of a parameter.
+    pub(crate) fn number(&self, id: ModuleId) -> Option<f32> {
+        Some(self.parameters[id].as_ref()?.weight.as_ref()?.floats()?.at(0, 0))
+    }
+
     /// The module that decides how a weight is kept. A tied embedding is also multiplied by.
     pub fn main_user(&self, id: ModuleId) -> &Module {
         let Modules { all, embedding, lm_head, is_tied, .. } = &self.spec.modules;
@@ -182,23 +187,22 @@ fn report_unused(spec: &ModelSpec, tensors: &Unclaimed) -> Result<()> {
 }
 
 /// For a path with no prefix.
-pub(crate) fn is_unused_part(path: &str) -> bool {
-    is_among(path.split('.').next().unwrap_or_default(), &[UNUSED_PARTS])
+pub(crate) fn is_unused_part(path: &str, modules: &Modules) -> bool {
+    is_among(path.split('.').next().unwrap_or_default(), &[UNUSED_PARTS]) && !modules.has_part(path)
 }
 
 fn is_in_body(spec: &ModelSpec, Saved { name, .. }: &Saved) -> bool {
     let modules = &spec.modules;
     let inner = modules.strip_prefix(name);
     let path = inner.unwrap_or(name);
-    let part = path.split('.').next().unwrap_or_default();
     // A config may ask for fewer layers than were saved.
     let layer = path.split('.').find_map(|step| step.parse::<usize>().ok());
-    if is_unused_part(path) || layer.is_some_and(|layer| layer >= spec.block_count) {
+    let is_beyond = |layer| spec.stacks().all(|stack| layer >= stack.block_count);
+    if is_unused_part(path, modules) || layer.is_some_and(is_beyond) {
         return false;
     }
-    let mut required = modules.all.iter().filter(|module| !module.is_optional);
     inner.is_some()
-        || required.any(|module| module.path.split('.').next() == Some(part))
+        || modules.has_part(path)
         || path.rsplit_once('.').is_some_and(|(module, _)| modules.find(module).is_some())
 }
 

@@ -22,6 +22,9 @@ impl Tokenization {
     pub fn render(&self, prompt: Prompt) -> Result<(String, bool)> {
         match (self, prompt) {
             (_, Prompt::Text(text)) => Ok((text, true)),
+            (_, Prompt::Chat(chat)) if !chat.images.is_empty() => {
+                bail!("this route takes no images")
+            }
             (Self::Decoder(own), Prompt::Chat(chat)) => Ok((own.render(chat)?, false)),
             _ => bail!("this model takes a prompt, and no chat"),
         }

@@ -31,13 +31,33 @@ pub struct Saved {
 
 impl Unclaimed {
     pub fn new(Tensors { path, by_name }: Tensors, modules: &Modules) -> Self {
-        let mut respelt = BTreeMap::new();
+        let mut respelt = BTreeMap::<_, Saved>::new();
+        for (name, tensor) in modules.computed.iter().cloned() {
+            respelt.insert(name.clone(), Saved { name, tensor });
+        }
+        let shared = modules.all[modules.embedding].weight_name();
         for (name, tensor) in by_name {
             let usual = usual_spelling(&modules.own_spelling(&name), modules);
             let parts = experts::unstack(&usual, &tensor, modules)
                 .or_else(|| split(&usual, &tensor, modules));
-            for (usual, tensor) in parts.unwrap_or_else(|| vec![(usual, tensor)]) {
+            for (mut usual, tensor) in parts.unwrap_or_else(|| vec![(usual, tensor)]) {
+                // A copy with other values must not be lost. It is left over, which is an error.
+                if modules.shares_embedding
+                    && usual == shared
+                    && respelt.get(&usual).is_some_and(|first| first.tensor != tensor)
+                {
+                    usual = format!("{usual} as {name}");
+                }
                 respelt.insert(usual, Saved { name: name.clone(), tensor });
+            }
+        }
+        for module in modules.all.iter().filter(|module| module.is_reshaped) {
+            let weight = (module.weight_name(), module.shape.of_weight());
+            let bias = (format!("{}.bias", module.path), vec![module.shape.outputs()]);
+            for (name, shape) in [weight, bias] {
+                if let Some(Saved { tensor, .. }) = respelt.get_mut(&name) {
+                    *tensor = with_axes(tensor.clone(), &shape);
+                }
             }
         }
         Self { path, by_name: respelt }
@@ -78,6 +98,14 @@ impl Unclaimed {
         check_floats(name, &tensor, shape).map_err(|cause| self.mismatch(cause))?;
         Ok(tensor)
     }
+}
+
+/// In this shape, if it has as many values on another number of axes.
+pub fn with_axes(tensor: HostTensor, shape: &[usize]) -> HostTensor {
+    if tensor.shape().len() == shape.len() {
+        return tensor;
+    }
+    tensor.reshaped(shape.to_vec()).unwrap_or(tensor)
 }
 
 /// Views of its parts by name, if it holds several modules' rows.

@@ -1,13 +1,16 @@
 //! What the files beside a vision model say about its images and its labels.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use berth_core::{
     error::{Error, Result},
     image::{Filter, ImageSettings, Resize},
     task::Scoring,
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{json_file::JsonFile, labels::Labels};
 
@@ -28,7 +31,27 @@ pub fn read_preprocessor(folders: &[PathBuf]) -> Result<Option<ImageSettings>> {
     find(folders, PREPROCESSOR)?.filter(is_for_images).map(read_steps).transpose()
 }
 
-fn read_steps(file: JsonFile) -> Result<ImageSettings> {
+/// The settings of a checkpoint's processor of images or of sound. transformers 5 saves them under
+/// `key` in another file.
+pub(crate) fn processor_in(folder: &Path, key: &str) -> Result<JsonFile> {
+    let newer = JsonFile::read_if_present(&folder.join("processor_config.json"))?;
+    if newer.is_set(key) {
+        newer.section(&[key])
+    } else {
+        JsonFile::read(&folder.join(PREPROCESSOR))
+    }
+}
+
+/// For a processor whose sizes depend on the image: its filter, and what it does to each value.
+pub(crate) fn read_levels(file: &JsonFile, defaults: Value) -> Result<ImageSettings> {
+    let mut file = file.with_defaults(defaults);
+    file.set_all(
+        json!({"do_resize": false, "do_pad": false, "do_center_crop": false, "size": null}),
+    );
+    read_steps(file)
+}
+
+pub(crate) fn read_steps(file: JsonFile) -> Result<ImageSettings> {
     let other = [
         "data_config",
         "do_pad",
@@ -39,7 +62,7 @@ fn read_steps(file: JsonFile) -> Result<ImageSettings> {
     ];
     if let Some(key) = other.into_iter().find(|key| file.is_set(key)) {
         return Err(file
-            .refuse(format_args!("{key} is not implemented"))
+            .lack(format_args!("{key} is not implemented"))
             .advise("remove the file, and give image_resize and the like in berth.toml"));
     }
     let class = file.get::<String>("image_processor_type")?;

@@ -9,6 +9,7 @@ use base64::{
 use berth_core::{
     bad_input, bail,
     error::{Error, Kind, Result, shortened},
+    media::Media,
     units::Limit,
 };
 use bytes::Bytes;
@@ -38,15 +39,20 @@ pub fn has_image_extension(extension: &str) -> bool {
     ImageFormat::from_extension(extension).is_some_and(|format| FORMATS.contains(&format))
 }
 
+/// A link, or else a file's base64.
+pub fn from_text(text: &[u8]) -> Result<Media> {
+    if ["http://", "https://", "s3://"].iter().any(|scheme| text.starts_with(scheme.as_bytes())) {
+        return Ok(Media::Link(String::from_utf8_lossy(text.trim_ascii_end()).into_owned()));
+    }
+    from_base64(text).map(Media::File)
+}
+
 /// A file that is written as base64, by itself or in a `data:` URL.
 pub fn from_base64(text: &[u8]) -> Result<Bytes> {
     const ENGINE: GeneralPurpose = GeneralPurpose::new(
         &alphabet::STANDARD,
         GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
     );
-    if ["http://", "https://", "s3://"].iter().any(|scheme| text.starts_with(scheme.as_bytes())) {
-        bail!("berth fetches no URLs; send the image itself, or its base64");
-    }
     let comma = if text.starts_with(b"data:") { memchr::memchr(b',', text) } else { None };
     let start = comma.map_or(0, |comma| comma + 1);
     let standard = |&letter: &u8| match letter {
@@ -56,7 +62,7 @@ pub fn from_base64(text: &[u8]) -> Result<Bytes> {
     };
     let letters: Vec<u8> = text[start..].iter().filter_map(standard).collect();
     let file = ENGINE.decode(letters).map(Bytes::from);
-    file.map_err(|_| bad_input!("an image is expected, and this text is not base64"))
+    file.map_err(|_| bad_input!("a file is expected, and this text is not base64"))
 }
 
 fn damaged(error: ImageError) -> Error {
@@ -88,6 +94,19 @@ fn open(file: &[u8], max_pixels: &Limit<usize>) -> Result<(ImageFormat, impl Ima
 /// The bytes of its pixels.
 pub fn decoded_size(file: &[u8], max_pixels: &Limit<usize>) -> Result<usize> {
     Ok(open(file, max_pixels)?.1.total_bytes() as usize)
+}
+
+/// The height and the width that [`decode`] gives it.
+pub fn upright_size(file: &[u8], max_pixels: &Limit<usize>) -> Result<[usize; 2]> {
+    use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+    let (_, mut decoder) = open(file, max_pixels)?;
+    let (width, height) = decoder.dimensions();
+    if width == 0 || height == 0 {
+        bail!("the image is cut short");
+    }
+    let is_turned =
+        matches!(decoder.orientation(), Ok(Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH));
+    Ok(if is_turned { [width, height] } else { [height, width] }.map(|side| side as usize))
 }
 
 /// Turned upright, as its EXIF data asks.

@@ -3,6 +3,7 @@
 mod adapters;
 pub mod anthropic;
 mod array;
+pub mod audio;
 mod choice;
 mod csv;
 mod decoded;

@@ -1,6 +1,6 @@
 //! Text Generation Inference's own routes.
 
-use berth_core::{bail, error::Result, format::InvocationsFormat};
+use berth_core::{bail, error::Result, format::InvocationsFormat, task::Task};
 use serde_json::json;
 
 use crate::{Fields, generation::Decoded, sagemaker::generation::of_inputs};
@@ -8,7 +8,7 @@ use crate::{Fields, generation::Decoded, sagemaker::generation::of_inputs};
 /// `POST /`, which streams if the body says so, and else answers with a list.
 pub fn root(mut fields: Fields) -> Result<Decoded> {
     open_parameters(&mut fields)?;
-    of_inputs(fields, InvocationsFormat::Tgi, false)
+    of_inputs(fields, InvocationsFormat::Tgi, Task::TextGeneration, false)
 }
 
 pub fn generate(fields: Fields) -> Result<Decoded> {
@@ -25,7 +25,7 @@ fn one_prompt(mut fields: Fields, is_streamed: bool) -> Result<Decoded> {
     }
     open_parameters(&mut fields)?;
     fields.add(json!({"stream": is_streamed}))?;
-    of_inputs(fields, InvocationsFormat::Tgi, true)
+    of_inputs(fields, InvocationsFormat::Tgi, Task::TextGeneration, true)
 }
 
 /// TGI's text ends with the stop sequence.

@@ -121,6 +121,8 @@ pub struct ModelSettings {
     pub python: python::PythonSettings,
     pub images: ImageSettings,
     pub max_image_pixels: Limit<usize>,
+    pub max_images: Limit<usize>,
+    pub max_audio_duration: Limit<Duration>,
     pub adapters: AdapterSettings,
     pub layers: Layers,
 }
@@ -256,6 +258,8 @@ impl ModelSettings {
             python: python::PythonSettings::read(&layers)?,
             images: images::read(&layers)?,
             max_image_pixels: layers.limit("max-image-pixels", values::count)?,
+            max_images: layers.limit("max-images", values::count_from_zero)?,
+            max_audio_duration: layers.limit("max-audio-duration", values::timeout)?,
             adapters: AdapterSettings::read(&layers)?,
             layers,
         })

@@ -103,7 +103,7 @@ impl TextSettings {
     }
 
     /// The task that is set, which must be one that `is_possible`.
-    pub fn task_among(&self, is_possible: fn(Task) -> bool) -> Result<Option<Task>> {
+    pub fn task_among(&self, is_possible: impl Fn(Task) -> bool) -> Result<Option<Task>> {
         let Some(name) = &self.task else { return Ok(None) };
         Task::named(name).filter(|&task| is_possible(task)).map(Some).ok_or_else(|| {
             let tasks = TASKS.into_iter().map(|(task, _)| task);

@@ -67,6 +67,10 @@ pub fn count(text: &str) -> Parsed<usize> {
     text.parse().ok().filter(|&count| count > 0).ok_or("give a whole number above zero".into())
 }
 
+pub fn count_from_zero(text: &str) -> Parsed<usize> {
+    text.parse().map_err(|_| "give a whole number".into())
+}
+
 pub fn threads(text: &str) -> Parsed<usize> {
     let threads = count(text).ok().filter(|&count| count <= 4096);
     threads.ok_or("give a whole number from 1 to 4096".into())

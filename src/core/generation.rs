@@ -8,7 +8,10 @@ use tokio::sync::mpsc;
 use crate::{
     error::{Error, Result},
     guidance::{Call, Guidance, Part},
+    media::Media,
     memory::Permit,
+    speech::Timestamps,
+    tensor::HostTensor,
 };
 
 pub struct Request {
@@ -21,11 +24,18 @@ pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
     Chat(Chat),
+    /// One window of a recording, and the tokens that its transcript starts with.
+    Speech {
+        spectrum: HostTensor,
+        tokens: Vec<u32>,
+    },
 }
 
 #[derive(Clone, Default)]
 pub struct Chat {
     pub messages: Vec<Value>,
+    /// One for each part of a message that is `{"type": "image"}`.
+    pub images: Vec<Media>,
     /// For the template, beside the messages.
     pub variables: Arc<Map<String, Value>>,
     pub tools: Option<Arc<Value>>,
@@ -46,6 +56,43 @@ pub struct SamplingParams {
     pub min_p: Option<f32>,
     pub repetition_penalty: Option<f32>,
     pub max_tokens: Option<usize>,
+    pub beams: Option<usize>,
+    /// A finished beam's score is divided by its length to this power.
+    pub length_penalty: Option<f32>,
+    pub early_stopping: Option<EarlyStopping>,
+}
+
+/// When a beam search ends, once it has as many finished answers as beams.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum EarlyStopping {
+    AtOnce,
+    /// When no beam would beat them by ending now.
+    Unlikely,
+    /// When no beam could beat them.
+    Impossible,
+}
+
+/// What a request sets in place of its checkpoint's rules.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct RuleChanges {
+    pub ngram_size: Option<usize>,
+    pub min_total: Option<usize>,
+    pub bad_words: Option<Vec<Vec<u32>>>,
+    pub forced_second: Option<u32>,
+}
+
+pub const MAX_BEAMS: usize = 32;
+
+impl EarlyStopping {
+    /// As transformers writes it.
+    pub fn read(value: Value) -> Result<Self> {
+        match value {
+            Value::Bool(true) => Ok(Self::AtOnce),
+            Value::Bool(false) => Ok(Self::Unlikely),
+            never if never == "never" => Ok(Self::Impossible),
+            _ => Err(Error::bad_input("early_stopping is true, false or \"never\"")),
+        }
+    }
 }
 
 impl SamplingParams {
@@ -58,6 +105,9 @@ impl SamplingParams {
             min_p: self.min_p.or(weaker.min_p),
             repetition_penalty: self.repetition_penalty.or(weaker.repetition_penalty),
             max_tokens: self.max_tokens.or(weaker.max_tokens),
+            beams: self.beams.or(weaker.beams),
+            length_penalty: self.length_penalty.or(weaker.length_penalty),
+            early_stopping: self.early_stopping.or(weaker.early_stopping),
         }
     }
 }
@@ -91,6 +141,14 @@ pub struct Options {
     pub truncate: Option<Truncate>,
     /// Truncation keeps the start of the prompt, and not its end.
     pub keeps_start: bool,
+    /// An encoder-decoder model's text is cut where its tokenizer would cut it.
+    pub truncates_source: bool,
+    /// It goes before that text.
+    pub prefix: String,
+    pub rules: RuleChanges,
+    /// Unless it is empty, the answer has only these tokens.
+    pub allowed: Vec<u32>,
+    pub timestamps: Option<Timestamps>,
     /// Describe each token, with this many of the likeliest tokens at its position.
     pub logprobs: Option<usize>,
     pub scores_prompt: bool,
@@ -134,6 +192,7 @@ impl Generation {
 /// One more token of one completion.
 pub struct Event {
     pub completion: usize,
+    pub id: u32,
     /// Whole characters that no stop sequence can take back. There may be none.
     pub parts: Vec<Part>,
     pub is_reasoning: bool,

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use crate::{
-    cache::{CacheLayout, Table},
+    cache::{BlockId, CacheLayout, Table},
+    media::{PromptImage, Source},
     sampling::Pick,
 };
 
@@ -44,10 +45,26 @@ pub struct Chunk {
     /// By group of layers. Each has every position that those read, up to the last of `tokens`.
     pub tables: Vec<Table>,
     pub states: StateSlots,
+    /// Each pair is a block, and another that is to start as a copy of it.
+    pub copies: Vec<[BlockId; 2]>,
+    pub source: Option<CachedSource>,
+    /// All of its sequence's, in order. A chunk never ends within one.
+    pub images: Arc<[PromptImage]>,
     /// How many of the last tokens need logits.
     pub logits: usize,
     /// The scheduler's number for its sequence.
     pub sequence: u64,
+    /// Which of that sequence's beams it is for. They all take part in a pass, side by side.
+    pub beam: usize,
+}
+
+/// Where the KV cache has the keys and values of a chunk's source.
+#[derive(Debug, Clone)]
+pub struct CachedSource {
+    pub source: Arc<Source>,
+    pub table: Table,
+    /// This pass has yet to put them there.
+    pub is_new: bool,
 }
 
 /// Where a chunk's recurrent layers find their state, and leave it. A slot is written once and then
@@ -69,6 +86,21 @@ impl Plan {
 impl Chunk {
     pub fn end(&self) -> usize {
         self.start + self.tokens.len()
+    }
+
+    /// If this pass has to encode it.
+    pub fn new_source(&self) -> Option<&CachedSource> {
+        self.source.as_ref().filter(|cached| cached.is_new)
+    }
+
+    /// Its tokens, and the rows of a source that is encoded with them.
+    pub fn work(&self) -> usize {
+        self.tokens.len() + self.new_source().map_or(0, |cached| cached.source.length)
+    }
+
+    /// Those that some of its tokens stand for.
+    pub fn own_images(&self) -> impl Iterator<Item = &PromptImage> {
+        self.images.iter().filter(|image| (self.start + 1..=self.end()).contains(&image.tokens.end))
     }
 
     /// The rows of the KV cache that a group's layers put its tokens in.

@@ -1,20 +1,41 @@
 //! What is asked of one row of logits, and what comes back. The logits stay on their device.
 
 use std::{
-    ops::Deref,
+    ops::{Deref, Range},
     sync::{Arc, LazyLock},
 };
 
+#[derive(Clone)]
 pub struct Pick {
     pub choice: Choice,
     /// Score the token, and this many of the likeliest.
     pub logprobs: Option<usize>,
 }
 
+#[derive(Clone)]
 pub enum Choice {
     /// The prompt's own next token.
     Given(u32),
     Sampled(Sampling),
+}
+
+/// Beam search wants several tokens, and adjusts log-probabilities in place of logits.
+#[derive(Debug, Clone, Copy)]
+pub struct Ranking {
+    pub count: usize,
+    /// The scores are made log-probabilities again, once they have been adjusted.
+    pub renormalises: bool,
+}
+
+/// One of the tokens that a ranking gives.
+#[derive(Debug, Clone, Copy)]
+pub struct Candidate {
+    pub id: u32,
+    /// Under the model's own distribution.
+    pub logprob: f32,
+    pub score: f32,
+    /// What it was ranked by. Where tokens are sampled, that is its score with some noise.
+    pub priority: f32,
 }
 
 /// In transformers' order: bias, penalties, temperature, top-k, top-p, min-p.
@@ -34,6 +55,9 @@ pub struct Sampling {
     pub min_p: f32,
     /// From the sequence's own random stream, at least 0 and below 1.
     pub draw: f64,
+    /// If the tokens from this one on are likelier together than any other, only they are chosen from.
+    pub timestamps_from: Option<u32>,
+    pub ranking: Option<Ranking>,
 }
 
 /// A bit for each token that may not be chosen. Tokens past its end may be.
@@ -91,6 +115,16 @@ pub struct Picked {
     /// These two are under the model's own distribution, and are there only if they were asked for.
     pub logprob: Option<f32>,
     pub likeliest: Vec<(u32, f32)>,
+    /// For a ranking.
+    pub candidates: Vec<Candidate>,
+}
+
+impl Pick {
+    /// No device samples in these ways.
+    pub fn needs_host(&self) -> bool {
+        let Choice::Sampled(sampling) = &self.choice else { return false };
+        sampling.ranking.is_some() || sampling.timestamps_from.is_some()
+    }
 }
 
 impl Sampling {
@@ -115,6 +149,8 @@ impl Default for Sampling {
             top_p: 1.0,
             min_p: 0.0,
             draw: 0.0,
+            timestamps_from: None,
+            ranking: None,
         }
     }
 }
@@ -135,11 +171,20 @@ impl Penalties {
 
 /// A bit for each of these tokens.
 pub fn token_mask(ids: impl IntoIterator<Item = u32>) -> Arc<[u32]> {
+    range_mask(ids.into_iter().map(|id| id..id + 1))
+}
+
+/// A bit for each token in any of these.
+pub fn range_mask(ranges: impl IntoIterator<Item = Range<u32>>) -> Arc<[u32]> {
     let mut words = Vec::new();
-    for id in ids {
-        let word = id as usize / 32;
-        words.resize(words.len().max(word + 1), 0);
-        words[word] |= 1 << (id % 32);
+    for Range { mut start, end } in ranges {
+        while start < end {
+            let word = start as usize / 32;
+            let count = (32 - start % 32).min(end - start);
+            words.resize(words.len().max(word + 1), 0);
+            words[word] |= u32::MAX >> (32 - count) << (start % 32);
+            start += count;
+        }
     }
     words.into()
 }
@@ -150,11 +195,19 @@ pub fn likeliest(scores: &[f32], count: usize) -> Vec<(u32, f32)> {
         return Vec::new();
     }
     let order = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-    let mut all: Vec<(u32, f32)> = (0..).zip(scores.iter().copied()).collect();
-    if count < all.len() {
-        all.select_nth_unstable_by(count, order);
-        all.truncate(count);
+    let mut best = Vec::new();
+    let mut floor = None;
+    for (id, &score) in (0..).zip(scores) {
+        if floor.is_some_and(|floor| score <= floor) {
+            continue;
+        }
+        best.push((id, score));
+        if best.len() / 2 > count {
+            floor = Some(best.select_nth_unstable_by(count - 1, order).1.1);
+            best.truncate(count);
+        }
     }
-    all.sort_unstable_by(order);
-    all
+    best.sort_unstable_by(order);
+    best.truncate(count);
+    best
 }

@@ -1,13 +1,14 @@
-//! What crosses the seam when a model does a task on text or images, as plain data.
+//! What crosses the seam when a model does a task on text, images or speech, as plain data.
 
 use std::{fmt, sync::Arc};
 
-use bytes::Bytes;
 use serde_json::Value;
 
 use crate::{
     error::{Place, Result},
     infer::Response,
+    media::Media,
+    speech::Transcription,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,10 +24,15 @@ pub enum Task {
     Ranking,
     ImageClassification,
     ImageFeatures,
+    ZeroShotImage,
+    SpeechRecognition,
+    TextToText,
+    Summarization,
+    Translation,
 }
 
 /// Each task's own name, then those that other servers give it.
-pub const TASKS: [(Task, &[&str]); 11] = [
+pub const TASKS: [(Task, &[&str]); 16] = [
     (Task::TextGeneration, &["text-generation", "text-generation-inference"]),
     (
         Task::TextClassification,
@@ -41,16 +47,37 @@ pub const TASKS: [(Task, &[&str]); 11] = [
     (Task::Ranking, &["text-ranking", "sentence-ranking"]),
     (Task::ImageClassification, &["image-classification"]),
     (Task::ImageFeatures, &["image-feature-extraction"]),
+    (Task::ZeroShotImage, &["zero-shot-image-classification"]),
+    (Task::SpeechRecognition, &["automatic-speech-recognition", "transcription"]),
+    (Task::TextToText, &["text2text-generation"]),
+    (Task::Summarization, &["summarization"]),
+    (Task::Translation, &["translation"]),
 ];
 
 impl Task {
     pub fn named(name: &str) -> Option<Self> {
         let name = name.to_lowercase().replace('_', "-");
-        TASKS.iter().find(|(_, names)| names.contains(&name.as_str())).map(|(task, _)| *task)
+        // As in translation_en_to_de.
+        let name = if name.starts_with("translation-") { "translation" } else { &name };
+        TASKS.iter().find(|(_, names)| names.contains(&name)).map(|(task, _)| *task)
     }
 
     pub fn takes_images(self) -> bool {
-        matches!(self, Self::ImageClassification | Self::ImageFeatures)
+        matches!(self, Self::ImageClassification | Self::ImageFeatures | Self::ZeroShotImage)
+    }
+
+    /// Images or recordings.
+    pub fn takes_files(self) -> bool {
+        self.takes_images() || self == Self::SpeechRecognition
+    }
+
+    /// An encoder reads the text, and a decoder writes another.
+    pub fn rewrites(self) -> bool {
+        matches!(self, Self::TextToText | Self::Summarization | Self::Translation)
+    }
+
+    pub fn needs_generator(self) -> bool {
+        self.rewrites() || matches!(self, Self::TextGeneration | Self::SpeechRecognition)
     }
 
     pub fn needs_pairs(self) -> bool {
@@ -96,8 +123,8 @@ pub enum Item {
     Pair(Arc<str>, Arc<str>),
     /// The model's own ids, with any special tokens.
     Tokens(Vec<u32>),
-    /// A JPEG, PNG, WebP, BMP, TIFF or GIF file.
-    Image(Bytes),
+    /// An image or a recording.
+    Media(Media),
 }
 
 impl Item {
@@ -106,7 +133,7 @@ impl Item {
             Self::Text(text) => text.len(),
             Self::Pair(first, second) => first.len() + second.len(),
             Self::Tokens(ids) => 4 * ids.len(),
-            Self::Image(bytes) => bytes.len(),
+            Self::Media(media) => media.size(),
         }
     }
 }
@@ -184,6 +211,9 @@ pub enum Work {
     },
     /// The model's own output.
     Features,
+    /// Its one vector for an image, which transformers calls the pooler's output.
+    PooledFeatures,
+    Transcribe(Transcription),
     Embed(Embedding),
     /// The logits of every token's labels.
     TokenLogits,

@@ -1,6 +1,6 @@
 //! What a decoder's attention shares with an encoder's.
 
-use berth_checkpoint::spec::AttentionSpec;
+use berth_checkpoint::spec::{AttentionSpec, RelativePositions};
 use tch::{Kind, Tensor};
 
 use crate::{layer::soft_cap, options::Result, weights::Weights};
@@ -26,6 +26,12 @@ impl Scoring {
             sinks: spec.sinks.map(|module| weights.parameter(module)).transpose()?,
         })
     }
+}
+
+/// Buckets by this shard's heads.
+pub fn own_biases(weights: &Weights, relative: &RelativePositions) -> Result<Tensor> {
+    let mut parts = weights.parameter(relative.table)?.f_chunk(weights.shard.count as i64, 1)?;
+    Ok(parts.swap_remove(weights.shard.index).f_to_kind(weights.options.kind)?)
 }
 
 /// A flat row for each token of `queries`, which are tokens by heads by head size.

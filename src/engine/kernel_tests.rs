@@ -201,7 +201,7 @@ proptest! {
             let count = queries.size()[0] as usize;
             let start = length - count;
             let first_block = start.saturating_sub(before) / BLOCK_TOKENS;
-            let spans = Vec::from_iter(Span { rows: 0..count, start, length, first_block, blocks: &blocks[first_block..] }.split());
+            let spans = Vec::from_iter(Span { rows: 0..count, start, length, first_block, blocks: &blocks[first_block..], sees_ahead: false }.split());
             let mut mixed = queries.zeros_like();
             let queries = (all(queries), heads.query_heads * size);
             on_two_threads(|| attend(isa, heads, queries, &mut cache, &spans, all_mut(&mut mixed)));

@@ -74,6 +74,40 @@ impl KvCache {
         })
     }
 
+    /// For a model with no recurrent state.
+    pub fn for_one_pass(
+        layout: CacheLayout,
+        blocks: usize,
+        options: TensorOptions,
+    ) -> Result<Self> {
+        let slots = blocks * BLOCK_TOKENS;
+        let part = |&[heads, size]: &[usize; 2]| {
+            Tensor::f_empty(
+                [slots, 2, heads, size].map(|size| size as i64),
+                (options.kind, options.device),
+            )
+        };
+        Ok(Self {
+            parts: layout.parts.iter().map(part).collect::<Result<_, _>>()?,
+            layout: Arc::new(layout),
+            states: Tensor::f_empty([0, 0], (Kind::Float, options.device))?,
+            reservations: Vec::new(),
+            slots,
+            max_slots: slots,
+        })
+    }
+
+    /// Makes the copies that the plan asks for.
+    pub fn copy_blocks(&self, plan: &[Chunk]) -> Result<()> {
+        for &[from, to] in plan.iter().flat_map(|chunk| &chunk.copies) {
+            for part in &self.parts {
+                let block = |id| part.f_narrow(0, (id * BLOCK_TOKENS) as i64, BLOCK_TOKENS as i64);
+                block(to)?.f_copy_(&block(from)?)?;
+            }
+        }
+        Ok(())
+    }
+
     /// The group whose blocks a layer uses, and its part of them.
     pub fn of_layer(&self, layer: usize) -> (usize, &Tensor) {
         let place = self.layout.places[layer];
@@ -82,7 +116,8 @@ impl KvCache {
 
     /// Grows to hold every block of the plan.
     pub fn make_room(&mut self, plan: &[Chunk]) -> Result<()> {
-        let tables = plan.iter().flat_map(|chunk| &chunk.tables);
+        let sources = plan.iter().flat_map(|chunk| &chunk.source).map(|cached| &cached.table);
+        let tables = plan.iter().flat_map(|chunk| &chunk.tables).chain(sources);
         let last = tables.flat_map(|table| &table.blocks).max();
         let needed = last.map_or(0, |last| (last + 1) * BLOCK_TOKENS);
         if needed <= self.slots {

@@ -179,6 +179,7 @@ impl Layer {
             Norm::Layer(epsilon) => {
                 x.f_layer_norm(width, Some(weight), self.bias.as_ref(), epsilon, false)?
             }
+            Norm::Scale => x.f_mul(weight)?,
             Norm::Rms(epsilon) => x.f_rms_norm(width, Some(weight), epsilon)?,
             Norm::RmsPlusOne(epsilon) => x
                 .f_to_kind(Kind::Float)?
@@ -194,6 +195,10 @@ pub fn activate(mut x: Tensor, activation: Activation) -> Result<Tensor> {
         Activation::Identity => x,
         Activation::Gelu => x.f_gelu_("none")?,
         Activation::GeluTanh => x.f_gelu_("tanh")?,
+        Activation::QuickGelu => {
+            let gates = x.f_mul_scalar(Activation::QUICK_GELU_SLOPE)?.f_sigmoid_()?;
+            x.f_mul_(&gates)?
+        }
         Activation::Relu => x.f_relu_()?,
         Activation::Sigmoid => x.f_sigmoid_()?,
         Activation::Silu => x.f_silu_()?,

@@ -42,8 +42,11 @@ mod segments;
 mod shim;
 mod shim_gpu;
 mod stacks;
+mod stages;
 mod torchvision;
+mod tower;
 mod transfer;
+mod uncached;
 mod weights;
 
 pub use compiled::CompiledModule;

@@ -1,10 +1,10 @@
 //! One forward pass through the blocks of any spec, by libtorch, for decoders and encoders alike.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Range};
 
 use berth_checkpoint::{
     ModuleId,
-    spec::{AttentionSpec, Body, Branch, DeltaNetSpec, PerBlockInput},
+    spec::{AttentionSpec, Body, Branch, DeltaNetSpec, PerBlockInput, Stack},
 };
 use berth_kernels::Recurrence;
 use tch::Tensor;
@@ -21,9 +21,10 @@ use crate::{
 
 pub struct Pass<'a> {
     weights: &'a Weights,
+    stack: &'a Stack,
     segments: &'a Segments<'a>,
     positions: &'a [Position],
-    /// One for each of the spec's ropes.
+    /// One for each of the stack's ropes.
     rotations: Vec<Rotation>,
     all_reduce: &'a AllReduce,
 }
@@ -36,8 +37,8 @@ pub struct Embedded {
 }
 
 /// It gets the layer's index in the cache, and queries, keys and values as tokens by heads by head
-/// size. It gives a flat row for each token.
-type Attend<'a> = &'a mut dyn FnMut(usize, &AttentionSpec, [&Tensor; 3]) -> Result<Tensor>;
+/// size. Cross-attention has only queries. It gives a flat row for each token.
+type Attend<'a> = &'a mut dyn FnMut(usize, &AttentionSpec, &[Tensor]) -> Result<Tensor>;
 
 /// How the branches reach a sequence's other tokens.
 pub struct Past<'a> {
@@ -49,24 +50,46 @@ pub struct Past<'a> {
 /// What goes into the first block. `types` may be empty for a model that has none.
 pub fn embed(
     weights: &Weights,
+    stack: &Stack,
     segments: &Segments<'_>,
     ids: &Tensor,
     types: &[usize],
     positions: &[Position],
 ) -> Result<Tensor> {
-    let Weights { spec, layers, options, .. } = weights;
-    let mut x = layers[spec.modules.embedding].embed(ids, segments)?;
-    if let Some(scale) = spec.input.scale {
-        x = x.f_mul_scalar_(scale)?;
-    }
-    if let Some(table) = spec.input.token_types {
+    let Weights { layers, options, .. } = weights;
+    let mut x = embed_tokens(weights, stack, segments, ids)?;
+    if let Some(table) = stack.input.token_types {
         _ = x.f_add_(&layers[table].embed(&options.indices(types.iter().copied())?, segments)?)?;
     }
-    if let Some(table) = spec.input.positions {
-        let indices = options.indices(positions.iter().map(|position| position.index))?;
-        _ = x.f_add_(&layers[table].embed(&indices, segments)?)?;
+    add_positions(weights, stack, segments, x, positions)
+}
+
+pub fn embed_tokens(
+    weights: &Weights,
+    stack: &Stack,
+    segments: &Segments<'_>,
+    ids: &Tensor,
+) -> Result<Tensor> {
+    let mut x = weights.layers[weights.spec.modules.embedding].embed(ids, segments)?;
+    if let Some(scale) = stack.input.scale {
+        _ = x.f_mul_scalar_(scale)?;
     }
-    weights.norm(spec.input.norm, x, segments)
+    Ok(x)
+}
+
+/// And then the norm of the embeddings.
+pub fn add_positions(
+    weights: &Weights,
+    stack: &Stack,
+    segments: &Segments<'_>,
+    mut x: Tensor,
+    positions: &[Position],
+) -> Result<Tensor> {
+    if let Some(table) = stack.input.positions {
+        let rows = positions.iter().map(|position| stack.input.first_position + position.index);
+        _ = x.f_add_(&weights.layers[table].embed(&weights.options.indices(rows)?, segments)?)?;
+    }
+    weights.norm(stack.input.norm, x, segments)
 }
 
 impl Embedded {
@@ -77,7 +100,7 @@ impl Embedded {
         x: Tensor,
     ) -> Result<Self> {
         let spec = &weights.spec;
-        let Some(PerBlockInput { table, projection, norm }) = spec.input.per_block else {
+        let Some(PerBlockInput { table, projection, norm }) = spec.stack.input.per_block else {
             return Ok(Self { x, block_inputs: None });
         };
         let width = weights.layers[norm].shape.outputs();
@@ -97,28 +120,30 @@ impl Embedded {
 impl<'a> Pass<'a> {
     pub fn new(
         weights: &'a Weights,
+        stack: &'a Stack,
         segments: &'a Segments<'a>,
         positions: &'a [Position],
         all_reduce: &'a AllReduce,
     ) -> Result<Self> {
         let rotations =
-            weights.spec.ropes.iter().map(|rope| Rotation::new(rope, positions, weights.options));
+            stack.ropes.iter().map(|rope| Rotation::new(rope, positions, weights.options));
         let rotations = rotations.collect::<Result<_>>()?;
-        Ok(Self { weights, segments, positions, rotations, all_reduce })
+        Ok(Self { weights, stack, segments, positions, rotations, all_reduce })
     }
 
     pub fn run(
         &self,
         Embedded { mut x, block_inputs }: Embedded,
         mut past: Past<'_>,
+        branches: Range<usize>,
     ) -> Result<Tensor> {
-        let Self { weights, segments, .. } = *self;
-        let spec = &weights.spec;
+        let Self { weights, stack, segments, .. } = *self;
         let mut lent = HashMap::from_iter(
-            spec.attentions().filter_map(|each| Some((each.borrows?, Vec::new()))),
+            stack.attentions().filter_map(|each| Some((each.borrows?, Vec::new()))),
         );
         let mut held = None;
-        let mut branches = spec.branches_with_places().peekable();
+        let mut branches =
+            stack.branches_with_places().take(branches.end).skip(branches.start).peekable();
         while let Some((branch, place)) = branches.next() {
             let normed = self.norm(branch.norms.input, x.shallow_clone())?;
             let part = match &branch.body {
@@ -208,7 +233,7 @@ impl<'a> Pass<'a> {
             kept.extend(parts.drain(1..));
             parts.extend(kept.iter().map(Tensor::shallow_clone));
         }
-        let mut mixed = (past.attend)(layer, spec, [&parts[0], &parts[1], &parts[2]])?;
+        let mut mixed = (past.attend)(layer, spec, &parts)?;
         if let Some(gates) = gates {
             _ = mixed.f_mul_(&gates.f_sigmoid()?)?;
         }

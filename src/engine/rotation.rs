@@ -1,6 +1,6 @@
 //! Rotary positions: turns each pair of a head's two halves by its token's angle.
 
-use berth_checkpoint::Rope;
+use berth_checkpoint::{Axis, Rope};
 use tch::Tensor;
 
 use crate::options::{Result, TensorOptions};
@@ -10,6 +10,27 @@ pub struct Position {
     pub index: usize,
     /// How long its sequence is taken to be, on which some ropes' frequencies depend.
     pub length: usize,
+    /// Within an image, its row and its column. Some ropes add them to the index.
+    pub place: [usize; 2],
+}
+
+impl Position {
+    pub fn new(index: usize, length: usize) -> Self {
+        Self { index, length, place: [0, 0] }
+    }
+
+    /// One for each pair.
+    pub fn angles(self, rope: &Rope) -> impl Iterator<Item = f32> {
+        let frequencies = rope.frequencies(self.length);
+        (0..frequencies.len()).map(move |pair| {
+            let offset = match rope.axes.get(pair) {
+                Some(Axis::Row) => self.place[0],
+                Some(Axis::Column) => self.place[1],
+                Some(Axis::Time) | None => 0,
+            };
+            (self.index + offset) as f32 * frequencies[pair]
+        })
+    }
 }
 
 pub struct Rotation {
@@ -24,9 +45,8 @@ impl Rotation {
     pub fn new(rope: &Rope, positions: &[Position], options: TensorOptions) -> Result<Self> {
         let mut angles = Vec::new();
         for position in positions {
-            let frequencies = rope.frequencies(position.length);
             for sign in [-1.0, 1.0] {
-                angles.extend(frequencies.iter().map(|each| sign * position.index as f32 * each));
+                angles.extend(position.angles(rope).map(|angle| sign * angle));
             }
         }
         let size = (angles.len() / positions.len()) as i64;

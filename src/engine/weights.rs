@@ -243,6 +243,11 @@ impl Weights {
         Ok(Segments::new(segments, sequences, &self.stacks, self.options))
     }
 
+    /// For rows that all have one adapter, or none.
+    pub(super) fn one_segment(&self, adapter: u64, rows: &Tensor) -> Result<Segments<'_>> {
+        self.segments([(adapter, rows.size()[0] as usize)].into_iter())
+    }
+
     /// Every shard is given the same changes, and keeps its own part of them.
     pub(super) fn install(
         &mut self,

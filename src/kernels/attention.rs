@@ -37,13 +37,14 @@ pub struct Heads<'a> {
     pub sinks: Option<&'a [f32]>,
 }
 
-/// What is added to a scaled score.
+/// What is added to a score before it is scaled.
 #[derive(Clone, Copy)]
 pub struct DistanceBias<'a> {
-    /// Buckets by query heads.
+    /// By query head, and then by the key's position, with the query's own in the middle. The two
+    /// ends go on for ever.
     pub table: &'a [f32],
-    /// By the key's position, with the query's own in the middle. The two ends go on for ever.
-    pub buckets: &'a [u32],
+    /// How far those are from the middle.
+    pub reach: usize,
 }
 
 impl Heads<'_> {
@@ -60,11 +61,19 @@ impl Heads<'_> {
                 *score = slope.mul_add(key as f32, *score);
             }
         }
-        if let Some(DistanceBias { table, buckets }) = self.bias {
-            let unscale = 1.0 / self.scale;
-            for (at, score) in (buckets.len() / 2..).zip(scores) {
-                let bucket = buckets[at.saturating_sub(distance).min(buckets.len() - 1)];
-                *score = table[bucket as usize * self.query_heads + head].mul_add(unscale, *score);
+        if let Some(DistanceBias { table, reach }) = self.bias {
+            let own = &table[head * (2 * reach + 1)..][..=2 * reach];
+            let near_biases = &own[reach.saturating_sub(distance)..];
+            let (early, rest) =
+                scores.split_at_mut(distance.saturating_sub(reach).min(scores.len()));
+            let (near, late) = rest.split_at_mut(near_biases.len().min(rest.len()));
+            for (score, bias) in near.iter_mut().zip(near_biases) {
+                *score += bias;
+            }
+            for (scores, bias) in [(early, own[0]), (late, own[2 * reach])] {
+                for score in scores {
+                    *score += bias;
+                }
             }
         }
     }
@@ -81,6 +90,8 @@ pub struct Span<'a> {
     /// How many of its blocks came before `blocks`. None of these tokens sees them.
     pub first_block: usize,
     pub blocks: &'a [usize],
+    /// Its tokens see up to `length`, whatever their heads allow after them.
+    pub sees_ahead: bool,
 }
 
 impl Span<'_> {
@@ -196,8 +207,9 @@ impl<T: Element> Kernel for Task<'_, T> {
         let starts = places.map(|(token, column)| (span.rows.start + token) * stride + column);
         let visible = |query: usize| {
             let position = span.start + places[query].0;
+            let after = if span.sees_ahead { usize::MAX } else { heads.after };
             position.saturating_sub(heads.before)
-                ..span.length.min(heads.after.saturating_add(position + 1))
+                ..span.length.min(after.saturating_add(position + 1))
         };
         let seen = visible(0).start..visible(count - 1).end;
         // A position is always in the same lane, so its row's sum does not depend on the others.

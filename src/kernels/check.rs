@@ -140,8 +140,14 @@ fn attends(isa: Isa, float: Float, count: usize, size: usize) -> bool {
     }
     let queries = Vec::from_iter((0..count).flat_map(|token| vector(token, 0)));
     let heads = Heads { query_heads: 1, scale: 0.2, before: usize::MAX, ..Heads::default() };
-    let span =
-        Span { rows: 0..count, start: BLOCK_TOKENS, length, first_block: 0, blocks: &blocks };
+    let span = Span {
+        rows: 0..count,
+        start: BLOCK_TOKENS,
+        length,
+        first_block: 0,
+        blocks: &blocks,
+        sees_ahead: false,
+    };
     let mut mixed = vec![0.0; count * size];
     attend(isa, heads, (&queries, size), &mut cache, &[span], &mut mixed);
     queries.chunks(size).zip(mixed.chunks(size)).enumerate().all(|(row, (query, mixed))| {

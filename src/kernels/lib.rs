@@ -34,7 +34,7 @@ pub use layouts::{Storage, rounding::largest};
 pub use packed::{Packed, Packing};
 pub use pointwise::{
     Activation, activate, add, add_scaled, clamp_gates, multiply_each, normalise, rotate, scale,
-    soft_cap,
+    soft_cap, sum_of_exponentials,
 };
 pub use product::multiply;
 pub use shared::spread_rows;

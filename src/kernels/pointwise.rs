@@ -198,6 +198,22 @@ pub fn activate(isa: Isa, activation: Activation, values: &mut [f32]) {
     }
 }
 
+/// Of each value less `best`, which none exceeds.
+pub fn sum_of_exponentials(isa: Isa, values: &[f32], best: f32) -> f64 {
+    /// A float's sum of more would lose their digits.
+    const AT_ONCE: usize = 1024;
+    let mut total = 0.0;
+    isa.vectorise(
+        #[inline(always)]
+        || {
+            for some in values.chunks(AT_ONCE) {
+                total += f64::from(sum_of(some, |value| exp(value - best)));
+            }
+        },
+    );
+    total
+}
+
 /// RMSNorm, or LayerNorm without its bias if `is_centred`.
 pub fn normalise(isa: Isa, row: &mut [f32], weight: &[f32], epsilon: f32, is_centred: bool) {
     isa.vectorise(

@@ -1,6 +1,7 @@
 //! What stands between a request and the engine. The default handler takes tensors and returns
-//! tensors, in shared batches. `generator` generates text, `encoder` does tasks on text, and
-//! `vision` takes images. `python` runs users' own code.
+//! tensors, in shared batches. `generator` generates text, `speech` transcribes with it, `encoder`
+//! does tasks on texts and images, and `vision` gives images to a script.
+//! `python` runs users' own code.
 
 mod adapters;
 mod context;
@@ -14,6 +15,7 @@ pub mod python;
 mod schedule;
 mod scores;
 pub mod service;
+mod speech;
 mod tensors;
 mod vision;
 
@@ -22,5 +24,6 @@ pub use context::{Context, Replica};
 pub use encoder::EncoderModel;
 pub use generator::{Allowance, Generator};
 pub use order::Rehearsal;
+pub use speech::Transcriber;
 pub use tensors::TensorModel;
 pub use vision::{Preprocessor, VisionModel};

@@ -14,7 +14,7 @@ use berth_core::{
 };
 use bytes::Bytes;
 use futures_util::{future::BoxFuture, stream::BoxStream};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::Rehearsal;
 
@@ -41,6 +41,12 @@ pub struct Info {
     pub batch_rows: Option<usize>,
     /// For a model of text.
     pub text: Option<TextInfo>,
+    /// For a generator, its task.
+    pub generates: Option<Task>,
+    /// For an encoder, whether it has a tower for images.
+    pub embeds_images: bool,
+    /// Its files' defaults for a request's parameters.
+    pub parameters: Map<String, Value>,
     /// Where the model's file names them.
     pub outputs: Vec<TensorSpec>,
 }
@@ -99,7 +105,7 @@ pub trait GenerateService: Send + Sync {
     fn generate(&self, request: generation::Request, call: Call) -> Result<Generation>;
 }
 
-/// Texts or images to labels, spans or vectors.
+/// Texts, images or recordings to labels, spans, vectors or transcripts.
 pub trait TaskService: Send + Sync {
     /// What it does under this adapter, or with none.
     fn task(&self, adapter: Option<&Adapter>) -> Task;

@@ -86,9 +86,9 @@ async fn info(request: Incoming) -> Result<Outgoing> {
         "id2label": labels.clone().map(|(id, label)| (id.to_string(), json!(label))).collect::<Value>(),
         "label2id": labels.map(|(id, label)| (label.as_str(), id)).collect::<Value>(),
     });
-    let task = if let Service::Task(task) = model.service() { task } else { Task::TextGeneration };
+    let task = model.task().unwrap_or(Task::TextGeneration);
     let model_type = match task {
-        Task::TextGeneration => Value::Null,
+        _ if task.needs_generator() => Value::Null,
         Task::Ranking => json!({"reranker": classes}),
         Task::TextClassification => json!({"classifier": classes}),
         _ => json!({"embedding": {"pooling": text.tokenization.pooling()}}),

@@ -1,13 +1,16 @@
 //! OpenAI's routes.
 
+use std::sync::Arc;
+
 use actix_web::http::Method;
-use berth_codec::openai;
+use berth_codec::{Heading, openai};
 use berth_core::error::Result;
+use berth_serve::{Reading, dispatch::Exchange};
 use serde_json::json;
 
 use crate::http::{
     Incoming, Outgoing, Protocol, Routes, about, generate_by_name, json_reply, openai_error,
-    perform_by_name,
+    perform_by_name, target_by_name,
 };
 
 /// A longer list of adapters is cut short; `/adapters` has pages.
@@ -54,8 +57,38 @@ pub fn routes(routes: &mut Routes) {
     let rerank = |request| perform_by_name(request, |fields, _| openai::tasks::rerank(fields));
     let ranking = about("Rank documents for a query", "Ranked").taking("Rerank");
     routes.at(both("rerank")).on(Method::POST, rerank, ranking);
+    let transcribing = about("Transcribe a recording", "Transcript").taking("Recording");
+    routes.at(both("audio/transcriptions")).on(
+        Method::POST,
+        |request| listen(request, false),
+        transcribing,
+    );
+    let translating = about("Translate a recording into English", "Transcript").taking("Recording");
+    routes.at(both("audio/translations")).on(
+        Method::POST,
+        |request| listen(request, true),
+        translating,
+    );
     let listing = about("Models and adapters, for OpenAI and KServe", "ModelNames");
     routes.at(both("models")).on(Method::GET, models, listing);
+}
+
+async fn listen(mut request: Incoming, translates: bool) -> Result<Outgoing> {
+    let content_type = request.header("content-type").unwrap_or_default().to_owned();
+    let decode = move |body| openai::audio::decode(body, &content_type, translates);
+    let (mut inputs, format) = request.decode(Reading::Values, decode).await?;
+    // OpenAI's examples give every model this name.
+    let name = inputs.model.take();
+    let target = match target_by_name(&request, name.clone()).await {
+        Err(_) if name.as_deref() == Some("whisper-1") => target_by_name(&request, None).await,
+        found => found,
+    };
+    let target = Arc::new(target?);
+    let encode = move |_: &Heading, answers| {
+        let (media_type, body) = format.encode(answers)?;
+        Ok(Outgoing::new(media_type, body))
+    };
+    target.within_deadline(target.dispatch(Exchange::Task(inputs, Box::new(encode)))).await
 }
 
 /// KServe's v1 protocol has the same route, and reads `models`.

@@ -87,9 +87,9 @@ impl<T: Transport> Dialect for Infer<T> {
 
     fn task(self, target: &Target, task: Task) -> Result<Exchange<T::Reply>> {
         let StringRequest { inputs, fields, wanted } = self.0.strings(target)?;
-        let mut inputs = kserve::tasks::infer(inputs, fields, task.takes_images())?;
+        let mut inputs = kserve::tasks::infer(inputs, fields, task.takes_files())?;
         if let Some(scores) =
-            target.model.settings.text.kserve_scores.filter(|_| !task.takes_images())
+            target.model.settings.text.kserve_scores.filter(|_| !task.takes_files())
         {
             wanted.check_sole(runtime::OUTPUT)?;
             runtime::prepare(&mut inputs, task, scores)?;
@@ -100,7 +100,7 @@ impl<T: Transport> Dialect for Infer<T> {
             return Ok(Exchange::Task(inputs, Box::new(encode)));
         }
         // A model of images may have outputs of its own.
-        if !task.takes_images() {
+        if !task.takes_files() {
             wanted.check_sole(kserve::tasks::OUTPUT)?;
         }
         let metrics = target.model.metrics.clone();

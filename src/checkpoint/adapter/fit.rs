@@ -12,7 +12,7 @@ use crate::{
     change::{Change, LowRank},
     modules::{ModuleId, Modules, Shape},
     stored::is_unused_part,
-    unclaimed::{check_floats, usual_spelling},
+    unclaimed::{check_floats, usual_spelling, with_axes},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,6 +51,7 @@ struct Saved {
     /// As the adapter spells it, which is what its patterns are matched against.
     path: String,
     tensors: BTreeMap<Role, (String, HostTensor)>,
+    is_reshaped: bool,
 }
 
 /// The changes, and the size of the vocabulary that they leave.
@@ -71,6 +72,10 @@ pub fn fit(
             let path = &module.path;
             return Err(format!("modules_to_save names {path}, and its weight is missing"));
         }
+    }
+    let is_low_rank = |own: &Saved| own.tensors.keys().any(|&role| role <= Role::Rows);
+    if modules.shares_embedding && saved.get(&modules.embedding).is_some_and(is_low_rank) {
+        return Err("LoRA on the embedding that two stacks share is not implemented".into());
     }
     let rows_of = |id| saved.get(&id)?.rows();
     let usual = modules.all[modules.embedding].shape.inputs();
@@ -108,7 +113,7 @@ fn sort_by_module(
     let mut saved = BTreeMap::<_, Saved>::new();
     for Pair { module, path, name, a, b } in experts::take(&mut tensors, config, modules)? {
         let tensors = BTreeMap::from([(Role::A, (name.clone(), a)), (Role::B, (name, b))]);
-        if saved.insert(module, Saved { path, tensors }).is_some() {
+        if saved.insert(module, Saved { path, tensors, is_reshaped: false }).is_some() {
             return Err(format!("it changes {} twice", modules.all[module].path));
         }
     }
@@ -123,7 +128,7 @@ fn sort_by_module(
         let key = key.replace(".original_module.", ".").replace(".modules_to_save.", ".");
         let key = usual_spelling(&key, modules);
         let own = modules.own_spelling(&key);
-        if is_unused_part(&own) && !own.starts_with("pooler.") {
+        if is_unused_part(&own, modules) && !own.starts_with("pooler.") {
             unused.push(name.to_owned());
             continue;
         }
@@ -140,6 +145,7 @@ fn sort_by_module(
         let is_placed = place.is_some_and(|(id, path, role)| {
             let module = saved.entry(id).or_default();
             module.path = path.to_owned();
+            module.is_reshaped = modules.all[id].is_reshaped;
             let earlier = module.tensors.insert(role, (name.to_owned(), tensor.clone()));
             is_shadowed || earlier.is_none_or(|(_, earlier)| earlier == tensor)
         });
@@ -165,7 +171,7 @@ fn follow_tie(saved: &mut BTreeMap<ModuleId, Saved>, config: &Config, modules: &
     let head = modules.lm_head;
     let is_copy = |id: ModuleId| config.saves_a_copy_of(&modules.all[id].path);
     let mut share = |source: ModuleId, source_role: Role, target: ModuleId, role: Role| {
-        let Some(Saved { path, tensors }) = saved.get(&source) else { return };
+        let Some(Saved { path, tensors, .. }) = saved.get(&source) else { return };
         let Some((name, tensor)) = tensors.get(&source_role) else { return };
         let tensor = if role == source_role { Some(tensor.clone()) } else { tensor.transposed() };
         let named = tensor.map(|tensor| (name.clone(), tensor));
@@ -194,8 +200,10 @@ impl Saved {
     }
 
     fn take(&mut self, role: Role, shape: &[usize]) -> Result<Option<HostTensor>, String> {
-        let check =
-            |(name, tensor): (String, _)| check_floats(&name, &tensor, shape).map(|()| tensor);
+        let check = |(name, tensor): (String, _)| {
+            let tensor = if self.is_reshaped { with_axes(tensor, shape) } else { tensor };
+            check_floats(&name, &tensor, shape).map(|()| tensor)
+        };
         self.tensors.remove(&role).map(check).transpose()
     }
 

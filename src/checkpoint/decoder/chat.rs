@@ -39,6 +39,9 @@ impl ChatTemplate {
     pub fn read(folder: &Path, config: &JsonFile) -> Result<Option<Self>> {
         // Without it, a caller's text could pass for the template's own tokens.
         config.refuse_set(&["sanitize_control_tokens"])?;
+        // A processor's own comes before its tokenizer's.
+        let older = JsonFile::read_if_present(&folder.join("chat_template.json"))?;
+        let config = if older.is_set("chat_template") { &older } else { config };
         let read = |name: &str, file: &str| {
             let file = folder.join(file);
             if file.exists() {
@@ -98,7 +101,7 @@ impl ChatTemplate {
         if let Some(other) = self.for_tools.as_ref().filter(|_| chat.tools.is_some()) {
             return other.render(chat, special_tokens);
         }
-        let Chat { mut messages, variables: given, tools, continues, needs } = chat;
+        let Chat { mut messages, variables: given, tools, continues, needs, images: _ } = chat;
         let is_read = |name: &&str| self.source().contains(name);
         if let Some((field, _)) = needs.iter().find(|(_, names)| !names.iter().any(is_read)) {
             bail!("{field} is not supported by this model's chat template");

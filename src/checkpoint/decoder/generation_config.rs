@@ -4,18 +4,19 @@ use std::{path::Path, sync::Arc};
 
 use berth_core::{
     error::{Result, listed},
-    generation::SamplingParams,
+    generation::{EarlyStopping, RuleChanges, SamplingParams},
     generation_keys::{self, Effect},
     text::is_among,
 };
 use serde::Deserialize;
 
+use super::speech;
 use crate::json_file::JsonFile;
 
-const HONOURED: &str = "bad_words_ids begin_suppress_tokens do_sample eos_token_id \
-    forced_bos_token_id forced_eos_token_id max_length max_new_tokens min_length min_new_tokens \
-    min_p no_repeat_ngram_size repetition_penalty sequence_bias stop_strings suppress_tokens \
-    temperature top_k top_p";
+const HONOURED: &str = "bad_words_ids begin_suppress_tokens do_sample early_stopping eos_token_id \
+    forced_bos_token_id forced_eos_token_id length_penalty max_length max_new_tokens min_length \
+    min_new_tokens min_p no_repeat_ngram_size num_beams renormalize_logits repetition_penalty \
+    sequence_bias stop_strings suppress_tokens temperature top_k top_p";
 
 pub struct GenerationConfig {
     pub defaults: SamplingParams,
@@ -44,6 +45,8 @@ pub struct Rules {
     pub forced_second: Vec<u32>,
     /// At the limit of an answer's length.
     pub forced_last: Vec<u32>,
+    /// A beam's scores are made log-probabilities again, after all of these.
+    pub renormalises: bool,
 }
 
 fn one_or_many<T: serde::de::DeserializeOwned>(file: &JsonFile, key: &str) -> Result<Vec<T>> {
@@ -68,7 +71,7 @@ pub fn file_in(folder: &Path, model: &JsonFile) -> Result<JsonFile> {
     let file = JsonFile::read(&path)?;
     let null = serde_json::Value::Null;
     file.warn_of_others(|key| {
-        is_among(key, &[HONOURED]) || generation_keys::effect(key, &null).is_some()
+        is_among(key, &[HONOURED, speech::KEYS]) || generation_keys::effect(key, &null).is_some()
     });
     Ok(file)
 }
@@ -86,6 +89,7 @@ impl GenerationConfig {
                 file.path.display()
             );
         }
+        let early_stopping = file.get("early_stopping")?.map(EarlyStopping::read).transpose();
         Ok(Self {
             defaults: SamplingParams {
                 sample: file.get("do_sample")?,
@@ -95,6 +99,9 @@ impl GenerationConfig {
                 min_p: file.get("min_p")?,
                 repetition_penalty: file.get("repetition_penalty")?,
                 max_tokens: file.get("max_new_tokens")?,
+                beams: file.get("num_beams")?.filter(|&count| count > 1),
+                length_penalty: file.get("length_penalty")?,
+                early_stopping: early_stopping.map_err(|error| file.refuse(error))?,
             },
             // Older versions wrote their default of 20 into every file.
             max_total: file.get("max_length")?.filter(|&length| length != 20),
@@ -118,6 +125,7 @@ impl Rules {
             ngram_size: file.or("no_repeat_ngram_size", 0)?,
             forced_second: one_or_many(file, "forced_bos_token_id")?,
             forced_last: one_or_many(file, "forced_eos_token_id")?,
+            renormalises: file.or("renormalize_logits", false)?,
         };
         // A token that the model lacks is never picked, so no rule is needed for it.
         let exists = |id: &u32| (*id as usize) < vocabulary;
@@ -131,17 +139,19 @@ impl Rules {
         Ok(rules)
     }
 
-    /// Without those that a request has switched off, by their keys.
-    pub fn without(&self, keys: &[String]) -> Self {
+    /// With a request's changes, and without those that it has switched off by their keys.
+    pub fn changed(&self, changes: &RuleChanges, switched_off: &[String]) -> Self {
         let mut rules = self.clone();
-        for key in keys {
+        let RuleChanges { ngram_size, min_total, bad_words, forced_second } = changes.clone();
+        rules.ngram_size = ngram_size.unwrap_or(rules.ngram_size);
+        rules.min_total = min_total.unwrap_or(rules.min_total);
+        rules.bad_words = bad_words.unwrap_or(rules.bad_words);
+        rules.forced_second = forced_second.map_or(rules.forced_second, |id| vec![id]);
+        for key in switched_off {
             match key.as_str() {
-                "min_length" => rules.min_total = 0,
                 "sequence_bias" => rules.biases.clear(),
-                "bad_words_ids" => rules.bad_words.clear(),
                 "suppress_tokens" => rules.suppressed.clear(),
                 "begin_suppress_tokens" => rules.suppressed_first.clear(),
-                "no_repeat_ngram_size" => rules.ngram_size = 0,
                 "stop_strings" => rules.stop_strings.clear(),
                 _ => {}
             }

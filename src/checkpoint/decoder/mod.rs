@@ -3,21 +3,30 @@
 pub(crate) mod chat;
 mod generation_config;
 mod jinja;
+mod speech;
 mod tokenizer;
 
 use std::path::Path;
 
-use berth_core::error::{Result, listed};
+use berth_core::{
+    error::{Error, Result, listed},
+    task::Task,
+};
 pub use generation_config::{GenerationConfig, Rules};
+use serde_json::{Map, Value};
+pub use speech::{FRAMES_PER_ROW, Opening, SpectrumSettings, SpeechConfig};
 pub use tokenizer::DecoderTokenizer;
 
 use crate::{
     families::{DECODERS, ENCODERS, Family, multimodal},
     gguf::{Gguf, is_gguf},
+    image_reader::{ImageReader, VisionFiles},
     json_file::JsonFile,
-    spec::ModelSpec,
+    shard::Shard,
+    spec::{Front, ModelSpec},
     stored::Stored,
     tokenizer::{Class, Style},
+    vision::processor_in,
     weights::Tensors,
 };
 
@@ -26,12 +35,28 @@ pub struct Checkpoint {
     pub stored: Stored,
     pub text: DecoderTokenizer,
     pub generation: GenerationConfig,
+    /// An error says why it takes none.
+    pub images: Result<ImageReader>,
+    pub speech: Option<SpeechConfig>,
+    /// What its config has for the pipeline of each task, by that task's name.
+    pub task_parameters: Map<String, Value>,
 }
 
 impl Checkpoint {
-    /// A folder, or a GGUF file.
-    pub fn open(place: &Path) -> Result<Self> {
-        if is_gguf(place) { Self::open_gguf(place) } else { Self::open_folder(place) }
+    /// A folder, or a GGUF file. If it is to see, `sees_in` has the number of its shards.
+    pub fn open(place: &Path, sees_in: Option<usize>) -> Result<Self> {
+        if is_gguf(place) { Self::open_gguf(place) } else { Self::open_folder(place, sees_in) }
+    }
+
+    /// The first is what it does unless another is asked for.
+    pub fn tasks(&self) -> &'static [Task] {
+        match self.stored.spec.source_tower() {
+            None => &[Task::TextGeneration],
+            Some(_) if self.speech.is_some() => &[Task::SpeechRecognition],
+            Some(_) => {
+                &[Task::TextToText, Task::Summarization, Task::Translation, Task::TextGeneration]
+            }
+        }
     }
 
     fn open_gguf(file: &Path) -> Result<Self> {
@@ -42,19 +67,73 @@ impl Checkpoint {
             generation: GenerationConfig::read(&generation, spec.vocabulary())?,
             stored: Stored::new(spec, family.class.into(), &config, tensors)?,
             text: DecoderTokenizer::of_gguf(&metadata, family.tokenizer)?,
+            images: Err(takes_no_images()),
+            speech: None,
+            task_parameters: Map::new(),
         })
     }
 
-    fn open_folder(folder: &Path) -> Result<Self> {
-        let (family, config, spec) = describe(folder)?;
-        let generation = generation_config::file_in(folder, &config)?;
+    fn open_folder(folder: &Path, sees_in: Option<usize>) -> Result<Self> {
+        let (family, config, mut spec) = describe(folder)?;
+        let mut generation = generation_config::file_in(folder, &config)?;
         let tensors = Tensors::map_checkpoint(folder)?;
-        Ok(Self {
-            generation: GenerationConfig::read(&generation, spec.vocabulary())?,
-            stored: Stored::new(spec, family.class.into(), &config, tensors)?,
-            text: DecoderTokenizer::of_model(folder, &config, &generation, family.tokenizer)?,
-        })
+        let text = DecoderTokenizer::of_model(folder, &config, &generation, family.tokenizer)?;
+        let mut speech = None;
+        if let Some(tower) = spec.source_tower() {
+            if let Front::Convolutions(_) = tower.front {
+                speech = Some(SpeechConfig::read(folder, &config, &mut generation, tower, &text)?);
+            }
+            let own = generation.get::<u32>("decoder_start_token_id")?;
+            spec.start_token =
+                own.filter(|&id| (id as usize) < spec.vocabulary()).or(spec.start_token);
+        }
+        let generation = GenerationConfig::read(&generation, spec.vocabulary())?;
+        let (stored, images) = match with_vision(folder, family, &config, &text, sees_in)? {
+            Ok((stored, reader)) => (stored, Ok(reader)),
+            Err(reason) => (Stored::new(spec, family.class.into(), &config, tensors)?, Err(reason)),
+        };
+        let task_parameters = config.section(&["task_specific_params"])?.fields;
+        Ok(Self { stored, text, generation, images, speech, task_parameters })
     }
+}
+
+fn takes_no_images() -> Error {
+    Error::bad_input("this model takes text, and no images")
+}
+
+/// The inner error says why it cannot see. Its text model is then served by itself.
+fn with_vision(
+    folder: &Path,
+    family: &Family,
+    text_config: &JsonFile,
+    text: &DecoderTokenizer,
+    shards: Option<usize>,
+) -> Result<Result<(Stored, ImageReader)>> {
+    let config = &JsonFile::read(&folder.join("config.json"))?;
+    let name = name_of(config)?;
+    let Some(add_vision) = multimodal::vision_of(&name) else { return Ok(Err(takes_no_images())) };
+    let Some(shards) = shards else {
+        return Ok(Err(Error::bad_input("this model takes no images, as --max-images is 0")));
+    };
+    let open = || {
+        let processor = &processor_in(folder, "image_processor")?;
+        let mut spec = family.spec(text_config)?;
+        let files = VisionFiles { config, text_config, processor, spell: &|id| text.token(id) };
+        let reader = add_vision(&files, &mut spec)?;
+        Shard::check_count(&spec, shards)?;
+        Ok((Stored::new(spec, name, text_config, Tensors::map_checkpoint(folder)?)?, reader))
+    };
+    Ok(open().map_err(|cause: Error| {
+        tracing::warn!("its text model is served by itself, and takes no images: {cause}");
+        Error::bad_input(
+            "this model takes no images, as its tower could not be loaded; the log says why",
+        )
+    }))
+}
+
+/// Its class, or else its type.
+fn name_of(config: &JsonFile) -> Result<String> {
+    config.class()?.map_or_else(|| config.required("model_type"), Ok)
 }
 
 /// All that `config.json` alone can show.
@@ -98,7 +177,7 @@ pub(crate) fn refuse_bidirectional(config: &JsonFile) -> Result<()> {
 }
 
 fn text_model(config: JsonFile) -> Result<(&'static Family, JsonFile)> {
-    let name = config.class()?.map_or_else(|| config.required::<String>("model_type"), Ok)?;
+    let name = name_of(&config)?;
     match multimodal::text_model(&name, &config)? {
         Some(inner) => Ok(inner),
         None => Ok((family_of(&name, &config)?, config)),
@@ -110,7 +189,7 @@ fn family_of(name: &str, config: &JsonFile) -> Result<&'static Family> {
         |family: &&Family| name.eq_ignore_ascii_case(family.class) || name == family.model_type;
     DECODERS.iter().find(is_named).ok_or_else(|| {
         let encoders = listed(ENCODERS.iter().map(|family| family.model_type));
-        let wrappers = multimodal::WRAPPERS.iter().map(|&(_, class, _)| class);
+        let wrappers = multimodal::WRAPPERS.iter().map(|&(_, class, ..)| class);
         let classes = listed(DECODERS.iter().map(|family| family.class).chain(wrappers));
         config
             .lack(format_args!("the architecture {name} is not implemented"))

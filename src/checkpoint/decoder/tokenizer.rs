@@ -28,6 +28,8 @@ pub struct DecoderTokenizer {
     variables: Arc<Map<String, Value>>,
     pub special_tokens: SpecialTokens,
     pub end_tokens: Vec<u32>,
+    /// Where transformers truncates.
+    pub max_length: usize,
     pub format: Arc<ReplyFormat>,
     compiler: Arc<OnceLock<Result<Compiler>>>,
     style: Style,
@@ -82,6 +84,7 @@ impl DecoderTokenizer {
             format: format_of(&config.file, &template),
             compiler: Arc::default(),
             variables: Arc::default(),
+            max_length: config.max_length()?.unwrap_or(usize::MAX),
             tokenizer,
             template,
             special_tokens,
@@ -107,6 +110,7 @@ impl DecoderTokenizer {
             format: format_of(metadata, &template),
             compiler: Arc::default(),
             variables: Arc::default(),
+            max_length: usize::MAX,
             template,
             special_tokens,
             end_tokens,
@@ -198,6 +202,10 @@ impl DecoderTokenizer {
             }
             None => tokenizer::spell(&self.tokenizer, id),
         }
+    }
+
+    pub fn id_of(&self, token: &str) -> Option<u32> {
+        self.tokenizer.token_to_id(token)
     }
 
     /// The special token that is written in this way.

@@ -1,6 +1,7 @@
-//! Checkpoints of the BERT kind, which classify, tag and embed text.
+//! Checkpoints that classify, tag and embed texts or images.
 
 mod as_chat;
+mod images;
 mod pooling;
 mod sentence;
 mod splade;
@@ -13,6 +14,7 @@ use berth_core::{
     error::{Error, Result, listed},
     task::Task,
 };
+pub use images::{ImageConfig, Similarity};
 pub use pooling::HostStage;
 pub use sentence::Sentence;
 use serde_json::Value;
@@ -68,6 +70,14 @@ impl Checkpoint {
             config.refuse_set(&["auto_map"])?;
         }
         let mut spec = family.spec(&config)?;
+        if spec.tower.as_ref().is_some_and(|tower| tower.patches().is_some()) {
+            if whole.join(sentence::FILE).exists() || pooling.is_some() {
+                return Err(config
+                    .lack("a pooling or a modules.json on a model of images is not implemented"));
+            }
+            let sentence = Sentence::read(whole, &chain, &config)?;
+            return Self::of_images(folder, family, &config, spec, sentence, task);
+        }
         let verdict = chain.verdict(spec.vocabulary())?;
         if decoder.is_some() {
             read_as_encoder(&mut spec, &config, chain.has_pooling() || pooling.is_some(), verdict)?;
@@ -126,6 +136,28 @@ impl Checkpoint {
             stored,
         })
     }
+
+    fn of_images(
+        folder: &Path,
+        family: &Family,
+        config: &JsonFile,
+        spec: ModelSpec,
+        sentence: Sentence,
+        task: Option<Task>,
+    ) -> Result<Self> {
+        let class = config.class()?.unwrap_or(format!("{}Model", family.class));
+        let stored = Stored::new(spec, class, config, Tensors::map_checkpoint(folder)?)?;
+        let tokenizer = match stored.spec.takes_text() {
+            true => EncoderTokenizer::read(
+                &TokenizerConfig::of_model(folder, config)?,
+                family.tokenizer,
+            )?,
+            false => EncoderTokenizer::empty(),
+        };
+        let mut task_config = TaskConfig::of_model(task, config, &stored, tokenizer, sentence)?;
+        task_config.images = Some(ImageConfig::read(folder, family, &stored)?.into());
+        Ok(Self { stored, task_config })
+    }
 }
 
 fn classifies(config: &JsonFile) -> bool {
@@ -139,6 +171,12 @@ fn read_as_encoder(
     has_pooling: bool,
     verdict: Option<Verdict>,
 ) -> Result<()> {
+    if spec.source_tower().is_some() {
+        let has_head =
+            classifies(config) && !has_pooling && !spec.stages(Head::Sequence).is_empty();
+        let lack = || config.lack("this head on an encoder-decoder model is not implemented");
+        return has_head.then_some(()).ok_or_else(lack);
+    }
     if spec.attentions().all(|attention| attention.window.after == 0) {
         refuse_bidirectional(config)?;
     }
@@ -146,7 +184,8 @@ fn read_as_encoder(
         return Err(config
             .lack("a decoder with no Pooling or LogitScore in modules.json is not implemented"));
     }
-    if spec.input.per_block.is_some() || spec.attentions().any(|each| each.borrows.is_some()) {
+    if spec.stack.input.per_block.is_some() || spec.attentions().any(|each| each.borrows.is_some())
+    {
         return Err(config.lack(
             "a decoder with shared keys, or inputs by layer, is implemented only for generation",
         ));

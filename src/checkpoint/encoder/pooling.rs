@@ -69,6 +69,7 @@ impl Pooling {
                 Self::LastToken => states[states.len() - width + column],
                 Self::Max => values.fold(f32::NEG_INFINITY, f32::max),
                 Self::Mean => values.sum::<f32>() / count as f32,
+                Self::PatchMean => values.skip(1).sum::<f32>() / (count - 1) as f32,
                 Self::RootMean => values.sum::<f32>() / (count as f32).sqrt(),
                 Self::WeightedMean => {
                     values.zip(shares()).map(|(value, share)| value * share).sum::<f32>()

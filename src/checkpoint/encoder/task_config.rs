@@ -9,6 +9,7 @@ use berth_core::{
 };
 
 use super::{
+    images::{self, ImageConfig},
     sentence::{Chain, Sentence},
     tokenizer::EncoderTokenizer,
 };
@@ -23,11 +24,12 @@ use crate::{
 };
 
 /// How a class's name ends, PEFT's `task_type` for it, and its task.
-const CLASSES: [(&str, &str, Task); 5] = [
+const CLASSES: [(&str, &str, Task); 6] = [
     ("ForSequenceClassification", "SEQ_CLS", Task::TextClassification),
     ("ForTokenClassification", "TOKEN_CLS", Task::TokenClassification),
     ("ForQuestionAnswering", "QUESTION_ANS", Task::QuestionAnswering),
     ("ForMaskedLM", "", Task::FillMask),
+    ("ForImageClassification", "", Task::ImageClassification),
     ("Model", "FEATURE_EXTRACTION", Task::FeatureExtraction),
 ];
 
@@ -37,6 +39,8 @@ pub struct TaskConfig {
     pub labels: Arc<Labels>,
     pub tokenizer: Arc<EncoderTokenizer>,
     pub sentence: Arc<Sentence>,
+    /// For a model that takes them.
+    pub images: Option<Arc<ImageConfig>>,
     /// Why it cannot do its task, if it cannot.
     pub lacks: Option<String>,
     pub spec: Arc<ModelSpec>,
@@ -49,7 +53,11 @@ pub struct TaskConfig {
 impl Head {
     pub fn of(task: Task) -> Self {
         match task {
-            Task::TextClassification | Task::ZeroShot | Task::Ranking => Self::Sequence,
+            Task::TextClassification
+            | Task::ZeroShot
+            | Task::Ranking
+            | Task::ImageClassification => Self::Sequence,
+            Task::ZeroShotImage => Self::Image,
             Task::TokenClassification => Self::Token,
             Task::QuestionAnswering => Self::Span,
             Task::FillMask => Self::Mask,
@@ -77,13 +85,17 @@ impl TaskConfig {
             Some(class) => task_of_class(class),
             None => Some(Task::FeatureExtraction),
         };
+        let bare = images::bare_task(&stored.spec);
+        let saved = saved.map(|task| if task == Task::FeatureExtraction { bare } else { task });
         let implied = if sentence.is_defined { Some(Task::FeatureExtraction) } else { saved };
         let task = match asked.or(implied) {
             Some(Task::FeatureExtraction) if sentence.is_defined => Task::SentenceEmbedding,
-            Some(task) => task,
+            Some(task) => images::task_for(&stored.spec, task).ok_or_else(|| {
+                config.lack(format_args!("the task is set to {task}, which this model cannot do"))
+            })?,
             None => {
                 let class = class.unwrap_or_default();
-                let heads = listed(CLASSES[..4].iter().map(|(ending, ..)| ending));
+                let heads = listed(CLASSES[..5].iter().map(|(ending, ..)| ending));
                 return Err(config
                     .lack(format_args!("the architecture {class} is not implemented"))
                     .advise(format!("berth has the heads {heads}"))
@@ -98,6 +110,7 @@ impl TaskConfig {
             )?),
             tokenizer: Arc::new(tokenizer),
             sentence: Arc::new(sentence),
+            images: None,
             lacks: None,
             spec: stored.spec.clone(),
             is_present: stored.parameters.iter().map(Option::is_some).collect(),
@@ -201,6 +214,10 @@ impl TaskConfig {
             }
         };
         Ok(match trained {
+            // Every task on images is done through the same modules, unless it is to classify.
+            Some(task) if self.images.is_some() && task != Task::ImageClassification => {
+                if self.task == Task::ImageClassification { Task::ImageFeatures } else { self.task }
+            }
             Some(Task::FeatureExtraction) if self.task == Task::SentenceEmbedding => self.task,
             Some(Task::FillMask) if self.spec.is_sparse(Head::of(self.task)) => self.task,
             Some(task) if Head::of(task) != Head::of(self.task) => task,
@@ -213,11 +230,16 @@ impl TaskConfig {
         last.filter(|&id| self.spec.modules.all[id].has_labels)
     }
 
+    pub fn missing_weights(&self, head: Head) -> Option<String> {
+        let mut needed = self.spec.stages(head).iter().filter_map(Stage::module);
+        let id = needed.find(|&id| !self.is_present[id])?;
+        Some(format!("the weights of {}", self.spec.modules.all[id].path))
+    }
+
     fn missing_part(&self) -> Option<String> {
         let head = Head::of(self.task);
-        let mut needed = self.spec.stages(head).iter().filter_map(Stage::module);
-        if let Some(id) = needed.find(|&id| !self.is_present[id]) {
-            return Some(format!("the weights of {}", self.spec.modules.all[id].path));
+        if let Some(weights) = self.missing_weights(head) {
+            return Some(weights);
         }
         let is_untrained = self.trained.is_some_and(|trained| trained != head);
         (self.labelled_module().is_some() && is_untrained)

@@ -3,13 +3,11 @@
 use berth_core::{
     bad_input,
     error::{Error, Result},
+    text::close_spaces,
 };
-use tokenizers::{Decoder, Encoding, ModelWrapper, Tokenizer};
+use tokenizers::{Decoder, Encoding, ModelWrapper, Tokenizer, models::bpe::BPE};
 
-use crate::tokenizer::{self, Loaded, SpecialTokens, Style, TokenizerConfig};
-
-/// What transformers closes up when a tokenizer's config asks for it.
-const SPACED: [&str; 10] = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
+use crate::tokenizer::{self, Class, Loaded, SpecialTokens, Style, TokenizerConfig};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Piece {
@@ -36,6 +34,19 @@ pub struct EncoderTokenizer {
 impl EncoderTokenizer {
     pub(super) fn read(config: &TokenizerConfig, style: Style) -> Result<Self> {
         Self::with(config, style, &SpecialTokens::new())
+    }
+
+    /// For a model that takes no text.
+    pub(super) fn empty() -> Self {
+        Self {
+            tokenizer: Tokenizer::new(BPE::default()),
+            special_tokens: SpecialTokens::new(),
+            style: Style::Always(Class::Plain),
+            templates: [1, 2].map(|texts| (0..texts).map(|text| (Piece::Text(text), 0)).collect()),
+            max_length: usize::MAX,
+            truncates_start: false,
+            closes_spaces: false,
+        }
     }
 
     /// An adapter's own, if it has added tokens.
@@ -112,8 +123,7 @@ impl EncoderTokenizer {
 
     pub fn decode(&self, ids: &[u32], keep_special_tokens: bool) -> String {
         let text = self.tokenizer.decode(ids, !keep_special_tokens).unwrap_or_default();
-        let spaced = SPACED.iter().filter(|_| self.closes_spaces);
-        spaced.fold(text, |text, spaced| text.replace(spaced, spaced.trim()))
+        if self.closes_spaces { close_spaces(text) } else { text }
     }
 }
 

@@ -117,7 +117,9 @@ impl Bert {
         };
         let blocks = (0..layers).map(|index| block(&mut modules, index)).collect();
         let heads = self.heads(&mut modules, names);
-        ModelSpec { input, heads, ..ModelSpec::new(modules, blocks, positions) }
+        let mut spec = ModelSpec { heads, ..ModelSpec::new(modules, blocks, positions) };
+        spec.stack.input = input;
+        spec
     }
 
     fn block(&self, modules: &mut Modules, names: &Names, index: usize) -> Vec<Branch> {

@@ -12,7 +12,7 @@ use crate::{
     activation::Activation,
     json_file::JsonFile,
     modules::{Modules, Norm},
-    spec::{AttentionSpec, InputSpec, ModelSpec},
+    spec::{AttentionSpec, ModelSpec},
     tokenizer::{Class, Style},
 };
 
@@ -57,8 +57,10 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let final_norm = Some(modules.under("").norm("ln_f", hidden, norm, true));
     let lm_head = modules.under("").linear("lm_head", hidden, vocabulary, false);
     modules.set_lm_head(lm_head, config.or("tie_word_embeddings", true)?);
-    let input = InputSpec { norm: Some(first_norm), ..InputSpec::default() };
-    Ok(ModelSpec { input, final_norm, ..ModelSpec::new(modules, blocks, sizes.positions) })
+    let mut spec = ModelSpec::new(modules, blocks, sizes.positions);
+    spec.stack.input.norm = Some(first_norm);
+    spec.stack.final_norm = final_norm;
+    Ok(spec)
 }
 
 /// They fall evenly to 2⁻⁸ over a power of two of heads. Further heads get those halfway between.

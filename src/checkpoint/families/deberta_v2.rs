@@ -11,7 +11,7 @@ use super::{
 use crate::{
     activation::Activation,
     json_file::JsonFile,
-    spec::{Branch, Buckets, ModelSpec, RelativePositions, TableUsage},
+    spec::{Branch, Buckets, Convolution, LocalMixing, ModelSpec, RelativePositions, TableUsage},
     tokenizer::{Class, Style},
 };
 
@@ -32,7 +32,6 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
         ..Bert::read(config, &SizeKeys::BERT)?
     };
     let Sizes { hidden, head_size, .. } = model.sizes;
-    config.refuse_other("conv_kernel_size", 0_usize)?;
     config.refuse_other("embedding_size", hidden)?;
     config.refuse_other("pooler_hidden_size", hidden)?;
     config.refuse_other("attention_head_size", head_size)?;
@@ -57,12 +56,34 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     for attention in spec.attentions_mut() {
         attention.scale /= (count as f64).sqrt();
     }
+    if config.or("conv_kernel_size", 0_usize)? > 0 {
+        add_convolution(&mut spec, config, &model)?;
+    }
     if config.or("relative_attention", false)? {
         add_distances(&mut spec, config, &model, terms)?;
     } else {
         spec.modules.unread.push("encoder.LayerNorm.".into());
     }
     Ok(spec)
+}
+
+fn add_convolution(spec: &mut ModelSpec, config: &JsonFile, model: &Bert) -> Result<()> {
+    config.refuse_other("conv_groups", 1_usize)?;
+    let taps = config.size("conv_kernel_size")?;
+    if taps.is_multiple_of(2) {
+        return Err(config.refuse(format_args!("conv_kernel_size cannot be {taps}")));
+    }
+    let hidden = model.sizes.hidden;
+    let mut scope = spec.modules.under("encoder.conv.");
+    let convolution = Convolution {
+        module: scope.windowed("conv", taps * hidden, hidden, true),
+        taps,
+        stride: 1,
+        activation: Activation::read(config, "conv_act", Activation::Tanh)?,
+    };
+    let norm = scope.norm("LayerNorm", hidden, model.norm, true);
+    spec.stack.local_mixing = Some(LocalMixing { convolution, norm });
+    Ok(())
 }
 
 /// A list, or one text with `|` between its words.
@@ -94,7 +115,7 @@ fn add_distances(
     let is_normed = words(config, "norm_rel_ebd")?.iter().any(|word| word == "layer_norm");
     let norm = is_normed.then(|| encoder.norm("LayerNorm", hidden, model.norm, true));
     let start = if config.or("share_att_key", false)? { "" } else { "pos_" };
-    let attentions = spec.branches.iter_mut().filter_map(Branch::attention_mut);
+    let attentions = spec.stack.branches.iter_mut().filter_map(Branch::attention_mut);
     for (index, attention) in attentions.enumerate() {
         let mut layer = spec.modules.under(format!("encoder.layer.{index}.attention.self.{start}"));
         let usage = TableUsage::Disentangled {

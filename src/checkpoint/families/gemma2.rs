@@ -40,7 +40,7 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
             let mlp = model.mlp(layer);
             Ok(block(&model, layer, attention, mlp))
         })?;
-    spec.input.scale = Some((model.sizes.hidden as f64).sqrt());
+    spec.stack.input.scale = Some((model.sizes.hidden as f64).sqrt());
     spec.logits.soft_cap = soft_cap(config, "final_logit_softcapping", Some(30.0))?;
     Ok(spec)
 }

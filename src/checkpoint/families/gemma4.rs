@@ -50,7 +50,7 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let ropes = vec![rope("full_attention", 1e6, false)?, rope("sliding_attention", 1e4, true)?];
     let mut spec = gemma.model.spec(ropes, |layer, index| gemma.block(layer, index))?;
     spec.modules.aliases = &[(".router.scale", ".router.norm.weight")];
-    spec.input.scale = Some((hidden as f64).sqrt());
+    spec.stack.input.scale = Some((hidden as f64).sqrt());
     spec.logits.soft_cap = soft_cap(config, "final_logit_softcapping", None)?;
     if let width @ 1.. = gemma.input_width {
         let rows = config.size_or("vocab_size_per_layer_input", 262_144)?;
@@ -58,7 +58,7 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
             return Err(config.refuse("vocab_size_per_layer_input is less than vocab_size"));
         }
         let mut top = spec.modules.under("");
-        spec.input.per_block = Some(PerBlockInput {
+        spec.stack.input.per_block = Some(PerBlockInput {
             table: top.embedding("embed_tokens_per_layer", rows, layers * width),
             projection: top.linear("per_layer_model_projection", hidden, layers * width, false),
             norm: top.norm("per_layer_projection_norm", width, gemma.model.norm, false),

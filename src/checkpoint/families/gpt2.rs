@@ -11,7 +11,7 @@ use crate::{
     activation::Activation,
     json_file::JsonFile,
     modules::{Modules, Norm},
-    spec::{Branch, InputSpec, MlpSpec, ModelSpec, Norms, Window},
+    spec::{Branch, MlpSpec, ModelSpec, Norms, Window},
     tokenizer::{Class, Style},
 };
 
@@ -66,6 +66,8 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let final_norm = Some(modules.under("").norm("ln_f", hidden, norm, true));
     let lm_head = modules.under("").linear("lm_head", hidden, vocabulary, false);
     modules.set_lm_head(lm_head, config.or("tie_word_embeddings", true)?);
-    let input = InputSpec { positions: Some(table), ..InputSpec::default() };
-    Ok(ModelSpec { input, final_norm, ..ModelSpec::new(modules, blocks, positions) })
+    let mut spec = ModelSpec::new(modules, blocks, positions);
+    spec.stack.input.positions = Some(table);
+    spec.stack.final_norm = final_norm;
+    Ok(spec)
 }

@@ -48,8 +48,10 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let final_norm = Some(modules.under("").norm("final_layer_norm", hidden, norm, true));
     let lm_head = modules.under("").linear("lm_head", hidden, vocabulary, false);
     modules.set_lm_head(lm_head, config.or("tie_word_embeddings", false)?);
-    let spec = ModelSpec::new(modules, blocks, rope.max_length());
-    Ok(ModelSpec { final_norm, ropes: vec![rope], ..spec })
+    let mut spec = ModelSpec::new(modules, blocks, rope.max_length());
+    spec.stack.final_norm = final_norm;
+    spec.stack.ropes = vec![rope];
+    Ok(spec)
 }
 
 /// One layer gives each head's query, key and value in turn.

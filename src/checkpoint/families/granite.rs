@@ -34,10 +34,10 @@ pub fn spec(
         let mlp = mlp(layer);
         Ok(model.block(layer, attention, mlp))
     })?;
-    for branch in &mut spec.branches {
+    for branch in &mut spec.stack.branches {
         branch.scale = Some(config.positive_or("residual_multiplier", 1.0)?);
     }
-    spec.input.scale = Some(config.positive_or("embedding_multiplier", 1.0)?);
+    spec.stack.input.scale = Some(config.positive_or("embedding_multiplier", 1.0)?);
     spec.logits.scale = Some(1.0 / config.positive_or("logits_scaling", 1.0)?);
     Ok(spec)
 }

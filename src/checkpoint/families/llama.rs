@@ -30,9 +30,10 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     })
 }
 
-/// A multimodal checkpoint has its text model under one of the first three.
+/// A multimodal checkpoint has its text model under one of the first four.
 const PREFIXES: &[&str] = &[
     "model.language_model.",
+    "model.text_model.",
     "language_model.model.",
     "language_model.",
     "model.",
@@ -89,7 +90,10 @@ impl Llama {
         let lm_head = modules.under("").linear("lm_head", hidden, vocabulary, false);
         modules.set_lm_head(lm_head, self.is_tied);
         let max_length = ropes.iter().map(Rope::max_length).min().unwrap_or(positions);
-        Ok(ModelSpec { final_norm, ropes, ..ModelSpec::new(modules, blocks, max_length) })
+        let mut spec = ModelSpec::new(modules, blocks, max_length);
+        spec.stack.final_norm = final_norm;
+        spec.stack.ropes = ropes;
+        Ok(spec)
     }
 
     /// With a norm before each of the two.

@@ -1,12 +1,16 @@
 //! A file for each family, which turns its `config.json` into a spec and names its tensors.
 
+mod bart;
 mod bert;
 mod bloom;
+mod clip;
 mod deberta_v2;
+mod dinov2;
 mod distilbert;
 mod family;
 mod gemma2;
 mod gemma3;
+mod gemma3_vision;
 mod gemma4;
 mod gpt2;
 mod gpt_neox;
@@ -14,7 +18,9 @@ mod gpt_oss;
 mod granite;
 mod granite_moe;
 mod gte;
+mod idefics3;
 mod llama;
+mod marian;
 mod ministral3;
 mod mistral;
 mod mixtral;
@@ -25,20 +31,29 @@ pub mod multimodal;
 mod nomic_bert;
 mod olmo2;
 mod olmo3;
+mod patches;
 mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_vl;
 mod roberta;
 mod rotary_bert;
+mod seq2seq;
+mod siglip;
 mod sizes;
 mod smollm3;
+mod t5;
+mod transformer;
+mod vit;
+mod whisper;
 
 pub use family::Family;
 
 pub const DECODERS: &[Family] = &[
+    bart::FAMILY,
     bloom::FAMILY,
     gemma2::FAMILY,
     gemma3::FAMILY,
@@ -49,6 +64,7 @@ pub const DECODERS: &[Family] = &[
     granite::FAMILY,
     granite_moe::FAMILY,
     llama::FAMILY,
+    marian::FAMILY,
     ministral3::FAMILY,
     mistral::FAMILY,
     mixtral::FAMILY,
@@ -61,11 +77,15 @@ pub const DECODERS: &[Family] = &[
     qwen3_5_moe::FAMILY,
     qwen3_moe::FAMILY,
     smollm3::FAMILY,
+    t5::FAMILY,
+    whisper::FAMILY,
 ];
 
 pub const ENCODERS: &[Family] = &[
     bert::FAMILY,
+    clip::FAMILY,
     deberta_v2::FAMILY,
+    dinov2::FAMILY,
     distilbert::FAMILY,
     gte::FAMILY,
     modernbert::FAMILY,
@@ -73,6 +93,8 @@ pub const ENCODERS: &[Family] = &[
     nomic_bert::FAMILY,
     roberta::FAMILY,
     roberta::XLM_FAMILY,
+    siglip::FAMILY,
+    vit::FAMILY,
 ];
 
 /// These began as code in their checkpoints, which still name it. transformers now has its own.

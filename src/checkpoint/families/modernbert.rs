@@ -14,8 +14,7 @@ use crate::{
     modules::{ModuleId, Modules, Norm, Scope},
     rope::Rope,
     spec::{
-        AttentionSpec, Branch, Head, HeadSpec, InputSpec, MlpSpec, ModelSpec, Norms, Pooling,
-        Stage, Window,
+        AttentionSpec, Branch, Head, HeadSpec, MlpSpec, ModelSpec, Norms, Pooling, Stage, Window,
     },
     tokenizer::{Class, Style},
 };
@@ -55,16 +54,16 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let norm = Some(model.norm(&mut modules.under(""), "embeddings.norm"));
     let blocks = (0..layers).map(|index| model.block(&mut modules, index));
     let blocks = blocks.collect::<Result<_>>()?;
-    Ok(ModelSpec {
-        input: InputSpec { norm, ..InputSpec::default() },
-        final_norm: Some(model.norm(&mut modules.under(""), "final_norm")),
-        heads: model.heads(&mut modules)?,
-        ropes: vec![
-            model.rope("full_attention", global_theta)?,
-            model.rope("sliding_attention", local_theta)?,
-        ],
-        ..ModelSpec::new(modules, blocks, positions)
-    })
+    let final_norm = Some(model.norm(&mut modules.under(""), "final_norm"));
+    let heads = model.heads(&mut modules)?;
+    let mut spec = ModelSpec { heads, ..ModelSpec::new(modules, blocks, positions) };
+    spec.stack.input.norm = norm;
+    spec.stack.final_norm = final_norm;
+    spec.stack.ropes = vec![
+        model.rope("full_attention", global_theta)?,
+        model.rope("sliding_attention", local_theta)?,
+    ];
+    Ok(spec)
 }
 
 impl ModernBert<'_> {

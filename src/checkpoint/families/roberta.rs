@@ -42,7 +42,7 @@ pub fn spec(model: &Bert, names: &Names, padding_id: usize) -> ModelSpec {
     let mut spec = model.spec(names);
     // No head of this family reads it, but most of its checkpoints hold it.
     spec.modules.optional().linear("pooler.dense", model.sizes.hidden, model.sizes.hidden, true);
-    spec.input.padding_id = Some(padding_id);
+    spec.stack.input.padding_id = Some(padding_id);
     spec.max_length = spec.max_length.saturating_sub(padding_id.saturating_add(1));
     spec
 }

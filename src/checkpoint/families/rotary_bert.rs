@@ -39,9 +39,7 @@ pub fn spec(config: &JsonFile, model: &Bert, names: &Names, has_bias: bool) -> R
         ]
     };
     let rope = Rope::read(config, head_size)?;
-    Ok(ModelSpec {
-        max_length: rope.max_length(),
-        ropes: vec![rope],
-        ..model.spec_with(names, block)
-    })
+    let mut spec = ModelSpec { max_length: rope.max_length(), ..model.spec_with(names, block) };
+    spec.stack.ropes = vec![rope];
+    Ok(spec)
 }

@@ -103,6 +103,7 @@ impl Sizes {
             window,
             is_gated: false,
             borrows: None,
+            cross: None,
             output,
         }
     }

@@ -6,7 +6,7 @@ use super::relative::RelativePositions;
 use crate::modules::{ModuleId, Projection};
 
 pub struct AttentionSpec {
-    /// The queries, their gates if it has any, and then the keys and values unless it borrows them.
+    /// The queries, their gates if it has any, and then the keys and values if it has its own.
     pub qkv: Projection,
     /// Of the queries, the keys and the values, over each run of the norm's own width.
     pub norms: [Option<ModuleId>; 3],
@@ -21,7 +21,6 @@ pub struct AttentionSpec {
     pub soft_cap: Option<f64>,
     /// ALiBi: by head, what a score loses for each token between its query and its key.
     pub slopes: Option<Vec<f32>>,
-    /// Only encoders have them.
     pub relative: Option<Arc<RelativePositions>>,
     /// By head, a score that takes its share of the softmax and has no value.
     pub sinks: Option<ModuleId>,
@@ -30,7 +29,22 @@ pub struct AttentionSpec {
     pub is_gated: bool,
     /// The earlier attention whose keys and values it reads, counted among those that have any.
     pub borrows: Option<usize>,
+    /// For cross-attention: the keys and the values, which are made of the tower's rows.
+    pub cross: Option<Projection>,
     pub output: ModuleId,
+}
+
+impl AttentionSpec {
+    /// With the same modules, of which those for keys and values now read the tower's rows.
+    pub(crate) fn into_cross(mut self) -> Self {
+        let modules = self.qkv.modules.split_off(1);
+        let widths = self.qkv.widths.split_off(1);
+        Self { cross: Some(Projection { modules, widths }), window: Window::ALL, ..self }
+    }
+
+    pub fn has_own_keys(&self) -> bool {
+        self.borrows.is_none() && self.cross.is_none()
+    }
 }
 
 /// Llama 4's and Ministral 3's: queries grow with the logarithm of their position.

@@ -106,6 +106,14 @@ impl Branch {
         Self { is_parallel: true, ..Self::new(norms, body) }
     }
 
+    /// The floats of a sequence's recurrent state that are its own.
+    pub(super) fn state_size(&self) -> usize {
+        match &self.body {
+            Body::DeltaNet(net) => net.value_heads * net.head_state(),
+            _ => 0,
+        }
+    }
+
     pub(crate) fn attention_mut(&mut self) -> Option<&mut AttentionSpec> {
         match &mut self.body {
             Body::Attention(attention) => Some(attention),

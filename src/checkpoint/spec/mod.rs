@@ -2,55 +2,34 @@
 
 mod attention;
 mod branch;
+mod head;
 mod relative;
+mod stack;
+mod tower;
 
 pub use attention::{AttentionSpec, QueryGrowth, Window};
 use berth_core::cache::CachedLayer;
 pub use branch::{Body, Branch, Clamp, DeltaNetSpec, ExpertsSpec, MlpSpec, Norms, Routing};
+pub use head::{AttentionPool, Head, HeadSpec, Pooling, Splade, Stage, Verdict};
 pub use relative::{Buckets, RelativePositions, TableUsage};
-use serde::Deserialize;
+pub use stack::{Convolution, InputSpec, LocalMixing, PerBlockInput, Stack};
+pub use tower::{Connector, Contrast, Front, Interpolation, Patches, Tower};
 
-use crate::{
-    activation::Activation,
-    modules::{ModuleId, Modules},
-    rope::Rope,
-};
+use crate::modules::Modules;
 
 pub struct ModelSpec {
     /// Every tensor that it uses belongs to one of these.
     pub modules: Modules,
-    pub input: InputSpec,
-    /// Those of every block, in order.
-    pub branches: Vec<Branch>,
-    pub block_count: usize,
-    pub final_norm: Option<ModuleId>,
+    /// For its own tokens. A model that only sees has no blocks here.
+    pub stack: Stack,
+    pub tower: Option<Tower>,
     pub logits: LogitsSpec,
     /// An encoder's. All of its family's are listed, since an adapter may bring one that its base lacks.
     pub heads: Vec<HeadSpec>,
-    pub ropes: Vec<Rope>,
+    pub contrast: Option<Contrast>,
+    /// What a decoder with cross-attention starts from.
+    pub start_token: Option<u32>,
     pub max_length: usize,
-}
-
-/// What is done to the tokens' embeddings, in this order.
-#[derive(Default)]
-pub struct InputSpec {
-    pub scale: Option<f64>,
-    pub token_types: Option<ModuleId>,
-    pub positions: Option<ModuleId>,
-    /// RoBERTa counts positions from after its padding token's id.
-    pub padding_id: Option<usize>,
-    pub norm: Option<ModuleId>,
-    pub per_block: Option<PerBlockInput>,
-}
-
-/// Gemma 4's small input for each block: a token's row of a second table, added to a projection of
-/// its embedding. Both have every block's part, side by side.
-#[derive(Clone, Copy)]
-pub struct PerBlockInput {
-    pub table: ModuleId,
-    pub projection: ModuleId,
-    /// Of each block's part of the projection.
-    pub norm: ModuleId,
 }
 
 /// What is done to a decoder's logits, in this order.
@@ -61,87 +40,42 @@ pub struct LogitsSpec {
     pub soft_cap: Option<f64>,
 }
 
-/// What is read off an encoder's last layer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Head {
-    /// Each token's state.
-    States,
-    /// One vector for the text.
-    Pooled,
-    /// Labels for the text.
-    Sequence,
-    /// Labels for each token.
-    Token,
-    /// Where an answer starts and ends.
-    Span,
-    /// The vocabulary, at each mask.
-    Mask,
-}
-
-pub struct HeadSpec {
-    pub head: Head,
-    /// Each makes one vector of the tokens' states, and these are joined. With none,
-    /// [`Head::Sequence`] reads the first token.
-    pub pooling: Vec<Pooling>,
-    /// A decoder's classifier reads the last token that is not this one.
-    pub padding_id: Option<u32>,
-    pub stages: Vec<Stage>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Pooling {
-    Cls,
-    Max,
-    Mean,
-    #[serde(rename = "mean_sqrt_len_tokens")]
-    RootMean,
-    WeightedMean,
-    LastToken,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub enum Stage {
-    Linear(ModuleId, Activation),
-    Norm(ModuleId),
-    /// A linear layer whose input is added to its output, through another if their widths differ.
-    Residual(ModuleId, Activation, Option<ModuleId>),
-    UnitLength,
-    /// After the vocabulary's layer.
-    LogOdds(Verdict),
-    /// After the vocabulary's layer too. It makes one row of those of one text.
-    Splade(Splade),
-}
-
-/// Each positive logit `x` counts as `ln(1 + x)`, and each token of the vocabulary gets the largest.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Splade {
-    /// In place of the largest.
-    pub is_sum: bool,
-    pub is_damped_twice: bool,
-}
-
-/// A generator scores a text by the logit of one token, less that of another.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Verdict {
-    pub yes: usize,
-    pub no: Option<usize>,
-}
-
 impl ModelSpec {
     /// With nothing before its blocks, or after them.
     pub(crate) fn new(modules: Modules, blocks: Vec<Vec<Branch>>, max_length: usize) -> Self {
+        let hidden = modules.all[modules.embedding].shape.outputs();
         Self {
             modules,
-            input: InputSpec::default(),
-            block_count: blocks.len(),
-            branches: blocks.into_iter().flatten().collect(),
-            final_norm: None,
+            stack: Stack::new(hidden, blocks),
+            tower: None,
             logits: LogitsSpec::default(),
             heads: Vec::new(),
-            ropes: Vec::new(),
+            contrast: None,
+            start_token: None,
             max_length,
         }
+    }
+
+    /// Its own, and then its tower's.
+    pub fn stacks(&self) -> impl Iterator<Item = &Stack> {
+        [&self.stack].into_iter().chain(self.tower.as_ref().map(|tower| &tower.stack))
+    }
+
+    /// Its tower, if its cross-attention reads that.
+    pub fn source_tower(&self) -> Option<&Tower> {
+        self.tower.as_ref().filter(|_| self.start_token.is_some())
+    }
+
+    pub fn connector(&self) -> Option<&Connector> {
+        self.tower.as_ref()?.connector.as_ref()
+    }
+
+    pub fn sees_images_whole(&self) -> bool {
+        self.connector().is_some_and(|connector| connector.is_bidirectional)
+    }
+
+    pub fn takes_text(&self) -> bool {
+        self.stack.block_count > 0
     }
 
     pub fn vocabulary(&self) -> usize {
@@ -149,18 +83,15 @@ impl ModelSpec {
     }
 
     pub fn hidden(&self) -> usize {
-        self.modules.all[self.modules.embedding].shape.outputs()
+        self.stack.hidden
     }
 
     pub fn attentions(&self) -> impl Iterator<Item = &AttentionSpec> {
-        self.branches.iter().filter_map(|branch| match &branch.body {
-            Body::Attention(attention) => Some(attention),
-            _ => None,
-        })
+        self.stack.attentions()
     }
 
     pub(crate) fn attentions_mut(&mut self) -> impl Iterator<Item = &mut AttentionSpec> {
-        self.branches.iter_mut().filter_map(Branch::attention_mut)
+        self.stack.branches.iter_mut().filter_map(Branch::attention_mut)
     }
 
     /// Whether one of its norms is over all its heads together.
@@ -174,27 +105,12 @@ impl ModelSpec {
             window: attention.window.before,
             shape: [attention.kv_heads, attention.head_size],
         };
-        self.attentions().filter(|attention| attention.borrows.is_none()).map(cached).collect()
+        self.attentions().filter(|attention| attention.has_own_keys()).map(cached).collect()
     }
 
     /// The floats of a sequence's recurrent state.
     pub fn state_size(&self) -> usize {
-        self.branches.iter().map(state_size).sum()
-    }
-
-    /// Each with where it keeps the past: an attention's index among the cached layers, or where a
-    /// recurrent branch's part of the state starts.
-    pub fn branches_with_places(&self) -> impl Iterator<Item = (&Branch, usize)> {
-        let mut layers = 0..;
-        let mut state = 0;
-        self.branches.iter().map(move |branch| {
-            let place = match &branch.body {
-                Body::Attention(attention) => attention.borrows.or_else(|| layers.next()),
-                _ => Some(state),
-            };
-            state += state_size(branch);
-            (branch, place.unwrap_or_default())
-        })
+        self.stack.branches.iter().map(Branch::state_size).sum()
     }
 
     fn head(&self, head: Head) -> Option<&HeadSpec> {
@@ -211,6 +127,9 @@ impl ModelSpec {
         if head == Head::Sequence && self.pooling(head).is_empty() {
             return 1;
         }
+        if let Some(end_id) = self.head(head).and_then(|known| known.end_id) {
+            return 1 + ids.iter().position(|&id| id == end_id).unwrap_or(ids.len() - 1);
+        }
         1 + ids.iter().rposition(|&id| Some(id) != padding_id).unwrap_or(0)
     }
 
@@ -225,29 +144,13 @@ impl ModelSpec {
         matches!(self.stages(head), [.., Stage::Splade(_)])
     }
 
+    /// Whether a stage makes one row of all those of a sequence, which must then go through it alone.
+    pub fn reduces_rows(&self, head: Head) -> bool {
+        let reduces = |stage: &Stage| matches!(stage, Stage::Splade(_) | Stage::AttentionPool(_));
+        self.stages(head).iter().any(reduces)
+    }
+
     pub fn pooling(&self, head: Head) -> &[Pooling] {
         self.head(head).map_or(&[], |known| &known.pooling)
-    }
-}
-
-fn state_size(branch: &Branch) -> usize {
-    match &branch.body {
-        Body::DeltaNet(net) => net.value_heads * net.head_state(),
-        _ => 0,
-    }
-}
-
-impl HeadSpec {
-    pub fn new(head: Head, stages: Vec<Stage>) -> Self {
-        Self { head, pooling: Vec::new(), padding_id: None, stages }
-    }
-}
-
-impl Stage {
-    pub fn module(&self) -> Option<ModuleId> {
-        match *self {
-            Self::Linear(id, _) | Self::Norm(id) | Self::Residual(id, ..) => Some(id),
-            Self::UnitLength | Self::LogOdds(_) | Self::Splade(_) => None,
-        }
     }
 }

@@ -13,7 +13,7 @@ pub struct RelativePositions {
 
 #[derive(Clone, Copy)]
 pub enum TableUsage {
-    /// MPNet's: a row has a number for each head, which is added to the scaled score.
+    /// MPNet's and T5's: a row has a number for each head, which is added to the scaled score.
     Bias,
     /// DeBERTa's: a row is a state. Its key meets the token's query, and its query the token's key.
     Disentangled { norm: Option<ModuleId>, keys: Option<ModuleId>, queries: Option<ModuleId> },
@@ -35,8 +35,13 @@ impl Buckets {
         &self.0
     }
 
+    /// The distance from which all keys on one side share a bucket.
+    pub fn reach(&self) -> usize {
+        self.0.len() / 2
+    }
+
     pub fn of(&self, ahead: i64) -> usize {
-        let reach = self.0.len() as i64 / 2;
+        let reach = self.reach() as i64;
         self.0[(ahead.clamp(-reach, reach) + reach) as usize] as usize
     }
 }

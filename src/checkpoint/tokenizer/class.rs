@@ -20,11 +20,15 @@ pub(super) const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p
 /// The same, with combining marks as letters.
 pub(super) const QWEN3_5_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
+const CLIP_WORDS: &str =
+    r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Class {
     /// It follows the files.
     Plain,
     Bert,
+    Clip,
     Deberta,
     /// BERT's, with no token types.
     DistilBert,
@@ -32,11 +36,15 @@ pub enum Class {
     Gpt2,
     GptNeoX,
     Llama,
+    Marian,
     /// BERT's words, between RoBERTa's special tokens.
     MpNet,
     Qwen,
     Qwen3_5,
     Roberta,
+    /// T5's, in lower case and with no punctuation.
+    Siglip,
+    T5,
     XlmRoberta,
 }
 
@@ -62,7 +70,11 @@ impl Style {
             (_, Some("LlamaTokenizer")) => Class::Llama,
             (_, Some("MPNetTokenizer")) => Class::MpNet,
             (_, Some("Qwen2Tokenizer")) => Class::Qwen,
-            (_, Some("RobertaTokenizer")) => Class::Roberta,
+            (_, Some("BartTokenizer" | "RobertaTokenizer")) => Class::Roberta,
+            (_, Some("CLIPTokenizer")) => Class::Clip,
+            (_, Some("MarianTokenizer")) => Class::Marian,
+            (_, Some("SiglipTokenizer")) => Class::Siglip,
+            (_, Some("T5Tokenizer")) => Class::T5,
             (_, Some("XLMRobertaTokenizer")) => Class::XlmRoberta,
             _ => Class::Plain,
         };
@@ -73,13 +85,22 @@ impl Style {
         match (class, &parts.model) {
             _ if parts.sentencepiece.is_some() => match class {
                 Class::Deberta | Class::Gemma | Class::Llama | Class::XlmRoberta => class,
+                Class::Marian | Class::Siglip | Class::T5 => class,
                 _ => Class::Plain,
             },
             (Class::Llama, _) if has_bytes => Class::Plain,
             (Class::Bert | Class::DistilBert | Class::MpNet, ModelWrapper::WordPiece(_))
-            | (Class::Deberta | Class::XlmRoberta, ModelWrapper::Unigram(_))
             | (
-                Class::Gpt2 | Class::GptNeoX | Class::Qwen | Class::Qwen3_5 | Class::Roberta,
+                Class::Deberta | Class::Siglip | Class::T5 | Class::XlmRoberta,
+                ModelWrapper::Unigram(_),
+            )
+            | (
+                Class::Clip
+                | Class::Gpt2
+                | Class::GptNeoX
+                | Class::Qwen
+                | Class::Qwen3_5
+                | Class::Roberta,
                 ModelWrapper::BPE(_),
             ) => class,
             _ if !parts.is_complete => match parts.model {
@@ -99,6 +120,9 @@ impl Class {
             Self::Plain => [""; 7],
             Self::Bert | Self::DistilBert => ["", "", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
             Self::Deberta => ["[CLS]", "[SEP]", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
+            Self::Clip => ["<|startoftext|>", END, END, "", END, "", ""],
+            Self::Marian | Self::T5 => ["", "</s>", "<unk>", "", "<pad>", "", ""],
+            Self::Siglip => ["", "</s>", "<unk>", "", "</s>", "", ""],
             Self::Gemma => ["<bos>", "<eos>", "<unk>", "", "<pad>", "", "<mask>"],
             Self::Gpt2 => [END, END, END, "", "", "", ""],
             Self::Llama => ["<s>", "</s>", "<unk>", "", "", "", ""],
@@ -138,6 +162,17 @@ impl Class {
                 json!({"type": "BertPreTokenizer"}),
                 json!({"type": "WordPiece", "prefix": "##", "cleanup": true}),
             ],
+            Self::Clip => {
+                let spaces = replace(json!({"Regex": r"\s+"}), " ");
+                let steps = [json!({"type": "NFC"}), spaces, json!({"type": "Lowercase"})];
+                let mut words = split(json!({"Regex": CLIP_WORDS}), "Removed");
+                words["invert"] = true.into();
+                [
+                    json!({"type": "Sequence", "normalizers": steps}),
+                    sequence([words, bytes(true)]),
+                    bytes(true),
+                ]
+            }
             Self::Deberta => deberta_steps(parts, config, adds_space)?,
             Self::Gemma => [
                 replace(json!({"String": " "}), "▁"),
@@ -155,21 +190,32 @@ impl Class {
                 let words = split(json!({"Regex": words}), "Isolated");
                 [json!({"type": "NFC"}), sequence([words, bytes(false)]), bytes(true)]
             }
-            Self::XlmRoberta => {
-                let marks = metaspace(prepend("always"), true);
+            Self::Marian | Self::Siglip | Self::T5 | Self::XlmRoberta => {
+                let marks = metaspace(
+                    if self == Self::XlmRoberta { prepend("always") } else { "always" },
+                    true,
+                );
                 let words = sequence([json!({"type": "WhitespaceSplit"}), marks.clone()]);
-                [parts.character_table().unwrap_or_default(), words, marks]
+                let mut steps = Vec::new();
+                if self == Self::Siglip {
+                    steps.extend(
+                        config.or("do_lower_case", true)?.then(|| json!({"type": "Lowercase"})),
+                    );
+                    steps.push(replace(json!({"Regex": r"[!-/:-@\[-`{-~]"}), ""));
+                }
+                steps.extend(parts.character_table());
+                [json!({"type": "Sequence", "normalizers": steps}), words, marks]
             }
         };
         let unknown = special.get("unk_token").cloned();
         match &mut parts.model {
             ModelWrapper::BPE(model) => {
-                model.unk_token = unknown.filter(|_| self == Self::Gemma);
+                model.unk_token = unknown.filter(|_| matches!(self, Self::Clip | Self::Gemma));
                 model.byte_fallback = is_marked;
                 model.fuse_unk = is_marked;
                 model.dropout = None;
                 model.ignore_merges = false;
-                model.end_of_word_suffix = None;
+                model.end_of_word_suffix = (self == Self::Clip).then(|| "</w>".into());
             }
             ModelWrapper::WordPiece(model) => model.unk_token = unknown.unwrap_or_default(),
             _ => {}
@@ -202,7 +248,12 @@ impl Class {
                     .add_prefix_space(config.or("add_prefix_space", false)?);
                 tokenizer.with_post_processor(Some(processor));
             }
-            Self::XlmRoberta => {
+            Self::Marian | Self::Siglip | Self::T5 => {
+                let processor = between([None, Some(needed("eos_token")?)]);
+                tokenizer
+                    .with_post_processor(Some(processor.map_err(|error| config.refuse(error))?));
+            }
+            Self::Clip | Self::XlmRoberta => {
                 let processor = RobertaProcessing::new(needed("eos_token")?, needed("bos_token")?);
                 tokenizer.with_post_processor(Some(processor.trim_offsets(false)));
             }

@@ -21,7 +21,8 @@ pub const CLEANS_UP_BPE: &str =
 
 /// Besides the special tokens, whose keys end in `_token`.
 const HONOURED: &str = "add_prefix_space added_tokens_decoder additional_special_tokens \
-    chat_template clean_up_tokenization_spaces do_lower_case extra_special_tokens legacy max_len \
+    chat_template clean_up_tokenization_spaces do_lower_case extra_ids \
+    separate_vocabs extra_special_tokens legacy max_len \
     model_input_names model_max_length model_specific_special_tokens sanitize_control_tokens \
     split_by_punct split_special_tokens strip_accents tokenize_chinese_chars tokenizer_class \
     trim_offsets truncation_side";
@@ -34,7 +35,8 @@ const HARMLESS: &str = "_commit_hash _from_auto _spm_precompiled_charsmap backen
     response_schema response_template return_tensors sp_model_kwargs \
     spaces_between_special_tokens special_tokens_map_file stride tokenizer_file truncation \
     truncation_strategy trust_remote_code unk_id use_default_system_prompt use_fast verbose vocab \
-    vocab_file vocab_size vocab_type";
+    vocab_file vocab_size vocab_type language normalizer_file predict_timestamps \
+    return_attention_mask source_lang source_spm target_lang target_spm target_vocab_file task";
 
 /// From a role, such as `eos_token`, to its text.
 pub type SpecialTokens = BTreeMap<String, String>;

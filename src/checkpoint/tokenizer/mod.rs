@@ -3,6 +3,7 @@
 mod class;
 mod config;
 pub mod gguf;
+mod marian;
 mod parts;
 mod sentencepiece;
 

@@ -15,13 +15,15 @@ use crate::json_file::{JsonFile, read_json, read_text};
 pub const HOW_TO_SAVE: &str = "AutoTokenizer.from_pretrained(…).save_pretrained(FOLDER) writes it";
 
 /// In order of preference.
-const FILES: [&str; 6] = [
+const FILES: [&str; 8] = [
     "tokenizer.json",
+    "source.spm",
     "vocab.json",
     "vocab.txt",
     "tokenizer.model",
     "sentencepiece.bpe.model",
     "spm.model",
+    "spiece.model",
 ];
 
 #[derive(Deserialize, Clone)]

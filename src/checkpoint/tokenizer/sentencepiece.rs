@@ -20,6 +20,7 @@ use tokenizers::{
 use super::{
     class::Class,
     config::TokenizerConfig,
+    marian,
     parts::{HOW_TO_SAVE, Parts, metaspace, replace, split, unmark_spaces},
 };
 use crate::json_file::read_up_to;
@@ -93,6 +94,15 @@ pub fn merges_of(pieces: &[(&str, f32)], is_by_score: bool) -> Vec<(String, Stri
     merges.into_iter().map(|(_, left, right)| (left.to_owned(), right.to_owned())).collect()
 }
 
+/// What T5 has after its pieces, in the other order.
+fn sentinels(
+    class: Class,
+    config: &TokenizerConfig,
+) -> Result<impl DoubleEndedIterator<Item = String>> {
+    let count: u16 = if class == Class::T5 { config.file.or("extra_ids", 100)? } else { 0 };
+    Ok((0..count).map(|index| format!("<extra_id_{index}>")))
+}
+
 impl Proto {
     pub fn read(path: &Path) -> Result<Self> {
         let proto = Self::decode(&read_up_to(path, MAX_FILE)?[..]).ok();
@@ -132,8 +142,17 @@ impl Proto {
             let all = first.into_iter().chain(scored.skip(3)).chain([own("<mask>")]);
             return Ok(Unigram::from(all.collect(), Some(3), false)?.into());
         }
-        if class == Class::Deberta {
-            return Ok(Unigram::from(scored.collect(), Some(unk_id as usize), false)?.into());
+        if class == Class::Marian {
+            return marian::model(scored.collect(), config);
+        }
+        if let Class::Deberta | Class::Siglip | Class::T5 = class {
+            let sentinels = sentinels(class, config)?.rev().map(|text| (text, 0.0));
+            return Ok(Unigram::from(
+                scored.chain(sentinels).collect(),
+                Some(unk_id as usize),
+                false,
+            )?
+            .into());
         }
         let is_plain = class == Class::Plain;
         if is_plain && model_type == UNIGRAM {
@@ -220,6 +239,12 @@ impl Parts {
         let token =
             |piece: &Piece| AddedToken::from(&piece.text, piece.kind == CONTROL).normalized(false);
         self.control_tokens = proto.pieces.iter().filter(is_whole).map(token).collect();
+        self.control_tokens
+            .extend(sentinels(class, config)?.map(|text| AddedToken::from(text, true)));
+        if class == Class::Marian {
+            self.control_tokens.clear();
+            self.added_tokens = marian::language_codes(config)?;
+        }
         Ok(())
     }
 }

@@ -5,12 +5,13 @@ use std::{
     ops::Range,
 };
 
-use berth_codec::image;
+use berth_codec::{audio, image};
 use berth_config::transform::{InputFormat, Shard, TransformSettings};
 use berth_core::{
     bad_input, bail,
     error::{Error, Result, listed},
     format::RecordFormat,
+    task::Task,
 };
 use berth_serve::registry::Service;
 use berth_store::{Listed, Store};
@@ -80,12 +81,16 @@ pub fn extension_of(file: &Listed) -> String {
     name.strip_suffix(".gz").unwrap_or(&name).rsplit('.').next().unwrap_or_default().to_owned()
 }
 
+fn is_recording_for(job: &Job, extension: &str) -> bool {
+    job.model.task() == Some(Task::SpeechRecognition) && audio::EXTENSIONS.contains(&extension)
+}
+
 /// `None` if nothing says.
 fn format_of(job: &Job, file: &Listed) -> Option<InputFormat> {
     let extension = extension_of(file);
     let model = &job.model;
     let takes_whole = model.service() == Service::Raw && model.settings.python.takes_whole_bodies;
-    if takes_whole || image::has_image_extension(&extension) {
+    if takes_whole || image::has_image_extension(&extension) || is_recording_for(job, &extension) {
         return Some(InputFormat::File);
     }
     job.wanted.input_format.or(InputFormat::from_extension(&extension))
@@ -107,11 +112,16 @@ fn refusal_of(job: &Job, file: &Listed, has_tables: bool) -> Option<Error> {
         _ if has_tables => false,
         Service::Raw | Service::Workflow => true,
         _ if job.model.takes_tensors() => extension == "npy",
+        Service::Task(task) if task.takes_files() => false,
         // By itself, such a file more likely has a record on each line.
         _ => extension == "txt" && file.source != job.wanted.input,
     };
     (!takes_it).then(|| {
-        bad_input!("its extension is not that of CSV, TSV, JSON, Parquet, JPEG, PNG, WebP, BMP, TIFF or GIF")
+        let files = match service {
+            Service::Task(Task::SpeechRecognition) => "WAV, FLAC, MP3, Ogg or M4A",
+            _ => "JPEG, PNG, WebP, BMP, TIFF or GIF",
+        };
+        bad_input!("its extension is not that of CSV, TSV, JSON, Parquet, {files}")
             .advise("set --input-format to csv, tsv, jsonl, parquet or file, or leave it out with --include")
     })
 }

@@ -77,7 +77,7 @@ fn add_message(conversation: &mut Conversation, message: &Value) -> Result<()> {
     let mut texts = Vec::new();
     for block in blocks {
         match block["type"].as_str().unwrap_or_default() {
-            "text" => texts.push(block.clone()),
+            "text" | "image" => texts.push(block.clone()),
             "thinking" => conversation.reason(block["thinking"].as_str().unwrap_or_default()),
             "redacted_thinking" => {}
             "tool_use" => conversation.call(&block["id"], &block["name"], &block["input"]),

@@ -11,8 +11,8 @@ use crate::Fields;
 
 /// Its answer comes as reasoning, text and calls.
 pub fn read(fields: &mut Fields) -> Result<(Prompt, Options)> {
-    let messages = options::read_messages(fields.required("messages")?)?;
-    let mut chat = Chat { messages, ..options::read_template_fields(fields)? };
+    let (messages, images) = options::read_messages(fields.required("messages")?)?;
+    let mut chat = Chat { messages, images, ..options::read_template_fields(fields)? };
     let mut options = options::read(fields)?;
     let guidance = &mut options.guidance;
     guidance.is_message = true;

@@ -11,7 +11,7 @@ pub type Defaults = Map<String, Value>;
 /// A request that has any name of a group has spoken for all of them.
 const ALIASES: [&str; 8] = [
     "max_completion_tokens max_new_tokens max_tokens max_output_tokens max_length",
-    "min_new_tokens min_tokens",
+    "min_new_tokens min_tokens min_length",
     "n num_return_sequences",
     "stop stop_sequences stop_strings",
     "truncate truncate_prompt_tokens",
@@ -34,6 +34,12 @@ pub fn apply(fields: &mut Fields, defaults: &Defaults) {
     let missing = defaults.iter().filter(|(name, value)| !value.is_null() && !is_given(name));
     let missing = missing.map(|(name, value)| (name.clone(), value.clone())).collect();
     fields.fall_back_on(&missing);
+}
+
+pub fn over(stronger: Defaults, weaker: &Defaults) -> Defaults {
+    let mut fields = Fields::of(stronger.into()).unwrap_or_default();
+    apply(&mut fields, weaker);
+    fields.into_map()
 }
 
 /// Finds a value that every request would be refused for.

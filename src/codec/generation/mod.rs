@@ -6,7 +6,9 @@ mod constraint;
 pub(crate) mod conversation;
 pub mod defaults;
 pub mod options;
+mod parts;
 mod prompts;
+mod search;
 pub(crate) mod tools;
 mod unused;
 

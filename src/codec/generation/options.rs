@@ -7,11 +7,12 @@ use berth_core::{
     error::{Error, Place, Result, quoted},
     generation::{Chat, Options, SamplingParams, Truncate},
     generation_keys::is_empty,
+    media::Media,
 };
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
-use super::{constraint, tools};
+use super::{constraint, parts, search, tools};
 use crate::Fields;
 
 pub const MAX_TOP_LOGPROBS: usize = 20;
@@ -41,6 +42,7 @@ pub fn read(fields: &mut Fields) -> Result<Options> {
                 MAX_COUNT,
             )?,
             sample: fields.take("do_sample")?,
+            ..SamplingParams::default()
         },
         max_total: fields.count(&["max_length"], 2, MAX_COUNT)?,
         n: fields.count(&["n", "num_return_sequences"], 1, MAX_N)?.unwrap_or(1),
@@ -52,6 +54,10 @@ pub fn read(fields: &mut Fields) -> Result<Options> {
             Some("right") => true,
             Some(_) => bail!("truncation_side is left or right"),
         },
+        truncates_source: fields
+            .take::<Value>("truncation")?
+            .is_some_and(|how| !is_empty(&how) && how != "do_not_truncate"),
+        prefix: search::unless_off(fields, "prefix", Fields::take)?.unwrap_or_default(),
         // Its ids take the place of the model's own.
         ignores_end_token: fields.flag("ignore_eos")?
             | fields.flag("ignore_eos_token")?
@@ -65,6 +71,7 @@ pub fn read(fields: &mut Fields) -> Result<Options> {
         adds_special_tokens: fields.take("add_special_tokens")?,
         ..Options::default()
     };
+    search::read(fields, &mut options)?;
     options.guidance.constraint = constraint::read(fields)?;
     if let Some(seed) = fields.take::<serde_json::Number>("seed")? {
         let whole = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
@@ -140,18 +147,21 @@ pub fn read_template_fields(fields: &mut Fields) -> Result<Chat> {
     Ok(Chat { variables: variables.into(), continues, needs, ..Chat::default() })
 }
 
-pub fn read_messages(messages: Vec<Value>) -> Result<Vec<Value>> {
+/// With the images that they show.
+pub fn read_messages(messages: Vec<Value>) -> Result<(Vec<Value>, Vec<Media>)> {
     if messages.is_empty() {
         bail!("messages is empty");
     }
+    let mut images = Vec::new();
     let read = |(index, message)| {
-        read_message(message).map_err(|error| error.at(Place::Named(format!("messages[{index}]"))))
+        read_message(message, &mut images)
+            .map_err(|error| error.at(Place::Named(format!("messages[{index}]"))))
     };
-    messages.into_iter().enumerate().map(read).collect()
+    Ok((messages.into_iter().enumerate().map(read).collect::<Result<_>>()?, images))
 }
 
 /// Gives it the plain role and text that templates are written for.
-fn read_message(mut message: Value) -> Result<Value> {
+fn read_message(mut message: Value, images: &mut Vec<Media>) -> Result<Value> {
     let role = message.get("role").and_then(Value::as_str);
     if role.ok_or_else(|| bad_input!("role is missing"))? == "developer" {
         message["role"] = "system".into();
@@ -160,13 +170,8 @@ fn read_message(mut message: Value) -> Result<Value> {
         Value::Null if message["role"] == "assistant" => "".into(),
         Value::Null => bail!("content is missing"),
         text @ Value::String(_) => text,
-        Value::Array(parts) => {
-            let texts: Option<Vec<&str>> =
-                parts.iter().map(|part| part["text"].as_str().or(part.as_str())).collect();
-            let Some(texts) = texts else { bail!("content has a part that is not text") };
-            texts.join("\n").into()
-        }
-        _ => bail!("content is a string, or a list of text parts"),
+        Value::Array(all) => parts::read(&all, images)?,
+        _ => bail!("content is a string, or a list of parts"),
     };
     tools::open_arguments(&mut message);
     if let Some(fields) = message.as_object_mut() {

@@ -6,6 +6,7 @@ use berth_core::{
     bail,
     error::Result,
     generation::{Options, Prompt},
+    generation_keys::is_empty,
 };
 use serde_json::Value;
 
@@ -15,6 +16,8 @@ use crate::{Fields, Group, adapters};
 /// Prompts times `n`.
 const MAX_ANSWERS: usize = 4096;
 const MAX_SIZE: usize = 128 << 20;
+/// A small file can take long to decode.
+const LEAST_IMAGE: usize = 64 << 10;
 
 pub struct Prompts {
     /// The name in the body's `model`.
@@ -37,6 +40,14 @@ impl Prompts {
         }
         if size_of_prompts(&prompts, &options) > MAX_SIZE {
             bail!("a request's prompts, times n, have at most {MAX_SIZE} bytes");
+        }
+        let has_images = prompts
+            .iter()
+            .any(|prompt| matches!(prompt, Prompt::Chat(chat) if !chat.images.is_empty()));
+        if has_images && fields.peek("mm_processor_kwargs").is_some_and(|given| !is_empty(given)) {
+            bail!(
+                "mm_processor_kwargs is not supported; change the model's preprocessor_config.json"
+            );
         }
         let groups = adapters::group(prompts, &mut fields)?;
         unused::take(&mut fields, &mut options)?;
@@ -68,8 +79,12 @@ pub fn size_of_prompts(prompts: &[Prompt], options: &Options) -> usize {
         Prompt::Text(text) => text.len() + 16,
         Prompt::Tokens(ids) => 4 * ids.len() + 16,
         Prompt::Chat(chat) => {
-            chat.messages.iter().map(of_json).sum::<usize>() + variables.unwrap_or(0) + 512
+            let images = chat.images.iter().map(|image| image.size().max(LEAST_IMAGE));
+            chat.messages.iter().map(of_json).chain(images).sum::<usize>()
+                + variables.unwrap_or(0)
+                + 512
         }
+        Prompt::Speech { spectrum, .. } => spectrum.data().len(),
     };
     prompts.iter().map(size).sum::<usize>() * options.n
 }

@@ -15,10 +15,10 @@ use crate::Fields;
 const HARMLESS: &str = "batch_size clean_up_tokenization_spaces continuous_usage_stats \
     include_obfuscation include_reasoning media_io_kwargs mm_processor_kwargs padding prediction \
     priority prompt_cache_options prompt_cache_retention request_id return_text safety_identifier \
-    spaces_between_special_tokens tool_prompt truncation verbosity";
+    spaces_between_special_tokens tool_prompt verbosity";
 
 const OFF_WHEN_EMPTY: &str = "echo handle_long_generation kv_transfer_params logits_processors \
-    prefix prompt_embeds return_token_ids return_type stop_sequence tokenizer_encode_kwargs";
+    prompt_embeds return_token_ids return_type stop_sequence tokenizer_encode_kwargs";
 
 /// Zero or an empty object switches these on.
 const NEVER_OFF: &str = "moderation prompt_logprobs web_search_options";

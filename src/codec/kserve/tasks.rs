@@ -24,6 +24,8 @@ pub fn input_names(task: Task) -> &'static [&'static str] {
     match task {
         Task::QuestionAnswering => &PAIRS[1],
         Task::Ranking => &PAIRS[0],
+        Task::SpeechRecognition => &["audio"],
+        _ if task.takes_images() => &["image"],
         _ => &["text"],
     }
 }
@@ -33,20 +35,20 @@ fn gives_numbers(task: Task) -> bool {
     matches!(task, Task::SentenceEmbedding | Task::Ranking | Task::ImageFeatures)
 }
 
-pub fn predict(body: &[u8], takes_images: bool) -> Result<Inputs> {
+pub fn predict(body: &[u8], takes_files: bool) -> Result<Inputs> {
     let mut fields = pipeline::open(parse(&text::decode(body)?)?)?;
-    let (items, _) = pipeline::read_inputs(&mut fields, takes_images)?;
+    let (items, _) = pipeline::read_inputs(&mut fields, takes_files)?;
     inputs_of(items, fields)
 }
 
-pub fn infer(mut inputs: Vec<Strings>, fields: Fields, takes_images: bool) -> Result<Inputs> {
+pub fn infer(mut inputs: Vec<Strings>, fields: Fields, takes_files: bool) -> Result<Inputs> {
     // gRPC clients and others may send a pair in either order.
     inputs.sort_by_key(|input| PAIRS.iter().any(|[_, second]| input.name == *second));
     let items = match &inputs[..] {
-        [files] if takes_images => {
+        [files] if takes_files => {
             files.elements.iter().cloned().map(images::from_bytes).collect::<Result<_>>()?
         }
-        _ if takes_images => bail!("this model takes its images in one BYTES input"),
+        _ if takes_files => bail!("this model takes its files in one BYTES input"),
         [pairs @ Strings { shape, .. }] if matches!(shape[..], [_, 2]) => {
             pairs.texts()?.chunks(2).filter_map(|pair| item_of(pair.to_vec())).collect()
         }

@@ -1,5 +1,6 @@
 //! OpenAI's API, with vLLM's additions.
 
+pub mod audio;
 pub mod batch;
 pub mod generation;
 pub mod responses;

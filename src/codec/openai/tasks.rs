@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Fields, Heading,
+    Fields, Heading, image,
     tasks::{Answers, Decoded, Inputs, Purpose, datum_of, each_answer, joined},
     workflow::Datum,
 };
@@ -36,18 +36,36 @@ pub(crate) fn check_copies(query: &str, documents: usize) -> Result<()> {
 /// Also returns whether there are several.
 pub(crate) fn texts_or_tokens(fields: &mut Fields, name: &str) -> Result<(Vec<Item>, bool)> {
     #[derive(Deserialize)]
-    #[serde(untagged, expecting = "a string, token ids, or a list of either is expected")]
+    #[serde(
+        untagged,
+        expecting = "a string, token ids, {text}, {image}, or a list of one of these is expected"
+    )]
     enum Input {
         Text(String),
         Texts(Vec<String>),
         Tokens(Vec<u32>),
         Sequences(Vec<Vec<u32>>),
+        Part(Part),
+        Parts(Vec<Part>),
     }
+    /// As Jina has them.
+    #[derive(Deserialize)]
+    #[serde(rename_all = "lowercase")]
+    enum Part {
+        Text(String),
+        Image(String),
+    }
+    let item = |part| match part {
+        Part::Text(text) => Ok(Item::Text(text)),
+        Part::Image(text) => image::from_text(text.as_bytes()).map(Item::Media),
+    };
     let items: Vec<Item> = match fields.required(name)? {
         Input::Text(text) => vec![Item::Text(text)],
         Input::Texts(texts) => texts.into_iter().map(Item::Text).collect(),
         Input::Tokens(ids) => vec![Item::Tokens(ids)],
         Input::Sequences(all) => all.into_iter().map(Item::Tokens).collect(),
+        Input::Part(part) => vec![item(part)?],
+        Input::Parts(parts) => parts.into_iter().map(item).collect::<Result<_>>()?,
     };
     let is_list = items.len() > 1;
     Ok((items, is_list))

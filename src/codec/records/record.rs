@@ -6,6 +6,7 @@ use berth_core::{
     bad_input,
     error::{Error, Result},
     infer::Response,
+    media::Media,
     task::Item,
 };
 use bytes::Bytes;
@@ -132,10 +133,10 @@ impl Input {
         }
     }
 
-    pub fn into_item(self, columns: Option<&Columns>, takes_images: bool) -> Result<Item> {
+    pub fn into_item(self, columns: Option<&Columns>, takes_files: bool) -> Result<Item> {
         match (self, columns) {
-            (Self::File(_, file), _) => Ok(Item::Image(file)),
-            (Self::Texts(texts), _) if !takes_images => {
+            (Self::File(_, file), _) => Ok(Item::Media(Media::File(file))),
+            (Self::Texts(texts), _) if !takes_files => {
                 item_of(texts).ok_or_else(|| bad_input!("a line holds one text, or two"))
             }
             (Self::Csv(row), Some(columns)) => {

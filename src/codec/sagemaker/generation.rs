@@ -6,6 +6,8 @@ use berth_core::{
     error::Result,
     format::InvocationsFormat::{self, HuggingFace, Lmi, Tgi},
     generation::{Chat, Completion, Delta, Options, Prompt, Token},
+    task::Task,
+    text::close_spaces,
 };
 use serde_json::{Value, json};
 
@@ -21,7 +23,12 @@ use crate::{
     openai::generation as openai,
 };
 
-pub fn decode(body: Value, format: InvocationsFormat, defaults: &Defaults) -> Result<Decoded> {
+pub fn decode(
+    body: Value,
+    format: InvocationsFormat,
+    task: Task,
+    defaults: &Defaults,
+) -> Result<Decoded> {
     let mut fields = Fields::of(if body.is_object() { body } else { json!({"inputs": body}) })?;
     defaults::apply(&mut fields, defaults);
     if fields.has("messages") {
@@ -30,13 +37,14 @@ pub fn decode(body: Value, format: InvocationsFormat, defaults: &Defaults) -> Re
     if fields.has("prompt") && !fields.has("inputs") {
         return openai::completion(fields);
     }
-    of_inputs(fields, format, format == Lmi)
+    of_inputs(fields, format, task, format == Lmi)
 }
 
 /// `is_bare` says that a sole answer is not put in a list.
 pub(crate) fn of_inputs(
     mut fields: Fields,
     format: InvocationsFormat,
+    task: Task,
     is_bare: bool,
 ) -> Result<Decoded> {
     let Some(inputs) = fields.take("inputs")? else {
@@ -53,7 +61,10 @@ pub(crate) fn of_inputs(
         || options.scores_prompt
         || top_logprobs.is_some_and(|count| count > 0);
     options.logprobs = (has_details || is_streamed).then(|| top_logprobs.unwrap_or(0));
-    let repeats_prompt = fields.take("return_full_text")?.unwrap_or(format == HuggingFace);
+    let repeats_prompt =
+        fields.take("return_full_text")?.unwrap_or(format == HuggingFace && !task.rewrites());
+    let pipeline = Some(task).filter(|task| format == HuggingFace && task.rewrites());
+    let closes_spaces = pipeline.is_some() && fields.flag("clean_up_tokenization_spaces")?;
     let reply = Box::new(Answers {
         format,
         prompts: prompts.clone(),
@@ -62,6 +73,8 @@ pub(crate) fn of_inputs(
         n: options.n,
         has_details,
         repeats_prompt,
+        pipeline,
+        closes_spaces,
     });
     let model = fields.take("model")?;
     Ok((Prompts { model, is_streamed, ..Prompts::new(prompts, options, fields)? }, reply))
@@ -79,7 +92,7 @@ fn read_inputs(
     let mut one = |input: Value| match input {
         Value::String(text) => Ok(Prompt::Text(text)),
         Value::Array(messages) if is_chat(&messages) => {
-            let messages = options::read_messages(messages)?;
+            let (messages, images) = options::read_messages(messages)?;
             let shared: &Chat = match &template {
                 Some(shared) => shared,
                 None => template.insert(options::read_template_fields(fields)?),
@@ -87,7 +100,7 @@ fn read_inputs(
             // The pipeline goes on with an assistant's message.
             let is_begun = messages.last().is_some_and(|last| last["role"] == "assistant");
             let continues = shared.continues || (format == HuggingFace && !is_told && is_begun);
-            Ok(Prompt::Chat(Chat { messages, continues, ..shared.clone() }))
+            Ok(Prompt::Chat(Chat { messages, images, continues, ..shared.clone() }))
         }
         _ => Err(bad_input!("inputs is a string, or a list of strings")),
     };
@@ -109,6 +122,9 @@ fn apply_defaults(options: &mut Options, format: InvocationsFormat) {
             options.is_as_transformers = true;
             // The pipeline leaves these in the text.
             options.stop.retain(|stop| !options.stop_strings.contains(stop));
+            if options.min_tokens.is_some() {
+                options.rules.min_total = Some(0);
+            }
             defaults.max_tokens = Some(20);
             defaults.top_k = Some(50);
         }
@@ -136,6 +152,9 @@ struct Answers {
     n: usize,
     has_details: bool,
     repeats_prompt: bool,
+    /// The task whose pipeline it answers as, for a model that rewrites text.
+    pipeline: Option<Task>,
+    closes_spaces: bool,
 }
 
 impl Answers {
@@ -156,6 +175,7 @@ impl Answers {
                 let answer = json!({"role": "assistant", "content": completion.text});
                 chat.messages.iter().cloned().chain([answer]).collect()
             }
+            _ if self.closes_spaces => close_spaces(completion.text.clone()).into(),
             _ => completion.text[..].into(),
         }
     }
@@ -188,7 +208,12 @@ impl Answers {
     }
 
     fn answer<'a>(&'a self, index: usize, completion: &'a Completion) -> Json<'a> {
-        let answer = Json::object("generated_text", self.generated_text(index, completion));
+        let key = match self.pipeline {
+            Some(Task::Summarization) => "summary_text",
+            Some(Task::Translation) => "translation_text",
+            _ => "generated_text",
+        };
+        let answer = Json::object(key, self.generated_text(index, completion));
         if !self.has_details {
             return answer;
         }
@@ -206,7 +231,8 @@ impl Reply for Answers {
     fn whole<'a>(&'a self, _: &Heading, completions: &'a [Completion]) -> Json<'a> {
         let answer = move |index: usize| self.answer(index, &completions[index]);
         let all = 0..completions.len();
-        let is_nested = self.is_list && (self.format == HuggingFace || self.n > 1);
+        let is_nested =
+            self.is_list && ((self.format == HuggingFace && self.pipeline.is_none()) || self.n > 1);
         if is_nested {
             let of_prompt = move |first| Json::list((first..first + self.n).map(answer));
             Json::list(all.step_by(self.n).map(of_prompt))

@@ -26,7 +26,7 @@ use crate::{
 /// What the model and the caller's headers say about a body and its reply.
 #[derive(Clone, Copy)]
 pub struct Style {
-    pub takes_images: bool,
+    pub takes_files: bool,
     pub purpose: Purpose,
     pub format: Format,
 }
@@ -36,14 +36,13 @@ impl Style {
     pub fn new(task: Task, shape: InvocationsFormat, names_pooling: bool, format: Format) -> Self {
         let is_unpooled = shape == InvocationsFormat::HuggingFace && !names_pooling;
         let purpose = if is_unpooled { Purpose::Unpooled } else { Purpose::Default };
-        Self { takes_images: task.takes_images(), purpose, format }
+        Self { takes_files: task.takes_files(), purpose, format }
     }
 }
 
 pub fn decode(body: Value, style: Style) -> Result<Decoded> {
     let mut fields = open(if body.is_object() { body } else { json!({"inputs": body}) })?;
-    if !style.takes_images && !fields.has("inputs") && (fields.has("input") || fields.has("query"))
-    {
+    if !fields.has("inputs") && (fields.has("input") || fields.has("query")) {
         if !matches!(style.format, Format::Json | Format::JsonLines) {
             return Err(Error::new(
                 Kind::NotAcceptable,
@@ -53,7 +52,7 @@ pub fn decode(body: Value, style: Style) -> Result<Decoded> {
         let decode = if fields.has("input") { openai::embeddings } else { openai::rerank };
         return decode(fields);
     }
-    let (items, is_list) = read_inputs(&mut fields, style.takes_images)?;
+    let (items, is_list) = read_inputs(&mut fields, style.takes_files)?;
     of_items(items, is_list, fields, style)
 }
 
@@ -82,7 +81,8 @@ pub fn of_item(item: Item, style: Style) -> Result<Decoded> {
 pub fn of_form(body: Bytes, content_type: &str, style: Style) -> Result<Decoded> {
     let (items, parameters) = images::from_form(body, content_type)?;
     let is_list = items.len() > 1;
-    of_items(items, is_list, open(parameters.into())?, style)
+    let parameters = parameters.into_iter().map(|(name, text)| (name, images::as_parameter(&text)));
+    of_items(items, is_list, open(parameters.collect())?, style)
 }
 
 /// A body's fields, with its parameters among them.
@@ -97,17 +97,17 @@ pub(crate) fn open(mut body: Value) -> Result<Fields> {
 }
 
 /// The items, and whether they came as a list.
-pub(crate) fn read_inputs(fields: &mut Fields, takes_images: bool) -> Result<(Vec<Item>, bool)> {
+pub(crate) fn read_inputs(fields: &mut Fields, takes_files: bool) -> Result<(Vec<Item>, bool)> {
     let mut inputs = fields.take("inputs")?.or(fields.take("instances")?);
     if inputs.is_none() {
-        let keys = if takes_images { &images::KEYS[..] } else { PAIRS.as_flattened() };
+        let keys = if takes_files { &images::KEYS[..] } else { PAIRS.as_flattened() };
         let mut object = Map::new();
         for key in keys {
             object.extend(fields.take::<Value>(key)?.map(|value| (key.to_string(), value)));
         }
         inputs = (!object.is_empty()).then(|| object.into());
     }
-    let one = |input| if takes_images { images::from_json(input) } else { read_item(input) };
+    let one = |input| if takes_files { images::from_json(input) } else { read_item(input) };
     let items = match inputs.ok_or_else(|| bad_input!("the body needs inputs"))? {
         Value::Array(items) => items,
         Value::Object(columns) if columns.values().any(Value::is_array) => {
@@ -233,6 +233,7 @@ fn unfit_for_csv() -> Error {
 pub fn usual_columns(task: Task) -> Vec<String> {
     let names: &[&str] = match task {
         Task::TextClassification => &["label", "score"],
+        Task::SpeechRecognition => &["text"],
         Task::QuestionAnswering => &["score", "start", "end", "answer"],
         _ => &["output"],
     };

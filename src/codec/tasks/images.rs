@@ -1,29 +1,30 @@
-//! Where a body holds its images.
+//! Where a body holds its images or recordings.
 
 use std::{collections::BTreeMap, convert::Infallible};
 
 use berth_core::{
     bad_input,
     error::{Result, quoted},
+    media::Media,
     task::Item,
 };
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
 use percent_encoding::percent_decode;
-use serde_json::{Map, Value, value::RawValue};
+use serde_json::{Value, value::RawValue};
 
 use crate::image;
 
 /// What TorchServe's and KServe's clients wrap an image in.
-pub const KEYS: [&str; 6] = ["b64", "image", "images", "image_bytes", "data", "body"];
+pub const KEYS: [&str; 7] = ["audio", "b64", "image", "images", "image_bytes", "data", "body"];
 
 pub fn from_json(input: Value) -> Result<Item> {
     match input {
-        Value::String(text) => image::from_base64(text.as_bytes()).map(Item::Image),
+        Value::String(text) => image::from_text(text.as_bytes()).map(Item::Media),
         Value::Object(object) if object.len() == 1 => {
             from_json(object.into_values().next().unwrap_or_default())
         }
-        _ => Err(bad_input!("an image is a string of base64, or an object that holds only that")),
+        _ => Err(bad_input!("a file is a string of base64, or an object that holds only that")),
     }
 }
 
@@ -34,7 +35,13 @@ pub fn from_bytes(mut bytes: Bytes) -> Result<Item> {
             Vec::from_iter(field.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }));
         bytes = percent_decode(&spaced).collect();
     }
-    if bytes.is_ascii() { image::from_base64(&bytes) } else { Ok(bytes) }.map(Item::Image)
+    // A silent WAV file may have no other bytes.
+    if bytes.is_ascii() && !bytes.starts_with(b"RIFF") {
+        image::from_text(&bytes)
+    } else {
+        Ok(Media::File(bytes))
+    }
+    .map(Item::Media)
 }
 
 /// Whether JSON, or its first line, has strings where a tensor would have numbers.
@@ -61,15 +68,15 @@ pub fn is_in_cell(line: &str) -> bool {
     line.len() >= 32 && !line.contains([',', ';', '\t']) && line.trim().parse::<f64>().is_err()
 }
 
-/// The files of a `multipart/form-data` body, and its other fields as parameters.
-pub fn from_form(body: Bytes, content_type: &str) -> Result<(Vec<Item>, Map<String, Value>)> {
+/// The files of a `multipart/form-data` body, and the names and texts of its other fields.
+pub fn from_form(body: Bytes, content_type: &str) -> Result<(Vec<Item>, Vec<(String, String)>)> {
     let invalid = |error: multer::Error| {
         bad_input!("the multipart body cannot be read: {}", quoted(&error.to_string()))
     };
     let boundary = multer::parse_boundary(content_type).map_err(invalid)?;
     let mut form = multer::Multipart::new(stream::iter([Ok::<_, Infallible>(body)]), boundary);
     let mut items = Vec::new();
-    let mut others = Map::new();
+    let mut others = Vec::new();
     let read = async {
         while let Some(field) = form.next_field().await? {
             let name = field.name().unwrap_or_default().to_owned();
@@ -77,7 +84,7 @@ pub fn from_form(body: Bytes, content_type: &str) -> Result<(Vec<Item>, Map<Stri
             let bytes = field.bytes().await?;
             match std::str::from_utf8(&bytes) {
                 Ok(text) if !is_file && !KEYS.contains(&name.as_str()) => {
-                    _ = others.insert(name, as_parameter(text))
+                    others.push((name, text.to_owned()))
                 }
                 _ => items.push(bytes),
             }

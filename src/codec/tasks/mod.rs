@@ -1,8 +1,9 @@
-//! What the dialects' requests for a task on text or images have in common.
+//! What the dialects' requests for a task on text, images or speech have in common.
 
 pub mod images;
 pub mod labels;
 pub mod options;
+pub(crate) mod speech;
 
 use berth_core::{
     bad_input, bail,
@@ -45,6 +46,7 @@ pub enum Purpose {
     AnyEmbedding,
     Ranking,
     Classification,
+    Transcription,
 }
 
 /// Each item's answer, with the task that gave it.
@@ -78,6 +80,13 @@ impl Purpose {
                 Self::Embedding | Self::SparseEmbedding | Self::AnyEmbedding,
                 Task::SentenceEmbedding | Task::FeatureExtraction | Task::FillMask,
             ) => Ok(Task::SentenceEmbedding),
+            (Self::Embedding | Self::AnyEmbedding, _) if task.takes_images() => {
+                Ok(Task::SentenceEmbedding)
+            }
+            (Self::Transcription, Task::SpeechRecognition) => Ok(task),
+            (Self::Transcription, _) => {
+                Err(bad_input!("this model does {task}, and takes no recordings"))
+            }
             (Self::Ranking, Task::Ranking | Task::TextClassification) => Ok(Task::Ranking),
             (Self::Classification, Task::TextClassification | Task::Ranking | Task::ZeroShot) => {
                 Ok(Task::TextClassification)

@@ -10,7 +10,7 @@ use berth_core::{
 };
 use serde_json::{Map, Value, json};
 
-use super::Purpose;
+use super::{Purpose, speech};
 use crate::Fields;
 
 /// Each costs a pass of the model, or an entry in the answer.
@@ -131,7 +131,10 @@ fn read_work(fields: &mut Fields, task: Task, purpose: Purpose) -> Result<Work> 
             top_k: fields.count(&["top_k"], 1, MAX_CHOICES)?.unwrap_or(5),
             targets: few(fields.list("targets")?, "targets")?,
         },
-        Task::ZeroShot => read_zero_shot(fields)?,
+        Task::ZeroShot => read_zero_shot(fields, "This example is {}.")?,
+        Task::ZeroShotImage => read_zero_shot(fields, "This is a photo of {}.")?,
+        Task::SpeechRecognition => Work::Transcribe(speech::read(fields)?),
+        Task::ImageFeatures if fields.switch("pool", false)? => Work::PooledFeatures,
         Task::SentenceEmbedding => {
             let prompt_name = fields.take("prompt_name")?;
             let default_prompt = fields.take("default_prompt")?.filter(|_| prompt_name.is_none());
@@ -151,7 +154,10 @@ fn read_work(fields: &mut Fields, task: Task, purpose: Purpose) -> Result<Work> 
             let is_bare = !fields.switch("use_activation", true)?;
             Work::Rank { is_raw: fields.take("raw_scores")?.or(is_bare.then_some(true)) }
         }
-        Task::FeatureExtraction | Task::ImageFeatures | Task::TextGeneration => Work::Features,
+        Task::FeatureExtraction | Task::ImageFeatures => Work::Features,
+        Task::TextGeneration | Task::TextToText | Task::Summarization | Task::Translation => {
+            bail!("{task} is for a generator")
+        }
     })
 }
 
@@ -203,7 +209,7 @@ fn read_tagging(fields: &mut Fields) -> Result<Tagging> {
     })
 }
 
-fn read_zero_shot(fields: &mut Fields) -> Result<Work> {
+fn read_zero_shot(fields: &mut Fields, usual_template: &str) -> Result<Work> {
     let wanted =
         || bad_input!("the parameter candidate_labels needs a list of labels, or text with commas");
     let labels: Vec<String> = match fields.take("candidate_labels")?.ok_or_else(wanted)? {
@@ -213,8 +219,7 @@ fn read_zero_shot(fields: &mut Fields) -> Result<Work> {
         }
         list => serde_json::from_value(list).map_err(|_| wanted())?,
     };
-    let template: String =
-        fields.take("hypothesis_template")?.unwrap_or("This example is {}.".into());
+    let template: String = fields.take("hypothesis_template")?.unwrap_or(usual_template.into());
     if !template.contains("{}") || template.len() > MAX_CHOICES {
         bail!(
             "hypothesis_template needs {{}} where the label goes, and has at most {MAX_CHOICES} bytes"

@@ -16,7 +16,8 @@ pub fn run(
     cache: &mut Cache<'_>,
 ) {
     let Products { model, runs, .. } = *products;
-    let Access { spans, slots } = &batch.groups[group];
+    let Access { spans, slots } =
+        if spec.cross.is_some() { &batch.sources } else { &batch.groups[group] };
     let output = model.packed(spec.output);
     let query_width = output.inputs;
     let gate_width = if spec.is_gated { query_width } else { 0 };
@@ -40,7 +41,7 @@ pub fn run(
             if spec.is_gated {
                 model.activate_each(Activation::Sigmoid, gates);
             }
-            if spec.borrows.is_none() {
+            if spec.has_own_keys() {
                 // SAFETY: no two rows of a batch have one slot, and nothing reads the cache now.
                 unsafe { cache.store(slots[row], keys, values) };
             }
@@ -55,8 +56,8 @@ pub fn run(
         soft_cap: spec.soft_cap.map(|cap| cap as f32),
         slopes: spec.slopes.as_ref().map(|all| &all[model.shard.index * query_heads..]),
         bias: spec.relative.as_ref().map(|relative| DistanceBias {
-            table: model.layers[relative.table].values(),
-            buckets: relative.buckets.all(),
+            table: &model.distance_biases[&relative.table],
+            reach: relative.buckets.reach(),
         }),
         sinks: spec.sinks.map(|module| model.layers[module].values()),
     };

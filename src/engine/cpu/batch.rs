@@ -1,7 +1,7 @@
 //! What every block of a pass needs to know of its rows.
 
-use berth_checkpoint::Rope;
-use berth_core::cache::Table;
+use berth_checkpoint::{Rope, spec::Stack};
+use berth_core::{cache::Table, media::PromptImage, plan::CachedSource};
 use berth_kernels::{BLOCK_TOKENS, Recurrence, Span};
 
 use super::model::{Model, Runs};
@@ -17,6 +17,9 @@ pub struct Piece<'a> {
     pub count: usize,
     /// By group of layers.
     pub tables: &'a [Table],
+    pub source: Option<&'a CachedSource>,
+    /// Those whose tokens all see one another.
+    pub images: Vec<&'a PromptImage>,
 }
 
 /// How one group of layers reaches the cache.
@@ -28,8 +31,11 @@ pub struct Access<'a> {
 }
 
 pub struct Batch<'a> {
+    pub stack: &'a Stack,
     pub runs: Runs<'a>,
     pub groups: Vec<Access<'a>>,
+    /// For cross-attention, which stores nothing.
+    pub sources: Access<'a>,
     pub recurrences: Vec<Recurrence<'a>>,
     pub positions: &'a [Position],
     /// For each rope, and then each row: cosines, and then sines.
@@ -39,12 +45,43 @@ pub struct Batch<'a> {
 impl<'a> Access<'a> {
     fn new(pieces: &[Piece<'a>], group: usize) -> Self {
         let mut access = Self::default();
-        for &Piece { start, count, tables, .. } in pieces {
+        for &Piece { start, count, tables, ref images, .. } in pieces {
             let table @ &Table { first: first_block, ref blocks } = &tables[group];
-            let rows = access.slots.len()..access.slots.len() + count;
-            let length = start + count;
-            access.spans.extend(Span { rows, start, length, first_block, blocks }.split());
-            access.slots.extend((start..length).map(|position| table.slot(position)));
+            let ends = images
+                .iter()
+                .flat_map(|image| [(image.tokens.start, false), (image.tokens.end, true)]);
+            let mut start = start;
+            for (length, sees_ahead) in ends.chain([(start + count, false)]) {
+                let rows = access.slots.len()..access.slots.len() + length.saturating_sub(start);
+                access
+                    .spans
+                    .extend(Span { rows, start, length, first_block, blocks, sees_ahead }.split());
+                access.slots.extend((start..length).map(|position| table.slot(position)));
+                start = start.max(length);
+            }
+        }
+        access
+    }
+
+    /// The beams of a sequence read its source together.
+    fn of_sources(pieces: &[Piece<'a>]) -> Self {
+        let mut access = Self::default();
+        let mut end = 0;
+        let blocks_of = |piece: &Piece<'a>| piece.source.map(|cached| &cached.table.blocks);
+        for run in pieces.chunk_by(|a, b| blocks_of(a) == blocks_of(b)) {
+            let rows = end..end + run.iter().map(|piece| piece.count).sum::<usize>();
+            end = rows.end;
+            if let Some(CachedSource { source, table: Table { blocks, .. }, .. }) = run[0].source {
+                let span = Span {
+                    rows,
+                    start: 0,
+                    length: source.length,
+                    first_block: 0,
+                    blocks,
+                    sees_ahead: true,
+                };
+                access.spans.extend(span.split());
+            }
         }
         access
     }
@@ -53,6 +90,7 @@ impl<'a> Access<'a> {
 impl<'a> Batch<'a> {
     pub fn new(
         model: &'a Model,
+        stack: &'a Stack,
         pieces: &[Piece<'a>],
         recurrences: Vec<Recurrence<'a>>,
         positions: &'a [Position],
@@ -60,8 +98,9 @@ impl<'a> Batch<'a> {
         let count = pieces.first().map_or(0, |piece| piece.tables.len());
         let groups = (0..count).map(|group| Access::new(pieces, group)).collect();
         let sequences = Vec::from_iter(pieces.iter().map(|piece| (piece.adapter, piece.count)));
-        let waves = model.spec.ropes.iter().map(|rope| waves(rope, positions)).collect();
-        Self { runs: model.runs(&sequences), groups, recurrences, positions, waves }
+        let waves = stack.ropes.iter().map(|rope| waves(rope, positions)).collect();
+        let sources = Access::of_sources(pieces);
+        Self { stack, runs: model.runs(&sequences), groups, sources, recurrences, positions, waves }
     }
 
     pub fn waves(&self, rope: usize, row: usize) -> &[f32] {
@@ -73,10 +112,8 @@ impl<'a> Batch<'a> {
 fn waves(rope: &Rope, positions: &[Position]) -> Vec<f32> {
     let mut waves = Vec::new();
     for position in positions {
-        let frequencies = rope.frequencies(position.length);
         for wave in [f32::cos, f32::sin] {
-            let at = |frequency: &f32| rope.amplitude * wave(position.index as f32 * frequency);
-            waves.extend(frequencies.iter().map(at));
+            waves.extend(position.angles(rope).map(|angle| rope.amplitude * wave(angle)));
         }
     }
     waves

@@ -83,10 +83,14 @@ impl Layer {
         else {
             panic!("a spec takes another module for a norm");
         };
-        let (Norm::Layer(epsilon) | Norm::Rms(epsilon) | Norm::RmsPlusOne(epsilon)) = norm;
         let is_centred = matches!(norm, Norm::Layer(_));
         for row in rows.chunks_exact_mut(width) {
-            kernels::normalise(self.isa, row, scale.floats(), epsilon as f32, is_centred);
+            match norm {
+                Norm::Layer(epsilon) | Norm::Rms(epsilon) | Norm::RmsPlusOne(epsilon) => {
+                    kernels::normalise(self.isa, row, scale.floats(), epsilon as f32, is_centred)
+                }
+                Norm::Scale => kernels::multiply_each(self.isa, row, scale.floats()),
+            }
             if let Some(bias) = &self.bias {
                 kernels::add(self.isa, row, bias.floats());
             }

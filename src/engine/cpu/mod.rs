@@ -15,5 +15,6 @@ mod texts;
 mod widths;
 
 pub use model::Model;
-pub use sequences::step;
+pub use pass::Part;
+pub use sequences::{step, store};
 pub use texts::encode;

@@ -27,6 +27,8 @@ pub struct Model {
     pub(super) widths: Widths,
     /// Of all the shards together.
     pub(super) state_size: usize,
+    /// By their table, as the kernels want them for this shard's heads.
+    pub(super) distance_biases: HashMap<ModuleId, Vec<f32>>,
     adapters: HashMap<u64, Vec<Option<Change>>>,
 }
 
@@ -80,7 +82,30 @@ impl Model {
         let layers = layers.collect::<Result<Vec<_>>>()?;
         let widths = Widths::of(&spec, &layers);
         let state_size = spec.state_size();
-        Ok(Self { isa, spec, shard, layers, widths, state_size, adapters: HashMap::new() })
+        let mut distance_biases = HashMap::new();
+        for attention in spec.stacks().flat_map(|stack| stack.attentions()) {
+            let Some(relative) = &attention.relative else { continue };
+            let table = layers[relative.table].values();
+            let own = attention.heads / shard.count;
+            let of_head = |head: usize| {
+                let bias = move |&bucket: &u32| table[bucket as usize * attention.heads + head];
+                relative.buckets.all().iter().map(bias).map(|bias| bias / attention.scale as f32)
+            };
+            let heads = shard.index * own..(shard.index + 1) * own;
+            distance_biases
+                .entry(relative.table)
+                .or_insert_with(|| heads.flat_map(of_head).collect());
+        }
+        Ok(Self {
+            isa,
+            spec,
+            shard,
+            layers,
+            widths,
+            state_size,
+            distance_biases,
+            adapters: HashMap::new(),
+        })
     }
 
     pub(super) fn packed(&self, module: ModuleId) -> &Packed {
@@ -183,6 +208,12 @@ impl Model {
             Activation::Identity => return,
             Activation::Gelu => kernels::Activation::Gelu,
             Activation::GeluTanh => kernels::Activation::GeluTanh,
+            Activation::QuickGelu => {
+                let slope = Activation::QUICK_GELU_SLOPE as f32;
+                kernels::scale(self.isa, values, slope);
+                kernels::activate(self.isa, kernels::Activation::Silu, values);
+                return kernels::scale(self.isa, values, 1.0 / slope);
+            }
             Activation::Relu => kernels::Activation::Relu,
             Activation::Sigmoid => kernels::Activation::Sigmoid,
             Activation::Silu => kernels::Activation::Silu,

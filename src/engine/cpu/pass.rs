@@ -1,19 +1,26 @@
 //! One pass through the branches of any spec.
 
+use std::ops::Range;
+
 use berth_checkpoint::{
     ModuleId,
-    spec::{Body, Branch},
+    spec::{Body, Branch, Stack},
 };
 use berth_core::cache::Place;
 use berth_kernels::{self as kernels, Cache, Float, States, spread_rows};
+use tch::Tensor;
 
 use super::{
     attention, batch::Batch, delta_net, experts, layer::encoder, model::Model, products::Products,
 };
-use crate::options::Result;
+use crate::{all_reduce::AllReduce, options::Result, transfer::floats};
 
-/// Adds the other shards' parts of a result to it.
-pub type Reduce<'a> = &'a dyn Fn(&mut [f32]) -> Result<()>;
+/// What a pass goes through.
+pub struct Part<'a> {
+    pub stack: &'a Stack,
+    pub branches: Range<usize>,
+    pub all_reduce: &'a AllReduce,
+}
 
 /// What the branches keep of earlier tokens.
 pub struct Caches<'a> {
@@ -54,26 +61,31 @@ impl<'a> Pass<'a> {
         Self { products, batch, stream, held, for_experts }
     }
 
+    /// `shards` is for a model that is split.
     pub fn run(
         mut self,
+        branches: Range<usize>,
         block_inputs: &[f32],
         caches: &mut Caches<'_>,
-        reduce: Option<Reduce<'_>>,
+        shards: Option<&AllReduce>,
     ) -> Result<()> {
-        let spec = &self.products.model.spec;
         let mut ended = None;
-        for (branch, place) in spec.branches_with_places() {
+        for (branch, place) in
+            self.batch.stack.branches_with_places().take(branches.end).skip(branches.start)
+        {
             self.join(ended, Some(branch));
             let mut unfinished = self.compute(&branch.body, place, block_inputs, caches);
             if let Some(module) = unfinished {
                 self.products.end(module);
             }
             // Shards finish their results before they add them up.
-            if let Some(reduce) = reduce {
+            if let Some(all_reduce) = shards {
                 if let Some(module) = unfinished.take() {
                     self.products.finish(module);
                 }
-                reduce(&mut self.products.results[..self.stream.len()])?;
+                let own = &mut self.products.results[..self.stream.len()];
+                let sum = all_reduce.sum(Some(Tensor::f_from_slice(own)?), tch::Device::Cpu)?;
+                own.copy_from_slice(floats(&sum)?);
             }
             ended = Some(Ended { branch, unfinished });
         }
@@ -119,7 +131,7 @@ impl<'a> Pass<'a> {
     /// Ends one branch and starts the next, in one visit to each row.
     fn join(&mut self, ended: Option<Ended<'_>>, next: Option<&Branch>) {
         let Products { model, runs, .. } = self.products;
-        let hidden = model.spec.hidden();
+        let hidden = self.batch.stack.hidden;
         let unfinished = ended.and_then(|ended| ended.unfinished);
         let first = next.map(|next| encoder(&model.layers, next.body.input()));
         let buffers = [

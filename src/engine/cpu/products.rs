@@ -50,7 +50,7 @@ impl<'a> Products<'a> {
         then: &(dyn Fn(usize, [&mut [f32]; 3]) + Sync),
     ) {
         let Self { model, runs, .. } = *self;
-        let hidden = model.spec.hidden();
+        let hidden = model.packed(input.modules[0]).inputs;
         let matrices: [_; MOST_MODULES] = std::array::from_fn(|index| {
             model.packed(input.modules[index.min(input.modules.len() - 1)])
         });
@@ -111,7 +111,7 @@ impl<'a> Products<'a> {
                 model.activate_each(spec.activation, gates);
                 kernels::multiply_each(model.isa, gates, values);
                 if let Some(block) = spec.block_input {
-                    let part = (runs.bounds[run] + row) * model.spec.block_count + block;
+                    let part = (runs.bounds[run] + row) * model.spec.stack.block_count + block;
                     kernels::multiply_each(model.isa, gates, &block_inputs[part * width..]);
                 }
                 output.encode(gates, &mut encoded[row * encoded_width..]);

@@ -1,17 +1,16 @@
 //! The blocks of a step of generation, on which all threads work together.
 
 use berth_core::plan::Chunk;
-use berth_kernels::Float;
+use berth_kernels::{Cache, Float, spread};
 use tch::Tensor;
 
 use super::{
     batch::{Batch, Piece},
     memory::{bytes_of, float_of},
     model::{Model, empty},
-    pass::{Caches, Pass, Reduce},
+    pass::{Caches, Part, Pass},
 };
 use crate::{
-    all_reduce::AllReduce,
     delta_net,
     kv_cache::KvCache,
     options::Result,
@@ -23,10 +22,10 @@ use crate::{
 /// No view of the cache may be in use meanwhile.
 pub fn step(
     model: &Model,
+    Part { stack, branches, all_reduce }: Part<'_>,
     chunks: &[Chunk],
     positions: &[Position],
     cache: &KvCache,
-    all_reduce: &AllReduce,
     Embedded { mut x, block_inputs }: Embedded,
 ) -> Result<Tensor> {
     let pieces = Vec::from_iter(chunks.iter().map(|chunk| Piece {
@@ -34,8 +33,10 @@ pub fn step(
         start: chunk.start,
         count: chunk.tokens.len(),
         tables: &chunk.tables,
+        source: chunk.source.as_ref(),
+        images: chunk.own_images().filter(|_| model.spec.sees_images_whole()).collect(),
     }));
-    let batch = Batch::new(model, &pieces, delta_net::of_chunks(chunks), positions);
+    let batch = Batch::new(model, stack, &pieces, delta_net::of_chunks(chunks), positions);
     let mut states = cache.states.shallow_clone();
     let mut all = Caches {
         float: Float::Fp32,
@@ -48,14 +49,34 @@ pub fn step(
         // SAFETY: each is borrowed once, and only this thread has the model's tensors.
         all.parts.push(unsafe { &mut *bytes_of(part) });
     }
-    let reduce: Reduce<'_> = &|part| {
-        let sum = all_reduce.sum(Some(Tensor::f_from_slice(part)?), tch::Device::Cpu)?;
-        part.copy_from_slice(floats(&sum)?);
-        Ok(())
-    };
     let mut scratch = empty([positions.len() * model.widths.total()])?;
     let pass = Pass::new(model, &batch, floats_mut(&mut x)?, floats_mut(&mut scratch)?);
     let block_inputs = block_inputs.as_ref().map(floats).transpose()?.unwrap_or_default();
-    pass.run(block_inputs, &mut all, all_reduce.is_shared().then_some(reduce))?;
+    pass.run(branches, block_inputs, &mut all, all_reduce.is_shared().then_some(all_reduce))?;
     Ok(x)
+}
+
+/// Puts a row of keys, and one of values, into each of these slots of one part of the cache. No view of
+/// that may be in use meanwhile, and no slot may come twice.
+pub fn store(part: &Tensor, slots: &[usize], [keys, values]: [&Tensor; 2]) -> Result<()> {
+    let (_, _, heads, size) = part.size4()?;
+    let width = (heads * size) as usize;
+    // SAFETY: it is borrowed once, and only this thread has the model's tensors.
+    let cache =
+        Cache::new(float_of(part)?, heads as usize, size as usize, unsafe { &mut *bytes_of(part) });
+    let keys = floats(keys)?;
+    let values = floats(values)?;
+    spread(slots.len(), &|rows| {
+        for row in rows {
+            // SAFETY: each slot is one row's, and nothing reads the cache now.
+            unsafe {
+                cache.store(
+                    slots[row],
+                    &keys[row * width..][..width],
+                    &values[row * width..][..width],
+                )
+            };
+        }
+    });
+    Ok(())
 }

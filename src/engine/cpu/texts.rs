@@ -1,6 +1,9 @@
 //! The blocks of an encoder's pass. With enough texts, each thread takes some through all the
 //! blocks by itself, and helps the others once it has none left.
 
+use std::ops::Range;
+
+use berth_checkpoint::spec::Stack;
 use berth_core::cache::Table;
 use berth_kernels::{BLOCK_TOKENS, Float, spread, team_size};
 use parking_lot::Mutex;
@@ -9,14 +12,18 @@ use tch::Tensor;
 use super::{
     batch::{Batch, Piece},
     model::{Model, empty},
-    pass::{Caches, Pass},
+    pass::{Caches, Part, Pass},
 };
-use crate::{delta_net, options::Result, rotation::Position, transfer::floats_mut};
+use crate::{
+    all_reduce::AllReduce, delta_net, options::Result, rotation::Position, transfer::floats_mut,
+};
 
 /// Each group reads every weight, and with fewer tokens it would wait for them.
 const GROUP_TOKENS: usize = 96;
 
 struct Group<'a> {
+    stack: &'a Stack,
+    branches: Range<usize>,
     texts: &'a [(u64, usize)],
     positions: &'a [Position],
     stream: &'a mut [f32],
@@ -27,12 +34,13 @@ struct Group<'a> {
 /// `texts` has the adapter and the length of each.
 pub fn encode(
     model: &Model,
+    Part { stack, branches, all_reduce }: Part<'_>,
     texts: &[(u64, usize)],
     mut positions: &[Position],
     mut x: Tensor,
 ) -> Result<Tensor> {
     let widths = model.widths;
-    let layers = model.spec.attentions();
+    let layers = stack.attentions();
     let slot_width = layers.map(|layer| 2 * layer.kv_heads * layer.head_size).max().unwrap_or(0);
     let mut scratch = empty([positions.len() * widths.total()])?;
     let mut cache = empty([slots(texts) * slot_width])?;
@@ -40,20 +48,26 @@ pub fn encode(
     let mut scratch = floats_mut(&mut scratch)?;
     let mut cache = floats_mut(&mut cache)?;
     let mut groups = Vec::new();
-    for texts in split(texts, positions.len()) {
+    // Shards meet after each branch, so each has all of its texts in one group.
+    for texts in if all_reduce.is_shared() { vec![texts] } else { split(texts, positions.len()) } {
         let tokens = texts.iter().map(|(_, length)| length).sum::<usize>();
         groups.push(Mutex::new(Group {
+            stack,
+            branches: branches.clone(),
             texts,
             positions: positions.split_off(..tokens).unwrap_or_default(),
-            stream: stream.split_off_mut(..tokens * model.spec.hidden()).unwrap_or_default(),
+            stream: stream.split_off_mut(..tokens * stack.hidden).unwrap_or_default(),
             scratch: scratch.split_off_mut(..tokens * widths.total()).unwrap_or_default(),
             cache: cache.split_off_mut(..slots(texts) * slot_width).unwrap_or_default(),
         }));
     }
+    if all_reduce.is_shared() {
+        groups.remove(0).into_inner().run(model, Some(all_reduce))?;
+    }
     let outcome = Mutex::new(Ok(()));
     spread(groups.len(), &|run| {
         for group in &groups[run] {
-            if let Err(fault) = group.lock().run(model) {
+            if let Err(fault) = group.lock().run(model, None) {
                 *outcome.lock() = Err(fault);
             }
         }
@@ -87,7 +101,7 @@ fn split(texts: &[(u64, usize)], tokens: usize) -> Vec<&[(u64, usize)]> {
 }
 
 impl Group<'_> {
-    fn run(&mut self, model: &Model) -> Result<()> {
+    fn run(&mut self, model: &Model, shards: Option<&AllReduce>) -> Result<()> {
         let mut blocks = 0..;
         let table = |&(_, length): &(u64, usize)| {
             [Table::new(blocks.by_ref().take(length.div_ceil(BLOCK_TOKENS)))]
@@ -99,11 +113,14 @@ impl Group<'_> {
             start: 0,
             count,
             tables,
+            source: None,
+            images: Vec::new(),
         }));
         let recurrences = delta_net::of_texts(self.texts);
-        let batch = Batch::new(model, &pieces, recurrences, self.positions);
+        let batch = Batch::new(model, self.stack, &pieces, recurrences, self.positions);
         let parts = vec![bytemuck::cast_slice_mut(self.cache)];
         let pass = Pass::new(model, &batch, self.stream, self.scratch);
-        pass.run(&[], &mut Caches { float: Float::Fp32, places: &[], parts, states: &mut [] }, None)
+        let mut caches = Caches { float: Float::Fp32, places: &[], parts, states: &mut [] };
+        pass.run(self.branches.clone(), &[], &mut caches, shards)
     }
 }

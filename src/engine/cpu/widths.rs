@@ -48,7 +48,7 @@ impl ProductWidths {
 impl Widths {
     pub fn of(spec: &ModelSpec, layers: &[Layer]) -> Self {
         let mut widths = Self::default();
-        for branch in &spec.branches {
+        for branch in spec.stacks().flat_map(|stack| &stack.branches) {
             let mut own = &mut widths.products;
             if let Body::Experts(mixture) = &branch.body {
                 own.make_room(layers, &mixture.router, None);

@@ -117,7 +117,7 @@ impl Block {
         let mut rotation = RotationWeights::default();
         let mut pairs = 0;
         if let Some(index) = attention.rope {
-            let ropes = &weights.spec.ropes;
+            let ropes = &weights.spec.stack.ropes;
             pairs = ropes[index].frequencies(0).len();
             rotation.amplitude = ropes[index].amplitude;
             rotation.first_frequency =

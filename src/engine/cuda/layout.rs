@@ -223,7 +223,7 @@ impl Batch<'_> {
     fn write_positions(&self, rows: &mut [Row], packet: &mut Packet) {
         let mut written = None;
         let mut offset = 0;
-        for (row, &Position { index, length }) in rows.iter_mut().zip(self.positions) {
+        for (row, &Position { index, length, .. }) in rows.iter_mut().zip(self.positions) {
             let stretch = self.ropes.iter().any(|rope| rope.is_stretched(length)).then_some(length);
             if written.replace(stretch) != Some(stretch) {
                 offset = packet.len();

@@ -80,7 +80,9 @@ pub fn norm_weights(weights: &Weights, id: ModuleId) -> Result<NormWeights> {
     let Shape::Norm { norm, .. } = layer.shape else {
         return Err(Fault::Rejected("a spec takes another module for a norm".into()));
     };
-    let (Norm::Layer(epsilon) | Norm::Rms(epsilon) | Norm::RmsPlusOne(epsilon)) = norm;
+    let (Norm::Layer(epsilon) | Norm::Rms(epsilon) | Norm::RmsPlusOne(epsilon)) = norm else {
+        return Err(Fault::Rejected("they are not implemented for LayerScale".into()));
+    };
     let exact = |tensor: &Tensor| tensor.f_to_kind(Kind::Float)?.f_contiguous();
     Ok(NormWeights {
         weight: exact(&layer.weight.dense(weights.options)?)?,

@@ -18,8 +18,12 @@ pub struct PlainBlock<'a> {
 impl<'a> PlainBlock<'a> {
     pub fn all_of(spec: &'a ModelSpec) -> Result<Vec<Self>> {
         let lack = |part| Fault::Rejected(format!("they are not implemented for {part}"));
-        if let Some(part) = spec.branches.iter().find_map(|branch| unusual_part(spec, branch)) {
+        if let Some(part) = spec.stack.branches.iter().find_map(|branch| unusual_part(spec, branch))
+        {
             return Err(lack(part));
+        }
+        if spec.stack.local_mixing.is_some() {
+            return Err(lack("a convolution between blocks"));
         }
         let block = |pair: &'a [Branch]| match pair {
             [
@@ -28,7 +32,7 @@ impl<'a> PlainBlock<'a> {
             ] => Ok(Self { attention, attention_norms, mlp, mlp_norms }),
             _ => Err(lack("this order of branches")),
         };
-        spec.branches.chunks(2).map(block).collect()
+        spec.stack.branches.chunks(2).map(block).collect()
     }
 
     pub fn modules(self) -> impl Iterator<Item = ModuleId> {
@@ -60,6 +64,7 @@ fn unusual_part(spec: &ModelSpec, branch: &Branch) -> Option<&'static str> {
                 sinks,
                 is_gated,
                 borrows,
+                cross,
                 qkv: _,
                 rope: _,
                 heads: _,
@@ -79,6 +84,7 @@ fn unusual_part(spec: &ModelSpec, branch: &Branch) -> Option<&'static str> {
                 (sinks.is_some(), "attention sinks"),
                 (*is_gated, "gated attention"),
                 (borrows.is_some(), "shared keys"),
+                (cross.is_some(), "cross-attention"),
             ]
         }
     };

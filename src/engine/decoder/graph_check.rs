@@ -8,7 +8,7 @@ use berth_core::{
 };
 use tch::{Kind, Tensor};
 
-use super::{fused::Fused, graphs::Graphs, pass::run_blocks};
+use super::{fused::Fused, graphs::Graphs, pass::Cached};
 use crate::{
     Fault,
     all_reduce::AllReduce,
@@ -19,7 +19,7 @@ use crate::{
     kv_cache::KvCache,
     lora::LayerAdapter,
     options::Result,
-    pass::{Embedded, Pass},
+    pass::Embedded,
     rotation::Position,
     weights::Weights,
 };
@@ -78,16 +78,24 @@ fn check_with(
         tables: (0..groups).map(table).collect(),
         ..Chunk::default()
     };
-    let positions = Vec::from_iter((0..length).map(|index| Position { index, length: 0 }));
+    let positions = Vec::from_iter((0..length).map(|index| Position::new(index, 0)));
     let (x, _) = random(&[length, weights.spec.hidden()], weights.options)?;
 
     let whole = [chunk(0, length)];
     cache.make_room(&whole)?;
     let segments = weights.segments([(adapter, length)].into_iter())?;
     let alone = AllReduce::default();
-    let pass = Pass::new(weights, &segments, &positions, &alone)?;
+    let plain = Cached {
+        weights,
+        cache,
+        chunks: &whole,
+        segments: &segments,
+        positions: &positions,
+        all_reduce: &alone,
+    };
     let embedded = Embedded { x: x.f_mul_scalar(1.0)?, block_inputs: None };
-    let wanted = run_blocks(weights, &pass, cache, &whole, embedded)?.f_to_kind(Kind::Float)?;
+    let wanted =
+        plain.run(embedded, 0..weights.spec.stack.branches.len())?.f_to_kind(Kind::Float)?;
 
     // Rounding builds up over a deep model.
     let tolerance = match weights.options.kind {
@@ -109,7 +117,7 @@ fn check_with(
             adapted.ok_or_else(|| Fault::Rejected("the kernels take no adapter".into()))?;
         let batch = Batch {
             positions: &positions[..rows],
-            ropes: &weights.spec.ropes,
+            ropes: &weights.spec.stack.ropes,
             chunks: &chunks[..rows],
             adapted,
         };

@@ -59,7 +59,7 @@ impl Graphs {
         // The check of the graphs has a sequence with as many tokens as the largest has rows.
         let checked = groups * largest.rows.div_ceil(BLOCK_TOKENS);
         let blocks = capacity.layout.blocks_for(capacity.max_length).max(checked);
-        let word_count = largest.most_words(blocks, &spec.ropes) + 2 * largest.rows;
+        let word_count = largest.most_words(blocks, &spec.stack.ropes) + 2 * largest.rows;
         let words = Tensor::f_zeros([word_count as i64], (Kind::Int, options.device))?;
         let stream = options.empty(largest.rows, spec.hidden())?.f_zero_()?;
         let workspace = fused.workspace(largest)?;

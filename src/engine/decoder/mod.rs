@@ -4,10 +4,12 @@ mod attention;
 mod fused;
 mod graph_check;
 mod graphs;
+mod images;
 mod pass;
 mod prompts;
 mod sampler;
 mod shard;
+mod sources;
 mod tensor_parallel;
 
 use std::sync::Arc;
@@ -19,6 +21,7 @@ use berth_core::{
 };
 use sampler::{Picking, Sampler, pick_rows};
 use shard::DecoderShard;
+pub use sources::reread;
 use tensor_parallel::TensorParallelGroup;
 
 use crate::{

@@ -3,7 +3,7 @@
 use berth_core::plan::Chunk;
 use tch::Tensor;
 
-use super::attention::{Access, MAX_GATHERED};
+use super::attention::{Access, MAX_GATHERED, Reach};
 use crate::{
     attend::Scoring,
     cuda::{
@@ -36,8 +36,15 @@ impl Prompts {
     ) -> Result<Self> {
         let AttentionShape { heads, window, .. } = block.shape;
         if block.flash.is_none() {
-            return Access::new(chunks, group, window, heads.queries / heads.keys, options)
-                .map(Self::Plain);
+            let sharing = heads.queries / heads.keys;
+            let reach = Reach {
+                group: Some(group),
+                window,
+                sharing,
+                sees_images_whole: false,
+                relative: None,
+            };
+            return Access::new(chunks, &reach, options).map(Self::Plain);
         }
         let seen = |chunk: &Chunk| chunk.start.saturating_sub(window.before)..chunk.end();
         let mut calls = Vec::new();
@@ -79,11 +86,7 @@ impl Prompts {
             Self::Plain(access) => {
                 let AttentionShape { scale, soft_cap, .. } = block.shape;
                 let scoring = Scoring { scale, soft_cap, ..Scoring::default() };
-                return Ok(output.f_copy_(&access.attend(
-                    cache,
-                    inputs.each_ref(),
-                    &scoring,
-                )?)?);
+                return Ok(output.f_copy_(&access.attend(cache, &inputs, &scoring)?)?);
             }
         };
         let mut start = 0;

@@ -1,8 +1,8 @@
 //! Turns a step's logits into tokens, on the device that has them.
 
-use std::sync::OnceLock;
+use std::{borrow::Cow, sync::OnceLock};
 
-use berth_core::sampling::{Pick, Picked};
+use berth_core::sampling::{Choice, Pick, Picked};
 use tch::{Kind, Tensor};
 
 use crate::{
@@ -21,7 +21,12 @@ pub enum Sampler {
 
 pub enum Picking {
     Done(Vec<Picked>),
-    OnDevice { results: Tensor, download: Download },
+    OnDevice {
+        results: Tensor,
+        download: Download,
+        /// The logits of the picks that only the host can make. Nothing awaits those.
+        for_host: Option<Download>,
+    },
 }
 
 impl Sampler {
@@ -32,13 +37,28 @@ impl Sampler {
         earlier: Option<&Tensor>,
         options: TensorOptions,
     ) -> Result<Picking> {
-        let results = match self {
+        let kernel = match self {
             Self::Host => return pick_on_host(logits, picks).map(Picking::Done),
-            Self::Libtorch => libtorch::pick(logits, picks, options)?,
-            Self::Kernel(kernel) => kernel.pick(logits, picks, earlier)?,
+            Self::Libtorch => None,
+            Self::Kernel(kernel) => Some(kernel),
         };
-        Ok(Picking::OnDevice { download: Download::start(&results, Kind::Int)?, results })
+        let mut picks = Cow::Borrowed(picks);
+        let mut for_host = None;
+        if let rows @ [_, ..] = &rows_for_host(&picks)[..] {
+            let own = logits.f_index_select(0, &options.indices(rows.iter().copied())?)?;
+            for_host = Some(Download::start(&own, Kind::Float)?);
+            rows.iter().for_each(|&row| picks.to_mut()[row].choice = Choice::Given(0));
+        }
+        let results = match kernel {
+            Some(kernel) => kernel.pick(logits, &picks, earlier)?,
+            None => libtorch::pick(logits, &picks, options)?,
+        };
+        Ok(Picking::OnDevice { download: Download::start(&results, Kind::Int)?, results, for_host })
     }
+}
+
+fn rows_for_host(picks: &[Pick]) -> Vec<usize> {
+    (0..picks.len()).filter(|&row| picks[row].needs_host()).collect()
 }
 
 fn pick_on_host(logits: &Tensor, picks: &[Pick]) -> Result<Vec<Picked>> {
@@ -63,9 +83,18 @@ impl Picking {
     }
 
     pub fn finish(self, picks: &[Pick]) -> Result<Vec<Picked>> {
-        match self {
-            Self::Done(picked) => Ok(picked),
-            Self::OnDevice { download, .. } => results::read(&download.finish()?, picks),
+        let (download, for_host) = match self {
+            Self::Done(picked) => return Ok(picked),
+            Self::OnDevice { download, for_host, .. } => (download, for_host),
+        };
+        let mut all = results::read(&download.finish()?, picks)?;
+        if let Some(logits) = for_host {
+            let rows = rows_for_host(picks);
+            let own = Vec::from_iter(rows.iter().map(|&row| picks[row].clone()));
+            for (row, picked) in rows.into_iter().zip(pick_on_host(&logits.finish()?, &own)?) {
+                all[row] = picked;
+            }
         }
+        Ok(all)
     }
 }

@@ -10,13 +10,14 @@ use super::{
     fused::{Fused, Step},
     graph_check,
     graphs::Graphs,
-    pass::{positions, run_blocks},
+    images::ImageRows,
+    pass::{Cached, positions},
     sampler::Sampler,
+    sources,
 };
 use crate::{
     DeviceSlot,
     all_reduce::AllReduce,
-    cpu,
     cuda::{
         layout::{Batch, Layout},
         toolkit::{Toolkit, optional},
@@ -24,7 +25,7 @@ use crate::{
     kv_cache::KvCache,
     options::{Result, TensorOptions, kind_of},
     packet::{Packet, part},
-    pass::{self, Embedded, Pass},
+    pass::{self, Embedded},
     precision::Precision,
     shim,
     weights::Weights,
@@ -93,9 +94,11 @@ impl DecoderShard {
 
     /// The logits that the plan wants, if it wants any and this is the first shard.
     pub fn step(&mut self, chunks: &[Chunk], all_reduce: &AllReduce) -> Result<Option<Tensor>> {
-        let tokens = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+        let tokens = chunks.iter().map(Chunk::work).sum();
         self.weights.run(0, || crate::meter::unmetered(|| self.cache.make_room(chunks)))?;
         self.weights.run(tokens, || {
+            self.cache.copy_blocks(chunks)?;
+            sources::store(&self.weights, &self.cache, chunks, all_reduce)?;
             let x = self.states(chunks, all_reduce)?;
             if self.weights.shard.index == 0 { logits(&self.weights, chunks, x) } else { Ok(None) }
         })
@@ -105,7 +108,7 @@ impl DecoderShard {
     fn states(&self, chunks: &[Chunk], all_reduce: &AllReduce) -> Result<Tensor> {
         let Self { weights, cache, .. } = self;
         let options = weights.options;
-        let positions = &Vec::from_iter(chunks.iter().flat_map(positions));
+        let positions = &positions(&weights.spec, chunks);
         let segments =
             weights.segments(chunks.iter().map(|chunk| (chunk.adapter, chunk.tokens.len())))?;
         let embed = |tokens: Tokens, words: &Tensor| {
@@ -116,27 +119,29 @@ impl DecoderShard {
                 });
             }
             let ids = tokens.read(words, self.earlier.as_ref())?;
-            let x = pass::embed(weights, &segments, &ids, &[], positions)?;
+            let x = pass::embed(weights, &weights.spec.stack, &segments, &ids, &[], positions)?;
             Embedded::new(weights, &segments, &ids, all_reduce.sum(Some(x), options.device)?)
         };
 
-        let adapted = self.fused.as_ref().map(|fused| fused.blocks.adapted(weights, &segments));
+        let images = ImageRows::encode(weights, chunks, all_reduce)?;
+        // The kernels know nothing of images, but can read the keys that those leave.
+        let adapted = self
+            .fused
+            .as_ref()
+            .filter(|_| images.is_none())
+            .map(|fused| fused.blocks.adapted(weights, &segments));
         let (Some(fused), Some(adapted)) = (&self.fused, adapted.transpose()?.flatten()) else {
             let mut packet = Packet::default();
             let x = embed(Tokens::push(chunks, &mut packet), &packet.send(options)?)?;
-            if let Some(model) = &weights.cpu {
-                return cpu::step(model, chunks, positions, cache, all_reduce, x);
-            }
-            return run_blocks(
-                weights,
-                &Pass::new(weights, &segments, positions, all_reduce)?,
-                cache,
-                chunks,
-                x,
-            );
+            let blocks =
+                Cached { weights, cache, chunks, segments: &segments, positions, all_reduce };
+            return match images {
+                Some(images) => images.run(&blocks, x.x),
+                None => blocks.run(x, 0..weights.spec.stack.branches.len()),
+            };
         };
 
-        let batch = Batch { positions, ropes: &weights.spec.ropes, chunks, adapted };
+        let batch = Batch { positions, ropes: &weights.spec.stack.ropes, chunks, adapted };
         let graph =
             self.graphs.as_ref().and_then(|graphs| Some((graphs, graphs.bucket_for(&batch)?)));
         let extent = graph.map_or_else(|| batch.extent(), |(_, bucket)| bucket.extent);
@@ -200,6 +205,6 @@ fn logits(weights: &Weights, chunks: &[Chunk], mut x: Tensor) -> Result<Option<T
         x = x.f_index_select(0, &options.indices(rows)?)?;
     }
     let segments = weights.segments(chunks.iter().map(|chunk| (chunk.adapter, chunk.logits)))?;
-    let normed = weights.norm(spec.final_norm, x, &segments)?;
+    let normed = weights.norm(spec.stack.final_norm, x, &segments)?;
     weights.finish_logits(weights.linear(spec.modules.lm_head, &normed, &segments)?).map(Some)
 }

@@ -1,100 +1,83 @@
 //! From the last layer's states to what each sequence asked for. Each adapter's head runs by
 //! itself, since it has its own number of labels.
 
-use berth_checkpoint::spec::{Pooling, Splade, Stage, Verdict};
+use berth_checkpoint::spec::Pooling;
 use tch::{Kind, Tensor};
 
 use super::{Matrix, Sequence};
 use crate::{
     download::Download,
     options::{Result, TensorOptions},
+    stages,
     transfer::floats,
     weights::Weights,
 };
 
 /// Results that may still be on their way from a GPU. Each has the rows of some sequences.
-pub struct Outputs(Vec<(Download, Vec<usize>)>);
+#[derive(Default)]
+pub struct Outputs(Vec<(Download, Vec<Share>)>);
 
-pub fn start(weights: &Weights, states: &Tensor, batch: &[&Sequence]) -> Result<Outputs> {
-    let mut outputs = Vec::new();
-    let mut start = 0;
-    let is_sparse = |sequence: &Sequence| weights.spec.is_sparse(sequence.head);
-    for run in batch.chunk_by(|a, b| (a.adapter, a.head) == (b.adapter, b.head) && !is_sparse(a)) {
-        let mut rows = Vec::new();
-        for sequence in run {
-            rows.extend(sequence.read.iter().map(|token| start + token));
-            start += sequence.ids.len();
-        }
-        let mut x = states.f_index_select(0, &weights.options.indices(rows)?)?;
-        let mut counts = Vec::from_iter(run.iter().map(|sequence| sequence.read.len()));
-        let pooling = weights.spec.pooling(run[0].head);
-        if !pooling.is_empty() {
-            x = pool(&x, run, pooling, weights.options)?;
-        }
-        if !pooling.is_empty() || is_sparse(run[0]) {
-            counts.fill(1);
-        }
-        outputs.push((Download::start(&apply_stages(weights, x, run[0])?, Kind::Float)?, counts));
-    }
-    Ok(Outputs(outputs))
+/// One sequence's part of a result.
+struct Share {
+    /// Its place in the batch.
+    place: usize,
+    rows: usize,
 }
 
 impl Outputs {
+    /// `states` has the rows of the sequences at these places of the batch.
+    pub(super) fn add(
+        &mut self,
+        weights: &Weights,
+        states: &Tensor,
+        batch: &[&Sequence],
+        places: &[usize],
+    ) -> Result<()> {
+        let spec = &weights.spec;
+        let mut start = 0;
+        let go_together = |&a: &usize, &b: &usize| {
+            let [a, b] = [batch[a], batch[b]];
+            (a.adapter, a.head) == (b.adapter, b.head) && !spec.reduces_rows(a.head)
+        };
+        for places in places.chunk_by(go_together) {
+            let run = Vec::from_iter(places.iter().map(|&place| batch[place]));
+            let Sequence { head, adapter, .. } = *run[0];
+            let mut rows = Vec::new();
+            for sequence in &run {
+                rows.extend(sequence.read.iter().map(|token| start + token));
+                start += sequence.length();
+            }
+            let mut x = states.f_index_select(0, &weights.options.indices(rows)?)?;
+            let pooling = spec.pooling(head);
+            if !pooling.is_empty() {
+                x = pool(&x, &run, pooling, weights.options)?;
+            }
+            let is_reduced = !pooling.is_empty() || spec.reduces_rows(head);
+            let share = |&place: &usize| Share {
+                place,
+                rows: if is_reduced { 1 } else { batch[place].read.len() },
+            };
+            let result = stages::apply(weights, spec.stages(head), x, adapter)?;
+            self.0
+                .push((Download::start(&result, Kind::Float)?, places.iter().map(share).collect()));
+        }
+        Ok(())
+    }
+
     pub(super) fn finish(self) -> Result<Vec<Matrix>> {
         let mut matrices = Vec::new();
-        for (download, counts) in self.0 {
+        for (download, shares) in self.0 {
             let output = download.finish()?;
             let width = output.size2()?.1 as usize;
             let mut values = floats(&output)?;
-            for rows in counts {
+            for Share { place, rows } in shares {
                 let values = values.split_off(..rows * width).unwrap_or_default().to_vec();
-                matrices.push(Matrix { width, values });
+                matrices.push((place, Matrix { width, values }));
             }
         }
-        Ok(matrices)
+        matrices.sort_by_key(|(place, _)| *place);
+        Ok(matrices.into_iter().map(|(_, matrix)| matrix).collect())
     }
-}
-
-fn apply_stages(weights: &Weights, mut x: Tensor, sequence: &Sequence) -> Result<Tensor> {
-    let segments = weights.segments([(sequence.adapter, x.size2()?.0 as usize)].into_iter())?;
-    let linear = |module: usize, x: &Tensor| {
-        weights.linear_alone(module, &x.f_to_kind(weights.options.kind)?, &segments)
-    };
-    let activate = |x, activation| weights.activate(x, activation);
-    for stage in weights.spec.stages(sequence.head) {
-        x = match *stage {
-            Stage::Linear(module, activation) => activate(linear(module, &x)?, activation)?,
-            Stage::Norm(module) => weights.norm(Some(module), x, &segments)?,
-            Stage::Residual(module, activation, None) => {
-                activate(linear(module, &x)?, activation)?.f_add(&x)?
-            }
-            Stage::Residual(module, activation, Some(bypass)) => {
-                activate(linear(module, &x)?, activation)?.f_add(&linear(bypass, &x)?)?
-            }
-            Stage::LogOdds(Verdict { yes, no }) => {
-                let logits = weights.finish_logits(x.f_to_kind(Kind::Float)?)?;
-                let of = |token: usize| logits.f_narrow(1, token as i64, 1);
-                match no {
-                    Some(no) => of(yes)?.f_sub(&of(no)?)?,
-                    None => of(yes)?.f_contiguous()?,
-                }
-            }
-            Stage::Splade(Splade { is_sum, is_damped_twice }) => {
-                // The logarithm keeps the order, so only the largest needs it.
-                let x = if is_sum { x } else { x.f_amax(0, true)? };
-                let mut damped = x.f_to_kind(Kind::Float)?.f_relu_()?.f_log1p_()?;
-                if is_damped_twice {
-                    _ = damped.f_log1p_()?;
-                }
-                damped.f_sum_dim_intlist(0, true, None)?
-            }
-            Stage::UnitLength => {
-                let x = x.f_to_kind(Kind::Float)?;
-                x.f_div(&x.f_norm_scalaropt_dim(2, [1], true)?.f_clamp_min(1e-12)?)?
-            }
-        };
-    }
-    Ok(x)
 }
 
 /// `states` has the rows that each sequence reads. The sums are in FP32.
@@ -111,9 +94,13 @@ fn pool(
     };
     let sum = |rows: &Tensor| reduce(rows, "sum", 0.0);
     let ends = || counts.f_cumsum(0, Kind::Int64);
+    let firsts = || states.f_index_select(0, &ends()?.f_sub(&counts)?);
     let vectors = modes.iter().map(|mode| {
         Ok(match mode {
-            Pooling::Cls => states.f_index_select(0, &ends()?.f_sub(&counts)?)?,
+            Pooling::Cls => firsts()?,
+            Pooling::PatchMean => {
+                sum(&states)?.f_sub(&firsts()?)?.f_div(&counts.f_sub_scalar(1)?.f_unsqueeze(1)?)?
+            }
             Pooling::LastToken => states.f_index_select(0, &ends()?.f_sub_scalar(1)?)?,
             Pooling::Max => reduce(&states, "max", f64::NEG_INFINITY)?,
             Pooling::Mean => sum(&states)?.f_div(&counts.f_unsqueeze(1)?)?,

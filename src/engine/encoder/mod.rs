@@ -1,36 +1,29 @@
 //! An encoder on one device. A batch is every sequence's tokens in one list, with no padding.
 
-mod attention;
 mod heads;
-mod relative;
 mod sequence;
 
-use std::collections::{HashMap, hash_map::Entry};
-
-use attention::Attention;
-use berth_checkpoint::{Shard, Stored, spec::AttentionSpec};
+use berth_checkpoint::{Shard, Stored};
 pub use heads::Outputs;
-use relative::RelativeScores;
 pub use sequence::{Matrix, Sequence};
 use tch::Tensor;
 
 use crate::{
     DeviceSlot,
     all_reduce::AllReduce,
-    attend::Scoring,
-    cpu,
     cuda::{
         blocks::{Blocks, Walk},
         kernels::flash::ragged,
         layout::Batch,
         toolkit::{Toolkit, optional},
     },
-    delta_net,
+    decoder,
     options::Result,
-    pass::{self, Embedded, Pass, Past},
+    pass,
     precision::Precision,
     rotation::Position,
-    shim,
+    shim, tower,
+    uncached::{Uncached, plain_attention},
     weights::{Adaptable, Changes, Weights},
 };
 
@@ -46,13 +39,14 @@ impl Encoder {
         let mut weights = Weights::load(stored, Shard::whole(&stored.spec), precision, slot)?;
         // The kernels would look for a KV cache in a decoder that embeds.
         let is_causal = stored.spec.attentions().any(|attention| attention.window.after == 0);
-        let fused =
-            match Toolkit::new(precision.gpu_kernels, weights.options)?.filter(|_| !is_causal) {
-                Some(toolkit) => {
-                    optional("the kernels for the blocks", Blocks::new(&mut weights, &toolkit))?
-                }
-                None => None,
-            };
+        let fused = match Toolkit::new(precision.gpu_kernels, weights.options)?
+            .filter(|_| !is_causal && stored.spec.takes_text())
+        {
+            Some(toolkit) => {
+                optional("the kernels for the blocks", Blocks::new(&mut weights, &toolkit))?
+            }
+            None => None,
+        };
         Ok(Self { weights, fused, is_as_on_gpu: precision.gpu_kernels.is_some() })
     }
 
@@ -70,72 +64,59 @@ impl Encoder {
     /// Neighbours with the same adapter share its products.
     pub fn start(&self, batch: &[&Sequence]) -> Result<Outputs> {
         let weights = &self.weights;
-        let spec = &weights.spec;
-        let mut ids = Vec::with_capacity(batch.iter().map(|sequence| sequence.ids.len()).sum());
-        let mut types = Vec::with_capacity(ids.capacity());
-        let mut positions = Vec::with_capacity(ids.capacity());
-        for sequence in batch {
-            ids.extend(sequence.ids.iter().map(|&id| id as usize));
-            types.extend(sequence.types.iter().map(|&kind| kind as usize));
-            positions.extend(positions_of(&sequence.ids, spec.input.padding_id));
-        }
-        weights.run(ids.len(), || {
-            let segments = weights
-                .segments(batch.iter().map(|sequence| (sequence.adapter, sequence.ids.len())))?;
-            let mut x = pass::embed(
-                weights,
-                &segments,
-                &weights.options.indices(ids)?,
-                &types,
-                &positions,
-            )?;
-            let adapted = self.fused.as_ref().map(|fused| fused.adapted(weights, &segments));
-            if let Some(model) = &weights.cpu {
-                x = cpu::encode(model, &segments.sequences, &positions, x)?;
-            } else if let (Some(fused), Some(adapted)) =
-                (&self.fused, adapted.transpose()?.flatten())
-            {
-                let batch =
-                    Batch { positions: &positions, ropes: &spec.ropes, chunks: &[], adapted };
-                self.run_fused(fused, &x, &batch, &segments.sequences)?;
-            } else {
-                let alone = AllReduce::default();
-                let pass = Pass::new(weights, &segments, &positions, &alone)?;
-                let mut attend = self.plain_attention(&segments.sequences);
-                let past = Past {
-                    attend: &mut |_, spec, qkv| attend(spec, qkv),
-                    recurrences: &delta_net::of_texts(&segments.sequences),
-                    states: None,
-                };
-                x = pass.run(Embedded { x, block_inputs: None }, past)?;
+        let (images, texts): (Vec<_>, Vec<_>) =
+            (0..batch.len()).partition(|&place| batch[place].image.is_some());
+        weights.run(batch.iter().map(|sequence| sequence.length()).sum(), || {
+            let mut outputs = Outputs::default();
+            if !texts.is_empty() {
+                let states =
+                    self.text_states(&Vec::from_iter(texts.iter().map(|&place| batch[place])))?;
+                outputs.add(weights, &states, batch, &texts)?;
             }
-            heads::start(weights, &weights.norm(spec.final_norm, x, &segments)?, batch)
+            if let Some(tower) = weights.spec.tower.as_ref().filter(|_| !images.is_empty()) {
+                let inputs = batch
+                    .iter()
+                    .filter_map(|each| Some((each.adapter, &each.image.as_ref()?.input)));
+                let states =
+                    tower::encode(weights, tower, &Vec::from_iter(inputs), &AllReduce::default())?;
+                outputs.add(weights, &states.last, batch, &images)?;
+            }
+            Ok(outputs)
         })
+    }
+
+    fn text_states(&self, texts: &[&Sequence]) -> Result<Tensor> {
+        let weights = &self.weights;
+        let stack = &weights.spec.stack;
+        let segments =
+            &weights.segments(texts.iter().map(|text| (text.adapter, text.ids.len())))?;
+        if weights.spec.source_tower().is_some() {
+            let x =
+                decoder::reread(weights, texts.iter().map(|text| (text.adapter, &text.ids[..])))?;
+            return weights.norm(stack.final_norm, x, segments);
+        }
+        let ids = weights
+            .options
+            .indices(texts.iter().flat_map(|text| &text.ids).map(|&id| id as usize))?;
+        let types =
+            Vec::from_iter(texts.iter().flat_map(|text| &text.types).map(|&kind| kind as usize));
+        let positions =
+            texts.iter().flat_map(|text| positions_of(&text.ids, stack.input.padding_id));
+        let positions = &Vec::from_iter(positions);
+        let mut x = pass::embed(weights, stack, segments, &ids, &types, positions)?;
+        let adapted = self.fused.as_ref().map(|fused| fused.adapted(weights, segments));
+        if let (Some(fused), Some(adapted)) = (&self.fused, adapted.transpose()?.flatten()) {
+            let batch = Batch { positions, ropes: &stack.ropes, chunks: &[], adapted };
+            self.run_fused(fused, &x, &batch, &segments.sequences)?;
+        } else {
+            let all_reduce = &AllReduce::default();
+            x = Uncached { weights, stack, segments, positions, all_reduce }.run_all(x)?;
+        }
+        weights.norm(stack.final_norm, x, segments)
     }
 
     pub fn finish(&self, outputs: Outputs) -> Result<Vec<Matrix>> {
         self.weights.run(0, || outputs.finish())
-    }
-
-    /// `texts` has the adapter and the length of each.
-    fn plain_attention(
-        &self,
-        texts: &[(u64, usize)],
-    ) -> impl FnMut(&AttentionSpec, [&Tensor; 3]) -> Result<Tensor> {
-        let weights = &self.weights;
-        let lengths = Vec::from_iter(texts.iter().map(|&(_, length)| length));
-        let mut attentions = HashMap::new();
-        move |spec, qkv| {
-            let attention = match attentions.entry(spec.window) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => {
-                    new.insert(Attention::new(&lengths, spec.window, weights.options)?)
-                }
-            };
-            let relative = spec.relative.as_ref();
-            let relative = relative.map(|each| RelativeScores::new(weights, spec, each, texts));
-            attention.apply(qkv, &Scoring::new(weights, spec)?, relative.transpose()?.as_ref())
-        }
     }
 
     fn run_fused(
@@ -151,7 +132,7 @@ impl Encoder {
         let sequences =
             ragged(&Vec::from_iter(texts.iter().map(|&(_, length)| [length; 2])), options)?;
         let specs = Vec::from_iter(self.weights.spec.attentions());
-        let mut plain = self.plain_attention(texts);
+        let mut plain = plain_attention(&self.weights, texts);
         let mut attend = |index: usize, heads: &Tensor, _| {
             let block = &blocks.all[index];
             let inputs = block.shape.heads.split(heads)?;
@@ -182,6 +163,6 @@ fn positions_of(ids: &[u32], padding_id: Option<usize>) -> impl Iterator<Item = 
     let mut indices = padding_id.map_or(0, |id| id + 1)..;
     ids.iter().map(move |&id| {
         let index = padding_id.filter(|&padding| padding == id as usize).or_else(|| indices.next());
-        Position { index: index.unwrap_or_default(), length: ids.len() }
+        Position::new(index.unwrap_or_default(), ids.len())
     })
 }

@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 
-use berth_core::sampling::{Adjustment, Choice, Pick, Picked, Sampling, likeliest};
+use berth_core::sampling::{
+    Adjustment, Candidate, Choice, Pick, Picked, Ranking, Sampling, likeliest,
+};
 
 /// A million tokens whose weights are this far below the best, as logarithms, have one chance in
 /// a million together.
@@ -10,18 +12,56 @@ const NEGLIGIBLE: f32 = 28.0;
 
 /// Nothing may be awaited.
 pub fn pick(logits: &[f32], pick: &Pick) -> Picked {
+    let mut candidates = Vec::new();
     let id = match &pick.choice {
         Choice::Given(id) => Some(*id),
+        Choice::Sampled(sampling @ Sampling { ranking: Some(ranking), .. }) => {
+            candidates = rank(logits, sampling, *ranking);
+            candidates.first().map(|best| best.id)
+        }
         Choice::Sampled(sampling) => choose(logits, sampling),
     };
     let (Some(chosen), Some(count)) = (id, pick.logprobs) else {
-        return Picked { id, ..Picked::default() };
+        return Picked { id, candidates, ..Picked::default() };
     };
     let normaliser = log_normaliser(logits);
     let logit = logits.get(chosen as usize).unwrap_or(&f32::NEG_INFINITY);
     let mut likeliest = likeliest(logits, count);
     likeliest.iter_mut().for_each(|(_, logit)| *logit -= normaliser);
-    Picked { id, logprob: Some(logit - normaliser), likeliest }
+    Picked { id, logprob: Some(logit - normaliser), likeliest, candidates }
+}
+
+/// Where tokens are sampled, Gumbel's noise makes the best few a draw without replacement.
+fn rank(
+    logits: &[f32],
+    sampling: &Sampling,
+    Ranking { count, renormalises }: Ranking,
+) -> Vec<Candidate> {
+    let normaliser = log_normaliser(logits);
+    let logprobs = Vec::from_iter(logits.iter().map(|logit| logit - normaliser));
+    let mut scores = adjust(&logprobs, sampling);
+    let mut noisy = None;
+    if let Some(temperature) = sampling.temperature {
+        let best = highest(&scores);
+        let kept = likely_enough(&scores, best, temperature, sampling);
+        let scores = scores.to_mut();
+        scores.fill(f32::NEG_INFINITY);
+        let noisy = noisy.insert(scores.clone());
+        let mut random = fastrand::Rng::with_seed(sampling.draw.to_bits());
+        for (id, weight) in kept {
+            scores[id as usize] = weight.ln() + best / temperature;
+            noisy[id as usize] = scores[id as usize] - (-random.f64().ln()).ln() as f32;
+        }
+    }
+    let shift = if renormalises { log_normaliser(&scores) } else { 0.0 };
+    let ranked = likeliest(noisy.as_deref().unwrap_or(&scores), count).into_iter();
+    let candidate = |(id, priority): (u32, f32)| Candidate {
+        id,
+        logprob: logprobs[id as usize],
+        score: scores[id as usize] - shift,
+        priority: priority - shift,
+    };
+    ranked.map(candidate).filter(|candidate| candidate.score.is_finite()).collect()
 }
 
 fn choose(logits: &[f32], sampling: &Sampling) -> Option<u32> {
@@ -56,10 +96,25 @@ fn adjust<'a>(logits: &'a [f32], sampling: &Sampling) -> Cow<'a, [f32]> {
             }
         }
     }
+    if let Some(first) = sampling.timestamps_from.map(|first| scores.len().min(first as usize))
+        && log_normaliser(&scores[first..]) > highest(&scores[..first])
+    {
+        scores.to_mut()[..first].fill(f32::NEG_INFINITY);
+    }
     scores
 }
 
-fn draw(scores: &[f32], best: f32, temperature: f32, sampling: &Sampling) -> Option<u32> {
+fn total(kept: &[(u32, f32)]) -> f64 {
+    kept.iter().map(|&(_, weight)| f64::from(weight)).sum()
+}
+
+/// The tokens that top-k, top-p and min-p leave, each with its weight beside the best one's.
+fn likely_enough(
+    scores: &[f32],
+    best: f32,
+    temperature: f32,
+    sampling: &Sampling,
+) -> Vec<(u32, f32)> {
     // As in transformers, top-k keeps all that tie with its last.
     let last =
         likeliest(scores, sampling.top_k).pop().map_or(f32::NEG_INFINITY, |(_, score)| score);
@@ -67,8 +122,6 @@ fn draw(scores: &[f32], best: f32, temperature: f32, sampling: &Sampling) -> Opt
     let mut kept =
         Vec::from_iter((0..).zip(scores.iter().copied()).filter(|&(_, score)| score >= floor));
     kept.iter_mut().for_each(|(_, score)| *score = ((*score - best) / temperature).exp());
-    let total =
-        |kept: &[(u32, f32)]| kept.iter().map(|&(_, weight)| f64::from(weight)).sum::<f64>();
     if sampling.top_p < 1.0 {
         let all = total(&kept);
         let share = f64::from(sampling.top_p);
@@ -79,6 +132,11 @@ fn draw(scores: &[f32], best: f32, temperature: f32, sampling: &Sampling) -> Opt
         kept.retain(|&(_, weight)| weight >= least);
     }
     kept.retain(|&(_, weight)| weight > 0.0 && weight >= sampling.min_p);
+    kept
+}
+
+fn draw(scores: &[f32], best: f32, temperature: f32, sampling: &Sampling) -> Option<u32> {
+    let kept = likely_enough(scores, best, temperature, sampling);
     // They lie in the order of their ids, so rounding that swaps two ranks changes no draw.
     let mut left = sampling.draw * total(&kept);
     let drawn = kept.iter().find(|&&(_, weight)| {
@@ -122,7 +180,11 @@ fn highest(scores: &[f32]) -> f32 {
 /// What to take from a logit to get its log-probability.
 fn log_normaliser(logits: &[f32]) -> f32 {
     let best = highest(logits);
-    best + logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32
+    let total = match berth_kernels::best_isa() {
+        Some(isa) => berth_kernels::sum_of_exponentials(isa, logits, best),
+        None => logits.iter().map(|logit| f64::from((logit - best).exp())).sum(),
+    };
+    best + total.ln() as f32
 }
 
 #[cfg(test)]

@@ -22,6 +22,7 @@ pub fn read(results: &Tensor, picks: &[Pick]) -> Result<Vec<Picked>> {
             id,
             logprob: pick.logprobs.and(logprob),
             likeliest: likeliest.iter().filter_map(scored).collect(),
+            candidates: Vec::new(),
         }
     });
     Ok(picked.collect())

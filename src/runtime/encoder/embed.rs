@@ -61,7 +61,11 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
         }
         other => other,
     };
-    let head = if sentence.own_stages.is_some() { Head::States } else { Head::Pooled };
+    let head = match item {
+        Item::Media(_) => Head::Image,
+        _ if sentence.own_stages.is_some() => Head::States,
+        _ => Head::Pooled,
+    };
     let mut sequence = match item {
         _ if let Some(ids) = chat => reader.sequence(Item::Tokens(ids), head, policy)?,
         Item::Tokens(ids) => of_ids(reader, ids, head)?,

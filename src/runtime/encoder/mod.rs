@@ -3,6 +3,7 @@
 mod classify;
 mod embed;
 mod entities;
+mod images;
 mod masks;
 mod packer;
 mod reader;
@@ -18,8 +19,10 @@ use berth_checkpoint::{
 use berth_core::{
     bad_input, bail,
     error::{Error, Result, some_of},
+    media::TowerInput,
+    memory::Permit,
     plan::BASE,
-    task::{Answer, Item, Options, Outputs, Request, Task, Top, Work},
+    task::{Answer, Cut, Item, Options, Outputs, Request, Task, Top, Work},
     units::Size,
 };
 use berth_engine::{DeviceSlot, Encoder, Matrix, Precision, Sequence};
@@ -30,7 +33,7 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use crate::{
-    AdapterLoader, Context,
+    AdapterLoader, Context, Preprocessor,
     inbox::{Entry, Inbox},
     service::{Adapter, Call, Info, Services, TaskService, TextInfo},
 };
@@ -39,6 +42,7 @@ pub struct EncoderModel {
     inbox: Arc<Inbox<Job>>,
     config: Arc<TaskConfig>,
     max_length: usize,
+    preprocessor: Option<Preprocessor>,
     weights: String,
     faster: Option<&'static str>,
     kernels: Option<String>,
@@ -55,7 +59,7 @@ impl EncoderModel {
         let text = &context.settings.text;
         let longest = stored.spec.max_length;
         let max_length = text.max_model_len.unwrap_or(longest);
-        if !(8..=longest).contains(&max_length) {
+        if !(8..=longest).contains(&max_length) && stored.spec.takes_text() {
             bail!("--max-model-len is {max_length}, but this model takes 8 to {longest} tokens");
         }
         // A CPU is no faster on more, and every text waits for its whole batch.
@@ -63,6 +67,9 @@ impl EncoderModel {
             text.max_batch_tokens.unwrap_or(if context.is_on_cpu() { 1024 } else { 16384 });
         let size = Size(precision.size_of(&stored, &Shard::whole(&stored.spec)));
         let inbox = Arc::new(Inbox::new(context, tokens));
+        let preprocessor =
+            config.images.as_ref().map(|images| Preprocessor::new(images.settings.clone()));
+        let preprocessor = preprocessor.transpose()?;
         let config = Arc::new(config);
         let spec = stored.spec.clone();
         let tokenization = Tokenization::Encoder(config.clone());
@@ -92,6 +99,7 @@ impl EncoderModel {
             inbox,
             config,
             max_length,
+            preprocessor,
             weights,
             faster: precision.faster(),
             kernels,
@@ -99,17 +107,33 @@ impl EncoderModel {
         })
     }
 
-    /// Runs two tokens through the layers and the head, under an adapter if one is given.
+    /// Runs two tokens, or an image, through the layers and the head, under an adapter if one is given.
     pub async fn probe(&self, adapter: Option<Arc<Adapter>>) -> Result<()> {
-        let id = adapter.as_ref().map_or(BASE, |adapter| adapter.id);
-        let config = self.config_of(adapter.as_deref());
-        let head = if config.lacks.is_some() { Head::States } else { Head::of(config.task) };
         let call = self.inbox.context.probe_call(adapter);
-        let probes = (0..self.inbox.context.replicas.len()).map(|replica| {
-            let sequence =
-                Sequence { ids: vec![0, 0], types: vec![0, 0], adapter: id, head, read: vec![0] };
-            run(self.inbox.clone(), vec![sequence], call.clone(), Entry::Probe(replica))
-        });
+        let cut = Cut::default();
+        let reader = self.reader(call.adapter.as_deref(), &cut, &call.memory);
+        let TaskConfig { task, lacks, spec, .. } = &**reader.config;
+        let head = if lacks.is_some() { Head::States } else { Head::of(*task) };
+        let mut probes = Vec::new();
+        for replica in 0..self.inbox.context.replicas.len() {
+            let mut sequences = Vec::new();
+            let [text_head, image_head] =
+                if spec.contrast.is_some() { [Head::Pooled, Head::Image] } else { [head; 2] };
+            if spec.takes_text() {
+                sequences.push(Sequence {
+                    ids: vec![0, 0],
+                    types: vec![0, 0],
+                    image: None,
+                    adapter: reader.adapter,
+                    head: text_head,
+                    read: vec![0],
+                });
+            }
+            if let Some(preprocessor) = &self.preprocessor {
+                sequences.push(reader.image(preprocessor.blank(None)?, image_head)?);
+            }
+            probes.push(run(self.inbox.clone(), sequences, call.clone(), Entry::Probe(replica)));
+        }
         let outputs = try_join_all(probes).await?;
         let mut values = outputs.iter().flatten().flat_map(|output| &output.values);
         if values.any(|value| !value.is_finite()) {
@@ -120,28 +144,50 @@ impl EncoderModel {
     }
 
     pub fn into_services(self) -> Services {
-        let TaskConfig { task, labels, lacks, .. } = &*self.config;
+        let TaskConfig { task, labels, lacks, spec, .. } = &*self.config;
         let only = if lacks.is_some() { ", with an adapter's head" } else { "" };
-        let mut facts = vec![
-            ("weights", self.weights.clone()),
-            ("task", format!("{task}{only}")),
-            ("input", format!("text, up to {} tokens", self.max_length)),
-        ];
+        let mut facts = vec![("weights", self.weights.clone()), ("task", format!("{task}{only}"))];
+        facts.extend(
+            spec.takes_text().then(|| ("input", format!("text, up to {} tokens", self.max_length))),
+        );
+        facts.extend(self.preprocessor.as_ref().map(|steps| ("images", steps.to_string())));
         facts.extend((!labels.names.is_empty()).then(|| ("labels", some_of(&labels.names))));
         facts.extend(self.faster.map(|how| ("faster", how.into())));
         facts.extend(self.kernels.clone().map(|kernels| ("kernels", kernels)));
         let unbatched_because = self.inbox.context.unbatched_because();
         let tokenization = Tokenization::Encoder(self.config.clone());
         let own_limit = self.config.sentence.max_length.unwrap_or(usize::MAX);
-        let text = Some(TextInfo { tokenization, max_length: self.max_length.min(own_limit) });
+        let text = spec
+            .takes_text()
+            .then(|| TextInfo { tokenization, max_length: self.max_length.min(own_limit) });
+        let embeds_images = self.preprocessor.is_some();
         let platform = "huggingface_encoder";
-        let info = Info { platform, facts, unbatched_because, text, ..Info::default() };
+        let info =
+            Info { platform, facts, unbatched_because, text, embeds_images, ..Info::default() };
         let inbox = self.inbox.clone();
         Services {
             info,
             task: Some(Arc::new(self)),
             rehearse_panic: Some(Box::new(move |rehearsal| inbox.rehearse_panic(rehearsal))),
             ..Services::default()
+        }
+    }
+
+    fn reader<'a>(
+        &'a self,
+        adapter: Option<&'a Adapter>,
+        cut: &'a Cut,
+        memory: &'a Permit,
+    ) -> Reader<'a> {
+        Reader {
+            config: self.config_of(adapter),
+            adapter: adapter.map_or(BASE, |adapter| adapter.id),
+            vocabulary: adapter.map_or(self.config.spec.vocabulary(), |adapter| adapter.vocabulary),
+            max_length: self.max_length,
+            cut,
+            memory,
+            preprocessor: self.preprocessor.as_ref(),
+            max_pixels: &self.inbox.context.settings.max_image_pixels,
         }
     }
 
@@ -154,7 +200,17 @@ impl EncoderModel {
 }
 
 fn prepare(reader: &Reader<'_>, item: Item, options: &Options) -> Result<Prepared> {
+    let similarity = reader.config.images.as_ref().and_then(|images| images.similarity);
     match (&options.work, item) {
+        (Work::ZeroShot { labels, template, .. }, image @ Item::Media(_))
+            if let Some(similarity) = similarity =>
+        {
+            images::zero_shot(reader, image, labels.clone(), template, similarity)
+        }
+        (Work::Features, image @ Item::Media(_)) if similarity.is_some() => {
+            images::pooled(reader, image)
+        }
+        (Work::PooledFeatures, item) => images::pooled(reader, item),
         (&Work::Classify { top, scoring }, item) => classify::labels(reader, item, top, scoring),
         (&Work::Rank { is_raw }, item @ Item::Pair(..)) => {
             classify::relevance(reader, item, is_raw)
@@ -185,12 +241,12 @@ fn prepare(reader: &Reader<'_>, item: Item, options: &Options) -> Result<Prepare
 fn cost_of(reader: &Reader<'_>, sequences: &[Sequence], work: &Work) -> usize {
     const ENTRY: usize = 1024;
     let labels = reader.config.labels.names.len();
-    let hidden = reader.config.spec.hidden();
-    let of_sequence = |Sequence { ids, read, head, .. }: &Sequence| {
+    let hidden = reader.config.spec.stacks().map(|stack| stack.hidden).max().unwrap_or(0);
+    let of_sequence = |Sequence { ids, image, read, head, .. }: &Sequence| {
         let values = match head {
             Head::States => read.len() * hidden,
             Head::Pooled if reader.config.spec.is_sparse(*head) => 4 * reader.vocabulary,
-            Head::Pooled => hidden,
+            Head::Pooled | Head::Image => hidden,
             Head::Sequence => labels,
             Head::Token => read.len() * labels,
             Head::Span => read.len() * 2,
@@ -204,7 +260,11 @@ fn cost_of(reader: &Reader<'_>, sequences: &[Sequence], work: &Work) -> usize {
             Work::Answer(answering) => answering.top_k * ENTRY,
             _ => ENTRY,
         };
-        16 * ids.len() + 8 * values + entries
+        let pixels = match image.as_ref().map(|image| &image.input) {
+            Some(TowerInput::Values(pixels)) => pixels.data().len(),
+            _ => 0,
+        };
+        16 * ids.len() + pixels + 8 * values + entries
     };
     sequences.iter().map(of_sequence).sum()
 }
@@ -220,12 +280,12 @@ async fn run(
     let mut outputs = Vec::new();
     let mut rest = sequences.into_iter().peekable();
     while let Some(first) = rest.next() {
-        let mut tokens = first.ids.len();
+        let mut tokens = first.length();
         let mut sequences = vec![first];
         while sequences.len() < limits.batch_rows
-            && let Some(next) = rest.next_if(|next| tokens + next.ids.len() <= limits.batch_bytes)
+            && let Some(next) = rest.next_if(|next| tokens + next.length() <= limits.batch_bytes)
         {
-            tokens += next.ids.len();
+            tokens += next.length();
             sequences.push(next);
         }
         let (reply, answer) = oneshot::channel();
@@ -237,7 +297,7 @@ async fn run(
             reply,
         };
         outputs.extend(inbox.submit(job, entry, answer, call.deadline).await?);
-        entry = Entry::Continued;
+        entry = if let Entry::Probe(_) = entry { entry } else { Entry::Continued };
     }
     Ok(outputs)
 }
@@ -252,27 +312,20 @@ impl TaskService for EncoderModel {
         let adapter = call.adapter.as_deref();
         let config = self.config_of(adapter);
         let needs_head = match options.work {
-            Work::Features => false,
+            Work::Features | Work::PooledFeatures => false,
             Work::Embed(_) => config.spec.is_sparse(Head::Pooled),
             _ => true,
         };
         if needs_head && let Some(part) = &config.lacks {
             bail!("the base lacks {part}, so a request must name an adapter");
         }
-        let reader = Reader {
-            config,
-            adapter: adapter.map_or(BASE, |adapter| adapter.id),
-            vocabulary: adapter.map_or(self.config.spec.vocabulary(), |adapter| adapter.vocabulary),
-            max_length: self.max_length,
-            cut: &options.cut,
-            memory: &call.memory,
-        };
+        let reader = self.reader(adapter, &options.cut, &call.memory);
         let mut sequences = Vec::new();
         let mut finishers = Vec::new();
         let mut cost = 0;
         for item in Request::each(items, first_index, |item| prepare(&reader, item, &options))? {
             cost += cost_of(&reader, &item.sequences, &options.work);
-            let tokens = item.sequences.iter().map(|sequence| sequence.ids.len()).sum();
+            let tokens = item.sequences.iter().map(Sequence::length).sum();
             finishers.push((item.sequences.len(), tokens, item.finish));
             sequences.extend(item.sequences);
         }
@@ -299,6 +352,10 @@ impl TaskService for EncoderModel {
         let mask = config.tokenizer.special("mask_token").map_or("", |(mask, _)| mask);
         Some(match config.task {
             Task::FillMask => (vec![text.replace("London", mask)], json!({})),
+            Task::ZeroShotImage => {
+                (vec![images::EXAMPLE.into()], json!({"candidate_labels": "cat, dog"}))
+            }
+            task if task.takes_images() => (vec![images::EXAMPLE.into()], json!({})),
             Task::ZeroShot => (vec![text], json!({"candidate_labels": "travel, sport"})),
             task if task.needs_pairs() => {
                 (vec!["Where does Ada live?".to_owned(), text], json!({}))

@@ -34,7 +34,7 @@ impl Waiting for Job {
 
     /// An encoder's batches are measured in tokens.
     fn bytes(&self) -> usize {
-        self.sequences.iter().map(|sequence| sequence.ids.len()).sum()
+        self.sequences.iter().map(Sequence::length).sum()
     }
 
     fn arrived(&self) -> Instant {

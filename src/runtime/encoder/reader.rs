@@ -4,21 +4,28 @@ use std::{ops::Range, sync::Arc};
 
 use berth_checkpoint::{
     encoder::{Piece, TaskConfig},
-    spec::Head,
+    spec::{Head, Pooling},
     tokenising_cost,
 };
+use berth_codec::image;
 use berth_core::{
     bad_input, bail,
     error::{Error, Kind, Result, quoted},
+    media::{Source, TowerInput},
     memory::Permit,
     task::{Content, Cut, Item, Truncation},
-    units::Size,
+    tensor::HostTensor,
+    units::{Limit, Size},
 };
 use berth_engine::{Matrix, Sequence};
 use tokenizers::Encoding;
 
+use crate::Preprocessor;
+
 /// A tokenizer needs over a hundred times a text's size.
 const MAX_TEXT: Size = Size(1 << 20);
+/// For a model that takes images of any size.
+const MAX_PATCHES: usize = 1 << 14;
 /// In all the windows of one text.
 const MAX_WINDOW_TOKENS: usize = 1 << 19;
 
@@ -45,6 +52,9 @@ pub struct Reader<'a> {
     pub max_length: usize,
     pub cut: &'a Cut,
     pub memory: &'a Permit,
+    /// For a model that takes images.
+    pub preprocessor: Option<&'a Preprocessor>,
+    pub max_pixels: &'a Limit<usize>,
 }
 
 /// What a task does with text that is too long.
@@ -91,17 +101,56 @@ impl Reader<'_> {
     /// A text or a pair, whole or truncated.
     pub fn sequence(&self, item: Item, head: Head, policy: TruncationPolicy) -> Result<Sequence> {
         let texts = match item {
+            Item::Media(media) => {
+                let Some(preprocessor) = self.preprocessor else {
+                    bail!("this model takes text, not images")
+                };
+                let decoded = image::decode(&media.into_file()?, self.max_pixels)?;
+                return self.image(preprocessor.apply(decoded, None)?, head);
+            }
+            _ if !self.config.spec.takes_text() => bail!("this model takes images, not text"),
             Item::Text(text) => vec![text.into()],
             Item::Pair(first, second) => vec![first, second],
             Item::Tokens(ids) if ids.len() > self.max_length => {
                 bail!("it has {} tokens, and the limit is {}", ids.len(), self.max_length);
             }
             Item::Tokens(ids) => return self.checked(vec![0; ids.len()], ids, head),
-            Item::Image(_) => bail!("this model takes text, not images"),
         };
         let encodings =
             texts.iter().map(|text| self.encode(text, false)).collect::<Result<Vec<_>>>()?;
         self.fitted(&encodings.iter().map(Encoding::get_ids).collect::<Vec<_>>(), head, policy)
+    }
+
+    pub fn image(&self, pixels: HostTensor, head: Head) -> Result<Sequence> {
+        let spec = &self.config.spec;
+        let Some((tower, patches)) =
+            spec.tower.as_ref().and_then(|tower| Some((tower, tower.patches()?)))
+        else {
+            bail!("this model takes text, not images");
+        };
+        let &[_, channels, height, width] = pixels.shape() else { return Err(Error::dropped()) };
+        let grid = tower.grid([height, width]);
+        let is_free =
+            patches.interpolation.is_some() && (1..=MAX_PATCHES).contains(&(grid[0] * grid[1]));
+        if channels != patches.channels || (grid != [patches.side; 2] && !is_free) {
+            let side = patches.side * patches.size;
+            bail!(
+                "its processor makes {width}×{height} pixels of {channels} channels, and the model was made for {side}×{side} of {}",
+                patches.channels
+            );
+        }
+        let input = TowerInput::Values(pixels);
+        let length = tower.length_of(&input);
+        let read = (0..if spec.pooling(head) == [Pooling::Cls] { 1 } else { length }).collect();
+        let image = Some(Source { input, length });
+        Ok(Sequence {
+            ids: Vec::new(),
+            types: Vec::new(),
+            image,
+            adapter: self.adapter,
+            head,
+            read,
+        })
     }
 
     /// `None` unless the model takes its texts as a chat. Truncation keeps the template's end.
@@ -201,7 +250,13 @@ impl Reader<'_> {
         Ok((self.checked(types, ids, head)?, start))
     }
 
-    fn checked(&self, types: Vec<u32>, ids: Vec<u32>, head: Head) -> Result<Sequence> {
+    fn checked(&self, mut types: Vec<u32>, mut ids: Vec<u32>, head: Head) -> Result<Sequence> {
+        let spec = &self.config.spec;
+        if spec.contrast.is_some_and(|contrast| contrast.pads_texts) {
+            let padding = self.config.tokenizer.special("pad_token").map_or(0, |(_, id)| id);
+            ids.resize(spec.max_length, padding);
+            types.resize(spec.max_length, 0);
+        }
         if let Some(id) = ids.iter().find(|&&id| id as usize >= self.vocabulary) {
             let id = quoted(&id.to_string());
             let count = self.vocabulary;
@@ -210,8 +265,8 @@ impl Reader<'_> {
         if ids.is_empty() {
             bail!("it has no tokens");
         }
-        let read = (0..self.config.spec.tokens_read(head, &ids)).collect();
-        Ok(Sequence { ids, types, adapter: self.adapter, head, read })
+        let read = (0..spec.tokens_read(head, &ids)).collect();
+        Ok(Sequence { ids, types, image: None, adapter: self.adapter, head, read })
     }
 }
 

@@ -11,7 +11,7 @@ use berth_core::{
     generation::{Event, Finish, Options, Token},
     guidance::Part,
     plan::Chunk,
-    sampling::{Choice, Pick, Picked},
+    sampling::{Choice, Pick, Picked, Ranking},
 };
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
@@ -20,6 +20,7 @@ use super::{
     guide::{Guide, Origin, Script},
     rules::{Position, TokenRules},
     sampler::Sampler,
+    search::{Progress, Search},
     stop_strings::StopStrings,
     text_stream::TextStream,
 };
@@ -40,8 +41,10 @@ pub struct Caller {
     pub call: Call,
     /// Start-up probes stay out of the metrics.
     pub is_probe: bool,
+    /// With beams, so that its tokens all come at once.
+    pub searches: bool,
     /// Its place in the queue.
-    pub _permit: OwnedSemaphorePermit,
+    pub _permit: Arc<OwnedSemaphorePermit>,
 }
 
 pub struct Answer {
@@ -49,6 +52,8 @@ pub struct Answer {
     pub has_started: bool,
     pub is_over: bool,
     pub guide: Option<Guide>,
+    /// With the answers after this one that it gives. Their tokens are known only when it is over.
+    pub search: Option<(Search, Vec<Self>)>,
     index: usize,
     parser: Option<Parser>,
     sampler: Sampler,
@@ -76,6 +81,7 @@ impl Answer {
             caller,
             has_started: false,
             is_over: false,
+            search: None,
             index,
             sampler,
             first_token_at: None,
@@ -134,17 +140,26 @@ impl Answer {
 
 /// What a chunk's logits are for: each row scores the prompt's next token, or chooses a new one.
 pub fn picks(sequence: &Sequence<Answer>, chunk: &Chunk) -> impl Iterator<Item = Pick> {
-    let Answer { caller, sampler, guide, .. } = &sequence.state;
+    let Answer { caller, sampler, guide, search, .. } = &sequence.state;
     let options = &caller.options;
+    let tokens = sequence.tokens_of(chunk.beam);
     let mut sampler = Cow::Borrowed(sampler);
+    if let Some((search, _)) = search {
+        let ranking = Ranking {
+            count: search.settings.candidates,
+            renormalises: caller.rules.rules.renormalises,
+        };
+        sampler =
+            Cow::Owned(sampler.for_beam(chunk.beam, &tokens[sequence.prompt_length..], ranking));
+    }
     (chunk.end() - chunk.logits..chunk.end()).map(move |position| {
         if position >= chunk.end() - chunk.drafted {
             sampler.to_mut().accept(chunk.tokens[position - chunk.start]);
         }
-        if let Some(&next) = sequence.tokens.get(position + 1) {
+        if let Some(&next) = tokens.get(position + 1) {
             return Pick { choice: Choice::Given(next), logprobs: options.logprobs.or(Some(0)) };
         }
-        let Sequence { ref tokens, prompt_length, max_length, .. } = *sequence;
+        let Sequence { prompt_length, max_length, .. } = *sequence;
         if let Some(next) =
             guide.as_ref().and_then(|guide| guide.forced(position + 1 - tokens.len()))
         {
@@ -155,12 +170,11 @@ pub fn picks(sequence: &Sequence<Answer>, chunk: &Chunk) -> impl Iterator<Item =
             Some(drafted @ [_, ..]) => Cow::Owned([tokens, drafted].concat()),
             _ => Cow::Borrowed(tokens),
         };
-        let banned = caller.rules.banned(&Position {
-            tokens,
-            index: position + 1,
-            prompt_length,
-            max_length,
-        });
+        let position = &Position { tokens, index: position + 1, prompt_length, max_length };
+        if let Some(forced) = caller.rules.forced(position).filter(|_| search.is_some()) {
+            return Pick { choice: Choice::Given(forced), logprobs: options.logprobs };
+        }
+        let banned = caller.rules.banned(position);
         let banned = match guide {
             Some(guide) => guide.banned(banned),
             None => banned.into(),
@@ -186,55 +200,136 @@ pub fn accept(
             Err(error) => answer.fail(error),
         };
     }
-    let count = position + 2 - sequence.prompt_length;
-    let Some(id) = picked.id else {
-        let message = "the logits are not finite; the weights are damaged, or overflow this --dtype or --quantize";
-        return answer.fail(Error::internal(message));
-    };
-    if let Err(error) = caller.call.memory.charge(Event::COST + cost::of_token(options)) {
-        return answer.fail(error);
-    }
-    sequence.tokens.push(id);
-    answer.sampler.accept(id);
+    sequence.tokens.extend(picked.id);
+    let is_cut = caller.is_late() || sequence.tokens.len() == sequence.max_length;
+    let place = Place::in_sequence(sequence, position + 2 - sequence.prompt_length, is_cut);
+    sequence.state.push(picked, place, metrics);
+}
 
-    let is_late = options.max_time.is_some_and(|most| caller.arrived.elapsed() > most);
-    let was_reasoning = answer.is_reasoning();
-    let (parts, finish) =
-        match answer.read(id, is_late || sequence.tokens.len() == sequence.max_length) {
-            Ok(read) => read,
-            Err(error) => return answer.fail(error),
-        };
-    let is_reasoning = was_reasoning || answer.is_reasoning();
-    let caller = &answer.caller;
-    let options = &caller.options;
-    let cached_tokens = if count == 1 { sequence.reused } else { 0 };
-    let first_token_at = *answer.first_token_at.get_or_insert_with(Instant::now);
-    if !caller.is_probe {
-        metrics.generated_tokens.inc();
-        if count == 1 {
-            metrics.first_token.record_since(caller.arrived);
-            metrics.prompt_tokens.inc_by(sequence.prompt_length as u64);
-            metrics.cached_tokens.inc_by(cached_tokens as u64);
-        } else if finish.is_some() {
-            metrics.token_rate.observe((count - 1) as f64 / first_token_at.elapsed().as_secs_f64());
+/// Takes what was picked for each beam, and returns the next beams. With none, it has sent its answers.
+pub fn accept_beams(
+    sequence: &mut Sequence<Answer>,
+    picked: &[Picked],
+    metrics: &GenerationMetrics,
+) -> Vec<(usize, u32)> {
+    let Some((mut search, mut others)) = sequence.state.search.take() else { return Vec::new() };
+    let caller = sequence.state.caller.clone();
+    if let Err(error) =
+        caller.call.memory.charge(search.settings.width * cost::of_beam_token(&caller.options))
+    {
+        sequence.state.fail(error);
+        return Vec::new();
+    }
+    let tokens = sequence.tokens.len() + 1 - sequence.prompt_length;
+    let max_tokens =
+        if caller.is_late() { tokens } else { sequence.max_length - sequence.prompt_length };
+    let next = search.advance(picked, &caller.end_tokens, Progress { tokens, max_tokens });
+    if !next.is_empty() {
+        sequence.state.search = Some((search, others));
+        return next;
+    }
+    let place = Place::in_sequence(sequence, 0, false);
+    for (rank, answer) in [&mut sequence.state].into_iter().chain(&mut others).enumerate() {
+        let found = search.answer(rank);
+        for (count, picked) in (1..).zip(&found) {
+            if !answer.is_over {
+                answer.push(
+                    picked,
+                    Place { count, is_cut: count == found.len(), ..place },
+                    metrics,
+                );
+            }
+        }
+        if !answer.is_over {
+            answer.fail(not_finite());
         }
     }
-    let token =
-        options.logprobs.filter(|_| !options.only_echoes).map(|_| caller.describe(id, picked));
-    let scored_prompt = std::mem::take(&mut answer.scored_prompt);
-    let event = Event {
-        completion: answer.index,
-        parts,
-        is_reasoning,
-        token,
-        cached_tokens,
-        scored_prompt,
-        finish,
-    };
-    answer.is_over = caller.events.send(Ok(event)).is_err() || finish.is_some();
+    next
+}
+
+fn not_finite() -> Error {
+    Error::internal(
+        "the logits are not finite; the weights are damaged, or overflow this --dtype or --quantize",
+    )
+}
+
+/// Where in its answer a token is.
+#[derive(Clone, Copy)]
+struct Place {
+    /// From 1.
+    count: usize,
+    /// The answer may have no more.
+    is_cut: bool,
+    prompt_tokens: usize,
+    cached_tokens: usize,
+}
+
+impl Place {
+    fn in_sequence(sequence: &Sequence<Answer>, count: usize, is_cut: bool) -> Self {
+        let prompt_tokens = sequence.source_length().unwrap_or(sequence.prompt_length);
+        Self {
+            count,
+            is_cut,
+            prompt_tokens,
+            cached_tokens: sequence.reused.min(sequence.prompt_length),
+        }
+    }
+}
+
+impl Answer {
+    /// Sends one more token to the caller.
+    fn push(&mut self, picked: &Picked, place: Place, metrics: &GenerationMetrics) {
+        let Place { count, is_cut, .. } = place;
+        let Some(id) = picked.id else { return self.fail(not_finite()) };
+        let Caller { call, options, .. } = &*self.caller;
+        if let Err(error) = call.memory.charge(Event::COST + cost::of_token(options)) {
+            return self.fail(error);
+        }
+        self.sampler.accept(id);
+        let was_reasoning = self.is_reasoning();
+        let (parts, finish) = match self.read(id, is_cut) {
+            Ok(read) => read,
+            Err(error) => return self.fail(error),
+        };
+        let is_reasoning = was_reasoning || self.is_reasoning();
+        let caller = &self.caller;
+        let options = &caller.options;
+        let cached_tokens = if count == 1 { place.cached_tokens } else { 0 };
+        let first_token_at = *self.first_token_at.get_or_insert_with(Instant::now);
+        if !caller.is_probe {
+            metrics.generated_tokens.inc();
+            if count == 1 {
+                metrics.first_token.record_since(caller.arrived);
+                metrics.prompt_tokens.inc_by(place.prompt_tokens as u64);
+                metrics.cached_tokens.inc_by(cached_tokens as u64);
+            } else if finish.is_some() && !caller.searches {
+                metrics
+                    .token_rate
+                    .observe((count - 1) as f64 / first_token_at.elapsed().as_secs_f64());
+            }
+        }
+        let token =
+            options.logprobs.filter(|_| !options.only_echoes).map(|_| caller.describe(id, picked));
+        let scored_prompt = std::mem::take(&mut self.scored_prompt);
+        let event = Event {
+            completion: self.index,
+            id,
+            parts,
+            is_reasoning,
+            token,
+            cached_tokens,
+            scored_prompt,
+            finish,
+        };
+        self.is_over = caller.events.send(Ok(event)).is_err() || finish.is_some();
+    }
 }
 
 impl Caller {
+    fn is_late(&self) -> bool {
+        self.options.max_time.is_some_and(|most| self.arrived.elapsed() > most)
+    }
+
     pub fn parser_after(&self, prompt: &[u32]) -> Option<Parser> {
         let reader = self.reader.clone()?;
         Some(Parser::after(&self.text.decode(prompt, true), &self.text.format, reader))

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use berth_checkpoint::spec::ModelSpec;
+use berth_checkpoint::spec::{Front, ModelSpec, Tower};
 use berth_config::Batching;
 use berth_core::{
     bail,
-    cache::{CacheLayout, CachedLayer},
+    cache::{BLOCK_TOKENS, CacheLayout, CachedLayer},
     error::{Error, Result},
     plan::Capacity,
     tensor::Datatype,
@@ -34,6 +34,8 @@ pub struct Fit {
     pub states: Room,
     /// The flag that limits a sequence's length.
     pub length_flag: &'static str,
+    /// For a model with cross-attention.
+    pub max_source: Option<usize>,
 }
 
 impl Fit {
@@ -65,11 +67,26 @@ impl Fit {
         }
 
         let wanted_length = wanted_length(spec.max_length, context)?;
-        let layout =
-            Arc::new(CacheLayout::new(&spec.cached_layers(), wanted_length, budget.tokens));
+        // A chunk goes on to the end of an image.
+        let image_tokens = spec
+            .tower
+            .as_ref()
+            .filter(|tower| tower.connector.is_some())
+            .map_or(0, |tower| tower.max_length);
+        let step_tokens = budget.tokens.saturating_add(image_tokens);
+        let layout = Arc::new(CacheLayout::new(&spec.cached_layers(), wanted_length, step_tokens));
         let block_bytes = (layout.block_values() * datatype.size()) as u64;
         let cache_blocks = (bytes / block_bytes) as usize;
-        let max_length = fit_length(wanted_length, &layout, cache_blocks, block_bytes, context)?;
+        let (own_blocks, max_source) = match spec.source_tower() {
+            None => (cache_blocks, None),
+            // A text is no longer than its answer may be.
+            Some(Tower { front: Front::Tokens, .. }) => (cache_blocks / 2, Some(None)),
+            Some(tower) => (
+                cache_blocks.saturating_sub(tower.max_length.div_ceil(BLOCK_TOKENS)),
+                Some(Some(tower.max_length)),
+            ),
+        };
+        let max_length = fit_length(wanted_length, &layout, own_blocks, block_bytes, context)?;
         let sequences = budget.sequences.min(budget.tokens).min(cache_blocks / layout.groups.len());
         Ok(Self {
             capacity: Capacity {
@@ -80,6 +97,7 @@ impl Fit {
                 sequences,
             },
             budget,
+            max_source: max_source.map(|fixed| fixed.unwrap_or(max_length)),
             blocks: Room {
                 capacity: cache_blocks,
                 idle_limit: (idle_bytes / block_bytes) as usize,
@@ -119,6 +137,7 @@ impl Fit {
             blocks: Room { capacity: cache_blocks, idle_limit: 0 },
             states: Room::default(),
             length_flag: "--max-model-len",
+            max_source: None,
         })
     }
 }
@@ -161,7 +180,8 @@ fn fit_length(
     }
     let needed = Size(layout.blocks_for(wanted) as u64 * block_bytes).rounded_up();
     let given = Size(blocks as u64 * block_bytes);
-    let problem = format!("{wanted} tokens need a KV cache of {needed}, and it has {given}");
+    let problem =
+        format!("{wanted} tokens need a KV cache of {needed}, and it has {given} for them");
     let mut advice = "raise --kv-cache-size or --memory-limit".to_owned();
     if fitting > 0 && layout.groups.iter().any(|group| group.first_block(wanted) > 0) {
         advice += ", or lower --max-batch-tokens";

@@ -26,6 +26,11 @@ pub fn of_token(options: &Options) -> usize {
     TOKEN + of_description(options)
 }
 
+/// For one beam of a search.
+pub fn of_beam_token(options: &Options) -> usize {
+    2 * TOKEN + of_token(options)
+}
+
 pub fn of_prompt(prompt: usize, options: &Options, chosen: &SamplingParams) -> usize {
     let counted = chosen.repetition_penalty.filter(|&penalty| penalty != 1.0).map_or(0, |_| prompt);
     let stops =

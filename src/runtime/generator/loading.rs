@@ -6,9 +6,10 @@ use berth_checkpoint::{
     Rope, Shard, Tokenization,
     decoder::{Checkpoint, DecoderTokenizer, GenerationConfig, text_for_transformers},
 };
-use berth_core::{error::Result, units::Size};
+use berth_core::{bad_input, error::Result, task::Task, units::Size};
 use berth_engine::{Decoder, DeviceSlot, Precision};
 use parking_lot::Mutex;
+use serde_json::{Map, Value};
 use tokio::sync::Semaphore;
 
 use super::{
@@ -16,10 +17,12 @@ use super::{
     arrivals::Arrivals,
     capacity::Fit,
     engine::{Engine, Native},
+    images::Sight,
+    prompts::SourceLimits,
     stepper::{Load, Stepper},
 };
 use crate::{
-    AdapterLoader, Context,
+    AdapterLoader, Context, Preprocessor,
     python::{CausalModel, Launch},
     schedule::{Blocks, Scheduler},
 };
@@ -37,26 +40,56 @@ struct Model {
     text: Arc<DecoderTokenizer>,
     config: GenerationConfig,
     weights: String,
+    start_token: Option<u32>,
+    sight: Result<Sight>,
+    cannot_search: Option<&'static str>,
+    task: Task,
+    task_parameters: Map<String, Value>,
 }
 
 impl Generator {
     pub async fn load(
         checkpoint: Checkpoint,
+        task: Task,
         allowance: Allowance,
         context: Context,
     ) -> Result<(Self, AdapterLoader)> {
         let precision = allowance.precision;
         let context = Arc::new(context);
-        let Checkpoint { stored, text, generation: config } = checkpoint;
+        let Checkpoint { stored, text, generation: config, images, task_parameters, speech: _ } =
+            checkpoint;
         let spec = stored.spec.clone();
+        let settings = &context.settings;
+        if config.defaults.beams.is_some() && spec.start_token.is_none() {
+            tracing::warn!(
+                model = context.name,
+                "num_beams in its generation_config.json counts only in the huggingface format"
+            );
+        }
+        let sight = match images {
+            Ok(reader) => Ok(Sight {
+                preprocessor: Preprocessor::of_levels(reader.settings.clone())?,
+                reader,
+                spec: spec.clone(),
+                max_pixels: settings.max_image_pixels.clone(),
+            }),
+            Err(reason) => Err(reason),
+        };
+        let of_task =
+            settings.text.task.as_ref().and_then(|name| task_parameters.get(name)?.as_object());
         let weights = Size(precision.size_of(&stored, &Shard::whole(&spec)));
         let fit = Fit::new(&spec, weights, (allowance.kv_cache, precision.cache_type()), &context)?;
         let model = Model {
             vocabulary: spec.vocabulary(),
-            ropes: spec.ropes.clone(),
+            ropes: spec.stack.ropes.clone(),
             text: Arc::new(text),
             config,
             weights: format!("{}, {weights} {precision}", stored.class),
+            start_token: spec.start_token,
+            sight,
+            cannot_search: (spec.state_size() > 0).then_some("a model with recurrent layers"),
+            task,
+            task_parameters: of_task.filter(|_| task.rewrites()).cloned().unwrap_or_default(),
         };
         let tokenization = Tokenization::Decoder(model.text.clone());
         let (adapter_loader, installers) =
@@ -99,6 +132,11 @@ impl Generator {
             text: Arc::new(text),
             config,
             weights: format!("{}, by transformers in Python, which is slow", facts.class),
+            start_token: None,
+            sight: Err(bad_input!("a model that runs in Python takes text, and no images")),
+            cannot_search: Some("a model that runs in Python"),
+            task: Task::TextGeneration,
+            task_parameters: Map::new(),
         };
         let fit = Fit::without_cache(facts.max_length, &context)?;
         let load = |engine, _: &[DeviceSlot]| Ok((Box::new(engine) as _, ()));
@@ -107,8 +145,19 @@ impl Generator {
 
     /// `load` makes each replica's engine of one of `parts`, on its lane.
     async fn start<P: Send + 'static, T: Send + 'static>(
-        Model { vocabulary, ropes, text, config, weights }: Model,
-        Fit { capacity, budget, blocks, states, length_flag }: Fit,
+        Model {
+            vocabulary,
+            ropes,
+            text,
+            config,
+            weights,
+            start_token,
+            sight,
+            cannot_search,
+            task,
+            task_parameters,
+        }: Model,
+        Fit { capacity, budget, blocks, states, length_flag, max_source }: Fit,
         context: Arc<Context>,
         parts: Vec<P>,
         load: impl Fn(P, &[DeviceSlot]) -> Result<(Box<dyn Engine>, T)> + Send + Sync + 'static,
@@ -124,11 +173,12 @@ impl Generator {
         let arrivals = Arc::new(Mutex::new(Arrivals::new(replicas)));
         let on_lane = context.clone();
         let shared = arrivals.clone();
+        let layout = capacity.layout.clone();
         let load = move |(replica, part), slots: &[DeviceSlot]| {
             let (engine, told) = load(part, slots)?;
             let stepper = Stepper {
                 engine,
-                scheduler: Scheduler::new(Blocks::new(capacity.layout.clone(), blocks, states)),
+                scheduler: Scheduler::new(Blocks::new(layout.clone(), blocks, states)),
                 budget,
                 replica,
                 arrivals: shared.clone(),
@@ -142,10 +192,30 @@ impl Generator {
         };
         let told = context.start(parts.into_iter().enumerate(), load).await?;
 
-        let format = settings.text.generation_format().name();
+        let format = settings.text.format_for(task).name();
+        let source = start_token
+            .zip(max_source)
+            .map(|(start_token, max_length)| SourceLimits { start_token, max_length });
+        let (shown_task, input) = match (&sight, source) {
+            (Ok(_), _) => {
+                let count = settings.max_images.value;
+                (
+                    "image-text-to-text".into(),
+                    format!(
+                        "text and up to {count} images, up to {max_length} tokens with its answer"
+                    ),
+                )
+            }
+            (_, Some(_)) => (
+                task.to_string(),
+                format!("text, up to {max_length} tokens, and as many for its answer"),
+            ),
+            _ => (task.to_string(), format!("text, up to {max_length} tokens with its answer")),
+        };
         let facts = vec![
             ("weights", weights),
-            ("input", format!("text, up to {max_length} tokens with its answer")),
+            ("task", shown_task),
+            ("input", input),
             ("output", format!("text, in the {format} format on /invocations")),
         ];
         let permits = Arc::new(Semaphore::new(permits));
@@ -157,7 +227,12 @@ impl Generator {
                 ropes,
                 text,
                 config,
-                max_length,
+                capacity,
+                source,
+                sight,
+                cannot_search,
+                task,
+                task_parameters,
                 length_flag,
                 facts,
                 permits,

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use berth_checkpoint::decoder::Rules;
-use berth_core::sampling::token_mask;
+use berth_core::{sampling::range_mask, speech::Timestamps};
+
+use super::timestamps;
 
 /// A checkpoint's rules, as they apply to one request.
 pub struct TokenRules {
@@ -12,6 +14,9 @@ pub struct TokenRules {
     /// Those within the vocabulary.
     pub end_tokens: Vec<u32>,
     pub vocabulary: usize,
+    /// Unless it is empty, it is the only rule. It is sorted.
+    pub allowed: Vec<u32>,
+    pub timestamps: Option<Timestamps>,
 }
 
 /// Where in a sequence a token is chosen.
@@ -33,7 +38,7 @@ impl TokenRules {
     pub fn need_last_token(&self) -> bool {
         let Rules { biases, bad_words, ngram_size, .. } = &*self.rules;
         let mut runs = biases.iter().map(|(run, _)| run).chain(bad_words);
-        *ngram_size > 0 || runs.any(|run| run.len() > 1)
+        *ngram_size > 0 || self.timestamps.is_some() || runs.any(|run| run.len() > 1)
     }
 
     pub fn biases(&self, tokens: &[u32]) -> impl Iterator<Item = (u32, f32)> {
@@ -41,12 +46,25 @@ impl TokenRules {
         biases.filter_map(move |(run, bias)| Some((completed(run, tokens)?, *bias)))
     }
 
+    pub fn forced(&self, &Position { index, max_length, .. }: &Position<'_>) -> Option<u32> {
+        let last = self.rules.forced_last.iter().min().filter(|_| index + 1 == max_length);
+        last.or(self.rules.forced_second.first().filter(|_| index == 1)).copied()
+    }
+
+    fn all_but(&self, sorted: &[u32]) -> Arc<[u32]> {
+        let starts = [0].into_iter().chain(sorted.iter().map(|id| id + 1));
+        let ends = sorted.iter().copied().chain([self.vocabulary as u32]);
+        range_mask(starts.zip(ends).map(|(start, end)| start..end))
+    }
+
     pub fn banned(&self, position: &Position<'_>) -> Arc<[u32]> {
-        let &Position { tokens, index, prompt_length, max_length } = position;
+        let &Position { tokens, index, prompt_length, .. } = position;
         let rules = &*self.rules;
-        let forced_last = rules.forced_last.iter().min().filter(|_| index + 1 == max_length);
-        if let Some(&forced) = forced_last.or(rules.forced_second.first().filter(|_| index == 1)) {
-            return token_mask((0..self.vocabulary as u32).filter(|&id| id != forced));
+        if !self.allowed.is_empty() {
+            return self.all_but(&self.allowed);
+        }
+        if let Some(forced) = self.forced(position) {
+            return self.all_but(&[forced]);
         }
         let mut banned = rules.suppressed.clone();
         if index - prompt_length < self.min_tokens || index < rules.min_total {
@@ -64,6 +82,14 @@ impl TokenRules {
             banned
                 .extend(tokens.windows(rules.ngram_size).filter_map(|run| completed(run, tokens)));
         }
-        if banned.is_empty() { Arc::default() } else { token_mask(banned) }
+        let mut ranges = Vec::from_iter(banned.into_iter().map(|id| id..id + 1));
+        if let Some(settings) = self.timestamps {
+            ranges.extend(timestamps::banned(
+                settings,
+                &tokens[prompt_length..],
+                self.vocabulary as u32,
+            ));
+        }
+        if ranges.is_empty() { Arc::default() } else { range_mask(ranges) }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use berth_core::{
     generation::{Options, SamplingParams},
-    sampling::{Adjustment, Banned, Penalties, Sampling},
+    sampling::{Adjustment, Banned, Penalties, Ranking, Sampling},
 };
 
 /// Below this, dividing by the temperature only loses precision.
@@ -40,6 +40,7 @@ impl Sampler {
             top_k: chosen.top_k.unwrap_or(0),
             top_p: chosen.top_p.unwrap_or(1.0),
             min_p: chosen.min_p.unwrap_or(0.0),
+            timestamps_from: options.timestamps.map(|timestamps| timestamps.first),
             ..Sampling::default()
         };
         let mut sampler = Self { sampling, places: HashMap::new(), random };
@@ -55,6 +56,15 @@ impl Sampler {
     /// For another answer to the same prompt.
     pub fn with_stream(&self, random: fastrand::Rng) -> Self {
         Self { random, ..self.clone() }
+    }
+
+    /// For the beam with this index, which has had these tokens since the prompt.
+    pub fn for_beam(&self, beam: usize, answer: &[u32], ranking: Ranking) -> Self {
+        let mut sampler = self.clone();
+        answer.iter().for_each(|&id| sampler.accept(id));
+        sampler.random = fastrand::Rng::with_seed(sampler.random.u64(..) ^ beam as u64);
+        sampler.sampling.ranking = Some(ranking);
+        sampler
     }
 
     pub fn is_random(&self) -> bool {

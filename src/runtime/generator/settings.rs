@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use berth_checkpoint::decoder::{DecoderTokenizer, GenerationConfig, Rules};
+use berth_checkpoint::decoder::{DecoderTokenizer, GenerationConfig};
 use berth_core::{
     bad_input, bail,
     error::Result,
-    generation::{Options, Prompt, SamplingParams},
+    generation::{EarlyStopping, MAX_BEAMS, Options, Prompt, RuleChanges, SamplingParams},
     generation_keys::Effect,
 };
 
-use super::{rules::TokenRules, sampler};
+use super::{rules::TokenRules, sampler, search::SearchSettings};
 
 pub struct Settings {
     pub chosen: SamplingParams,
@@ -19,6 +19,7 @@ pub struct Settings {
     pub end_tokens: Vec<u32>,
     pub rules: TokenRules,
     pub stop_strings: Vec<String>,
+    pub search: Option<SearchSettings>,
 }
 
 impl Settings {
@@ -28,6 +29,7 @@ impl Settings {
         config: &GenerationConfig,
         text: &DecoderTokenizer,
         vocabulary: usize,
+        has_source: bool,
     ) -> Result<Self> {
         let mut chosen = options.asked.clone();
         if options.uses_checkpoint_defaults {
@@ -39,12 +41,15 @@ impl Settings {
         refuse_unmet(options, config, sampler::is_random(&chosen))?;
 
         let end_tokens = end_tokens(options, prompts, text);
-        let rules = if options.switched_off.is_empty() {
+        let rules = if options.switched_off.is_empty() && options.rules == RuleChanges::default() {
             config.rules.clone()
         } else {
-            Arc::new(Rules::without(&config.rules, &options.switched_off))
+            Arc::new(config.rules.changed(&options.rules, &options.switched_off))
         };
+        let mut allowed = options.allowed.clone();
+        allowed.sort_unstable();
         Ok(Self {
+            search: search(options, &chosen, end_tokens.len(), has_source)?,
             chosen,
             max_total,
             stop_strings: [&options.stop_strings[..], &rules.stop_strings].concat(),
@@ -57,10 +62,46 @@ impl Settings {
                     .collect(),
                 vocabulary,
                 rules,
+                allowed,
+                timestamps: options.timestamps,
             },
             end_tokens,
         })
     }
+}
+
+/// Outside transformers' own format, a checkpoint's beams count only for a plain, greedy answer of
+/// an encoder-decoder model.
+fn search(
+    options: &Options,
+    chosen: &SamplingParams,
+    end_tokens: usize,
+    has_source: bool,
+) -> Result<Option<SearchSettings>> {
+    let conflicts = [
+        (options.guidance.has_grammar(), "a schema or tools"),
+        (options.scores_prompt, "the prompt's log-probabilities"),
+    ];
+    let conflict = conflicts.into_iter().find_map(|(has, what)| has.then_some(what));
+    let is_asked = options.asked.beams.is_some() || options.is_as_transformers;
+    let is_usual =
+        has_source && !sampler::is_random(chosen) && conflict.is_none() && options.n == 1;
+    let Some(width @ 2..) = chosen.beams.filter(|_| is_asked || is_usual) else { return Ok(None) };
+    if let Some(what) = conflict {
+        bail!("num_beams is {width}, and beam search cannot be used with {what}");
+    }
+    if width > MAX_BEAMS || options.n > width {
+        bail!(
+            "num_beams is {width}, and must be from the number of answers, {}, to {MAX_BEAMS}",
+            options.n
+        );
+    }
+    Ok(Some(SearchSettings {
+        width,
+        length_penalty: chosen.length_penalty.unwrap_or(1.0),
+        early_stopping: chosen.early_stopping.unwrap_or(EarlyStopping::Unlikely),
+        candidates: width * (1 + end_tokens.max(1)),
+    }))
 }
 
 fn refuse_unmet(options: &Options, config: &GenerationConfig, is_sampled: bool) -> Result<()> {

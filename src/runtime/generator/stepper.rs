@@ -255,9 +255,16 @@ impl Stepper {
         };
         self.record(&plan, started);
         let mut rest = &picked[..];
-        for chunk in &plan.chunks {
-            let picked = rest.split_off(..chunk.logits).unwrap_or_default();
+        for beams in plan.chunks.chunk_by(|a, b| a.sequence == b.sequence) {
+            let chunk = &beams[0];
+            let picked = rest.split_off(..beams.len() * chunk.logits).unwrap_or_default();
             let Some(sequence) = self.scheduler.finish(chunk) else { continue };
+            if sequence.state.search.is_some() && !picked.is_empty() {
+                if let next @ [_, ..] = &answer::accept_beams(sequence, picked, &self.metrics)[..] {
+                    self.scheduler.branch(chunk, next);
+                }
+                continue;
+            }
             let mut rows = (chunk.end() - chunk.logits..).zip(picked);
             for (position, picked) in rows.by_ref().take(chunk.logits - chunk.drafted) {
                 answer::accept(sequence, position, picked, &self.metrics);
@@ -302,8 +309,10 @@ impl Stepper {
         self.context.note(fault);
         self.scheduler.rewind();
         let is_lost = matches!(fault, Fault::DeviceLost(_));
-        if plan.tokens() > 1 && !is_lost {
-            self.reduced = Some(Budget { tokens: plan.tokens() / 2, ..self.budget });
+        // Images and beams cannot be divided, so a plan may be over its budget.
+        let tokens = plan.tokens().min(self.reduced.map_or(usize::MAX, |reduced| reduced.tokens));
+        if tokens > 1 && !is_lost {
+            self.reduced = Some(Budget { tokens: tokens / 2, ..self.budget });
             return;
         }
         self.fail(plan, &pass_error(fault, "--kv-cache-size"));

@@ -6,12 +6,12 @@ use berth_core::cache::{BLOCK_TOKENS, BlockId, CacheLayout, Table};
 
 use super::{
     pool::{Pool, Room},
-    prefix::Prefix,
+    prefix::{Content, Prefix},
     states::StatePool,
 };
 
-/// What came before a block, its tokens, and its group of layers.
-type Key = (Prefix, [u32; BLOCK_TOKENS], usize);
+/// What came before a block, its content, and its group of layers.
+type Key = (Prefix, Content, usize);
 
 /// The start of a sequence that need not be computed.
 pub struct Cached {
@@ -43,7 +43,7 @@ impl Blocks {
     }
 
     /// The longest start of `tokens` for which every group still has all that it would read.
-    pub fn find(&self, root: Prefix, tokens: &[[u32; BLOCK_TOKENS]]) -> Cached {
+    pub fn find(&self, root: Prefix, tokens: &[Content]) -> Cached {
         let groups = &self.layout.groups;
         let mut prefixes = vec![root];
         let mut unbroken_from = vec![0; groups.len()];
@@ -85,7 +85,7 @@ impl Blocks {
         &mut self,
         ids: impl Iterator<Item = BlockId>,
         prefix: Prefix,
-        tokens: [u32; BLOCK_TOKENS],
+        tokens: Content,
     ) -> Option<Prefix> {
         if self.pool.room.idle_limit == 0 {
             return None;

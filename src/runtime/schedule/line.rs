@@ -138,7 +138,8 @@ impl<T> Line<T> {
         self.waiting += request.waiting.len();
         if let Some(next) = request.waiting.front_mut().filter(|next| next.due == 0) {
             let before = place.map_or(0, |(_, due, ..)| due);
-            next.due = self.clock.max(before) + next.tokens.len() as u64 * TICKS;
+            next.due = self.clock.max(before)
+                + (next.tokens.len() + next.source_length().unwrap_or(0)) as u64 * TICKS;
             self.latest_due = self.latest_due.max(next.due);
             self.serial += 1;
             request.serial = self.serial;

@@ -1,5 +1,6 @@
 //! Decides what runs together, and when. Plain data and an injected clock: no tensors, no threads.
 
+mod beams;
 mod blocks;
 mod line;
 mod pool;
@@ -9,6 +10,7 @@ mod sequence;
 #[cfg(test)]
 mod sequence_tests;
 mod sequences;
+mod source;
 mod states;
 #[cfg(test)]
 mod tests;

@@ -74,6 +74,10 @@ impl<K: Copy + Eq + Hash, V: Copy> Pool<K, V> {
         self.all[id].users == 0
     }
 
+    pub fn is_shared(&self, id: usize) -> bool {
+        self.all[id].users > 1
+    }
+
     pub fn share(&mut self, id: usize) {
         if self.is_idle(id) {
             self.idle.remove(&self.all[id].idle_since);

@@ -94,14 +94,14 @@ impl<T> Scheduler<T> {
         bulk.sort_by_key(|sequence| sequence.last_pass);
         for sequence in bulk {
             if for_bulk > 0 {
-                for_bulk -= chunks.push_mut(sequence.next_chunk(for_bulk)).tokens.len();
+                for_bulk = for_bulk.saturating_sub(sequence.add_chunks(&mut chunks, for_bulk));
             }
         }
         let tokens = budget.tokens - (budget.tokens / BULK_PART - for_bulk);
 
         let (mut decodes, mut prompts): (Vec<_>, Vec<_>) =
-            others.into_iter().partition(|sequence| sequence.tokens_lacking() == 1);
-        let wanted: usize = prompts.iter().map(|prompt| prompt.tokens_lacking()).sum();
+            others.into_iter().partition(|sequence| sequence.work_lacking() == 1);
+        let wanted: usize = prompts.iter().map(|prompt| prompt.work_lacking()).sum();
         let for_decodes = tokens - wanted.min(tokens.div_ceil(PROMPTS_PART));
         if decodes.len() > for_decodes {
             decodes.sort_by_key(|sequence| self.line.running_in(sequence.request));
@@ -109,13 +109,17 @@ impl<T> Scheduler<T> {
         }
         prompts.sort_by_key(|prompt| prompt.due);
 
-        let mut tokens_left = tokens;
-        for sequence in decodes.iter().chain(&prompts) {
-            if tokens_left > 0 {
-                tokens_left -= chunks.push_mut(sequence.next_chunk(tokens_left)).tokens.len();
+        let decoded: usize =
+            decodes.iter().map(|sequence| sequence.add_chunks(&mut chunks, 1)).sum();
+        // Beams may have taken more than their part.
+        let for_prompts = tokens.saturating_sub(decoded).max(tokens - for_decodes);
+        let mut prompted = 0;
+        for sequence in &prompts {
+            if prompted < for_prompts {
+                prompted += sequence.add_chunks(&mut chunks, for_prompts - prompted);
             }
         }
-        self.line.advance(tokens - tokens_left - decodes.len(), prompts.len());
+        self.line.advance(prompted, prompts.len());
         chunks.sort_by_key(|chunk| (chunk.tokens.len() > 1, chunk.adapter));
         if self.blocks.has_states() {
             self.give_states(&mut chunks);
@@ -176,7 +180,7 @@ impl<T> Scheduler<T> {
         let mut decodes = 0;
         let mut prompts = 0;
         for sequence in &self.running {
-            match sequence.tokens_lacking() {
+            match sequence.work_lacking() {
                 1 => decodes += 1,
                 lacking if sequence.due <= due => prompts += lacking,
                 _ => {}
@@ -194,23 +198,32 @@ impl<T> Scheduler<T> {
             return None;
         }
         let next = self.line.head()?;
-        let has_slot = self.running.len() < budget.sequences.min(budget.tokens);
-        let reusable = if has_slot { next.wanted_from / BLOCK_TOKENS } else { 0 };
-        let cached = self.blocks.find(next.root, &next.full_blocks()[..reusable]);
+        let beams: usize = self.running.iter().map(|sequence| sequence.width).sum();
+        let has_slot = beams == 0 || beams + next.width <= budget.sequences.min(budget.tokens);
+        let reusable =
+            if has_slot { next.wanted_from.min(next.common_length()) / BLOCK_TOKENS } else { 0 };
+        let cached = self
+            .blocks
+            .find(next.root, &Vec::from_iter((0..reusable).map(|block| next.content(block))));
         let length = next.length();
-        let mut needed = 0;
+        let mut needed = next.source_needs(&self.blocks);
         for (&group, table) in self.blocks.layout.groups.iter().zip(&cached.tables) {
             needed += table.blocks.iter().filter(|&&id| self.blocks.pool.is_idle(id)).count();
-            needed += group.blocks_lacking(table, length);
+            needed += (1 + next.beams.len()) * group.blocks_lacking(table, length);
         }
         if !has_slot || needed > self.blocks.pool.available() {
             return self.preempt(self.line.running_in(request) + 2).map(drop);
         }
 
         let mut sequence = self.line.start(request)?;
-        for &id in cached.tables.iter().flat_map(|table| &table.blocks) {
-            self.blocks.pool.share(id);
+        for tables in sequence.all_tables() {
+            tables.clone_from(&cached.tables);
+            tables
+                .iter()
+                .flat_map(|table| &table.blocks)
+                .for_each(|&id| self.blocks.pool.share(id));
         }
+        sequence.take_source(&mut self.blocks);
         if let Some(slot) = cached.state {
             self.blocks.states.share(slot);
         }
@@ -221,7 +234,6 @@ impl<T> Scheduler<T> {
         sequence.reused = sequence.computed;
         self.admissions += 1;
         sequence.number = self.admissions;
-        sequence.tables = cached.tables;
         sequence.prefix = cached.prefix;
         sequence.take_blocks(length, &mut self.blocks);
         self.running.push(sequence);
@@ -268,6 +280,14 @@ impl<T> Scheduler<T> {
             sequence.started = sequence.computed;
         }
         Some(sequence)
+    }
+
+    /// In place of one more token, after a chunk has finished. Each pair is the index of a beam, and a
+    /// token that follows it in a new one.
+    pub fn branch(&mut self, chunk: &Chunk, next: &[(usize, u32)]) {
+        if let Some(index) = self.index_of(chunk) {
+            self.running[index].branch(next, &mut self.blocks);
+        }
     }
 
     /// Adds guessed tokens to the chunk that ends a sequence, as far as blocks can be spared for them.

@@ -147,11 +147,14 @@ impl TaskService for VisionModel {
 
     fn begin(&self, request: Request, call: Call) -> Result<BoxFuture<'static, Result<Outputs>>> {
         let Request { items, first_index, options } = request;
+        if let Work::Embed(_) = options.work {
+            bail!("this model does {}, and gives no embeddings", self.task(None));
+        }
         let datatype = self.tensors.datatype_of("", 0);
         let inputs = Request::each(items, first_index, |item| match item {
-            Item::Image(file) => {
-                self.preprocessor.apply(image::decode(&file, &self.max_pixels)?, datatype)
-            }
+            Item::Media(media) => self
+                .preprocessor
+                .apply(image::decode(&media.into_file()?, &self.max_pixels)?, datatype),
             _ => Err(bad_input!("this model takes images, not text")),
         })?;
         let is_torchserve = self.is_torchserve;

@@ -12,7 +12,7 @@ use fast_image_resize::{
     FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer,
     images::{Image, ImageRef},
 };
-use image::DynamicImage;
+use image::{DynamicImage, RgbImage};
 
 const IMAGENET_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
 const IMAGENET_DEVIATION: [f32; 3] = [0.229, 0.224, 0.225];
@@ -65,11 +65,31 @@ impl Preprocessor {
         Ok(Self { resize, crop, filter, mean, deviation, rounds_crop_down: given.rounds_crop_down })
     }
 
+    /// It takes an image at the size that it has.
+    pub fn of_levels(settings: ImageSettings) -> Result<Self> {
+        Self::new(ImageSettings { resize: Some(Resize::Off), crop: Some(None), ..settings })
+    }
+
+    /// To a height and a width, in colour, with its own filter.
+    pub fn resized(
+        &self,
+        image: DynamicImage,
+        [height, width]: [usize; 2],
+    ) -> Result<DynamicImage> {
+        check_size(height, width)?;
+        let down = self.stretch(image.height() as usize, height, height);
+        let across = self.stretch(image.width() as usize, width, width);
+        let pixels =
+            RgbImage::from_raw(width as u32, height as u32, self.resample(image, &down, &across)?);
+        pixels
+            .map(DynamicImage::from)
+            .ok_or_else(|| Error::internal("a model of grey images has no tiles"))
+    }
+
     pub fn blank(&self, datatype: Option<Datatype>) -> Result<HostTensor> {
         let (height, width) = self.crop.unwrap_or((224, 224));
         let shade = |x: u32, y: u32| image::Rgb([x as u8, y as u8, (x ^ y) as u8]);
-        let image =
-            image::RgbImage::from_fn(width.min(1024) as u32, height.min(1024) as u32, shade);
+        let image = RgbImage::from_fn(width.min(1024) as u32, height.min(1024) as u32, shade);
         self.apply(image.into(), datatype)
     }
 
@@ -85,12 +105,7 @@ impl Preprocessor {
             Resize::Shorter(side) => (side, side * width / height),
         };
         let (rows, columns) = self.crop.unwrap_or((scaled_height, scaled_width));
-        if rows * columns > MAX_INPUT_PIXELS {
-            let message = format!(
-                "the model's input would be {columns}×{rows}, and the limit is {MAX_INPUT_PIXELS} pixels"
-            );
-            return Err(Error::new(Kind::TooLarge, message));
-        }
+        check_size(rows, columns)?;
         let down = self.stretch(height, scaled_height, rows);
         let across = self.stretch(width, scaled_width, columns);
         let pixels = self.resample(image, &down, &across)?;
@@ -172,6 +187,16 @@ impl Preprocessor {
         let narrow = resize(&pixels, width, &unchanged(height as usize), across)?;
         resize(&narrow, across.length as u32, down, &unchanged(across.length))
     }
+}
+
+fn check_size(rows: usize, columns: usize) -> Result<()> {
+    if rows * columns > MAX_INPUT_PIXELS {
+        let message = format!(
+            "the model's input would be {columns}×{rows}, and the limit is {MAX_INPUT_PIXELS} pixels"
+        );
+        return Err(Error::new(Kind::TooLarge, message));
+    }
+    Ok(())
 }
 
 impl fmt::Display for Preprocessor {

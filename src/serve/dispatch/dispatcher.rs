@@ -52,7 +52,7 @@ impl Target {
     fn decode<D: Dialect>(&self, dialect: D) -> Result<Exchange<D::Reply>> {
         let charge = |service| self.context.memory.grow_to(dialect.cost(service));
         let mut service = self.model.service();
-        if service.takes_images() {
+        if self.model.takes_images_and_tensors() {
             // Looking for images takes memory too.
             charge(Service::Infer)?;
             if !dialect.holds_images() {

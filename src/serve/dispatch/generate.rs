@@ -9,11 +9,12 @@ use berth_codec::{
 use berth_core::{
     bad_input, bail,
     error::{Error, Result},
-    generation::{Completion, Delta, Event, Generation, Options, Prompt, Request},
+    generation::{Chat, Completion, Delta, Event, Generation, Options, Prompt, Request},
+    media::Media,
     memory::Permit,
 };
 use berth_runtime::service::GenerateService;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 
 use super::target::{AT_ONCE, Target};
 use crate::pool::{INLINE_BYTES, TOKENISING_COST};
@@ -44,12 +45,28 @@ impl Target {
         self.address(&mut prompts.groups, prompts.model.take(), memory).await
     }
 
+    async fn resolve_images(&self, images: &mut [Media], memory: &Permit) -> Result<()> {
+        let limit = &self.model.settings.max_images;
+        if images.len() > limit.value {
+            bail!("the chat has {} images, and the limit is {limit}", images.len());
+        }
+        let registry = &self.context.app.registry;
+        try_join_all(images.iter_mut().map(|image| registry.resolve(image, memory))).await.map(drop)
+    }
+
     async fn start(
         &self,
-        group: Group<Prompt>,
+        mut group: Group<Prompt>,
         options: Arc<Options>,
         memory: &Permit,
     ) -> Result<Generation> {
+        for prompt in &mut group.items {
+            if let Prompt::Chat(Chat { images, .. }) = prompt
+                && !images.is_empty()
+            {
+                Box::pin(self.resolve_images(images, memory)).await?;
+            }
+        }
         let biases = group.items.len() * options.n * options.logit_bias.len();
         let size = TOKENISING_COST * (size_of_prompts(&group.items, &options) + biases);
         // Compiling a grammar may take long, however short it is.

@@ -10,6 +10,7 @@ use berth_core::{
     generation::Completion,
     memory::Permit,
     raw::{Message, Reply, Route},
+    task::Task,
     text,
 };
 use berth_runtime::service::{Adapter, Generate, HookService};
@@ -110,16 +111,17 @@ impl Target {
         as_lmi: bool,
         memory: Permit,
     ) -> Result<Pieces> {
-        let format = if as_lmi {
-            InvocationsFormat::Lmi
-        } else {
-            self.model.settings.text.generation_format()
-        };
+        let format = if as_lmi { InvocationsFormat::Lmi } else { self.model.generation_format() };
         memory.charge(Reading::Values.cost(&body))?;
         let size = body.len();
         let defaults = self.parameters.clone();
         let decode = move || {
-            sagemaker::generation::decode(parse_json(&text::decode(&body)?)?, format, &defaults)
+            sagemaker::generation::decode(
+                parse_json(&text::decode(&body)?)?,
+                format,
+                Task::TextGeneration,
+                &defaults,
+            )
         };
         let (prompts, reply) = self.context.offload(size, decode).await?;
         let exchange = if prompts.is_streamed {

@@ -84,10 +84,10 @@ impl Dialect for StepInput {
     fn task(self, target: &Target, task: Task) -> Result<Exchange<Datum>> {
         let style = target.task_style(task, Format::Json);
         let (mut inputs, reply) = match self.datum {
-            Datum::File(kind, body) if style.takes_images && kind.starts_with("multipart/") => {
+            Datum::File(kind, body) if style.takes_files && kind.starts_with("multipart/") => {
                 sagemaker::tasks::of_form(body, &kind, style)?
             }
-            Datum::File(_, file) if style.takes_images => {
+            Datum::File(_, file) if style.takes_files => {
                 sagemaker::tasks::of_item(images::from_bytes(file)?, style)?
             }
             other => sagemaker::tasks::decode(other.to_json()?, style)?,

@@ -60,7 +60,10 @@ impl Target {
 
     /// For a request that stays out of the model's metrics.
     pub(super) fn unrecorded(context: Arc<RequestContext>, model: Arc<Model>) -> Self {
-        let parameters = model.settings.text.parameters.clone();
+        let mut parameters = model.settings.text.parameters.clone();
+        if !model.services.info.parameters.is_empty() {
+            parameters = generation::defaults::over(parameters, &model.services.info.parameters);
+        }
         Self {
             context,
             model,
@@ -120,8 +123,8 @@ impl Target {
 
     /// How `/invocations`, records and steps read a body for a generator.
     pub fn decode_prompts(&self, body: Value) -> Result<generation::Decoded> {
-        let format = self.model.settings.text.generation_format();
-        sagemaker::generation::decode(body, format, &self.parameters)
+        let task = self.model.task().unwrap_or(Task::TextGeneration);
+        sagemaker::generation::decode(body, self.model.generation_format(), task, &self.parameters)
     }
 
     /// How `/invocations`, records and steps read a body for this task, to be answered in `format`.

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use berth_codec::{
-    Fields, Group, image,
+    Fields, Group, audio, image,
     tasks::{
         Answers, Inputs, Purpose,
         options::{self, Effort},
@@ -41,10 +41,23 @@ struct Part {
 /// How much of a part an item fills.
 fn weight(item: &Item, effort: Effort) -> usize {
     match item {
-        // Each image has its own part, so that they are decoded side by side.
-        Item::Image(_) => item.size().max(PART_BYTES),
+        // Each file has its own part, so that they are decoded side by side.
+        Item::Media(_) => item.size().max(PART_BYTES),
         _ => item.size().max(PART_BYTES / PART_ITEMS) * effort.repeats + effort.added_bytes,
     }
+}
+
+/// The routes for embeddings have strings. One is an image if it is a data URL of one, or if the model
+/// takes nothing else.
+fn find_images(groups: &mut [Group<Item>], takes_text: bool) -> Result<()> {
+    for item in groups.iter_mut().flat_map(|group| &mut group.items) {
+        if let Item::Text(text) = item
+            && (!takes_text || text.starts_with("data:image/"))
+        {
+            *item = Item::Media(image::from_text(text.as_bytes())?);
+        }
+    }
+    Ok(())
 }
 
 fn cut_into_parts(groups: Vec<Group<Item>>, effort: Effort) -> Vec<Part> {
@@ -104,12 +117,19 @@ impl Target {
         inputs: Inputs,
         memory: &Permit,
     ) -> Result<(Answers, usize)> {
-        let Inputs { groups, is_list, mut parameters, purpose, .. } = inputs;
+        let Inputs { mut groups, is_list, mut parameters, purpose, .. } = inputs;
         parameters.fall_back_on(&self.parameters);
         let task = self.model.services.task.as_ref().map(|service| service.task(None));
         let effort = options::effort(&parameters, task);
-        let size = groups.iter().map(|group| size_of_val(&group.items[..])).sum();
-        let parts = self.context.offload(size, move || Ok(cut_into_parts(groups, effort))).await?;
+        let info = &self.model.services.info;
+        let takes_text = info.embeds_images.then_some(info.text.is_some());
+        let size_of = |item: &Item| size_of_val(item) + takes_text.map_or(0, |_| item.size());
+        let size = groups.iter().flat_map(|group| &group.items).map(size_of).sum();
+        let cut = move || {
+            takes_text.map_or(Ok(()), |takes_text| find_images(&mut groups, takes_text))?;
+            Ok(cut_into_parts(groups, effort))
+        };
+        let parts = self.context.offload(size, cut).await?;
         let bytes: usize = parts.iter().map(|part| part.weight).sum();
         let at_once = (BYTES_AT_ONCE * parts.len() / bytes.max(1))
             .max(self.context.app.settings.threads + 1)
@@ -129,32 +149,45 @@ impl Target {
         Ok((answers, size))
     }
 
-    /// A small file can hold many pixels, and turning or resizing them makes a copy.
-    async fn decoded_size(&self, part: &Part) -> Result<usize> {
-        let [Item::Image(file)] = &part.items[..] else { return Ok(0) };
-        let file = file.clone();
+    /// Fetches a part's file if it is a link, and returns about the memory that decoding it takes. A
+    /// small file can hold many pixels, and turning or resizing them makes a copy.
+    async fn decoded_size(&self, part: &mut Part, memory: &Permit) -> Result<usize> {
+        let [Item::Media(media)] = &mut part.items[..] else { return Ok(0) };
+        Box::pin(self.context.app.registry.resolve(media, memory)).await?;
+        let file = media.clone().into_file()?;
         let model = self.model.clone();
         let size = file.len();
-        let measure = move || Ok(image::decoded_size(&file, &model.settings.max_image_pixels));
-        Ok(PREPARED_IMAGE + 2 * self.context.offload(size, measure).await?.unwrap_or(0))
+        let measure = move || {
+            Ok(match model.task() {
+                Some(Task::SpeechRecognition) => {
+                    audio::decoded_size(file, &model.settings.max_audio_duration)
+                }
+                _ => image::decoded_size(&file, &model.settings.max_image_pixels)
+                    .map(|size| 2 * size),
+            })
+        };
+        Ok(PREPARED_IMAGE + self.context.offload(size, measure).await?.unwrap_or(0))
     }
 
     /// Also returns about how many bytes the answers hold. Each part holds only its own adapter,
     /// so that a list can name more than fit in memory.
     async fn answer_part(
         &self,
-        part: Part,
+        mut part: Part,
         shared: Arc<Shared>,
         memory: Permit,
     ) -> Result<(Answers, usize)> {
-        let decoded_size = self.decoded_size(&part).await?;
+        let decoded_size = self.decoded_size(&mut part, &memory).await?;
         memory.wait_for(decoded_size).await?;
         let call = self.call(self.load_adapter(part.adapter.as_deref()).await?, &memory);
         let model = self.model.clone();
         // It is never done on an I/O thread, since even a short text takes a while.
         let size = (TOKENISING_COST * part.weight).max(decoded_size).max(INLINE_BYTES + 1);
         let begin = move || {
-            let lacks_task = || bad_input!("model {} neither embeds nor ranks text", model.name);
+            let lacks_task = || match shared.purpose {
+                Purpose::Transcription => bad_input!("model {} takes no recordings", model.name),
+                _ => bad_input!("model {} neither embeds nor ranks text", model.name),
+            };
             let service = model.services.task.as_ref().ok_or_else(lacks_task)?;
             let task = shared.purpose.task(service.task(call.adapter.as_deref()))?;
             let first_index = shared.is_list.then_some(part.first_index);

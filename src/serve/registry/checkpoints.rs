@@ -21,7 +21,7 @@ use berth_core::{
 };
 use berth_engine::Precision;
 use berth_runtime::{
-    AdapterLoader, Allowance, Context, EncoderModel, Generator,
+    AdapterLoader, Allowance, Context, EncoderModel, Generator, Transcriber,
     service::{Adapter, Services},
 };
 use berth_store::{Store, archive_stem, local_path};
@@ -36,37 +36,41 @@ use super::{
 };
 
 pub enum Checkpoint {
-    Decoder(Box<decoder::Checkpoint>),
+    Decoder(Box<decoder::Checkpoint>, Task),
     Encoder(Box<encoder::Checkpoint>),
 }
 
 enum Loaded {
     Decoder(Box<Generator>, AdapterLoader),
+    Speech(Transcriber, AdapterLoader),
     Encoder(Box<EncoderModel>),
 }
 
 impl Checkpoint {
-    pub fn open(found: &Found, settings: &ModelSettings) -> Result<Self> {
+    pub fn open(found: &Found, settings: &ModelSettings, shards: usize) -> Result<Self> {
         let text = &settings.text;
         let quantize =
             |stored: &mut Stored| text.quantization.map_or(Ok(()), |kind| stored.quantize(kind));
         if found.kind == ModelKind::Encoder {
-            let task =
-                text.task_among(|task| task != Task::TextGeneration && !task.takes_images())?;
+            let task = text.task_among(|task| !task.needs_generator())?;
             let mut checkpoint = encoder::Checkpoint::open(&found.file, task, text.pooling)?;
             quantize(&mut checkpoint.stored)?;
             return Ok(Self::Encoder(checkpoint.into()));
         }
-        let mut checkpoint = decoder::Checkpoint::open(&found.file)?;
-        text.task_among(|task| task == Task::TextGeneration)?;
+        let mut checkpoint = decoder::Checkpoint::open(
+            &found.file,
+            (settings.max_images.value > 0).then_some(shards),
+        )?;
+        let tasks = checkpoint.tasks();
+        let task = text.task_among(|task| tasks.contains(&task))?.unwrap_or(tasks[0]);
         checkpoint.text.set_template(text.chat_template.as_deref(), &text.template_variables)?;
         quantize(&mut checkpoint.stored)?;
-        Ok(Self::Decoder(checkpoint.into()))
+        Ok(Self::Decoder(checkpoint.into(), task))
     }
 
     fn stored(&self) -> &Stored {
         match self {
-            Self::Decoder(checkpoint) => &checkpoint.stored,
+            Self::Decoder(checkpoint, _) => &checkpoint.stored,
             Self::Encoder(checkpoint) => &checkpoint.stored,
         }
     }
@@ -90,8 +94,8 @@ impl Checkpoint {
         Shard::check_count(&stored.spec, degree)?;
         let kv_cache = match (self, settings.text.kv_cache_size) {
             (Self::Encoder(_), _) => Want::Nothing,
-            (Self::Decoder(_), Some(size)) => Want::Exactly(Size(size.0 / degree as u64)),
-            (Self::Decoder(_), None) => Want::Spare,
+            (Self::Decoder(..), Some(size)) => Want::Exactly(Size(size.0 / degree as u64)),
+            (Self::Decoder(..), None) => Want::Spare,
         };
         let demand = |(index, device_id): (usize, &DeviceId)| {
             let shard = Shard::new(&stored.spec, index % degree, degree);
@@ -113,7 +117,7 @@ impl Checkpoint {
         let settings = &context.settings.text;
         let precision = self.precision(&context.settings, context.is_on_cpu())?;
         let task = match &self {
-            Self::Decoder(_) => Task::TextGeneration,
+            Self::Decoder(_, task) => *task,
             Self::Encoder(checkpoint) => checkpoint.task_config.task,
         };
         let format = settings.format_for(task);
@@ -125,15 +129,23 @@ impl Checkpoint {
         tracing::info!(model = context.name, %task, "/invocations answers in the {} format", format.name());
         let in_setting = |error: Error| error.at(Place::Named("the setting parameters".to_owned()));
         Ok(match self {
-            Self::Decoder(checkpoint) => {
-                berth_codec::generation::defaults::check(&settings.parameters)
-                    .map_err(in_setting)?;
+            Self::Decoder(mut checkpoint, _) => {
+                let speech = checkpoint.speech.take();
+                let checked = match speech {
+                    Some(_) => options::check_defaults(&settings.parameters, task),
+                    None => berth_codec::generation::defaults::check(&settings.parameters),
+                };
+                checked.map_err(in_setting)?;
                 // Each shard caches its own heads of every token.
                 let shards = context.replicas[0].slots.len() as u64;
                 let kv_cache = Size(least(shares, |share| share.kv_cache).0 * shards);
                 let allowance = Allowance { precision, kv_cache };
-                let (generator, loader) = Generator::load(*checkpoint, allowance, context).await?;
-                Loaded::Decoder(generator.into(), loader)
+                let (generator, loader) =
+                    Generator::load(*checkpoint, task, allowance, context).await?;
+                match speech {
+                    Some(config) => Loaded::Speech(Transcriber::new(generator, config), loader),
+                    None => Loaded::Decoder(generator.into(), loader),
+                }
             }
             Self::Encoder(checkpoint) => {
                 if let Some(part) = checkpoint.task_config.lacks.as_ref().filter(|_| !has_adapters)
@@ -163,6 +175,7 @@ impl Loaded {
     async fn probe(&self, adapter: Option<Arc<Adapter>>) -> Result<()> {
         match self {
             Self::Decoder(model, _) => model.probe(adapter).await,
+            Self::Speech(model, _) => model.probe(adapter).await,
             Self::Encoder(model) => model.probe(adapter).await,
         }
     }
@@ -195,7 +208,7 @@ pub async fn load(
     model.probe(None).await?;
 
     let loader = match &model {
-        Loaded::Decoder(_, loader) => loader.clone(),
+        Loaded::Decoder(_, loader) | Loaded::Speech(_, loader) => loader.clone(),
         Loaded::Encoder(model) => model.adapter_loader.clone(),
     };
     let pinned: Vec<_> = settings.pinned.iter().chain(&default).cloned().collect();
@@ -221,6 +234,7 @@ pub async fn load(
     }
     let services = match model {
         Loaded::Decoder(model, _) => model.into_services(),
+        Loaded::Speech(model, _) => model.into_services(),
         Loaded::Encoder(model) => model.into_services(),
     };
     Ok((services, Some(adapters)))

@@ -253,7 +253,7 @@ impl Loader {
             ports.outputs.extend(services.info.outputs.iter().cloned().map(Port::plain));
         }
         // A generator's running requests have places of their own, beside its queue.
-        let running = services.generate.as_ref().map_or(0, |_| settings.max_batch_size);
+        let running = if found.kind == ModelKind::Decoder { settings.max_batch_size } else { 0 };
         Ok(Model {
             turns: ModelTurns::new(settings.max_queue.value.saturating_add(running)),
             name,
@@ -385,7 +385,7 @@ fn open(
         }
         let may_fall_back =
             server.names_python && settings.text.task.is_none() && is_causal(&found.file);
-        let checkpoint = match Checkpoint::open(found, settings) {
+        let checkpoint = match Checkpoint::open(found, settings, placement.degree) {
             Err(error) if error.kind == Kind::Unimplemented && may_fall_back => {
                 let planned = causal_lm::code(found, settings, &placement)
                     .and_then(|code| in_python(&code, Opened::CausalLm));

@@ -41,8 +41,11 @@ pub use adapters::{Adapters, Registration};
 use berth_core::{
     bad_input,
     error::{Error, Kind, Result, listed, quoted, some_of},
+    media::Media,
     memory::Ledger,
+    memory::Permit,
 };
+use berth_store::Store;
 pub use edits::{AdapterRequest, IfKnown};
 pub use host::resident_memory;
 pub use index::Listing;
@@ -62,6 +65,18 @@ pub struct Registry {
 }
 
 impl Registry {
+    /// Fetches the file, if it is a link that the settings allow.
+    pub async fn resolve(&self, media: &mut Media, memory: &Permit) -> Result<()> {
+        let Media::Link(link) = media else { return Ok(()) };
+        let settings = self.loader.settings.clone();
+        let link = sources::confine_link(link, &settings)?;
+        let memory = memory.clone();
+        let read =
+            move |store: &mut Store| store.read_link(&link, &settings.max_request_size, &memory);
+        *media = Media::File(self.loader.store.fork().off_thread(read).await?);
+        Ok(())
+    }
+
     fn new(loader: load::Loader, loaded: Vec<Arc<Model>>, default: Option<String>) -> Arc<Self> {
         let has_repository = loaded.iter().all(|model| model.origin.entry.is_some());
         let mut models: BTreeMap<_, Vec<_>> = BTreeMap::new();

@@ -4,7 +4,7 @@ use std::{fmt, path::PathBuf, sync::Arc};
 
 use berth_codec::workflow::Graph;
 use berth_config::{ModelSettings, triton};
-use berth_core::{ports::Ports, task::Task, tensor::Datatype};
+use berth_core::{format::InvocationsFormat, ports::Ports, task::Task, tensor::Datatype};
 use berth_runtime::{
     metrics::ModelMetrics,
     service::{HookService, Services, TensorInfo},
@@ -93,6 +93,24 @@ impl Model {
 
     pub fn takes_tensors(&self) -> bool {
         self.services.infer.is_some() || self.service() == Service::Infer
+    }
+
+    pub fn takes_images_and_tensors(&self) -> bool {
+        self.services.infer.is_some() && self.service().takes_images()
+    }
+
+    /// What it does when no adapter is named, if that has a name.
+    pub fn task(&self) -> Option<Task> {
+        self.services
+            .task
+            .as_ref()
+            .map(|service| service.task(None))
+            .or(self.services.info.generates)
+    }
+
+    /// Whose replies `/invocations` gives, if it generates.
+    pub fn generation_format(&self) -> InvocationsFormat {
+        self.settings.text.format_for(self.services.info.generates.unwrap_or(Task::TextGeneration))
     }
 
     pub fn tensor_info(&self) -> Option<TensorInfo> {

@@ -2,7 +2,7 @@
 
 use berth_config::Settings;
 use berth_core::error::{Error, Kind, Result, quoted};
-use berth_store::local_path;
+use berth_store::{local_path, plain_link};
 
 use super::folder::resolved;
 
@@ -32,6 +32,15 @@ pub fn confine<'a>(
     let message =
         format!("{source} is outside the sources that may be loaded; --allow-source adds one");
     Err(Error::new(Kind::Forbidden, message))
+}
+
+/// For a request's image or recording. Returns it as it is to be fetched.
+pub fn confine_link(link: &str, settings: &Settings) -> Result<String> {
+    let is_allowed =
+        |link: &String| settings.allowed_sources.iter().any(|root| is_under(link, root));
+    plain_link(link).filter(is_allowed).ok_or_else(|| {
+        Error::bad_input("berth fetches no URLs that --allow-source does not cover; send the file itself, or its base64")
+    })
 }
 
 fn is_under(url: &str, root: &str) -> bool {

@@ -1,22 +1,17 @@
 //! Requests to the Hub, with huggingface_hub's rules for tokens, redirects, retries and pages.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, time::Duration};
 
 use berth_core::{
     bad_input,
     error::{Error, Kind, Result, shortened},
 };
-use hyper_util::client::proxy::matcher::Matcher;
 use serde::de::DeserializeOwned;
-use ureq::{
-    Agent, Body,
-    http::Response,
-    tls::{RootCerts, TlsConfig},
-};
+use ureq::{Body, http::Response};
 use url::Url;
 
 use super::home;
-use crate::{cancel::Cancel, source::variable};
+use crate::{cancel::Cancel, http::Agents, source::variable};
 
 /// Tries in a row that bring no bytes.
 const TRIES: u32 = 6;
@@ -25,9 +20,7 @@ const MAX_PAGES: usize = 1000;
 const MAX_PAGE: u64 = 64 << 20;
 
 pub struct Client {
-    direct: Agent,
-    proxied: Agent,
-    proxies: Matcher,
+    agents: Agents,
     pub endpoint: String,
     token: Option<String>,
     pub repository: String,
@@ -64,36 +57,15 @@ fn seconds_in(name: &str) -> Option<Duration> {
 
 impl Client {
     pub fn new(repository: &str, cancel: Cancel) -> Self {
-        let agent = |proxy| {
-            #[allow(
-                deprecated,
-                reason = "the S3 client has ring too, and aws-lc adds minutes to a build"
-            )]
-            let tls = TlsConfig::builder()
-                .root_certs(RootCerts::PlatformVerifier)
-                .unversioned_rustls_crypto_provider(Arc::new(
-                    rustls::crypto::ring::default_provider(),
-                ));
-            let config = Agent::config_builder()
-                .tls_config(tls.build())
-                .proxy(proxy)
-                .max_redirects(0)
-                .http_status_as_error(false)
-                .user_agent(concat!("berth/", env!("CARGO_PKG_VERSION")))
-                .timeout_connect(Some(Duration::from_secs(10)))
-                .timeout_recv_response(
-                    seconds_in("HF_HUB_ETAG_TIMEOUT").or(Some(Duration::from_secs(120))),
-                )
-                .timeout_per_read(
-                    seconds_in("HF_HUB_DOWNLOAD_TIMEOUT").or(Some(Duration::from_secs(120))),
-                );
-            config.build().new_agent()
-        };
+        let patience = |name| seconds_in(name).or(Some(Duration::from_secs(120)));
+        let agents = Agents::new(|config| {
+            config
+                .timeout_recv_response(patience("HF_HUB_ETAG_TIMEOUT"))
+                .timeout_per_read(patience("HF_HUB_DOWNLOAD_TIMEOUT"))
+        });
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
         Self {
-            direct: agent(None),
-            proxied: agent(ureq::Proxy::try_from_env()),
-            proxies: Matcher::from_env(),
+            agents,
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             token: home::token(),
             repository: repository.to_owned(),
@@ -111,10 +83,7 @@ impl Client {
         let own = self.url("").map_err(Failure::Final)?;
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let is_proxied =
-                url.as_str().parse().is_ok_and(|uri| self.proxies.intercept(&uri).is_some());
-            let mut request =
-                if is_proxied { &self.proxied } else { &self.direct }.get(url.as_str());
+            let mut request = self.agents.for_url(&url).get(url.as_str());
             let is_own = url.host() == own.host()
                 && url.port() == own.port()
                 && (url.scheme() == own.scheme() || url.scheme() == "https");

@@ -54,9 +54,9 @@ impl Dialect for Predict {
     }
 
     fn task(self, target: &Target, task: Task) -> Result<Exchange<Encoded>> {
-        let mut inputs = kserve::tasks::predict(&self.0, task.takes_images())?;
+        let mut inputs = kserve::tasks::predict(&self.0, task.takes_files())?;
         if let Some(scores) =
-            target.model.settings.text.kserve_scores.filter(|_| !task.takes_images())
+            target.model.settings.text.kserve_scores.filter(|_| !task.takes_files())
         {
             kserve::runtime::prepare(&mut inputs, task, scores)?;
             let encode = move |heading: &Heading, answers| {

@@ -1,4 +1,4 @@
-//! `/invocations` for a model that does a task on text or images.
+//! `/invocations` for a model that does a task on text, images or speech.
 
 use berth_codec::{
     Fields, image,
@@ -28,7 +28,8 @@ enum BodyType {
     /// It came with no type that says anything.
     Unknown,
     Plain,
-    Image,
+    /// An image or a recording.
+    File,
     Form,
     Typed(Format),
 }
@@ -42,17 +43,24 @@ fn body_type(invocation: &Invocation) -> Option<BodyType> {
     let starts = |start| invocation.content_type_starts(start);
     match &invocation.media {
         Ok(given) => Some(given.format.map_or(BodyType::Unknown, BodyType::Typed)),
-        _ if starts("image/") || starts("application/x-image") => Some(BodyType::Image),
+        _ if ["image/", "application/x-image", "audio/", "video/"].into_iter().any(starts) => {
+            Some(BodyType::File)
+        }
         _ if starts("multipart/form-data") => Some(BodyType::Form),
         _ if starts("text/plain") || starts("application/x-text") => Some(BodyType::Plain),
         _ => None,
     }
 }
 
+fn not_a_file() -> Error {
+    let message = "this model takes a file as image/*, audio/* or multipart/form-data, or its base64 in application/json";
+    Error::new(Kind::UnsupportedMedia, message)
+}
+
 pub fn holds_images(invocation: &Invocation) -> bool {
     let body = &invocation.body;
     match body_type(invocation) {
-        Some(BodyType::Image | BodyType::Form | BodyType::Plain) => true,
+        Some(BodyType::File | BodyType::Form | BodyType::Plain) => true,
         Some(BodyType::Unknown) => Format::recognise(body).is_none() || images::are_in_json(body),
         Some(BodyType::Typed(Format::Json | Format::JsonLines)) => {
             image::is_image(body) || images::are_in_json(body)
@@ -66,10 +74,11 @@ pub fn holds_images(invocation: &Invocation) -> bool {
 
 pub fn decode(invocation: Invocation, target: &Target, task: Task) -> Result<Exchange<Outgoing>> {
     let is_possible = |kind: &BodyType| match kind {
-        BodyType::Image | BodyType::Form => task.takes_images(),
+        BodyType::File | BodyType::Form => task.takes_files(),
         other => *other != BodyType::Typed(Format::Npy),
     };
-    let kind = body_type(&invocation).filter(is_possible).ok_or_else(not_text)?;
+    let unsupported = if task.takes_files() { not_a_file } else { not_text };
+    let kind = body_type(&invocation).filter(is_possible).ok_or_else(unsupported)?;
     let settings = &target.context.app.settings;
     let is_job = settings.platform.is_batch_job;
     let wants_lines = is_job || kind == BodyType::Typed(Format::JsonLines);
@@ -101,7 +110,7 @@ fn read(invocation: Invocation, kind: BodyType, target: &Target, style: Style) -
     }
     let is_untyped =
         matches!(kind, BodyType::Unknown | BodyType::Plain) && Format::recognise(&body).is_none();
-    if style.takes_images && (kind == BodyType::Image || is_untyped || image::is_image(&body)) {
+    if style.takes_files && (kind == BodyType::File || is_untyped || image::is_image(&body)) {
         return tasks::of_item(images::from_bytes(body)?, style).map(Read::One);
     }
     let text = text::decode(&body)?;
@@ -136,6 +145,6 @@ fn as_list(mut lines: Records, style: Style) -> Result<Decoded> {
         return Err(error);
     }
     let inputs = lines.all.iter_mut().filter_map(|record| record.take_input());
-    let items = inputs.map(|input| input.into_item(lines.layout.columns(), style.takes_images));
+    let items = inputs.map(|input| input.into_item(lines.layout.columns(), style.takes_files));
     tasks::of_items(items.collect::<Result<_>>()?, true, Fields::default(), style)
 }

@@ -50,7 +50,9 @@ pub fn decode(invocation: Invocation, target: &Target) -> Result<Exchange<Outgoi
         _ if accept.names(&["text/event-stream"]) => StreamFormat::Events,
         _ if accept.names(Format::JsonLines.media_types()) => StreamFormat::JsonLines,
         Some(format) => format,
-        None if settings.generation_format() == InvocationsFormat::Lmi => StreamFormat::JsonLines,
+        None if target.model.generation_format() == InvocationsFormat::Lmi => {
+            StreamFormat::JsonLines
+        }
         None => StreamFormat::Events,
     };
     Ok(generation_exchange((prompts, reply), stream_format, usual_error))

@@ -10,6 +10,7 @@ __device__ inline float identity(float x) { return x; }
 __device__ inline float relu(float x) { return x < 0 ? 0.0f : x; }
 __device__ inline float sigmoid(float x) { return 1 / (1 + __expf(-x)); }
 __device__ inline float silu(float x) { return x * sigmoid(x); }
+__device__ inline float quick_gelu(float x) { return x * sigmoid(1.702f * x); }
 __device__ inline float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
 // Half of one more than tanh(y) is the sigmoid of 2y.
 __device__ inline float gelu_tanh(float x) {

@@ -52,6 +52,7 @@ impl Operation for Activate {
             Activation::Gelu => "gelu",
             Activation::GeluTanh => "gelu_tanh",
             Activation::Relu => "relu",
+            Activation::QuickGelu => "quick_gelu",
             Activation::Sigmoid => "sigmoid",
             Activation::Silu => "silu",
             Activation::Tanh => "tanhf",

@@ -138,7 +138,7 @@ impl Operation for PagedAttention {
             let tables = vec![Table::new((1..=BLOCKS).map(|block| block * stride % BLOCKS))];
             Chunk { start, tokens: vec![0], tables, ..Chunk::default() }
         });
-        let positions = chunks.each_ref().map(|chunk| Position { index: chunk.start, length: 0 });
+        let positions = chunks.each_ref().map(|chunk| Position::new(chunk.start, 0));
         let layout =
             Batch { positions: &positions, ropes: &[], chunks: &chunks, adapted: Vec::new() }
                 .send(options)?;

@@ -194,7 +194,7 @@ impl Operation for Lora {
 
         let adapted =
             adapters.into_iter().zip(&tables).map(|((rows, _), table)| (rows, table.address()));
-        let positions = &[Position { index: 0, length: 0 }; ROWS];
+        let positions = &[Position::new(0, 0); ROWS];
         let layout = &Batch { positions, ropes: &[], chunks: &[], adapted: adapted.collect() }
             .send(options)?;
         let (_, reduced) = &random(&[reduced_size(ROWS)], options)?;

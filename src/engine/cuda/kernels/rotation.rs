@@ -103,8 +103,7 @@ impl Operation for Rotate {
         let start = 100 * BLOCK_TOKENS - 2;
         let tables = vec![Table { first: 99, blocks: vec![1, 0] }];
         let chunk = Chunk { start, tokens: vec![0; 3], tables, ..Chunk::default() };
-        let positions =
-            Vec::from_iter((start..chunk.end()).map(|index| Position { index, length: 0 }));
+        let positions = Vec::from_iter((start..chunk.end()).map(|index| Position::new(index, 0)));
         let slots = options.indices(chunk.slots(0))?;
         let ropes = [Rope::unscaled(100.0, 3), Rope::unscaled(1e4, pairs)];
         let batch =

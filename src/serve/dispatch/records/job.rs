@@ -71,7 +71,8 @@ impl Target {
         let service = self.model.service();
         let mut inputs = records.iter().filter_map(|record| record.input());
         let has_rows = service == Service::Infer
-            || (service.takes_images() && !inputs.any(|input| layout.holds_image(input)));
+            || (self.model.takes_images_and_tensors()
+                && !inputs.any(|input| layout.holds_image(input)));
         self.refuse_stray_adapter(if has_rows { Service::Infer } else { service })?;
         if has_rows {
             self.answer_rows(records, layout, format).await

@@ -21,7 +21,7 @@ pub fn expected_by(model: &Model, scope: Scope) -> Expected<'_> {
     let takes = match model.service() {
         Service::Generate => Cells::Text,
         Service::Task(task) if task.needs_pairs() => Cells::Pair,
-        Service::Task(task) if !task.takes_images() => Cells::TextOrPair,
+        Service::Task(task) if !task.takes_files() => Cells::TextOrPair,
         Service::Task(_) | Service::Infer => Cells::Numbers,
         Service::Raw | Service::Workflow => Cells::Any,
     };

@@ -227,12 +227,11 @@ impl Dialect for Line {
                 Decoder::Generate(_) => return Err(unfit(request.url, target)),
             },
             Input::Json(_) => sagemaker::tasks::decode(self.value()?, style)?,
-            Input::File(..) if !style.takes_images => {
+            Input::File(..) if !style.takes_files => {
                 sagemaker::tasks::decode(self.value()?, style)?
             }
             _ => {
-                let item =
-                    self.input.into_item(self.shared.layout.columns(), style.takes_images)?;
+                let item = self.input.into_item(self.shared.layout.columns(), style.takes_files)?;
                 sagemaker::tasks::of_item(item, style)?
             }
         };

@@ -9,6 +9,7 @@ use berth_checkpoint::{
 use tch::Tensor;
 
 use crate::{
+    attend::own_biases,
     options::{Result, TensorOptions},
     weights::Weights,
 };
@@ -51,7 +52,7 @@ impl RelativeScores {
         };
         match relative.usage {
             TableUsage::Bias => {
-                let table = weights.parameter(relative.table)?.f_to_kind(options.kind)?;
+                let table = own_biases(weights, relative)?;
                 let rows = table.f_narrow(0, first as i64, used.len() as i64)?;
                 scores.bias = Some(rows.f_transpose(0, 1)?);
             }
