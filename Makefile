@@ -106,7 +106,7 @@ lint: libtorch venv
 	$(VENV)/bin/mypy
 
 bench: build llama-cpp
-	@scripts/require.sh wrk java
+	@scripts/require.sh wrk java espeak-ng
 	@scripts/make-venv.sh $(PYTHON) $(BENCH_VENV) benches/requirements.txt
 	@$(BENCH_VENV)/bin/uv pip install --quiet --python $(BENCH_VENV)/bin/python --no-deps \
 	  --requirement benches/requirements-openvino.txt

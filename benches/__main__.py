@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benches import (
+    backbones,
     checkpoints,
     encoder,
     ensemble,
@@ -15,7 +16,9 @@ from benches import (
     machine,
     onnx_model,
     small_requests,
+    speech,
     structured,
+    text_to_text,
     transform,
 )
 
@@ -28,6 +31,9 @@ def main() -> None:
         "checkpoints": checkpoints.run,
         "structured": structured.run,
         "encoder": encoder.run,
+        "backbones": backbones.run,
+        "text-to-text": text_to_text.run,
+        "speech": speech.run,
         "images": images.run,
         "onnx": onnx_model.run,
         "ensemble": ensemble.run,

@@ -16,6 +16,8 @@ import openvino_genai
 
 CORES = len(os.sched_getaffinity(0))
 
+# A model's inputs by name.
+Feed = dict[str, Any]
 # From a text's token ids to its tokens' states.
 Encoder = Callable[[list[int]], Any]
 # From prompts and a number of new tokens to the seconds that they took, and those tokens.
@@ -26,7 +28,8 @@ def has_bf16() -> bool:
     return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
-def openvino_encoder(onnx_file: str, precision: str) -> Encoder:
+def openvino_model(onnx_file: str, precision: str, example: Feed) -> Callable[[Feed], Any]:
+    """With one stream for each core. It gives the first output."""
     options = {
         "PERFORMANCE_HINT": "THROUGHPUT",
         "NUM_STREAMS": str(CORES),
@@ -35,22 +38,31 @@ def openvino_encoder(onnx_file: str, precision: str) -> Encoder:
     model = openvino.Core().compile_model(onnx_file, "CPU", options)
     local = threading.local()
 
-    def encode(ids: list[int]) -> Any:
+    def infer(inputs: Feed) -> Any:
         if not hasattr(local, "request"):
             local.request = model.create_infer_request()
-        row = np.array([ids])
-        inputs = {"input_ids": row, "attention_mask": row * 0 + 1, "token_type_ids": row * 0}
-        return local.request.infer(inputs)[0][0]
+        return local.request.infer(inputs)[0]
 
     # Its bindings deadlock if their first calls come from two threads at once.
-    encode([0])
-    return encode
+    infer(example)
+    return infer
 
 
-def to_ctranslate2(checkpoint: str, folder: Path) -> str:
+def openvino_encoder(onnx_file: str, precision: str) -> Encoder:
+    def feed(ids: list[int]) -> Feed:
+        row = np.array([ids])
+        return {"input_ids": row, "attention_mask": row * 0 + 1, "token_type_ids": row * 0}
+
+    infer = openvino_model(onnx_file, precision, feed([0]))
+    return lambda ids: infer(feed(ids))[0]
+
+
+def to_ctranslate2(checkpoint: str, folder: Path, quantization: str = "int8") -> str:
     with contextlib.redirect_stderr(io.StringIO()):
-        converter = ctranslate2.converters.TransformersConverter(checkpoint)
-        return str(converter.convert(str(folder), quantization="int8"))
+        converter = ctranslate2.converters.TransformersConverter(
+            checkpoint, copy_files=["tokenizer.json"]
+        )
+        return str(converter.convert(str(folder), quantization=quantization))
 
 
 def ctranslate2_encoder(checkpoint: str, folder: Path) -> Encoder:

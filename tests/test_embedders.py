@@ -58,6 +58,7 @@ def test_an_adapter_on_mpnets_distances_is_refused(berth, tmp_path):
         {"pos_att_type": ["c2p"], "position_buckets": -1},
         {"pos_att_type": ["p2c"], "position_biased_input": True, "type_vocab_size": 2},
         {"relative_attention": False, "position_biased_input": True},
+        {"conv_kernel_size": 3, "conv_act": "gelu"},
         {"position_buckets": 256, "max_relative_positions": 512},
     ],
     ids=lambda changes: "+".join(changes),
@@ -87,10 +88,9 @@ def test_debertas_distances_follow_each_texts_adapter(berth, tmp_path):
     assert server.forward_calls() < len(models)
 
 
-@pytest.mark.parametrize("changes", [{"conv_kernel_size": 3}, {"embedding_size": 16}], ids=str)
-def test_debertas_other_layers_are_refused_by_name(berth, tmp_path, changes):
-    folder = encoders.save(tmp_path / "m", encoders.model("deberta-v2", TASK, **changes))
-    assert next(iter(changes)) in berth.fails(folder)
+def test_debertas_narrower_embedding_is_refused_by_name(berth, tmp_path):
+    folder = encoders.save(tmp_path / "m", encoders.model("deberta-v2", TASK, embedding_size=16))
+    assert "embedding_size" in berth.fails(folder)
 
 
 @pytest.mark.parametrize("is_converted", [False, True])

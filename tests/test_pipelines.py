@@ -2,46 +2,93 @@
 
 import base64
 import io
+from functools import partial
 
 import numpy as np
+import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from scipy.io import wavfile
-from support import encoders
-from support.decoders import edit_json
-from support.encoders import ask, assert_same
+from support import encoders, seq2seq
+from support.decoders import edit_json, shake
+from support.encoders import TEXTS, ask, assert_same
 from support.handlers import PYTHON
 from support.pictures import as_file, photos
-from support.server import answer, assert_refused
+from support.server import answer, assert_refused, together
+
+LABELS = {"id2label": {0: "no", 1: "yes"}}
+TOGETHER = ["--max-batch-delay=1s", "--python-workers=1"]
 
 
-def fetch(name):
-    return snapshot_download(name, allow_patterns=["*.json", "model.safetensors", "*.model"])
-
-
-def test_a_vision_transformer(berth):
-    folder = fetch("google/vit-base-patch16-224")
+def test_a_timm_model_answers_its_callers_in_one_batch(berth, tmp_path):
+    torch.manual_seed(0)
+    config = transformers.TimmWrapperConfig(architecture="test_resnet", num_labels=6)
+    built = transformers.TimmWrapperForImageClassification(config)
+    config.pretrained_cfg = built.timm_model.pretrained_cfg
+    built.save_pretrained(folder := tmp_path / "m")
     assert "--pipeline" in berth.fails(folder, env=PYTHON)
     assert "image-python" in berth.fails(folder, "--pipeline", "--python=/no/such/python")
-    server, file = berth.serve(folder, "--pipeline", env=PYTHON), as_file(photos()[0], "PNG")
+    assert "task      image-classification" in berth.check(folder, "--pipeline", env=PYTHON)
+    server = berth.serve(folder, "--pipeline", *TOGETHER, env=PYTHON)
     assert server.events("a transformers pipeline runs it")
-    wanted = transformers.pipeline("image-classification", folder)(photos()[0])
-    assert_same(answer(server.invoke(file, "image/png")), wanted)
-    assert_same(answer(ask(server, base64.b64encode(file).decode(), top_k=2)), wanted[:2])
+    files = [as_file(photo, "PNG") for photo in photos()] * 2
+    wanted = transformers.pipeline("image-classification", folder)([*photos()] * 2)
+    replies = together([partial(server.invoke, file, "image/png") for file in files])
+    assert_same([answer(reply) for reply in replies], wanted)
+    assert server.forward_calls() == 1
+    assert_same(answer(ask(server, base64.b64encode(files[0]).decode(), top_k=2)), wanted[0][:2])
     assert_refused(ask(server, f"{folder}/config.json"), 400, "base64")
 
 
-def test_an_encoder_decoder(berth):
-    folder, text = fetch("google/flan-t5-small"), "Translate to German: The house is small."
-    server = berth.serve(folder, env=PYTHON | {"HF_TASK": "text2text-generation"})
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
-    [ids] = model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=12)
-    wanted = {"generated_text": tokenizer.decode(ids, skip_special_tokens=True)}
-    assert answer(ask(server, text, max_new_tokens=12)) == [wanted]
-    assert answer(ask(server, [text, text], max_new_tokens=12)) == [wanted, wanted]
-    assert_refused(ask(server, text, no_such_option=1), 400, "no_such_option")
+@pytest.mark.parametrize(
+    "task, head, options",
+    [
+        ("text-classification", "SequenceClassification", [{}, {"top_k": 2}]),
+        ("zero-shot-classification", "SequenceClassification", [{"candidate_labels": ["a", "b"]}]),
+        ("token-classification", "TokenClassification", [{}]),
+    ],
+)
+def test_a_text_in_a_batch_gets_the_answer_that_it_gets_alone(berth, tmp_path, task, head, options):
+    words = encoders.tokenizer("bert")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.ElectraConfig(vocab_size=len(words), max_position_embeddings=64, **sizes)
+    built = getattr(transformers, f"ElectraFor{head}")(config).eval()
+    shake(built.parameters(), 1)
+    built.save_pretrained(tmp_path / "m")
+    words.save_pretrained(tmp_path / "m")
+    server = berth.serve(tmp_path / "m", f"--task={task}", *TOGETHER, env=PYTHON)
+    pipeline = transformers.pipeline(task, built, tokenizer=words)
+    calls = [(text, own) for text in ["no", TEXTS[0], TEXTS[:2], TEXTS[1]] for own in options]
+    faulty = partial(ask, server, {"b64": 1}, **options[0])
+    *replies, refusal = together(
+        [*(partial(ask, server, text, **own) for text, own in calls), faulty]
+    )
+    for reply, (text, own) in zip(replies, calls, strict=True):
+        assert_same(answer(reply), pipeline(text, **own))
+    assert refusal.status_code == 400 and server.forward_calls() == 1
+
+
+def test_an_encoder_decoder(berth, tmp_path):
+    words = seq2seq.tokenizer("t5")
+    config = transformers.MT5Config(vocab_size=len(words), **seq2seq.T5)
+    built = transformers.MT5ForConditionalGeneration(config).eval()
+    shake(built.parameters(), 1)
+    built.save_pretrained(tmp_path / "m")
+    words.save_pretrained(tmp_path / "m")
+    server = berth.serve(
+        tmp_path / "m", *TOGETHER, env=PYTHON | {"HF_TASK": "text2text-generation"}
+    )
+    for options in [{}, {"num_beams": 3, "num_return_sequences": 2}]:
+        options["max_new_tokens"] = 12
+        outputs = [
+            built.generate(words.encode(text, return_tensors="pt"), **options) for text in TEXTS
+        ]
+        texts = [words.batch_decode(output, skip_special_tokens=True) for output in outputs]
+        wanted = [[{"generated_text": text} for text in own] for own in texts]
+        replies = together([partial(ask, server, text, **options) for text in TEXTS])
+        assert [answer(reply) for reply in replies] == wanted
+    assert answer(ask(server, TEXTS, **options)) == wanted
+    assert_refused(ask(server, "no", no_such_option=1), 400, "no_such_option")
 
 
 def test_a_head_that_would_be_made_up_fails_the_load(berth, tmp_path):

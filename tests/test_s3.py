@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import models, s3
+from support import models, s3, sight
 from support.models import assert_close, rows
-from support.server import Process, answer, free_port
+from support.server import Process, answer, assert_refused, free_port
 
 needs_minio = pytest.mark.skipif(not s3.MINIO, reason="moto does not check access; install MinIO")
 
@@ -74,6 +74,17 @@ def test_an_archive_a_file_and_a_prefix(berth, bucket, tmp_path):
     bucket.put("a b+c/é/", b"")
     for url in (packed, bucket.url("packed"), file, bucket.url("a b+c/é/"), bucket.url("a b+c")):
         assert doubles(berth.serve(url, env=bucket.env)), url
+
+
+def test_a_callers_link_to_an_image(berth, bucket, tmp_path):
+    folder, [file, *_] = sight.save(tmp_path / "m", *sight.image_model("vit", True)), sight.files()
+    server = berth.serve(folder, f"--allow-source={bucket.url('open')}", env=bucket.env)
+    wanted = answer(server.invoke(file, "image/png"))
+    assert answer(server.invoke({"inputs": bucket.put("open/a.png", file)})) == wanted
+    assert_refused(
+        server.invoke({"inputs": bucket.put("opener/a.png", file)}), 400, "--allow-source"
+    )
+    assert_refused(server.invoke({"inputs": bucket.url("open/gone.png")}), 400, "no such object")
 
 
 def test_a_prefix_does_not_pull_in_its_neighbours(berth, bucket):

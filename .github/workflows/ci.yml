@@ -36,7 +36,8 @@ jobs:
           rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt
           rustup default 1.95
           sudo apt-get update -qq
-          sudo apt-get install --yes -qq --no-install-recommends nginx openjdk-17-jre-headless
+          sudo apt-get install --yes -qq --no-install-recommends nginx openjdk-17-jre-headless \
+            ffmpeg espeak-ng
       - name: Install the tools for Arm
         if: matrix.target == 'test-arm-kernels'
         run: |

@@ -38,6 +38,7 @@ pub fn named(name: &str) -> fn(&[u8]) {
         "v2" => open_inference,
         "generation" => generation,
         "tasks" => task,
+        "recordings" => recording,
         "headers" => headers,
         "protobuf" => |data| _ = grpc_cost::of_message(data),
         "settings" => settings,
@@ -118,9 +119,9 @@ fn open_inference(data: &[u8]) {
         _ = request.wanted.check_sole(kserve::generation::OUTPUT);
         _ = kserve::generation::infer(request.inputs, request.fields, &Map::new());
     }
-    for takes_images in [true, false] {
+    for takes_files in [true, false] {
         let Ok(request) = decode() else { return };
-        _ = kserve::tasks::infer(request.inputs, request.fields, takes_images);
+        _ = kserve::tasks::infer(request.inputs, request.fields, takes_files);
     }
 }
 
@@ -139,13 +140,15 @@ fn generation(data: &[u8]) {
 }
 
 fn task(data: &[u8]) {
-    const TASKS: [Task; 6] = [
+    const TASKS: [Task; 8] = [
         Task::TextClassification,
         Task::TokenClassification,
         Task::QuestionAnswering,
         Task::FillMask,
         Task::ZeroShot,
         Task::SentenceEmbedding,
+        Task::ZeroShotImage,
+        Task::SpeechRecognition,
     ];
     _ = (images::are_in_json(data), images::from_bytes(Bytes::copy_from_slice(data)));
     _ = images::from_form(Bytes::copy_from_slice(data), "multipart/form-data; boundary=b");
@@ -157,14 +160,21 @@ fn task(data: &[u8]) {
         _ = Fields::parse(data).and_then(|fields| codec::vllm::score(fields, task));
         _ = Fields::parse(data).and_then(|fields| codec::tei::root(fields, task));
     }
-    for takes_images in [true, false] {
-        _ = kserve::tasks::predict(data, takes_images);
+    for takes_files in [true, false] {
+        _ = kserve::tasks::predict(data, takes_files);
         let Ok(body) = serde_json::from_slice(data) else { return };
-        let style = Style { takes_images, purpose: Purpose::Default, format: Format::Json };
+        let style = Style { takes_files, purpose: Purpose::Default, format: Format::Json };
         if let Ok((inputs, _)) = sagemaker::tasks::decode(body, style) {
-            _ = TASKS.map(|task| tasks::options::read(inputs.parameters.clone(), task));
+            _ = TASKS.map(|task| tasks::options::read(inputs.parameters.clone(), task, style.purpose));
         }
     }
+}
+
+fn recording(data: &[u8]) {
+    let file = Bytes::copy_from_slice(data);
+    let memory = berth_core::memory::Permit::unlimited();
+    _ = codec::audio::decode(file.clone(), 16_000, &USUAL.usual.max_audio_duration, &memory);
+    _ = openai::audio::decode(file, "multipart/form-data; boundary=b", false);
 }
 
 fn headers(data: &[u8]) {

@@ -20,6 +20,7 @@ pub const FILES: Package = embed![
     "berth/_dialects/hugging_face_defaults.py",
     "berth/_dialects/own.py",
     "berth/_dialects/pipeline.py",
+    "berth/_dialects/pipeline_batches.py",
     "berth/_dialects/pytorch_defaults.py",
     "berth/_dialects/sagemaker.py",
     "berth/_dialects/tabular.py",

@@ -18,7 +18,7 @@ from berth._dialect import Setup
 from berth._replies import as_error
 from berth._values import CSV, JSON, NPY, as_json, as_npy, choose, form_fields
 
-from . import pytorch_defaults
+from . import pipeline_batches, pytorch_defaults
 
 # How a class's name ends, and its task.
 TASKS = {
@@ -50,6 +50,8 @@ IMAGE_SIGNS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
 class Rewriter:
     """Text in, and an encoder-decoder model's text out."""
 
+    task = "text2text-generation"
+
     def __init__(self, task: str, key: str, folder: str, device: str, trusts: bool) -> None:
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -63,19 +65,24 @@ class Rewriter:
         self.key, self.prefix = key, self.usual.pop("prefix", None) or ""
 
     def __call__(
-        self, inputs: str | list[str], truncation: bool = False, **options: Any
+        self, inputs: str | list[str], truncation: bool = False, batch_size: int = 1, **options: Any
     ) -> list[Any]:
         cleans = options.pop("clean_up_tokenization_spaces", False)
+        given = [self.prefix + text for text in (inputs if isinstance(inputs, list) else [inputs])]
         answers = []
-        for text in inputs if isinstance(inputs, list) else [inputs]:
-            ids = self.tokenizer(
-                self.prefix + text, truncation=truncation, return_tensors="pt"
-            ).input_ids
-            output = self.model.generate(ids.to(self.model.device), **self.usual | options)
-            texts = self.tokenizer.batch_decode(
-                output, skip_special_tokens=True, clean_up_tokenization_spaces=cleans
+        for start in range(0, len(given), batch_size):
+            batch = given[start : start + batch_size]
+            ids = self.tokenizer(batch, truncation=truncation, padding=True, return_tensors="pt")
+            output = self.model.generate(
+                ids.input_ids.to(self.model.device),
+                attention_mask=ids.attention_mask.to(self.model.device),
+                **self.usual | options,
             )
-            answers.append([{self.key: each} for each in texts])
+            for own in output.chunk(len(batch)):
+                texts = self.tokenizer.batch_decode(
+                    own, skip_special_tokens=True, clean_up_tokenization_spaces=cleans
+                )
+                answers.append([{self.key: each} for each in texts])
         is_flat = not isinstance(inputs, list) or all(len(own) == 1 for own in answers)
         return [each for own in answers for each in own] if is_flat else answers
 
@@ -84,6 +91,7 @@ class Defaults:
     def __init__(self, setup: Setup) -> None:
         # A script beside a checkpoint may have been written for the PyTorch container.
         self.setup, self.for_arrays = setup, pytorch_defaults.Defaults(setup)
+        self.task: str | None = None
 
     def load(self, folder: str) -> Any:
         import transformers
@@ -96,6 +104,7 @@ class Defaults:
         )
         if task is None:
             raise Error(f"the task of {saved or 'this model'} is not known; set --task or HF_TASK")
+        self.task = task
         device, trusts = self.setup.device, self.setup.trusts_remote_code
         if key := next((key for start, key in REWRITING.items() if task.startswith(start)), None):
             return Rewriter(task, key, folder, device, trusts)
@@ -130,23 +139,22 @@ class Defaults:
         return {"inputs": request.text()} if kind == "text/plain" else request.json()
 
     def predict(self, inputs: list[Any], model: Any) -> list[Any]:
-        return [data if isinstance(data, Exception) else self.alone(data, model) for data in inputs]
+        calls = {}
+        if len(inputs) > 1 and pipeline_batches.can_batch(model):
+            for index, data in enumerate(inputs):
+                with contextlib.suppress(Error):
+                    calls[index] = call_of(data, model)
+        answers = pipeline_batches.answer_together(model, calls)
+        for index, data in enumerate(inputs):
+            if index not in answers:
+                answers[index] = data if isinstance(data, Exception) else self.alone(data, model)
+        return [answers[index] for index in range(len(inputs))]
 
     def alone(self, data: Any, model: Any) -> Any:
         if hasattr(data, "shape") and hasattr(model, "state_dict"):
             return self.for_arrays.alone(data, model)
         try:
-            data = dict(data) if isinstance(data, dict) else {"inputs": data}
-            parameters = data.pop("parameters", None) or {}
-            inputs = data.get("inputs", data)
-            # A pipeline would take such a string for a path or a URL, and open it.
-            if getattr(model, "image_processor", None) or getattr(model, "feature_extractor", None):
-                inputs = with_files(inputs, getattr(model, "image_processor", None) is not None)
-            if (rate := sampling_rate(model)) and not shutil.which("ffmpeg"):
-                is_list = isinstance(inputs, list)
-                inputs = (
-                    [read_wav(each, rate) for each in inputs] if is_list else read_wav(inputs, rate)
-                )
+            inputs, parameters = call_of(data, model)
             return model(inputs, **parameters)
         except Exception as error:
             # As in that container, the input is taken to be at fault.
@@ -163,6 +171,19 @@ class Defaults:
         writer.writeheader()
         writer.writerows(rows)
         return buffer.getvalue().encode(), chosen
+
+
+def call_of(data: Any, model: Any) -> pipeline_batches.Call:
+    data = dict(data) if isinstance(data, dict) else {"inputs": data}
+    parameters = data.pop("parameters", None) or {}
+    inputs = data.get("inputs", data)
+    # A pipeline would take such a string for a path or a URL, and open it.
+    if getattr(model, "image_processor", None) or getattr(model, "feature_extractor", None):
+        inputs = with_files(inputs, getattr(model, "image_processor", None) is not None)
+    if (rate := sampling_rate(model)) and not shutil.which("ffmpeg"):
+        is_list = isinstance(inputs, list)
+        inputs = [read_wav(each, rate) for each in inputs] if is_list else read_wav(inputs, rate)
+    return inputs, parameters
 
 
 def open_image(file: bytes) -> Any:

@@ -13,7 +13,7 @@ from berth._dialect import Dialect, Setup, import_file
 from berth._replies import Replies
 from berth._state import may_share_state
 
-from . import hugging_face_defaults, pytorch_defaults
+from . import hugging_face_defaults, pipeline_batches, pytorch_defaults
 
 TEXT_TYPES = ("application/json", "text/csv")
 STEPS = ("input_fn", "predict_fn", "output_fn")
@@ -36,9 +36,13 @@ class Script(Dialect):
         self.model = (self.hook("model_fn", 1) or self.defaults.load)(setup.weights)
         if warm_up := self.hook("model_warmup_fn", 2):
             warm_up(setup.weights, self.model)
-        self.gains_from_batches = not (
-            self.transform or self.run or setup.is_hugging_face or self.keeps_state()
+        can_batch = not setup.is_hugging_face or pipeline_batches.can_batch(self.model)
+        self.gains_from_batches = can_batch and not (
+            self.transform or self.run or self.keeps_state()
         )
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"task": getattr(self.defaults, "task", None)}
 
     def keeps_state(self) -> bool:
         hooks = [getattr(self.module, name, None) for name in ("input_fn", "output_fn")]

@@ -169,7 +169,7 @@ pub(crate) mod tests {
             (longrope, 11, [0.25, 0.02], 2_f32.sqrt()),
         ] {
             let fields = json!({"head_dim": 4, "rope_theta": 100, "rope_scaling": scaling});
-            let rope = spec_of("llama", &tiny_config(fields)).ropes.remove(0);
+            let rope = spec_of("llama", &tiny_config(fields)).stack.ropes.remove(0);
             let found = rope.frequencies(length);
             let errors: [f32; 3] =
                 [found[0] - frequencies[0], found[1] - frequencies[1], rope.amplitude - amplitude];

@@ -31,7 +31,7 @@ pub fn decode(body: Bytes, content_type: &str, translates: bool) -> Result<(Inpu
     if !content_type.to_lowercase().starts_with("multipart/form-data") {
         bail!("the body is multipart/form-data, with the recording as its file");
     }
-    let (items, form) = images::from_form(body, content_type)?;
+    let images::Form { files: items, others: form } = images::from_form(body, content_type)?;
     if items.len() != 1 {
         bail!("the form has {} files, and needs one", items.len());
     }

@@ -68,8 +68,14 @@ pub fn is_in_cell(line: &str) -> bool {
     line.len() >= 32 && !line.contains([',', ';', '\t']) && line.trim().parse::<f64>().is_err()
 }
 
-/// The files of a `multipart/form-data` body, and the names and texts of its other fields.
-pub fn from_form(body: Bytes, content_type: &str) -> Result<(Vec<Item>, Vec<(String, String)>)> {
+/// A `multipart/form-data` body.
+pub struct Form {
+    pub files: Vec<Item>,
+    /// The names and texts of its other fields.
+    pub others: Vec<(String, String)>,
+}
+
+pub fn from_form(body: Bytes, content_type: &str) -> Result<Form> {
     let invalid = |error: multer::Error| {
         bad_input!("the multipart body cannot be read: {}", quoted(&error.to_string()))
     };
@@ -93,7 +99,7 @@ pub fn from_form(body: Bytes, content_type: &str) -> Result<(Vec<Item>, Vec<(Str
     };
     // The whole body is at hand, so nothing waits.
     read.now_or_never().unwrap_or(Err(multer::Error::IncompleteStream)).map_err(invalid)?;
-    Ok((items.into_iter().map(from_bytes).collect::<Result<_>>()?, others))
+    Ok(Form { files: items.into_iter().map(from_bytes).collect::<Result<_>>()?, others })
 }
 
 /// A parameter that came as text, in a form or a query.

@@ -71,10 +71,11 @@ impl PythonModel {
         inbox.context.metrics.worker_restarts();
         let Launch { setup, slot, .. } = &launches[0];
         let workers = launches.len();
-        let notes = vec![
+        let mut notes = vec![
             ("handler", setup["entry"].as_str().unwrap_or_default().to_owned()),
             ("workers", format!("{workers}, each with {} threads", slot.threads)),
         ];
+        notes.extend(facts["task"].as_str().map(|task| ("task", task.to_owned())));
         let pool = Arc::new(WorkerPool {
             pinned: (0..workers).map(|_| inbox.sibling()).collect(),
             inbox,

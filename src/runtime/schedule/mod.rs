@@ -1,5 +1,7 @@
 //! Decides what runs together, and when. Plain data and an injected clock: no tensors, no threads.
 
+#[cfg(test)]
+mod beam_tests;
 mod beams;
 mod blocks;
 mod line;

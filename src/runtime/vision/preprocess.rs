@@ -106,8 +106,16 @@ impl Preprocessor {
         };
         let (rows, columns) = self.crop.unwrap_or((scaled_height, scaled_width));
         check_size(rows, columns)?;
-        let down = self.stretch(height, scaled_height, rows);
-        let across = self.stretch(width, scaled_width, columns);
+        // Weights that are computed for a part round differently from those of transformers'
+        // processors, so for those only a long image is cut before it is resized.
+        let scaled = scaled_height * scaled_width;
+        let is_whole = self.rounds_crop_down
+            && count == 3
+            && (rows * columns + 1..MAX_INPUT_PIXELS.min(4 * rows * columns)).contains(&scaled);
+        let image =
+            if is_whole { self.resized(image, [scaled_height, scaled_width])? } else { image };
+        let down = self.stretch(image.height() as usize, scaled_height, rows);
+        let across = self.stretch(image.width() as usize, scaled_width, columns);
         let pixels = self.resample(image, &down, &across)?;
 
         let mut values = Vec::with_capacity(count * rows * columns);
