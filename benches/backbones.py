@@ -45,9 +45,11 @@ def texts() -> Workload:
     def ask(server: servers.Server, text: str) -> Any:
         return json.loads(server.post(json.dumps({"inputs": text}).encode()))[0]
 
+    built = transformers.AutoModel.from_pretrained(MPNET)
+    built.pooler = None
     return Workload(
         MPNET,
-        transformers.AutoModel.from_pretrained(MPNET, add_pooling_layer=False),
+        built,
         encoder.make_texts(words)[:96],
         lambda text: {"input_ids": np.array([words.encode(text)])},
         lambda states: states[0].sum(0) / np.linalg.norm(states[0].sum(0)),
@@ -58,7 +60,7 @@ def texts() -> Workload:
 
 def images() -> Workload:
     processor, files = transformers.ViTImageProcessorPil.from_pretrained(VIT), []
-    for index, pixels in enumerate(load_sample_images().images * 12):
+    for index, pixels in enumerate(load_sample_images().images * 16):
         Image.fromarray(pixels[:, 4 * index :]).save(buffer := io.BytesIO(), "JPEG", quality=90)
         files.append(buffer.getvalue())
 
@@ -116,8 +118,10 @@ def run(folder: Path, rounds: int) -> None:
                     functools.partial(work.ask, stack.enter_context(ours))
                 )
             few = work.inputs[: turns.CALLERS]
-            _, wanted = cases["OpenVINO FP32"](few)
+            _, wanted = cases["ONNX Runtime, 1 a call, FP32"](few)
             for name, case in cases.items():
+                # A peer's first concurrent answers have been wrong.
+                case(few)
                 np.testing.assert_allclose(case(few)[1], wanted, atol=0.03, err_msg=name)
             report.heading(f"{title} a second, {turns.CALLERS} callers", "peer")
-            turns.compare(cases, work.inputs, rounds, TARGET)
+            turns.compare(cases, work.inputs, len(work.inputs) // 2, rounds, TARGET)

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import functools
+import gc
 import io
 import json
 import subprocess
@@ -56,6 +57,8 @@ def run(folder: Path, rounds: int) -> None:
         converted = in_process.to_ctranslate2(MODEL, folder / name, own)
         for workers in {1, CORES}:
             cases[f"faster-whisper, {workers} at once, {name}"] = peer(converted, workers)
+    # faster-whisper collects garbage after each file, and would walk through all of torch.
+    gc.freeze()
     with contextlib.ExitStack() as stack:
         for flag in ("--dtype=fp32", "--quantize=w8a8"):
             ours = servers.berth_from(f"hf://{MODEL}", folder, files[0], flag, *PLAIN, headers=WAV)
@@ -70,4 +73,4 @@ def run(folder: Path, rounds: int) -> None:
             ):
                 raise RuntimeError(f"{name} heard {text}, and berth {heard['--dtype=fp32']}")
         report.heading(f"Whisper, recordings a second, {turns.CALLERS} callers", "peer")
-        turns.compare(cases, files, rounds, TARGET)
+        turns.compare(cases, files, turns.CALLERS, rounds, TARGET)

@@ -78,4 +78,4 @@ def run(folder: Path, rounds: int) -> None:
             if beams == 1 and sum(own == other for own, other in pairs) < 14:
                 raise RuntimeError(f"berth and CTranslate2 disagree: {answers}")
             report.heading(f"Flan-T5, texts a second, {beams} beams", "peer")
-            turns.compare(cases, texts, rounds, TARGET)
+            turns.compare(cases, texts, len(texts) // 2, rounds, TARGET)

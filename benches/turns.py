@@ -18,12 +18,19 @@ def one_by_one(call: Callable[[Any], Any], count: int = CALLERS) -> Case:
     return functools.partial(callers.timed, call, callers=count)
 
 
-def compare(cases: dict[str, Case], inputs: Sequence[Any], rounds: int, target: float) -> None:
+def compare(
+    cases: dict[str, Case], inputs: Sequence[Any], turn: int, rounds: int, target: float
+) -> None:
     """berth's cases are named by their flags. Each is set beside the peers of its precision."""
     rates: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds):
-        for name, case in cases.items():
-            rates[name].append(len(inputs) / case(inputs)[0])
+        # Short turns, so that a busy neighbour slows all alike.
+        seconds = dict.fromkeys(cases, 0.0)
+        for start in range(0, len(inputs), turn):
+            for name, case in cases.items():
+                seconds[name] += case(inputs[start : start + turn])[0]
+        for name in cases:
+            rates[name].append(len(inputs) / seconds[name])
     for flag, precision in PRECISIONS.items():
         peers = {name: own for name, own in rates.items() if name.endswith(precision)}
         if flag in rates and peers:

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 from PIL import Image
-from support import decoders, models, s3
+from support import decoders, models, s3, sound
 from support.server import BINARY, ROOT, free_port
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,6 +33,9 @@ def files(tmp_path_factory, s3_endpoint):
     models.save(models.tiny_vision_model(), folder / "resnet", "image_resize = 256")
     (folder / "resnet/index_to_name.json").write_text(json.dumps(dict(enumerate("abcd"))))
     Image.new("RGB", (300, 200)).save(folder / "cat.jpg")
+    (folder / "recordings").mkdir()
+    for name in "talk.wav", "recordings/a.wav":
+        (folder / name).write_bytes(sound.spoken())
     (bucket := s3.connect(s3_endpoint)).create_bucket(Bucket="bucket")
     archive = shutil.make_archive(folder / "model", "gztar", folder / "resnet")
     bucket.upload_file(archive, "bucket", "resnet/model.tar.gz")

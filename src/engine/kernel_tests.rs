@@ -194,8 +194,9 @@ proptest! {
         let [keys, values] = [0, 1].map(|_| random([length, kv_heads, size]));
         for token in 0..length {
             let slot = blocks[token / BLOCK_TOKENS] * BLOCK_TOKENS + token % BLOCK_TOKENS;
+            let both = [&keys, &values].map(|part| part.get(token as i64));
             // SAFETY: no other thread has the cache.
-            unsafe { cache.store(slot, all(&keys.get(token as i64)), all(&values.get(token as i64))) };
+            unsafe { cache.store(&[slot], |_| both.each_ref().map(all)) };
         }
         let mut run = |queries: &Tensor| {
             let count = queries.size()[0] as usize;

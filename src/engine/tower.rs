@@ -9,6 +9,7 @@ use crate::{
     options::Result,
     pass,
     rotation::Position,
+    segments::Segments,
     stages,
     uncached::{Uncached, convolve},
     weights::Weights,
@@ -29,8 +30,30 @@ pub fn encode(
     all_reduce: &AllReduce,
 ) -> Result<States> {
     let stack = &tower.stack;
-    let segments = &weights
-        .segments(inputs.iter().map(|&(adapter, input)| (adapter, tower.length_of(input))))?;
+    let States { last, taps } =
+        encode_up_to(weights, tower, inputs, stack.branches.len(), all_reduce)?;
+    let segments = &segments_of(weights, tower, inputs)?;
+    Ok(States { last: weights.norm(stack.final_norm, last, segments)?, taps })
+}
+
+fn segments_of<'a>(
+    weights: &'a Weights,
+    tower: &Tower,
+    inputs: &[(u64, &TowerInput)],
+) -> Result<Segments<'a>> {
+    weights.segments(inputs.iter().map(|&(adapter, input)| (adapter, tower.length_of(input))))
+}
+
+/// Through so many branches, and no final norm.
+pub fn encode_up_to(
+    weights: &Weights,
+    tower: &Tower,
+    inputs: &[(u64, &TowerInput)],
+    branches: usize,
+    all_reduce: &AllReduce,
+) -> Result<States> {
+    let stack = &tower.stack;
+    let segments = &segments_of(weights, tower, inputs)?;
     let positions =
         &Vec::from_iter(inputs.iter().flat_map(|(_, input)| positions_of(tower, input)));
     let mut x = None;
@@ -49,8 +72,7 @@ pub fn encode(
         taps.push(x.copy());
         done = end;
     }
-    let last = blocks.run(x, done..stack.branches.len())?;
-    Ok(States { last: weights.norm(stack.final_norm, last, segments)?, taps })
+    Ok(States { last: blocks.run(x, done..branches)?, taps })
 }
 
 fn positions_of(tower: &Tower, input: &TowerInput) -> impl Iterator<Item = Position> + use<> {

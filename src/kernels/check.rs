@@ -135,8 +135,10 @@ fn attends(isa: Isa, float: Float, count: usize, size: usize) -> bool {
     let mut cache = Cache::new(float, 1, size, cast_slice_mut(&mut memory));
     for token in 0..length {
         let slot = blocks[token / BLOCK_TOKENS] * BLOCK_TOKENS + token % BLOCK_TOKENS;
+        let keys = vector(token, 1);
+        let values = vector(token, 2);
         // SAFETY: no other thread has the cache.
-        unsafe { cache.store(slot, &vector(token, 1), &vector(token, 2)) };
+        unsafe { cache.store(&[slot], |_| [&keys, &values]) };
     }
     let queries = Vec::from_iter((0..count).flat_map(|token| vector(token, 0)));
     let heads = Heads { query_heads: 1, scale: 0.2, before: usize::MAX, ..Heads::default() };

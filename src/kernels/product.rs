@@ -3,10 +3,11 @@
 use std::{array::from_fn, marker::PhantomData, ops::Range};
 
 use bytemuck::cast_slice;
+use pulp::Simd;
 
 use crate::{
     coded,
-    isa::{Floats, Ints, Kernel, Units},
+    isa::{Ints, Kernel, Units},
     layouts::{Layout, Storage, with_layout},
     packed::{Packed, Packing},
     shared::{Shared, spread_rows},
@@ -14,8 +15,11 @@ use crate::{
     tile::{self, Prefetch, Tiled, in_tiles, rows_at},
 };
 
-/// The rows that meet every panel before the next ones do. They stay in the L2 cache.
-const BLOCK_BYTES: usize = 192 << 10;
+/// The rows that meet every panel before the next ones do, for each lane of a vector. They stay in
+/// the L2 cache, which is larger where vectors are wider.
+const BLOCK_BYTES_A_LANE: usize = 24 << 10;
+/// Pairs of panels are taken in parts of so many inputs, which also stay in the L2 cache.
+const INPUTS_AT_ONCE: usize = 768;
 /// Whole tiles of every height.
 const LEAST_BLOCK: usize = 24;
 /// How far the memory is kept ahead of a product that waits for it.
@@ -50,6 +54,14 @@ pub fn multiply(
     }
 }
 
+impl Packed {
+    /// Whether many rows meet two of its panels at once.
+    fn has_pairs(&self) -> bool {
+        let Packing::Plain(storage) = self.packing else { return false };
+        self.isa.traits().lanes >= 16 && with_layout!(storage, L => L::HAS_DOUBLE_TILE)
+    }
+}
+
 /// The rows with a value for each of the matrix's columns, and the same encoded.
 fn reorder(matrix: &Packed, order: &[u32], rows: &[f32]) -> [Vec<f32>; 2] {
     let count = rows.len() / matrix.inputs;
@@ -77,7 +89,10 @@ fn multiply_alike(
         0 => (cast_slice(rows), matrices[0].columns()),
         width => (cast_slice(encoded), width),
     };
-    let blocks = count.div_ceil((BLOCK_BYTES / 4 / row_words).max(2 * LEAST_BLOCK));
+    let lanes = matrices[0].isa.traits().lanes.max(8);
+    let at_once = if matrices[0].has_pairs() { row_words.min(INPUTS_AT_ONCE) } else { row_words };
+    let most_rows = lanes * BLOCK_BYTES_A_LANE / 4 / at_once;
+    let blocks = count.div_ceil(most_rows.max(2 * LEAST_BLOCK));
     let block = count.div_ceil(blocks.max(1)).next_multiple_of(LEAST_BLOCK).max(LEAST_BLOCK);
     let blocks = count.div_ceil(block);
     let tasks_of = |together: usize| -> usize {
@@ -148,13 +163,24 @@ impl Task<'_> {
     }
 }
 
-/// One panel, or two that are neighbours.
-struct Panels<'a, U: Units, L, const COUNT: usize> {
+struct Panel<'a, U: Units, L> {
     units: U,
     operands: Operands<'a>,
-    weights: [&'a [Ints<U::Simd>]; COUNT],
-    columns: [Range<usize>; COUNT],
+    weights: &'a [Ints<U::Simd>],
+    columns: Range<usize>,
     prefetch: Prefetch,
+    layout: PhantomData<L>,
+}
+
+/// Some inputs of two panels that are neighbours. The sums go on from those of the inputs before.
+struct Pair<'a, U: Units, L> {
+    units: U,
+    operands: Operands<'a>,
+    inputs: Range<usize>,
+    weights: [&'a [Ints<U::Simd>]; 2],
+    columns: [Range<usize>; 2],
+    /// One for each of the next two panels. The tiles take them in turn.
+    prefetches: [Prefetch; 2],
     layout: PhantomData<L>,
 }
 
@@ -164,69 +190,136 @@ impl<L: Layout> Kernel for (Task<'_>, PhantomData<L>) {
     #[inline(always)]
     fn run<U: Units>(self, units: U) {
         let (Task { operands, rows, mut panels }, _) = self;
-        if const { L::HAS_DOUBLE_TILE && U::ROWS > 6 } {
-            while panels.len() > 1 && rows.len() >= ROWS_FOR_PAIRS {
-                Panels::<U, L, 2>::multiply(units, operands, rows.clone(), panels.start);
-                panels.start += 2;
+        if const { L::HAS_DOUBLE_TILE && U::ROWS > 6 } && rows.len() >= ROWS_FOR_PAIRS {
+            let paired = panels.start..panels.end - panels.len() % 2;
+            panels.start = paired.end;
+            let count = operands.matrix.columns();
+            let size = count.div_ceil(count.div_ceil(INPUTS_AT_ONCE));
+            for start in (0..count).step_by(size) {
+                let inputs = start..count.min(start + size);
+                for first in paired.clone().step_by(2) {
+                    let is_last = first + 2 == paired.end && inputs.end < count;
+                    let next =
+                        if is_last { (paired.start, inputs.end) } else { (first + 2, start) };
+                    Pair::<U, L>::multiply(units, operands, rows.clone(), first, &inputs, next);
+                }
             }
         }
         for index in panels {
-            Panels::<U, L, 1>::multiply(units, operands, rows.clone(), index);
+            Panel::<U, L>::multiply(units, operands, rows.clone(), index);
         }
     }
 }
 
-impl<'a, U: Units, L: Layout, const COUNT: usize> Panels<'a, U, L, COUNT> {
+impl<'a, U: Units, L: Layout> Panel<'a, U, L> {
     #[inline(always)]
-    fn multiply(units: U, operands: Operands<'a>, rows: Range<usize>, first: usize) {
+    fn multiply(units: U, operands: Operands<'a>, rows: Range<usize>, index: usize) {
         let tiles = rows.len().div_ceil(Self::MOST_ROWS);
-        let step = (COUNT * L::VECTORS_A_STEP * size_of::<Ints<U::Simd>>()).div_ceil(tiles);
-        let bytes = operands.matrix.panel(first);
-        // Several tiles have the time to bring the next panels, each its share.
-        let distance = if tiles > 1 { COUNT * bytes.len() } else { NEAR_BYTES };
-        let panels = Self {
+        let step = (L::VECTORS_A_STEP * size_of::<Ints<U::Simd>>()).div_ceil(tiles);
+        let bytes = operands.matrix.panel(index);
+        // Several tiles have the time to bring the next panel, each its share.
+        let distance = if tiles > 1 { bytes.len() } else { NEAR_BYTES };
+        let panel = Self {
             units,
             operands,
-            weights: from_fn(|index| cast_slice(operands.matrix.panel(first + index))),
-            columns: from_fn(|index| operands.columns(first + index, 2 * U::LANES)),
+            weights: cast_slice(bytes),
+            columns: operands.columns(index, 2 * U::LANES),
             prefetch: Prefetch { next: bytes.as_ptr().wrapping_add(distance), step },
             layout: PhantomData,
         };
-        in_tiles(rows, panels);
-    }
-
-    #[inline(always)]
-    fn store(&self, row: usize, panel: usize, sums: [Floats<U::Simd>; 2]) {
-        // SAFETY: no other task has both these rows and these panels.
-        let place = unsafe { self.operands.outputs.part(row, self.columns[panel].clone()) };
-        tile::store::<U::Simd>(sums, place);
+        in_tiles(rows, panel);
     }
 }
 
-impl<U: Units, L: Layout, const COUNT: usize> Tiled for Panels<'_, U, L, COUNT> {
-    const MOST_ROWS: usize = match COUNT {
-        1 if U::ROWS <= 6 => L::NARROW_ROWS,
-        1 if U::SATURATES => L::SATURATING_ROWS,
-        1 => U::ROWS,
-        _ => 6,
+impl<U: Units, L: Layout> Tiled for Panel<'_, U, L> {
+    const MOST_ROWS: usize = match U::ROWS {
+        ..=6 => L::NARROW_ROWS,
+        _ if U::SATURATES => L::SATURATING_ROWS,
+        rows => rows,
     };
 
     #[inline(always)]
     fn run<const ROWS: usize>(&mut self, first_row: usize) {
-        let Operands { rows, row_words, .. } = self.operands;
+        let Operands { rows, row_words, outputs, .. } = self.operands;
         let rows = rows_at(rows, row_words, |row| (first_row + row) * row_words);
-        if const { COUNT == 1 } {
-            let sums = L::tile::<U, ROWS>(self.units, self.weights[0], rows, &mut self.prefetch);
-            for (row, sums) in sums.into_iter().enumerate() {
-                self.store(first_row + row, 0, sums);
+        let sums = L::tile::<U, ROWS>(self.units, self.weights, rows, &mut self.prefetch);
+        for (row, sums) in sums.into_iter().enumerate() {
+            // SAFETY: no other task has both these rows and this panel.
+            let place = unsafe { outputs.part(first_row + row, self.columns.clone()) };
+            tile::store::<U::Simd>(sums, place);
+        }
+    }
+}
+
+impl<'a, U: Units, L: Layout> Pair<'a, U, L> {
+    /// `next` has the first panel and the first input of the pair that follows.
+    #[inline(always)]
+    fn multiply(
+        units: U,
+        operands: Operands<'a>,
+        rows: Range<usize>,
+        first: usize,
+        inputs: &Range<usize>,
+        (next_panel, next_input): (usize, usize),
+    ) {
+        let input_bytes = L::VECTORS_A_STEP * size_of::<Ints<U::Simd>>();
+        let step = input_bytes.div_ceil(rows.len().div_ceil(Self::MOST_ROWS) / 2);
+        let all = operands.matrix.panel(0);
+        let ahead = |index| (next_panel + index) * all.len() + next_input * input_bytes;
+        let part = |index| {
+            &operands.matrix.panel(first + index)
+                [inputs.start * input_bytes..inputs.end * input_bytes]
+        };
+        let pair = Self {
+            units,
+            operands,
+            inputs: inputs.clone(),
+            weights: from_fn(|index| cast_slice(part(index))),
+            columns: from_fn(|index| operands.columns(first + index, 2 * U::LANES)),
+            prefetches: from_fn(|index| Prefetch {
+                next: all.as_ptr().wrapping_add(ahead(index)),
+                step,
+            }),
+            layout: PhantomData,
+        };
+        in_tiles(rows, pair);
+    }
+}
+
+impl<U: Units, L: Layout> Tiled for Pair<'_, U, L> {
+    const MOST_ROWS: usize = 6;
+
+    #[inline(always)]
+    fn run<const ROWS: usize>(&mut self, first_row: usize) {
+        let simd = self.units.simd();
+        let Operands { rows, row_words, outputs, .. } = self.operands;
+        let start_of = |row| (first_row + row) * row_words + self.inputs.start;
+        let rows = rows_at(rows, self.inputs.len(), start_of);
+        // SAFETY: no other task has both these rows and these panels.
+        let place = |row, panel: usize| unsafe {
+            outputs.part(first_row + row, self.columns[panel].clone())
+        };
+        let mut sums = [[simd.splat_f32s(0.0); 4]; ROWS];
+        if self.inputs.start > 0 {
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let [[a, b], [c, d]] = [
+                    tile::load_stored(simd, place(row, 0)),
+                    tile::load_stored(simd, place(row, 1)),
+                ];
+                *sums = [a, b, c, d];
             }
-        } else {
-            let both = [self.weights[0], self.weights[COUNT - 1]];
-            let sums = L::double_tile::<U, ROWS>(self.units, both, rows, &mut self.prefetch);
-            for (row, [a, b, c, d]) in sums.into_iter().enumerate() {
-                self.store(first_row + row, 0, [a, b]);
-                self.store(first_row + row, 1, [c, d]);
-            }
+        }
+        self.prefetches.swap(0, 1);
+        let sums = L::double_tile::<U, ROWS>(
+            self.units,
+            self.weights,
+            rows,
+            sums,
+            &mut self.prefetches[0],
+        );
+        for (row, [a, b, c, d]) in sums.into_iter().enumerate() {
+            tile::store::<U::Simd>([a, b], place(row, 0));
+            tile::store::<U::Simd>([c, d], place(row, 1));
         }
     }
 }

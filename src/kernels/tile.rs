@@ -98,6 +98,17 @@ pub fn load<S: Lanes>(simd: S, values: &[f32]) -> [Floats<S>; 2] {
     sums
 }
 
+/// What [`store`] has put in `place`.
+#[inline(always)]
+pub fn load_stored<S: Lanes>(simd: S, place: &[f32]) -> [Floats<S>; 2] {
+    if place.len() >= 2 * S::F32_LANES {
+        return load(simd, place);
+    }
+    let mut padded = [simd.splat_f32s(0.0); 2];
+    store_part(place, &mut cast_slice_mut(&mut padded)[..place.len()]);
+    padded
+}
+
 /// As many as `place` has room for.
 #[inline(always)]
 pub fn store<S: Lanes>(sums: [Floats<S>; 2], place: &mut [f32]) {

@@ -41,10 +41,15 @@ pub fn run(
             if spec.is_gated {
                 model.activate_each(Activation::Sigmoid, gates);
             }
-            if spec.has_own_keys() {
-                // SAFETY: no two rows of a batch have one slot, and nothing reads the cache now.
-                unsafe { cache.store(slots[row], keys, values) };
-            }
+        }
+        if spec.has_own_keys() {
+            let results = &*results;
+            let of = |row: usize| {
+                let both = &results[row * width..][query_width + gate_width..width];
+                both.split_at(both.len() / 2).into()
+            };
+            // SAFETY: no two rows of a batch have one slot, and nothing reads the cache now.
+            unsafe { cache.store(&slots[runs.bounds[run]..runs.bounds[run + 1]], of) };
         }
     });
     let query_heads = query_width / spec.head_size;

@@ -67,16 +67,9 @@ pub fn store(part: &Tensor, slots: &[usize], [keys, values]: [&Tensor; 2]) -> Re
     let keys = floats(keys)?;
     let values = floats(values)?;
     spread(slots.len(), &|rows| {
-        for row in rows {
-            // SAFETY: each slot is one row's, and nothing reads the cache now.
-            unsafe {
-                cache.store(
-                    slots[row],
-                    &keys[row * width..][..width],
-                    &values[row * width..][..width],
-                )
-            };
-        }
+        let of = |index| [keys, values].map(|all| &all[(rows.start + index) * width..][..width]);
+        // SAFETY: each slot is one row's, and nothing reads the cache now.
+        unsafe { cache.store(&slots[rows.clone()], of) };
     });
     Ok(())
 }

@@ -27,8 +27,6 @@ struct Group<'a> {
     texts: &'a [(u64, usize)],
     positions: &'a [Position],
     stream: &'a mut [f32],
-    scratch: &'a mut [f32],
-    cache: &'a mut [f32],
 }
 
 /// `texts` has the adapter and the length of each.
@@ -42,32 +40,39 @@ pub fn encode(
     let widths = model.widths;
     let layers = stack.attentions();
     let slot_width = layers.map(|layer| 2 * layer.kv_heads * layer.head_size).max().unwrap_or(0);
-    let mut scratch = empty([positions.len() * widths.total()])?;
-    let mut cache = empty([slots(texts) * slot_width])?;
-    let mut stream = floats_mut(&mut x)?;
-    let mut scratch = floats_mut(&mut scratch)?;
-    let mut cache = floats_mut(&mut cache)?;
-    let mut groups = Vec::new();
     // Shards meet after each branch, so each has all of its texts in one group.
-    for texts in if all_reduce.is_shared() { vec![texts] } else { split(texts, positions.len()) } {
-        let tokens = texts.iter().map(|(_, length)| length).sum::<usize>();
+    let parts = if all_reduce.is_shared() { vec![texts] } else { split(texts, positions.len()) };
+    let tokens_in = |texts: &[(u64, usize)]| texts.iter().map(|(_, length)| length).sum::<usize>();
+    let room = |texts| slots(texts) * slot_width + tokens_in(texts) * widths.total();
+    // A thread's next group gets memory that is still in the CPU's cache.
+    let largest = parts.iter().map(|texts| room(texts)).fold(1, usize::max);
+    let mut scratch = empty([largest * team_size().min(parts.len())])?;
+    let spare = Mutex::new(Vec::from_iter(floats_mut(&mut scratch)?.chunks_mut(largest)));
+    let mut stream = floats_mut(&mut x)?;
+    let mut groups = Vec::new();
+    for texts in parts {
+        let tokens = tokens_in(texts);
         groups.push(Mutex::new(Group {
             stack,
             branches: branches.clone(),
             texts,
             positions: positions.split_off(..tokens).unwrap_or_default(),
             stream: stream.split_off_mut(..tokens * stack.hidden).unwrap_or_default(),
-            scratch: scratch.split_off_mut(..tokens * widths.total()).unwrap_or_default(),
-            cache: cache.split_off_mut(..slots(texts) * slot_width).unwrap_or_default(),
         }));
     }
+    let run = |group: &mut Group<'_>, shards| {
+        let own = spare.lock().pop().expect("each thread runs one group at a time");
+        let outcome = group.run(model, own.split_at_mut(slots(group.texts) * slot_width), shards);
+        spare.lock().push(own);
+        outcome
+    };
     if all_reduce.is_shared() {
-        groups.remove(0).into_inner().run(model, Some(all_reduce))?;
+        run(groups.remove(0).get_mut(), Some(all_reduce))?;
     }
     let outcome = Mutex::new(Ok(()));
-    spread(groups.len(), &|run| {
-        for group in &groups[run] {
-            if let Err(fault) = group.lock().run(model, None) {
+    spread(groups.len(), &|indices| {
+        for group in &groups[indices] {
+            if let Err(fault) = run(&mut group.lock(), None) {
                 *outcome.lock() = Err(fault);
             }
         }
@@ -101,7 +106,12 @@ fn split(texts: &[(u64, usize)], tokens: usize) -> Vec<&[(u64, usize)]> {
 }
 
 impl Group<'_> {
-    fn run(&mut self, model: &Model, shards: Option<&AllReduce>) -> Result<()> {
+    fn run(
+        &mut self,
+        model: &Model,
+        (cache, scratch): (&mut [f32], &mut [f32]),
+        shards: Option<&AllReduce>,
+    ) -> Result<()> {
         let mut blocks = 0..;
         let table = |&(_, length): &(u64, usize)| {
             [Table::new(blocks.by_ref().take(length.div_ceil(BLOCK_TOKENS)))]
@@ -118,8 +128,8 @@ impl Group<'_> {
         }));
         let recurrences = delta_net::of_texts(self.texts);
         let batch = Batch::new(model, self.stack, &pieces, recurrences, self.positions);
-        let parts = vec![bytemuck::cast_slice_mut(self.cache)];
-        let pass = Pass::new(model, &batch, self.stream, self.scratch);
+        let parts = vec![bytemuck::cast_slice_mut(cache)];
+        let pass = Pass::new(model, &batch, self.stream, scratch);
         let mut caches = Caches { float: Float::Fp32, places: &[], parts, states: &mut [] };
         pass.run(self.branches.clone(), &[], &mut caches, shards)
     }

@@ -25,7 +25,7 @@ struct Share {
 }
 
 impl Outputs {
-    /// `states` has the rows of the sequences at these places of the batch.
+    /// `states` has the rows that the sequences at these places of the batch read.
     pub(super) fn add(
         &mut self,
         weights: &Weights,
@@ -42,12 +42,9 @@ impl Outputs {
         for places in places.chunk_by(go_together) {
             let run = Vec::from_iter(places.iter().map(|&place| batch[place]));
             let Sequence { head, adapter, .. } = *run[0];
-            let mut rows = Vec::new();
-            for sequence in &run {
-                rows.extend(sequence.read.iter().map(|token| start + token));
-                start += sequence.length();
-            }
-            let mut x = states.f_index_select(0, &weights.options.indices(rows)?)?;
+            let rows = run.iter().map(|sequence| sequence.read.len() as i64).sum();
+            let mut x = states.f_narrow(0, start, rows)?;
+            start += rows;
             let pooling = spec.pooling(head);
             if !pooling.is_empty() {
                 x = pool(&x, &run, pooling, weights.options)?;

@@ -1,10 +1,12 @@
 //! An encoder on one device. A batch is every sequence's tokens in one list, with no padding.
 
 mod heads;
+mod reading;
 mod sequence;
 
 use berth_checkpoint::{Shard, Stored};
 pub use heads::Outputs;
+use reading::{branches_for_all, read_states};
 pub use sequence::{Matrix, Sequence};
 use tch::Tensor;
 
@@ -68,33 +70,42 @@ impl Encoder {
             (0..batch.len()).partition(|&place| batch[place].image.is_some());
         weights.run(batch.iter().map(|sequence| sequence.length()).sum(), || {
             let mut outputs = Outputs::default();
+            let at = |places: &[usize]| Vec::from_iter(places.iter().map(|&place| batch[place]));
             if !texts.is_empty() {
-                let states =
-                    self.text_states(&Vec::from_iter(texts.iter().map(|&place| batch[place])))?;
-                outputs.add(weights, &states, batch, &texts)?;
+                outputs.add(weights, &self.text_states(&at(&texts))?, batch, &texts)?;
             }
             if let Some(tower) = weights.spec.tower.as_ref().filter(|_| !images.is_empty()) {
-                let inputs = batch
+                let sequences = at(&images);
+                let inputs = sequences
                     .iter()
                     .filter_map(|each| Some((each.adapter, &each.image.as_ref()?.input)));
-                let states =
-                    tower::encode(weights, tower, &Vec::from_iter(inputs), &AllReduce::default())?;
-                outputs.add(weights, &states.last, batch, &images)?;
+                let done = branches_for_all(&tower.stack, &sequences);
+                let all = tower::encode_up_to(
+                    weights,
+                    tower,
+                    &Vec::from_iter(inputs),
+                    done,
+                    &AllReduce::default(),
+                )?;
+                let states = read_states(weights, &tower.stack, &sequences, all.last, done)?;
+                outputs.add(weights, &states, batch, &images)?;
             }
             Ok(outputs)
         })
     }
 
+    /// Of the rows that are read.
     fn text_states(&self, texts: &[&Sequence]) -> Result<Tensor> {
         let weights = &self.weights;
         let stack = &weights.spec.stack;
-        let segments =
-            &weights.segments(texts.iter().map(|text| (text.adapter, text.ids.len())))?;
+        let mut done = stack.branches.len();
         if weights.spec.source_tower().is_some() {
             let x =
                 decoder::reread(weights, texts.iter().map(|text| (text.adapter, &text.ids[..])))?;
-            return weights.norm(stack.final_norm, x, segments);
+            return read_states(weights, stack, texts, x, done);
         }
+        let segments =
+            &weights.segments(texts.iter().map(|text| (text.adapter, text.ids.len())))?;
         let ids = weights
             .options
             .indices(texts.iter().flat_map(|text| &text.ids).map(|&id| id as usize))?;
@@ -110,9 +121,10 @@ impl Encoder {
             self.run_fused(fused, &x, &batch, &segments.sequences)?;
         } else {
             let all_reduce = &AllReduce::default();
-            x = Uncached { weights, stack, segments, positions, all_reduce }.run_all(x)?;
+            done = branches_for_all(stack, texts);
+            x = Uncached { weights, stack, segments, positions, all_reduce }.run_up_to(x, done)?;
         }
-        weights.norm(stack.final_norm, x, segments)
+        read_states(weights, stack, texts, x, done)
     }
 
     pub fn finish(&self, outputs: Outputs) -> Result<Vec<Matrix>> {

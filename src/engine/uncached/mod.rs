@@ -34,10 +34,10 @@ pub struct Uncached<'a> {
 }
 
 impl Uncached<'_> {
-    /// Through every block.
-    pub fn run_all(&self, x: Tensor) -> Result<Tensor> {
+    /// Through so many branches, from the first.
+    pub fn run_up_to(&self, x: Tensor, end: usize) -> Result<Tensor> {
         let Self { weights, stack, segments, .. } = *self;
-        let Some(mixing) = stack.local_mixing else { return self.run(x, 0..stack.branches.len()) };
+        let Some(mixing) = stack.local_mixing else { return self.run(x, 0..end) };
         let lengths = Vec::from_iter(segments.sequences.iter().map(|&(_, length)| length as i64));
         let each = x.f_split_with_sizes(lengths, 0)?.into_iter().zip(&segments.sequences);
         let mixed =
@@ -45,7 +45,7 @@ impl Uncached<'_> {
         let mixed = Tensor::f_cat(&mixed.collect::<Result<Vec<_>>>()?, 0)?;
         let first = stack.branches_in(1);
         let sum = self.run(x, 0..first)?.f_add(&mixed)?;
-        self.run(weights.norm(Some(mixing.norm), sum, segments)?, first..stack.branches.len())
+        self.run(weights.norm(Some(mixing.norm), sum, segments)?, first..end)
     }
 
     /// It may write over `x`.

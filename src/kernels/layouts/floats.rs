@@ -4,7 +4,6 @@ use std::slice::from_ref;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
-use pulp::Simd;
 
 use super::layout::{Column, Layout};
 use crate::{
@@ -154,10 +153,10 @@ impl<F: Format> Layout for F {
         units: U,
         [first, second]: [&[Ints<U::Simd>]; 2],
         rows: [&[i32]; ROWS],
+        mut sums: DoubleSums<U::Simd, ROWS>,
         prefetch: &mut Prefetch,
     ) -> DoubleSums<U::Simd, ROWS> {
         let simd = units.simd();
-        let mut sums = [[simd.splat_f32s(0.0); 4]; ROWS];
         accumulate(
             simd,
             &mut sums,

@@ -39,12 +39,13 @@ pub trait Layout {
         prefetch: &mut Prefetch,
     ) -> Sums<U::Simd, ROWS>;
 
-    /// Two panels at once. It loads less for each product, which counts where two threads share a
-    /// core.
+    /// Adds to the sums of two panels at once. It loads less for each product, which counts where
+    /// two threads share a core.
     fn double_tile<U: Units, const ROWS: usize>(
         _units: U,
         _panels: [&[Ints<U::Simd>]; 2],
         _rows: [&[i32]; ROWS],
+        _sums: DoubleSums<U::Simd, ROWS>,
         _prefetch: &mut Prefetch,
     ) -> DoubleSums<U::Simd, ROWS> {
         unreachable!("this layout has no double tile")
