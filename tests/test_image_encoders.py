@@ -80,10 +80,12 @@ def test_both_towers_and_zero_shot(berth, tmp_path, kind, way):
         inputs = processor(text=LABELS, images=IMAGES, padding=padding, return_tensors="pt")
         with torch.no_grad():
             output = built(**inputs)
-        mixed = [data_url(FILES[0]), *LABELS, data_url(FILES[1])]
+        mixed = [data_url(FILES[0]), *LABELS, {"image": as_text(FILES[1])}]
         wanted = torch.cat([output.image_embeds[:1], output.text_embeds, output.image_embeds[1:2]])
         got = embeddings(server, mixed, model=name or "model", normalize=True)
         assert_same(got, wanted.numpy())
+    form = {"data": {"candidate_labels": LABELS}, "files": {"file": FILES[0]}}
+    assert_same(answer(server.post("/invocations?adapter=a", **form)), classify(IMAGES[0], LABELS))
     assert not server.warnings()
     assert_refused(server.invoke(FILES[0], "image/png"), 400, "candidate_labels")
 

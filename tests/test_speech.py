@@ -18,7 +18,7 @@ from support.encoders import ask
 from support.jobs import finished, json_lines
 from support.pictures import as_text
 from support.server import answer, assert_refused, together
-from support.sound import ESSAY, RATE, samples, spoken
+from support.sound import ESSAY, RATE, SENTENCE, samples, spoken
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -211,6 +211,16 @@ def test_every_form_of_file_gives_what_ffmpeg_would(whisper, recognise):
         assert seconds["duration"] == pytest.approx(len(samples(file)) / RATE, abs=0.05), name
 
 
+def test_joined_files_are_heard_to_their_end(berth, tmp_path):
+    tiny(tmp_path / "m")
+    server = berth.serve(tmp_path / "m")
+    for suffix in "mp3", "ogg":
+        parts = [sound.convert(spoken(text), suffix, "-ar", "44100") for text in ("No", SENTENCE)]
+        reply = transcribe(server, b"".join(parts), response_format="verbose_json")
+        wanted = sum(len(samples(part)) for part in parts) / RATE
+        assert answer(reply)["duration"] == pytest.approx(wanted, abs=0.15), suffix
+
+
 def test_refusals(berth, tmp_path, llama):
     tiny(tmp_path / "m")
     server, file = berth.serve(tmp_path / "m", "--max-audio-duration=2s"), spoken("No")
@@ -218,6 +228,9 @@ def test_refusals(berth, tmp_path, llama):
         (transcribe(server, spoken()), 413, "--max-audio-duration"),
         (transcribe(server, sound.convert(file, "ogg", "-c:a", "libopus")), 400, "Opus"),
         (transcribe(server, b"\x80 is no sound"), 400, "WAV, FLAC"),
+        (transcribe(server, sound.convert(file, "m4a")[:999]), 400, "cut short"),
+        (transcribe(server, sound.convert(file, "m4a", "-ac", "6")), 400, "one channel or two"),
+        (transcribe(server, b""), 400, "empty"),
         (transcribe(server, file[: file.index(b"data") + 8]), 400, "no samples"),
         (transcribe(server, file, language="klingon"), 400, "klingon"),
         (transcribe(server, file, language="ja"), 400, "does not know"),

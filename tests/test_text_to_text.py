@@ -190,6 +190,12 @@ def test_a_task_brings_its_prefix_and_its_parameters(berth, tmp_path, task, key)
         built, "Ada: no", **longer
     )
     assert f"task      {task.split('_')[0]}" in berth.check(folder, f"--task={task}")
+    if task != "summarization":
+        assert task in berth.fails(folder, "--task=translation_en_to_es")
+
+
+def test_labels_are_not_passed_over_by_a_classifier(classifier):
+    assert_refused(ask(classifier, "no", candidate_labels=["a"]), 400, "--task zero-shot")
 
 
 @pytest.mark.parametrize("kind", ["flan-t5", "bart"])

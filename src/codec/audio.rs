@@ -17,14 +17,18 @@ use rubato::{
     Fft, FixedSync, Resampler, WindowFunction, audioadapter_buffers::direct::InterleavedSlice,
 };
 use symphonia::core::{
-    codecs::audio::{AudioDecoderOptions, well_known::CODEC_ID_OPUS},
+    codecs::audio::{
+        AudioDecoder, AudioDecoderOptions,
+        well_known::{CODEC_ID_MP3, CODEC_ID_OPUS},
+    },
     errors::Error as Failure,
     formats::{FormatReader, Track, TrackType, probe::Hint},
     io::MediaSourceStream,
     packet::Packet,
 };
 
-pub const EXTENSIONS: [&str; 8] = ["flac", "m4a", "mp3", "mp4", "mpga", "oga", "ogg", "wav"];
+pub const EXTENSIONS: [&str; 13] =
+    ["aac", "flac", "m4a", "mka", "mkv", "mov", "mp3", "mp4", "webm", "mpga", "oga", "ogg", "wav"];
 const FORMATS: &str = "WAV, FLAC, MP3, Ogg Vorbis or M4A";
 const RATES: RangeInclusive<usize> = 4000..=384_000;
 /// About the memory that a second takes, as samples at 16 kHz and then as their spectrum.
@@ -36,6 +40,27 @@ const CHUNK: usize = 2048;
 struct Reader {
     format: Box<dyn FormatReader>,
     track: Track,
+    /// Made when it is first needed, and again for each stream of a chained Ogg file.
+    decoder: Option<Box<dyn AudioDecoder>>,
+}
+
+fn track_of(format: &dyn FormatReader) -> Result<Track> {
+    let track = format.default_track(TrackType::Audio).cloned();
+    track.ok_or_else(|| bad_input!("this file has no sound"))
+}
+
+fn decoder_for(track: &Track) -> Result<Box<dyn AudioDecoder>> {
+    let parameters = track.codec_params.as_ref().and_then(|parameters| parameters.audio());
+    let parameters =
+        parameters.ok_or_else(|| bad_input!("its codec is not known; send {FORMATS}"))?;
+    if parameters.codec == CODEC_ID_OPUS {
+        bail!("this recording is Opus; send {FORMATS}");
+    }
+    let options = AudioDecoderOptions::default();
+    symphonia::default::get_codecs().make_audio_decoder(parameters, &options).map_err(|failure| {
+        bad_input!("its codec cannot be decoded ({failure})")
+            .advise(format!("send {FORMATS}; AAC must be AAC-LC, with one channel or two"))
+    })
 }
 
 fn damaged(failure: Failure) -> Error {
@@ -44,6 +69,9 @@ fn damaged(failure: Failure) -> Error {
 
 impl Reader {
     fn open(file: Bytes) -> Result<Self> {
+        if file.is_empty() {
+            bail!("the recording is empty");
+        }
         let stream = MediaSourceStream::new(Box::new(Cursor::new(file)), Default::default());
         let format = symphonia::default::get_probe().probe(
             &Hint::new(),
@@ -51,16 +79,33 @@ impl Reader {
             Default::default(),
             Default::default(),
         );
-        let format = format
-            .map_err(|failure| bad_input!("this is not a recording in {FORMATS} ({failure})"))?;
-        let track = format.default_track(TrackType::Audio).cloned();
-        Ok(Self { track: track.ok_or_else(|| bad_input!("this file has no sound"))?, format })
+        let format = format.map_err(|failure| match failure {
+            Failure::Unsupported(cause) if cause.contains("no suitable format") => {
+                bad_input!("this is not a recording in {FORMATS}")
+            }
+            other => damaged(other).advise("its header is damaged, or the file is cut short"),
+        })?;
+        Ok(Self { track: track_of(&*format)?, format, decoder: None })
+    }
+
+    fn is_mp3(&self) -> bool {
+        let parameters = self.track.codec_params.as_ref().and_then(|all| all.audio());
+        parameters.is_some_and(|parameters| parameters.codec == CODEC_ID_MP3)
     }
 
     fn next(&mut self) -> Result<Option<Packet>> {
         loop {
             match self.format.next_packet() {
                 Ok(Some(packet)) if packet.track_id != self.track.id => {}
+                // The length that it would be trimmed to may be a guess, or only its first part's.
+                Ok(Some(mut packet)) if self.is_mp3() => {
+                    packet.trim_end = Default::default();
+                    return Ok(Some(packet));
+                }
+                Err(Failure::ResetRequired) => {
+                    self.track = track_of(&*self.format)?;
+                    self.decoder = None;
+                }
                 // What was written to a pipe claims to go on for ever.
                 Err(Failure::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => {
                     return Ok(None);
@@ -105,22 +150,17 @@ pub fn decode(
 ) -> Result<Vec<f32>> {
     decoded_size(file.clone(), longest)?;
     let mut reader = Reader::open(file)?;
-    let parameters = reader.track.codec_params.as_ref().and_then(|parameters| parameters.audio());
-    let parameters =
-        parameters.ok_or_else(|| bad_input!("its codec is not known; send {FORMATS}"))?;
-    if parameters.codec == CODEC_ID_OPUS {
-        bail!("this recording is Opus; send {FORMATS}");
-    }
-    let decoder = symphonia::default::get_codecs()
-        .make_audio_decoder(parameters, &AudioDecoderOptions::default());
-    let mut decoder = decoder
-        .map_err(|failure| bad_input!("its codec cannot be decoded ({failure}); send {FORMATS}"))?;
+    let is_mp3 = reader.is_mp3();
     let mut converter = None;
     let mut interleaved = Vec::<f32>::new();
     while let Some(packet) = reader.next()? {
+        let decoder = match &mut reader.decoder {
+            Some(decoder) => decoder,
+            None => reader.decoder.insert(decoder_for(&reader.track)?),
+        };
         let sound = match decoder.decode(&packet) {
-            // An MP3 that was cut from a stream starts with frames that need earlier ones.
-            Err(Failure::DecodeError(_)) if converter.is_none() => continue,
+            // Where an MP3 was cut or joined, a frame may need earlier ones that are not there.
+            Err(Failure::DecodeError(_)) if is_mp3 => continue,
             other => other.map_err(damaged)?,
         };
         let own_rate = sound.spec().rate() as usize;

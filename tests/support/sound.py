@@ -48,7 +48,10 @@ def samples(file):
 
 def every_form():
     file = piped()
+    # With no header, the rate of its first frames suggests a shorter file.
+    varying = convert(file, "mp3", "-ar", "44100", "-q:a", "2", "-write_xing", "0")
     return {
+        "varying.mp3": varying,
         "piped.wav": file,
         "stereo.wav": convert(file, "wav", "-ac", "2", "-ar", "48000", "-c:a", "pcm_s24le"),
         "floats.wav": convert(file, "wav", "-ar", "44100", "-c:a", "pcm_f32le"),

@@ -103,8 +103,11 @@ fn refusal_of(job: &Job, file: &Listed, has_tables: bool) -> Option<Error> {
     if image::has_image_extension(&extension) {
         let takes_it = service.takes_images() || service.reads_bodies();
         let error = bad_input!("this is an image, and the model takes none");
-        let advice =
-            "set --task image-classification or --image-resize, or leave it out with --include";
+        let advice = if job.model.takes_tensors() {
+            "set --task image-classification or --image-resize, or leave it out with --include"
+        } else {
+            "leave it out with --include"
+        };
         return (!takes_it).then(|| error.advise(advice));
     }
     let takes_it = match service {

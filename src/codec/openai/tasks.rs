@@ -54,9 +54,11 @@ pub(crate) fn texts_or_tokens(fields: &mut Fields, name: &str) -> Result<(Vec<It
     enum Part {
         Text(String),
         Image(String),
+        #[serde(untagged)]
+        Plain(String),
     }
     let item = |part| match part {
-        Part::Text(text) => Ok(Item::Text(text)),
+        Part::Text(text) | Part::Plain(text) => Ok(Item::Text(text)),
         Part::Image(text) => image::from_text(text.as_bytes()).map(Item::Media),
     };
     let items: Vec<Item> = match fields.required(name)? {

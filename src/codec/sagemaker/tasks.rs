@@ -81,8 +81,7 @@ pub fn of_item(item: Item, style: Style) -> Result<Decoded> {
 pub fn of_form(body: Bytes, content_type: &str, style: Style) -> Result<Decoded> {
     let images::Form { files: items, others: parameters } = images::from_form(body, content_type)?;
     let is_list = items.len() > 1;
-    let parameters = parameters.into_iter().map(|(name, text)| (name, images::as_parameter(&text)));
-    of_items(items, is_list, open(parameters.collect())?, style)
+    of_items(items, is_list, open(images::as_parameters(parameters).into())?, style)
 }
 
 /// A body's fields, with its parameters among them.

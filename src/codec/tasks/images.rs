@@ -11,7 +11,7 @@ use berth_core::{
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
 use percent_encoding::percent_decode;
-use serde_json::{Value, value::RawValue};
+use serde_json::{Map, Value, value::RawValue};
 
 use crate::image;
 
@@ -100,6 +100,19 @@ pub fn from_form(body: Bytes, content_type: &str) -> Result<Form> {
     // The whole body is at hand, so nothing waits.
     read.now_or_never().unwrap_or(Err(multer::Error::IncompleteStream)).map_err(invalid)?;
     Ok(Form { files: items.into_iter().map(from_bytes).collect::<Result<_>>()?, others })
+}
+
+/// A name that comes several times has a list.
+pub fn as_parameters(given: impl IntoIterator<Item = (String, String)>) -> Map<String, Value> {
+    let mut by_name = BTreeMap::<_, Vec<_>>::new();
+    for (name, text) in given {
+        by_name.entry(name).or_default().push(text);
+    }
+    let value = |texts: Vec<String>| match &texts[..] {
+        [first, rest @ ..] if rest.iter().all(|other| other == first) => as_parameter(first),
+        _ => texts.into(),
+    };
+    by_name.into_iter().map(|(name, texts)| (name, value(texts))).collect()
 }
 
 /// A parameter that came as text, in a form or a query.

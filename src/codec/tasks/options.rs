@@ -35,6 +35,12 @@ pub fn read(mut fields: Fields, task: Task, purpose: Purpose) -> Result<Options>
     if let Some((feature, _)) = refused.into_iter().find(|(_, is_asked)| *is_asked) {
         bail!("{feature} is not supported for {task}");
     }
+    if task == Task::TextClassification && fields.has("candidate_labels") {
+        bail!(
+            "candidate_labels needs a server with --task {}, and this one does {task}",
+            Task::ZeroShot
+        );
+    }
     fields.take::<Value>("batch_size")?;
     let options =
         Options { cut: read_cut(&mut fields)?, work: read_work(&mut fields, task, purpose)? };

@@ -6,7 +6,12 @@ use berth_checkpoint::{
     Rope, Shard, Tokenization,
     decoder::{Checkpoint, DecoderTokenizer, GenerationConfig, text_for_transformers},
 };
-use berth_core::{bad_input, error::Result, task::Task, units::Size};
+use berth_core::{
+    bad_input,
+    error::{Result, listed},
+    task::Task,
+    units::Size,
+};
 use berth_engine::{Decoder, DeviceSlot, Precision};
 use parking_lot::Mutex;
 use serde_json::{Map, Value};
@@ -47,6 +52,26 @@ struct Model {
     task_parameters: Map<String, Value>,
 }
 
+/// A checkpoint that names its pairs of languages would translate no other without their prefix.
+fn parameters_of<'a>(
+    name: Option<&str>,
+    task: Task,
+    by_task: &'a Map<String, Value>,
+) -> Result<Option<&'a Map<String, Value>>> {
+    let own = name.and_then(|name| by_task.get(name)?.as_object());
+    let pairs = Vec::from_iter(by_task.keys().filter(|name| name.starts_with("translation_")));
+    if own.is_none() && task == Task::Translation && !pairs.is_empty() {
+        let error =
+            bad_input!("its config.json has no parameters for {}", name.unwrap_or_default());
+        let advice = format!(
+            "set --task to one of {}; or to text2text-generation, and give each text its prefix",
+            listed(pairs)
+        );
+        return Err(error.advise(advice));
+    }
+    Ok(own)
+}
+
 impl Generator {
     pub async fn load(
         checkpoint: Checkpoint,
@@ -75,8 +100,7 @@ impl Generator {
             }),
             Err(reason) => Err(reason),
         };
-        let of_task =
-            settings.text.task.as_ref().and_then(|name| task_parameters.get(name)?.as_object());
+        let of_task = parameters_of(settings.text.task.as_deref(), task, &task_parameters)?;
         let weights = Size(precision.size_of(&stored, &Shard::whole(&spec)));
         let fit = Fit::new(&spec, weights, (allowance.kv_cache, precision.cache_type()), &context)?;
         let model = Model {

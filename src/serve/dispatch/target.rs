@@ -101,7 +101,7 @@ impl Target {
 
     pub fn read_parameters(&mut self, query: Vec<(String, String)>) {
         let parameters = query.into_iter().filter(|(name, _)| name != "adapter");
-        self.parameters.extend(parameters.map(|(name, text)| (name, images::as_parameter(&text))));
+        self.parameters.extend(images::as_parameters(parameters));
     }
 
     pub async fn within_deadline<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
