@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -66,8 +67,12 @@ class Berth:
         return self.serve(folder, *arguments, env=env)
 
     def check(self, *arguments, env=None):
-        self.started.append(process := Process(["check", *arguments], env, self.cache))
-        assert process.wait() == 0, process.output
+        return self.run("check", "--all-settings", *arguments, env=env)
+
+    def run(self, *arguments, status=0, env=None):
+        """A command that ends by itself."""
+        self.started.append(process := Process(arguments, env, self.cache))
+        assert process.wait() == status, process.output
         return process.output
 
     def fails(self, *arguments, env=None):
@@ -115,6 +120,16 @@ def llama(tmp_path_factory):
 
     with Berth(folder := tmp_path_factory.mktemp("llama")) as runner:
         yield runner.serve(decoders.save(folder / "model"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("install chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,7 @@ def files(tmp_path_factory, s3_endpoint):
     models.save(models.tiny_vision_model(), folder / "resnet", "image_resize = 256")
     (folder / "resnet/index_to_name.json").write_text(json.dumps(dict(enumerate("abcd"))))
     Image.new("RGB", (300, 200)).save(folder / "cat.jpg")
+    (folder / "requests.jsonl").write_text("[[5.1, 3.5, 1.4, 0.2]]\n")
     (folder / "recordings").mkdir()
     for name in "talk.wav", "recordings/a.wav":
         (folder / name).write_bytes(sound.spoken())

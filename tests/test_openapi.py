@@ -31,7 +31,9 @@ def test_each_example_gets_the_reply_that_is_described(berth, tmp_path, kind):
         url = server.url + re.sub("{.*?}", "model", url)
         for method, operation in operations.items():
             body = operation.get("requestBody")
-            body = body and follow(document, body)["content"]["application/json"]["example"]
+            body = body and follow(document, body)["content"].get("application/json", {}).get(
+                "example"
+            )
             reply = requests.request(method, url, json=body, timeout=60)
             assert (
                 reply.status_code not in (405, 500) and "no route" not in reply.text

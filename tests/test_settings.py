@@ -36,6 +36,13 @@ def test_the_strongest_source_wins(berth, tmp_path):
     ]
 
 
+def test_check_shows_what_was_set_and_help_has_examples(berth):
+    report = berth.run("check", IRIS, "--max-queue=7")
+    assert effective(report, "max-queue")[0] == "7" and "request-timeout" not in report
+    for command in "serve", "check", "transform", "compare", "bench":
+        assert f"Examples:\n  berth {command} " in berth.run(command, "--help")
+
+
 def test_as_kserve_starts_it(berth):
     env = {
         "KUBERNETES_SERVICE_HOST": "127.0.0.1",

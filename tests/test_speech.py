@@ -261,4 +261,4 @@ def test_a_folder_of_recordings_and_the_checks_own_line(berth, transform, tmp_pa
     report = berth.check(folder, "--model-name=model", f"--http-port={port}")
     assert "task      automatic-speech-recognition" in report
     [line] = [line for line in report.splitlines() if "curl" in line]
-    assert "outputs" in subprocess.check_output(line, shell=True, text=True)
+    assert '"text"' in subprocess.check_output(line, shell=True, text=True)

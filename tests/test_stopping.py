@@ -7,7 +7,7 @@ import torch
 import transformers
 from support import decoders
 from support.decoders import complete, edit_json, greedy, ids_of, scored
-from support.server import answer, assert_refused
+from support.server import answer
 
 CASES, COUNT = 60, 16
 PROMPT = "How is the weather"
@@ -106,7 +106,9 @@ def test_the_pipelines_own_stops_and_limits(berth, tmp_path):
         }
         return answer(server.invoke(body))[0]["generated_text"]
 
-    assert_refused(server.invoke({"inputs": PROMPT}), 400, "num_beams", "generation_config.json")
+    assert text(num_beams=None) == greedy(
+        decoders.model(), PROMPT, None, max_length=18, num_beams=4
+    )
     assert text() == greedy(decoders.model(), PROMPT, None, max_length=18)
     free = generated(decoders.model(), decoders.tokenizer().encode(PROMPT))
     readable = next(token for token in free[2:] if token > 300)

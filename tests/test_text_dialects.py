@@ -233,7 +233,7 @@ def test_v2_infer_with_tritonclient(llama, binary):
         ({"inputs": "a", "parameters": {"max_new_tokens": "9"}}, "max_new_tokens"),
         ({"inputs": "a", "parameters": {"temperature": -1}}, "temperature"),
         ({"inputs": "a", "parameters": {"top_p": 1.5}}, "top_p"),
-        ({"inputs": "a", "parameters": {"num_beams": 4}}, "num_beams"),
+        ({"inputs": "a", "parameters": {"num_beams": 33}}, "num_beams"),
         ({"inputs": "a", "parameters": {"grammar": {"type": "json"}}}, "grammar"),
         ({"inputs": "a", "parameters": {"max_length": 2}}, "max_length"),
         ({"inputs": ["a"] * 100, "parameters": {"n": 100}}, "4096"),
@@ -246,7 +246,7 @@ def test_v2_infer_with_tritonclient(llama, binary):
         ({"messages": [{"role": "user", "text": "Hi"}]}, "content"),
         ({"messages": MESSAGES, "lora_path": "a"}, "lora_path"),
         ({"messages": ["Hi"]}, "messages[0]"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "not text"),
     ],
 )
 def test_bad_requests_name_their_cause(llama, body, word):

@@ -39,6 +39,7 @@ pub fn named(name: &str) -> fn(&[u8]) {
         "generation" => generation,
         "tasks" => task,
         "recordings" => recording,
+        "traffic" => traffic,
         "headers" => headers,
         "protobuf" => |data| _ = grpc_cost::of_message(data),
         "settings" => settings,
@@ -175,6 +176,23 @@ fn recording(data: &[u8]) {
     let memory = berth_core::memory::Permit::unlimited();
     _ = codec::audio::decode(file.clone(), 16_000, &USUAL.usual.max_audio_duration, &memory);
     _ = openai::audio::decode(file, "multipart/form-data; boundary=b", false);
+}
+
+/// What is saved is read again, and a reply agrees with itself.
+fn traffic(data: &[u8]) {
+    use codec::replay::{Rules, Traffic, as_line, compare, read_reply};
+    let mut traffic = Traffic::default();
+    _ = traffic.add_file("a", data);
+    for request in traffic.finish() {
+        _ = (request.path_for("a"), request.is_sampled(true));
+        let reply = request.reply.as_ref().unwrap_or(&request.request);
+        _ = Traffic::default().add_file("b", as_line(&request, reply).to_string().as_bytes());
+        let [own, other] = [reply, &request.request].map(read_reply);
+        let rules =
+            Rules { tolerance: 0.0, min_cosine: 1.0, has_vectors: true, is_shape_only: false, ignored: &[] };
+        compare(&own, &other, rules);
+        assert!(compare(&own, &own, rules).worst.is_none());
+    }
 }
 
 fn headers(data: &[u8]) {

@@ -39,8 +39,7 @@ fn cannot_listen(settings: &Settings, port: u16, flag: &str, error: io::Error) -
 impl Server {
     pub fn start(app: Arc<App>) -> Result<Self> {
         let settings = &app.settings;
-        let threads =
-            std::thread::available_parallelism().map_or(1, usize::from).min(MAX_IO_THREADS);
+        let threads = io_threads();
         let connections = Connections::new(settings);
         connections.allow_open_files();
         let start_grpc = |port| {
@@ -50,7 +49,8 @@ impl Server {
         let grpc = settings.grpc_port.map(start_grpc).transpose()?;
         let mut handles = Vec::new();
         let mut open = |port, flag, threads, routes| {
-            let opened = listen(app.clone(), connections.clone(), port, threads, routes);
+            let opened =
+                listen(app.clone(), connections.clone(), (&settings.host, port), threads, routes);
             let (address, handle) =
                 opened.map_err(|error| cannot_listen(settings, port, flag, error))?;
             handles.push(handle);
@@ -71,6 +71,29 @@ impl Server {
         })
     }
 
+    /// On a free port of the loopback, for berth's own requests.
+    pub fn start_private(app: Arc<App>) -> Result<Self> {
+        let connections = Connections::new(&app.settings);
+        connections.allow_open_files();
+        let opened = listen(app, connections, ("127.0.0.1", 0), io_threads(), dialects::routes);
+        let (address, handle) = opened
+            .map_err(|error| Error::internal(format!("cannot listen on the loopback: {error}")))?;
+        let handles = vec![handle];
+        Ok(Self {
+            address,
+            grpc_address: None,
+            management_address: None,
+            metrics_address: None,
+            handles,
+            grpc: None,
+        })
+    }
+
+    /// Closes the ports at once.
+    pub async fn stop(self) {
+        join_all(self.handles.iter().map(|handle| handle.stop(false))).await;
+    }
+
     /// Closes the ports, and ends once every request in hand has been answered.
     pub async fn drain(self) {
         let http = join_all(self.handles.iter().map(|handle| handle.stop(true)));
@@ -78,12 +101,16 @@ impl Server {
     }
 }
 
+fn io_threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(MAX_IO_THREADS)
+}
+
 type RoutesFor = fn(Option<Like>) -> Routes;
 
 fn listen(
     app: Arc<App>,
     connections: Arc<Connections>,
-    port: u16,
+    address: (&str, u16),
     threads: usize,
     routes: RoutesFor,
 ) -> io::Result<(SocketAddr, ServerHandle)> {
@@ -109,7 +136,7 @@ fn listen(
         .disable_signals()
         // The caller of `drain` sets the real limit.
         .shutdown_timeout(settings.shutdown_timeout.as_secs() + 2)
-        .bind((settings.host.as_str(), port))?;
+        .bind(address)?;
     let address = server.addrs()[0];
     let running = server.run();
     let handle = running.handle();

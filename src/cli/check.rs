@@ -2,24 +2,24 @@
 
 use std::{io::Write, sync::Arc};
 
-use berth_config::{Batching, Settings};
+use berth_config::{Batching, Origin, Settings};
 use berth_core::{
     error::{Result, listed},
     units::Size,
 };
 use berth_runtime::service::TensorInfo;
-use berth_serve::registry::{self, Model, Service};
+use berth_serve::registry::{self, Model};
 
-use super::curl;
+use super::{curl, handlers::FILES, replay::known_answers::examine};
 
 pub async fn run(settings: Arc<Settings>) -> Result<()> {
-    let app = berth_serve::start(settings.clone(), super::handlers::FILES).await?;
+    let app = berth_serve::start(settings.clone(), FILES, Some(examine)).await?;
     let mut lines = Vec::new();
     if settings.multi_model {
         lines.push("a multi-model server starts with no model".to_owned());
     }
     for model in app.registry.all() {
-        lines.extend(report(&model, &settings).await);
+        lines.extend(report(&model, app.registry.is_default(&model), &settings).await?);
     }
     if let Some(memory) = registry::resident_memory() {
         lines.push(format!("memory: {memory} resident with every model loaded"));
@@ -29,7 +29,7 @@ pub async fn run(settings: Arc<Settings>) -> Result<()> {
     Ok(())
 }
 
-async fn report(model: &Model, settings: &Settings) -> Vec<String> {
+async fn report(model: &Model, is_default: bool, settings: &Settings) -> Result<Vec<String>> {
     let info = &model.services.info;
     let tensors = model.tensor_info();
     let version =
@@ -75,16 +75,22 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
         }
         None => fact("batching", &"on, unless callers' rows turn out to depend on one another"),
     }
-    lines.push("  settings".into());
+    let shows_all = settings.layers.is_on("all-settings")?;
+    lines.push(
+        if shows_all {
+            "  settings"
+        } else {
+            "  settings that were set (--all-settings shows the rest)"
+        }
+        .into(),
+    );
     for (name, value, origin) in model.settings.layers.effective(model.settings.kind) {
-        lines.push(format!("    {name:<20} {value:<12} ({origin})"));
+        if shows_all || *origin != Origin::Default {
+            lines.push(format!("    {name:<20} {value:<12} ({origin})"));
+        }
     }
-    let command = match (model.service(), tensors.and_then(|known| known.warmed_with)) {
-        (_, Some(request)) => Some(curl::tensor_command(model, &request, settings)),
-        (Service::Generate, _) => Some(curl::text_command(model, settings)),
-        (Service::Task(_), _) => curl::task_command(model, settings).await,
-        _ => curl::sample_command(model, settings),
-    };
+    let command =
+        model.example(is_default).await.and_then(|example| curl::command(&example, settings));
     match command {
         Some(command) => lines.extend(["  try it".into(), format!("    {command}")]),
         None => {
@@ -92,7 +98,7 @@ async fn report(model: &Model, settings: &Settings) -> Vec<String> {
         }
     }
     lines.push(String::new());
-    lines
+    Ok(lines)
 }
 
 fn tensor_facts(known: &TensorInfo) -> Vec<(&'static str, String)> {

@@ -1,86 +1,59 @@
 //! A shell command that sends a model a request that it answers.
 
 use berth_config::Settings;
-use berth_core::{
-    infer::{Input, Request},
-    tensor::{Element, HostTensor},
-};
-use berth_serve::registry::Model;
+use berth_core::{infer::Input, tensor::HostTensor};
+use berth_serve::example::{Content, Example, numbers};
 use serde_json::json;
 
 /// A larger tensor is not spelled out: the command repeats its first value.
 const MAX_PRINTED_VALUES: usize = 512;
+const MAX_PRINTED_SAMPLE: usize = 4096;
 
-/// The command that posts its standard input to one of the model's v2 routes, or with none, to its
-/// `/predictions`.
-fn post(model: &Model, route: &str, settings: &Settings) -> String {
+/// `None` for a sample that is no short text.
+pub fn command(Example { path, content }: &Example, settings: &Settings) -> Option<String> {
     let host = match settings.host.as_str() {
         "0.0.0.0" | "::" => "localhost".to_owned(),
         host if host.contains(':') => format!("[{host}]"),
         host => host.to_owned(),
     };
-    let name = model.name.replace(' ', "%20");
-    let path = match (route, &model.version) {
-        ("", None) => format!("predictions/{name}"),
-        ("", Some(version)) => format!("predictions/{name}/{version}"),
-        (_, None) => format!("v2/models/{name}/{route}"),
-        (_, Some(version)) => format!("v2/models/{name}/versions/{version}/{route}"),
-    };
-    let url = format!("http://{host}:{}/{path}", settings.http_port);
+    let url = within_quotes(&format!("http://{host}:{}{path}", settings.http_port));
     let key =
         settings.api_key.as_ref().map_or("", |_| r#" -H "Authorization: Bearer $BERTH_API_KEY""#);
-    format!("curl '{}'{key} -d @-", within_quotes(&url))
-}
-
-pub fn text_command(model: &Model, settings: &Settings) -> String {
-    format!(r#"echo '{{"text_input":"Once upon a time"}}' | {}"#, post(model, "generate", settings))
-}
-
-/// It names an adapter if there is one, since the base may have no head.
-pub async fn task_command(model: &Model, settings: &Settings) -> Option<String> {
-    let service = model.services.task.as_ref()?;
-    let adapters = model.adapters.as_ref()?;
-    let first = adapters.list("", 1).pop().map(|(name, _)| name);
-    let name = adapters.default_name.clone().or(first);
-    let adapter = match &name {
-        Some(name) => Some(adapters.get(name).await.ok()?),
-        None => None,
+    let curl = |content_type: &str| {
+        format!("curl '{url}'{key} -H 'Content-Type: {}'", within_quotes(content_type))
     };
-    let (texts, mut parameters) = service.example(adapter.as_deref())?;
-    if let Some(name) = name {
-        parameters["adapter"] = name.into();
-    }
-    let input =
-        json!({"name": "text", "datatype": "BYTES", "shape": [1, texts.len()], "data": texts});
-    let body = json!({"inputs": [input], "parameters": parameters}).to_string();
-    Some(format!("echo '{}' | {}", within_quotes(&body), post(model, "infer", settings)))
+    Some(match content {
+        Content::Json(body) => {
+            format!("{} -d '{}'", curl("application/json"), within_quotes(&body.to_string()))
+        }
+        // They may be too long for an argument.
+        Content::Tensors(request) => {
+            let inputs = Vec::from_iter(request.inputs.iter().map(input)).join(",");
+            format!(r#"echo '{{"inputs":[{inputs}]}}' | {} -d @-"#, curl("application/json"))
+        }
+        Content::Sample(body) => {
+            let text = std::str::from_utf8(&body.bytes)
+                .ok()
+                .filter(|text| text.len() <= MAX_PRINTED_SAMPLE)?;
+            format!(
+                "printf %s '{}' | {} --data-binary @-",
+                within_quotes(text.trim_end()),
+                curl(&body.content_type)
+            )
+        }
+    })
 }
 
-pub fn sample_command(model: &Model, settings: &Settings) -> Option<String> {
-    let sample = model.settings.sample.as_ref().filter(|sample| sample.starts_with(['[', '{']))?;
-    let sample = within_quotes(sample);
-    let post = post(model, "", settings);
-    Some(format!("printf %s '{sample}' | {post} -H 'Content-Type: application/json'"))
-}
-
-pub fn tensor_command(model: &Model, request: &Request, settings: &Settings) -> String {
-    let input = |Input { name, values }: &Input| {
-        let name = json!(name);
-        let datatype = values.tensor.datatype();
-        let shape = json!(values.tensor.shape());
-        let start = format!(r#"{{"name":{name},"datatype":"{datatype}","shape":{shape},"data":["#);
-        format!("{}{}]}}", within_quotes(&start), data(&values.tensor))
-    };
-    let inputs: Vec<String> = request.inputs.iter().map(input).collect();
-    format!(r#"echo '{{"inputs":[{}]}}' | {}"#, inputs.join(","), post(model, "infer", settings))
+fn input(Input { name, values }: &Input) -> String {
+    let name = json!(name);
+    let datatype = values.tensor.datatype();
+    let shape = json!(values.tensor.shape());
+    let start = format!(r#"{{"name":{name},"datatype":"{datatype}","shape":{shape},"data":["#);
+    format!("{}{}]}}", within_quotes(&start), data(&values.tensor))
 }
 
 fn data(tensor: &HostTensor) -> String {
-    let mut values = tensor.elements().map(|element| match element {
-        Element::Bool(value) => value.to_string(),
-        Element::Integer(value) => value.to_string(),
-        Element::Float(value) => (value as f32).to_string(),
-    });
+    let mut values = numbers(tensor).map(|value| value.to_string());
     match values.len() {
         ..=MAX_PRINTED_VALUES => values.collect::<Vec<_>>().join(","),
         count => format!(

@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use berth_api::Server;
-use berth_config::Settings;
+use berth_config::{Settings, Variables};
 use berth_core::error::{Error, Result, listed};
 use berth_runtime::Rehearsal;
 use berth_serve::{App, registry::Registry};
@@ -12,12 +12,12 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::summary;
+use super::{handlers::FILES, replay::known_answers::examine, summary, traces};
 
 /// For the last refusals to reach their callers.
 const FLUSH_TIME: Duration = Duration::from_millis(500);
 
-pub async fn run(settings: Arc<Settings>) -> Result<()> {
+pub async fn run(settings: Arc<Settings>, variables: &Variables) -> Result<()> {
     // First of all, because a container's first process ignores signals that it does not handle.
     let listen = |kind| {
         signal(kind).map_err(|error| Error::internal(format!("cannot listen for signals: {error}")))
@@ -27,11 +27,12 @@ pub async fn run(settings: Arc<Settings>) -> Result<()> {
     let rehearsals = listen(SignalKind::user_defined2())?;
 
     let app = tokio::select! {
-        app = berth_serve::start(settings.clone(), super::handlers::FILES) => app?,
+        app = berth_serve::start(settings.clone(), FILES, Some(examine)) => app?,
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
     };
 
+    let _traces = traces::start(variables)?;
     let App { registry, health, .. } = &*app;
     tokio::spawn(rehearse_panics(rehearsals, registry.clone()));
     // Only now, because KServe's default probe takes an open port for a ready model.

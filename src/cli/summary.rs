@@ -1,4 +1,4 @@
-//! A line a minute about each model, for SageMaker, where `/metrics` cannot be reached.
+//! A line a minute about each model, for SageMaker, which scrapes `/metrics` only if asked to.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},

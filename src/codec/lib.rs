@@ -22,6 +22,7 @@ mod numbers;
 pub mod openai;
 pub mod parquet;
 pub mod records;
+pub mod replay;
 mod reply;
 pub mod sagemaker;
 pub mod tasks;

@@ -7,6 +7,7 @@ use clap_complete::Shell;
 
 use crate::{
     Layers, Origin, Variables, reference,
+    replay::{BENCH_FLAGS, COMPARE_FLAGS, Flag},
     servers::{self, Choice, SERVERS, STOCK_FLAGS},
     table::{self, SETTINGS, Setting},
     transform::FLAGS as TRANSFORM_FLAGS,
@@ -18,7 +19,26 @@ pub enum Command {
     Serve,
     Check,
     Transform,
+    Compare,
+    Bench,
 }
+
+const CHECK_FLAGS: [Flag; 1] = [("all-settings", "", "Show the settings that were not set too")];
+
+/// Each with its own flags, what it does, and its examples.
+#[rustfmt::skip]
+const COMMANDS: [(Command, &str, &[Flag], &str, &str); 5] = [
+    (Command::Serve, "serve", &[], "Serve a model (the default command)",
+     "berth serve hf://sentence-transformers/all-MiniLM-L6-v2\nberth serve s3://bucket/model.tar.gz --host 0.0.0.0\nberth serve ./llama --adapter support=./finetuned --quantize int8"),
+    (Command::Check, "check", &CHECK_FLAGS, "Load and probe a model, then print what was found",
+     "berth check ./my-model"),
+    (Command::Transform, "transform", &TRANSFORM_FLAGS, "Answer files of records, without a server",
+     "berth transform ./my-model --input s3://bucket/rows --output ./answers"),
+    (Command::Compare, "compare", &COMPARE_FLAGS, "Replay requests, and report how the answers differ",
+     "berth compare ./my-model --requests s3://bucket/capture --report report.html\nberth compare ./my-model --requests requests.jsonl --against quantize=int8"),
+    (Command::Bench, "bench", &BENCH_FLAGS, "Raise the load in steps, and report throughput against latency",
+     "berth bench ./my-model --p99 200ms"),
+];
 
 pub struct CommandLine {
     pub command: Command,
@@ -60,7 +80,7 @@ fn is_ours(flag: &str) -> bool {
     let flag = &*flag.replace('_', "-");
     table::find(flag).is_some()
         || STOCK_FLAGS.contains(&flag)
-        || TRANSFORM_FLAGS.iter().any(|(name, ..)| *name == flag)
+        || COMMANDS.iter().flat_map(|command| command.2).any(|(name, ..)| *name == flag)
         || ["enable-grpc", "help", "version", "-h", "-V"].contains(&flag)
 }
 
@@ -100,17 +120,18 @@ fn parse_own(arguments: Vec<String>) -> (Command, Layers) {
             let server = servers::named(text_of(matches, "SERVER"));
             print_and_exit(server.map_or_else(reference::markdown, servers::markdown).as_bytes())
         }
-        Some(("check", matches)) => (Command::Check, collect(matches)),
-        Some(("transform", matches)) => {
+        other => {
+            let Some((name, matches)) = other else { return (Command::Serve, Layers::new()) };
+            let (command, _, flags, ..) =
+                *COMMANDS.iter().find(|command| command.1 == name).unwrap_or(&COMMANDS[0]);
             let mut layers = collect(matches);
-            for (name, ..) in TRANSFORM_FLAGS {
+            for (name, ..) in flags {
                 for value in matches.get_many::<String>(name).into_iter().flatten() {
                     layers.add(name, value, &Origin::Flag(name));
                 }
             }
-            (Command::Transform, layers)
+            (command, layers)
         }
-        other => (Command::Serve, other.map_or_else(Layers::new, |(_, matches)| collect(matches))),
     }
 }
 
@@ -123,26 +144,16 @@ fn print_and_exit(text: &[u8]) -> ! {
 }
 
 fn command_line() -> clap::Command {
-    let job = TRANSFORM_FLAGS.map(|(name, placeholder, help)| {
-        let flag = Arg::new(name).long(name).value_name(placeholder).help(help);
-        let flag = flag.help_heading("The job");
-        match name {
-            "input" => flag.required(true),
-            "output" => flag.required_unless_present("sample-rows"),
-            "include" => flag.action(ArgAction::Append),
-            _ => flag,
-        }
-    });
+    let firsts = COMMANDS.iter().filter_map(|command| command.4.lines().next());
+    let examples = examples(firsts) + "`berth help serve` lists the settings.";
     let shell = Arg::new("SHELL").required(true).value_parser(clap::value_parser!(Shell));
     let server = Arg::new("SERVER").value_parser(SERVERS.map(|server| server.name));
     let server = server.help("Print what berth does with this server's flags");
     clap::Command::new("berth")
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
-        .after_help("`berth help serve` lists the settings.")
-        .subcommand(subcommand("serve", "Serve a model (the default command)"))
-        .subcommand(subcommand("check", "Load and probe a model, then print what was found"))
-        .subcommand(subcommand("transform", "Answer files of records, without a server").args(job))
+        .after_help(examples)
+        .subcommands(COMMANDS.map(subcommand))
         .subcommand(
             clap::Command::new("completions").about("Print a shell's completions").arg(shell),
         )
@@ -159,17 +170,39 @@ fn with_hyphens(argument: String) -> String {
     name.replace('_', "-") + value
 }
 
-fn subcommand(name: &'static str, about: &'static str) -> clap::Command {
+fn examples<'a>(lines: impl Iterator<Item = &'a str>) -> String {
+    format!("Examples:\n{}\n", String::from_iter(lines.map(|line| format!("  {line}\n"))))
+}
+
+fn own_flag(command: Command, &(name, placeholder, help): &Flag) -> Arg {
+    let flag = Arg::new(name).long(name).help(help).help_heading("This command's own options");
+    match (name, placeholder) {
+        (_, "") => flag.action(ArgAction::Set).num_args(0).default_missing_value("true"),
+        ("input", _) => flag.value_name(placeholder).required(true),
+        ("output", _) => flag.value_name(placeholder).required_unless_present("sample-rows"),
+        ("requests", _) => flag.value_name(placeholder).required(command == Command::Compare),
+        _ if help.contains("it adds up") => flag.value_name(placeholder).action(ArgAction::Append),
+        _ => flag.value_name(placeholder),
+    }
+}
+
+fn subcommand(
+    (command, name, flags, about, lines): (Command, &'static str, &[Flag], &'static str, &str),
+) -> clap::Command {
     let model = Arg::new("MODEL").action(ArgAction::Append).help(
         "A folder, a model file, a .tar.gz or .zip, s3://bucket/key-or-prefix or hf://org/name; or several \
          [default: /opt/ml/model, else /mnt/models]",
     );
     clap::Command::new(name)
         .about(about)
-        .after_help("Each flag is also a variable: --max-queue is BERTH_MAX_QUEUE.")
+        .after_help(
+            examples(lines.lines())
+                + "Each setting is also a variable: --max-queue is BERTH_MAX_QUEUE.",
+        )
         .args_override_self(true)
         .arg(model)
         .args(SETTINGS.iter().map(flag))
+        .args(flags.iter().map(|flag| own_flag(command, flag)))
         .arg(
             Arg::new("enable-grpc")
                 .long("enable-grpc")

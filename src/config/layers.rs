@@ -112,7 +112,7 @@ impl Layers {
         self.winner(name).map(|entry| &entry.origin)
     }
 
-    pub(super) fn is_given(&self, name: &str) -> bool {
+    pub fn is_given(&self, name: &str) -> bool {
         self.given.iter().any(|entry| entry.name == name)
     }
 
@@ -136,7 +136,7 @@ impl Layers {
     }
 
     /// For a switch, which is off unless it is set.
-    pub(super) fn is_on(&self, name: &str) -> Result<bool> {
+    pub fn is_on(&self, name: &str) -> Result<bool> {
         Ok(self.optional(name, crate::values::boolean)? == Some(true))
     }
 

@@ -12,6 +12,7 @@ mod other_servers;
 mod python;
 mod records;
 mod reference;
+pub mod replay;
 mod servers;
 mod shard;
 mod table;
@@ -124,6 +125,8 @@ pub struct ModelSettings {
     pub max_images: Limit<usize>,
     pub max_audio_duration: Limit<Duration>,
     pub adapters: AdapterSettings,
+    pub known_answers: Option<String>,
+    pub closeness: replay::Closeness,
     pub layers: Layers,
 }
 
@@ -261,6 +264,8 @@ impl ModelSettings {
             max_images: layers.limit("max-images", values::count_from_zero)?,
             max_audio_duration: layers.limit("max-audio-duration", values::timeout)?,
             adapters: AdapterSettings::read(&layers)?,
+            known_answers: layers.optional("known-answers", values::text)?,
+            closeness: replay::Closeness::read(&layers)?,
             layers,
         })
     }

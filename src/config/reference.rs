@@ -3,6 +3,7 @@
 use berth_core::{error::listed, kind::ModelKind};
 
 use crate::{
+    replay::{BENCH_FLAGS, COMPARE_FLAGS},
     table::{SETTINGS, Setting},
     transform,
 };
@@ -20,7 +21,10 @@ pub fn markdown() -> String {
         SETTINGS.iter().filter(|setting| setting.in_model_file == in_model_file).map(row).collect()
     };
     let job_row = |(name, placeholder, help): (&str, &str, &str)| {
-        format!("| `--{name} {}` | {help} |\n", placeholder.replace('|', "\\|"))
+        format!(
+            "| `{}` | {help} |\n",
+            format!("--{name} {}", placeholder.replace('|', "\\|")).trim_end()
+        )
     };
     format!(
         "# Flags\n\n\
@@ -29,10 +33,14 @@ pub fn markdown() -> String {
          ## For the server\n\n| Flag | Default | Meaning |\n|---|---|---|\n{}\n\
          ## For each model\n\nThese are also keys of `berth.toml`, written with `_`.\n\n\
          | Flag | Default | Meaning | Models |\n|---|---|---|---|\n{}\n\
-         ## For `berth transform`\n\nThese are only flags.\n\n| Flag | Meaning |\n|---|---|\n{}",
+         ## For `berth transform`\n\nThese are only flags.\n\n| Flag | Meaning |\n|---|---|\n{}\n\
+         ## For `berth compare`\n\n| Flag | Meaning |\n|---|---|\n{}\n\
+         ## For `berth bench`\n\n| Flag | Meaning |\n|---|---|\n{}",
         rows(false),
         rows(true),
-        transform::FLAGS.map(job_row).concat()
+        transform::FLAGS.map(job_row).concat(),
+        COMPARE_FLAGS.map(job_row).concat(),
+        BENCH_FLAGS.map(job_row).concat()
     )
 }
 

@@ -147,7 +147,7 @@ impl Variables {
     }
 
     /// Empty if it is not set.
-    pub(super) fn text(&self, name: &str) -> &str {
+    pub fn text(&self, name: &str) -> &str {
         self.0.get(name).map_or("", |value| value.trim())
     }
 

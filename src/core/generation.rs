@@ -10,7 +10,6 @@ use crate::{
     guidance::{Call, Guidance, Part},
     media::Media,
     memory::Permit,
-    speech::Timestamps,
     tensor::HostTensor,
 };
 
@@ -293,4 +292,15 @@ impl Completion {
         self.finish = event.finish;
         Delta { text, parts: event.parts }
     }
+}
+
+/// Which tokens Whisper's timestamps are. They come in pairs, and never go back.
+#[derive(Debug, Clone, Copy)]
+pub struct Timestamps {
+    /// Every later token is one too. The one before says that there are none.
+    pub first: u32,
+    /// The latest that can open a window, counted from the first.
+    pub latest_start: Option<u32>,
+    /// Text has only earlier tokens than this.
+    pub end_token: u32,
 }

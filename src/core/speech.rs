@@ -35,17 +35,6 @@ pub struct Transcription {
     pub seed: Option<u64>,
 }
 
-/// Which tokens Whisper's timestamps are. They come in pairs, and never go back.
-#[derive(Debug, Clone, Copy)]
-pub struct Timestamps {
-    /// Every later token is one too. The one before says that there are none.
-    pub first: u32,
-    /// The latest that can open a window, counted from the first.
-    pub latest_start: Option<u32>,
-    /// Text has only earlier tokens than this.
-    pub end_token: u32,
-}
-
 /// Each code with a name.
 pub fn languages() -> impl Iterator<Item = (&'static str, &'static str)> {
     LANGUAGES.split(',').filter_map(|entry| entry.split_once(':'))

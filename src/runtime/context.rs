@@ -53,7 +53,7 @@ impl Context {
 
     pub fn probe_call(&self, adapter: Option<Arc<Adapter>>) -> Call {
         let deadline = Instant::now() + self.settings.load_timeout.value;
-        Call { deadline, adapter, memory: Permit::unlimited() }
+        Call { deadline, adapter, memory: Permit::unlimited(), stages: None }
     }
 
     pub fn is_on_cpu(&self) -> bool {

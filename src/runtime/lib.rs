@@ -17,6 +17,7 @@ mod scores;
 pub mod service;
 mod speech;
 mod tensors;
+pub mod trace;
 mod vision;
 
 pub use adapters::AdapterLoader;

@@ -16,7 +16,7 @@ use bytes::Bytes;
 use futures_util::{future::BoxFuture, stream::BoxStream};
 use serde_json::{Map, Value};
 
-use crate::Rehearsal;
+use crate::{Rehearsal, metrics::ModelMetrics, trace::Stages};
 
 #[derive(Default)]
 pub struct Services {
@@ -63,6 +63,15 @@ pub struct Call {
     pub deadline: Instant,
     pub adapter: Option<Arc<Adapter>>,
     pub memory: Permit,
+    pub stages: Option<Stages>,
+}
+
+impl Call {
+    /// Records that the model takes it up now.
+    pub(crate) fn leave_queue(&self, arrived: Instant, metrics: &ModelMetrics) {
+        metrics.queue.record_since(arrived);
+        self.stages.iter().for_each(|stages| stages.begin(arrived));
+    }
 }
 
 /// An adapter that is ready on its model's lane. It stays there for as long as this lives.

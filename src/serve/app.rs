@@ -8,6 +8,7 @@ use berth_runtime::{health::Health, metrics::Metrics};
 use tokio::sync::OnceCell;
 
 use crate::{
+    failures::Failures,
     pool::ModelTurns,
     registry::{Model, Registry},
     sessions::Sessions,
@@ -22,6 +23,7 @@ pub struct App {
     pub(crate) turns: ModelTurns,
     pub memory: Arc<Ledger>,
     pub sessions: Sessions,
+    pub(crate) failures: Failures,
     /// The default model's, on records.
     pub(crate) speed: OnceCell<Option<Speed>>,
     /// In seconds since 1970.
@@ -39,6 +41,7 @@ impl App {
             turns: ModelTurns::new(settings.usual.max_queue.value),
             memory: registry.ledger(),
             sessions: Sessions::default(),
+            failures: Failures::default(),
             speed: OnceCell::new(),
             started: seconds_since_1970(),
             settings,
@@ -46,6 +49,17 @@ impl App {
             metrics,
             health,
         }
+    }
+
+    /// Another app, in which this is the default model and its only version.
+    pub fn with_only(&self, model: Arc<Model>) -> Arc<Self> {
+        let registry = self.registry.with_only(model);
+        Arc::new(Self::new(
+            self.settings.clone(),
+            registry,
+            self.metrics.clone(),
+            self.health.clone(),
+        ))
     }
 
     pub fn render_metrics(&self) -> String {

@@ -10,6 +10,7 @@ use berth_core::{
     memory::Permit,
     units::Limit,
 };
+use berth_runtime::trace::Span;
 use parking_lot::Mutex;
 
 use crate::{
@@ -35,6 +36,8 @@ pub struct RequestContext {
     pub memory: Permit,
     turns: RequestTurns,
     answered_by: Mutex<Vec<String>>,
+    /// Set if it is traced.
+    pub span: OnceLock<Span>,
 }
 
 impl RequestContext {
@@ -59,7 +62,20 @@ impl RequestContext {
             memory,
             turns: RequestTurns::default(),
             answered_by: Mutex::default(),
+            span: OnceLock::new(),
         })
+    }
+
+    /// Starts its span, if traces are on. `route` is the pattern that its path fits.
+    pub fn trace<'a>(
+        &self,
+        route: impl FnOnce() -> String,
+        header: impl Fn(&str) -> Option<&'a [u8]>,
+    ) {
+        if let Some(span) = Span::of_request(route, header) {
+            span.set("berth.request.id", self.id.clone());
+            _ = self.span.set(span);
+        }
     }
 
     /// Runs work that goes through about `bytes`, off the I/O threads if that is many.
@@ -152,6 +168,8 @@ impl RequestContext {
             "request failed while it streamed"
         );
         model.metrics.requests.count_error(self.protocol, error.status());
+        self.span.get().iter().for_each(|span| span.fail(error.redacted()));
+        self.app.failures.add(&self.id, Some(&model.name), error);
     }
 
     /// Logs and counts it, unless it has succeeded without reaching a model.
@@ -183,6 +201,33 @@ impl RequestContext {
             ),
             None => return,
         }
-        self.app.metrics.requests(model.map(|model| &*model.metrics)).count(protocol, status);
+        if let Some(error) = error {
+            self.app.failures.add(id, name.map(String::as_str), error);
+        }
+        self.count(error);
+    }
+
+    /// In the metrics, and on its span.
+    pub(crate) fn count(&self, error: Option<&Error>) {
+        let status = error.map_or(200, Error::status);
+        let model = self.model.get();
+        self.app.metrics.requests(model.map(|model| &*model.metrics)).count(self.protocol, status);
+        if let Some(span) = self.span.get() {
+            span.set("http.response.status_code", i64::from(status));
+            model.iter().for_each(|model| span.set("berth.model", model.name.clone()));
+            if let names @ [_, ..] = &self.answered_by.lock()[..]
+                && error.is_none()
+            {
+                span.set("berth.adapter", names.join(", "));
+            }
+            error.iter().filter(|_| status >= 500).for_each(|error| span.fail(error.redacted()));
+        }
+        let Some(model) = model else { return };
+        let seconds = self.started.elapsed().as_secs_f64();
+        model.metrics.latency.observe(seconds);
+        let Some(adapters) = &model.adapters else { return };
+        for name in self.answered_by.lock().iter().filter(|name| adapters.knows(name)) {
+            model.metrics.count_for_adapter(name, status, seconds);
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! From settings to models that can all answer.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use berth_codec::workflow::Datum;
 use berth_config::Settings;
@@ -9,19 +9,34 @@ use berth_core::{
     infer::Form,
 };
 use berth_runtime::{health::Health, metrics::Metrics, python::Package};
+use futures_util::future::BoxFuture;
 
 use crate::{
     app::App,
     context::RequestContext,
     dispatch::Target,
-    registry::{self, Model, sample},
+    registry::{self, Examiner, Model, Registry, sample},
 };
 
-/// `package` is what Python workers run.
-pub async fn start(settings: Arc<Settings>, package: Package) -> Result<Arc<App>> {
+/// Fails unless the app's default model gives the known answers in a file.
+pub type Examine = fn(Arc<App>, PathBuf) -> BoxFuture<'static, Result<()>>;
+
+/// `package` is what Python workers run. Without `examine`, known answers are passed over.
+pub async fn start(
+    settings: Arc<Settings>,
+    package: Package,
+    examine: Option<Examine>,
+) -> Result<Arc<App>> {
+    let examiner = examine.map(|examine| -> Examiner {
+        let settings = settings.clone();
+        Arc::new(move |trial: Arc<Registry>, file| {
+            let app = App::new(settings.clone(), trial, Metrics::default(), Arc::default());
+            examine(Arc::new(app), file)
+        })
+    });
     let metrics = Metrics::default();
     let health = Arc::new(Health::default());
-    let registry = registry::load_all(&settings, package, &metrics, &health).await?;
+    let registry = registry::load_all(&settings, package, &metrics, &health, examiner).await?;
     let app = Arc::new(App::new(settings, registry, metrics, health));
     for model in app.registry.all() {
         probe_workflow(&app, model).await?;

@@ -29,6 +29,7 @@ use berth_core::{
 };
 use cache::{Cache, Entry};
 use cancel::Cancel;
+pub use http::Agents;
 pub use hub::{Check, is_model_name, is_repository_name};
 pub use input::Input;
 pub use link::plain_link;

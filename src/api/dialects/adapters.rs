@@ -8,9 +8,9 @@ use berth_config::ModelSettings;
 use berth_core::error::Result;
 use berth_serve::{
     RequestContext,
-    registry::{AdapterRequest, Adapters, IfKnown, Model, Registration, access},
+    registry::{AdapterRequest, Adapters, IfKnown, Model, access},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::http::{Incoming, Outgoing, Routes, about, json_reply};
 
@@ -25,7 +25,11 @@ pub fn routes(routes: &mut Routes) {
     routes.at(djl("/{name}/update")).on(Method::POST, update, updating);
     routes
         .at(djl("/{name}"))
-        .on(Method::GET, describe, about("Where an adapter comes from", "Adapter"))
+        .on(
+            Method::GET,
+            describe,
+            about("An adapter's source, and its version in memory", "Adapter"),
+        )
         .on(Method::DELETE, unregister, about("Unregister an adapter", "Status"));
     let loading = about("Register an adapter, as vLLM does", "Text").taking("Lora");
     routes.at(vllm("load_lora_adapter")).on(Method::POST, load, loading);
@@ -91,22 +95,20 @@ fn status(request: &Incoming, name: &str, done: &str) -> Result<Outgoing> {
     json_reply(json!({"status": format!("Adapter {shown} {done}")}))
 }
 
-fn entry(name: &str, Registration { source, preload, pin, .. }: &Registration) -> Value {
-    json!({"name": name, "src": source, "preload": preload, "pin": pin})
-}
-
 async fn list(request: Incoming) -> Result<Outgoing> {
     let (_, adapters) = adapters_of(&request)?;
     json_reply(request.page("adapters", |after, limit| {
         let listed = adapters.list(after, limit).into_iter();
-        listed.map(|(name, known)| (name.clone(), entry(&name, &known))).collect()
+        listed.map(|(name, known)| (name.clone(), known.entry(&name))).collect()
     })?)
 }
 
 async fn describe(request: Incoming) -> Result<Outgoing> {
     let name = request.name();
     let (_, adapters) = adapters_of(&request)?;
-    json_reply(entry(&name, &request.context.within_longest(adapters.describe(&name)).await?))
+    json_reply(
+        adapters.details(&name, &request.context.within_longest(adapters.describe(&name)).await?),
+    )
 }
 
 async fn register(mut request: Incoming) -> Result<Outgoing> {

@@ -9,6 +9,7 @@ mod multi_model;
 mod openai;
 mod operations;
 mod sagemaker;
+mod status;
 mod torchserve;
 mod triton;
 mod vllm;
@@ -34,6 +35,7 @@ pub fn routes(like: Option<Like>) -> Routes {
     all.section("TGI and TEI", hugging_face::routes);
     all.section("SageMaker multi-model", multi_model::routes);
     all.section("Adapters", adapters::routes);
+    all.section("Operations", status::routes);
     all.section("Operations", operations::routes);
     all
 }

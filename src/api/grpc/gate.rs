@@ -7,6 +7,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use berth_core::error::shortened;
 use berth_core::{
     bad_input,
     error::{Error, Kind, quoted},
@@ -52,6 +53,9 @@ impl Service<Request<Body>> for Gate {
         let uri = request.uri().clone();
         let context = access::begin(&app, "grpc", header);
         let is_health = is_health(uri.path());
+        if !is_health {
+            context.trace(|| shortened(uri.path().trim_start_matches('/'), 100), header);
+        }
         let connection = request.extensions().get::<Arc<Connection>>();
         let permit = connection.map_or(Ok(()), |connection| connection.check());
         let access = permit.and_then(|()| access::check_key(&app, header));

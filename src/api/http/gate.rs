@@ -4,11 +4,11 @@ use std::{rc::Rc, sync::Arc};
 
 use actix_web::{
     HttpRequest, HttpResponse,
-    http::{ConnectionType, header::HeaderValue},
+    http::{ConnectionType, Method, header::HeaderValue},
     web,
 };
 use berth_core::error::{Error, Kind, Result, quoted};
-use berth_serve::App;
+use berth_serve::{App, registry::Model};
 
 use super::{
     cors,
@@ -47,6 +47,12 @@ impl Gate {
         let is_health = preflight.is_some() || (protocol.is_health)(path);
         let header = |name: &str| http.headers().get(name).map(HeaderValue::as_bytes);
         let context = access::begin(&self.app, protocol.name, header);
+        if !is_health {
+            let pattern =
+                || http.match_pattern().map(|path| format!(" {path}")).unwrap_or_default();
+            let method = || if self.resource.is_some() { http.method().as_str() } else { "HTTP" };
+            context.trace(|| format!("{}{}", method(), pattern()), header);
+        }
         let connection = http.conn_data::<Connection>().map_or(Ok(()), Connection::check);
         let must_close = connection.is_err();
         let admitted = connection.and_then(|()| access::check_key(&self.app, header));
@@ -56,7 +62,13 @@ impl Gate {
             _ => self.route(Incoming::new(http.clone(), payload, context.clone())).await,
         };
 
+        let generates = context.model.get().is_some_and(|model| model.services.generate.is_some());
         if !is_health {
+            if let Err(error) = &outcome
+                && let Some(model) = self.meant_model(&http, error)
+            {
+                context.model.get_or_init(|| model);
+            }
             // A handler script may send a bad status with a body of its own.
             let status =
                 outcome.as_ref().ok().map(|reply| reply.status).filter(|&status| status >= 400);
@@ -67,7 +79,6 @@ impl Gate {
         let model = context.model.get();
         let headers = access::reply_headers(&context, outcome.is_ok());
         let mut reply = outcome.unwrap_or_else(|error| {
-            let generates = model.is_some_and(|model| model.services.generate.is_some());
             Outgoing::error(&error, (protocol.error_body)(&error, generates))
         });
         if let Some(model) = model {
@@ -86,6 +97,19 @@ impl Gate {
         response
     }
 
+    /// For a request that failed before it had found its model.
+    fn meant_model(&self, http: &HttpRequest, error: &Error) -> Option<Arc<Model>> {
+        let registry = &self.app.registry;
+        let is_call =
+            self.resource.is_some() && [Method::POST, Method::PUT].contains(http.method());
+        match http.match_info().get("name") {
+            _ if !is_call || error.kind == Kind::Unauthenticated => None,
+            Some(name) => registry.get(name, http.match_info().get("version")).ok(),
+            None if http.match_info().segment_count() > 0 || registry.names().len() > 1 => None,
+            None => registry.default_model().ok(),
+        }
+    }
+
     async fn route(&self, request: Incoming) -> Result<Outgoing> {
         let Some(index) = self.resource else { return Err(no_route(&request)) };
         let Resource { operations, .. } = &self.routes.resources[index];
@@ -101,6 +125,9 @@ impl Gate {
 
 pub fn no_route(request: &Incoming) -> Error {
     let path = quoted(request.http.path());
-    let message = format!("there is no route {path}; try /invocations or /v2/models/NAME/infer");
+    let routes = request.http.app_data::<Rc<Routes>>();
+    let nearest = routes.and_then(|routes| routes.nearest(request.http.path()));
+    let advice = nearest.unwrap_or("/invocations or /v2/models/NAME/infer".into());
+    let message = format!("there is no route {path}; try {advice}");
     Error::new(Kind::NotFound, message)
 }

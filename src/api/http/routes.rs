@@ -29,6 +29,8 @@ pub struct About {
     pub takes: Option<&'static str>,
     pub gives: &'static str,
     pub parameters: &'static [&'static str],
+    /// The gate lets it through as health, and yet it needs the key.
+    pub checks_key: bool,
 }
 
 pub fn about(summary: &'static str, gives: &'static str) -> About {
@@ -106,6 +108,39 @@ impl Routes {
         };
         resource.section = self.section;
         resource
+    }
+
+    /// The route that a mistyped path most likely stands for, with capitals for what it names.
+    pub fn nearest(&self, path: &str) -> Option<String> {
+        const LONGEST: usize = 200;
+        const LEAST_LIKENESS: f64 = 0.6;
+        let path = Some(path.to_lowercase()).filter(|path| path.len() <= LONGEST)?;
+        let given = Vec::from_iter(path.split('/'));
+        let likeness = |pattern: &String| {
+            // What the caller has in a name's place is taken for the name.
+            let filled =
+                pattern.split('/').enumerate().map(|(index, step)| match step.split_once('}') {
+                    Some((_, rest)) => {
+                        let name = given.get(index).and_then(|step| step.split(':').next());
+                        format!("{}{rest}", name.unwrap_or("name"))
+                    }
+                    None => step.to_owned(),
+                });
+            let names = pattern.matches('{').count() as f64;
+            strsim::normalized_damerau_levenshtein(&path, &Vec::from_iter(filled).join("/"))
+                - 0.05 * names
+        };
+        let patterns = self.resources.iter().flat_map(|resource| &resource.paths);
+        let scored = patterns.map(|pattern| (likeness(pattern), pattern)).rev();
+        let (_, best) = scored
+            .filter(|(score, _)| *score >= LEAST_LIKENESS)
+            .max_by(|a, b| a.0.total_cmp(&b.0))?;
+        let parts = best.split(['{', '}']).enumerate();
+        Some(
+            parts
+                .map(|(index, part)| if index % 2 == 1 { part.to_uppercase() } else { part.into() })
+                .collect(),
+        )
     }
 
     pub fn protocol_of(&self, method: &Method, path: &str) -> &Protocol {

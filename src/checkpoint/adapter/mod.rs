@@ -22,7 +22,7 @@ use crate::{
     weights::Tensors,
 };
 
-const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+pub const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
 /// All that is read, with the file that makes it an adapter first. A trainer leaves much more in the
 /// same folder.

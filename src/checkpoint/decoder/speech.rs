@@ -5,7 +5,8 @@ use std::path::Path;
 use berth_core::{
     bad_input, bail,
     error::{Result, quoted},
-    speech::{Timestamps, languages},
+    generation::Timestamps,
+    speech::languages,
 };
 
 use super::tokenizer::DecoderTokenizer;

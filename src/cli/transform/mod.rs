@@ -23,6 +23,8 @@ use pace::Pace;
 use plan::Unit;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::{handlers::FILES, replay::known_answers::examine};
+
 /// Spot instances and Kubernetes give at least half a minute.
 const TIME_TO_SAVE: Duration = Duration::from_secs(20);
 
@@ -31,7 +33,7 @@ pub async fn run(settings: Arc<Settings>, variables: &Variables) -> Result<()> {
     let store = Store::new(settings.cache_dir.clone(), settings.cache_size);
     let list = move || Ok((plan::list(&store, &wanted)?, store, wanted));
     let (files, store, wanted) = blocking(list).await?;
-    let app = berth_serve::start(settings, super::handlers::FILES).await?;
+    let app = berth_serve::start(settings, FILES, Some(examine)).await?;
     let job = Arc::new(Job::new(app, store, wanted)?);
 
     let listen = |kind| {

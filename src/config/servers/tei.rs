@@ -36,7 +36,7 @@ const ENTRIES: &[Entry] = &[
     becomes("default-prompt-name=", |name| one("parameter", json!({"prompt_name": name})), "`prompt_name` in `--parameters`"),
     becomes("cors-allow-origin=", hugging_face::origins, "`--allow-origin`"),
     becomes("json-output", hugging_face::json_output, "`--log-format=json`"),
-    warned("otlp-endpoint=", "berth sends no traces"),
+    warned("otlp-endpoint=", "set OTEL_EXPORTER_OTLP_ENDPOINT for traces"),
     harmless("tokenization-workers= max-client-batch-size= uds-path= huggingface-hub-cache= disable-spans otlp-service-name="),
     refused_unless("device-id=", "0", "see --devices"),
     refused("dense-path=", "name the folder in a copy of modules.json"),

@@ -39,7 +39,7 @@ const ENTRIES: &[Entry] = &[
     warned("cuda-memory-fraction= max-batch-total-tokens=", "the KV cache grows as it is needed, up to --kv-cache-size"),
     warned("kv-cache-dtype=", "the KV cache has the model's own type"),
     warned("speculate=", "see --speculation"),
-    warned("otlp-endpoint=", "berth sends no traces"),
+    warned("otlp-endpoint=", "set OTEL_EXPORTER_OTLP_ENDPOINT for traces"),
     harmless("max-batch-prefill-tokens= max-waiting-tokens= waiting-served-ratio= max-best-of= max-stop-sequences= max-top-n-tokens= max-client-batch-size= validation-workers= cuda-graphs= disable-custom-kernels disable-grammar-support enable-prefill-logprobs"),
     harmless("shard-uds-path= master-addr= master-port= huggingface-hub-cache= weights-cache-override= otlp-service-name= usage-stats= env -e watermark-gamma= watermark-delta="),
     refused("rope-scaling= rope-factor=", "set rope_parameters in a copy of config.json"),

@@ -52,7 +52,7 @@ const ENTRIES: &[Entry] = &[
     warned("speculative-config= spec-*= num-speculative-tokens=", "see --speculation"),
     warned("download-dir=", "see --cache-dir and HF_HOME"),
     warned("cpu-offload-*= offload-*= kv-offloading-*=", "a model stays on its devices; see --quantize"),
-    warned("otlp-traces-endpoint= collect-detailed-traces=", "berth sends no traces"),
+    warned("otlp-traces-endpoint= collect-detailed-traces=", "set OTEL_EXPORTER_OTLP_ENDPOINT for traces"),
     warned("scheduling-policy=", "callers take turns"),
     warned("enable-sleep-mode", "there is no /sleep; see --enable-management"),
     warned("enable-force-include-usage", "a stream has its usage if stream_options asks for it"),

@@ -92,7 +92,7 @@ impl Packer {
     fn take(&self) -> Result<Vec<Job>, Step> {
         let mut jobs = self.inbox.take(self.replica)?;
         for job in jobs.iter().filter(|job| !job.is_probe) {
-            self.inbox.context.metrics.queue.record_since(job.arrived);
+            job.call.leave_queue(job.arrived, &self.inbox.context.metrics);
         }
         jobs.sort_by_key(|job| job.sequences[0].adapter);
         Ok(jobs)

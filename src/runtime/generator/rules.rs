@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use berth_checkpoint::decoder::Rules;
-use berth_core::{sampling::range_mask, speech::Timestamps};
+use berth_core::{generation::Timestamps, sampling::range_mask};
 
 use super::timestamps;
 

@@ -293,7 +293,7 @@ impl Stepper {
             let Some(answer) = answer.filter(|answer| !answer.caller.is_probe) else { continue };
             has_callers = true;
             if !std::mem::replace(&mut answer.has_started, true) {
-                metrics.queue.observe((started - answer.caller.arrived).as_secs_f64());
+                answer.caller.call.leave_queue(answer.caller.arrived, metrics);
             }
         }
         if has_callers {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use berth_core::speech::Timestamps;
+use berth_core::generation::Timestamps;
 
 /// `answer` has the tokens of one window so far.
 pub fn banned(settings: Timestamps, answer: &[u32], vocabulary: u32) -> Vec<Range<u32>> {

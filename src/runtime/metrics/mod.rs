@@ -1,4 +1,4 @@
-//! Prometheus metrics. No label comes from a caller.
+//! Prometheus metrics. No label comes from a caller: an adapter is named only if it exists.
 
 mod adapters;
 mod generation;
@@ -110,6 +110,8 @@ impl Drop for Requests {
 /// One model's series, looked up once.
 pub struct ModelMetrics {
     pub requests: Requests,
+    /// From a request's first byte to its reply's.
+    pub latency: Measure,
     pub decode: Measure,
     pub queue: Measure,
     pub inference: Measure,
@@ -131,6 +133,11 @@ impl ModelMetrics {
         let counts = || Histogram::new(exponential_buckets(1.0, 2.0, 13));
         let batch_rows = series.histogram("batch_rows", "Rows in each forward call", counts);
         Self {
+            latency: Measure::new(series.histogram(
+                "request_seconds",
+                "Time until a reply starts",
+                series::seconds,
+            )),
             decode: series.stage("decode"),
             queue: series.stage("queue"),
             inference: series.stage("inference"),
@@ -183,6 +190,10 @@ impl ModelMetrics {
     pub fn worker_restarts(&self) -> &Counter {
         let help = "Python workers that died, or were killed for being late";
         self.worker_restarts.get_or_init(|| self.requests.series.counter("worker_restarts", help))
+    }
+
+    pub fn count_for_adapter(&self, name: &str, status: u16, seconds: f64) {
+        self.with_adapters().count(&self.requests.series, name, status, seconds);
     }
 
     pub fn with_adapters(&self) -> Arc<AdapterMetrics> {

@@ -78,14 +78,17 @@ impl SeriesSet {
 
     pub fn stage(&self, stage: &'static str) -> Measure {
         let help = "Time in decode, queue, inference and encode";
-        let new = || Histogram::new(exponential_buckets(1.0 / 65536.0, 2.0, 23));
         let labels = (self.labels.clone(), [("stage", stage)]);
-        Measure::new(self.get("stage_seconds", help, new, labels))
+        Measure::new(self.get("stage_seconds", help, seconds, labels))
     }
 
     pub fn remove_all(&mut self) {
         self.removals.get_mut().drain(..).for_each(|remove| remove());
     }
+}
+
+pub fn seconds() -> Histogram {
+    Histogram::new(exponential_buckets(1.0 / 65536.0, 2.0, 23))
 }
 
 /// A histogram, with the sum and count of what it has seen.

@@ -164,7 +164,7 @@ impl Supervisor {
         }
         let started = Instant::now();
         let metrics = self.pool.inbox.context.metrics.clone();
-        jobs.iter().for_each(|job| metrics.queue.record_since(job.arrived));
+        jobs.iter().for_each(|job| job.call.leave_queue(job.arrived, &metrics));
         metrics.record_batch(jobs.len(), jobs.len());
         let patience = self.patience(&jobs);
         let mut pending: Vec<Option<Job>> = jobs.into_iter().map(Some).collect();

@@ -133,7 +133,8 @@ impl Batcher {
         if let Some(split) = jobs[0].split.take() {
             return self.backlog.push_back(Work::Split(jobs.remove(0), split));
         }
-        jobs.iter().for_each(|job| self.shared.context().metrics.queue.record_since(job.arrived));
+        jobs.iter()
+            .for_each(|job| job.call.leave_queue(job.arrived, &self.shared.context().metrics));
         let rows_at_once = self.rows_at_once(&jobs[0]);
         let is_oversized = jobs[0].rows() > rows_at_once;
         if (jobs.len() == 1 && !is_oversized && !jobs[0].has_separate_rows)

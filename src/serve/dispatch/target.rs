@@ -15,7 +15,10 @@ use berth_core::{
     raw::Message,
     task::Task,
 };
-use berth_runtime::service::{Adapter, Call, HookService};
+use berth_runtime::{
+    service::{Adapter, Call, HookService},
+    trace::Stages,
+};
 use bytes::Bytes;
 use serde_json::{Map, Value};
 
@@ -140,6 +143,7 @@ impl Target {
             deadline: self.context.started + self.model.settings.request_timeout.value,
             adapter,
             memory: memory.clone(),
+            stages: self.context.span.get().cloned().map(Stages::within),
         }
     }
 

@@ -10,6 +10,7 @@ use berth_core::{
     infer::Form,
     memory::Permit,
 };
+use berth_runtime::trace::Span;
 use futures_util::{
     StreamExt, TryStreamExt,
     future::BoxFuture,
@@ -133,8 +134,7 @@ impl Target {
             let content_type = step.content_type.clone();
             let input = StepInput { datum, form, content_type, uses_ports: step.uses_ports };
             let answer = member.within_deadline(member.answer_within(size, input, &memory)).await;
-            let status = answer.as_ref().map_or_else(Error::status, |_| 200);
-            member.model.metrics.requests.count(member.context.protocol, status);
+            member.context.count(answer.as_ref().err());
             let answer = answer?;
             memory.hand_over(answer.cost(false)).map(|()| answer)
         };
@@ -150,6 +150,10 @@ impl Target {
         let model = app.registry.get(&step.model, step.version.as_deref());
         let model = model.map_err(|error| error.with_kind(Kind::Unavailable))?;
         let context = RequestContext::with_memory(app, "workflow", self.context.id.clone(), memory);
+        let child = |span: &Span| span.child(format!("step {}", step.name), context.started);
+        if let Some(span) = self.context.span.get().and_then(child) {
+            _ = context.span.set(span);
+        }
         let envelope = self.envelope.clone();
         Ok(Self { envelope, depth: self.depth + 1, ..Self::new(context, model) })
     }

@@ -191,7 +191,8 @@ impl Registry {
         let wanted = found.into_iter().map(want).collect();
         let shares: Vec<_> = old.iter().flat_map(|model| model.shares.clone()).collect();
         let others = self.all().into_iter().filter(|model| model.name != name).collect();
-        self.loader.load(wanted, store, others, Some(&shares)).await
+        let new = self.loader.load(wanted, store, others, Some(&shares)).await?;
+        self.examine(&new).await.map(|()| new)
     }
 }
 

@@ -14,6 +14,7 @@ mod found;
 mod hooks;
 mod host;
 mod index;
+mod known_answers;
 mod load;
 mod locate;
 mod memory;
@@ -35,7 +36,7 @@ mod versions;
 mod waiting;
 mod workflows;
 
-use std::{collections::BTreeMap, ops::Bound, sync::Arc};
+use std::{collections::BTreeMap, ops::Bound, path::PathBuf, sync::Arc};
 
 pub use adapters::{Adapters, Registration};
 use berth_core::{
@@ -47,6 +48,7 @@ use berth_core::{
 };
 use berth_store::Store;
 pub use edits::{AdapterRequest, IfKnown};
+use futures_util::future::BoxFuture;
 pub use host::resident_memory;
 pub use index::Listing;
 pub use model::{Model, Service, Workflow};
@@ -54,13 +56,18 @@ use parking_lot::RwLock;
 pub use start::load_all;
 pub use waiting::blocking;
 
+/// Puts a file of known answers to a registry's default model.
+pub type Examiner =
+    Arc<dyn Fn(Arc<Registry>, PathBuf) -> BoxFuture<'static, Result<()>> + Send + Sync>;
+
 pub struct Registry {
     /// Each model's versions, never none. The last is the default: the highest, unless one is chosen.
     models: RwLock<BTreeMap<String, Vec<Arc<Model>>>>,
     default: Option<String>,
     /// The server's source is a folder of models, and not itself one.
     has_repository: bool,
-    loader: load::Loader,
+    loader: Arc<load::Loader>,
+    examiner: Option<Examiner>,
     changes: turns::Changes,
 }
 
@@ -77,7 +84,12 @@ impl Registry {
         Ok(())
     }
 
-    fn new(loader: load::Loader, loaded: Vec<Arc<Model>>, default: Option<String>) -> Arc<Self> {
+    fn new(
+        loader: Arc<load::Loader>,
+        examiner: Option<Examiner>,
+        loaded: Vec<Arc<Model>>,
+        default: Option<String>,
+    ) -> Arc<Self> {
         let has_repository = loaded.iter().all(|model| model.origin.entry.is_some());
         let mut models: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for model in loaded {
@@ -88,6 +100,7 @@ impl Registry {
             default,
             has_repository,
             loader,
+            examiner,
             changes: turns::Changes::new(),
         })
     }
@@ -199,6 +212,10 @@ impl Registry {
             }
         }
         Err(self.no_model(adapter, if has_any { ", and no adapter of that name" } else { "" }))
+    }
+
+    pub fn is_default(&self, model: &Model) -> bool {
+        self.default.as_ref() == Some(&model.name)
     }
 
     pub fn has_default(&self) -> bool {

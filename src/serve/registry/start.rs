@@ -15,7 +15,7 @@ use berth_runtime::{health::Health, metrics::Metrics, python::Package};
 use berth_store::local_path;
 
 use super::{
-    Registry,
+    Examiner, Registry,
     found::Found,
     load::{Loader, Wanted},
     locate::{self, Origin},
@@ -27,15 +27,17 @@ pub async fn load_all(
     package: Package,
     metrics: &Metrics,
     health: &Arc<Health>,
+    examiner: Option<Examiner>,
 ) -> Result<Arc<Registry>> {
-    let loader = Loader::new(settings.clone(), package, metrics.clone(), health.clone());
+    let loader = Arc::new(Loader::new(settings.clone(), package, metrics.clone(), health.clone()));
     if settings.multi_model {
         warn_of_start_up_settings(settings);
-        return Ok(Registry::new(loader, Vec::new(), settings.default_model.clone()));
+        return Ok(Registry::new(loader, examiner, Vec::new(), settings.default_model.clone()));
     }
     if let Some(names) = start_with(settings)? {
         let sole = names.first().filter(|_| names.len() == 1).cloned();
-        let registry = Registry::new(loader, Vec::new(), settings.default_model.clone().or(sole));
+        let registry =
+            Registry::new(loader, examiner, Vec::new(), settings.default_model.clone().or(sole));
         for name in &names {
             // An ensemble may have brought it.
             if !registry.has(name) {
@@ -75,7 +77,8 @@ pub async fn load_all(
         Wanted { found, name, origin }
     });
     let models = loader.load(wanted.collect(), store, Vec::new(), None).await?;
-    Ok(Registry::new(loader, models, default))
+    let registry = Registry::new(loader, examiner, models.clone(), default);
+    registry.examine(&models).await.map(|()| registry)
 }
 
 /// `None` for every model of the source.

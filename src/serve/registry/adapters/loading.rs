@@ -1,12 +1,14 @@
 //! From a source to the lane, and again when the source changes.
 
 use std::{
-    path::PathBuf,
+    fs::File,
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
     sync::{Arc, Weak, atomic::Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
-use berth_checkpoint::adapter::{AdapterFiles, CONFIG_FILE, FILES, SCRIPT};
+use berth_checkpoint::adapter::{AdapterFiles, CONFIG_FILE, FILES, SCRIPT, WEIGHTS};
 use berth_core::{
     error::{Error, Kind, Place, Result, quoted},
     units::Size,
@@ -17,6 +19,7 @@ use berth_runtime::{
 };
 use berth_store::Store;
 use futures_util::{StreamExt, future::OptionFuture, stream};
+use sha2::{Digest, Sha256};
 
 use super::{Adapters, residency::Resident};
 use crate::registry::{
@@ -49,28 +52,44 @@ fn missing(source: &str) -> Error {
     Error::new(Kind::NotFound, format!("there is no {CONFIG_FILE} in {source}"))
 }
 
-/// `stamp` is the latest that is known. Returns the stamp of what was read.
+/// The same for the same files, on any host.
+fn version_of(folder: &Path) -> Result<String> {
+    let weights = WEIGHTS.iter().map(|name| folder.join(name)).find(|file| file.exists());
+    let mut digest = Sha256::new();
+    for path in [folder.join(CONFIG_FILE)].into_iter().chain(weights) {
+        let failed = |error| Error::io(&path, error);
+        let mut file = BufReader::with_capacity(1 << 20, File::open(&path).map_err(failed)?);
+        while let block @ [_, ..] = file.fill_buf().map_err(failed)? {
+            digest.update(block);
+            let length = block.len();
+            file.consume(length);
+        }
+    }
+    Ok(hex::encode(digest.finalize()))
+}
+
+/// `stamp` is the latest that is known. Returns the stamp and the version of what was read.
 fn read(
     store: &mut Store,
     loader: &AdapterLoader,
     source: &str,
     stamp: String,
     memory: Size,
-) -> Result<(AdapterFiles, String)> {
+) -> Result<(AdapterFiles, String, String)> {
     let mut before = Some(stamp);
     for _ in 0..RESTARTS {
-        let version = before.ok_or_else(|| missing(source))?;
+        let stamp = before.ok_or_else(|| missing(source))?;
         let path = store.fetch(source, Some(FILES)).map_err(unavailable)?;
         let folder = if is_archive(&path) { store.unpack(&path) } else { Ok(path) };
         let files = folder.and_then(|folder| {
             let folder = descend(folder);
             code::warn_of_scripts(&folder, SCRIPT);
             code::warn_of_scripts(&folder.join("code"), "");
-            loader.read(&folder, memory)
+            Ok((loader.read(&folder, memory)?, version_of(&folder)?))
         });
         before = store.stamp(source, FILES).map_err(unavailable)?;
-        if before.as_ref() == Some(&version) {
-            return Ok((files?, version));
+        if before.as_ref() == Some(&stamp) {
+            return files.map(|(files, version)| (files, stamp, version));
         }
     }
     Err(Error::new(Kind::Unavailable, format!("{source} keeps changing")))
@@ -109,7 +128,7 @@ impl Adapters {
         let _turn = OptionFuture::from(is_cold.then(|| self.loads.acquire())).await;
         let loader = self.loader.clone();
         let owned = source.to_owned();
-        let (mut files, stamp) = self
+        let (mut files, stamp, version) = self
             .store
             .fork()
             .off_thread(move |store| read(store, &loader, &owned, stamp, memory))
@@ -124,7 +143,17 @@ impl Adapters {
             }
         };
         let adapter = Arc::new(Adapter { hooks, ..self.loader.install(files, permit).await? });
-        Ok(Resident { adapter, source: source.to_owned(), stamp, new_stamp: None, looks: 0, bytes })
+        let loaded_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Ok(Resident {
+            adapter,
+            source: source.to_owned(),
+            stamp,
+            new_stamp: None,
+            looks: 0,
+            bytes,
+            version,
+            loaded_at,
+        })
     }
 
     /// Whoever may store an adapter under `--adapters`, or have a platform name any folder, may not

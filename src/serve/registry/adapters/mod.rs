@@ -1,6 +1,7 @@
 //! One model's adapters: which names exist, where each comes from, and loading on first use.
 
 mod loading;
+mod overview;
 mod residency;
 
 use std::{

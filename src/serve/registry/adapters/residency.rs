@@ -21,6 +21,10 @@ pub struct Resident {
     pub new_stamp: Option<String>,
     pub looks: u32,
     pub bytes: u64,
+    /// The SHA-256 of its config and then its weights.
+    pub version: String,
+    /// In seconds since 1970.
+    pub loaded_at: u64,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -1,0 +1,37 @@
+//! What operators are told of a model's adapters.
+
+use serde_json::{Value, json};
+
+use super::{Adapters, Registration};
+
+impl Registration {
+    pub fn entry(&self, name: &str) -> Value {
+        json!({"name": name, "src": self.source, "preload": self.preload, "pin": self.pin})
+    }
+}
+
+impl Adapters {
+    /// With the version that is in memory, if one is.
+    pub fn details(&self, name: &str, registration: &Registration) -> Value {
+        let mut state = self.state.lock();
+        let resident = state.resident.peek(name).map(|resident| &*resident);
+        let mut entry = registration.entry(name);
+        entry["resident"] = resident.is_some().into();
+        entry["version"] = resident.map(|resident| resident.version.as_str()).into();
+        entry["loaded_at"] = resident.map(|resident| resident.loaded_at).into();
+        entry["bytes"] = resident.map(|resident| resident.bytes).into();
+        entry
+    }
+
+    /// Up to so many, with those in memory first.
+    pub fn overview(&self, limit: usize) -> Value {
+        let mut names = self.resident();
+        let others = self.list("", limit).into_iter().map(|(name, _)| name);
+        names.extend(Vec::from_iter(others.filter(|name| names.binary_search(name).is_err())));
+        let details = |name: &String| {
+            let registration = self.registration(&self.state.lock(), name)?;
+            Some(self.details(name, &registration))
+        };
+        names.iter().take(limit).filter_map(details).collect()
+    }
+}
