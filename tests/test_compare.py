@@ -96,6 +96,15 @@ def test_data_capture_in_s3(berth, doubler, s3_endpoint):
     assert counts(compare(berth, doubler, source, "--tolerance=0.2", env=env)) == (4, 0)
 
 
+def test_rows_of_csv_and_recorded_errors(berth, doubler):
+    table = {"request": "1,2,3\n4,5,6", "request_type": "text/csv", "response_type": "text/csv"}
+    lines = [table | {"response": rows} for rows in ("2,4,6\r\n8,10,12", "2,4\n6,8\n10,12")]
+    lines.append({"request": "text", "response": {"error": "not a number"}})
+    report = compare(berth, doubler, lines, status=1)
+    assert counts(report) == (2, 1) and report["both_refused"] == 1
+    assert (report["worst"][0]["id"], report["worst"][0]["kind"]) == ("requests.jsonl:2", "shape")
+
+
 def test_kserves_events_are_paired_by_id(berth, doubler, tmp_path):
     def record(id, kind, body, component="predictor"):
         about = {"ContentType": "application/json", "Component": component}
@@ -166,6 +175,8 @@ def test_what_cannot_run_exits_with_2(berth, doubler, tmp_path):
         (doubler, known(), [f"--against=http://127.0.0.1:{free_port()}"], "no reply"),
         (doubler, known(), ["--against=colour=red"], "colour"),
         (doubler, known(), ["--use-adapter=a"], "adapters"),
+        (doubler, known(), ["--against=quantize=int8"], "no effect"),
+        (doubler, known(), [f"--save={tmp_path}/requests.jsonl"], "write over"),
         (tmp_path / "none", known(), [], "No such file"),
     ]:
         assert words in compare(berth, folder, requests, *flags, status=2)
@@ -272,6 +283,7 @@ def test_known_answers_keep_a_bad_model_from_traffic(berth, tmp_path):
     server = berth.serve(folder, "--enable-management", "--api-key=k")
     key = {"Authorization": "Bearer k"}
     assert server.events("it gives its known answers")[0]["count"] == len(ROWS)
+    assert "berth_requests_total{" not in server.get("/metrics", headers=key).text
 
     models.save("Identity", folder)
     assert_refused(

@@ -7,13 +7,10 @@ use berth_core::error::Error;
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-/// `is_quiet` leaves out the line for each request that fails.
-pub fn start(format: LogFormat, level: Level, is_quiet: bool) {
+pub fn start(format: LogFormat, level: Level) {
     // The AWS SDK logs credentials and bodies at its finer levels, and warns of every provider
     // that it passes over.
     let filter = Targets::new().with_target("berth", level).with_default(Level::ERROR);
-    let filter =
-        if is_quiet { filter.with_target("berth_serve::context", Level::ERROR) } else { filter };
     let lines = fmt::layer().with_writer(stderr).with_target(false).log_internal_errors(false);
     let lines = match format {
         LogFormat::Text => lines.with_ansi(stderr().is_terminal()).boxed(),
@@ -33,7 +30,7 @@ pub fn report(error: &Error, format: LogFormat) {
         LogFormat::Text => _ = writeln!(stderr(), "error: {error:#}"),
         LogFormat::Json => {
             // The log settings themselves may be what failed.
-            start(format, Level::ERROR, false);
+            start(format, Level::ERROR);
             tracing::error!("{error:#}");
         }
     }

@@ -29,9 +29,7 @@ pub fn run() -> i32 {
     let mut format = if for_people { LogFormat::Text } else { LogFormat::Json };
     let outcome = LogSettings::read(&layers).and_then(|log| {
         format = log.format.unwrap_or(format);
-        // They report on each request themselves.
-        let is_quiet = is_replay && !layers.is_given("log-level");
-        logging::start(format, log.level, is_quiet);
+        logging::start(format, log.level);
         choice.iter().for_each(|choice| tracing::info!("{choice}"));
         execute(command, layers, &variables)
     });

@@ -175,7 +175,7 @@ fn examples<'a>(lines: impl Iterator<Item = &'a str>) -> String {
 }
 
 fn own_flag(command: Command, &(name, placeholder, help): &Flag) -> Arg {
-    let flag = Arg::new(name).long(name).help(help).help_heading("This command's own options");
+    let flag = Arg::new(name).long(name).help(help);
     match (name, placeholder) {
         (_, "") => flag.action(ArgAction::Set).num_args(0).default_missing_value("true"),
         ("input", _) => flag.value_name(placeholder).required(true),
@@ -201,8 +201,9 @@ fn subcommand(
         )
         .args_override_self(true)
         .arg(model)
-        .args(SETTINGS.iter().map(flag))
         .args(flags.iter().map(|flag| own_flag(command, flag)))
+        .next_help_heading((!flags.is_empty()).then_some("The server's options"))
+        .args(SETTINGS.iter().map(flag))
         .arg(
             Arg::new("enable-grpc")
                 .long("enable-grpc")

@@ -28,6 +28,8 @@ pub struct App {
     pub(crate) speed: OnceCell<Option<Speed>>,
     /// In seconds since 1970.
     pub started: u64,
+    /// Its requests are berth's own, and are neither logged nor counted.
+    pub(crate) is_private: bool,
 }
 
 impl App {
@@ -44,6 +46,7 @@ impl App {
             failures: Failures::default(),
             speed: OnceCell::new(),
             started: seconds_since_1970(),
+            is_private: false,
             settings,
             registry,
             metrics,
@@ -51,15 +54,12 @@ impl App {
         }
     }
 
-    /// Another app, in which this is the default model and its only version.
+    /// A private app, in which this is the default model and its only version.
     pub fn with_only(&self, model: Arc<Model>) -> Arc<Self> {
         let registry = self.registry.with_only(model);
-        Arc::new(Self::new(
-            self.settings.clone(),
-            registry,
-            self.metrics.clone(),
-            self.health.clone(),
-        ))
+        let app =
+            Self::new(self.settings.clone(), registry, self.metrics.clone(), self.health.clone());
+        Arc::new(Self { is_private: true, ..app })
     }
 
     pub fn render_metrics(&self) -> String {

@@ -158,7 +158,7 @@ impl RequestContext {
 
     /// For a stream that fails after it has been counted as answered.
     pub fn record_late(&self, error: &Error) {
-        let Some(model) = self.model.get() else { return };
+        let Some(model) = self.model.get().filter(|_| !self.app.is_private) else { return };
         tracing::warn!(
             id = self.id,
             protocol = self.protocol,
@@ -174,6 +174,9 @@ impl RequestContext {
 
     /// Logs and counts it, unless it has succeeded without reaching a model.
     pub fn record(&self, error: Option<&Error>) {
+        if self.app.is_private {
+            return;
+        }
         let Self { id, protocol, .. } = self;
         let model = self.model.get();
         let name = model.map(|model| &model.name);
@@ -209,6 +212,9 @@ impl RequestContext {
 
     /// In the metrics, and on its span.
     pub(crate) fn count(&self, error: Option<&Error>) {
+        if self.app.is_private {
+            return;
+        }
         let status = error.map_or(200, Error::status);
         let model = self.model.get();
         self.app.metrics.requests(model.map(|model| &*model.metrics)).count(self.protocol, status);

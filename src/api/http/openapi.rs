@@ -22,7 +22,9 @@ pub fn document(routes: &Routes, app: &App) -> Result<Value> {
                 let mut operation = operation(path, about, example_model.as_deref());
                 operation["responses"]["default"] = reference("responses", protocol.error_schema);
                 operation["tags"] = json!([section]);
-                if app.settings.api_key.is_some() && (about.checks_key || !(protocol.is_health)(path)) {
+                if app.settings.api_key.is_some()
+                    && (about.checks_key || !(protocol.is_health)(path))
+                {
                     operation["security"] = json!([{"ApiKey": []}]);
                 }
                 document["paths"][path][method.as_str().to_lowercase()] = operation;

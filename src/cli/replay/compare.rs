@@ -4,12 +4,13 @@ use std::{io::Write, path::Path, sync::Arc};
 
 use berth_codec::replay::{Recorded, as_line};
 use berth_config::{
-    Settings, Variables,
+    ModelSettings, Origin, Settings, Variables,
     replay::{Against, Closeness, ReplaySettings},
 };
 use berth_core::{
     bad_input,
     error::{Error, Result},
+    kind::ModelKind,
 };
 use berth_serve::registry::blocking;
 use indicatif::ProgressBar;
@@ -42,6 +43,12 @@ pub async fn run(settings: Arc<Settings>, variables: &Variables) -> Result<bool>
             .advise("name the other side with --against"));
     }
 
+    let real = |path: &Path| path.canonicalize().ok();
+    if wanted.save.as_deref().and_then(real).is_some_and(|file| Some(file) == real(source.as_ref()))
+    {
+        return Err(bad_input!("--save would write over the requests; name another file"));
+    }
+
     let app = berth_serve::start(settings.clone(), FILES, None).await?;
     let ours = Local::start(&app, &wanted.variant).await?;
     let other = match &wanted.against {
@@ -52,6 +59,13 @@ pub async fn run(settings: Arc<Settings>, variables: &Variables) -> Result<bool>
         }
         Against::Recorded | Against::Url(_) => None,
     };
+    if let Some(ModelSettings { layers, kind, .. }) =
+        other.as_ref().map(|other| &other.model.settings)
+        && layers.without_effect_on(*kind).any(|origin| *origin == Origin::Flag("against"))
+        && *kind != ModelKind::Workflow
+    {
+        return Err(bad_input!("{} has no effect on this kind of model", wanted.against_name));
+    }
     let theirs = match &wanted.against {
         Against::Url(url) => {
             Some(Client::new(url, &ours.model, std::env::var(KEY_VARIABLE).ok().as_deref())?)
@@ -77,6 +91,7 @@ pub async fn run(settings: Arc<Settings>, variables: &Variables) -> Result<bool>
 
     if let Some(file) = &wanted.save {
         save(file, &requests, &cases)?;
+        tracing::info!("the answers are saved in {}", file.display());
     }
     let findings = Findings::new(&cases, &ours.model);
     if has_other && findings.compared == 0 {

@@ -1,7 +1,9 @@
 //! What a comparison has found, for people and for programs.
 
+use std::collections::BTreeSet;
+
 use berth_codec::replay::{Comparison, Difference, Mismatch};
-use berth_core::error::shortened;
+use berth_core::error::{listed, shortened};
 use berth_serve::registry::Model;
 use serde_json::{Value, json};
 
@@ -35,6 +37,7 @@ pub struct Findings {
     /// Of each request that has numbers, or embeddings.
     pub errors: Vec<f64>,
     pub cosines: Vec<f64>,
+    pub left_out: BTreeSet<String>,
     pub worst: Vec<Finding>,
     pub latencies: [Latencies; 2],
 }
@@ -52,13 +55,14 @@ impl Findings {
                     found.both_refused.push(format!("{}: {said}", case.id))
                 }
                 Verdict::Compared {
-                    comparison: Comparison { worst, largest_error, least_cosine },
+                    comparison: Comparison { worst, largest_error, least_cosine, left_out },
                     is_shape_only,
                 } => {
                     found.compared += 1;
                     found.shape_only += usize::from(*is_shape_only);
                     found.errors.extend(largest_error);
                     found.cosines.extend(least_cosine);
+                    found.left_out.extend(left_out.iter().cloned());
                     differences.extend(worst.as_ref().map(|worst| (&case.id, worst)));
                 }
             }
@@ -89,8 +93,14 @@ impl Findings {
             }),
             (lacking > 0).then(|| format!("{lacking} have no recorded reply")),
             self.both_refused.first().map(refused),
+            (!self.left_out.is_empty()).then(|| {
+                format!("these keys differ, and were left out: {}", listed(&self.left_out))
+            }),
             self.errors.last().map(|&error| {
-                format!("the largest difference of two numbers is {}", rounded(error))
+                format!(
+                    "the largest difference of two numbers is {} (relative, above 1)",
+                    rounded(error)
+                )
             }),
             self.cosines
                 .first()
@@ -108,6 +118,7 @@ impl Findings {
             "differ": self.differing,
             "shape_only": self.shape_only,
             "both_refused": self.both_refused.len(),
+            "left_out": self.left_out,
             "largest_difference": self.errors.last(),
             "least_cosine": self.cosines.first(),
             "latency_ms": {"ours": self.latencies[0].to_json(), "theirs": self.latencies[1].to_json()},

@@ -80,7 +80,17 @@ impl Trial {
 
     fn case(&self, request: &Recorded) -> Result<Case> {
         let ours = self.ours.send(request)?;
-        let recorded = |body| Answer { status: 200, body, time: Duration::ZERO };
+        // A recording has no status.
+        let recorded = |body: Body| {
+            let is_error = body
+                .as_json()
+                .is_some_and(|reply| reply.as_object().is_some_and(|all| all.keys().eq(["error"])));
+            Answer {
+                status: if is_error && !ours.is_good() { 400 } else { 200 },
+                body,
+                time: Duration::ZERO,
+            }
+        };
         let theirs = match &self.theirs {
             Some(client) => Some(client.send(request)?),
             None => request.reply.clone().map(recorded),

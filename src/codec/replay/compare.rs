@@ -1,14 +1,20 @@
 //! How a reply differs from the one that is expected. Each part is compared by its kind.
 
+use std::collections::BTreeSet;
+
 use base64::prelude::*;
 use berth_core::{error::shortened, text::is_among};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::labels::Labels;
 
-/// They differ between two runs, or two servers, of one model.
-const LEFT_OUT: &str = "id request_id call_id created created_at completed_at model model_name \
-    model_version system_fingerprint usage timings time timestamp latency duration_ms seed";
+/// They differ between two runs. Deeper in a reply, such a key may hold the prediction.
+const OF_A_RUN: &str = "id request_id time timestamp latency duration_ms";
+/// A reply with one of these is in a server's own schema.
+const ENVELOPES: &str = "choices outputs text_output generated_text object stop_reason results";
+/// What such a schema says of the server.
+const OF_A_SERVER: &str = "id call_id created created_at completed_at model model_name \
+    model_version system_fingerprint usage timings seed";
 const VECTORS: &str = "embedding embeddings vector vectors";
 /// A shorter list is no embedding.
 const LEAST_VECTOR: usize = 8;
@@ -54,6 +60,8 @@ pub struct Comparison {
     pub worst: Option<Difference>,
     pub largest_error: Option<f64>,
     pub least_cosine: Option<f64>,
+    /// The keys that were left out, and whose values differ.
+    pub left_out: BTreeSet<String>,
 }
 
 impl Difference {
@@ -131,16 +139,7 @@ impl Walk<'_> {
             }
         }
         match (ours, theirs) {
-            (Value::Object(own), Value::Object(others)) => {
-                for (key, theirs) in others {
-                    let is_left_out = is_among(key, &[LEFT_OUT]) && !theirs.is_array()
-                        || self.rules.ignored.contains(key);
-                    let ours = own.get(key).unwrap_or(&Value::Null);
-                    if !is_left_out && !(is_empty(ours) && is_empty(theirs)) {
-                        self.within(Step::Key(key.clone()), |walk| walk.value(ours, theirs));
-                    }
-                }
-            }
+            (Value::Object(own), Value::Object(others)) => self.objects(own, others),
             (Value::Array(own), Value::Array(others)) => {
                 // A sampled answer has as many choices, and any number of tokens.
                 if own.len() != others.len() && !(self.rules.is_shape_only && self.steps.len() > 1)
@@ -163,8 +162,30 @@ impl Walk<'_> {
                 self.numbers(own.as_f64().unwrap_or_default(), other.as_f64().unwrap_or_default());
             }
             // Whole numbers are classes, tokens and places.
-            _ if ours != theirs => self.note(Mismatch::Label, 0.0, || [ours, theirs].map(shown)),
+            _ if ours != theirs => {
+                self.note(Mismatch::Number, f64::INFINITY, || [ours, theirs].map(shown))
+            }
             _ => {}
+        }
+    }
+
+    fn objects(&mut self, ours: &Map<String, Value>, theirs: &Map<String, Value>) {
+        let is_top = self.steps.is_empty();
+        let is_envelope = theirs.keys().any(|key| is_among(key, &[ENVELOPES]));
+        // Its details, and the calls of tools, have ids and seeds too.
+        let is_within = is_among(self.key(), &["details tool_calls output content"]);
+        for (key, theirs) in theirs {
+            let ours = ours.get(key).unwrap_or(&Value::Null);
+            let is_left_out = self.rules.ignored.contains(key)
+                || is_top && is_among(key, &[OF_A_RUN]) && !theirs.is_array()
+                || is_top && is_envelope && is_among(key, &[OF_A_SERVER])
+                || is_within
+                    && (key == "seed" || is_among(key, &["id call_id"]) && theirs.is_string());
+            if is_left_out {
+                self.found.left_out.extend((ours != theirs).then(|| key.clone()));
+            } else if !(is_empty(ours) && is_empty(theirs)) {
+                self.within(Step::Key(key.clone()), |walk| walk.value(ours, theirs));
+            }
         }
     }
 
@@ -231,8 +252,9 @@ impl Walk<'_> {
         // A change of length may move it as far as a turn may.
         let stretch = (lengths[0] - lengths[1]).abs() / lengths[0].max(lengths[1]);
         if cosine < self.rules.min_cosine {
+            let least = self.rules.min_cosine;
             self.note(Mismatch::Embedding, 1.0 - cosine, || {
-                [format!("a cosine of {cosine:.6}"), "1".into()]
+                [format!("a cosine of {cosine:.6}"), format!("at least {least}")]
             });
         } else if stretch > (2.0 * (1.0 - self.rules.min_cosine)).sqrt() {
             self.note(Mismatch::Embedding, stretch, || {
@@ -253,13 +275,14 @@ impl Walk<'_> {
             let lost = match own {
                 Some(own) if rank == 0 => ours.best().1 - own,
                 None if rank == 0 => f64::INFINITY,
-                _ => 0.0,
+                None => other - ours.least(),
+                Some(_) => 0.0,
             };
             if lost > tolerance {
-                let best = |all: &Labels<'_>| {
-                    format!("{:?} at {:.4}", shortened(all.best().0, SHOWN), all.best().1)
-                };
-                self.note(Mismatch::Label, other, || [ours, theirs].map(best));
+                let scored =
+                    |(label, score)| format!("{:?} at {score:.4}", shortened(label, SHOWN));
+                let own = || if rank == 0 { scored(ours.best()) } else { "no such label".into() };
+                self.note(Mismatch::Label, other, || [own(), scored((label, other))]);
             }
             self.within(Step::Key(label.into()), |walk| {
                 walk.numbers(own.unwrap_or(ours.least()), other)
@@ -296,7 +319,10 @@ mod tests {
         for (ours, theirs, wanted) in [
             (json!([0.5005, 2000.9]), json!([0.5, 2000]), None),
             (json!([[0.0], [0.502]]), json!([[0.0], [0.5]]), Some((Mismatch::Number, "[1][0]"))),
-            (json!([2001]), json!([2000]), Some((Mismatch::Label, "[0]"))),
+            (json!([2001]), json!([2000]), Some((Mismatch::Number, "[0]"))),
+            (json!([{"id": "a"}]), json!([{"id": "b"}]), Some((Mismatch::Text, "[0].id"))),
+            (json!({"model": "a"}), json!({"model": "b"}), Some((Mismatch::Text, "model"))),
+            (json!({"model": "a", "choices": []}), json!({"model": "b", "choices": []}), None),
             (json!({"id": 1, "a": 1, "more": 2}), json!({"id": 2, "a": 1, "b": null}), None),
             (json!({"a": 1}), json!({"a": 1, "b": 2}), Some((Mismatch::Shape, "b"))),
             (

@@ -52,8 +52,13 @@ fn cells(text: &str) -> Value {
     let mut reader = csv::ReaderBuilder::new();
     let reader = reader.has_headers(false).flexible(true).from_reader(text.as_bytes());
     let cell = |text: &str| text.trim().parse().map_or_else(|_| text.into(), Value::Number);
-    let rows = reader.into_records().flatten();
-    rows.flat_map(|row| Vec::from_iter(row.iter().map(cell))).collect()
+    let rows = reader.into_records().flatten().map(|row| Vec::from_iter(row.iter().map(cell)));
+    let rows = Vec::from_iter(rows);
+    if rows.len() == 1 || rows.iter().all(|row| row.len() == 1) {
+        rows.concat().into()
+    } else {
+        rows.into()
+    }
 }
 
 /// Servers cut a stream's text in different places.
