@@ -97,7 +97,7 @@ def test_a_settings_file_from_windows(berth, tmp_path, encoding):
 
 def test_threads_follow_the_cpuset():
     one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
-    command = [*one_core, BINARY, "check", IRIS, "--devices=cpu"]
+    command = [*one_core, BINARY, "check", IRIS, "--devices=cpu", "--all-settings"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert effective(report, "threads") == ("1", "default")
 

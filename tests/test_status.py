@@ -67,7 +67,7 @@ def test_an_adapters_live_version_and_its_series(berth, tmp_path):
         shutil.copytree(first, tmp_path / f"all/{number}")
     flags = [f"--adapters={tmp_path}/all", "--adapter-refresh=300ms"]
     server = berth.serve(decoders.save(tmp_path / "m"), *flags)
-    assert answer(server.get("/adapters/a")).items() >= {"resident": False, "version": None}.items()
+    assert "version" not in answer(server.get("/adapters/a"))
     for name in ["a", "a", "unknown", *map(str, range(103))]:
         decoders.generate(server, count=1, adapter=name)
     old = version_of(first)

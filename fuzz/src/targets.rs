@@ -166,7 +166,8 @@ fn task(data: &[u8]) {
         let Ok(body) = serde_json::from_slice(data) else { return };
         let style = Style { takes_files, purpose: Purpose::Default, format: Format::Json };
         if let Ok((inputs, _)) = sagemaker::tasks::decode(body, style) {
-            _ = TASKS.map(|task| tasks::options::read(inputs.parameters.clone(), task, style.purpose));
+            _ = TASKS
+                .map(|task| tasks::options::read(inputs.parameters.clone(), task, style.purpose));
         }
     }
 }
@@ -188,8 +189,13 @@ fn traffic(data: &[u8]) {
         let reply = request.reply.as_ref().unwrap_or(&request.request);
         _ = Traffic::default().add_file("b", as_line(&request, reply).to_string().as_bytes());
         let [own, other] = [reply, &request.request].map(read_reply);
-        let rules =
-            Rules { tolerance: 0.0, min_cosine: 1.0, has_vectors: true, is_shape_only: false, ignored: &[] };
+        let rules = Rules {
+            tolerance: 0.0,
+            min_cosine: 1.0,
+            has_vectors: true,
+            is_shape_only: false,
+            ignored: &[],
+        };
         compare(&own, &other, rules);
         assert!(compare(&own, &own, rules).worst.is_none());
     }

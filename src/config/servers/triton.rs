@@ -32,7 +32,7 @@ const ENTRIES: &[Entry] = &[
     becomes("log-format=", log_format, "`--log-format`"),
     warned("exit-on-error= strict-readiness=", "a model that cannot load at the start ends the process"),
     warned("grpc-address= metrics-address=", "every port is on --host"),
-    warned("trace-*=", "berth sends no traces"),
+    warned("trace-*=", "set OTEL_EXPORTER_OTLP_ENDPOINT for traces"),
     warned("log-file=", "the log goes to standard error"),
     harmless("id= strict-model-config= disable-auto-complete-config model-load-*= repository-poll-secs= log-info= log-warning= log-error= allow-gpu-metrics= allow-cpu-metrics= metrics-*= reuse-*= http-thread-count= http-header-forward-pattern= grpc-header-forward-pattern= grpc-infer-*= grpc-max-*= grpc-keepalive-*= grpc-http2-*="),
     harmless("backend-*= repoagent-directory= cache-*= response-cache-byte-size= pinned-memory-pool-byte-size= cuda-*= buffer-manager-thread-count= min-supported-compute-capability= enable-peer-access= rate-limit*= host-policy= allow-sagemaker= sagemaker-*= SAGEMAKER_TRITON_*"),

@@ -138,7 +138,7 @@ function draw(status) {
     (model.adapters ?? []).map((adapter) => [
       adapter.name,
       label(model),
-      adapter.resident ? `${adapter.pin ? "Pinned" : "In memory"}, ${size(adapter.bytes)}` : "Not loaded",
+      adapter.version ? `${adapter.pin ? "Pinned" : "In memory"}, ${size(adapter.bytes)}` : "Not loaded",
       adapter.version?.slice(0, 12),
       adapter.loaded_at && clock(adapter.loaded_at),
       adapter.src,

@@ -13,13 +13,12 @@ impl Registration {
 impl Adapters {
     /// With the version that is in memory, if one is.
     pub fn details(&self, name: &str, registration: &Registration) -> Value {
-        let mut state = self.state.lock();
-        let resident = state.resident.peek(name).map(|resident| &*resident);
         let mut entry = registration.entry(name);
-        entry["resident"] = resident.is_some().into();
-        entry["version"] = resident.map(|resident| resident.version.as_str()).into();
-        entry["loaded_at"] = resident.map(|resident| resident.loaded_at).into();
-        entry["bytes"] = resident.map(|resident| resident.bytes).into();
+        if let Some(resident) = self.state.lock().resident.peek(name) {
+            entry["version"] = resident.version.as_str().into();
+            entry["loaded_at"] = resident.loaded_at.into();
+            entry["bytes"] = resident.bytes.into();
+        }
         entry
     }
 
