@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import media
 import numpy as np
 import pytest
 import test_s3
@@ -64,7 +65,7 @@ def test_sigterm(serve):
 def test_reloads(loaded):
     server, traffic = loaded()
     for _ in range(10):
-        for name in ("affine", "writer", "mood", "echo", "both"):
+        for name in ("affine", "writer", "mood", "echo", "both", *media.NAMES):
             assert answer(server.post(f"/v2/repository/models/{name}/load"))
         assert answer(server.post("/models/writer/adapters/support/update"))
         let_pass(traffic)

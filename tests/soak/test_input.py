@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import media
 import numpy as np
 import pytest
 from PIL import Image
@@ -18,7 +19,7 @@ JSON = "application/json"
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("name", ["affine", "writer", "mood"])
+@pytest.mark.parametrize("name", ["affine", "writer", "mood", *media.NAMES])
 def test_schemathesis_finds_no_500(serve, berth, tmp_path, name):
     serve().kill()
     server = berth.serve(tmp_path / "models" / name, "--request-timeout=20s", "--enable-management")

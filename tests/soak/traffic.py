@@ -11,6 +11,7 @@ import struct
 import threading
 
 import grpc
+import media
 import numpy as np
 import torch
 from support import decoders, encoders, models
@@ -53,7 +54,7 @@ def save_models(folder):
     }
     encoders.save(folder / "mood", mood := encoders.model())
     classify = encoders.pipeline("text-classification", mood)
-    return texts, {text: classify(text)[0] for text in PROMPTS}
+    return texts, {text: classify(text)[0] for text in PROMPTS}, media.save_models(folder)
 
 
 def row_of(number):
@@ -66,7 +67,8 @@ class Caller:
     """Each method sends one request, and says whether its answer is right."""
 
     def __init__(self, server, stub, expected):
-        self.link, self.stub, (self.texts, self.moods) = Link(server), stub, expected
+        self.link, self.stub = Link(server), stub
+        self.texts, self.moods, self.media = expected
 
     async def post(self, number, path, body, headers=JSON):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -150,9 +152,21 @@ class Caller:
 
     stream = functools.partialmethod(generate, stream=True)
 
+    async def ask(self, name, number):
+        cases = self.media[name]
+        path, body, content_type, is_right = cases[number % len(cases)]
+        return is_right(
+            json.loads(await self.post(number, path, body, {"Content-Type": content_type}))
+        )
+
+    rewrite = functools.partialmethod(ask, "rewriter")
+    view = functools.partialmethod(ask, "viewer")
+    describe = functools.partialmethod(ask, "describer")
+    listen = functools.partialmethod(ask, "listener")
+
 
 # How often each kind comes, in a thousand requests.
-TENSORS = {"json": 250, "csv": 150, "json_lines": 100, "npy": 100, "v1": 130, "v2": 150}
+TENSORS = {"json": 240, "csv": 150, "json_lines": 100, "npy": 100, "v1": 130, "v2": 150}
 MIX = TENSORS | {
     "grpc": 50,
     "ensemble": 30,
@@ -160,6 +174,10 @@ MIX = TENSORS | {
     "classify": 12,
     "generate": 4,
     "stream": 4,
+    "rewrite": 3,
+    "view": 3,
+    "describe": 2,
+    "listen": 2,
 }
 
 
