@@ -5,13 +5,13 @@ use std::{collections::BTreeSet, ops::RangeInclusive};
 use berth_core::{
     bad_input, bail,
     error::{Error, Place, Result, quoted, shortened},
-    text,
+    generation_keys, text,
 };
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::json::parse;
+use crate::json_text::{parse, parse_if_text};
 
 /// Callers choose the names, so the memory of warnings needs a bound.
 const MAX_WARNINGS: usize = 64;
@@ -103,6 +103,11 @@ impl Fields {
         })
     }
 
+    /// Takes a field, and drops it if it is zero, false or empty.
+    pub fn take_nonempty(&mut self, name: &str) -> Result<Option<Value>> {
+        Ok(self.take::<Value>(name)?.filter(|value| !generation_keys::is_empty(value)))
+    }
+
     pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
         self.take(name)?.ok_or_else(|| bad_input!("{name} is missing"))
     }
@@ -183,8 +188,7 @@ impl Fields {
 
     /// v2's parameters hold no objects, so Triton's clients send one as text.
     pub fn add(&mut self, object: Value) -> Result<()> {
-        let object = if let Value::String(text) = object { parse(&text)? } else { object };
-        self.0.extend(Self::of(object)?.0);
+        self.0.extend(Self::of(parse_if_text(object)?)?.0);
         Ok(())
     }
 

@@ -48,7 +48,7 @@ pub fn from_text(text: &[u8]) -> Result<Media> {
 }
 
 /// A file that is written as base64, by itself or in a `data:` URL.
-pub fn from_base64(text: &[u8]) -> Result<Bytes> {
+fn from_base64(text: &[u8]) -> Result<Bytes> {
     const ENGINE: GeneralPurpose = GeneralPurpose::new(
         &alphabet::STANDARD,
         GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),

@@ -4,14 +4,19 @@ use std::{collections::HashSet, fmt};
 
 use berth_core::{
     bad_input, bail,
-    error::{Error, Place, Result, quoted, shortened},
+    error::{Error, Place, Result, quoted},
     infer::{Form, Input},
     text,
 };
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use crate::{Decoded, Hints, Options, array, non_finite::Masked, numbers::Numbers};
+use crate::{
+    Decoded, Hints, Options, array,
+    json_text::{invalid, parse},
+    non_finite::Masked,
+    numbers::Numbers,
+};
 
 /// More named tensors than any model takes.
 pub const MAX_INPUTS: usize = 1024;
@@ -277,22 +282,4 @@ impl<'a> Deserialize<'a> for Object<'a> {
         }
         deserializer.deserialize_map(Entries)
     }
-}
-
-pub fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
-    serde_json::from_str(text).map_err(|error| invalid(error, text))
-}
-
-fn invalid(error: serde_json::Error, text: &str) -> Error {
-    // serde quotes a misplaced string whole, however long it is.
-    let cause = shortened(&error.to_string(), 300);
-    // A record's own line is named by whoever reads the records.
-    let cause =
-        if text.contains('\n') { cause } else { cause.replace(" at line 1 column", " at column") };
-    let cause = cause.replace("recursion limit exceeded", "values nest at most 128 deep");
-    let line = text.split('\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
-    let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
-    let is_non_finite = rest.starts_with("NaN") || rest.starts_with("Infinity");
-    let hint = if is_non_finite { "; only a tensor can hold NaN or Infinity" } else { "" };
-    bad_input!("invalid JSON: {cause}{hint}")
 }

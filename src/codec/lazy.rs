@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use berth_core::{error::Result, memory::Permit};
 use serde_json::Value;
 
-use crate::{Encoded, write::Writer};
+use crate::{Encoded, writer::Writer};
 
 pub enum Json<'a> {
     Value(Value),

@@ -24,7 +24,7 @@ const SMALL_PART: usize = 256;
 /// Small requests may pass the limit by this part of it, so that large ones cannot keep them out.
 const OVERDRAFT_PART: usize = 8;
 /// Each thread has room for this much scratch, outside the ledger.
-pub const FREE_SCRATCH: usize = 8 << 20;
+const FREE_SCRATCH: usize = 8 << 20;
 const RETRY: Duration = Duration::from_millis(5);
 
 pub struct Ledger {

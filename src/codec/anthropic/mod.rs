@@ -5,7 +5,6 @@ mod reply;
 use berth_core::{
     bad_input, bail,
     error::{Place, Result, quoted},
-    generation_keys::is_empty,
 };
 use serde_json::{Map, Value, json};
 
@@ -19,13 +18,13 @@ use crate::{
 
 pub fn decode(mut fields: Fields) -> Result<Decoded> {
     for name in ["mcp_servers", "container"] {
-        if fields.take(name)?.is_some_and(|value| !is_empty(&value)) {
+        if fields.take_nonempty(name)?.is_some() {
             bail!("{name} is not supported: berth hosts no tools, and keeps no state");
         }
     }
     fields.take::<Value>("cache_control")?;
     let mut conversation = Conversation::default();
-    if let Some(system) = fields.take("system")?.filter(|system| !is_empty(system)) {
+    if let Some(system) = fields.take_nonempty("system")? {
         conversation.say("system", system);
     }
     for (index, message) in fields.required::<Vec<Value>>("messages")?.iter().enumerate() {

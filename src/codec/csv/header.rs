@@ -143,7 +143,6 @@ fn judge(row: &Row<'_>, below: &[Row<'_>], takes: Cells) -> Verdict {
     let heads_figures = (0..all.len()).any(|column| {
         let count = |test: fn(&str) -> bool| alike.iter().filter(|row| test(row[column])).count();
         let has_digit = |cell: &str| cell.contains(|letter: char| letter.is_ascii_digit());
-        let is_code = |cell: &str| cell.contains(char::is_numeric) && !cell.contains(' ');
         // Most, since a record may be bad.
         let is_most = |count: usize| 2 * count > alike.len();
         (is_most(count(is_figure)) && !is_figure(all[column]))
@@ -191,6 +190,11 @@ fn judge(row: &Row<'_>, below: &[Row<'_>], takes: Cells) -> Verdict {
 
 pub fn is_figure(cell: &str) -> bool {
     is_number(&cell.trim().replacen(',', ".", 1))
+}
+
+/// Such as `A17`, which may be an id and is no prose.
+pub fn is_code(cell: &str) -> bool {
+    cell.contains(char::is_numeric) && !cell.contains(' ')
 }
 
 /// Neither numbers, nor what databases and spreadsheets write in place of one.

@@ -6,13 +6,18 @@ use berth_core::{
     generation::{Chat, Options, Prompt},
 };
 
-use super::{options, prompts::Prompts, tools};
+use super::{
+    messages::{read_messages, read_template_fields},
+    options,
+    prompts::Prompts,
+    tools,
+};
 use crate::Fields;
 
 /// Its answer comes as reasoning, text and calls.
 pub fn read(fields: &mut Fields) -> Result<(Prompt, Options)> {
-    let (messages, images) = options::read_messages(fields.required("messages")?)?;
-    let mut chat = Chat { messages, images, ..options::read_template_fields(fields)? };
+    let (messages, images) = read_messages(fields.required("messages")?)?;
+    let mut chat = Chat { messages, images, ..read_template_fields(fields)? };
     let mut options = options::read(fields)?;
     let guidance = &mut options.guidance;
     guidance.is_message = true;

@@ -8,7 +8,7 @@ use berth_core::{
 };
 use serde_json::{Value, json};
 
-use crate::{Fields, json::parse};
+use crate::{Fields, json_text::parse_if_text};
 
 /// They choose among vLLM's libraries, or ask for what berth always does.
 const HARMLESS: [&str; 3] = ["backend", "disable_any_whitespace", "disable_fallback"];
@@ -21,7 +21,7 @@ pub fn read(fields: &mut Fields) -> Result<Option<Constraint>> {
         Ok::<_, Error>(())
     };
     for name in ["response_format", "grammar"] {
-        if let Some(format) = fields.take::<Value>(name)?.filter(|format| !is_empty(format)) {
+        if let Some(format) = fields.take_nonempty(name)? {
             // llama.cpp's `grammar` is the grammar itself.
             let is_gbnf = name == "grammar"
                 && format.as_str().is_some_and(|text| !text.trim_start().starts_with('{'));
@@ -37,8 +37,7 @@ pub fn read(fields: &mut Fields) -> Result<Option<Constraint>> {
             add(&name, of_kind(kind, value))?;
         }
     }
-    if let Some(options) = fields.take::<Value>("structured_outputs")?.filter(|all| !is_empty(all))
-    {
+    if let Some(options) = fields.take_nonempty("structured_outputs")? {
         for (kind, value) in Fields::of(as_object(options)?)?.into_map() {
             add(&format!("structured_outputs.{}", shortened(&kind, 40)), of_kind(&kind, value))?;
         }
@@ -50,9 +49,8 @@ pub fn read(fields: &mut Fields) -> Result<Option<Constraint>> {
     Ok(found.pop().map(|(_, constraint)| constraint))
 }
 
-/// Some clients, and all of v2's, send an object as text.
 fn as_object(value: Value) -> Result<Value> {
-    match if let Value::String(text) = value { parse(&text)? } else { value } {
+    match parse_if_text(value)? {
         object @ Value::Object(_) => Ok(object),
         _ => Err(bad_input!("a JSON object is expected")),
     }
@@ -103,7 +101,7 @@ fn of_kind(kind: &str, value: Value) -> Result<Option<Constraint>> {
         "regex" => Constraint::Regex(text(value)?),
         "grammar" => Constraint::Grammar(text(value)?),
         "choice" => {
-            let list = if let Value::String(text) = value { parse(&text)? } else { value };
+            let list = parse_if_text(value)?;
             let texts =
                 serde_json::from_value::<Vec<String>>(list).ok().filter(|all| !all.is_empty());
             Constraint::Choice(texts.ok_or_else(|| bad_input!("a list of strings is expected"))?)

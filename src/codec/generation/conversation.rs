@@ -8,7 +8,7 @@ pub struct Conversation {
 }
 
 impl Conversation {
-    /// `content` is text, or a list of text parts.
+    /// `content` is text, or a list of parts, which may be images.
     pub fn say(&mut self, role: &str, content: Value) {
         if role == "assistant"
             && self

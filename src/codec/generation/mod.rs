@@ -5,6 +5,7 @@ pub(crate) mod chat;
 mod constraint;
 pub(crate) mod conversation;
 pub mod defaults;
+pub(crate) mod messages;
 pub mod options;
 mod parts;
 mod prompts;

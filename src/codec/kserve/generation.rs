@@ -121,7 +121,7 @@ pub fn outputs(shape: Vec<usize>, completions: Vec<Completion>) -> Vec<Named> {
 
 /// What one token adds to a stream.
 pub fn piece(delta: Delta) -> Vec<Named> {
-    vec![Strings { name: OUTPUT.into(), shape: vec![1], elements: vec![delta.text.into()] }.into()]
+    vec![Strings::flat_output(OUTPUT, vec![delta.text.into()])]
 }
 
 /// KServe v1, whose instances are prompts.

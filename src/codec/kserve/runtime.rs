@@ -96,7 +96,7 @@ pub fn output(predictions: Vec<Datum>, memory: &Permit) -> Result<Named> {
     let Some(array) = arrays.first().filter(|array| array.name.is_empty()) else {
         let texts = predictions.iter().map(|one| Ok(one.to_text(memory)?.into()));
         let elements = texts.collect::<Result<Vec<_>>>()?;
-        return Ok(Strings { name: OUTPUT.into(), shape: vec![elements.len()], elements }.into());
+        return Ok(Strings::flat_output(OUTPUT, elements));
     };
     let numbers = array.values.exact();
     let datatype = if numbers.datatype().is_float() { Datatype::Fp64 } else { Datatype::Int64 };

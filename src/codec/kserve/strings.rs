@@ -53,6 +53,11 @@ impl Strings {
         }
     }
 
+    /// An output with one axis.
+    pub fn flat_output(name: &str, elements: Vec<Bytes>) -> Named {
+        Self { name: name.into(), shape: vec![elements.len()], elements }.into()
+    }
+
     /// TorchServe's clients leave the one size open.
     pub fn of_stated(name: String, shape: &[i64], elements: Vec<Bytes>) -> Result<Self> {
         let shape = if shape == [-1] { vec![elements.len()] } else { v2::shape_of(shape)? };

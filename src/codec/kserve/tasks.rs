@@ -12,7 +12,7 @@ use berth_core::{
 use super::strings::Strings;
 use crate::{
     Fields,
-    json::parse,
+    json_text::parse,
     sagemaker::tasks as pipeline,
     tasks::{Answers, Inputs, PAIRS, Purpose, each_answer, images, item_of, joined},
 };
@@ -78,7 +78,6 @@ pub fn outputs(answers: Answers, memory: &Permit) -> Result<(Vec<Named>, u64)> {
         .map(|answer| answer.encode(memory))
         .collect::<Result<Vec<_>>>()?;
     let non_finite = texts.iter().map(|text| text.non_finite).sum();
-    let shape = vec![texts.len()];
     let elements = texts.into_iter().map(|text| text.body.into()).collect();
-    Ok((vec![Strings { name: OUTPUT.into(), shape, elements }.into()], non_finite))
+    Ok((vec![Strings::flat_output(OUTPUT, elements)], non_finite))
 }

@@ -15,7 +15,7 @@ use serde_json::value::RawValue;
 
 use super::wanted::{Wanted, check_counts};
 use crate::{
-    Encoded, Heading, array, json::parse, non_finite::Masked, numbers::Numbers, write::Writer,
+    Encoded, Heading, array, json_text::parse, non_finite::Masked, numbers::Numbers, writer::Writer,
 };
 
 #[derive(Deserialize)]

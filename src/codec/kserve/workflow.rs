@@ -30,5 +30,5 @@ pub fn outputs(answer: Datum, memory: &Permit) -> Result<Vec<Named>> {
 pub fn as_strings(answers: &[Datum], memory: &Permit) -> Result<Vec<Named>> {
     let elements =
         answers.iter().map(|answer| Ok(answer.to_body(None, memory)?.1)).collect::<Result<_>>()?;
-    Ok(vec![Strings { name: OUTPUT.into(), shape: vec![answers.len()], elements }.into()])
+    Ok(vec![Strings::flat_output(OUTPUT, elements)])
 }

@@ -7,7 +7,7 @@ use berth_core::{
 use serde_json::{Value, json};
 
 use super::{generation, responses, tasks};
-use crate::{Fields, json::parse};
+use crate::{Fields, json_text::parse};
 
 pub const ID: &str = "custom_id";
 

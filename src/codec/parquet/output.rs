@@ -14,6 +14,7 @@ use super::{
     column::{Column, Values, repetitions_of},
     kind::Kind,
 };
+use crate::json_text::as_text;
 
 pub struct Output {
     pub name: String,
@@ -109,10 +110,7 @@ impl Output {
             Values::Int64(all) => all.push(value.as_i64().unwrap_or_default()),
             Values::Float(all) => all.push(number as f32),
             Values::Double(all) => all.push(number),
-            Values::Bytes(all) => {
-                let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-                all.push(text.into_bytes().into())
-            }
+            Values::Bytes(all) => all.push(as_text(value).into_bytes().into()),
             Values::Int32(_) | Values::Int96(_) | Values::Fixed(_) => {}
         }
     }

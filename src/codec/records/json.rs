@@ -10,7 +10,8 @@ use super::record::{Id, Input, Record};
 use crate::{
     choice::Cells,
     csv::{Expected, Rows, Scope, Syntax},
-    json::{entries, parse},
+    json::entries,
+    json_text::parse,
     non_finite::Masked,
     openai::batch,
     tasks::PAIRS,

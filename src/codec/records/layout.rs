@@ -83,7 +83,7 @@ impl Layout {
         Ok(Self { input_names, ..Self::new(Source::Csv(columns), id_names, expected) })
     }
 
-    /// The same for JSON.
+    /// From the start of JSON or JSON Lines, which is all of it if `is_final`.
     pub fn of_json(start: &[u8], is_final: bool, expected: Expected<'_>) -> Result<Self> {
         super::json::refuse_array(start, expected)?;
         let keys = Keys::find(start, expected);

@@ -64,7 +64,7 @@ impl<'a> Splitter<'a> {
         self.take_document().is_some() || self.rows.next().is_some()
     }
 
-    /// As `next`, but `Some(None)` stands for a line that is no record.
+    /// As `next`, but `Some(Ok(None))` stands for a line that is no record.
     pub fn read_one(&mut self) -> Option<Result<Option<Record>>> {
         if let Some(document) = self.take_document() {
             let text = text::decode(document).map(|text| text.replace(['\r', '\n'], " "));

@@ -6,7 +6,7 @@ use berth_core::{
 };
 
 use super::record::{Content, Id, Input, Record};
-use crate::csv::{Columns, Row, Rows, Scope};
+use crate::csv::{Columns, Row, Rows, Scope, is_code};
 
 /// How many rows around a stray quote must be whole records.
 const NEIGHBOURS: usize = 20;
@@ -57,10 +57,7 @@ fn misfit(row: &Row<'_>, columns: &Columns) -> Error {
 
 /// Any line of a long text could pass for a record, unless records have ids to show.
 fn is_surely_record(row: &Row<'_>, columns: &Columns) -> bool {
-    let is_id = |&column: &usize| {
-        let id = row.cells().nth(column).unwrap_or_default().trim();
-        id.contains(char::is_numeric) && !id.contains(' ')
-    };
+    let is_id = |&column: &usize| is_code(row.cells().nth(column).unwrap_or_default().trim());
     columns.choice.ids.iter().any(is_id) && (row.has_open_quote || columns.fits(row))
 }
 

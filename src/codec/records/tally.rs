@@ -20,7 +20,7 @@ pub struct Cause {
     pub count: usize,
     /// The whole message of its first record.
     pub first: String,
-    /// The same without what it quotes, which is fit for a log.
+    /// That message without what it quotes, which is fit for a log.
     pub redacted: String,
 }
 

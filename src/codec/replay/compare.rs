@@ -65,7 +65,7 @@ pub struct Comparison {
 }
 
 impl Difference {
-    pub fn badness(&self) -> (Mismatch, f64) {
+    fn badness(&self) -> (Mismatch, f64) {
         (self.kind, self.size)
     }
 }

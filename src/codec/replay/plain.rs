@@ -5,6 +5,7 @@ use berth_core::{bail, error::Result};
 use serde_json::{Map, Value, json};
 
 use super::recorded::{Body, INVOCATIONS, Recorded, is_json, is_v2, v2_path};
+use crate::json_text::as_text;
 
 const KEYS: [&str; 9] = [
     "id",
@@ -28,11 +29,10 @@ fn body_in(line: &Value, key: &str) -> Result<Option<Body>> {
 
 pub fn read(line: &Value, place: String) -> Result<Recorded> {
     let usual_path = |body| if is_v2(body) { v2_path("infer") } else { INVOCATIONS.into() };
-    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
     // A line of OpenAI's Batch API.
     if let (Some(id), Some(path)) = (line.get("custom_id"), line["url"].as_str()) {
         let request = Body::json(&line["body"]);
-        return Ok(Recorded { id: text(id), path: path.into(), request, ..Recorded::default() });
+        return Ok(Recorded { id: as_text(id), path: path.into(), request, ..Recorded::default() });
     }
     let Some(request) = body_in(line, "request")? else {
         let request = Body::json(line);
@@ -44,12 +44,13 @@ pub fn read(line: &Value, place: String) -> Result<Recorded> {
     }
     let reply = body_in(line, "response")?;
     let given = line["headers"].as_object().into_iter().flatten();
-    let mut headers = Vec::from_iter(given.map(|(name, value)| (name.to_lowercase(), text(value))));
+    let mut headers =
+        Vec::from_iter(given.map(|(name, value)| (name.to_lowercase(), as_text(value))));
     if headers.iter().all(|(name, _)| name != "accept") {
         headers.extend(line["response_type"].as_str().map(|given| ("accept".into(), given.into())));
     }
     Ok(Recorded {
-        id: line.get("id").map_or(place, text),
+        id: line.get("id").map_or(place, as_text),
         path: line["path"].as_str().map_or_else(|| usual_path(&line["request"]), String::from),
         headers,
         request,

@@ -1,6 +1,6 @@
 //! A reply in any format becomes JSON, so that there is one way to compare.
 
-use berth_core::format::Format;
+use berth_core::format::{Format, NPY_MAGIC};
 use serde_json::{Deserializer, Value, json};
 use sha2::{Digest, Sha256};
 
@@ -19,7 +19,7 @@ const PIECES: [&str; 7] = [
 ];
 
 pub fn read_reply(Body { content_type, bytes }: &Body) -> Value {
-    if bytes.starts_with(b"\x93NUMPY") {
+    if bytes.starts_with(NPY_MAGIC) {
         let array = Datum::of_body(Format::Npy.media_type(), bytes.clone());
         if let Ok(value) = array.and_then(|array| array.to_json()) {
             return value;

@@ -17,6 +17,7 @@ use crate::{
         Decoded, Prompts, Reply,
         defaults::{self, Defaults},
         finish_reason,
+        messages::{read_messages, read_template_fields},
         options::{self, MAX_TOP_LOGPROBS},
         token_json,
     },
@@ -92,10 +93,10 @@ fn read_inputs(
     let mut one = |input: Value| match input {
         Value::String(text) => Ok(Prompt::Text(text)),
         Value::Array(messages) if is_chat(&messages) => {
-            let (messages, images) = options::read_messages(messages)?;
+            let (messages, images) = read_messages(messages)?;
             let shared: &Chat = match &template {
                 Some(shared) => shared,
-                None => template.insert(options::read_template_fields(fields)?),
+                None => template.insert(read_template_fields(fields)?),
             };
             // The pipeline goes on with an assistant's message.
             let is_begun = messages.last().is_some_and(|last| last["role"] == "assistant");

@@ -7,6 +7,7 @@ use berth_core::{
     error::{Result, quoted},
     media::Media,
     task::Item,
+    text::BYTE_ORDER_MARK,
 };
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
@@ -15,7 +16,7 @@ use serde_json::{Map, Value, value::RawValue};
 
 use crate::image;
 
-/// What TorchServe's and KServe's clients wrap an image in.
+/// What TorchServe's and KServe's clients wrap an image or a recording in.
 pub const KEYS: [&str; 7] = ["audio", "b64", "image", "images", "image_bytes", "data", "body"];
 
 pub fn from_json(input: Value) -> Result<Item> {
@@ -47,7 +48,7 @@ pub fn from_bytes(mut bytes: Bytes) -> Result<Item> {
 /// Whether JSON, or its first line, has strings where a tensor would have numbers.
 pub fn are_in_json(body: &[u8]) -> bool {
     const DEEPEST: usize = 4;
-    let mut rest = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let mut rest = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body);
     for _ in 0..DEEPEST {
         let opens = |byte: &&u8| **byte == b'[' || byte.is_ascii_whitespace();
         rest = &rest[rest.iter().take_while(opens).count()..];

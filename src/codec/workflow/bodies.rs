@@ -8,7 +8,7 @@ use berth_core::{
 use bytes::Bytes;
 
 use super::datum::Datum;
-use crate::{Encoded, Framing, csv, media::Accept, write::Writer};
+use crate::{Encoded, Framing, csv, media::Accept, writer::Writer};
 
 impl Datum {
     /// As JSON.

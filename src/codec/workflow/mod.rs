@@ -2,6 +2,7 @@
 
 mod bodies;
 mod datum;
+mod mean;
 mod template;
 
 use std::collections::HashSet;
@@ -11,12 +12,14 @@ use berth_core::{
     error::{Result, listed},
     memory::Permit,
 };
-pub use datum::{Datum, mean};
+pub use datum::Datum;
+pub use mean::mean;
 use serde::Deserialize;
 use serde_json::{Value, json};
 pub use template::{INPUT, Reference, Template};
 
 pub use crate::decoded::DatatypeOf;
+use crate::json_text::as_text;
 
 const MAX_STEPS: usize = 256;
 
@@ -84,8 +87,7 @@ impl Step {
         Ok(Self {
             model: model.unwrap_or(name.clone()),
             name,
-            version: version
-                .map(|version| version.as_str().map_or_else(|| version.to_string(), str::to_owned)),
+            version: version.as_ref().map(as_text),
             adapter: adapter.map(Template::read).transpose()?,
             input: input.map_or(Ok(Template::whole(INPUT)), Template::read)?,
             when: when.map(condition).transpose()?,

@@ -1,10 +1,12 @@
 //! How a step's input, or the answer, is put together: any value, in which `"$step.key"` stands
 //! for what is there, and `${step.key}` for its text within other text.
 
-use berth_core::memory::Permit;
 use std::fmt;
 
-use berth_core::error::{Error, Kind, Place, Result};
+use berth_core::{
+    error::{Error, Kind, Place, Result},
+    memory::Permit,
+};
 use serde_json::Value;
 
 use super::Datum;

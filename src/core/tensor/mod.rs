@@ -2,13 +2,15 @@
 
 mod datatype;
 mod named;
+mod quantization;
 
 use std::ops::Range;
 
 use bytes::Bytes;
-pub use datatype::{Datatype, Element, Quantization};
+pub use datatype::{Datatype, Element};
 use derive_more::Display;
 pub use named::{Content, Named, check_string_count, split_strings};
+pub use quantization::Quantization;
 
 use crate::{bad_input, bail, error::Result};
 

@@ -14,6 +14,7 @@ use crate::{
     generation::{
         Decoded, chat,
         conversation::{Conversation, as_function},
+        options::MAX_TOP_LOGPROBS,
     },
 };
 
@@ -22,7 +23,7 @@ const NO_STATE: &str = "berth keeps no state, so send the whole conversation as 
 
 pub fn decode(mut fields: Fields) -> Result<Decoded> {
     for name in NEEDS_STATE {
-        if fields.take(name)?.is_some_and(|value| !is_empty(&value)) {
+        if fields.take_nonempty(name)?.is_some() {
             bail!("{name} is not supported: {NO_STATE}");
         }
     }
@@ -42,7 +43,7 @@ pub fn decode(mut fields: Fields) -> Result<Decoded> {
     }
     let includes: Vec<String> = fields.list("include")?;
     if includes.iter().any(|name| name.ends_with("logprobs"))
-        || fields.count(&["top_logprobs"], 0, 20)? > Some(0)
+        || fields.count(&["top_logprobs"], 0, MAX_TOP_LOGPROBS)? > Some(0)
     {
         bail!("log-probabilities are not supported here; use /v1/chat/completions");
     }
