@@ -1,4 +1,4 @@
-"""The context that SageMaker's hooks may ask for. It has the methods of TorchServe's."""
+"""TorchServe's context, which its handlers get and SageMaker's hooks may ask for."""
 
 from typing import Any
 

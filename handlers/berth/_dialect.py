@@ -1,6 +1,7 @@
 """What every kind of handler has in common, and how KServe's requests reach it."""
 
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -51,6 +52,7 @@ class Dialect:
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        self.has_warned = False
 
     def facts(self) -> dict[str, Any]:
         return {"gains_from_batches": self.gains_from_batches}
@@ -62,6 +64,11 @@ class Dialect:
     def handle(self, requests: dict[int, Request], replies: Replies) -> None:
         for index, outcome in zip(requests, self.answer_all(list(requests.values())), strict=True):
             replies.add(index, outcome)
+
+    def warn_of_retries(self, cause: object) -> None:
+        if not self.has_warned:
+            logging.getLogger("berth").warning("%s, so they are retried one at a time", cause)
+        self.has_warned = True
 
     def _whole(self, requests: list[Request]) -> list[bytes]:
         bodies = []

@@ -1,6 +1,6 @@
-//! What stands between a request and the engine. The default handler takes tensors and returns
-//! tensors, in shared batches. `generator` generates text, `speech` transcribes with it, `encoder`
-//! does tasks on texts and images, and `vision` gives images to a script.
+//! What stands between a request and the engine. `tensors` runs models of tensors in shared
+//! batches. `generator` generates text, `speech` transcribes with it, `encoder` does tasks on texts
+//! and images, and `vision` gives images to a model of tensors.
 //! `python` runs users' own code.
 
 mod adapters;

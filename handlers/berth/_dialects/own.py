@@ -1,6 +1,5 @@
 """berth's own interface: load(folder, device), and handle(model, requests)."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ class Own(Dialect):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.module, self.has_warned = import_file(Path(setup.entry)), False
+        self.module = import_file(Path(setup.entry))
         if not hasattr(self.module, "handle"):
             raise Error(f"{setup.entry} needs a function handle(model, requests)")
         load = getattr(self.module, "load", None)
@@ -29,9 +28,7 @@ class Own(Dialect):
         problem = "handle must return a list with one response for each request"
         if len(requests) == 1:
             return [Error(problem, 500)]
-        if not self.has_warned:
-            logging.getLogger("berth").warning("%s, so they are retried one at a time", problem)
-        self.has_warned = True
+        self.warn_of_retries(problem)
         return self.one_by_one(requests)
 
     def one_by_one(self, requests: list[Request]) -> list[Any]:

@@ -93,10 +93,9 @@ class Tabular(Dialect):
     def run(self, read: Callable[[], Any]) -> Any:
         try:
             return numpy.asarray(self.model(self.in_order(read())))
-        except (ValueError, TypeError, KeyError, IndexError) as error:
-            raise Error(f"the model cannot read this input: {error}") from None
         except Exception as error:
-            if type(error).__name__ not in ("LightGBMError", "XGBoostError"):
+            is_usual = isinstance(error, ValueError | TypeError | KeyError | IndexError)
+            if not is_usual and type(error).__name__ not in ("LightGBMError", "XGBoostError"):
                 raise
             raise Error(f"the model cannot read this input: {error}") from None
 

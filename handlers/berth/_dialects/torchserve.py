@@ -39,7 +39,7 @@ def in_envelope(name: str, entry: Callable[..., Any]) -> Any:
 class Archive(Dialect):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.gains_from_batches, self.has_warned = setup.batch_size > 1, False
+        self.gains_from_batches = setup.batch_size > 1
         self.decodes = option(setup, "decode_input_request", "true").lower() == "true"
         # The batch in hand, for a handler that streams.
         self.sending: tuple[list[int], Replies] | None = None
@@ -165,11 +165,6 @@ class Archive(Dialect):
         if any(len(own) != 1 for own in alone):
             raise Error(error, 500)
         return [item for [item] in alone]
-
-    def warn_of_retries(self, cause: object) -> None:
-        if not self.has_warned:
-            logging.getLogger("berth").warning("%s, so they are retried one at a time", cause)
-        self.has_warned = True
 
     def infer(self, request: Request, inputs: Tensors, parameters: dict[str, Any]) -> Tensors:
         """Each input is one item, and each output is flat and named after its input."""

@@ -4,14 +4,15 @@ use berth_checkpoint::{Activation, spec::Head};
 use berth_core::{
     bail,
     error::Result,
-    infer::Response,
     task::{Content, Item, Scoring, Top, Truncation},
-    tensor::HostTensor,
 };
 use berth_engine::Matrix;
 use serde_json::json;
 
-use super::reader::{Prepared, Reader, TruncationPolicy};
+use super::{
+    prepared::{Prepared, numbers},
+    reader::{Reader, TruncationPolicy},
+};
 use crate::scores;
 
 pub fn labels(
@@ -32,7 +33,7 @@ pub fn labels(
 pub fn token_logits(reader: &Reader<'_>, item: Item) -> Result<Prepared> {
     Ok(Prepared::of_one(reader.sequence(item, Head::Token, TruncationPolicy::STRICT)?, |logits| {
         let shape = vec![1, logits.rows().len(), logits.width];
-        Ok(Content::Numbers(Response::of(HostTensor::from_floats(shape, &logits.values)?)))
+        numbers(shape, &logits.values)
     }))
 }
 
@@ -57,7 +58,7 @@ pub fn relevance(reader: &Reader<'_>, pair: Item, is_raw: Option<bool>) -> Resul
     let sequence = reader.sequence(pair, Head::Sequence, policy)?;
     Ok(Prepared::of_one(sequence, move |logits| {
         let score = if is_raw { logits.values[0] } else { scores::sigmoid(logits.values[0]) };
-        Ok(Content::Numbers(Response::of(HostTensor::from_floats(vec![1], &[score])?)))
+        numbers(vec![1], &[score])
     }))
 }
 

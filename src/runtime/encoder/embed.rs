@@ -9,20 +9,21 @@ use berth_checkpoint::{
 use berth_core::{
     bad_input, bail,
     error::{Result, listed, quoted},
-    infer::Response,
     task::{Content, Embedding, Item},
-    tensor::HostTensor,
 };
 use berth_engine::Sequence;
 use serde_json::json;
 
-use super::reader::{Prepared, Reader, TruncationPolicy};
+use super::{
+    prepared::{Prepared, numbers},
+    reader::{Reader, TruncationPolicy},
+};
 
 pub fn states(reader: &Reader<'_>, item: Item) -> Result<Prepared> {
     Ok(Prepared::of_one(reader.sequence(item, Head::States, TruncationPolicy::STRICT)?, |states| {
         // The pipeline leaves each text its own batch axis.
         let shape = vec![1, 1, states.rows().len(), states.width];
-        Ok(Content::Numbers(Response::of(HostTensor::from_floats(shape, &states.values)?)))
+        numbers(shape, &states.values)
     }))
 }
 
@@ -120,7 +121,7 @@ pub fn vector(reader: &Reader<'_>, item: Item, asked: &Embedding) -> Result<Prep
         if normalises {
             vector = HostStage::UnitLength.apply(&vector);
         }
-        Ok(Content::Numbers(Response::of(HostTensor::from_floats(vec![1, width], &vector)?)))
+        numbers(vec![1, width], &vector)
     }))
 }
 

@@ -10,7 +10,11 @@ use berth_core::{
 use berth_engine::Matrix;
 use serde_json::{Value, json};
 
-use super::reader::{Characters, Prepared, Reader, TruncationPolicy, windows};
+use super::{
+    characters::Characters,
+    prepared::Prepared,
+    reader::{Reader, TruncationPolicy, windows},
+};
 use crate::scores;
 
 struct Token {

@@ -4,14 +4,15 @@ use berth_checkpoint::{encoder::Similarity, spec::Head};
 use berth_core::{
     bail,
     error::Result,
-    infer::Response,
     task::{Content, Item},
-    tensor::HostTensor,
 };
 use berth_engine::Matrix;
 use serde_json::json;
 
-use super::reader::{Prepared, Reader, TruncationPolicy};
+use super::{
+    prepared::{Prepared, numbers},
+    reader::{Reader, TruncationPolicy},
+};
 use crate::scores;
 
 /// A PNG file of one grey pixel.
@@ -26,7 +27,7 @@ pub fn pooled(reader: &Reader<'_>, item: Item) -> Result<Prepared> {
     }
     Ok(Prepared::of_one(reader.sequence(item, head, TruncationPolicy::STRICT)?, |vector| {
         let shape = vec![1, 1, vector.width];
-        Ok(Content::Numbers(Response::of(HostTensor::from_floats(shape, &vector.values)?)))
+        numbers(shape, &vector.values)
     }))
 }
 

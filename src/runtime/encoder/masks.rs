@@ -1,14 +1,13 @@
 //! The likeliest tokens in place of each mask.
 
 use berth_checkpoint::spec::Head;
-use berth_core::{
-    bad_input, bail,
-    error::Result,
-    task::{Content, Item},
-};
+use berth_core::{bad_input, bail, error::Result, task::Item};
 use serde_json::{Value, json};
 
-use super::reader::{Prepared, Reader, TruncationPolicy};
+use super::{
+    prepared::{Prepared, one_or_list},
+    reader::{Reader, TruncationPolicy},
+};
 use crate::scores;
 
 /// Each takes a score for the whole vocabulary.
@@ -69,7 +68,6 @@ pub fn prepare(
             };
             scores::best(candidates, top_k).into_iter().map(proposal).collect::<Value>()
         };
-        let mut all: Vec<Value> = masks.iter().zip(logits.rows()).map(proposals).collect();
-        Ok(Content::Json(if all.len() == 1 { all.remove(0) } else { all.into() }))
+        Ok(one_or_list(masks.iter().zip(logits.rows()).map(proposals).collect()))
     }))
 }

@@ -1,11 +1,13 @@
 //! Callers' side of an encoder's tasks.
 
+mod characters;
 mod classify;
 mod embed;
 mod entities;
 mod images;
 mod masks;
 mod packer;
+mod prepared;
 mod reader;
 mod spans;
 
@@ -28,7 +30,8 @@ use berth_core::{
 use berth_engine::{DeviceSlot, Encoder, Matrix, Precision, Sequence};
 use futures_util::future::{BoxFuture, try_join_all};
 use packer::{Job, Packer};
-use reader::{Prepared, Reader};
+use prepared::Prepared;
+use reader::Reader;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 

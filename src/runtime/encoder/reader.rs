@@ -13,11 +13,11 @@ use berth_core::{
     error::{Error, Kind, Result, quoted},
     media::{Source, TowerInput},
     memory::Permit,
-    task::{Content, Cut, Item, Truncation},
+    task::{Cut, Item, Truncation},
     tensor::HostTensor,
     units::{Limit, Size},
 };
-use berth_engine::{Matrix, Sequence};
+use berth_engine::Sequence;
 use tokenizers::Encoding;
 
 use crate::Preprocessor;
@@ -28,22 +28,6 @@ const MAX_TEXT: Size = Size(1 << 20);
 const MAX_PATCHES: usize = 1 << 14;
 /// In all the windows of one text.
 const MAX_WINDOW_TOKENS: usize = 1 << 19;
-
-/// The sequences of one item, and how their outputs become its answer.
-pub struct Prepared {
-    pub sequences: Vec<Sequence>,
-    pub finish: Box<dyn FnOnce(Vec<Matrix>) -> Result<Content> + Send>,
-}
-
-impl Prepared {
-    pub fn of_one(
-        sequence: Sequence,
-        finish: impl FnOnce(&Matrix) -> Result<Content> + Send + 'static,
-    ) -> Self {
-        let finish = |outputs: Vec<Matrix>| finish(outputs.first().ok_or_else(Error::dropped)?);
-        Self { sequences: vec![sequence], finish: Box::new(finish) }
-    }
-}
 
 pub struct Reader<'a> {
     pub config: &'a Arc<TaskConfig>,
@@ -290,22 +274,4 @@ pub fn windows(
         );
     }
     Ok((0..count).map(|index| index * step..length.min(index * step + room)).collect())
-}
-
-/// Text that is sliced by character, as Python slices it.
-pub struct Characters {
-    text: String,
-    starts: Vec<u32>,
-}
-
-impl Characters {
-    pub fn new(text: String) -> Self {
-        Self { starts: text.char_indices().map(|(start, _)| start as u32).collect(), text }
-    }
-
-    pub fn slice(&self, start: usize, end: usize) -> &str {
-        let byte =
-            |index: usize| self.starts.get(index).map_or(self.text.len(), |&start| start as usize);
-        self.text.get(byte(start)..byte(end)).unwrap_or_default()
-    }
 }

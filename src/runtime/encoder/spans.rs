@@ -3,16 +3,16 @@
 use std::ops::Range;
 
 use berth_checkpoint::spec::Head;
-use berth_core::{
-    bail,
-    error::Result,
-    task::{Answering, Content},
-};
+use berth_core::{bail, error::Result, task::Answering};
 use berth_engine::Matrix;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokenizers::Encoding;
 
-use super::reader::{Characters, Prepared, Reader, windows};
+use super::{
+    characters::Characters,
+    prepared::{Prepared, one_or_list},
+    reader::{Reader, windows},
+};
 use crate::scores;
 
 /// The pipeline's defaults.
@@ -80,8 +80,7 @@ pub fn prepare(
             let answer = context.slice(start, end);
             json!({"score": score, "start": start, "end": end, "answer": answer})
         };
-        let mut answers: Vec<Value> = found.iter().take(asked.top_k).map(answer).collect();
-        Ok(Content::Json(if answers.len() == 1 { answers.remove(0) } else { answers.into() }))
+        Ok(one_or_list(found.iter().take(asked.top_k).map(answer).collect()))
     };
     Ok(Prepared { sequences, finish: Box::new(finish) })
 }

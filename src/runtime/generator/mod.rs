@@ -31,7 +31,6 @@ use berth_checkpoint::{
 };
 use berth_core::{
     bad_input, bail,
-    cache::BLOCK_TOKENS,
     error::{Error, Place, Result},
     generation::{Completion, Generation, Options, Prompt, Request, SamplingParams},
     media::{Source, TowerInput},
@@ -163,8 +162,7 @@ impl Generator {
         if let Some(reason) = self.cannot_search {
             bail!("num_beams is {width}, and beam search is not supported for {reason}");
         }
-        let of_source = sequence.source_length().unwrap_or(0).div_ceil(BLOCK_TOKENS);
-        if of_source + width * layout.blocks_for(max_length) > *cache_blocks {
+        if sequence.source_blocks() + width * layout.blocks_for(max_length) > *cache_blocks {
             return Err(bad_input!("{width} beams of {max_length} tokens do not fit the KV cache")
                 .advise("lower num_beams or the answer's length, or raise --kv-cache-size"));
         }

@@ -27,7 +27,7 @@ use crate::{
     context::pass_error,
     metrics::GenerationMetrics,
     order::Order,
-    schedule::{Budget, Scheduler, Sequence},
+    schedule::{Budget, Scheduler, Sequence, sort_chunks},
 };
 
 /// Up to about this many tokens, a CPU's step waits for its weights, and another token is nearly free.
@@ -149,7 +149,7 @@ impl Stepper {
             }
         }
         if room < all {
-            chunks.sort_by_key(|chunk| (chunk.tokens.len() > 1, chunk.adapter));
+            sort_chunks(chunks);
         }
     }
 

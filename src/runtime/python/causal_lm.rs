@@ -17,7 +17,7 @@ use berth_engine::{Fault, Pending, Step};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{frames::Entry, process::Launch, worker::Worker};
+use super::{frames::Entry, launch::Launch, worker::Worker};
 use crate::{Context, generator::Engine};
 
 #[derive(Deserialize)]

@@ -13,7 +13,7 @@ use berth_core::{
 use berth_engine::{Argument, Fault, Forward, Module, ScriptFacts};
 use serde_json::Value;
 
-use super::{frames::Entry, process::Launch, worker::Worker};
+use super::{frames::Entry, launch::Launch, worker::Worker};
 
 pub struct ExportedModule {
     worker: Worker,

@@ -91,14 +91,14 @@ impl Spec {
     }
 }
 
-pub fn specs(tensors: &[Named], parts: &mut Vec<Bytes>) -> Option<Vec<Spec>> {
+pub fn specs(tensors: &[Named], parts: &mut Vec<Bytes>) -> Vec<Spec> {
     let spec = |Named { name, content }: &Named| Spec {
         name: name.clone(),
         datatype: content.datatype_name().to_owned(),
         shape: content.shape().to_vec(),
         size: parts.push_mut(content.to_raw()).len(),
     };
-    Some(tensors.iter().map(spec).collect())
+    tensors.iter().map(spec).collect()
 }
 
 impl<'a> Entry<'a> {
@@ -119,7 +119,7 @@ impl<'a> Entry<'a> {
             Route::V1 => Self { route: Some("v1"), ..plain },
             Route::V2(tensors, parameters) => Self {
                 route: Some("v2"),
-                tensors: specs(tensors, parts),
+                tensors: Some(specs(tensors, parts)),
                 parameters: Some(parameters),
                 ..plain
             },
@@ -128,7 +128,7 @@ impl<'a> Entry<'a> {
 
     /// One forward call of an exported program.
     pub fn of_call(tensors: &[Named], parts: &mut Vec<Bytes>) -> Self {
-        Self { route: Some("forward"), tensors: specs(tensors, parts), ..Self::default() }
+        Self { route: Some("forward"), tensors: Some(specs(tensors, parts)), ..Self::default() }
     }
 }
 

@@ -29,7 +29,8 @@ use tokio::{runtime::Handle, sync::oneshot, task::JoinHandle};
 use super::{
     frames::{self, Entry, Outcome},
     job::Job,
-    process::{Launch, Lost, Process},
+    launch::Launch,
+    process::{Lost, Process},
 };
 use crate::{
     metrics::ModelMetrics,

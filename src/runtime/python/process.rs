@@ -1,12 +1,11 @@
 //! One worker process, and the frames on its socket. Everything here blocks.
 
 use std::{
-    io::{self, BufRead, BufReader, ErrorKind, Read, Write},
+    io::{self, BufReader, ErrorKind, Read, Write},
     os::{
         fd::OwnedFd,
         unix::{net::UnixStream, process::CommandExt},
     },
-    path::{Path, PathBuf},
     process::{Child, Command},
     sync::Arc,
     time::{Duration, Instant},
@@ -19,50 +18,25 @@ use berth_core::{
     memory::{Ledger, Scratch},
     units::Limit,
 };
-use berth_engine::DeviceSlot;
 use bytes::{Buf, Bytes, BytesMut};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::{Value, json};
-use tempfile::TempDir;
+use serde_json::Value;
 
 use super::{
     frames,
     isolated::ISOLATED_WORKER,
-    package::{Interpreter, RIGHT_IMAGE},
+    launch::{Launch, Program},
+    log::relay,
+    package::RIGHT_IMAGE,
 };
-use crate::Context;
 
 /// A worker's children may hold its socket open, so its exit does not always end a read.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
-const MAX_LOG_LINE: u64 = 64 << 10;
 /// Below this, one write costs less than a write for each part.
 const JOINED_UP_TO: usize = 256 << 10;
 const THREAD_VARIABLES: [&str; 4] =
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"];
-
-#[derive(Clone)]
-pub enum Program {
-    Python(Interpreter),
-    Hooks(Interpreter),
-    /// berth itself, with a folder for what libtorch unpacks, since a worker is killed to end it.
-    Berth(Arc<TempDir>),
-}
-
-/// All that it takes to start a worker, as often as need be.
-#[derive(Clone)]
-pub struct Launch {
-    pub program: Program,
-    pub model: String,
-    pub folder: PathBuf,
-    pub slot: DeviceSlot,
-    pub load_timeout: Limit<Duration>,
-    /// The first frame, which `_dialect.Setup` reads.
-    pub setup: Value,
-    /// What the worker was given of the memory budget. The ledger counts what it takes beyond that.
-    pub allowance: u64,
-    pub ledger: Arc<Ledger>,
-}
 
 /// Why a worker cannot go on.
 pub enum Lost {
@@ -94,24 +68,6 @@ pub struct Process {
     allowance: u64,
     excess: Scratch,
     measured_at: Instant,
-}
-
-impl Launch {
-    /// For a compiled package that could abort the process that runs it.
-    pub fn of_package(file: &Path, slot: DeviceSlot, context: &Context) -> Result<Self> {
-        let scratch = TempDir::new().map_err(|error| Error::io(&std::env::temp_dir(), error))?;
-        let ledger = context.ledger.clone();
-        Ok(Self {
-            program: Program::Berth(scratch.into()),
-            model: context.name.clone(),
-            folder: PathBuf::new(),
-            load_timeout: context.settings.load_timeout.clone(),
-            setup: json!({"file": file.to_string_lossy(), "threads": slot.threads, "max_scratch": ledger.ceiling()}),
-            slot,
-            allowance: u64::MAX,
-            ledger,
-        })
-    }
 }
 
 impl Process {
@@ -320,24 +276,4 @@ fn visible_gpu(device: Device) -> String {
     let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
     let name = visible.as_ref().and_then(|list| list.split(',').nth(index.into()));
     name.map_or_else(|| index.to_string(), str::to_owned)
-}
-
-/// Logs each line that a worker prints. One that starts with this mark holds a whole log record.
-fn relay(log: io::PipeReader, model: &str, worker: u32) {
-    let mut log = BufReader::new(log);
-    let mut line = Vec::new();
-    while let Ok(1..) = log.by_ref().take(MAX_LOG_LINE).read_until(b'\n', &mut line) {
-        let text = String::from_utf8_lossy(&line);
-        let record = text
-            .split_once('\x1e')
-            .and_then(|(_, record)| serde_json::from_str::<(u32, String)>(record).ok());
-        match record.unwrap_or((20, text.trim_end().to_owned())) {
-            (_, text) if text.is_empty() => {}
-            (40.., text) => tracing::error!(model, worker, "{text}"),
-            (30.., text) => tracing::warn!(model, worker, "{text}"),
-            (20.., text) => tracing::info!(model, worker, "{text}"),
-            (_, text) => tracing::debug!(model, worker, "{text}"),
-        }
-        line.clear();
-    }
 }

@@ -19,7 +19,8 @@ use serde_json::json;
 use super::{
     frames::{Batch, Entry, Replies},
     job::{Attempt, Job},
-    process::{Launch, Lost, Process},
+    launch::Launch,
+    process::{Lost, Process},
     sessions::Held,
 };
 use crate::inbox::Inbox;

@@ -13,7 +13,8 @@ use serde_json::Value;
 
 use super::{
     frames::{Batch, Entry, Replies},
-    process::{Launch, Process},
+    launch::Launch,
+    process::Process,
 };
 
 pub struct Worker {

@@ -21,4 +21,4 @@ pub use blocks::Blocks;
 pub use pool::Room;
 pub use queue::{Limits, Next, Queue, Ticket, Waiting};
 pub use sequence::Sequence;
-pub use sequences::{Budget, Scheduler};
+pub use sequences::{Budget, Scheduler, sort_chunks};

@@ -131,10 +131,14 @@ impl<T> Sequence<T> {
         self.started >= self.tokens.len()
     }
 
+    /// The length at which it ends, or is computed again.
+    fn length_limit(&self) -> usize {
+        self.recomputed_at.unwrap_or(usize::MAX).min(self.max_length)
+    }
+
     /// Whether the token that it awaits will end it, have it computed again, or is needed.
     pub(super) fn must_wait(&self) -> bool {
-        let limit = self.recomputed_at.unwrap_or(usize::MAX).min(self.max_length);
-        self.is_awaiting() && (self.length() >= limit || self.needs_last_token)
+        self.is_awaiting() && (self.length() >= self.length_limit() || self.needs_last_token)
     }
 
     /// Those tokens, and the rows of a source that has yet to be encoded.
@@ -210,8 +214,7 @@ impl<T> Sequence<T> {
 
     /// How many guessed tokens may follow its last, each of which gives it one more.
     pub fn room_for_draft(&self) -> usize {
-        let limit = self.recomputed_at.unwrap_or(usize::MAX).min(self.max_length);
-        limit.saturating_sub(self.tokens.len() + 1)
+        self.length_limit().saturating_sub(self.tokens.len() + 1)
     }
 
     /// Records that the cache holds its tokens up to `end`.

@@ -210,16 +210,13 @@ proptest! {
 #[test]
 fn a_long_list_takes_turns_with_a_later_request() {
     let mut scheduler = scheduler_with(100);
-    let request = |name: char, count| {
-        (0..count).map(|_| Sequence::new(vec![1], 0, 0, [0; 32], name)).collect()
-    };
-    scheduler.add('a'.into(), request('a', 5));
+    scheduler.add('a'.into(), request('a', 5, 1));
     let mut order = String::new();
     while let [chunk] = &scheduler.plan(Budget { tokens: 1, sequences: 1 })[..] {
         order.push(std::mem::replace(&mut scheduler.sequence_of(chunk).unwrap().state, '-'));
         scheduler.retain(|sequence| sequence.state != '-');
         if order.len() == 1 {
-            scheduler.add('b'.into(), request('b', 2));
+            scheduler.add('b'.into(), request('b', 2, 1));
         }
     }
     assert_eq!(order, "aababaa");

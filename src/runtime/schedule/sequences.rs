@@ -24,6 +24,11 @@ pub struct Budget {
     pub sequences: usize,
 }
 
+/// Single tokens go first, and within each kind an adapter's chunks are together.
+pub fn sort_chunks(chunks: &mut [Chunk]) {
+    chunks.sort_by_key(|chunk| (chunk.tokens.len() > 1, chunk.adapter));
+}
+
 pub struct Scheduler<T> {
     pub blocks: Blocks,
     pub preemptions: u64,
@@ -120,7 +125,7 @@ impl<T> Scheduler<T> {
             }
         }
         self.line.advance(prompted, prompts.len());
-        chunks.sort_by_key(|chunk| (chunk.tokens.len() > 1, chunk.adapter));
+        sort_chunks(&mut chunks);
         if self.blocks.has_states() {
             self.give_states(&mut chunks);
         }

@@ -32,7 +32,7 @@ impl<T> Sequence<T> {
         self.source.as_ref().map(|cached| cached.source.length)
     }
 
-    fn source_blocks(&self) -> usize {
+    pub fn source_blocks(&self) -> usize {
         self.source_length().unwrap_or(0).div_ceil(BLOCK_TOKENS)
     }
 

@@ -109,8 +109,7 @@ impl Job {
         }
         let frames = self.spectrum.frames();
         // Only its timestamps say where a window's last whole sentence has ended.
-        let has_timestamps =
-            asked.has_timestamps || config.always_has_timestamps || frames > config.spectrum.window;
+        let has_timestamps = asked.has_timestamps || frames > config.spectrum.window;
         let no_timestamps = (!has_timestamps).then_some(config.timestamps.first - 1);
         tokens.extend(
             [Some(*start_token), opening.language, opening.task, no_timestamps]

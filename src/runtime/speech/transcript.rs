@@ -48,11 +48,7 @@ impl Transcript {
     pub fn to_json(&self, asked: &Transcription, tokenizer: &DecoderTokenizer) -> Value {
         let texts =
             Vec::from_iter(self.segments().map(|(_, segment)| self.text_of(segment, tokenizer)));
-        if asked.is_verbose {
-            self.verbose(asked, &texts, tokenizer)
-        } else {
-            self.as_pipeline(asked, &texts)
-        }
+        if asked.is_verbose { self.verbose(asked, &texts) } else { self.as_pipeline(asked, &texts) }
     }
 
     fn as_pipeline(&self, asked: &Transcription, texts: &[String]) -> Value {
@@ -76,18 +72,11 @@ impl Transcript {
         json!({"text": whole, "chunks": Vec::from_iter(self.segments().zip(texts).map(chunk))})
     }
 
-    fn verbose(
-        &self,
-        asked: &Transcription,
-        texts: &[String],
-        tokenizer: &DecoderTokenizer,
-    ) -> Value {
+    fn verbose(&self, asked: &Transcription, texts: &[String]) -> Value {
         let duration = self.samples as f64 / self.settings.rate as f64;
         let mut segments = Vec::new();
         for window in &self.windows {
-            let said = String::from_iter(
-                window.segments.iter().map(|segment| self.text_of(segment, tokenizer)),
-            );
+            let said = texts[segments.len()..][..window.segments.len()].concat();
             let compression_ratio = compression_ratio(said.trim());
             for segment in &window.segments {
                 let start = self.seconds(window.start + segment.start);

@@ -1,4 +1,4 @@
-//! A TorchScript model that takes images as well as tensors.
+//! A model of tensors that takes images too.
 
 mod preprocess;
 
