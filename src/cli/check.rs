@@ -1,6 +1,6 @@
 //! `berth check`: load and probe as `serve` does, then say what was found.
 
-use std::{io::Write, sync::Arc};
+use std::sync::Arc;
 
 use berth_config::{Batching, Origin, Settings};
 use berth_core::{
@@ -10,7 +10,7 @@ use berth_core::{
 use berth_runtime::service::TensorInfo;
 use berth_serve::registry::{self, Model};
 
-use super::{curl, handlers::FILES, replay::known_answers::examine};
+use super::{curl, handlers::FILES, replay::known_answers::examine, terminal::print};
 
 pub async fn run(settings: Arc<Settings>) -> Result<()> {
     let app = berth_serve::start(settings.clone(), FILES, Some(examine)).await?;
@@ -24,8 +24,7 @@ pub async fn run(settings: Arc<Settings>) -> Result<()> {
     if let Some(memory) = registry::resident_memory() {
         lines.push(format!("memory: {memory} resident with every model loaded"));
     }
-    // A closed pipe is the reader's choice.
-    _ = writeln!(std::io::stdout(), "{}", lines.join("\n"));
+    print(&lines.join("\n"));
     Ok(())
 }
 

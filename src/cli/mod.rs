@@ -6,7 +6,9 @@ mod handlers;
 mod logging;
 mod replay;
 mod serve;
+mod signals;
 mod summary;
+mod terminal;
 mod traces;
 mod transform;
 

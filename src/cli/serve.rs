@@ -4,24 +4,21 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use berth_api::Server;
 use berth_config::{Settings, Variables};
-use berth_core::error::{Error, Result, listed};
+use berth_core::error::{Result, listed};
 use berth_runtime::Rehearsal;
 use berth_serve::{App, registry::Registry};
 use tokio::{
-    signal::unix::{Signal, SignalKind, signal},
+    signal::unix::{Signal, SignalKind},
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::{handlers::FILES, replay::known_answers::examine, summary, traces};
+use super::{handlers::FILES, replay::known_answers::examine, signals::listen, summary, traces};
 
 /// For the last refusals to reach their callers.
 const FLUSH_TIME: Duration = Duration::from_millis(500);
 
 pub async fn run(settings: Arc<Settings>, variables: &Variables) -> Result<()> {
     // First of all, because a container's first process ignores signals that it does not handle.
-    let listen = |kind| {
-        signal(kind).map_err(|error| Error::internal(format!("cannot listen for signals: {error}")))
-    };
     let mut terminate = listen(SignalKind::terminate())?;
     let mut interrupt = listen(SignalKind::interrupt())?;
     let rehearsals = listen(SignalKind::user_defined2())?;

@@ -1,6 +1,6 @@
 //! `berth bench`: raise the load in steps, and say what each gives.
 
-use std::{io::Write, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use berth_codec::replay::{Body, Recorded};
 use berth_config::{Settings, replay::ReplaySettings};
@@ -19,7 +19,10 @@ use super::{
     plot::{Axis, Plot},
     source,
 };
-use crate::cli::handlers::FILES;
+use crate::cli::{
+    handlers::FILES,
+    terminal::{on_one_line, print},
+};
 
 const USUAL_CALLERS: usize = 256;
 /// With no target, it ends once four times the callers get less than this many times the rate.
@@ -45,10 +48,9 @@ pub async fn run(settings: Arc<Settings>) -> Result<bool> {
     let load =
         Load { client: local.client.clone(), request, time: wanted.step_time, sent: 0.into() };
     let ReplaySettings { p99, is_json, concurrency, .. } = wanted;
-    let print = move |line: &str| {
+    let show = move |line: &str| {
         if !is_json {
-            // A closed pipe is the reader's choice.
-            _ = writeln!(std::io::stdout(), "{line}");
+            print(line);
         }
     };
     let steps = blocking(move || {
@@ -56,15 +58,15 @@ pub async fn run(settings: Arc<Settings>) -> Result<bool> {
         if !first.is_good() {
             return Err(bad_input!("the first request got {}", first.summary()));
         }
-        print(&row(HEADINGS));
-        climb(&load, concurrency.unwrap_or(USUAL_CALLERS), p99, |step| print(&row(cells(step))))
+        show(&row(HEADINGS));
+        climb(&load, concurrency.unwrap_or(USUAL_CALLERS), p99, |step| show(&row(cells(step))))
     });
     let steps = steps.await?;
 
     let chosen = p99.and_then(|p99| steps.iter().take_while(|step| step.meets(p99)).last());
     let notes = notes(&steps, p99, chosen);
     let plot = plot(&steps, p99);
-    print(&format!("\n{}\n{}", plot.to_text(), notes.join("\n")));
+    show(&format!("\n{}\n{}", plot.to_text(), notes.join("\n")));
     if let Some(file) = &wanted.report {
         let mut page = Page::new(settings.model_dir.as_deref().unwrap_or(&local.model.name));
         page.verdict(&notes[0], p99.is_none() || chosen.is_some());
@@ -76,7 +78,7 @@ pub async fn run(settings: Arc<Settings>) -> Result<bool> {
     if is_json {
         let step = |step: &Step| json!({"concurrency": step.callers, "requests_per_second": step.rate, "latency_ms": step.latencies.to_json(), "answered": step.latencies.count(), "failed": step.failures.len()});
         let outcome = json!({"steps": Value::from_iter(steps.iter().map(step)), "concurrency": chosen.map(|step| step.callers)});
-        _ = writeln!(std::io::stdout(), "{outcome:#}");
+        print(&format!("{outcome:#}"));
     }
     Ok(p99.is_none() || chosen.is_some())
 }
@@ -190,10 +192,7 @@ fn notes(steps: &[Step], p99: Option<Duration>, chosen: Option<&Step>) -> Vec<St
         ));
     }
     let failure = steps.iter().find_map(|step| step.failures.first());
-    notes.extend(
-        failure
-            .map(|said| format!("the first failure was {}", said.replace(char::is_control, " "))),
-    );
+    notes.extend(failure.map(|said| format!("the first failure was {}", on_one_line(said))));
     notes
 }
 

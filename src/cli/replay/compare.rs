@@ -1,6 +1,6 @@
 //! `berth compare`: replay requests, and say how the answers differ.
 
-use std::{io::Write, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
 use berth_codec::replay::{Recorded, as_line};
 use berth_config::{
@@ -24,7 +24,10 @@ use super::{
     source,
     trial::{Case, Trial},
 };
-use crate::cli::handlers::FILES;
+use crate::cli::{
+    handlers::FILES,
+    terminal::{on_one_line, print},
+};
 
 const SHOWN: usize = 10;
 const LATENCY_HEADINGS: [&str; 4] = ["latency, ms", "p50", "p90", "p99"];
@@ -111,8 +114,7 @@ pub async fn run(settings: Arc<Settings>, variables: &Variables) -> Result<bool>
         false if has_other => summary(&findings, names),
         false => format!("{} answers saved", cases.len()),
     };
-    // A closed pipe is the reader's choice.
-    _ = writeln!(std::io::stdout(), "{text}");
+    print(&text);
     Ok(findings.differing == 0)
 }
 
@@ -138,9 +140,7 @@ fn timed<'a>(
 
 fn summary(findings: &Findings, names: [&str; 2]) -> String {
     let mut lines = vec![format!("{} against {}", names[0], names[1]), findings.headline()];
-    lines.extend(
-        findings.notes().iter().map(|note| format!("  {}", note.replace(char::is_control, " "))),
-    );
+    lines.extend(findings.notes().iter().map(|note| format!("  {}", on_one_line(note))));
     if findings.differing > 0 {
         lines.push("\nworst cases".into());
         lines.extend(

@@ -11,6 +11,7 @@ use super::{
     latency::{Latencies, rounded},
     trial::{Case, Verdict},
 };
+use crate::cli::terminal::on_one_line;
 
 const MAX_WORST: usize = 100;
 /// How much of a text is shown before and after its first difference.
@@ -162,7 +163,7 @@ impl Finding {
     /// On one line, whatever the texts hold.
     pub fn line(&self) -> String {
         let line = format!("{}: {}: {}, and not {}", self.id, self.what(), self.ours, self.theirs);
-        line.replace(char::is_control, " ")
+        on_one_line(&line)
     }
 }
 

@@ -35,7 +35,7 @@ impl Latencies {
         }
     }
 
-    /// The same three.
+    /// The p50, p90 and p99, as text.
     pub fn cells(&self) -> [String; 3] {
         [50, 90, 99].map(|percent| self.percentile(percent).map_or("-".into(), rounded))
     }

@@ -15,15 +15,15 @@ mod text_source;
 use std::{sync::Arc, time::Duration};
 
 use berth_config::{Settings, Variables, transform::TransformSettings};
-use berth_core::error::{Error, Result};
+use berth_core::error::Result;
 use berth_serve::registry::blocking;
 use berth_store::Store;
 use job::Job;
 use pace::Pace;
 use plan::Unit;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::SignalKind;
 
-use super::{handlers::FILES, replay::known_answers::examine};
+use super::{handlers::FILES, replay::known_answers::examine, signals::listen};
 
 /// Spot instances and Kubernetes give at least half a minute.
 const TIME_TO_SAVE: Duration = Duration::from_secs(20);
@@ -36,9 +36,6 @@ pub async fn run(settings: Arc<Settings>, variables: &Variables) -> Result<()> {
     let app = berth_serve::start(settings, FILES, Some(examine)).await?;
     let job = Arc::new(Job::new(app, store, wanted)?);
 
-    let listen = |kind| {
-        signal(kind).map_err(|error| Error::internal(format!("cannot listen for signals: {error}")))
-    };
     let mut terminations = listen(SignalKind::terminate())?;
     let mut interrupts = listen(SignalKind::interrupt())?;
     let stop = async {

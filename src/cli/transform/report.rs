@@ -2,13 +2,14 @@
 
 use std::{
     cmp::Reverse,
-    io::Write,
     time::{Duration, Instant},
 };
 
 use berth_codec::records::{Cause, Tally};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
+
+use crate::cli::terminal::{on_one_line, print};
 
 const BAR: &str = "{wide_bar} {percent}%, {msg}";
 /// Where there is no terminal for the bar.
@@ -35,11 +36,6 @@ struct Counts {
     /// Records that an earlier run had answered.
     resumed: usize,
     tally: Tally,
-}
-
-/// A closed pipe is the reader's choice.
-pub fn print(text: &str) {
-    _ = writeln!(std::io::stdout(), "{text}");
 }
 
 impl Report {
@@ -158,7 +154,7 @@ pub fn records_line(tally: &Tally, ending: &str) -> String {
     let mut causes = tally.causes.clone();
     causes.sort_by_key(|cause| Reverse(cause.count));
     for cause in &causes {
-        text += &format!("\n  {} like {}", cause.count, cause.first.replace(char::is_control, " "));
+        text += &format!("\n  {} like {}", cause.count, on_one_line(&cause.first));
     }
     let others = tally.marked - causes.iter().map(|cause| cause.count).sum::<usize>();
     if others > 0 { format!("{text}\n  {others} with other causes") } else { text }

@@ -11,10 +11,11 @@ use super::{
     files,
     job::Job,
     plan::Unit,
-    report::{print, records_line, rounded},
+    report::{records_line, rounded},
     source::PieceSize,
     table,
 };
+use crate::cli::terminal::print;
 
 /// Parquet cannot be shown.
 fn shown_format(unit: &Unit) -> RecordFormat {
