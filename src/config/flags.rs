@@ -7,9 +7,9 @@ use clap_complete::Shell;
 
 use crate::{
     Layers, Origin, Variables, reference,
-    replay::{BENCH_FLAGS, COMPARE_FLAGS, Flag},
+    replay::{BENCH_FLAGS, COMPARE_FLAGS},
     servers::{self, Choice, SERVERS, STOCK_FLAGS},
-    table::{self, SETTINGS, Setting},
+    table::{self, Flag, SETTINGS, Setting},
     transform::FLAGS as TRANSFORM_FLAGS,
     values,
 };

@@ -104,6 +104,12 @@ impl Layers {
         self.defaults.insert(0, Given { name, value: value.to_owned(), origin: Origin::Default });
     }
 
+    /// All that was given for a setting, or else its defaults.
+    fn entries<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Given> {
+        let source = if self.is_given(name) { &self.given } else { &self.defaults };
+        source.iter().filter(move |entry| entry.name == name)
+    }
+
     fn winner(&self, name: &str) -> Option<&Given> {
         self.given.iter().chain(&self.defaults).find(|entry| entry.name == name)
     }
@@ -126,9 +132,7 @@ impl Layers {
 
     /// Every value of a setting that adds up.
     pub(super) fn every<T>(&self, name: &str, parse: fn(&str) -> Parsed<T>) -> Result<Vec<T>> {
-        let source = if self.is_given(name) { &self.given } else { &self.defaults };
-        let entries = source.iter().filter(|entry| entry.name == name);
-        entries.map(|entry| entry.parse(parse)).collect()
+        self.entries(name).map(|entry| entry.parse(parse)).collect()
     }
 
     pub(super) fn required<T>(&self, name: &str, parse: fn(&str) -> Parsed<T>) -> Result<T> {
@@ -158,9 +162,7 @@ impl Layers {
     pub fn effective(&self, kind: ModelKind) -> impl Iterator<Item = (&str, &str, &Origin)> {
         let settings = SETTINGS.iter().filter(move |setting| setting.applies_to.contains(&kind));
         let entries = settings.flat_map(|setting| {
-            let source = if self.is_given(setting.name) { &self.given } else { &self.defaults };
-            let all = source.iter().filter(|entry| entry.name == setting.name);
-            all.take(if setting.adds_up { usize::MAX } else { 1 })
+            self.entries(setting.name).take(if setting.adds_up { usize::MAX } else { 1 })
         });
         entries.map(|entry| {
             let value = if entry.name == "api-key" { "(hidden)" } else { &entry.value };

@@ -1,14 +1,18 @@
 //! Flags, variables and `berth.toml` become typed settings.
 
+mod adapters;
 mod devices;
 mod djl;
+mod files;
 mod flags;
 mod images;
 mod launch;
 mod layers;
 mod model_file;
+mod offer;
 mod origin;
 mod other_servers;
+mod platform;
 mod python;
 mod records;
 mod reference;
@@ -25,6 +29,7 @@ mod variables;
 
 use std::{path::PathBuf, time::Duration};
 
+pub use adapters::AdapterSettings;
 use berth_core::{
     device::DeviceId,
     error::{Error, Result},
@@ -35,17 +40,19 @@ use berth_core::{
     units::{Limit, Size},
 };
 pub use devices::Degree;
-pub use djl::{PROPERTIES_FILE, Properties};
+pub use djl::PROPERTIES_FILE;
+pub use files::Properties;
 pub use flags::{Command, CommandLine, parse_arguments};
 pub use layers::{Given, Layers};
 pub use model_file::{MODEL_FILE, read_graph, read_weights};
+pub use offer::Speed;
 pub use origin::Origin;
-pub use records::Speed;
+pub use platform::Platform;
 pub use servers::{Choice, Like};
 pub use table::default_of;
-pub use text_models::{AdapterSettings, TextSettings};
+pub use text_models::TextSettings;
 pub use values::{Batching, LogFormat, signature};
-pub use variables::{Platform, Variables};
+pub use variables::Variables;
 
 /// The settings of the process.
 pub struct Settings {

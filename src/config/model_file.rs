@@ -11,6 +11,7 @@ use toml::Value;
 
 use crate::{
     Layers, Origin,
+    files::read_text,
     table::{self, SETTINGS, Setting},
 };
 
@@ -18,11 +19,6 @@ pub const MODEL_FILE: &str = "berth.toml";
 const WEIGHTS: &str = "weights";
 /// The keys that describe an ensemble or a workflow.
 const GRAPH_KEYS: [&str; 4] = ["ensemble", "combine", "steps", "output"];
-
-pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).map_err(|error| Error::io(path, error))?;
-    text::decode(&bytes).map(String::from).map_err(|error| Error::bad_file(path, error))
-}
 
 /// A mistyped key is an error here, or its folder might not be taken for a model at all.
 fn read_keys(path: &Path) -> Result<toml::Table> {

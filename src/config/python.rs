@@ -20,9 +20,7 @@ impl PythonSettings {
     pub(super) fn read(layers: &Layers) -> Result<Self> {
         let has_worker_timeout = layers.origin_of("worker-timeout").is_some();
         let timeout = if has_worker_timeout { "worker-timeout" } else { "request-timeout" };
-        let usual_workers = layers.optional("usual-workers", |text| {
-            text.parse().map_err(|_| "give a whole number".into())
-        })?;
+        let usual_workers = layers.optional("usual-workers", values::count_from_zero)?;
         Ok(Self {
             wants_pipeline: layers.required("pipeline", values::boolean)?,
             workers: layers.optional("python-workers", values::threads)?,

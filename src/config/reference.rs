@@ -4,7 +4,7 @@ use berth_core::{error::listed, kind::ModelKind};
 
 use crate::{
     replay::{BENCH_FLAGS, COMPARE_FLAGS},
-    table::{SETTINGS, Setting},
+    table::{Flag, SETTINGS, Setting},
     transform,
 };
 
@@ -20,7 +20,7 @@ pub fn markdown() -> String {
     let rows = |in_model_file: bool| -> String {
         SETTINGS.iter().filter(|setting| setting.in_model_file == in_model_file).map(row).collect()
     };
-    let job_row = |(name, placeholder, help): (&str, &str, &str)| {
+    let flag_row = |(name, placeholder, help): Flag| {
         format!(
             "| `{}` | {help} |\n",
             format!("--{name} {}", placeholder.replace('|', "\\|")).trim_end()
@@ -38,9 +38,9 @@ pub fn markdown() -> String {
          ## For `berth bench`\n\n| Flag | Meaning |\n|---|---|\n{}",
         rows(false),
         rows(true),
-        transform::FLAGS.map(job_row).concat(),
-        COMPARE_FLAGS.map(job_row).concat(),
-        BENCH_FLAGS.map(job_row).concat()
+        transform::FLAGS.map(flag_row).concat(),
+        COMPARE_FLAGS.map(flag_row).concat(),
+        BENCH_FLAGS.map(flag_row).concat()
     )
 }
 

@@ -7,12 +7,9 @@ use berth_core::{bad_input, bail, error::Result};
 use crate::{
     layers::Layers,
     origin::Origin,
-    table,
+    table::{self, Flag},
     values::{self, Parsed},
 };
-
-/// A name, a placeholder and a help.
-pub(super) type Flag = (&'static str, &'static str, &'static str);
 
 const REQUESTS: &str =
     "Data Capture files, KServe's logged events or JSON Lines: a file, a folder or s3://";

@@ -11,6 +11,9 @@ const CHECKPOINTS: &[ModelKind] = &[Decoder, Encoder];
 const PYTHON: &[ModelKind] = &[Python];
 const QUEUED: &[ModelKind] = &[Tensors, Encoder, Python];
 
+/// The name, placeholder and help of a flag that only some commands have.
+pub type Flag = (&'static str, &'static str, &'static str);
+
 pub struct Setting {
     pub name: &'static str,
     /// What stands for the value in the help. A switch has none.
@@ -169,7 +172,7 @@ pub fn default_of(name: &str) -> Option<&'static str> {
 }
 
 pub fn adds_up(name: &str) -> bool {
-    // Only other servers' launch lines give these.
+    // These have no flag of their own: further MODELs and other servers' launch lines give them.
     ["source", "torchserve-models"].contains(&name) || find(name).is_some_and(|found| found.adds_up)
 }
 

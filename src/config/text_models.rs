@@ -1,6 +1,6 @@
-//! The settings of a model that takes text, and of its adapters.
+//! The settings of a model that takes text.
 
-use std::{path::Path, time::Duration};
+use std::path::Path;
 
 use berth_core::{
     device::GpuKernels,
@@ -8,13 +8,14 @@ use berth_core::{
     format::{InvocationsFormat, KServeScores, StreamFormat},
     task::{TASKS, Task},
     tensor::{Datatype, Quantization},
-    units::{Limit, Size},
+    units::Size,
 };
 use serde_json::{Map, Value};
 
 use crate::{
-    Layers, Like, launch,
-    model_file::read_text,
+    Layers, Like,
+    files::read_text,
+    launch,
     values::{self, Parsed},
 };
 
@@ -42,22 +43,6 @@ pub struct TextSettings {
     pub kv_cache_size: Option<Size>,
     pub prefix_cache_size: Option<Size>,
     pub speculates: bool,
-}
-
-#[derive(Clone)]
-pub struct AdapterSettings {
-    /// A folder or prefix whose adapters are fetched on first use.
-    pub source: Option<String>,
-    /// Names and sources.
-    pub named: Vec<(String, String)>,
-    pub pinned: Vec<String>,
-    pub refresh: Duration,
-    pub max_count: Limit<usize>,
-    pub memory: Option<Size>,
-    /// The platform's own switch for the routes that load adapters.
-    pub platform_manages: bool,
-    /// Those routes are on, by that switch or by berth's own.
-    pub may_be_added: bool,
 }
 
 impl TextSettings {
@@ -110,29 +95,6 @@ impl TextSettings {
             let possible = listed(tasks.filter(|&task| is_possible(task)));
             let message = format!("the task is set to {name}, but this model does {possible}");
             Error::new(Kind::Unimplemented, message)
-        })
-    }
-}
-
-impl AdapterSettings {
-    /// Whether `--adapter` or `--adapters` is set.
-    pub fn are_given(&self) -> bool {
-        self.source.is_some() || !self.named.is_empty()
-    }
-
-    pub(super) fn read(layers: &Layers) -> Result<Self> {
-        let platform_manages =
-            layers.optional("platform-manages-adapters", values::boolean)? == Some(true);
-        Ok(Self {
-            source: layers.optional("adapters", values::text)?,
-            named: layers.every("adapter", named_source)?,
-            pinned: layers.optional("pin-adapters", values::names)?.unwrap_or_default(),
-            refresh: layers.required("adapter-refresh", values::timeout)?,
-            max_count: layers.limit("max-adapters", values::count)?,
-            memory: layers.optional("adapter-memory", values::size)?,
-            platform_manages,
-            may_be_added: platform_manages
-                || layers.required("enable-management", values::boolean)?,
         })
     }
 }
@@ -201,14 +163,6 @@ fn size_or_off(text: &str) -> Parsed<Size> {
     match values::boolean(text) {
         Ok(false) => Ok(Size(0)),
         _ => values::size(text).map_err(|why| format!("{why}, or off")),
-    }
-}
-
-fn named_source(text: &str) -> Parsed<(String, String)> {
-    let parts = text.split_once('=').map(|(name, source)| (name.trim(), source.trim()));
-    match parts.filter(|(name, source)| !name.is_empty() && !source.is_empty()) {
-        Some((name, source)) => Ok((name.to_owned(), source.to_owned())),
-        None => Err("give NAME=SOURCE, such as support=./finetuned".into()),
     }
 }
 

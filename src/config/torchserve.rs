@@ -6,7 +6,10 @@ use berth_core::error::{Error, Result};
 use serde_json::{Map, Value};
 use yaml_rust2::{Yaml, YamlLoader};
 
-use crate::{Given, Origin, Properties, djl::warn_of_unused, model_file::read_text};
+use crate::{
+    Given, Origin, Properties,
+    files::{read_text, warn_of_unused},
+};
 
 /// A key of a model's own, the setting that it gives, and the unit of its number. Strongest first.
 const MODEL_KEYS: [(&str, &str, &str); 9] = [

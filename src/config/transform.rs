@@ -8,12 +8,12 @@ use berth_core::{
 pub use crate::shard::Shard;
 use crate::{
     Layers, Variables,
+    table::Flag,
     values::{self, Parsed},
 };
 
-/// Each with its placeholder and its help.
 #[rustfmt::skip]
-pub(super) const FLAGS: [(&str, &str, &str); 9] = [
+pub(super) const FLAGS: [Flag; 9] = [
     ("input", "SOURCE", "A file, a folder or s3://; gzip is recognised"),
     ("output", "FOLDER", "A folder or s3:// prefix, which gets NAME.out for each file"),
     ("input-format", "csv|tsv|jsonl|parquet|file", "With file, each is one record [default: by each file's extension]"),

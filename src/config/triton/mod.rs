@@ -19,7 +19,10 @@ pub use schema::{to_protobuf, with_defaults};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Given, Origin, djl::warn_of_unused, model_file::read_text};
+use crate::{
+    Given, Origin,
+    files::{read_text, warn_of_unused},
+};
 
 pub const CONFIG_FILE: &str = "config.pbtxt";
 
