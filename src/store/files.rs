@@ -1,4 +1,4 @@
-//! Lists a transform job's input files.
+//! Lists the input files of a transform job or a replay.
 
 use std::path::Path;
 

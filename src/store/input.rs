@@ -1,4 +1,4 @@
-//! A transform job's input file, which is read in ranges and never copied whole.
+//! A file of a transform job, a replay or a link, which is read in ranges and not cached.
 
 use std::{
     collections::VecDeque,

@@ -64,6 +64,11 @@ impl Refusal {
         let deepest = std::iter::successors(Some(error), |error| error.source()).last();
         Self { status: None, region: None, cause: deepest.unwrap_or(error).to_string() }
     }
+
+    /// Whether the same request may be served later.
+    fn may_pass(&self) -> bool {
+        matches!(self.status, None | Some(429 | 500..))
+    }
 }
 
 impl Bucket {
@@ -184,15 +189,14 @@ impl Bucket {
         let error = bad_input!("cannot write {}: {}", self.url(key), refusal.cause);
         match refusal.status {
             Some(401 | 403) => error.advise("the credentials need s3:PutObject"),
-            None | Some(429 | 500..) => error.with_kind(Kind::Unavailable),
+            _ if refusal.may_pass() => error.with_kind(Kind::Unavailable),
             _ => error,
         }
     }
 
     pub fn explain(&self, key: &str, refusal: &Refusal) -> Error {
         let error = bad_input!("cannot read {}: {}", self.url(key), refusal.cause);
-        let may_pass = matches!(refusal.status, None | Some(429 | 500..));
-        let error = if may_pass { error.with_kind(Kind::Unavailable) } else { error };
+        let error = if refusal.may_pass() { error.with_kind(Kind::Unavailable) } else { error };
         let has_bad_key = ["SignatureDoesNotMatch", "InvalidAccessKeyId"]
             .iter()
             .any(|code| refusal.cause.starts_with(code));

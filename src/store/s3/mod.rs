@@ -26,7 +26,7 @@ use crate::{
 
 /// How many times to start over when an object is replaced during its download.
 const RESTARTS: usize = 3;
-/// Of a transform job.
+/// Of a transform job or a replay.
 const MAX_FILES: usize = 5_000_000;
 /// A caller may be waiting to hear that S3 is down.
 const STAMP_TIMEOUT: Duration = Duration::from_secs(10);
