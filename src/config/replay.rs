@@ -1,6 +1,9 @@
 //! The flags of `berth compare` and `berth bench`, and how close two answers must be.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use berth_core::{bad_input, bail, error::Result};
 
@@ -146,6 +149,10 @@ fn against(others: &[String], ours: &Layers, mut variant: Variant) -> Result<Aga
                 })?;
                 changes.get_or_insert_with(Layers::default).add(setting.name, value, origin);
             }
+            None if is_host_and_port(other) && !Path::new(other).exists() => {
+                return Err(bad_input!("--against {other} is neither a path nor a URL")
+                    .advise(format!("for a server, write http:// before it: http://{other}")));
+            }
             None => changes.get_or_insert_with(Layers::default).add("model-dir", other, origin),
         }
     }
@@ -157,6 +164,13 @@ fn against(others: &[String], ours: &Layers, mut variant: Variant) -> Result<Aga
     Ok(Against::Model(changes.map(changed), variant))
 }
 
+/// Such as `localhost:8080` or `[::1]:8080/invocations`: a URL without its scheme.
+fn is_host_and_port(text: &str) -> bool {
+    let authority = text.split('/').next().unwrap_or(text);
+    let parts = authority.rsplit_once(':');
+    parts.is_some_and(|(host, port)| !host.is_empty() && values::port(port).is_ok())
+}
+
 fn fraction(text: &str) -> Parsed<f64> {
     let number = text.parse().ok().filter(|number| (0.0..=1.0).contains(number));
     number.ok_or("give a number from 0 to 1".into())
@@ -165,4 +179,25 @@ fn fraction(text: &str) -> Parsed<f64> {
 fn callers(text: &str) -> Parsed<usize> {
     let count = values::count(text).ok().filter(|&count| count <= MAX_CALLERS);
     count.ok_or(format!("give a number from 1 to {MAX_CALLERS}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal_of(other: &str) -> Option<String> {
+        let outcome = against(&[other.to_owned()], &Layers::default(), Variant::default());
+        outcome.err().map(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_host_and_port_is_told_to_add_its_scheme() {
+        for other in ["localhost:8080", "127.0.0.1:80", "[::1]:8080", "host:8080/invocations"] {
+            let refusal = refusal_of(other).unwrap();
+            assert!(refusal.ends_with(&format!("write http:// before it: http://{other}")));
+        }
+        for other in ["http://localhost:8080", "./model:2", "hf://org/name:1", "adapter=a:1", "m"] {
+            assert_eq!(refusal_of(other), None, "{other}");
+        }
+    }
 }
