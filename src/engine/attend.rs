@@ -3,7 +3,7 @@
 use berth_checkpoint::spec::{AttentionSpec, RelativePositions};
 use tch::{Kind, Tensor};
 
-use crate::{layer::soft_cap, options::Result, weights::Weights};
+use crate::{options::Result, pointwise::soft_cap, weights::Weights};
 
 /// What is done to the scores before the softmax. The tensors have a number for each head.
 #[derive(Default)]

@@ -11,7 +11,7 @@ use tch::Tensor;
 
 use crate::{
     Argument, Fault, Forward, Module, ScriptFacts, device, library,
-    script::SMALL_CALL,
+    module::SMALL_CALL,
     shim::{self, Tag},
     transfer,
 };

@@ -1,4 +1,4 @@
-//! Why a call into libtorch failed, in one line and without a traceback.
+//! Why a model failed to load or to run, in one line and without a traceback.
 
 use std::fmt;
 

@@ -47,13 +47,10 @@ impl KvCache {
         let max_slots = capacity.cache_blocks * BLOCK_TOKENS;
         let shape = [capacity.state_slots, state_size / shards].map(|size| size as i64);
         let states = Tensor::f_empty(shape, (Kind::Float, options.device))?;
-        let shapes = |slots: usize| {
-            let shape = move |&[heads, size]: &[usize; 2]| [slots, 2, heads / shards, size];
-            capacity.layout.parts.iter().map(shape).map(|shape| shape.map(|size| size as i64))
-        };
         if let tch::Device::Cuda(index) = options.device {
             let context = Context::of(index)?;
-            match shapes(max_slots).map(|shape| reserve(context, shape, options)).collect() {
+            let shapes = part_shapes(&capacity.layout, max_slots, shards);
+            match shapes.map(|shape| reserve(context, shape, options)).collect() {
                 Ok((parts, reservations)) => {
                     return Ok(Self { layout, parts, states, reservations, slots: 0, max_slots });
                 }
@@ -62,16 +59,8 @@ impl KvCache {
             }
         }
         let slots = if is_fixed { max_slots } else { 0 };
-        let parts =
-            shapes(slots).map(|shape| Tensor::f_empty(shape, (options.kind, options.device)));
-        Ok(Self {
-            layout,
-            parts: parts.collect::<Result<_, _>>()?,
-            states,
-            reservations: Vec::new(),
-            slots,
-            max_slots,
-        })
+        let parts = empty_parts(&layout, slots, shards, options)?;
+        Ok(Self { layout, parts, states, reservations: Vec::new(), slots, max_slots })
     }
 
     /// For a model with no recurrent state.
@@ -81,14 +70,8 @@ impl KvCache {
         options: TensorOptions,
     ) -> Result<Self> {
         let slots = blocks * BLOCK_TOKENS;
-        let part = |&[heads, size]: &[usize; 2]| {
-            Tensor::f_empty(
-                [slots, 2, heads, size].map(|size| size as i64),
-                (options.kind, options.device),
-            )
-        };
         Ok(Self {
-            parts: layout.parts.iter().map(part).collect::<Result<_, _>>()?,
+            parts: empty_parts(&layout, slots, 1, options)?,
             layout: Arc::new(layout),
             states: Tensor::f_empty([0, 0], (Kind::Float, options.device))?,
             reservations: Vec::new(),
@@ -159,6 +142,25 @@ impl KvCache {
         heap::return_memory(Device::Cpu);
         Ok(())
     }
+}
+
+fn part_shapes(
+    layout: &CacheLayout,
+    slots: usize,
+    shards: usize,
+) -> impl Iterator<Item = [i64; 4]> {
+    let shape = move |&[heads, size]: &[usize; 2]| [slots, 2, heads / shards, size];
+    layout.parts.iter().map(shape).map(|shape| shape.map(|size| size as i64))
+}
+
+fn empty_parts(
+    layout: &CacheLayout,
+    slots: usize,
+    shards: usize,
+    options: TensorOptions,
+) -> Result<Vec<Tensor>> {
+    let shapes = part_shapes(layout, slots, shards);
+    shapes.map(|shape| Ok(Tensor::f_empty(shape, (options.kind, options.device))?)).collect()
 }
 
 fn reserve(

@@ -1,7 +1,7 @@
 //! The three kinds of module that hold weights. Each applies the base to every row, and then each
 //! adapter's change to that adapter's own rows.
 
-use berth_checkpoint::{Activation, ModuleId, Norm, Shape};
+use berth_checkpoint::{ModuleId, Norm, Shape};
 use berth_core::tensor::HostTensor;
 use tch::{Kind, Tensor};
 
@@ -45,7 +45,7 @@ impl Layer {
         let mut y = self.product(x)?;
         // An adapter's change comes before the bias.
         if segments.changing(self.id).next().is_some() {
-            return self.adapt(x, y, segments);
+            y = self.adapt(x, y, segments)?;
         }
         if let Some(bias) = &self.bias {
             _ = y.f_add_(bias)?;
@@ -78,9 +78,6 @@ impl Layer {
                 y.f_copy_(&dense_product(&x, weight, self.options)?)?;
             }
             self.adjust(&x, &mut y, change, is_added(segment))?;
-        }
-        if let Some(bias) = &self.bias {
-            _ = y.f_add_(bias)?;
         }
         Ok(y)
     }
@@ -187,25 +184,4 @@ impl Layer {
                 .f_to_kind(self.options.kind)?,
         })
     }
-}
-
-/// In place.
-pub fn activate(mut x: Tensor, activation: Activation) -> Result<Tensor> {
-    Ok(match activation {
-        Activation::Identity => x,
-        Activation::Gelu => x.f_gelu_("none")?,
-        Activation::GeluTanh => x.f_gelu_("tanh")?,
-        Activation::QuickGelu => {
-            let gates = x.f_mul_scalar(Activation::QUICK_GELU_SLOPE)?.f_sigmoid_()?;
-            x.f_mul_(&gates)?
-        }
-        Activation::Relu => x.f_relu_()?,
-        Activation::Sigmoid => x.f_sigmoid_()?,
-        Activation::Silu => x.f_silu_()?,
-        Activation::Tanh => x.f_tanh_()?,
-    })
-}
-
-pub fn soft_cap(x: &Tensor, cap: f64) -> Result<Tensor> {
-    Ok(x.f_div_scalar(cap)?.f_tanh_()?.f_mul_scalar_(cap)?)
 }

@@ -28,12 +28,14 @@ mod lora;
 mod matrix;
 mod meter;
 mod mlp;
+mod module;
 mod narrow;
 mod nvidia;
 mod onnx;
 mod options;
 mod packet;
 mod pass;
+mod pointwise;
 mod precision;
 mod rotation;
 mod sampling;
@@ -60,9 +62,10 @@ pub use forward::Forward;
 pub use heap::return_memory;
 pub use lane::{Lane, Step, Task};
 pub use meter::metered;
+pub use module::{Argument, Container, Module, Parameter, ScriptFacts, Slot};
 pub use onnx::OnnxModule;
 pub use precision::Precision;
-pub use script::{Argument, Container, Module, Parameter, ScriptFacts, ScriptModule, Slot};
+pub use script::ScriptModule;
 pub use weights::{Adaptable, Changes};
 
 /// Call this first, while the process has one thread.

@@ -3,7 +3,7 @@
 use berth_checkpoint::spec::{Clamp, ExpertsSpec, MlpSpec, Routing};
 use tch::{Kind, Tensor};
 
-use crate::{layer::activate, options::Result, segments::Segments, weights::Weights};
+use crate::{options::Result, pointwise::activate, segments::Segments, weights::Weights};
 
 /// `block_input` is what the spec's own names.
 pub fn dense(

@@ -16,7 +16,7 @@ use ort::{
     value::{DynTensor, DynTensorValueType, DynValue, Outlet, TensorElementType, ValueType},
 };
 
-use crate::{Argument, Fault, Forward, Module, ScriptFacts};
+use crate::{Argument, Fault, Forward, Module, ScriptFacts, transfer};
 
 const DATATYPES: [(Datatype, TensorElementType); 13] = [
     (Datatype::Bool, TensorElementType::Bool),
@@ -101,26 +101,14 @@ impl OnnxModule {
 
     /// The parts, one after another along axis 0.
     fn joined(&self, parts: &[&HostTensor]) -> Result<DynTensor, Fault> {
-        let mut shape = parts[0].shape().to_vec();
-        if let Some(rows) = shape.first_mut() {
-            *rows = parts.iter().filter_map(|part| part.rows()).sum();
-        }
-        let datatype = parts[0].datatype();
-        let size = shape.iter().product::<usize>() * datatype.size();
-        let element = DATATYPES.iter().find(|(known, _)| *known == datatype);
-        let (_, element) = element
-            .filter(|_| parts.iter().map(|part| part.data().len()).sum::<usize>() == size)
-            .ok_or_else(|| Fault::Rejected("the rows of a batch differ".into()))?;
+        let differ = || Fault::Rejected("the rows of a batch differ".into());
+        let shape = HostTensor::joined_shape(parts).ok_or_else(differ)?;
+        let element = DATATYPES.iter().find(|(known, _)| *known == parts[0].datatype());
+        let (_, element) = element.ok_or_else(differ)?;
         let mut tensor =
             DynTensor::new(self.session.allocator(), *element, shape).map_err(fault)?;
-        let mut place = tensor.data_ptr_mut().cast::<u8>();
-        for data in parts.iter().map(|part| part.data()).filter(|data| !data.is_empty()) {
-            // SAFETY: the tensor is in host memory, and has exactly the bytes of all the parts.
-            unsafe {
-                place.copy_from_nonoverlapping(data.as_ptr(), data.len());
-                place = place.add(data.len());
-            }
-        }
+        // SAFETY: the tensor is new, is in host memory, and has their joined shape.
+        unsafe { transfer::copy_parts(parts, tensor.data_ptr_mut().cast()) };
         Ok(tensor)
     }
 }

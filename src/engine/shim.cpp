@@ -1,6 +1,6 @@
 // What tch cannot do: run AOTInductor packages, read a TorchScript model's schema and graph, fill
-// in defaults, run in inference mode, hold 16- to 64-bit unsigned tensors, and tell one kind of
-// failure from another.
+// in defaults, run in inference mode, hold 16- to 64-bit unsigned tensors, meter allocations, lend
+// OpenMP's threads to the kernels, and tell one kind of failure from another.
 // shim.rs declares these functions.
 
 #include "shim.h"

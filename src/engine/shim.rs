@@ -190,7 +190,7 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        // SAFETY: the pointer came from `berth_script_load`, and is freed only here.
+        // SAFETY: the pointer came from `load` or `optimised`, and is freed only here.
         unsafe { berth_script_free(self.0.as_ptr()) }
     }
 }

@@ -1,4 +1,4 @@
-//! Copies between host tensors and libtorch's.
+//! Copies between host tensors and libtorch's, and views of libtorch's as slices.
 
 use std::ptr::NonNull;
 
@@ -53,15 +53,24 @@ fn join(parts: &[&HostTensor], is_for_gpu: bool) -> Result<Tensor, Fault> {
         .ok_or_else(|| Fault::Rejected("the rows of a batch differ in shape".into()))?;
     let shape: Vec<i64> = shape.into_iter().map(|size| size as i64).collect();
     let tensor = shim::empty_tensor(scalar_type(parts[0].datatype()), &shape, is_for_gpu)?;
-    let mut target = tensor.data_ptr().cast::<u8>();
+    // SAFETY: the tensor is new, and has their joined shape.
+    unsafe { copy_parts(parts, tensor.data_ptr().cast()) };
+    Ok(tensor)
+}
+
+/// Writes their bytes one after another.
+///
+/// # Safety
+/// `target` starts host memory of their datatype and [`HostTensor::joined_shape`], which nothing
+/// else is using.
+pub unsafe fn copy_parts(parts: &[&HostTensor], mut target: *mut u8) {
     for data in parts.iter().map(|part| part.data()).filter(|data| !data.is_empty()) {
-        // SAFETY: each part's bytes match its shape, and the new tensor's shape is their sum.
+        // SAFETY: each part's bytes match its shape, and the target's shape is their sum.
         unsafe {
             target.copy_from_nonoverlapping(data.as_ptr(), data.len());
             target = target.add(data.len());
         }
     }
-    Ok(tensor)
 }
 
 /// Copies out the tensor of a `Tag::Tensor` event.

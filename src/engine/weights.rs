@@ -13,10 +13,11 @@ use crate::{
     DeviceSlot, Fault,
     all_reduce::AllReduce,
     cpu, device,
-    layer::{self, Layer},
+    layer::Layer,
     lora::LayerAdapter,
     matrix::Matrix,
     options::{Result, TensorOptions, kind_of},
+    pointwise,
     precision::{Form, Precision},
     segments::{Segment, Segments},
     shim, shim_gpu,
@@ -204,7 +205,7 @@ impl Weights {
     pub(super) fn activate(&self, x: Tensor, activation: Activation) -> Result<Tensor> {
         match &self.cpu {
             Some(model) => model.activate(x, activation),
-            None => layer::activate(x, activation),
+            None => pointwise::activate(x, activation),
         }
     }
 
@@ -217,7 +218,8 @@ impl Weights {
         match &self.cpu {
             Some(model) => model.soft_cap(logits, cap),
             None => {
-                Ok(logits.f_where_self(&logits.f_isneginf()?, &layer::soft_cap(&logits, cap)?)?)
+                Ok(logits
+                    .f_where_self(&logits.f_isneginf()?, &pointwise::soft_cap(&logits, cap)?)?)
             }
         }
     }

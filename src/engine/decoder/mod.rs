@@ -7,6 +7,7 @@ mod graphs;
 mod images;
 mod pass;
 mod prompts;
+mod rereading;
 mod sampler;
 mod shard;
 mod sources;
@@ -19,9 +20,9 @@ use berth_core::{
     plan::{Capacity, Plan},
     sampling::Picked,
 };
+pub use rereading::reread;
 use sampler::{Picking, Sampler, pick_rows};
 use shard::DecoderShard;
-pub use sources::reread;
 use tensor_parallel::TensorParallelGroup;
 
 use crate::{

@@ -5,8 +5,8 @@ use tch::Tensor;
 
 use crate::{
     cuda::toolkit::{Address, Kernel, Operation, Source, Toolkit, address, difference, random},
-    layer::activate,
     options::{Result, TensorOptions},
+    pointwise::activate,
 };
 
 #[repr(C)]
