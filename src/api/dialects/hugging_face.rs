@@ -11,8 +11,8 @@ use berth_serve::registry::Service;
 use serde_json::{Value, json};
 
 use crate::http::{
-    About, Incoming, Outgoing, Protocol, Routes, about, generate_by_name, json_reply,
-    perform_by_name, usual_error,
+    About, Incoming, Outgoing, Protocol, Routes, about, error_type, generate_by_name, json_reply,
+    perform_by_name,
 };
 
 const OWN_PATHS: [&str; 6] =
@@ -61,7 +61,7 @@ pub fn routes(routes: &mut Routes) {
 }
 
 fn error_body(error: &Error, _: bool) -> Value {
-    json!({"error": error.to_string(), "error_type": usual_error(error, true)["error_type"]})
+    json!({"error": error.to_string(), "error_type": error_type(error)})
 }
 
 async fn root(request: Incoming) -> Result<Outgoing> {

@@ -10,7 +10,9 @@ use bytes::Bytes;
 use serde_json::{Map, json};
 
 use crate::{
-    http::{Incoming, Outgoing, Protocol, Routes, about, generation_exchange, json_reply},
+    http::{
+        Incoming, Outgoing, Protocol, Routes, about, generation_exchange, json_reply, kserve_error,
+    },
     v2::{self, JSON_LENGTH, of_model},
 };
 
@@ -18,7 +20,7 @@ const PROTOCOL: Protocol = Protocol {
     name: "v2",
     owns: |_, path| path.split('/').nth(1) == Some("v2") && path != "/v2/rerank",
     is_health,
-    error_body: |error, _| json!({"error": error.to_string()}),
+    error_body: kserve_error,
     error_schema: "KServeError",
 };
 

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::{
     access::TARGET_MODEL,
-    http::{Incoming, Outgoing, Protocol, Routes, about, json_reply},
+    http::{Incoming, Outgoing, Protocol, Routes, about, json_reply, kserve_error},
     v2::{self, JSON_LENGTH, of_model},
 };
 
@@ -17,7 +17,7 @@ const ON_SAGEMAKER: Protocol = Protocol {
     name: "sagemaker",
     owns: |_, path| path == "/invocations",
     is_health: |_| false,
-    error_body: |error, _| json!({"error": error.to_string()}),
+    error_body: kserve_error,
     error_schema: "KServeError",
 };
 

@@ -21,7 +21,7 @@ use futures_util::{
     Stream, StreamExt,
     stream::{self, BoxStream},
 };
-use serde_json::{Value, json};
+use serde_json::Value;
 
 /// They are about one connection, and so never pass between a caller and a Python handler.
 pub const CONNECTION_HEADERS: [&str; 5] =
@@ -107,33 +107,6 @@ impl Outgoing {
     }
 }
 
-fn status_code(status: u16) -> StatusCode {
+pub(super) fn status_code(status: u16) -> StatusCode {
     StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
-}
-
-/// The words that go with its status, such as `Not Found`.
-fn reason(error: &Error) -> &'static str {
-    status_code(error.status()).canonical_reason().unwrap_or_default()
-}
-
-pub fn openai_error(error: &Error, _: bool) -> Value {
-    let kind = if error.status() < 500 { "invalid_request_error" } else { "server_error" };
-    let code = reason(error).to_lowercase().replace(' ', "_");
-    json!({"error": {"message": error.to_string(), "type": kind, "param": null, "code": code}})
-}
-
-/// As TorchServe has it. Clients of LMI and TGI look for `error`, so a model that `generates` has
-/// that too.
-pub fn usual_error(error: &Error, generates: bool) -> Value {
-    let kind = format!("{}Exception", reason(error).replace(' ', ""));
-    let mut body = json!({"code": error.status(), "type": kind, "message": error.to_string()});
-    if generates {
-        body["error"] = error.to_string().into();
-        body["error_type"] = Value::from(match (error.kind, error.status()) {
-            (Kind::Unavailable | Kind::Full, _) => "overloaded",
-            (_, 400..500) => "validation",
-            _ => "generation",
-        });
-    }
-    body
 }

@@ -4,6 +4,8 @@ use actix_web::http::Method;
 use berth_core::error::Error;
 use serde_json::Value;
 
+use super::errors::usual_error;
+
 /// The flag says whether the model generates text.
 pub type ErrorBody = fn(&Error, bool) -> Value;
 
@@ -19,3 +21,12 @@ pub struct Protocol {
     /// That body's name in `openapi.json`.
     pub error_schema: &'static str,
 }
+
+/// For a path that no dialect owns.
+pub const OTHER: Protocol = Protocol {
+    name: "other",
+    owns: |_, _| true,
+    is_health: |_| false,
+    error_body: usual_error,
+    error_schema: "SageMakerError",
+};

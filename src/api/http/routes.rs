@@ -7,17 +7,8 @@ use futures_util::future::LocalBoxFuture;
 
 use super::{
     incoming::Incoming,
-    outgoing::{Outgoing, usual_error},
-    protocol::Protocol,
-};
-
-/// For a path that no dialect owns.
-const OTHER: Protocol = Protocol {
-    name: "other",
-    owns: |_, _| true,
-    is_health: |_| false,
-    error_body: usual_error,
-    error_schema: "SageMakerError",
+    outgoing::Outgoing,
+    protocol::{OTHER, Protocol},
 };
 
 pub type Handler = Box<dyn Fn(Incoming) -> LocalBoxFuture<'static, Result<Outgoing>>>;

@@ -9,7 +9,7 @@ use cloud_events::Mode;
 use predict::Predict;
 use serde_json::json;
 
-use crate::http::{Gzip, Incoming, Outgoing, Protocol, Routes, about, json_reply};
+use crate::http::{Gzip, Incoming, Outgoing, Protocol, Routes, about, json_reply, kserve_error};
 
 const PROTOCOL: Protocol = Protocol {
     name: "v1",
@@ -20,7 +20,7 @@ const PROTOCOL: Protocol = Protocol {
         path == "/"
             || path.strip_prefix("/v1/models/").is_some_and(|name| !name.contains([':', '/']))
     },
-    error_body: |error, _| json!({"error": error.to_string()}),
+    error_body: kserve_error,
     error_schema: "KServeError",
 };
 

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::{
     access,
-    http::{About, Incoming, Outgoing, Protocol, Routes, about, json_reply, usual_error},
+    http::{About, Incoming, OTHER, Outgoing, Protocol, Routes, about, json_reply},
 };
 
 const PAGE: &str = concat!(
@@ -24,13 +24,8 @@ const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 
 const LARGEST_EXAMPLE: usize = 64 << 10;
 
 /// The page checks the key itself.
-const PROTOCOL: Protocol = Protocol {
-    name: "other",
-    owns: |_, path| path == "/status",
-    is_health: |_| true,
-    error_body: usual_error,
-    error_schema: "SageMakerError",
-};
+const PROTOCOL: Protocol =
+    Protocol { owns: |_, path| path == "/status", is_health: |_| true, ..OTHER };
 
 pub fn routes(routes: &mut Routes) {
     routes.claim(PROTOCOL);
