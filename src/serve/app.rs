@@ -1,6 +1,6 @@
 //! What all requests share, whether they come from a server or from a batch job.
 
-use std::{sync::Arc, time::SystemTime};
+use std::sync::Arc;
 
 use berth_config::{Settings, Speed};
 use berth_core::memory::Ledger;
@@ -8,6 +8,7 @@ use berth_runtime::{health::Health, metrics::Metrics};
 use tokio::sync::OnceCell;
 
 use crate::{
+    clock::seconds_since_1970,
     failures::Failures,
     pool::ModelTurns,
     registry::{Model, Registry},
@@ -76,8 +77,4 @@ impl App {
                 .collect(),
         )
     }
-}
-
-pub fn seconds_since_1970() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
 }

@@ -78,6 +78,13 @@ impl RequestContext {
         }
     }
 
+    /// Starts its span inside that of the request that it is a part of, if that is traced.
+    pub fn trace_within(&self, whole: &Self, name: impl FnOnce() -> String) {
+        if let Some(span) = whole.span.get().and_then(|span| span.child(name(), self.started)) {
+            _ = self.span.set(span);
+        }
+    }
+
     /// Runs work that goes through about `bytes`, off the I/O threads if that is many.
     pub async fn offload<T: Send + 'static>(
         &self,

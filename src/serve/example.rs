@@ -8,7 +8,7 @@ use berth_core::{
 };
 use serde_json::{Value, json};
 
-use crate::registry::{Model, Service, sample};
+use crate::registry::{Model, Service};
 
 pub struct Example {
     pub path: String,
@@ -70,9 +70,7 @@ impl Model {
                 (Service::Generate, _) => self.prompt_example(invocations),
                 (Service::Task(_), _) => self.task_example(invocations).await?,
                 _ => {
-                    let (content_type, bytes) =
-                        sample::with_content_type(self.settings.sample.as_ref()?, &self.folders)
-                            .ok()?;
+                    let (content_type, bytes) = self.sample()?.ok()?;
                     (invocations, Content::Sample(Body { content_type, bytes }))
                 }
             };

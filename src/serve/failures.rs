@@ -1,10 +1,12 @@
 //! The last few requests that failed, for the status page.
 
-use std::{collections::VecDeque, time::SystemTime};
+use std::collections::VecDeque;
 
 use berth_core::error::{Error, shortened};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+
+use crate::clock::seconds_since_1970;
 
 const KEPT: usize = 30;
 const LONGEST: usize = 600;
@@ -15,7 +17,7 @@ pub struct Failures(Mutex<VecDeque<Value>>);
 impl Failures {
     /// One caller's text is not for another to read, so it is left out as it is from the log.
     pub fn add(&self, id: &str, model: Option<&str>, error: &Error) {
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let time = seconds_since_1970();
         let message = shortened(&error.redacted(), LONGEST);
         let entry = json!({"time": time, "id": id, "model": model, "status": error.status(), "message": message});
         let mut all = self.0.lock();

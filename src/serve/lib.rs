@@ -2,6 +2,7 @@
 
 mod app;
 mod body;
+mod clock;
 mod context;
 pub mod dispatch;
 pub mod example;

@@ -15,7 +15,7 @@ use crate::{
     app::App,
     context::RequestContext,
     dispatch::Target,
-    registry::{self, Examiner, Model, Registry, sample},
+    registry::{self, Examiner, Model, Registry},
 };
 
 /// Fails unless the app's default model gives the known answers in a file.
@@ -46,8 +46,8 @@ pub async fn start(
 
 /// Each model has been probed by itself, but only a request can show that the steps fit together.
 async fn probe_workflow(app: &Arc<App>, model: Arc<Model>) -> Result<()> {
-    let (Some(_), Some(sample)) = (&model.workflow, &model.settings.sample) else { return Ok(()) };
-    let (content_type, body) = sample::with_content_type(sample, &model.folders)?;
+    let Some(sample) = model.workflow.as_ref().and_then(|_| model.sample()) else { return Ok(()) };
+    let (content_type, body) = sample?;
     let target = Target::new(RequestContext::new(app, "other", String::new()), model);
     let answer = async {
         target

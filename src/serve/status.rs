@@ -4,7 +4,8 @@ use berth_runtime::metrics::Tally;
 use serde_json::{Value, json};
 
 use crate::{
-    app::{App, seconds_since_1970},
+    app::App,
+    clock::seconds_since_1970,
     registry::{Model, resident_memory},
 };
 

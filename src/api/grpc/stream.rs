@@ -77,11 +77,7 @@ impl Messages {
             return Ok(None);
         }
         let context = RequestContext::new(&app, self.call.protocol, self.call.id.clone());
-        if let Some(span) =
-            self.call.span.get().and_then(|span| span.child("request", context.started))
-        {
-            _ = context.span.set(span);
-        }
+        context.trace_within(&self.call, || "request".to_owned());
         let mut framed = BytesMut::from(first);
         let read = async {
             let size = |framed: &[u8]| PREFIX + message::length_in(framed).unwrap_or(0);

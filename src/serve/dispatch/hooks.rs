@@ -54,7 +54,7 @@ impl Target {
         }))
     }
 
-    /// The answer of the sole model's own handler of `/ping`, if it has one.
+    /// The answer of the default model's own handler of `/ping`, if it has one.
     pub async fn ping_hooks(context: &Arc<RequestContext>) -> Result<Option<Reply>> {
         let Ok(model) = context.app.registry.default_model() else { return Ok(None) };
         let Some(hooks) = model.hooks.clone() else { return Ok(None) };

@@ -23,7 +23,7 @@ use bytes::Bytes;
 use serde_json::{Map, Value};
 
 use crate::{
-    app::seconds_since_1970,
+    clock::seconds_since_1970,
     context::RequestContext,
     registry::{Model, Service},
 };

@@ -10,7 +10,6 @@ use berth_core::{
     infer::Form,
     memory::Permit,
 };
-use berth_runtime::trace::Span;
 use futures_util::{
     StreamExt, TryStreamExt,
     future::BoxFuture,
@@ -150,10 +149,7 @@ impl Target {
         let model = app.registry.get(&step.model, step.version.as_deref());
         let model = model.map_err(|error| error.with_kind(Kind::Unavailable))?;
         let context = RequestContext::with_memory(app, "workflow", self.context.id.clone(), memory);
-        let child = |span: &Span| span.child(format!("step {}", step.name), context.started);
-        if let Some(span) = self.context.span.get().and_then(child) {
-            _ = context.span.set(span);
-        }
+        context.trace_within(&self.context, || format!("step {}", step.name));
         let envelope = self.envelope.clone();
         Ok(Self { envelope, depth: self.depth + 1, ..Self::new(context, model) })
     }

@@ -12,9 +12,9 @@ use futures_util::future::{BoxFuture, join_all};
 use super::{
     Model, Registry, access,
     found::Found,
-    load::Wanted,
     locate::{self, Origin},
     memory::Share,
+    plan::Wanted,
     policy::Change,
     waiting::within,
 };

@@ -3,13 +3,14 @@
 
 use std::{
     collections::BTreeMap,
+    fmt::Display,
     path::{Path, PathBuf},
 };
 
 use berth_config::{Platform, Properties};
 use berth_core::{
     bad_input, bail,
-    error::{Result, listed},
+    error::{Error, Result, listed},
 };
 use berth_runtime::python::absolute;
 
@@ -82,6 +83,10 @@ impl Code {
         let requirements = files.into_iter().find(|file| file.is_file());
         Self { requirements, ..Self::built_in(dialect, script, folder) }
     }
+}
+
+pub fn refuse_from_hub(script: impl Display) -> Error {
+    bad_input!("{script} is code from the Hub").advise("read it, and then set --trust-remote-code")
 }
 
 pub fn mentions(script: &Path, words: &[&str]) -> bool {

@@ -80,6 +80,10 @@ impl Found {
         }
     }
 
+    pub fn version_text(&self) -> Option<String> {
+        self.version.as_ref().map(|version| version.text.clone())
+    }
+
     pub fn mark_as_from_hub(&mut self) {
         self.is_from_hub = true;
         self.hooks.iter_mut().for_each(|script| script.is_from_hub = true);

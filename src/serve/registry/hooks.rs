@@ -27,7 +27,7 @@ use berth_store::Store;
 use serde_json::json;
 
 use super::{
-    code::mentions,
+    code::{mentions, refuse_from_hub},
     found::{Found, HookScript},
 };
 
@@ -90,8 +90,7 @@ pub fn settle(found: &mut Found, server: &Settings) -> Result<()> {
         );
     }
     if script.is_from_hub && !server.trusts_remote_code {
-        return Err(bad_input!("{} is code from the Hub", script.path.display())
-            .advise("read it, and then set --trust-remote-code"));
+        return Err(refuse_from_hub(script.path.display()));
     }
     Ok(())
 }

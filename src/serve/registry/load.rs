@@ -2,14 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
-use berth_checkpoint::decoder::is_causal;
-use berth_checkpoint::package::Contents;
 use berth_codec::workflow::{Graph, Step};
-use berth_config::{Degree, MODEL_FILE, ModelSettings, Settings};
+use berth_config::Settings;
 use berth_core::{
     bail,
-    device::{Device, DeviceId},
-    error::{Error, Kind, Result, listed},
+    error::{Result, listed},
     kind::ModelKind,
     ports::Port,
 };
@@ -17,24 +14,20 @@ use berth_runtime::{
     Context,
     health::Health,
     metrics::Metrics,
-    python::{Package, absolute},
+    python::Package,
     service::{Info, Services},
 };
 use berth_store::Store;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    Model,
-    causal_lm::{self, with_way_out},
-    checkpoints::{self, Checkpoint},
-    code::{Code, Dialect},
+    Model, causal_lm, checkpoints,
     found::Found,
-    hooks::{self, Launcher},
-    locate::Origin,
-    memory::{Budget, Demand, Lease, Share},
+    hooks::Launcher,
+    memory::{Budget, Share},
     model::Workflow,
-    placement::{Lanes, Placement},
-    python::{self, WorkerPoolSpec},
+    placement::Lanes,
+    plan::{Opened, Planned, Wanted, cannot_serve, plan},
     scripts,
     stamp::Stamp,
     waiting::{blocking, within},
@@ -43,33 +36,6 @@ use super::{
 use crate::pool::ModelTurns;
 
 const LOADED_AT_ONCE: usize = 8;
-
-pub struct Wanted {
-    pub found: Found,
-    pub name: String,
-    pub origin: Origin,
-}
-
-/// What has been read of a model before its weights are.
-enum Opened {
-    Tensors(scripts::Source),
-    Checkpoint(Checkpoint),
-    Python(Box<WorkerPoolSpec>),
-    CausalLm(Box<WorkerPoolSpec>),
-    Graph(Arc<Graph>),
-}
-
-struct Planned {
-    wanted: Wanted,
-    settings: ModelSettings,
-    /// Of weights that berth itself reads.
-    stamp: Option<Stamp>,
-    placement: Placement,
-    opened: Opened,
-    demands: Vec<Demand>,
-    /// One for each demand, once all the models have been planned.
-    leases: Vec<Lease>,
-}
 
 pub struct Loader {
     pub settings: Arc<Settings>,
@@ -188,7 +154,7 @@ impl Loader {
         let Wanted { found, name, origin } = wanted;
         let started = Instant::now();
         let shares = Vec::from_iter(leases.iter().map(|lease| lease.share.clone()));
-        let version = found.version.as_ref().map(|version| version.text.clone());
+        let version = found.version_text();
         let metrics = self.metrics.for_model(&name, version.as_deref());
         let context = Context {
             name: name.clone(),
@@ -284,161 +250,4 @@ fn waiting_workflows(planned: &[Planned]) -> Vec<String> {
     let waits = |graph: &Arc<Graph>| graph.steps.iter().any(is_pending);
     let waiting = models.clone().filter(|model| model.found.graph.iter().any(waits));
     waiting.map(|model| model.name.clone()).collect()
-}
-
-fn plan(
-    mut wanted: Wanted,
-    server: &Settings,
-    package: Package,
-    store: &mut Store,
-) -> Result<Planned> {
-    let heading = cannot_serve(&wanted, server);
-    let Wanted { found, name, origin } = &mut wanted;
-    let settings_of = |found: &Found| {
-        let given = [&origin.given[..], &found.given].concat();
-        server.for_model(
-            &found.folders,
-            &given,
-            &found.weaker,
-            found.kind,
-            origin.takes_adapter_flags,
-        )
-    };
-    let mut settings = settings_of(found)?;
-    let stamp = (found.code.is_none() && found.graph.is_none()).then(|| Stamp::of(&found.file));
-    let mut open = |found: &Found, settings: &ModelSettings| {
-        open(found, name, settings, server, package, store)
-    };
-    let opened = match open(found, &settings) {
-        // transformers is given only folders.
-        opened if berth_checkpoint::gguf::is_gguf(&found.file) => opened,
-        Err(error)
-            if error.kind == Kind::Unimplemented
-                && (settings.python.wants_pipeline || settings.text.task.is_some()) =>
-        {
-            tracing::info!(model = *name, reason = %error, "a transformers pipeline runs it");
-            found.kind = ModelKind::Python;
-            found.code = Some(Code::built_in(Dialect::Pipeline, &found.file, &found.file));
-            settings = settings_of(found)?;
-            let mut opened = open(found, &settings);
-            if let Ok((.., Opened::Python(pool))) = &mut opened {
-                pool.instead_of = Some(error.clone());
-            }
-            opened.map_err(|other| python::nor_transformers(error, &other))
-        }
-        Err(error) if error.kind == Kind::Unimplemented => Err(with_way_out(error, &found.file)),
-        opened => opened,
-    };
-    let opened = stamp.iter().try_for_each(Stamp::check).and(opened);
-    let opened = opened.and_then(|opened| hooks::settle(found, server).map(|()| opened));
-    let (placement, demands, opened) = opened.map_err(|error| error.under(heading))?;
-    // A workflow's models share its flags, so only its own file can be in vain.
-    let model_file = found.file.join(MODEL_FILE);
-    let unused = settings.layers.without_effect_on(found.kind);
-    for origin in unused.filter(|origin| found.graph.is_none() || origin.is_in(&model_file)) {
-        tracing::warn!(model = *name, "{origin} has no effect on this kind of model");
-    }
-    if let Some((_, origin)) = &settings.python.usual_workers
-        && ![ModelKind::Python, ModelKind::Workflow].contains(&found.kind)
-    {
-        tracing::warn!(
-            model = *name,
-            "{origin} has no effect: one copy of the model serves every request, on --threads threads"
-        );
-    }
-    Ok(Planned { wanted, settings, stamp, placement, opened, demands, leases: Vec::new() })
-}
-
-/// Reads what comes before the weights, and decides where they go.
-fn open(
-    found: &Found,
-    name: &str,
-    settings: &ModelSettings,
-    server: &Settings,
-    package: Package,
-    store: &mut Store,
-) -> Result<(Placement, Vec<Demand>, Opened)> {
-    if let Some(graph) = &found.graph {
-        return Ok((Placement::default(), Vec::new(), Opened::Graph(graph.clone())));
-    }
-    let degree = match found.kind {
-        ModelKind::Decoder => settings.tensor_parallel,
-        _ => Degree::Exactly(1),
-    };
-    let mut placement = Placement::new(&settings.devices, degree, server).map_err(|error| {
-        match settings.layers.effective(found.kind).find(|(name, ..)| *name == "devices") {
-            Some((_, devices, origin)) => error.advise(format!("{origin} asks for {devices}")),
-            None => error,
-        }
-    })?;
-    let mut in_python = |code: &Code, opened: fn(Box<WorkerPoolSpec>) -> Opened| {
-        let pool =
-            WorkerPoolSpec::new(code, found, name, &placement, settings, server, package, store)?;
-        Ok((placement.clone(), pool.demands(), opened(pool.into())))
-    };
-    if let Some(code) = &found.code {
-        return in_python(code, Opened::Python);
-    }
-    if found.kind != ModelKind::Tensors {
-        if settings.python.wants_pipeline {
-            return Err(Error::new(Kind::Unimplemented, "--pipeline is set"));
-        }
-        let may_fall_back =
-            server.names_python && settings.text.task.is_none() && is_causal(&found.file);
-        let checkpoint = match Checkpoint::open(found, settings, placement.degree) {
-            Err(error) if error.kind == Kind::Unimplemented && may_fall_back => {
-                let planned = causal_lm::code(found, settings, &placement)
-                    .and_then(|code| in_python(&code, Opened::CausalLm));
-                let mut planned = planned.map_err(|other| {
-                    python::nor_transformers(error.clone(), &other).with_kind(other.kind)
-                })?;
-                if let (.., Opened::CausalLm(pool)) = &mut planned {
-                    pool.instead_of = Some(error);
-                }
-                return Ok(planned);
-            }
-            opened => opened?,
-        };
-        let demands = checkpoint.demands(name, settings, &placement)?;
-        return Ok((placement, demands, Opened::Checkpoint(checkpoint)));
-    }
-    let source = match berth_checkpoint::package::inspect(&found.file)? {
-        Contents::Script => scripts::Source::Script,
-        Contents::Compiled(package) => {
-            if settings.devices.is_empty() && !package.is_for_gpu {
-                placement = Placement::new(&[DeviceId::Whole(Device::Cpu)], degree, server)?;
-            }
-            if package.is_for_gpu == placement.is_on_cpu() {
-                bail!("it was compiled for another kind of device than {placement}");
-            }
-            scripts::Source::Compiled(package)
-        }
-        Contents::Onnx => {
-            if settings.devices.is_empty() && !placement.is_on_cpu() && !server.require_gpu {
-                tracing::warn!(
-                    model = name,
-                    "it leaves the GPU idle, as ONNX models run on the CPU"
-                );
-                placement = Placement::new(&[DeviceId::Whole(Device::Cpu)], degree, server)?;
-            }
-            if !placement.is_on_cpu() {
-                bail!("ONNX models run only on the CPU, and not on {placement}; set --devices=cpu");
-            }
-            scripts::Source::Onnx
-        }
-        Contents::Exported => {
-            let folder = absolute(&found.file).with_file_name("");
-            let code = Code::built_in(Dialect::Exported, &found.file, &folder);
-            return in_python(&code, |pool| Opened::Tensors(scripts::Source::Exported(pool)));
-        }
-    };
-    let demands = scripts::demands(name, found, settings, &placement);
-    Ok((placement, demands, Opened::Tensors(source)))
-}
-
-fn cannot_serve(Wanted { found, name, origin }: &Wanted, settings: &Settings) -> String {
-    let source = origin.url.as_ref().or(settings.model_dir.as_ref());
-    let source = source.filter(|source| !found.file.starts_with(source));
-    let source = source.map(|source| format!(", from {source}")).unwrap_or_default();
-    format!("cannot serve model {name:?}: {}{source}", found.file.display())
 }

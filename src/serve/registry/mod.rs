@@ -15,15 +15,17 @@ mod hooks;
 mod host;
 mod index;
 mod known_answers;
+mod links;
 mod load;
 mod locate;
 mod memory;
 mod model;
 mod placement;
+mod plan;
 mod policy;
 mod pressure;
 mod python;
-pub mod sample;
+mod sample;
 mod scripts;
 mod sources;
 mod stamp;
@@ -42,11 +44,8 @@ pub use adapters::{Adapters, Registration};
 use berth_core::{
     bad_input,
     error::{Error, Kind, Result, listed, quoted, some_of},
-    media::Media,
     memory::Ledger,
-    memory::Permit,
 };
-use berth_store::Store;
 pub use edits::{AdapterRequest, IfKnown};
 use futures_util::future::BoxFuture;
 pub use host::resident_memory;
@@ -72,18 +71,6 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// Fetches the file, if it is a link that the settings allow.
-    pub async fn resolve(&self, media: &mut Media, memory: &Permit) -> Result<()> {
-        let Media::Link(link) = media else { return Ok(()) };
-        let settings = self.loader.settings.clone();
-        let link = sources::confine_link(link, &settings)?;
-        let memory = memory.clone();
-        let read =
-            move |store: &mut Store| store.read_link(&link, &settings.max_request_size, &memory);
-        *media = Media::File(self.loader.store.fork().off_thread(read).await?);
-        Ok(())
-    }
-
     fn new(
         loader: Arc<load::Loader>,
         examiner: Option<Examiner>,

@@ -4,15 +4,18 @@ use std::{fmt, path::PathBuf, sync::Arc};
 
 use berth_codec::workflow::Graph;
 use berth_config::{ModelSettings, triton};
-use berth_core::{format::InvocationsFormat, ports::Ports, task::Task, tensor::Datatype};
+use berth_core::{
+    error::Result, format::InvocationsFormat, ports::Ports, task::Task, tensor::Datatype,
+};
 use berth_runtime::{
     metrics::ModelMetrics,
     service::{HookService, Services, TensorInfo},
 };
 use berth_store::Store;
+use bytes::Bytes;
 
 use super::{
-    adapters::Adapters, code::Dialect, locate::Origin, memory::Share, placement::Placement,
+    adapters::Adapters, code::Dialect, locate::Origin, memory::Share, placement::Placement, sample,
 };
 use crate::pool::ModelTurns;
 
@@ -157,6 +160,11 @@ impl Model {
 
     pub fn graph(&self) -> Option<&Arc<Graph>> {
         self.workflow.as_ref().map(|workflow| &workflow.graph)
+    }
+
+    /// The content type and the body of the request that its `sample` setting gives.
+    pub(crate) fn sample(&self) -> Option<Result<(String, Bytes)>> {
+        Some(sample::with_content_type(self.settings.sample.as_ref()?, &self.folders))
     }
 
     pub fn url(&self) -> String {

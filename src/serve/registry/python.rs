@@ -21,7 +21,7 @@ use berth_store::Store;
 use serde_json::json;
 
 use super::{
-    code::{Code, Dialect},
+    code::{Code, Dialect, refuse_from_hub},
     found::Found,
     host,
     memory::Demand,
@@ -101,8 +101,7 @@ impl WorkerPoolSpec {
     ) -> Result<Self> {
         let is_own = [Dialect::Pipeline, Dialect::CausalLm].contains(&code.dialect);
         if found.is_from_hub && !is_own && !server.trusts_remote_code {
-            return Err(bad_input!("{} is code from the Hub", code.entry)
-                .advise("read it, and then set --trust-remote-code"));
+            return Err(refuse_from_hub(&code.entry));
         }
         if settings.adapters.are_given() || found.default_adapter.is_some() {
             let error = bad_input!("adapters cannot be applied to a model that runs in Python");

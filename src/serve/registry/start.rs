@@ -17,8 +17,9 @@ use berth_store::local_path;
 use super::{
     Examiner, Registry,
     found::Found,
-    load::{Loader, Wanted},
+    load::Loader,
     locate::{self, Origin},
+    plan::Wanted,
     waiting::within,
 };
 

@@ -17,10 +17,6 @@ use super::{
     policy::Change,
 };
 
-fn version_of(found: &Found) -> Option<String> {
-    found.version.as_ref().map(|version| version.text.clone())
-}
-
 impl Registry {
     /// Adds a model, or a version of one, whose default stays. An archive has a name of its own.
     pub async fn add_version(
@@ -40,7 +36,7 @@ impl Registry {
         let name = name.or_else(|| Some(found[0].label.as_ref()?.name.clone()));
         let name = name.ok_or_else(|| bad_input!("model_name is needed, as this is no archive"))?;
         check_name(&name)?;
-        let versions = Vec::from_iter(found.iter().map(version_of));
+        let versions = Vec::from_iter(found.iter().map(Found::version_text));
         let version = versions[0].clone();
         self.change(&name, Change::Load, async move |registry, name| {
             let old = registry.versions_of(&name);
@@ -74,7 +70,7 @@ impl Registry {
             origin.given.retain(|earlier| given.iter().all(|later| later.name != earlier.name));
             origin.given.extend(given);
             let (mut found, store) = registry.fetch(&origin).await?;
-            found.retain(|model| version_of(model) == version);
+            found.retain(|model| model.version_text() == version);
             let new = registry.load_found(&name, origin, found, store, &old).await?;
             let replace = |all: &mut Vec<Arc<Model>>, new: Vec<Arc<Model>>| {
                 let places = all.iter_mut().filter(|model| model.version == version);

@@ -14,10 +14,7 @@ use berth_core::format::RecordFormat;
 use serde_json::{Value, json};
 
 use super::layout::expected_by;
-use crate::{
-    dispatch::target::Target,
-    registry::{Service, sample},
-};
+use crate::{dispatch::target::Target, registry::Service};
 
 /// SageMaker waits for the offer.
 const MOST_TIME: Duration = Duration::from_secs(20);
@@ -90,8 +87,7 @@ impl Target {
                 of_text(json!({"inputs": [texts], "parameters": parameters}), bytes)
             }
             _ => {
-                let sample = model.settings.sample.as_ref()?;
-                let (media_type, body) = sample::with_content_type(sample, &model.folders).ok()?;
+                let (media_type, body) = model.sample()?.ok()?;
                 let bytes = body.len().max(1);
                 Some((Input::File(media_type, body), bytes))
             }

@@ -5,7 +5,7 @@ use std::{
     io::{BufRead, BufReader},
     path::{Path, PathBuf},
     sync::{Arc, Weak, atomic::Ordering::Relaxed},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use berth_checkpoint::adapter::{AdapterFiles, CONFIG_FILE, FILES, SCRIPT, WEIGHTS};
@@ -22,11 +22,14 @@ use futures_util::{StreamExt, future::OptionFuture, stream};
 use sha2::{Digest, Sha256};
 
 use super::{Adapters, residency::Resident};
-use crate::registry::{
-    code,
-    folder::{entries, is_archive},
-    hooks,
-    sources::confine,
+use crate::{
+    clock::seconds_since_1970,
+    registry::{
+        code,
+        folder::{entries, is_archive},
+        hooks,
+        sources::confine,
+    },
 };
 
 /// How often to start over when the files change while they are read.
@@ -143,7 +146,7 @@ impl Adapters {
             }
         };
         let adapter = Arc::new(Adapter { hooks, ..self.loader.install(files, permit).await? });
-        let loaded_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let loaded_at = seconds_since_1970();
         Ok(Resident {
             adapter,
             source: source.to_owned(),
