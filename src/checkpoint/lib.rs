@@ -26,6 +26,7 @@ mod stored;
 mod tokenization;
 mod tokenizer;
 mod unclaimed;
+mod unused;
 pub mod vision;
 mod weights;
 

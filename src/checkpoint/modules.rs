@@ -232,6 +232,13 @@ impl Modules {
         self.is_tied = is_tied;
     }
 
+    /// A layer with no bias, from the embedding's width to its rows.
+    pub(crate) fn add_lm_head(&mut self, path: &str, is_tied: bool) {
+        let (vocabulary, hidden) = self.all[self.embedding].shape.sides();
+        let module = self.under("").linear(path, hidden, vocabulary, false);
+        self.set_lm_head(module, is_tied);
+    }
+
     pub(crate) fn find(&self, path: &str) -> Option<ModuleId> {
         self.by_path.get(&self.own_spelling(path)).copied()
     }

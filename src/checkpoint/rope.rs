@@ -98,6 +98,17 @@ impl Rope {
         Ok(section.with_defaults(json!({"rope_theta": theta})))
     }
 
+    /// For a type of layer that also follows an older config's one `rope_scaling`.
+    pub(crate) fn scaled_layer_parameters(
+        config: &JsonFile,
+        layer_type: &str,
+        theta: f64,
+    ) -> Result<JsonFile> {
+        let mut parameters = Self::layer_parameters(config, layer_type, theta)?;
+        parameters.fields.extend(config.section(&["rope_scaling"])?.fields);
+        Ok(parameters)
+    }
+
     pub(crate) fn kind(parameters: &JsonFile) -> Result<String> {
         parameters.or("rope_type", parameters.or("type", "default".to_owned())?)
     }

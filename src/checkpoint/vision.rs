@@ -17,6 +17,10 @@ use crate::{json_file::JsonFile, labels::Labels};
 const PREPROCESSOR: &str = "preprocessor_config.json";
 const NAMES: &str = "index_to_name.json";
 
+/// By channel, CLIP's `image_mean` and `image_std`, which other processors have taken over.
+pub(crate) const CLIP_MEAN: [f64; 3] = [0.48145466, 0.4578275, 0.40821073];
+pub(crate) const CLIP_STD: [f64; 3] = [0.26862954, 0.26130258, 0.27577711];
+
 /// From the first of the folders that has it.
 fn find(folders: &[PathBuf], name: &str) -> Result<Option<JsonFile>> {
     let path = folders.iter().map(|folder| folder.join(name)).find(|path| path.exists());
@@ -42,6 +46,11 @@ pub(crate) fn processor_in(folder: &Path, key: &str) -> Result<JsonFile> {
     }
 }
 
+/// The class that an image processor's file names, under its newer key or its older one.
+pub(crate) fn processor_class(file: &JsonFile) -> Result<Option<String>> {
+    Ok(file.get::<String>("image_processor_type")?.or(file.get("feature_extractor_type")?))
+}
+
 /// For a processor whose sizes depend on the image: its filter, and what it does to each value.
 pub(crate) fn read_levels(file: &JsonFile, defaults: Value) -> Result<ImageSettings> {
     let mut file = file.with_defaults(defaults);
@@ -65,8 +74,7 @@ pub(crate) fn read_steps(file: JsonFile) -> Result<ImageSettings> {
             .lack(format_args!("{key} is not implemented"))
             .advise("remove the file, and give image_resize and the like in berth.toml"));
     }
-    let class = file.get::<String>("image_processor_type")?;
-    let class = class.or(file.get("feature_extractor_type")?).unwrap_or_default();
+    let class = processor_class(&file)?.unwrap_or_default();
     // A key that is left out has its class's default.
     let is_among = |families: &[&str]| families.iter().any(|family| class.starts_with(family));
     let crops = !is_among(&["ViTImage", "ViTFeature"])

@@ -11,8 +11,8 @@ use super::{
 use crate::{
     change::{Change, LowRank},
     modules::{ModuleId, Modules, Shape},
-    stored::is_unused_part,
     unclaimed::{check_floats, usual_spelling, with_axes},
+    unused::is_unused_part,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

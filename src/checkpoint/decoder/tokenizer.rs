@@ -1,4 +1,4 @@
-//! Everything between text and a model's tokens. An adapter may bring parts of its own.
+//! A decoder's tokenizer, with its chat template, its format of replies and its grammars.
 
 use std::{
     path::Path,

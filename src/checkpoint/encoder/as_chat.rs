@@ -26,9 +26,7 @@ impl AsChat {
         if message.or("format", "flat".to_owned())? != "flat" {
             return Err(transformer.unimplemented("modality_config"));
         }
-        if !pooling.or("include_prompt", true)? {
-            return Err(pooling.unimplemented("include_prompt"));
-        }
+        pooling.refuse_other("include_prompt", true)?;
         let folder = transformer.path.with_file_name("");
         let config = JsonFile::read_if_present(&folder.join("tokenizer_config.json"))?;
         let opens_answer = options.or(OPENS_ANSWER, false)?;

@@ -9,7 +9,7 @@ use crate::{
     families::Family,
     spec::ModelSpec,
     stored::Stored,
-    vision::{processor_in, read_steps},
+    vision::{CLIP_MEAN, CLIP_STD, processor_class, processor_in, read_steps},
 };
 
 pub struct ImageConfig {
@@ -27,8 +27,7 @@ pub struct Similarity {
 impl ImageConfig {
     pub(super) fn read(folder: &Path, family: &Family, stored: &Stored) -> Result<Self> {
         let file = processor_in(folder, "image_processor")?;
-        let named =
-            file.get::<String>("image_processor_type")?.or(file.get("feature_extractor_type")?);
+        let named = processor_class(&file)?;
         let class =
             named.unwrap_or(format!("{}ImageProcessor", family.class.replace("Dinov2", "Bit")));
         let file = file.with_defaults(defaults_of(&class));
@@ -49,8 +48,8 @@ fn defaults_of(class: &str) -> Value {
         "image_processor_type": class,
         "size": 224,
         "crop_size": 224,
-        "image_mean": [0.48145466, 0.4578275, 0.40821073],
-        "image_std": [0.26862954, 0.26130258, 0.27577711],
+        "image_mean": CLIP_MEAN,
+        "image_std": CLIP_STD,
     })
 }
 

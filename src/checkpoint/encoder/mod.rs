@@ -1,6 +1,7 @@
 //! Checkpoints that classify, tag and embed texts or images.
 
 mod as_chat;
+mod chain;
 mod images;
 mod pooling;
 mod sentence;
@@ -43,13 +44,13 @@ pub(super) fn is_in(folder: &Path) -> bool {
     let is_encoder = |config: JsonFile| {
         family_of(&config).is_ok()
             || (decoder_of(&config).is_some()
-                && (classifies(&config) || folder.join(sentence::FILE).exists()))
+                && (classifies(&config) || folder.join(chain::FILE).exists()))
     };
     if holds_checkpoint(folder) {
         return JsonFile::read(&folder.join("config.json")).is_ok_and(is_encoder);
     }
     // Older folders keep the encoder in a subfolder. An adapter's has this file too.
-    folder.join(sentence::FILE).exists() && !folder.join(ADAPTER_CONFIG).exists()
+    folder.join(chain::FILE).exists() && !folder.join(ADAPTER_CONFIG).exists()
 }
 
 pub(super) fn has_family(folder: &Path) -> bool {
@@ -59,7 +60,7 @@ pub(super) fn has_family(folder: &Path) -> bool {
 impl Checkpoint {
     /// Without a task, or a pooling by sentence-transformers' name, it has those that it was saved with.
     pub fn open(whole: &Path, task: Option<Task>, pooling: Option<&str>) -> Result<Self> {
-        let chain = sentence::Chain::read(whole)?;
+        let chain = chain::Chain::read(whole)?;
         let folder = chain.transformer().unwrap_or(whole);
         let config = JsonFile::read(&folder.join("config.json"))?;
         let decoder = decoder_of(&config);
@@ -71,7 +72,7 @@ impl Checkpoint {
         }
         let mut spec = family.spec(&config)?;
         if spec.tower.as_ref().is_some_and(|tower| tower.patches().is_some()) {
-            if whole.join(sentence::FILE).exists() || pooling.is_some() {
+            if whole.join(chain::FILE).exists() || pooling.is_some() {
                 return Err(config
                     .lack("a pooling or a modules.json on a model of images is not implemented"));
             }
@@ -103,28 +104,16 @@ impl Checkpoint {
             sentence.is_defined = true;
             splade::head(&spec, splade, &config)?
         } else {
-            let pooling = sentence.pooling.clone();
-            let width = spec.hidden() * pooling.len();
+            let width = spec.hidden() * sentence.pooling.len();
             let stages = chain.stages(width, &mut spec.modules, &mut tensors)?;
-            HeadSpec { pooling, ..HeadSpec::new(Head::Pooled, stages) }
+            HeadSpec::pooled(Head::Pooled, &sentence.pooling, stages)
         };
         spec.heads.push(pooled);
         let class = config.class()?.unwrap_or(format!("{}Model", family.class));
         let stored = Stored::new(spec, class, &config, tensors)?;
         let tokenizer =
             EncoderTokenizer::read(&TokenizerConfig::of_model(folder, &config)?, family.tokenizer)?;
-        // sentence-transformers keeps within the config's positions, though DeBERTa takes more.
-        let positions = config.size_or("max_position_embeddings", stored.spec.max_length)?;
-        let is_reranker = config
-            .fields
-            .get("id2label")
-            .and_then(Value::as_object)
-            .is_some_and(|all| all.len() == 1);
-        if (sentence.truncates || is_reranker)
-            && positions < stored.spec.max_length.min(tokenizer.max_length)
-        {
-            sentence.max_length.get_or_insert(positions);
-        }
+        keep_within_positions(&mut sentence, &config, &stored.spec, &tokenizer)?;
         if verdict.is_some()
             && sentence.chat.as_ref().is_some_and(|chat| !chat.shows_pairs(&tokenizer))
         {
@@ -160,6 +149,24 @@ impl Checkpoint {
     }
 }
 
+/// sentence-transformers truncates at the config's positions, even where the model takes more:
+/// DeBERTa, and any family whose rope is scaled.
+fn keep_within_positions(
+    sentence: &mut Sentence,
+    config: &JsonFile,
+    spec: &ModelSpec,
+    tokenizer: &EncoderTokenizer,
+) -> Result<()> {
+    let positions = config.size_or("max_position_embeddings", spec.max_length)?;
+    let labels = config.fields.get("id2label").and_then(Value::as_object);
+    let is_reranker = labels.is_some_and(|labels| labels.len() == 1);
+    let longest = spec.max_length.min(tokenizer.max_length);
+    if (sentence.truncates || is_reranker) && positions < longest {
+        sentence.max_length.get_or_insert(positions);
+    }
+    Ok(())
+}
+
 fn classifies(config: &JsonFile) -> bool {
     matches!(config.class(), Ok(Some(class)) if class.ends_with("ForSequenceClassification"))
 }
@@ -192,8 +199,8 @@ fn read_as_encoder(
     }
     if let Some(verdict) = verdict {
         let logits = Stage::Linear(spec.modules.lm_head, Activation::Identity);
-        let head = HeadSpec::new(Head::Sequence, vec![logits, Stage::LogOdds(verdict)]);
-        spec.heads.push(HeadSpec { pooling: vec![Pooling::LastToken], ..head });
+        let stages = vec![logits, Stage::LogOdds(verdict)];
+        spec.heads.push(HeadSpec::pooled(Head::Sequence, &[Pooling::LastToken], stages));
         return Ok(());
     }
     let hidden = spec.hidden();
@@ -203,9 +210,8 @@ fn read_as_encoder(
     let score =
         Stage::Linear(modules.optional().classifier("score", hidden, false), Activation::Identity);
     spec.heads.push(HeadSpec {
-        pooling: vec![Pooling::LastToken],
         padding_id: config.get::<i64>("pad_token_id")?.and_then(|id| id.try_into().ok()),
-        ..HeadSpec::new(Head::Sequence, vec![score])
+        ..HeadSpec::pooled(Head::Sequence, &[Pooling::LastToken], vec![score])
     });
     Ok(())
 }

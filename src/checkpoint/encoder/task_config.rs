@@ -9,8 +9,9 @@ use berth_core::{
 };
 
 use super::{
+    chain::Chain,
     images::{self, ImageConfig},
-    sentence::{Chain, Sentence},
+    sentence::Sentence,
     tokenizer::EncoderTokenizer,
 };
 use crate::{

@@ -39,7 +39,8 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
         "num_attention_heads": given("n_head"),
         "max_position_embeddings": config.or("seq_length", POSITIONS)?,
     }));
-    config.fields.insert("intermediate_size".into(), (4 * config.size("hidden_size")?).into());
+    let intermediate = 4 * config.size("hidden_size")?;
+    config.set("intermediate_size", intermediate);
     let sizes @ Sizes { vocabulary, hidden, .. } = Sizes::read(config, &SizeKeys::BERT)?;
     let norm = Norm::Layer(config.epsilon_or("layer_norm_epsilon", 1e-5)?);
 
@@ -55,8 +56,7 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
         blocks.push(gpt_neox::block(&sizes, &mut layer, attention, Activation::GeluTanh, norm));
     }
     let final_norm = Some(modules.under("").norm("ln_f", hidden, norm, true));
-    let lm_head = modules.under("").linear("lm_head", hidden, vocabulary, false);
-    modules.set_lm_head(lm_head, config.or("tie_word_embeddings", true)?);
+    modules.add_lm_head("lm_head", config.or("tie_word_embeddings", true)?);
     let mut spec = ModelSpec::new(modules, blocks, sizes.positions);
     spec.stack.input.norm = Some(first_norm);
     spec.stack.final_norm = final_norm;

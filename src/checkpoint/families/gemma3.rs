@@ -28,8 +28,8 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let config = &gemma2::with_defaults(config)
         .with_defaults(json!({"vocab_size": 262_208, "max_position_embeddings": 131_072}));
     let model = gemma2::read(config, Norm::RmsPlusOne)?;
-    let mut full = Rope::layer_parameters(config, "full_attention", config.or("rope_theta", 1e6)?)?;
-    full.fields.extend(config.section(&["rope_scaling"])?.fields);
+    let theta = config.or("rope_theta", 1e6)?;
+    let full = Rope::scaled_layer_parameters(config, "full_attention", theta)?;
     let local_theta = config.positive_or("rope_local_base_freq", 1e4)?;
     let sliding = Rope::layer_parameters(config, "sliding_attention", local_theta)?;
     let rope = |parameters| Rope::of_whole_heads(config, parameters, model.sizes.head_size);

@@ -106,11 +106,11 @@ impl<'a> Gemma<'a> {
             }
             own.fields.extend(changes.fields);
         } else if !self.is_sliding[index] {
-            own.fields.insert("head_dim".into(), config.size_or("global_head_dim", 512)?.into());
+            own.set("head_dim", config.size_or("global_head_dim", 512)?);
             if self.keys_are_values(index)?
                 && let Some(heads) = config.get::<usize>("num_global_key_value_heads")?
             {
-                own.fields.insert("num_key_value_heads".into(), heads.into());
+                own.set("num_key_value_heads", heads);
             }
         }
         Ok(Llama::read(&own)?.sizes)

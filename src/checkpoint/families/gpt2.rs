@@ -64,8 +64,7 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
         ]);
     }
     let final_norm = Some(modules.under("").norm("ln_f", hidden, norm, true));
-    let lm_head = modules.under("").linear("lm_head", hidden, vocabulary, false);
-    modules.set_lm_head(lm_head, config.or("tie_word_embeddings", true)?);
+    modules.add_lm_head("lm_head", config.or("tie_word_embeddings", true)?);
     let mut spec = ModelSpec::new(modules, blocks, positions);
     spec.stack.input.positions = Some(table);
     spec.stack.final_norm = final_norm;

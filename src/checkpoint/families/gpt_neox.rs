@@ -46,8 +46,7 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
         blocks.push(branches);
     }
     let final_norm = Some(modules.under("").norm("final_layer_norm", hidden, norm, true));
-    let lm_head = modules.under("").linear("lm_head", hidden, vocabulary, false);
-    modules.set_lm_head(lm_head, config.or("tie_word_embeddings", false)?);
+    modules.add_lm_head("lm_head", config.or("tie_word_embeddings", false)?);
     let mut spec = ModelSpec::new(modules, blocks, rope.max_length());
     spec.stack.final_norm = final_norm;
     spec.stack.ropes = vec![rope];

@@ -87,8 +87,7 @@ impl Llama {
             (0..layers).map(|index| block(&mut modules.under(format!("layers.{index}.")), index));
         let blocks = blocks.collect::<Result<_>>()?;
         let final_norm = Some(self.norm(&mut modules.under(""), "norm"));
-        let lm_head = modules.under("").linear("lm_head", hidden, vocabulary, false);
-        modules.set_lm_head(lm_head, self.is_tied);
+        modules.add_lm_head("lm_head", self.is_tied);
         let max_length = ropes.iter().map(Rope::max_length).min().unwrap_or(positions);
         let mut spec = ModelSpec::new(modules, blocks, max_length);
         spec.stack.final_norm = final_norm;

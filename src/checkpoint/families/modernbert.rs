@@ -73,8 +73,7 @@ impl ModernBert<'_> {
 
     fn rope(&self, layer_type: &str, theta: f64) -> Result<Rope> {
         let config = self.config;
-        let mut parameters = Rope::layer_parameters(config, layer_type, theta)?;
-        parameters.fields.extend(config.section(&["rope_scaling"])?.fields);
+        let parameters = Rope::scaled_layer_parameters(config, layer_type, theta)?;
         Rope::of_whole_heads(config, &parameters, self.sizes.head_size)
     }
 

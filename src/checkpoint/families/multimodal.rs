@@ -60,12 +60,12 @@ pub fn text_model(name: &str, outer: &JsonFile) -> Result<Option<(&'static Famil
     let mut config = JsonFile { fields: outer.required("text_config")?, ..outer.clone() };
     for key in SHARED_KEYS {
         if let Some(value) = outer.fields.get(key).filter(|value| !Value::is_null(value)) {
-            config.fields.insert(key.into(), value.clone());
+            config.set(key, value.clone());
         }
     }
     // Older configs leave this out when it is true. A head that was saved is used in any case.
     if !outer.fields.contains_key("tie_word_embeddings") {
-        config.fields.insert("tie_word_embeddings".into(), true.into());
+        config.set("tie_word_embeddings", true);
     }
     let model_type = config.or("model_type", families[0].model_type.to_owned())?;
     let family = families.iter().find(|family| family.model_type == model_type);

@@ -25,9 +25,8 @@ const THETA: f64 = 5e5;
 
 fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let model = olmo2::read(config)?;
-    let mut full =
-        Rope::layer_parameters(config, "full_attention", config.or("rope_theta", THETA)?)?;
-    full.fields.extend(config.section(&["rope_scaling"])?.fields);
+    let theta = config.or("rope_theta", THETA)?;
+    let full = Rope::scaled_layer_parameters(config, "full_attention", theta)?;
     // As in transformers, an older config's rope_theta is only for the full layers.
     let sliding = Rope::layer_parameters(config, "sliding_attention", THETA)?;
     let rope = |parameters| Rope::of_whole_heads(config, parameters, model.sizes.head_size);

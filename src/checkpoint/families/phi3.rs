@@ -46,7 +46,7 @@ fn read_rope(config: &JsonFile, head_size: usize) -> Result<Rope> {
     let mut parameters = Rope::parameters(config)?;
     // Its first checkpoints had other names for longrope.
     if ["su", "yarn"].contains(&Rope::kind(&parameters)?.as_str()) {
-        parameters.fields.insert("rope_type".into(), "longrope".into());
+        parameters.set("rope_type", "longrope");
     }
     let mut rope = Rope::of_part(config, &parameters, head_size)?;
     rope.recomputes_keys = true;

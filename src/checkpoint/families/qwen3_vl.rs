@@ -17,7 +17,7 @@ use crate::{
     spec::{
         AttentionSpec, Connector, Interpolation, ModelSpec, Patches, Stack, Stage, Tower, Window,
     },
-    vision::read_levels,
+    vision::{CLIP_MEAN, CLIP_STD, read_levels},
 };
 
 pub const TEXT: Family = Family {
@@ -157,8 +157,8 @@ fn reader(files: &VisionFiles<'_>, unit: usize) -> Result<ImageReader> {
     let most = processor.size_or("max_pixels", size.size_or("longest_edge", 28 * 28 * 1280)?)?;
     let defaults = json!({
         "resample": 3,
-        "image_mean": [0.48145466, 0.4578275, 0.40821073],
-        "image_std": [0.26862954, 0.26130258, 0.27577711],
+        "image_mean": CLIP_MEAN,
+        "image_std": CLIP_STD,
     });
     let (token, marker) = files.token(&["image_token_id"], 151_655)?;
     let one = marker.clone();

@@ -1,4 +1,4 @@
-//! The sizes that every family has, under its own keys.
+//! What many families read from a config: their sizes, their layers' types, windows and caps.
 
 use berth_core::error::Result;
 

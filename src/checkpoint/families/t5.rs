@@ -59,8 +59,7 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let encoder = model.stack(&mut modules, "encoder", layers);
     let decoder =
         model.stack(&mut modules, "decoder", config.size_or("num_decoder_layers", layers)?);
-    let lm_head = modules.under("").linear("lm_head", hidden, vocabulary, false);
-    modules.set_lm_head(lm_head, true);
+    modules.add_lm_head("lm_head", true);
 
     let config = &config.with_defaults(json!({"decoder_start_token_id": 0}));
     let lengths = [positions.max(LONGEST); 2];

@@ -39,8 +39,7 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
         let module = modules.under("encoder.").windowed(name, TAPS * inputs, hidden, true);
         Convolution { module, taps: TAPS, stride, activation: Activation::Gelu }
     });
-    let lm_head = modules.under("").linear("proj_out", hidden, vocabulary, false);
-    modules.set_lm_head(lm_head, config.or("tie_word_embeddings", true)?);
+    modules.add_lm_head("proj_out", config.or("tie_word_embeddings", true)?);
     let lengths = halves.map(|half| half.model.sizes.positions);
     seq2seq::spec(config, modules, Front::Convolutions(convolutions.into()), stacks, lengths)
 }

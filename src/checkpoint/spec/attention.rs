@@ -10,7 +10,7 @@ pub struct AttentionSpec {
     pub qkv: Projection,
     /// Of the queries, the keys and the values, over each run of the norm's own width.
     pub norms: [Option<ModuleId>; 3],
-    /// An index into [`super::ModelSpec::ropes`].
+    /// An index into [`super::Stack::ropes`].
     pub rope: Option<usize>,
     pub heads: usize,
     pub kv_heads: usize,

@@ -27,10 +27,12 @@ use crate::json_file::read_up_to;
 
 const MAX_FILE: Size = Size(64 << 20);
 const UNIGRAM: i32 = 1;
-/// The kinds of piece.
-const NORMAL: i32 = 1;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
+/// The kinds of piece, which GGUF files number in the same way.
+pub const NORMAL: i32 = 1;
+pub const UNKNOWN: i32 = 2;
+pub const CONTROL: i32 = 3;
+pub const USER_DEFINED: i32 = 4;
+pub const UNUSED: i32 = 5;
 
 /// The fields of `sentencepiece_model.proto` that encoding depends on.
 #[derive(Message)]
