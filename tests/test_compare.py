@@ -177,6 +177,9 @@ def test_what_cannot_run_exits_with_2(berth, doubler, tmp_path):
         (doubler, known(), ["--use-adapter=a"], "adapters"),
         (doubler, known(), ["--against=quantize=int8"], "no effect"),
         (doubler, known(), [f"--save={tmp_path}/requests.jsonl"], "write over"),
+        (doubler, known(), [f"--report={tmp_path}/requests.jsonl"], "write over"),
+        (doubler, known(), ["--against=dtype="], "no value"),
+        (doubler, known(), ["--against=localhost:8080"], "http://"),
         (tmp_path / "none", known(), [], "No such file"),
     ]:
         assert words in compare(berth, folder, requests, *flags, status=2)

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import decoders, models, onnx_files, resnet
+import transformers
+from support import decoders, models, onnx_files, pictures, resnet, sound
 from support.containers import NO_METADATA, TIME_TO_BUILD, docker, when_ready
+from support.encoders import assert_same
 from support.handlers import write
 from support.models import assert_close, expected
 from support.server import answer
@@ -185,6 +187,31 @@ def test_the_python_image_has_the_libraries_of_other_models(python_image, start,
         assert_close(answer(client.post(f"/predictions/{name}", json=rows.tolist())), wanted)
     body = {"boxes": [[0.0, 0, 4, 4], [0, 0, 4, 5]], "scores": [0.5, 0.9]}
     assert answer(client.post("/predictions/detector", json=body)) == [1]
+
+
+@pytest.mark.release
+def test_the_python_image_is_small_and_reads_recordings_and_timm(python_image, start, tmp_path):
+    import timm
+
+    size = docker("image", "inspect", "--format={{.Size}}", python_image).stdout
+    assert int(size) < 2.5e9
+
+    vision = timm.create_model("test_resnet", num_classes=5).eval()
+    timm.models.save_for_hf(vision, tmp_path / "m/timm", safe_serialization=True)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Wav2Vec2Config(**sizes, conv_dim=[8] * 7)
+    transformers.Wav2Vec2ForSequenceClassification(config).save_pretrained(tmp_path / "m/sound")
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path / "m/sound")
+    photo = pictures.photos()[0]
+    recording = sound.convert(sound.spoken(), "flac")
+    client = when_ready(*start(f"--volume={tmp_path}/m:/opt/ml/model:ro", python_image, "serve"))
+    for name, task, given, body, kind in [
+        ("timm", "image-classification", photo, pictures.as_file(photo, "PNG"), "image/png"),
+        ("sound", "audio-classification", recording, recording, "audio/flac"),
+    ]:
+        wanted = transformers.pipeline(task, str(tmp_path / "m" / name))(given)
+        reply = client.post(f"/predictions/{name}", data=body, headers={"Content-Type": kind})
+        assert_same(answer(reply), wanted)
 
 
 @pytest.mark.release

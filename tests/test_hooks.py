@@ -196,6 +196,11 @@ def test_an_adapters_code_must_be_trusted_if_anyone_can_store_it(berth, tmp_path
     write(tmp_path / "store/own", {"model.py": OWN_REPLY})
     source = f"--adapters={tmp_path}/store"
     assert_refused(generate(serve(berth, {}, source), adapter="own"), 500, "--trust-remote-code")
+    # The folder is among the allowed sources, and is named another way.
+    flags = [f"--adapters={tmp_path}/store/../store", f"--allow-source={tmp_path}"]
+    body = {"name": "new", "src": f"{tmp_path}/store/own"}
+    reply = serve(berth, {}, *flags, "--enable-management").post("/adapters", json=body)
+    assert_refused(reply, 400, "--trust-remote-code")
     server = serve(berth, {}, source, "--trust-remote-code")
     assert answer(generate(server, adapter="own"))["own"] == greedy(adapted, PROMPT, 8)
     assert text_of(generate(server)) == greedy(decoders.model(), PROMPT, 8)

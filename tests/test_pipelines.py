@@ -38,6 +38,9 @@ def test_a_timm_model_answers_its_callers_in_one_batch(berth, tmp_path):
     assert server.forward_calls() == 1
     assert_same(answer(ask(server, base64.b64encode(files[0]).decode(), top_k=2)), wanted[0][:2])
     assert_refused(ask(server, f"{folder}/config.json"), 400, "base64")
+    assert_refused(ask(server, [], images=f"{folder}/config.json"), 400, "opens no paths")
+    chat = [{"role": "user", "content": [{"type": "image", "url": f"{folder}/config.json"}]}]
+    assert_refused(ask(server, {"text": chat}), 400, "opens no paths")
 
 
 @pytest.mark.parametrize(

@@ -284,7 +284,8 @@ def test_tokens_that_hold_part_of_a_character(client):
 
 def test_other_servers_ways_of_asking(berth, tmp_path):
     wanted = decoders.greedy(decoders.save_adapter(tmp_path / "a"), PROMPT, 5)
-    server = berth.serve(decoders.save(tmp_path / "m"), env={"LORA_ADAPTERS": f"x={tmp_path}/a"})
+    env = {"LORA_ADAPTERS": f"x={tmp_path}/a", "BERTH_PARAMETERS": '{"max_new_tokens": 9}'}
+    server = berth.serve(decoders.save(tmp_path / "m"), env=env)
     body = {"inputs": PROMPT, "parameters": {"adapter_id": "x", "max_new_tokens": 5}}
     assert text(server.invoke(body, "text/plain;charset=UTF-8")) == wanted
     body = {"text_input": PROMPT, "sampling_parameters": '{"lora_name": "x", "max_tokens": 5}'}
@@ -292,3 +293,6 @@ def test_other_servers_ways_of_asking(berth, tmp_path):
     tensor = {"name": "text", "datatype": "BYTES", "shape": [1], "data": [PROMPT]}
     reply = server.infer([tensor | {"parameters": {"adapter": "x", "max_tokens": 5}}])
     assert answer(reply)["outputs"][0]["data"] == [wanted]
+    outputs = [{"name": "text_output", "parameters": {"shared_memory_region": "a"}}]
+    reply = server.post("/v2/models/model/infer", json={"inputs": [tensor], "outputs": outputs})
+    assert_refused(reply, 400, "shared_memory_region")

@@ -1,5 +1,6 @@
 """T5, BART and Marian beside transformers, and beam search."""
 
+import copy
 from functools import partial
 
 import openai
@@ -53,6 +54,19 @@ def test_each_family_agrees_with_its_adapters_in_one_batch(berth, tmp_path, kind
     together(checks)
     assert server.forward_calls() < 36 * len(checks) / 2
     assert not [each for each in server.warnings() if "kernels" not in each["message"]]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_adapter_with_more_tokens_keeps_the_heads_bias(berth, tmp_path, way):
+    base = seq2seq.model("marian")
+    torch.nn.init.normal_(base.final_logits_bias)
+    folder, grown = seq2seq.save(tmp_path / "m", base), copy.deepcopy(base)
+    grown.resize_token_embeddings(base.config.vocab_size + 5, mean_resizing=False)
+    adapted = seq2seq.save_adapter(tmp_path / "a", grown)
+    adapted.save_pretrained(folder / "adapters/a", save_embedding_layers=True)
+    server = berth.serve(folder, "--model-name=model", *WAYS[way], env=COMPILER)
+    models = {None: base, "a": adapted}
+    together([partial(assert_agrees, server, models[name], TEXTS[0], name) for name in models])
 
 
 def test_t5_beyond_its_last_bucket(berth, tmp_path):
@@ -260,6 +274,9 @@ def test_what_is_not_implemented_is_refused_by_name(berth, tmp_path):
     assert "embed" in berth.fails(folder, f"--adapter=a={tmp_path}/a")
     edit_json(folder / "config.json", share_encoder_decoder_embeddings=False)
     assert "share_encoder_decoder_embeddings" in berth.fails(folder)
+    deep = seq2seq.save(tmp_path / "deep", seq2seq.model("t5"))
+    edit_json(deep / "config.json", num_decoder_layers=1 << 24)
+    assert "num_decoder_layers cannot be" in berth.fails(deep)
 
 
 def test_a_batch_job(berth, transform, tmp_path):

@@ -181,7 +181,9 @@ def test_a_stream_goes_on_after_a_bad_request(server, compression):
 
 
 def test_a_generator_streams_its_tokens(berth, tmp_path):
-    server = berth.serve(decoders.save(tmp_path / "m"), "--grpc-port=0")
+    adapted = decoders.save_adapter(tmp_path / "m/adapters/a")
+    defaults = '--parameters={"max_new_tokens": 3}'
+    server = berth.serve(decoders.save(tmp_path / "m"), "--grpc-port=0", defaults)
     arrays = {
         "text_input": np.array([b"How is"], object),
         "stream": np.array([True]),
@@ -192,11 +194,14 @@ def test_a_generator_streams_its_tokens(berth, tmp_path):
     def is_done(seen):
         return seen and seen[-1].get_response().parameters["triton_final_response"].bool_param
 
-    pieces = [
-        each.as_numpy("text_output")[0] for each in streamed(server, [("model", arrays)], is_done)
-    ]
-    assert len(pieces) == 7
-    assert b"".join(pieces).decode() == decoders.greedy(decoders.model(), "How is", 7)
+    for built, headers in [
+        (decoders.model(), {}),
+        (adapted, {"x-amzn-sagemaker-adapter-identifier": "a"}),
+    ]:
+        seen = streamed(server, [("model", arrays)], is_done, headers=headers)
+        pieces = [each.as_numpy("text_output")[0] for each in seen]
+        assert len(pieces) == 7
+        assert b"".join(pieces).decode() == decoders.greedy(built, "How is", 7)
 
 
 def test_explicit_control_loads_an_ensemble_with_its_models(berth, repository):

@@ -49,6 +49,7 @@ HANDLER = """
             case b"print": print("to stdout"); os.write(1, b"raw \\xff\\n"); sys.stdin.read()
             case b"count": return count(request)
             case b"nan": return [float("nan"), 1.5]
+            case b"typed": return berth.Response("a", headers={"Content-Type": "text/csv"})
             case b"headers":
                 return berth.Response(request.headers["x-own"], "text/x-own", 201, {"X-Back": "b"})
         return berth.Response(request.body, request.headers.get("content-type"))
@@ -69,13 +70,18 @@ def serve(berth, folder):
 
 
 def in_one_batch(server, bodies):
-    """They queue while another request holds the worker, which it does until a file is gone."""
+    """They queue while another request holds the worker, which it does until a file is gone.
+
+    Each is a body, or a function that sends one.
+    """
     before = server.forward_calls()
     with ThreadPoolExecutor(1 + len(bodies)) as pool, tempfile.NamedTemporaryFile() as file:
         holder = pool.submit(server.invoke, "hold", params={"while": file.name})
         wait_until(lambda: server.forward_calls() > before)
-        calls = [pool.submit(server.invoke, body) for body in bodies]
-        wait_until(lambda: server.metric("queue_depth") == len(bodies))
+        calls = []
+        for body in bodies:
+            calls.append(pool.submit(body if callable(body) else partial(server.invoke, body)))
+            wait_until(lambda: server.metric("queue_depth") == len(calls))
     assert holder.result().text == "hold"
     return [call.result() for call in calls]
 
@@ -92,12 +98,21 @@ def test_each_request_gets_its_own_reply(serve):
     reply = server.invoke("headers", headers={"X-Own": "é"})
     assert (reply.status_code, reply.headers["Content-Type"]) == (201, "text/x-own")
     assert reply.headers["X-Back"] == "b"
+    assert server.invoke("typed").headers["Content-Type"] == "text/csv"
     assert answer(server.invoke("nan")) == [None, 1.5]
     large = os.urandom(60 << 20)
     assert server.invoke(large, "application/octet-stream").content == large
     assert server.invoke("print").text == "print"
     wait_until(lambda: server.events("to stdout") and server.events("raw"))
     assert server.metric("worker_restarts_total") == 0
+
+
+def test_tensors_that_fail_leave_nothing_to_the_next_request(serve, folder):
+    write(folder, {"berth_handler.py": HANDLER + "\n    sys.modules['numpy'] = None\n"})
+    server = serve()
+    tensors = partial(server.infer, {"x": np.frombuffer(b"AAAAA", np.uint8)})
+    failed, plain = in_one_batch(server, [tensors, "BBBBB"])
+    assert "numpy" in failed.text and plain.text == "BBBBB"
 
 
 def test_other_protocols(serve):

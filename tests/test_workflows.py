@@ -242,3 +242,22 @@ def test_what_is_refused_at_load(berth, tmp_path, steps, words):
     models.save(torch.jit.trace(models.module("lin"), torch.tensor(ROWS)), tmp_path / "m/lin")
     models.save(torch.jit.trace(models.module("emb"), torch.tensor([[1]])), tmp_path / "m/ids")
     assert words in berth.fails(write(tmp_path / "m", {"flow/berth.toml": f"steps = [{steps}]"}))
+
+
+def test_a_workflow_that_cannot_answer_its_sample_is_not_loaded_later(berth, tmp_path):
+    models.save("lin", tmp_path / "m/lin")
+    flow = 'sample = {}\nsteps = [{{ name = "lin" }}]'.format
+    folder = write(tmp_path / "m", {"flow/berth.toml": flow("[[1, 2, 3]]")})
+    server = berth.serve(folder, "--enable-management")
+    write(folder, {"flow/berth.toml": flow("[[1, 2]]")})
+    assert_refused(server.post("/v2/repository/models/flow/load"), 400, "its sample")
+    assert_close(
+        answer(server.post("/predictions/flow", json=ROWS.tolist())), expected("lin", ROWS)
+    )
+
+
+def test_a_large_whole_number_stays_whole(berth, tmp_path):
+    code = "def handle(model, requests): return [[16777217] for _ in requests]"
+    files = {"flow/berth.toml": 'steps = [{ name = "count" }]', "count/berth_handler.py": code}
+    server = berth.serve(write(tmp_path / "m", files), env=PYTHON)
+    assert server.invoke([1], accept="text/csv").text.strip() == "16777217"

@@ -59,7 +59,7 @@ class Replies:
 
     def write(self, index: int, response: Response, body: bytes, goes_on: bool = False) -> None:
         """The response's status and headers count only with its first piece."""
-        headers = {str(name): str(value) for name, value in response.headers.items()}
+        headers = {str(name).lower(): str(value) for name, value in response.headers.items()}
         if content_type := response.content_type or _usual_type(response.body):
             headers.setdefault("content-type", str(content_type))
         entry = {

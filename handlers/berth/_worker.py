@@ -82,6 +82,8 @@ def answer(dialect: Dialect, frame: Frame, replies: Replies) -> None:
             route == "record",
             sessions.setdefault(entry["session"], {}) if "session" in entry else None,
         )
+        # Taken first, so that a tensor that fails leaves none of its bytes to the next request.
+        tensors = Frame({}, frame.take(sum(spec["size"] for spec in entry.get("tensors", ()))))
         if route in (None, "record"):
             plain[index] = request
             continue
@@ -89,12 +91,12 @@ def answer(dialect: Dialect, frame: Frame, replies: Replies) -> None:
             if route == "v1":
                 replies.add(index, Response({"predictions": dialect.predict(request)}))
             elif route == "forward":
-                replies.add_tensors(index, *dialect.forward(entry["tensors"], frame))  # type: ignore[attr-defined]
+                replies.add_tensors(index, *dialect.forward(entry["tensors"], tensors))  # type: ignore[attr-defined]
             elif route == "step":
                 spec, data = _tensors.write("", dialect.step(entry["parameters"]))  # type: ignore[attr-defined]
                 replies.add_tensors(index, [spec], [data])
             else:
-                inputs = [(spec["name"], _tensors.read(spec, frame)) for spec in entry["tensors"]]
+                inputs = [(spec["name"], _tensors.read(spec, tensors)) for spec in entry["tensors"]]
                 outputs = [
                     _tensors.write(*each)
                     for each in dialect.infer(request, inputs, entry["parameters"])

@@ -46,7 +46,8 @@ pub fn encode(
         Format::JsonLines => write::json_lines(response, memory),
         Format::Csv => write::csv(response, framing.csv_header, memory),
         Format::Npy => {
-            memory.charge(response.size_in_bytes())?;
+            // Each number is widened to 64 bits.
+            memory.charge(response.tensors[0].elements().len() * size_of::<f64>())?;
             npy::encode(&response.tensors[0]).map(Encoded::from)
         }
     }

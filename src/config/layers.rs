@@ -77,6 +77,7 @@ impl Layers {
     pub(super) fn add_stronger(&mut self, other: Self) {
         let (lists, single): (Vec<_>, Vec<_>) =
             other.given.into_iter().partition(|entry| table::adds_up(entry.name));
+        self.platform_start += single.len();
         self.given.splice(..0, single);
         self.given.extend(lists);
         self.warnings.extend(other.warnings);

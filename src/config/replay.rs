@@ -147,6 +147,9 @@ fn against(others: &[String], ours: &Layers, mut variant: Variant) -> Result<Aga
                         "--against names {name}, which is neither version, adapter nor a setting"
                     )
                 })?;
+                if value.trim().is_empty() {
+                    bail!("--against gives no value for {name}");
+                }
                 changes.get_or_insert_with(Layers::default).add(setting.name, value, origin);
             }
             None if is_host_and_port(other) && !Path::new(other).exists() => {

@@ -48,9 +48,26 @@ impl Layer {
             y = self.adapt(x, y, segments)?;
         }
         if let Some(bias) = &self.bias {
-            _ = y.f_add_(bias)?;
+            self.add_bias(&mut y, bias, segments)?;
         }
         Ok(y)
+    }
+
+    /// The rows of an adapter that has resized the outputs get none.
+    fn add_bias(&self, y: &mut Tensor, bias: &Tensor, segments: &Segments<'_>) -> Result<()> {
+        let usual = self.shape.outputs() as i64;
+        let resized = segments.changing(self.id).filter(|(_, change)| change.outputs != usual);
+        let resized = Vec::from_iter(resized);
+        if resized.is_empty() {
+            _ = y.f_add_(bias)?;
+            return Ok(());
+        }
+        let biases = bias.f_repeat([y.size2()?.0, 1])?;
+        for (segment, _) in resized {
+            _ = segment.rows_of(&biases)?.f_zero_()?;
+        }
+        _ = y.f_narrow(1, 0, usual)?.f_add_(&biases)?;
+        Ok(())
     }
 
     fn product(&self, x: &Tensor) -> Result<Tensor> {

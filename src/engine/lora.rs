@@ -55,11 +55,17 @@ impl LayerAdapter {
             _ => shape.outputs() as i64,
         };
         let mut offset = change.bias.as_ref().map(|bias| exact.upload(bias)).transpose()?;
-        // A resized head gets none of the base's bias.
-        if let (Some(offset), Some(usual)) = (&mut offset, base_bias)
-            && offset.size() == usual.size()
-        {
-            _ = offset.f_sub_(usual)?;
+        // A resized head gets none of the base's bias from its layer. If it brings none of its own,
+        // as BART's cannot, it keeps the base's here, with zeros for new tokens.
+        match (&mut offset, base_bias) {
+            (Some(offset), Some(usual)) if offset.size() == usual.size() => {
+                _ = offset.f_sub_(usual)?;
+            }
+            (None, Some(usual)) if usual.size() != [outputs] => {
+                let more = outputs - usual.size()[0];
+                offset = Some(usual.f_to_kind(Kind::Float)?.f_pad([0, more], "constant", 0.0)?);
+            }
+            _ => {}
         }
 
         let mut low_rank = None;

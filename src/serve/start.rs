@@ -27,21 +27,22 @@ pub async fn start(
     package: Package,
     examine: Option<Examine>,
 ) -> Result<Arc<App>> {
-    let examiner = examine.map(|examine| -> Examiner {
-        let settings = settings.clone();
-        Arc::new(move |trial: Arc<Registry>, file| {
-            let app = App::new(settings.clone(), trial, Metrics::default(), Arc::default());
-            examine(Arc::new(app), file)
-        })
-    });
+    let examiner = examiner(settings.clone(), examine);
     let metrics = Metrics::default();
     let health = Arc::new(Health::default());
     let registry = registry::load_all(&settings, package, &metrics, &health, examiner).await?;
-    let app = Arc::new(App::new(settings, registry, metrics, health));
-    for model in app.registry.all() {
-        probe_workflow(&app, model).await?;
-    }
-    Ok(app)
+    Ok(Arc::new(App::new(settings, registry, metrics, health)))
+}
+
+fn examiner(settings: Arc<Settings>, examine: Option<Examine>) -> Examiner {
+    Arc::new(move |trial, model| {
+        let app = Arc::new(App::new(settings.clone(), trial, Metrics::default(), Arc::default()));
+        Box::pin(async move {
+            probe_workflow(&app, model.clone()).await?;
+            let Some(examine) = examine else { return Ok(()) };
+            registry::check_known_answers(&model, |file| examine(app, file)).await
+        })
+    })
 }
 
 /// Each model has been probed by itself, but only a request can show that the steps fit together.

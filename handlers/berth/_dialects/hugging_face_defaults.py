@@ -44,6 +44,9 @@ REWRITING = {
     "translation": "translation_text",
 }
 NUMBERS = re.compile(rb"\s*\[[\s\[]*-?\d")
+TEXT_KEYS = ("question", "text", "candidate_labels", "content", "role", "type")
+# Some pipelines take these in place of their inputs, or beside them.
+FILE_PARAMETERS = ("image", "images", "audio", "audios", "video", "videos", "inputs", "text")
 IMAGE_SIGNS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
 
 
@@ -176,10 +179,15 @@ class Defaults:
 def call_of(data: Any, model: Any) -> pipeline_batches.Call:
     data = dict(data) if isinstance(data, dict) else {"inputs": data}
     parameters = data.pop("parameters", None) or {}
+    if not isinstance(parameters, dict):
+        raise Error("parameters must be an object")
     inputs = data.get("inputs", data)
     # A pipeline would take such a string for a path or a URL, and open it.
     if getattr(model, "image_processor", None) or getattr(model, "feature_extractor", None):
-        inputs = with_files(inputs, getattr(model, "image_processor", None) is not None)
+        are_images = getattr(model, "image_processor", None) is not None
+        inputs = with_files(inputs, are_images)
+        files = {name: parameters[name] for name in FILE_PARAMETERS if name in parameters}
+        parameters = {**parameters, **with_files(files, are_images)}
     if (rate := sampling_rate(model)) and not shutil.which("ffmpeg"):
         is_list = isinstance(inputs, list)
         inputs = [read_wav(each, rate) for each in inputs] if is_list else read_wav(inputs, rate)
@@ -236,6 +244,11 @@ def read_wav(file: Any, rate: int) -> Any:
     return signal.resample_poly(samples, rate, own_rate).astype("float32")
 
 
+def is_text(value: Any) -> bool:
+    """A chat can stand where a text does, and may name files."""
+    return all(map(is_text, value)) if isinstance(value, list) else not isinstance(value, dict)
+
+
 def with_files(inputs: Any, are_images: bool) -> Any:
     """Each string that stands for a file must be its base64."""
     if isinstance(inputs, list):
@@ -243,9 +256,8 @@ def with_files(inputs: Any, are_images: bool) -> Any:
     if isinstance(inputs, dict):
         if list(inputs) == ["b64"]:
             return with_files(inputs["b64"], are_images)
-        is_text = ("question", "text", "candidate_labels", "role", "type")
         return {
-            key: each if key in is_text else with_files(each, are_images)
+            key: each if key in TEXT_KEYS and is_text(each) else with_files(each, are_images)
             for key, each in inputs.items()
         }
     if not isinstance(inputs, str):

@@ -6,7 +6,7 @@ use berth_core::error;
 use berth_serve::{App, RequestContext, dispatch::Target, registry::Listing};
 use futures_util::stream::Empty;
 use prost::Message;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Response, Status, Streaming, codegen::http::HeaderMap};
 
 use super::{
     proto::{
@@ -33,6 +33,10 @@ fn given(text: &str) -> Option<&str> {
 /// Triton has the model's name in the second field, and KServe in the first.
 fn name_in(first: String, second: String) -> String {
     if second.is_empty() { first } else { second }
+}
+
+pub fn adapter_in(headers: &HeaderMap) -> Option<String> {
+    access::header_text(headers.get(access::ADAPTER)?.as_bytes()).map(String::from)
 }
 
 pub async fn target_of(
@@ -106,9 +110,7 @@ impl GrpcInferenceService for Service {
     }
 
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
-        let header = request.metadata().get(access::ADAPTER);
-        let adapter = header.and_then(|value| access::header_text(value.as_encoded_bytes()));
-        let adapter = adapter.map(String::from);
+        let adapter = adapter_in(request.metadata().as_ref());
         let (context, message) = open(request)?;
         let answer = async { infer(target_of(context, &message, adapter).await?, message).await };
         answer.await.map(Response::new).map_err(status_of)

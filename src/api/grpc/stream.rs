@@ -102,6 +102,7 @@ impl Messages {
 pub fn serve(call: Arc<RequestContext>, request: Request<Body>) -> Result<Response<Body>> {
     let (head, frames) = request.into_parts();
     let compression = message::compression_of(&head.headers)?;
+    let adapter = service::adapter_in(&head.headers);
     let messages =
         Messages { call, chunks: frames.into_data_stream(), rest: Bytes::new(), compression };
     let failure = Arc::new(Mutex::new(None));
@@ -109,8 +110,8 @@ pub fn serve(call: Arc<RequestContext>, request: Request<Body>) -> Result<Respon
         let next = messages.next().await.map_err(|error| *failure.lock() = Some(error));
         Some((next.ok()??, (messages, failure)))
     });
-    let replies = requests.flat_map_unordered(AT_ONCE, |(context, bytes)| {
-        stream::once(reply_to(context, bytes)).flatten().boxed()
+    let replies = requests.flat_map_unordered(AT_ONCE, move |(context, bytes)| {
+        stream::once(reply_to(context, bytes, adapter.clone())).flatten().boxed()
     });
     let end = stream::once(async move {
         let mut trailers = HeaderMap::new();
@@ -124,13 +125,18 @@ pub fn serve(call: Arc<RequestContext>, request: Request<Body>) -> Result<Respon
         .map_err(|error| Error::internal(error.to_string()))
 }
 
-async fn reply_to(context: Arc<RequestContext>, bytes: Bytes) -> BoxStream<'static, Bytes> {
+async fn reply_to(
+    context: Arc<RequestContext>,
+    bytes: Bytes,
+    adapter: Option<String>,
+) -> BoxStream<'static, Bytes> {
     let size = bytes.len();
     let decode = move || {
         ModelInferRequest::decode(bytes)
             .map_err(|error| bad_input!("the message cannot be read: {error}"))
     };
-    let answers = async { answer(context.clone(), context.offload(size, decode).await?).await };
+    let answers =
+        async { answer(context.clone(), context.offload(size, decode).await?, adapter).await };
     let answers = answers.await;
     context.record(answers.as_ref().err());
     let answers = answers.unwrap_or_else(|error| stream::iter([Err(error)]).boxed());
@@ -150,9 +156,13 @@ async fn reply_to(context: Arc<RequestContext>, bytes: Bytes) -> BoxStream<'stat
     answers.map(frame).boxed()
 }
 
-async fn answer(context: Arc<RequestContext>, mut request: ModelInferRequest) -> Result<Answers> {
+async fn answer(
+    context: Arc<RequestContext>,
+    mut request: ModelInferRequest,
+    adapter: Option<String>,
+) -> Result<Answers> {
     request.parameters.remove("triton_enable_empty_final_response");
-    let target = service::target_of(context, &request, None).await?;
+    let target = service::target_of(context, &request, adapter).await?;
     let generates = target.model.service() == Service::Generate;
     let is_streamed = generates && request.take_switch("stream") == Some(true);
     if generates && request.take_switch("exclude_input_in_output") == Some(false) && !is_streamed {

@@ -48,7 +48,7 @@ impl Sizes {
     pub fn read(config: &JsonFile, keys: &SizeKeys) -> Result<Self> {
         let hidden = config.size(keys.hidden)?;
         let heads = config.size(keys.heads)?;
-        let layers = config.size(keys.layers)?;
+        let layers = check_layers(config, keys.layers, config.size(keys.layers)?)?;
         let mut kv_heads = heads;
         let mut head_size = hidden / heads;
         if keys.has_head_keys {
@@ -63,7 +63,7 @@ impl Sizes {
         } else if heads * head_size > MAX_SIZE {
             Some(format!("{heads_key} cannot be {heads}, with heads of {head_size} values"))
         } else {
-            (layers > MAX_LAYERS).then(|| format!("{} cannot be {layers}", keys.layers))
+            None
         };
         fault.map_or(Ok(()), |fault| Err(config.refuse(fault)))?;
         Ok(Self {
@@ -131,6 +131,14 @@ pub fn is_sliding(config: &JsonFile, layer: usize) -> Result<Option<bool>> {
 /// Where `layer_types` does not say, each `period` of layers ends with one that sees all.
 pub fn is_sliding_or(config: &JsonFile, layer: usize, period: usize) -> Result<bool> {
     Ok(is_sliding(config, layer)?.unwrap_or(!(layer + 1).is_multiple_of(period)))
+}
+
+/// Their modules are listed before any weight is looked for.
+pub fn check_layers(config: &JsonFile, key: &str, layers: usize) -> Result<usize> {
+    if layers > MAX_LAYERS {
+        return Err(config.refuse(format!("{key} cannot be {layers}")));
+    }
+    Ok(layers)
 }
 
 /// A limit on scores or logits.

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{
     family::Family,
     seq2seq,
-    sizes::{SizeKeys, Sizes},
+    sizes::{SizeKeys, Sizes, check_layers},
 };
 use crate::{
     activation::Activation,
@@ -57,8 +57,9 @@ fn describe(config: &JsonFile) -> Result<ModelSpec> {
     let mut modules = seq2seq::modules(vocabulary, hidden);
     modules.unread.push("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.".into());
     let encoder = model.stack(&mut modules, "encoder", layers);
-    let decoder =
-        model.stack(&mut modules, "decoder", config.size_or("num_decoder_layers", layers)?);
+    let key = "num_decoder_layers";
+    let layers = check_layers(config, key, config.size_or(key, layers)?)?;
+    let decoder = model.stack(&mut modules, "decoder", layers);
     modules.add_lm_head("lm_head", true);
 
     let config = &config.with_defaults(json!({"decoder_start_token_id": 0}));

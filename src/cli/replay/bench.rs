@@ -36,7 +36,7 @@ const FILLER: &str = "The river runs past the old mill, and on through the field
 pub async fn run(settings: Arc<Settings>) -> Result<bool> {
     let wanted = ReplaySettings::read(&settings.layers)?;
     let given = match &wanted.requests {
-        Some(source) => Some(source::read(source, wanted.limit, &settings).await?),
+        Some(source) => Some(source::read(source, &wanted, &settings).await?),
         None => None,
     };
     let app = berth_serve::start(settings.clone(), FILES, None).await?;

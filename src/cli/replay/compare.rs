@@ -38,18 +38,12 @@ const KEY_VARIABLE: &str = "AGAINST_API_KEY";
 pub async fn run(settings: Arc<Settings>, variables: &Variables) -> Result<bool> {
     let wanted = ReplaySettings::read(&settings.layers)?;
     let source = wanted.requests.as_deref().unwrap_or_default();
-    let requests = Arc::new(source::read(source, wanted.limit, &settings).await?);
+    let requests = Arc::new(source::read(source, &wanted, &settings).await?);
     let has_other = !matches!(wanted.against, Against::Recorded)
         || requests.iter().any(|request| request.reply.is_some());
     if !has_other && wanted.save.is_none() {
         return Err(bad_input!("{source} has no recorded replies")
             .advise("name the other side with --against"));
-    }
-
-    let real = |path: &Path| path.canonicalize().ok();
-    if wanted.save.as_deref().and_then(real).is_some_and(|file| Some(file) == real(source.as_ref()))
-    {
-        return Err(bad_input!("--save would write over the requests; name another file"));
     }
 
     let app = berth_serve::start(settings.clone(), FILES, None).await?;

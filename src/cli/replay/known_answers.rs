@@ -17,7 +17,8 @@ const SHOWN: usize = 3;
 pub fn examine(app: Arc<App>, file: PathBuf) -> BoxFuture<'static, Result<()>> {
     // The port is closed even if the load is given up.
     let exam = tokio::spawn(async move {
-        let requests = source::read(&file.to_string_lossy(), usize::MAX, &app.settings).await?;
+        let requests =
+            source::read_first(&file.to_string_lossy(), usize::MAX, &app.settings).await?;
         if let Some(open) = requests.iter().find(|request| request.reply.is_none()) {
             let error = Error::bad_file(&file, format!("{} has no response", open.id));
             return Err(error.advise("berth compare --save writes such a file"));

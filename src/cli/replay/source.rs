@@ -3,7 +3,7 @@
 use std::{io::Read, path::Path};
 
 use berth_codec::replay::{Recorded, Traffic};
-use berth_config::Settings;
+use berth_config::{ReplaySettings, Settings};
 use berth_core::{
     bad_input,
     compression::Compression,
@@ -16,8 +16,22 @@ use berth_store::Store;
 /// They are all held in memory.
 const MAX_SIZE: Size = Size(1 << 30);
 
-/// The first `limit` of them.
-pub async fn read(source: &str, limit: usize, settings: &Settings) -> Result<Vec<Recorded>> {
+/// Those that a command wants. None of its outputs may be their file.
+pub async fn read(
+    source: &str,
+    wanted: &ReplaySettings,
+    settings: &Settings,
+) -> Result<Vec<Recorded>> {
+    let real = |path: &Path| path.canonicalize().ok();
+    for (flag, file) in [("save", &wanted.save), ("report", &wanted.report)] {
+        if file.as_deref().and_then(real).is_some_and(|file| Some(file) == real(source.as_ref())) {
+            return Err(bad_input!("--{flag} would write over the requests; name another file"));
+        }
+    }
+    read_first(source, wanted.limit, settings).await
+}
+
+pub async fn read_first(source: &str, limit: usize, settings: &Settings) -> Result<Vec<Recorded>> {
     let store = Store::new(settings.cache_dir.clone(), settings.cache_size);
     let source = source.to_owned();
     blocking(move || {
@@ -55,7 +69,7 @@ pub async fn read(source: &str, limit: usize, settings: &Settings) -> Result<Vec
 fn check_size(size: usize) -> Result<()> {
     if size as u64 > MAX_SIZE.0 {
         let error = Error::new(Kind::TooLarge, format!("the requests take over {MAX_SIZE}"));
-        return Err(error.advise("name fewer files, or set --limit"));
+        return Err(error.advise("name fewer or smaller files; --limit leaves out only whole ones"));
     }
     Ok(())
 }

@@ -22,13 +22,13 @@ use super::{job::Job, plan::Unit};
 /// They change where or how fast a job runs, and no answer beyond its rounding.
 const HARMLESS: &str = "adapter-memory adapter-refresh allow-origin allow-source api-key batching \
     cache-dir cache-size cpu-lanes default-accept devices enable-management example-if-empty \
-    gpu-kernels grpc-port host http-port kv-cache-size load-timeout log-format log-level \
-    management-port max-adapters max-batch-delay max-batch-requests max-batch-size \
+    gpu-kernels grpc-port host http-port known-answers kv-cache-size load-timeout log-format \
+    log-level management-port max-adapters max-batch-delay max-batch-requests max-batch-size \
     max-batch-tokens max-connections max-queue max-request-size max-sessions memory-limit \
-    metrics-port model-dir pin-adapters prefix-cache-size python python-workers request-memory \
-    request-timeout require-gpu sample session-timeout sessions shutdown-delay shutdown-timeout \
-    speculation stall-timeout stream-format tensor-parallel threads trust-remote-code \
-    worker-timeout";
+    metrics-port min-cosine model-dir pin-adapters prefix-cache-size python python-workers \
+    request-memory request-timeout require-gpu sample session-timeout sessions shutdown-delay \
+    shutdown-timeout speculation stall-timeout stream-format tensor-parallel threads tolerance \
+    trust-remote-code worker-timeout";
 /// They describe a model that is one file.
 const COMPANIONS: [&str; 2] = ["index_to_name.json", "preprocessor_config.json"];
 const BLOCK: u64 = 64 << 10;

@@ -4,7 +4,7 @@ use berth_core::error::Result;
 use serde_json::{Map, Value};
 
 use super::options;
-use crate::Fields;
+use crate::{Fields, json_text::parse_if_text};
 
 pub type Defaults = Map<String, Value>;
 
@@ -23,10 +23,13 @@ const ALIASES: [&str; 8] = [
 
 /// Adds those on which the request is silent.
 pub fn apply(fields: &mut Fields, defaults: &Defaults) {
-    let has = |name: &str| {
-        let inner = ["parameters", "sampling_parameters"].map(|key| fields.peek(key));
-        fields.has(name) || inner.into_iter().flatten().any(|inner| !inner[name].is_null())
-    };
+    if defaults.is_empty() {
+        return;
+    }
+    let inner = ["parameters", "sampling_parameters"]
+        .map(|key| parse_if_text(fields.peek(key)?.clone()).ok());
+    let has =
+        |name: &str| fields.has(name) || inner.iter().flatten().any(|inner| !inner[name].is_null());
     let is_given = |name: &str| {
         let group = ALIASES.iter().find(|group| group.split(' ').any(|alias| alias == name));
         group.unwrap_or(&name).split(' ').any(has)

@@ -23,9 +23,9 @@ pub const INPUT: &str = "text_input";
 pub const OUTPUT: &str = "text_output";
 
 fn read_options(fields: &mut Fields, defaults: &Defaults) -> Result<Options> {
-    defaults::apply(fields, defaults);
     fields.open("parameters")?;
     fields.open("sampling_parameters")?;
+    defaults::apply(fields, defaults);
     // Triton's clients send it; here the route decides.
     fields.flag("stream")?;
     let mut options = options::read(fields)?;

@@ -10,6 +10,7 @@ use berth_core::{
 };
 use serde_json::Value;
 
+use super::v2::pass_over;
 use crate::{Fields, json::MAX_INPUTS};
 
 /// About what one class takes, with its text.
@@ -45,6 +46,10 @@ impl Wanted {
         for output in fields.take::<Vec<Value>>("outputs")?.unwrap_or_default() {
             let name = output["name"].as_str().unwrap_or_default();
             let parameters = &output["parameters"];
+            let names = parameters.as_object().into_iter().flat_map(|all| all.keys());
+            pass_over(
+                names.filter(|name| !["binary_data", "classification"].contains(&&name[..])),
+            )?;
             let classes = parameters["classification"].as_u64().map(|count| count as usize);
             wanted.add(name.to_owned(), parameters["binary_data"].as_bool(), classes)?;
         }

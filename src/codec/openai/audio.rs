@@ -113,7 +113,7 @@ impl ReplyFormat {
             segments.filter_map(|segment| Some((segment, segment["text"].as_str()?.trim())));
         for (number, (segment, text)) in (1..).zip(spoken.filter(|(_, text)| !text.is_empty())) {
             // A blank line or an arrow would end the cue, and WebVTT has markup.
-            let mut line = Vec::from_iter(text.split_whitespace()).join(" ").replace("-->", "->");
+            let mut line = Vec::from_iter(text.split_whitespace()).join(" ").replace("-->", "-- >");
             if is_vtt {
                 line = line.replace('&', "&amp;").replace('<', "&lt;");
             } else {

@@ -347,6 +347,11 @@ mod tests {
             ),
             (labels(&[("a", 0.7)]), labels(&[("b", 0.7)]), Some((Mismatch::Label, ""))),
             (labels(&[("a", 0.8)]), labels(&[("a", 0.7)]), Some((Mismatch::Number, "a"))),
+            (
+                json!({"labels": ["a"], "scores": [0.9], "boxes": [1]}),
+                json!({"labels": ["a"], "scores": [0.9], "boxes": [2]}),
+                Some((Mismatch::Number, "boxes[0]")),
+            ),
             (vector(1.02, 1.0), vector(1.0, 1.0), None),
             (vector(-1.0, 1.0), vector(1.0, 1.0), Some((Mismatch::Embedding, "embedding"))),
             (vector(2.0, 2.0), vector(1.0, 1.0), Some((Mismatch::Embedding, "embedding"))),

@@ -15,7 +15,10 @@ impl<'a> Labels<'a> {
         };
         let mut all: Vec<_> = match (value, value["labels"].as_array(), value["scores"].as_array())
         {
-            (_, Some(labels), Some(scores)) => {
+            (Value::Object(fields), Some(labels), Some(scores)) => {
+                // A zero-shot answer also repeats its text.
+                let is_all = fields.len() == 2 + usize::from(fields.contains_key("sequence"));
+                (is_all && labels.len() == scores.len()).then_some(())?;
                 labels.iter().zip(scores).map(|(label, score)| pair(label, score)).collect()
             }
             (Value::Array(items), ..) => items.iter().map(plain).collect(),

@@ -318,7 +318,7 @@ impl Datum {
             Ok(match datum {
                 Datum::Skipped => Layout::Nothing,
                 Datum::Tensor(values) => {
-                    tensors.push(values.tensor.clone());
+                    tensors.push(keeping_integers(values).clone());
                     Layout::Tensor(tensors.len() - 1)
                 }
                 Datum::List(items) => Layout::List(
@@ -341,6 +341,15 @@ impl Datum {
 fn decode(format: Format, body: &Bytes, datatype_of: DatatypeOf<'_>) -> Result<Vec<Input>> {
     let hints = Hints { datatype_of, csv_header: CsvHeader::default() };
     Ok(crate::decode(format, body, hints)?.request.inputs)
+}
+
+/// Numbers that came with no datatype are FP32, unless that would change a whole number.
+fn keeping_integers(values: &Values) -> &HostTensor {
+    let exact = values.exact();
+    let is_changed = |(exact, rounded): (Element, Element)| matches!(exact, Element::Integer(whole) if whole != rounded.as_f64() as i128);
+    let is_lossy =
+        values.fallback.is_some() && exact.elements().zip(values.tensor.elements()).any(is_changed);
+    if is_lossy { exact } else { &values.tensor }
 }
 
 /// Numbers that came with no datatype take the model's.

@@ -70,9 +70,10 @@ pub fn choose<'a>(
     let of_program = SERVERS.into_iter().find(runs).map(|server| (server, arguments.remove(1)));
 
     let value_of = |name: &str| variables.clone().find(|(known, _)| *known == name);
-    let after_flag = arguments.iter().skip_while(|argument| *argument != "--like").nth(1);
-    let in_flag = arguments.iter().rev().find_map(|argument| argument.strip_prefix("--like="));
-    let given = in_flag.or(after_flag.map(String::as_str));
+    let given = arguments.iter().enumerate().rev().find_map(|(at, argument)| match &argument[..] {
+        "--like" => arguments.get(at + 1).map(String::as_str),
+        other => other.strip_prefix("--like="),
+    });
     if let Some(name) = given.or(value_of("BERTH_LIKE").map(|(_, name)| name.trim())) {
         return certain(named(name)?, "it was asked for".into());
     }

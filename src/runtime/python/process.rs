@@ -81,6 +81,10 @@ impl Process {
             .send(&launch.setup, &[], deadline)
             .and_then(|()| process.receive::<Value>(deadline));
         let (facts, _) = loaded.map_err(|lost| match lost {
+            Lost::Died(how) if matches!(launch.program, Program::Berth(_)) => {
+                bad_input!("its process ended while it was loading, with {how}")
+                    .advise("the log has what it printed")
+            }
             Lost::Died(how) => bad_input!("Python ended while it was loading, with {how}")
                 .advise("it must be Python 3.10 or newer; the log has what it printed"),
             Lost::Late => Error::new(

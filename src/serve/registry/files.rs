@@ -7,7 +7,7 @@ use berth_core::error::{Error, Result, listed};
 
 use super::{found::Found, tabular};
 
-const TORCH_EXTENSIONS: [&str; 5] = [".pt", ".pth", ".pt2", ".ts", ".torchscript"];
+pub const TORCH_EXTENSIONS: [&str; 5] = [".pt", ".pth", ".pt2", ".ts", ".torchscript"];
 const WAR_ADVICE: &str =
     "unpack it, serve its .mar files, and write its dag as steps in a berth.toml";
 

@@ -3,6 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use berth_core::{bad_input, error::Result};
+use futures_util::future::BoxFuture;
 
 use super::{Model, Registry, waiting::within};
 
@@ -30,24 +31,28 @@ impl Registry {
         let mut models = self.all();
         models.retain(|other| other.name != name);
         models.push(model);
-        Self::new(self.loader.clone(), None, models, Some(name))
+        Self::new(self.loader.clone(), self.examiner.clone(), models, Some(name))
     }
 
     pub(super) async fn examine(&self, candidates: &[Arc<Model>]) -> Result<()> {
-        let Some(examiner) = &self.examiner else { return Ok(()) };
         for model in candidates {
-            let heading = format!("cannot serve model {:?}", model.name);
-            let Some(file) = file_of(model).map_err(|error| error.under(&heading))? else {
-                continue;
-            };
-            let trial = self.with_only(model.clone());
-            let exam = within(
-                &model.settings.load_timeout,
-                "giving its known answers",
-                examiner(trial, file),
-            );
-            exam.await.map_err(|error| error.under(heading))?;
+            // A trial costs as much as the registry is large.
+            if model.workflow.is_some() || !matches!(file_of(model), Ok(None)) {
+                (self.examiner)(self.with_only(model.clone()), model.clone()).await?;
+            }
         }
         Ok(())
     }
+}
+
+/// `examine` puts a file of them to the model.
+pub async fn check(
+    model: &Model,
+    examine: impl FnOnce(PathBuf) -> BoxFuture<'static, Result<()>>,
+) -> Result<()> {
+    let exam = async {
+        let Some(file) = file_of(model)? else { return Ok(()) };
+        within(&model.settings.load_timeout, "giving its known answers", examine(file)).await
+    };
+    exam.await.map_err(|error| error.under(format!("cannot serve model {:?}", model.name)))
 }

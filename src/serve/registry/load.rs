@@ -214,6 +214,7 @@ impl Loader {
         // What reading the files has freed would otherwise stay until the allocator is next busy.
         mimalloc::collect(true);
         tracing::info!(model = name, version, device = %placement, file = %found.file.display(), "loaded in {:.1?}", started.elapsed());
+        let sample_folders = found.sample_folders();
         let Found { file, alias, folders, mut ports, triton, .. } = found;
         if ports.outputs.is_empty() {
             ports.outputs.extend(services.info.outputs.iter().cloned().map(Port::plain));
@@ -227,6 +228,7 @@ impl Loader {
             alias,
             file,
             folders,
+            sample_folders,
             settings,
             metrics,
             services,

@@ -15,6 +15,7 @@ use berth_store::{Store, archive_stem, is_repository_name, local_path};
 
 use super::{
     discover::{Guard, Search},
+    files::TORCH_EXTENSIONS,
     folder::entries,
     found::Found,
 };
@@ -152,7 +153,8 @@ pub fn locate_several(settings: &Settings, store: &mut Store) -> Result<Vec<Foun
 /// Its last step that says something, without a revision or an extension.
 fn name_of(source: &str) -> String {
     let source = source.strip_prefix("hf://").and_then(|id| id.split('@').next()).unwrap_or(source);
-    let extensions = [".pt", ".pth", ".pt2", ".onnx", ".gguf", ".joblib", ".pkl", ".bst"];
+    let extensions = [".onnx", ".gguf", ".joblib", ".pkl", ".pickle", ".bst", ".ubj"];
+    let extensions = [&TORCH_EXTENSIONS[..], &extensions].concat();
     let stems = source.rsplit('/').map(|step| {
         let of_file = extensions.iter().find_map(|extension| step.strip_suffix(extension));
         archive_stem(step).or(of_file).unwrap_or(step)

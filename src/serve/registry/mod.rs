@@ -50,14 +50,15 @@ pub use edits::{AdapterRequest, IfKnown};
 use futures_util::future::BoxFuture;
 pub use host::resident_memory;
 pub use index::Listing;
+pub(crate) use known_answers::check as check_known_answers;
 pub use model::{Model, Service, Workflow};
 use parking_lot::RwLock;
 pub use start::load_all;
 pub use waiting::blocking;
 
-/// Puts a file of known answers to a registry's default model.
+/// Puts requests to a registry's default model, before that takes any traffic.
 pub type Examiner =
-    Arc<dyn Fn(Arc<Registry>, PathBuf) -> BoxFuture<'static, Result<()>> + Send + Sync>;
+    Arc<dyn Fn(Arc<Registry>, Arc<Model>) -> BoxFuture<'static, Result<()>> + Send + Sync>;
 
 pub struct Registry {
     /// Each model's versions, never none. The last is the default: the highest, unless one is chosen.
@@ -66,14 +67,14 @@ pub struct Registry {
     /// The server's source is a folder of models, and not itself one.
     has_repository: bool,
     loader: Arc<load::Loader>,
-    examiner: Option<Examiner>,
+    examiner: Examiner,
     changes: turns::Changes,
 }
 
 impl Registry {
     fn new(
         loader: Arc<load::Loader>,
-        examiner: Option<Examiner>,
+        examiner: Examiner,
         loaded: Vec<Arc<Model>>,
         default: Option<String>,
     ) -> Arc<Self> {

@@ -28,6 +28,7 @@ pub struct Model {
     pub file: PathBuf,
     /// Those whose settings and files apply to it, strongest first.
     pub folders: Vec<PathBuf>,
+    pub(super) sample_folders: Vec<PathBuf>,
     pub settings: ModelSettings,
     pub metrics: Arc<ModelMetrics>,
     pub services: Services,
@@ -164,7 +165,7 @@ impl Model {
 
     /// The content type and the body of the request that its `sample` setting gives.
     pub(crate) fn sample(&self) -> Option<Result<(String, Bytes)>> {
-        Some(sample::with_content_type(self.settings.sample.as_ref()?, &self.folders))
+        Some(sample::with_content_type(self.settings.sample.as_ref()?, &self.sample_folders))
     }
 
     pub fn url(&self) -> String {

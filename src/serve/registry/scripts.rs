@@ -182,8 +182,10 @@ fn refuse_text_settings(found: &Found, settings: &ModelSettings, takes_images: b
         |folder: &PathBuf| entries(&folder.join("adapters")).is_ok_and(|names| !names.is_empty());
     let is_given = settings.adapters.are_given();
     if is_given || found.default_adapter.is_some() || found.folders.iter().any(has_adapters) {
-        return Err(bad_input!("adapters cannot be applied to a TorchScript model")
-            .advise("merge them before tracing"));
+        return Err(bad_input!(
+            "adapters cannot be applied to a TorchScript model or another exported graph"
+        )
+        .advise("merge them before tracing"));
     }
     if takes_images {
         return settings.text.task_among(Task::takes_images).map(drop);
@@ -195,7 +197,7 @@ fn refuse_text_settings(found: &Found, settings: &ModelSettings, takes_images: b
     }
     if settings.text.task.is_some() {
         tracing::warn!(
-            "the task in HF_TASK, option.task or --task has no effect: this TorchScript model takes and returns tensors"
+            "the task in HF_TASK, option.task or --task has no effect: this model takes and returns tensors"
         );
     }
     Ok(())

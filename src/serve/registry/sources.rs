@@ -19,19 +19,23 @@ pub fn confine<'a>(
         .chain(&settings.more_sources)
         .chain(&settings.allowed_sources)
         .collect();
-    let mut roots = given.into_iter().chain(&platform_folders);
-    if let Some(path) = local_path(source) {
-        let mut roots = roots.filter_map(|root| resolved(local_path(root)?));
-        if let Some(path) = resolved(path).filter(|path| roots.any(|root| path.starts_with(root))) {
-            return Ok(path.display().to_string());
-        }
-    } else if roots.any(|root| is_under(source, root)) {
-        return Ok(source.to_owned());
+    if let Some(inside) = within(source, given.into_iter().chain(&platform_folders)) {
+        return Ok(inside);
     }
     let source = quoted(source);
     let message =
         format!("{source} is outside the sources that may be loaded; --allow-source adds one");
     Err(Error::new(Kind::Forbidden, message))
+}
+
+/// The source with its links resolved, if it is under one of the roots.
+pub fn within<'a>(source: &str, mut roots: impl Iterator<Item = &'a String>) -> Option<String> {
+    let Some(path) = local_path(source) else {
+        return roots.any(|root| is_under(source, root)).then(|| source.to_owned());
+    };
+    let path = resolved(path)?;
+    let mut roots = roots.filter_map(|root| resolved(local_path(root)?));
+    roots.any(|root| path.starts_with(root)).then(|| path.display().to_string())
 }
 
 /// For a request's image or recording. Returns it as it is to be fetched.

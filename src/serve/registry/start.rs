@@ -28,7 +28,7 @@ pub async fn load_all(
     package: Package,
     metrics: &Metrics,
     health: &Arc<Health>,
-    examiner: Option<Examiner>,
+    examiner: Examiner,
 ) -> Result<Arc<Registry>> {
     let loader = Arc::new(Loader::new(settings.clone(), package, metrics.clone(), health.clone()));
     if settings.multi_model {

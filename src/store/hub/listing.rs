@@ -38,7 +38,10 @@ pub fn files_to_serve(
 ) -> Result<Vec<HubFile>> {
     let mut top: Vec<HubFile> = client.list(&format!("tree/{commit}"))?;
     // One that comes in parts may have a folder.
-    if let Some(folder) = top.iter().find(|file| Some(&file.path[..]) == quantisation) {
+    if let Some(folder) = top
+        .iter()
+        .find(|file| quantisation.is_some_and(|name| name.eq_ignore_ascii_case(&file.path)))
+    {
         top = client.list(&format!("tree/{commit}/{}", utf8_percent_encode(&folder.path, PATH)))?;
     }
     let has_only_gguf = top.iter().any(|file| file.path.ends_with(".gguf"))

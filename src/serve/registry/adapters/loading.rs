@@ -28,7 +28,7 @@ use crate::{
         code,
         folder::{entries, is_archive},
         hooks,
-        sources::confine,
+        sources::{confine, within},
     },
 };
 
@@ -163,10 +163,9 @@ impl Adapters {
     /// be meant to run code here.
     fn may_run_code(&self, name: &str, source: &str) -> bool {
         let server = &self.launcher.server;
-        let is_on_demand = self
-            .source
-            .as_ref()
-            .is_some_and(|folder| source.starts_with(folder.trim_end_matches('/')));
+        // A link under that folder may lead out of it, and a source may name the folder another way.
+        let is_on_demand = self.source.iter().any(|folder| Path::new(source).starts_with(folder))
+            || within(source, self.source.iter()).is_some();
         let is_own = self.own.get(name).is_some_and(|own| own == source);
         let is_allowed = !is_on_demand && confine(source, server, [].iter()).is_ok();
         server.trusts_remote_code || (!source.starts_with("hf://") && (is_own || is_allowed))
