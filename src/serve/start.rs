@@ -15,7 +15,7 @@ use crate::{
     app::App,
     context::RequestContext,
     dispatch::Target,
-    registry::{self, Examiner, Model, Registry},
+    registry::{self, Examiner, Model},
 };
 
 /// Fails unless the app's default model gives the known answers in a file.

@@ -3,7 +3,7 @@
 use std::{io::Read, path::Path};
 
 use berth_codec::replay::{Recorded, Traffic};
-use berth_config::{ReplaySettings, Settings};
+use berth_config::{Settings, replay::ReplaySettings};
 use berth_core::{
     bad_input,
     compression::Compression,

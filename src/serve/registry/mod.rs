@@ -38,7 +38,7 @@ mod versions;
 mod waiting;
 mod workflows;
 
-use std::{collections::BTreeMap, ops::Bound, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, ops::Bound, sync::Arc};
 
 pub use adapters::{Adapters, Registration};
 use berth_core::{
