@@ -1,7 +1,6 @@
 """Measure berth beside its peers, and print each figure with its ratio and target."""
 
 import argparse
-import os
 import tempfile
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from benches import (
     large_tensors,
     machine,
     onnx_model,
+    servers,
     small_requests,
     speech,
     structured,
@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--only", choices=workloads)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    print(f"{len(os.sched_getaffinity(0))} cores; median (least-most) of {options.rounds} rounds")
+    print(f"{servers.CORES} cores; median (least-most) of {options.rounds} rounds")
     for name, run in workloads.items():
         if options.only in (None, name):
             with tempfile.TemporaryDirectory() as folder, machine.pauses() as pauses:

@@ -19,7 +19,8 @@ from sklearn.datasets import load_sample_images
 
 from benches import encoder, in_process, report, servers, turns
 from benches.images import JPEG
-from benches.in_process import CORES, Feed
+from benches.in_process import Feed
+from benches.servers import CORES
 
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 VIT = "google/vit-base-patch16-224"

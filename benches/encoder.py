@@ -18,7 +18,7 @@ from huggingface_hub import hf_hub_download
 from peft import LoraConfig, get_peft_model
 
 from benches import callers, in_process, machine, report, servers
-from benches.in_process import CORES
+from benches.servers import CORES
 from benches.torchserve_encoder import MODEL
 
 TEXTS = 320

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import itertools
 import json
-import os
 import random
 import tempfile
 import time
@@ -181,7 +180,7 @@ def main() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
     print(f"{torch.cuda.get_device_name()}, {bandwidth() / 1e9:,.0f} GB a second")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}")
-    cores = len(os.sched_getaffinity(0))
+    cores = servers.CORES
     print(f"{cores} cores; median (least-most) of {options.rounds} rounds")
     for name, run in workloads.items():
         if options.only in (None, name):

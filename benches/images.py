@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import os
 from pathlib import Path
 from statistics import median
 
@@ -38,7 +37,7 @@ def run(folder: Path, rounds: int) -> None:
     torch.jit.save(
         torch.jit.trace(resnet, torch.zeros(1, 3, 224, 224)), model := folder / "model.pt"
     )
-    files, cores = make_files(), len(os.sched_getaffinity(0))
+    files, cores = make_files(), servers.CORES
     flags = ["--task=image-classification", "--invocations-format=pytorch"]
 
     with contextlib.ExitStack() as stack:

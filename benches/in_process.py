@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ import numpy as np
 import openvino
 import openvino_genai
 
-CORES = len(os.sched_getaffinity(0))
+from benches.servers import CORES
 
 # A model's inputs by name.
 Feed = dict[str, Any]

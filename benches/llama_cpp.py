@@ -42,7 +42,7 @@ for adapter in sys.argv[1:]:
 def serve(
     file: Path, body: bytes, slots: int, adapters: list[Path]
 ) -> contextlib.AbstractContextManager[servers.Server]:
-    port, threads = servers.free_port(), len(os.sched_getaffinity(0))
+    port, threads = servers.free_port(), servers.CORES
     options = {
         "-m": file,
         "--port": port,

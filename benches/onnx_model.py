@@ -1,7 +1,6 @@
 """ResNet-50 as an ONNX file: berth over HTTP, and ONNX Runtime in this process."""
 
 import io
-import os
 import time
 import warnings
 from collections.abc import Callable
@@ -48,7 +47,7 @@ def run(folder: Path, rounds: int) -> None:
             dynamo=False,
         )
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    options.intra_op_num_threads = servers.CORES
     session = onnxruntime.InferenceSession(file, options)
     report.heading("ResNet-50 in ONNX", "ONNX Runtime in process")
     with servers.berth_from(str(file), folder, as_npy(example.numpy()), headers=NPY) as server:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+CORES = len(os.sched_getaffinity(0))
 JSON = {"Content-Type": "application/json"}
 START_LIMIT = 120
 
@@ -132,7 +133,7 @@ def torchserve(
     headers: dict[str, str] = JSON,
 ) -> contextlib.AbstractContextManager[Server]:
     """With its fastest known settings."""
-    port, threads = free_port(), len(os.sched_getaffinity(0)) // workers
+    port, threads = free_port(), CORES // workers
     folder = archive(model, batch, handler, workers).parents[1]
     properties = {
         "inference_address": f"http://127.0.0.1:{port}",

@@ -14,7 +14,7 @@ import transformers
 
 from benches import in_process, report, servers, turns
 from benches.generation import PLAIN
-from benches.in_process import CORES
+from benches.servers import CORES
 
 MODEL = "openai/whisper-tiny"
 WAV = {"Content-Type": "audio/wav"}

@@ -12,7 +12,7 @@ import transformers
 
 from benches import callers, encoder, in_process, report, servers, turns
 from benches.generation import PLAIN
-from benches.in_process import CORES
+from benches.servers import CORES
 
 MODEL = "google/flan-t5-small"
 NEW_TOKENS = 32

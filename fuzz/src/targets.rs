@@ -16,7 +16,7 @@ use berth_codec::{
     media, openai,
     records::{self, Cells, Expected, Layout, Records, Scope},
     sagemaker::{self, tasks::Style},
-    tasks::{self, Purpose, images},
+    tasks::{self, Purpose, form, images},
     workflow::{Datum, Graph, Template},
 };
 use berth_config::{self as config, Platform, Settings};
@@ -152,7 +152,7 @@ fn task(data: &[u8]) {
         Task::SpeechRecognition,
     ];
     _ = (images::are_in_json(data), images::from_bytes(Bytes::copy_from_slice(data)));
-    _ = images::from_form(Bytes::copy_from_slice(data), "multipart/form-data; boundary=b");
+    _ = form::read(Bytes::copy_from_slice(data), "multipart/form-data; boundary=b");
     _ = codec::image::decode(data, &USUAL.usual.max_image_pixels);
     _ = Fields::parse(data).and_then(openai::tasks::embeddings);
     _ = Fields::parse(data).and_then(openai::tasks::rerank);

@@ -6,6 +6,7 @@ use berth_codec::{
     Fields, Heading,
     kserve::{
         strings::{StringRequest, Strings},
+        unread::pass_over,
         v2::{self, TensorRequest},
         wanted::{Wanted, check_counts},
     },
@@ -53,7 +54,7 @@ impl Transport for ModelInferRequest {
         let inputs = self.inputs.iter().flat_map(|input| input.parameters.keys());
         let names =
             self.parameters.keys().filter(|name| *name != "adapter").chain(outputs).chain(inputs);
-        v2::pass_over(names.filter(|name| !name.starts_with("binary_data")))?;
+        pass_over(names.filter(|name| !name.starts_with("binary_data")))?;
         let inputs = each_input(self, |input, raw| {
             let values = Values::typed(read_numbers(&input, raw)?);
             Ok(Input { name: input.name, values })

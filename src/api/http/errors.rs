@@ -1,5 +1,6 @@
 //! The bodies of errors that several dialects share.
 
+use berth_codec::openai;
 use berth_core::error::{Error, Kind};
 use serde_json::{Value, json};
 
@@ -15,7 +16,7 @@ pub fn kserve_error(error: &Error, _: bool) -> Value {
 }
 
 pub fn openai_error(error: &Error, _: bool) -> Value {
-    let kind = if error.status() < 500 { "invalid_request_error" } else { "server_error" };
+    let kind = openai::errors::type_of(error.status());
     let code = reason(error).to_lowercase().replace(' ', "_");
     json!({"error": {"message": error.to_string(), "type": kind, "param": null, "code": code}})
 }

@@ -5,6 +5,7 @@ pub mod grpc_cost;
 pub mod runtime;
 pub mod strings;
 pub mod tasks;
+pub mod unread;
 pub mod v2;
 pub mod wanted;
 pub mod workflow;

@@ -1,10 +1,10 @@
 //! Open Inference Protocol bodies over REST, with the binary tensor extension.
 
-use std::{collections::BTreeMap, sync::Once};
+use std::collections::BTreeMap;
 
 use berth_core::{
     bad_input, bail,
-    error::{Error, Place, Result, quoted},
+    error::{Error, Place, Result},
     infer::{Form, Input, Request, Values},
     tensor::{Content, Datatype, HostTensor, Named, TensorSpec, element_count},
     text,
@@ -13,7 +13,10 @@ use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::wanted::{Wanted, check_counts};
+use super::{
+    unread::pass_over,
+    wanted::{Wanted, check_counts},
+};
 use crate::{
     Encoded, Heading, array, json_text::parse, non_finite::Masked, numbers::Numbers, writer::Writer,
 };
@@ -59,23 +62,6 @@ impl<'a> Parameters<'a> {
     fn finish(self) -> Result<()> {
         pass_over(self.0.keys())
     }
-}
-
-/// Refuses parameters that would have changed the answer, and warns of the others once.
-pub fn pass_over<'a>(names: impl Iterator<Item = &'a String>) -> Result<()> {
-    static WARNING: Once = Once::new();
-    for name in names {
-        if ["classification", "sequence_id", "shared_memory_region"].contains(&name.as_str()) {
-            bail!("the parameter {name} is not supported");
-        }
-        WARNING.call_once(|| {
-            tracing::warn!(
-                parameter = quoted(name),
-                "v2 parameters that berth does not know have no effect"
-            )
-        });
-    }
-    Ok(())
 }
 
 pub struct TensorRequest {

@@ -10,7 +10,7 @@ use berth_core::{
 };
 use serde_json::Value;
 
-use super::v2::pass_over;
+use super::unread::pass_over;
 use crate::{Fields, json::MAX_INPUTS};
 
 /// About what one class takes, with its text.

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     Fields,
-    tasks::{Answers, Inputs, Purpose, images, speech::VERBOSE},
+    tasks::{Answers, Inputs, Purpose, form, speech::VERBOSE},
 };
 
 /// A form has only text, and these stay text.
@@ -31,7 +31,7 @@ pub fn decode(body: Bytes, content_type: &str, translates: bool) -> Result<(Inpu
     if !content_type.to_lowercase().starts_with("multipart/form-data") {
         bail!("the body is multipart/form-data, with the recording as its file");
     }
-    let images::Form { files: items, others: form } = images::from_form(body, content_type)?;
+    let form::Form { files: items, others: form } = form::read(body, content_type)?;
     if items.len() != 1 {
         bail!("the form has {} files, and needs one", items.len());
     }
@@ -44,7 +44,7 @@ pub fn decode(body: Bytes, content_type: &str, translates: bool) -> Result<(Inpu
             }
             "include" | "known_speaker_names" => bail!("{name} is not supported"),
             known if TEXTS.contains(&known) => _ = given.insert(name, text.into()),
-            _ => _ = given.insert(name, images::as_parameter(&text)),
+            _ => _ = given.insert(name, form::as_parameter(&text)),
         }
     }
     let mut fields = Fields::of(given.into())?;

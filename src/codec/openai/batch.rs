@@ -6,6 +6,7 @@ use berth_core::{
 };
 use serde_json::{Value, json};
 
+use super::errors;
 use super::{generation, responses, tasks};
 use crate::{Fields, json_text::parse};
 
@@ -64,7 +65,7 @@ pub fn write(id: &str, custom_id: &str, outcome: Result<&[u8], &Error>, line: &m
         Ok(body) => (200, body.to_vec(), Value::Null),
         Err(error) => {
             let status = error.status();
-            let kind = if status < 500 { "invalid_request_error" } else { "server_error" };
+            let kind = errors::type_of(status);
             let message = error.to_string();
             let body =
                 json!({"error": {"message": message, "type": kind, "param": null, "code": null}});

@@ -2,6 +2,7 @@
 
 pub mod audio;
 pub mod batch;
+pub mod errors;
 pub mod generation;
 pub mod responses;
 pub mod tasks;

@@ -16,8 +16,8 @@ use crate::{
     Encoded, Fields, Framing, Heading, csv,
     openai::tasks as openai,
     tasks::{
-        Answers, Decoded, Inputs, PAIRS, Purpose, Reply, datum_of, each_answer, images, item_of,
-        joined, options::EVERY_LABEL,
+        Answers, Decoded, Inputs, PAIRS, Purpose, Reply, datum_of, each_answer, form, images,
+        item_of, joined, options::EVERY_LABEL,
     },
     workflow::Datum,
     write,
@@ -79,9 +79,9 @@ pub fn of_item(item: Item, style: Style) -> Result<Decoded> {
 }
 
 pub fn of_form(body: Bytes, content_type: &str, style: Style) -> Result<Decoded> {
-    let images::Form { files: items, others: parameters } = images::from_form(body, content_type)?;
+    let form::Form { files: items, others: parameters } = form::read(body, content_type)?;
     let is_list = items.len() > 1;
-    of_items(items, is_list, open(images::as_parameters(parameters).into())?, style)
+    of_items(items, is_list, open(form::as_parameters(parameters).into())?, style)
 }
 
 /// A body's fields, with its parameters among them.

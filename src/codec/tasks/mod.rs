@@ -1,5 +1,6 @@
 //! What the dialects' requests for a task on text, images or speech have in common.
 
+pub mod form;
 pub mod images;
 pub mod labels;
 pub mod options;

@@ -28,7 +28,7 @@ pub fn run(
             let (gates, rest) = rest.split_at_mut(gate_width);
             let (keys, values) = rest.split_at_mut(rest.len() / 2);
             for (module, part) in spec.norms.into_iter().zip([&mut *queries, keys, values]) {
-                runs.norm(model, run, module, part);
+                runs.norm(&model.layers, run, module, part);
             }
             if let Some(rope) = spec.rope {
                 for part in [&mut *queries, keys] {

@@ -4,7 +4,7 @@ use berth_checkpoint::{Rope, spec::Stack};
 use berth_core::{cache::Table, media::PromptImage, plan::CachedSource};
 use berth_kernels::{BLOCK_TOKENS, Recurrence, Span};
 
-use super::model::{Model, Runs};
+use super::{model::Model, runs::Runs};
 use crate::rotation::Position;
 
 const _: () = assert!(BLOCK_TOKENS == berth_core::cache::BLOCK_TOKENS);

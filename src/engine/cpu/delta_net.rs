@@ -43,7 +43,7 @@ pub fn run(
         (products.encoded, output.encoded_width()),
     ];
     spread_rows(&runs.bounds, buffers, &|run, [results, inner, encoded]| {
-        runs.norm(model, run, Some(spec.norm), inner);
+        runs.norm(&model.layers, run, Some(spec.norm), inner);
         for (row, parts) in
             inner.chunks_exact_mut(output.inputs).zip(results.chunks_exact_mut(width))
         {

@@ -29,7 +29,7 @@ pub fn run(
         let buffers = [(stream, hidden), (products.normed, hidden)];
         spread_rows(&runs.bounds, buffers, &|run, [stream, normed]| {
             normed.copy_from_slice(stream);
-            runs.norm(model, run, spec.norm, normed);
+            runs.norm(&model.layers, run, spec.norm, normed);
         });
     }
 

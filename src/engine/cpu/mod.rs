@@ -10,6 +10,7 @@ mod memory;
 mod model;
 mod pass;
 mod products;
+mod runs;
 mod sequences;
 mod texts;
 mod widths;

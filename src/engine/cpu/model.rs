@@ -8,6 +8,7 @@ use tch::{Kind, Tensor};
 
 use super::{
     layer::{Change, Layer},
+    runs::Runs,
     widths::Widths,
 };
 use crate::{
@@ -15,9 +16,6 @@ use crate::{
     options::Result,
     transfer::{floats, floats_mut},
 };
-
-/// The most rows in a task between two products. They share each read of an adapter's weights.
-const ROWS_OF_A_RUN: usize = 6;
 
 pub struct Model {
     pub(super) isa: Isa,
@@ -30,45 +28,6 @@ pub struct Model {
     /// By their table, as the kernels want them for this shard's heads.
     pub(super) distance_biases: HashMap<ModuleId, Vec<f32>>,
     adapters: HashMap<u64, Vec<Option<Change>>>,
-}
-
-/// A batch's rows, in short runs that each have one adapter.
-pub(super) struct Runs<'a> {
-    pub bounds: Vec<usize>,
-    changes: Vec<&'a [Option<Change>]>,
-}
-
-impl Runs<'_> {
-    pub fn change(&self, run: usize, module: ModuleId) -> Option<&Change> {
-        self.changes[run].get(module)?.as_ref()
-    }
-
-    pub fn rows(&self) -> usize {
-        self.bounds[self.changes.len()]
-    }
-
-    /// In place, over some rows of one run.
-    pub fn norm(&self, model: &Model, run: usize, module: Option<ModuleId>, rows: &mut [f32]) {
-        if let Some(module) = module {
-            model.layers[module].norm(self.change(run, module), rows);
-        }
-    }
-
-    /// Those that these rows would have by themselves.
-    pub fn of_some(&self, rows: impl Iterator<Item = usize>) -> Self {
-        let mut runs = Self { bounds: vec![0], changes: Vec::new() };
-        for (index, row) in rows.enumerate() {
-            let changes = self.changes[self.bounds.partition_point(|&bound| bound <= row) - 1];
-            let is_alike = runs.changes.last().is_some_and(|last| std::ptr::eq(*last, changes));
-            if is_alike && index - runs.bounds[runs.changes.len() - 1] < ROWS_OF_A_RUN {
-                runs.bounds.pop();
-            } else {
-                runs.changes.push(changes);
-            }
-            runs.bounds.push(index + 1);
-        }
-        runs
-    }
 }
 
 impl Model {
@@ -124,17 +83,7 @@ impl Model {
 
     /// Given the adapter and the number of rows of each sequence.
     pub(super) fn runs(&self, sequences: &[(u64, usize)]) -> Runs<'_> {
-        let mut runs = Runs { bounds: vec![0], changes: Vec::new() };
-        for segment in sequences.chunk_by(|a, b| a.0 == b.0) {
-            let changes = self.adapters.get(&segment[0].0).map_or(&[][..], Vec::as_slice);
-            let start = runs.rows();
-            let end = start + segment.iter().map(|(_, rows)| rows).sum::<usize>();
-            for first in (start..end).step_by(ROWS_OF_A_RUN) {
-                runs.bounds.push(end.min(first + ROWS_OF_A_RUN));
-                runs.changes.push(changes);
-            }
-        }
-        runs
+        Runs::new(sequences, |adapter| self.adapters.get(&adapter).map_or(&[], Vec::as_slice))
     }
 
     pub fn norm(&self, module: ModuleId, x: &Tensor, sequences: &[(u64, usize)]) -> Result<Tensor> {
@@ -158,7 +107,7 @@ impl Model {
         let layer = &self.layers[module];
         let (inputs, usual) = layer.shape.sides();
         let runs = self.runs(sequences);
-        let changes = (0..runs.changes.len()).map(|run| runs.change(run, module));
+        let changes = (0..runs.bounds.len() - 1).map(|run| runs.change(run, module));
         let width = changes.clone().flatten().map(|change| change.outputs).fold(usual, usize::max);
         let x = x.f_contiguous()?;
         let x = floats(&x)?;

@@ -144,7 +144,7 @@ impl<'a> Pass<'a> {
         ];
         spread_rows(&runs.bounds, buffers, &|run, buffers| {
             let [stream, held, normed, results, inner, encoded] = buffers;
-            let norm = |module, rows: &mut [f32]| runs.norm(model, run, module, rows);
+            let norm = |module, rows: &mut [f32]| runs.norm(&model.layers, run, module, rows);
             if let Some(module) = unfinished {
                 model.layers[module].finish(runs.change(run, module), inner, results, hidden);
             }

@@ -7,10 +7,7 @@ use berth_checkpoint::{
 };
 use berth_kernels::{self as kernels, Packed, spread_rows};
 
-use super::{
-    model::{Model, Runs},
-    widths::ProductWidths,
-};
+use super::{model::Model, runs::Runs, widths::ProductWidths};
 
 /// The most modules of a projection.
 const MOST_MODULES: usize = 4;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use berth_codec::{
     CsvHeader, Decoded, Group, Heading, Hints, generation,
     sagemaker::{self, tasks::Style},
-    tasks::images,
+    tasks::form,
 };
 use berth_core::{
     bad_input, bail,
@@ -104,7 +104,7 @@ impl Target {
 
     pub fn read_parameters(&mut self, query: Vec<(String, String)>) {
         let parameters = query.into_iter().filter(|(name, _)| name != "adapter");
-        self.parameters.extend(images::as_parameters(parameters));
+        self.parameters.extend(form::as_parameters(parameters));
     }
 
     pub async fn within_deadline<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
