@@ -96,6 +96,11 @@ def test_data_capture_in_s3(berth, doubler, s3_endpoint):
     assert counts(compare(berth, doubler, source, "--tolerance=0.2", env=env)) == (4, 0)
 
 
+def test_lines_that_were_saved_as_one_list(berth, doubler):
+    capture = captured("csv", "text/csv", "1,2,3", "2,4,6", "CSV")
+    assert counts(compare(berth, doubler, [known(), [capture] * 2])) == (len(ROWS) + 2, 0)
+
+
 def test_rows_of_csv_and_recorded_errors(berth, doubler):
     table = {"request": "1,2,3\n4,5,6", "request_type": "text/csv", "response_type": "text/csv"}
     lines = [table | {"response": rows} for rows in ("2,4,6\r\n8,10,12", "2,4\n6,8\n10,12")]

@@ -11,6 +11,10 @@ fn body_in(part: &Value) -> Result<Option<Body>> {
     part["data"].as_str().map(read).transpose()
 }
 
+pub fn is_capture(line: &Value) -> bool {
+    line.get("captureData").is_some()
+}
+
 pub fn read(line: &Value, place: String) -> Result<Recorded> {
     let about = &line["eventMetadata"];
     let request = body_in(&line["captureData"]["endpointInput"])?.ok_or_else(|| {

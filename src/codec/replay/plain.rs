@@ -27,6 +27,12 @@ fn body_in(line: &Value, key: &str) -> Result<Option<Body>> {
     }
 }
 
+pub fn is_wrapper(line: &Value) -> bool {
+    let Some(fields) = line.as_object() else { return false };
+    (fields.contains_key("request") || fields.contains_key("request_base64"))
+        && fields.keys().all(|key| KEYS.contains(&key.as_str()))
+}
+
 pub fn read(line: &Value, place: String) -> Result<Recorded> {
     let usual_path = |body| if is_v2(body) { v2_path("infer") } else { INVOCATIONS.into() };
     // A line of OpenAI's Batch API.

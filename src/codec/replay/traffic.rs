@@ -25,6 +25,11 @@ pub struct Traffic {
     logged: Vec<usize>,
 }
 
+/// A list of these is several requests. Any other list is one body.
+fn is_recorded(value: &Value) -> bool {
+    events::is_event(value) || capture::is_capture(value) || plain::is_wrapper(value)
+}
+
 impl Traffic {
     pub fn count(&self) -> usize {
         self.requests.len()
@@ -54,14 +59,13 @@ impl Traffic {
 
     fn add(&mut self, value: &Value, place: String) -> Result<()> {
         match value {
-            Value::Array(all) if all.first().is_some_and(events::is_event) => {
-                all.iter()
-                    .try_for_each(|event| events::read(event).map(|event| self.log(event)))?;
+            Value::Array(all) if all.first().is_some_and(is_recorded) => {
+                for (index, each) in all.iter().enumerate() {
+                    self.add(each, format!("{place}[{index}]"))?;
+                }
             }
             _ if events::is_event(value) => self.log(events::read(value)?),
-            _ if value.get("captureData").is_some() => {
-                self.requests.push(capture::read(value, place)?)
-            }
+            _ if capture::is_capture(value) => self.requests.push(capture::read(value, place)?),
             _ => self.requests.push(plain::read(value, place)?),
         }
         Ok(())
