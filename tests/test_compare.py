@@ -157,6 +157,11 @@ def test_against_another_model_a_version_and_a_url(berth, doubler, tmp_path):
     assert counts(compare(berth, versions, bodies, "--against=version=2")) == (6, 0)
     assert counts(compare(berth, versions, bodies, "--against=version=1", status=1)) == (6, 6)
     assert counts(compare(berth, versions, known(ROWS), "--use-version=1")) == (6, 0)
+    named = [
+        {"path": "/predictions/old/1", "request": bodies[0]},
+        {"path": "/v2/models/old/versions/1/infer", "request": {"inputs": [v2_input("x", ROWS)]}},
+    ]
+    assert counts(compare(berth, versions, named, "--against=version=2")) == (2, 0)
 
     server = berth.serve(same, "--model-name=other", "--api-key=secret")
     env, url = {"AGAINST_API_KEY": "secret"}, f"--against={server.url}"
@@ -183,11 +188,40 @@ def test_what_cannot_run_exits_with_2(berth, doubler, tmp_path):
         (doubler, known(), ["--against=quantize=int8"], "no effect"),
         (doubler, known(), [f"--save={tmp_path}/requests.jsonl"], "write over"),
         (doubler, known(), [f"--report={tmp_path}/requests.jsonl"], "write over"),
+        (doubler, known(), ["--report=s3://bucket/a.html"], "local file"),
         (doubler, known(), ["--against=dtype="], "no value"),
         (doubler, known(), ["--against=localhost:8080"], "http://"),
         (tmp_path / "none", known(), [], "No such file"),
     ]:
         assert words in compare(berth, folder, requests, *flags, status=2)
+
+
+def test_a_chosen_adapter_replaces_that_of_each_request(berth, tmp_path):
+    folder, prompt = decoders.save(tmp_path / "m"), "How is the weather"
+    built = {
+        name: decoders.save_adapter(folder / "adapters" / name, seed=ord(name)) for name in "ab"
+    }
+    length, greedy = {"max_new_tokens": 8}, {"max_tokens": 8, "temperature": 0}
+    plain = {"inputs": prompt, "parameters": length}
+    triton = {"text_input": prompt, "sampling_parameters": '{"lora_name": "a", "max_tokens": 8}'}
+    lines = [
+        plain | {"adapters": "a"},
+        plain | {"parameters": length | {"adapter_id": "a"}},
+        {"request": plain, "path": "/invocations?adapter=a"},
+        {"request": plain, "headers": {"X-Amzn-SageMaker-Adapter-Identifier": "a"}},
+        {"request": {"model": "a", "prompt": prompt} | greedy, "path": "/v1/completions"},
+        {"request": triton, "path": "/v2/models/a/generate"},
+    ]
+    assert counts(compare(berth, folder, lines, "--against=adapter=a")) == (6, 0)
+    for other in ("", "b"):
+        report = compare(berth, folder, lines, f"--against=adapter={other}", status=1)
+        assert [each["kind"] for each in report["worst"]] == ["text"] * 6
+
+    compare(berth, folder, lines, "--use-adapter=b", f"--save={folder}/known-answers.jsonl")
+    saved = (folder / "known-answers.jsonl").read_text().splitlines()
+    wanted = decoders.greedy(built["b"], prompt, 8)
+    assert json.loads(saved[0])["response"]["generated_text"] == wanted
+    assert berth.serve(folder).events("it gives its known answers")[0]["count"] == 6
 
 
 def test_text_by_its_first_other_token_and_samples_by_shape(berth, tmp_path):

@@ -147,3 +147,14 @@ def test_a_collector_that_is_down_fails_no_request(berth):
     assert answer(server.invoke([[1.5]])) == [[3]]
     server.process.terminate()
     assert server.wait() == 0
+
+
+def test_what_berth_cannot_send_is_named(berth, collector, tmp_path):
+    asked = {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json", "OTEL_EXPORTER_OTLP_COMPRESSION": "gzip"}
+    server = berth.model("InPlace", env=collector.env | asked)
+    assert server.events("no http/json") and server.events("without compression")
+    secure = {
+        "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"https://127.0.0.1:{free_port()}",
+    }
+    assert "without TLS" in berth.fails(tmp_path / "none", env=secure)

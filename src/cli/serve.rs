@@ -23,13 +23,14 @@ pub async fn run(settings: Arc<Settings>, variables: &Variables) -> Result<()> {
     let mut interrupt = listen(SignalKind::interrupt())?;
     let rehearsals = listen(SignalKind::user_defined2())?;
 
+    let exporter = traces::exporter(variables)?;
     let app = tokio::select! {
         app = berth_serve::start(settings.clone(), FILES, Some(examine)) => app?,
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
     };
 
-    let _traces = traces::start(variables)?;
+    let _traces = exporter.map(|exporter| traces::start(exporter, variables));
     let App { registry, health, .. } = &*app;
     tokio::spawn(rehearse_panics(rehearsals, registry.clone()));
     // Only now, because KServe's default probe takes an open port for a ready model.

@@ -24,7 +24,7 @@ impl Drop for Traces {
 }
 
 /// `None` unless they are asked for. It needs a runtime, for gRPC.
-pub fn start(variables: &Variables) -> Result<Option<Traces>> {
+pub fn exporter(variables: &Variables) -> Result<Option<SpanExporter>> {
     let either = |end: &str| {
         let names =
             [format!("OTEL_EXPORTER_OTLP_TRACES_{end}"), format!("OTEL_EXPORTER_OTLP_{end}")];
@@ -42,15 +42,29 @@ pub fn start(variables: &Variables) -> Result<Option<Traces>> {
             return Ok(None);
         }
     }
-    let exporter = match either("PROTOCOL") {
-        Some("grpc") => SpanExporter::builder().with_tonic().build(),
+    let protocol = either("PROTOCOL").unwrap_or("http/protobuf");
+    if !["grpc", "http/protobuf"].contains(&protocol) {
+        tracing::warn!("traces are sent as http/protobuf, since berth has no {protocol}");
+    }
+    if either("COMPRESSION").is_some_and(|kind| kind != "none") {
+        tracing::warn!("traces are sent without compression");
+    }
+    let has_tls = either("ENDPOINT").is_some_and(|url| url.starts_with("https://"));
+    let exporter = match protocol {
+        "grpc" if has_tls => {
+            return Err(bad_input!("berth sends traces over gRPC only without TLS")
+                .advise("set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, and that endpoint"));
+        }
+        "grpc" => SpanExporter::builder().with_tonic().build(),
         _ => {
             let agents = Agents::new(|config| config.timeout_global(Some(TIMEOUT)));
             SpanExporter::builder().with_http().with_http_client(Sender(agents)).build()
         }
     };
-    let exporter =
-        exporter.map_err(|error| bad_input!("the OTEL_ variables cannot be used: {error}"))?;
+    exporter.map(Some).map_err(|error| bad_input!("the OTEL_ variables cannot be used: {error}"))
+}
+
+pub fn start(exporter: SpanExporter, variables: &Variables) -> Traces {
     let is_named = !variables.text("OTEL_SERVICE_NAME").is_empty()
         || variables.text("OTEL_RESOURCE_ATTRIBUTES").contains("service.name=");
     let resource =
@@ -63,7 +77,7 @@ pub fn start(variables: &Variables) -> Result<Option<Traces>> {
     global::set_tracer_provider(provider.clone());
     berth_runtime::trace::switch_on();
     tracing::info!("traces are sent");
-    Ok(Some(Traces(provider)))
+    Traces(provider)
 }
 
 struct Sender(Agents);

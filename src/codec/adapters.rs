@@ -4,6 +4,9 @@ use berth_core::{bail, error::Result};
 
 use crate::Fields;
 
+/// Each names one adapter for a whole request: KServe's key, then TGI's, Triton's and PEFT's.
+pub(crate) const KEYS_OF_ONE: [&str; 4] = ["adapter", "adapter_id", "lora_name", "adapter_name"];
+
 /// Inputs that go to one adapter.
 pub struct Group<T> {
     /// An empty name asks for the base.
@@ -15,8 +18,7 @@ pub struct Group<T> {
 pub fn group<T>(items: Vec<T>, fields: &mut Fields) -> Result<Vec<Group<T>>> {
     let names = fields.list::<Option<String>>("adapters")?;
     let mut names: Vec<String> = names.into_iter().map(Option::unwrap_or_default).collect();
-    // KServe's name for it, then TGI's, Triton's and PEFT's.
-    for key in ["adapter", "adapter_id", "lora_name", "adapter_name"] {
+    for key in KEYS_OF_ONE {
         let Some(other) = fields.take::<String>(key)?.filter(|name| !name.is_empty()) else {
             continue;
         };

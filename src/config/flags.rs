@@ -181,7 +181,7 @@ fn own_flag(command: Command, &(name, placeholder, help): &Flag) -> Arg {
         ("input", _) => flag.value_name(placeholder).required(true),
         ("output", _) => flag.value_name(placeholder).required_unless_present("sample-rows"),
         ("requests", _) => flag.value_name(placeholder).required(command == Command::Compare),
-        _ if help.contains("it adds up") => flag.value_name(placeholder).action(ArgAction::Append),
+        _ if help.contains("repeatable") => flag.value_name(placeholder).action(ArgAction::Append),
         _ => flag.value_name(placeholder),
     }
 }

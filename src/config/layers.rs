@@ -165,7 +165,8 @@ impl Layers {
         let entries = settings.flat_map(|setting| {
             self.entries(setting.name).take(if setting.adds_up { usize::MAX } else { 1 })
         });
-        entries.map(|entry| {
+        // Other servers' flags each give one of the `parameters`.
+        entries.chain(self.entries("parameter")).map(|entry| {
             let value = if entry.name == "api-key" { "(hidden)" } else { &entry.value };
             (entry.name, value, &entry.origin)
         })

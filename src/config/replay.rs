@@ -26,10 +26,10 @@ const JSON: Flag = ("json", "", "Print the outcome as JSON");
 #[rustfmt::skip]
 pub(super) const COMPARE_FLAGS: [Flag; 10] = [
     ("requests", "SOURCE", REQUESTS),
-    ("against", "OTHER", "Another model, a URL, version=N, adapter=NAME, or a setting such as dtype=bf16; it adds up [default: the recorded replies]"),
+    ("against", "OTHER", "Another model, a URL, version=N, adapter=NAME, or a setting such as dtype=bf16; repeatable [default: the recorded replies]"),
     VERSION,
     ADAPTER,
-    ("ignore", "KEY", "A key of the replies to leave out, beside ids and times; it adds up"),
+    ("ignore", "KEY", "A key of the replies to leave out, beside ids and times; repeatable"),
     ("concurrency", "N", "Requests at once [default: 1]"),
     LIMIT,
     ("save", "FILE", "Write the requests with MODEL's replies, as known answers"),
@@ -63,6 +63,7 @@ pub struct Closeness {
 #[derive(Clone, Default)]
 pub struct Variant {
     pub version: Option<String>,
+    /// An empty name is the base model. With none, each request has its own.
     pub adapter: Option<String>,
 }
 
@@ -117,8 +118,8 @@ impl ReplaySettings {
             step_time: layers
                 .optional("step-time", values::timeout)?
                 .unwrap_or(Duration::from_secs(5)),
-            save: layers.optional("save", values::text)?.map(PathBuf::from),
-            report: layers.optional("report", values::text)?.map(PathBuf::from),
+            save: layers.optional("save", local_file)?,
+            report: layers.optional("report", local_file)?,
             is_json: layers.is_on("json")?,
         })
     }
@@ -139,7 +140,7 @@ fn against(others: &[String], ours: &Layers, mut variant: Variant) -> Result<Aga
         let named = |value: &str| (!value.is_empty()).then(|| value.to_owned());
         match other.split_once('=').filter(|(name, _)| !name.contains('/')) {
             Some(("version", version)) => variant.version = named(version),
-            Some(("adapter", adapter)) => variant.adapter = named(adapter),
+            Some(("adapter", adapter)) => variant.adapter = Some(adapter.to_owned()),
             Some((name, value)) => {
                 let name = name.trim_start_matches('-').replace('_', "-");
                 let setting = table::find(&name).ok_or_else(|| {
@@ -172,6 +173,10 @@ fn is_host_and_port(text: &str) -> bool {
     let authority = text.split('/').next().unwrap_or(text);
     let parts = authority.rsplit_once(':');
     parts.is_some_and(|(host, port)| !host.is_empty() && values::port(port).is_ok())
+}
+
+fn local_file(text: &str) -> Parsed<PathBuf> {
+    if text.contains("://") { Err("give a local file".into()) } else { Ok(text.into()) }
 }
 
 fn fraction(text: &str) -> Parsed<f64> {

@@ -18,7 +18,7 @@ pub(super) const FLAGS: [Flag; 9] = [
     ("output", "FOLDER", "A folder or s3:// prefix, which gets NAME.out for each file"),
     ("input-format", "csv|tsv|jsonl|parquet|file", "With file, each is one record [default: by each file's extension]"),
     ("output-format", "csv|jsonl|parquet", "[default: the input's]"),
-    ("include", "PATTERN", "Take only the files whose name or path matches, such as '*.jpg'; it adds up"),
+    ("include", "PATTERN", "Take only the files whose name or path matches, such as '*.jpg'; repeatable"),
     ("header-line", "N|none", "The line that is a CSV file's header; those above it are passed over [default: from the file]"),
     ("shard", "I/N|auto/N", "Take share I of N, counted from 0; auto is the index that Kubernetes, AWS Batch or SageMaker Processing gives"),
     ("on-change", "keep|redo", "What becomes of a finished output whose model or settings have changed; either way it is reported [default: keep]"),

@@ -36,7 +36,7 @@ pub fn check_gpu(index: u8) -> Result<()> {
     match &*GPUS {
         Gpus::Absent(why) => Err(bad_input!("a GPU was asked for, but there is none")
             .advise(why)
-            .advise("give the process a GPU (docker run --gpus all), or ask for none with --require-gpu or --devices")),
+            .advise("give the process a GPU (docker run --gpus all), or run on the CPU: drop --require-gpu, and any GPU in --devices")),
         Gpus::Unusable(why) => Err(unusable().advise(why).advise(USE_THE_CPU)),
         Gpus::Usable { count, .. } if c_int::from(index) >= *count => {
             Err(bad_input!("{device} was asked for, but the last GPU is cuda:{}", count - 1))

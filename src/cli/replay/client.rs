@@ -1,6 +1,7 @@
 //! One side of a replay: a server, and the model that is asked there.
 
 use std::{
+    borrow::Cow,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -17,7 +18,6 @@ use berth_store::Agents;
 use percent_encoding::utf8_percent_encode;
 use url::Url;
 
-const ADAPTER: &str = "x-amzn-sagemaker-adapter-identifier";
 const MAX_CONNECTIONS: usize = 4096;
 const MAX_REPLY: u64 = 1 << 30;
 
@@ -29,6 +29,8 @@ pub struct Client {
     /// As a path has it.
     name: String,
     headers: Vec<(&'static str, String)>,
+    /// It replaces each request's own. An empty name is the base model.
+    adapter: Option<String>,
 }
 
 pub struct Answer {
@@ -53,10 +55,10 @@ impl Local {
         let server = Server::start_private(app.with_only(model.clone()))?;
         let url = format!("http://{}", server.address);
         let mut client = Client::new(&url, &model, app.settings.api_key.as_deref())?;
-        if let Some(name) = &variant.adapter {
+        if let Some(name) = variant.adapter.as_ref().filter(|name| !name.is_empty()) {
             model.adapters()?.get(name).await?;
-            client.headers.push((ADAPTER, name.clone()));
         }
+        client.adapter.clone_from(&variant.adapter);
         Ok(Self { model, client, server })
     }
 
@@ -79,11 +81,18 @@ impl Client {
             url,
             name: utf8_percent_encode(&like.name, IN_PATHS).to_string(),
             headers: Vec::from_iter(key.map(|key| ("authorization", format!("Bearer {key}")))),
+            adapter: None,
         })
+    }
+
+    pub fn as_sent<'a>(&self, recorded: &'a Recorded) -> Cow<'a, Recorded> {
+        let turn = |name: &String| Cow::Owned(recorded.for_adapter(name));
+        self.adapter.as_ref().map_or(Cow::Borrowed(recorded), turn)
     }
 
     /// It fails only if no reply comes.
     pub fn send(&self, recorded: &Recorded) -> Result<Answer> {
+        let recorded = self.as_sent(recorded);
         let path = recorded.path_for(&self.name);
         if !path.starts_with('/') {
             bail!("request {} has the path {path:?}, which must start with a slash", recorded.id);

@@ -87,7 +87,7 @@ pub async fn run(settings: Arc<Settings>, variables: &Variables) -> Result<bool>
     let cases = cases.await?;
 
     if let Some(file) = &wanted.save {
-        save(file, &requests, &cases)?;
+        save(file, &ours.client, &requests, &cases)?;
         tracing::info!("the answers are saved in {}", file.display());
     }
     let findings = Findings::new(&cases, &ours.model);
@@ -112,13 +112,14 @@ pub async fn run(settings: Arc<Settings>, variables: &Variables) -> Result<bool>
     Ok(findings.differing == 0)
 }
 
-fn save(file: &Path, requests: &[Recorded], cases: &[Case]) -> Result<()> {
+fn save(file: &Path, client: &Client, requests: &[Recorded], cases: &[Case]) -> Result<()> {
     let mut text = String::new();
     for (request, case) in requests.iter().zip(cases) {
         let reply = case
             .reply
             .as_ref()
             .map_err(|said| bad_input!("nothing is saved, since request {} got {said}", case.id))?;
+        let request = &client.as_sent(request);
         text.extend(reply.iter().map(|reply| format!("{}\n", as_line(request, reply))));
     }
     std::fs::write(file, text).map_err(|error| Error::io(file, error))

@@ -1,5 +1,6 @@
 //! Recorded requests, and how two replies to one of them differ.
 
+mod adapter;
 mod capture;
 mod compare;
 mod events;

@@ -73,15 +73,24 @@ pub(super) fn v1_path() -> String {
     format!("/v1/models/{NAME}:predict")
 }
 
+fn after_step(path: &str) -> &str {
+    &path[path.find(['/', ':', '?']).unwrap_or(path.len())..]
+}
+
 impl Recorded {
-    /// A model that is named in it gives way to this one.
+    /// A model and a version that are named in it give way to this one.
     pub fn path_for(&self, name: &str) -> String {
         let starts = ["/v1/models/", "/v2/models/", "/predictions/", "/models/"];
         let Some(start) = starts.into_iter().find(|start| self.path.starts_with(start)) else {
             return self.path.clone();
         };
         let rest = &self.path[start.len()..];
-        format!("{start}{name}{}", &rest[rest.find(['/', ':', '?']).unwrap_or(rest.len())..])
+        let rest = after_step(rest);
+        let version = match start {
+            "/predictions/" => rest.strip_prefix('/'),
+            _ => rest.strip_prefix("/versions/"),
+        };
+        format!("{start}{name}{}", version.map_or(rest, after_step))
     }
 
     /// Whether it asks for text that is drawn at random. OpenAI's and Anthropic's routes draw it

@@ -57,7 +57,7 @@ pub async fn load(found: &Found, pool: WorkerPoolSpec, context: Context) -> Resu
     tracing::warn!(
         model = context.name,
         %reason,
-        "it takes the slow path: transformers runs it in Python, one sequence at a time"
+        "it takes the slow path: transformers runs it in Python, with no batching"
     );
     let saved =
         tempfile::TempDir::new().map_err(|error| Error::io(&std::env::temp_dir(), error))?;
