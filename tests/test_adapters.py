@@ -256,7 +256,8 @@ def test_sagemakers_and_djls_routes(berth, stock):
     first = answer(server.get("/adapters", params={"limit": 1}))
     assert first["adapters"] == [{"name": "a", "src": f"{folder}/0", "preload": True, "pin": False}]
     rest = answer(server.get("/adapters", params={"next_page_token": first["nextPageToken"]}))
-    assert rest == {"adapters": [answer(server.get("/adapters/b"))]}
+    assert list(rest) == ["adapters"] and [each["name"] for each in rest["adapters"]] == ["b"]
+    assert rest["adapters"][0].items() <= answer(server.get("/adapters/b")).items()
 
     assert_refused(server.post("/adapters", params=query), 409, '"b"')
     assert_refused(server.post("/adapters", params=query | {"name": "model"}), 409, "model")

@@ -108,6 +108,7 @@ def test_an_archive_cannot_fill_a_small_disk(image, tmp_path):
 def test_threads_follow_the_quota_and_not_the_shares(image):
     def threads(limit):
         run = ["run", "--rm", "--network=none", *limit, image, "check", "--example-if-empty"]
+        run.append("--all-settings")
         return int(re.search(r"threads +(\d+)", docker(*run).stdout)[1])
 
     if threads([]) == 1:

@@ -216,10 +216,9 @@ def with_adapters(folder, base, names, **config):
 
 def check_together(server, references, tolerance=decoders.TOLERANCE):
     body = scored([PROMPT] * len(references), adapters=list(references))
-    choices = complete(server, body)["choices"]
+    choices = decoders.complete_together(server, body)["choices"]
     for choice, (name, reference) in zip(choices, references.items(), strict=True):
         print(name, assert_agrees(choice, reference, PROMPT, tolerance=tolerance))
-    assert server.metric("batch_adapters_sum") > server.metric("batch_adapters_count")
 
 
 @pytest.mark.parametrize("kind", DECODERS)

@@ -13,7 +13,6 @@ from support import decoders, models
 from support.decoders import (
     assert_agrees,
     check,
-    complete,
     edit_json,
     generate,
     greedy,
@@ -94,11 +93,10 @@ def test_every_variant_alone_and_in_one_batch(berth, tmp_path, kind):
     before = server.metric("batch_adapters_sum") - server.metric("batch_adapters_count")
     assert before == 0
     body = scored([prompt] * len(references), 40, adapters=list(references))
-    choices = complete(server, body)["choices"]
+    choices = decoders.complete_together(server, body)["choices"]
     for choice, (name, reference) in zip(choices, references.items(), strict=True):
         print("together", name)
         assert_agrees(choice, reference, prompt, 40)
-    assert server.metric("batch_adapters_sum") > server.metric("batch_adapters_count")
 
 
 def test_an_adapter_brings_its_own_tokens_and_chat_template(berth, tmp_path):
@@ -246,7 +244,7 @@ def test_adapters_that_are_stacked_as_on_a_gpu(berth, tmp_path):
         references[name] = save_adapter(folder / "adapters" / name, seed=seed, **LLAMA[name])
     server, prompt = berth.serve(folder, "--dtype=fp16"), prompt_ids(9)
     body = scored([prompt] * len(references), 40, adapters=list(references))
-    for choice, model in zip(complete(server, body)["choices"], references.values(), strict=True):
+    choices = decoders.complete_together(server, body, more_than=3)["choices"]
+    for choice, model in zip(choices, references.values(), strict=True):
         # FP16 has three digits, and any two of these adapters differ by whole units.
         assert_agrees(choice, model, prompt, 40, tolerance=0.1)
-    assert server.metric("batch_adapters_sum") > 3 * server.metric("batch_adapters_count")

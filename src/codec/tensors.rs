@@ -46,8 +46,10 @@ pub fn encode(
         Format::JsonLines => write::json_lines(response, memory),
         Format::Csv => write::csv(response, framing.csv_header, memory),
         Format::Npy => {
-            // Each number is widened to 64 bits.
-            memory.charge(response.tensors[0].elements().len() * size_of::<f64>())?;
+            // Each number is widened to 64 bits, and the reply then takes the outputs' place.
+            let size = response.size_in_bytes();
+            let widened = response.tensors[0].elements().len() * size_of::<f64>();
+            memory.charge(size.max(widened.saturating_sub(size)))?;
             npy::encode(&response.tensors[0]).map(Encoded::from)
         }
     }

@@ -12,7 +12,7 @@ import torch
 import transformers
 from tokenizers import decoders, pre_tokenizers, processors
 
-from support.server import answer
+from support.server import answer, wait_until
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -340,6 +340,23 @@ def scored(prompt, count=12, **fields):
     report = {"echo": True, "logprobs": 20, "return_tokens_as_token_ids": True}
     greedy = {"temperature": 0, "ignore_eos": True, "repetition_penalty": 1}
     return {"prompt": prompt, "max_tokens": count} | greedy | report | fields
+
+
+def complete_together(server, body, more_than=1):
+    """A reply whose steps had more than so many adapters on average.
+
+    On a busy machine, one prompt can be done before the next has been queued.
+    """
+
+    def counts():
+        return [server.metric(f"batch_adapters_{part}") for part in ("sum", "count")]
+
+    def attempt():
+        before, reply = counts(), complete(server, body)
+        adapters, steps = (now - then for now, then in zip(counts(), before, strict=True))
+        return adapters > more_than * steps and reply
+
+    return wait_until(attempt, 20)
 
 
 def complete(server, body):
