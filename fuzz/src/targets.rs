@@ -185,7 +185,7 @@ fn traffic(data: &[u8]) {
     let mut traffic = Traffic::default();
     _ = traffic.add_file("a", data);
     for request in traffic.finish() {
-        _ = (request.path_for("a"), request.is_sampled(true));
+        _ = (request.path_for("a"), request.for_adapter("a"), request.is_sampled(true));
         let reply = request.reply.as_ref().unwrap_or(&request.request);
         _ = Traffic::default().add_file("b", as_line(&request, reply).to_string().as_bytes());
         let [own, other] = [reply, &request.request].map(read_reply);
