@@ -123,3 +123,4 @@ def test_a_recording_needs_no_ffmpeg(berth, tmp_path):
     )
     assert_same(answer(server.invoke(file.getvalue(), "audio/wav")), wanted)
     assert_refused(server.invoke(b"ID3 and so on", "audio/mpeg"), 400, "ffmpeg")
+    assert "task      audio-classification" in berth.check(tmp_path / "m", "--pipeline", env=PYTHON)

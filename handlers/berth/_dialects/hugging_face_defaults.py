@@ -102,9 +102,7 @@ class Defaults:
         transformers.utils.logging.disable_progress_bar()
         config = json.loads(Path(folder, "config.json").read_bytes())
         saved = (config.get("architectures") or [""])[0]
-        task = self.setup.task or next(
-            (task for end, task in TASKS.items() if saved.endswith(end)), None
-        )
+        task = self.setup.task or task_of(saved)
         if task is None:
             raise Error(f"the task of {saved or 'this model'} is not known; set --task or HF_TASK")
         self.task = task
@@ -174,6 +172,15 @@ class Defaults:
         writer.writeheader()
         writer.writerows(rows)
         return buffer.getvalue().encode(), chosen
+
+
+def task_of(architecture: str) -> str | None:
+    from transformers.models.auto import modeling_auto
+
+    # Most of these are named like classifiers of text.
+    if architecture in modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES.values():
+        return "audio-classification"
+    return next((task for end, task in TASKS.items() if architecture.endswith(end)), None)
 
 
 def call_of(data: Any, model: Any) -> pipeline_batches.Call:
