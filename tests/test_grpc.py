@@ -284,7 +284,7 @@ def test_the_port(berth, tmp_path):
     folder = models.save("lin", tmp_path / "m")
     assert "grpc_address" not in berth.serve(folder).events("ready")[0]
     assert "grpc_address" not in berth.serve(folder, GRPC, "--enable_grpc=False").events("ready")[0]
-    assert " 8081 " in berth.check(folder, "--enable_grpc", "True")
+    assert " 8081 " in berth.run("check", folder, "--enable_grpc", "True")
     with socket.create_server(("127.0.0.1", port := free_port())):
         assert "--grpc-port" in berth.fails(folder, f"--grpc_port={port}")
 

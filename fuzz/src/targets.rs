@@ -279,7 +279,7 @@ fn compiled_package(data: &[u8]) {
 }
 
 fn gguf_file(data: &[u8]) {
-    _ = decoder::Checkpoint::open(&folder_with("a.gguf", data).join("a.gguf"));
+    _ = decoder::Checkpoint::open(&folder_with("a.gguf", data).join("a.gguf"), None);
 }
 
 /// The first line is a chat template or a response template. The rest has the same parts however it is cut.

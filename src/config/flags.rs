@@ -245,7 +245,7 @@ fn collect(matches: &ArgMatches) -> Layers {
         layers.add("source", source, &Origin::Implied("MODEL"));
     }
     match matches.get_one::<bool>("enable-grpc") {
-        Some(true) => layers.set_default("grpc-port", "8081"),
+        Some(true) => layers.imply("grpc-port", "8081", Origin::Flag("enable-grpc")),
         Some(false) => layers.add("grpc-port", "off", &Origin::Flag("enable-grpc")),
         None => {}
     }

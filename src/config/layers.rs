@@ -102,7 +102,12 @@ impl Layers {
     }
 
     pub(super) fn set_default(&mut self, name: &'static str, value: &str) {
-        self.defaults.insert(0, Given { name, value: value.to_owned(), origin: Origin::Default });
+        self.imply(name, value, Origin::Default);
+    }
+
+    /// A default that another setting brings with it.
+    pub(super) fn imply(&mut self, name: &'static str, value: &str, origin: Origin) {
+        self.defaults.insert(0, Given { name, value: value.to_owned(), origin });
     }
 
     /// All that was given for a setting, or else its defaults.
