@@ -3,10 +3,9 @@
 import functools
 import json
 
-import test_speech
 import torch
 import transformers
-from support import pictures, seq2seq, sight, sound
+from support import pictures, seq2seq, sight, sound, whisper
 from support.encoders import assert_same
 
 NAMES = ["rewriter", "viewer", "describer", "listener"]
@@ -64,13 +63,15 @@ def describing(folder):
 
 
 def listening(folder):
-    built, extractor = test_speech.tiny(folder)
+    built, extractor = whisper.tiny(folder)
     words = transformers.AutoTokenizer.from_pretrained(folder)
-    for file in map(sound.spoken, ["No", "Yes", "Today"]):
+    # It says much the same of each, so their lengths tell them apart.
+    for count, file in enumerate(map(sound.spoken, ["No", "Yes", "Today"]), TOKENS):
         heard = extractor(sound.samples(file), sampling_rate=sound.RATE, return_tensors="pt")
-        [output] = built.generate(heard.input_features, task="transcribe")
+        [output] = built.generate(heard.input_features, task="transcribe", max_new_tokens=count)
         wanted = words.decode(output, skip_special_tokens=True)
-        yield "/predictions/listener", file, "audio/wav", equals(wanted, "text")
+        path = f"/predictions/listener?max_new_tokens={count}"
+        yield path, file, "audio/wav", equals(wanted, "text")
 
 
 @torch.no_grad()

@@ -54,7 +54,8 @@ fn decode_csv(
         let Input::Csv(row) = row else { continue };
         let picks = (!columns.takes_all_of(row)).then_some(&columns.choice.inputs[..]);
         table.push(row, picks).map_err(|error| {
-            let cells = columns.inputs_of(row);
+            // Where the model gets every cell, a row may have any width.
+            let cells = picks.map_or_else(|| row.cells().collect(), |_| columns.inputs_of(row));
             if row.line == 1 && columns.may_have_header && looks_like_header(cells.iter().copied())
             {
                 stray_header(scope)
