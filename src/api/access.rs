@@ -9,7 +9,7 @@ use subtle::ConstantTimeEq;
 const INFERENCE_ID: &str = "x-amzn-sagemaker-inference-id";
 const REQUEST_ID: &str = "x-request-id";
 pub const TARGET_MODEL: &str = "x-amzn-sagemaker-target-model";
-pub const ADAPTER: &str = "x-amzn-sagemaker-adapter-identifier";
+pub const ADAPTER: &str = berth_codec::ADAPTER_HEADER;
 
 /// `None` if it is empty.
 pub fn header_text(value: &[u8]) -> Option<Cow<'_, str>> {

@@ -4,6 +4,7 @@ use berth_core::{bail, error::Result};
 
 use crate::Fields;
 
+pub const ADAPTER_HEADER: &str = "x-amzn-sagemaker-adapter-identifier";
 /// Each names one adapter for a whole request: KServe's key, then TGI's, Triton's and PEFT's.
 pub(crate) const KEYS_OF_ONE: [&str; 4] = ["adapter", "adapter_id", "lora_name", "adapter_name"];
 

@@ -37,7 +37,7 @@ pub mod workflow;
 mod write;
 mod writer;
 
-pub use adapters::{Group, named_in};
+pub use adapters::{ADAPTER_HEADER, Group, named_in};
 pub use decoded::{CsvHeader, Decoded, Framing, Hints, Options};
 pub use fields::Fields;
 pub use head::Head;

@@ -8,6 +8,9 @@ use crate::{Fields, json_text::parse_if_text};
 
 pub type Defaults = Map<String, Value>;
 
+/// Under these a body holds more options, as an object or as its text.
+pub(crate) const OPTION_KEYS: [&str; 2] = ["parameters", "sampling_parameters"];
+
 /// A request that has any name of a group has spoken for all of them.
 const ALIASES: [&str; 8] = [
     "max_completion_tokens max_new_tokens max_tokens max_output_tokens max_length",
@@ -26,8 +29,7 @@ pub fn apply(fields: &mut Fields, defaults: &Defaults) {
     if defaults.is_empty() {
         return;
     }
-    let inner = ["parameters", "sampling_parameters"]
-        .map(|key| parse_if_text(fields.peek(key)?.clone()).ok());
+    let inner = OPTION_KEYS.map(|key| parse_if_text(fields.peek(key)?.clone()).ok());
     let has =
         |name: &str| fields.has(name) || inner.iter().flatten().any(|inner| !inner[name].is_null());
     let is_given = |name: &str| {

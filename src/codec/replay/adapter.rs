@@ -3,18 +3,19 @@
 use serde_json::Value;
 
 use super::recorded::Recorded;
-use crate::{adapters::KEYS_OF_ONE, json_text::parse_if_text};
-
-const HEADER: &str = "x-amzn-sagemaker-adapter-identifier";
-const OPTIONS: [&str; 2] = ["parameters", "sampling_parameters"];
+use crate::{
+    adapters::{ADAPTER_HEADER, KEYS_OF_ONE},
+    generation::defaults::OPTION_KEYS,
+    json_text::parse_if_text,
+};
 
 impl Recorded {
     /// With an empty name, it goes to the base model.
     pub fn for_adapter(&self, name: &str) -> Self {
         let mut turned = self.clone();
-        turned.headers.retain(|(header, _)| header != HEADER);
+        turned.headers.retain(|(header, _)| header != ADAPTER_HEADER);
         if !name.is_empty() {
-            turned.headers.push((HEADER.into(), name.into()));
+            turned.headers.push((ADAPTER_HEADER.into(), name.into()));
         }
         if let Some((route, query)) = self.path.split_once('?') {
             let others = query.split('&').filter(|pair| !pair.starts_with("adapter="));
@@ -38,7 +39,7 @@ fn remove_names(value: &mut Value) -> bool {
     fields.retain(|key, _| key != "adapters" && !KEYS_OF_ONE.contains(&key.as_str()));
     let mut has_any = fields.len() < count;
     for (key, inner) in fields {
-        if OPTIONS.contains(&key.as_str())
+        if OPTION_KEYS.contains(&key.as_str())
             && let Ok(mut options) = parse_if_text(inner.clone())
             && remove_names(&mut options)
         {
