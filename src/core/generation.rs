@@ -1,6 +1,6 @@
 //! What crosses the seam when a model generates text, as plain data.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration, vec};
 
 use serde_json::{Map, Value};
 use tokio::sync::mpsc;
@@ -176,15 +176,42 @@ pub struct Generation {
     /// One for each prompt and each of its `n` answers, in order.
     pub completions: Vec<Completion>,
     /// Never waits for its reader. It is bounded by the tokens that were asked for.
-    pub events: mpsc::UnboundedReceiver<Result<Event>>,
-    pub memory: Permit,
+    steps: mpsc::UnboundedReceiver<Result<Vec<Event>>>,
+    unread: vec::IntoIter<Event>,
+    memory: Permit,
 }
 
 impl Generation {
+    pub fn new(
+        completions: Vec<Completion>,
+        steps: mpsc::UnboundedReceiver<Result<Vec<Event>>>,
+        memory: Permit,
+    ) -> Self {
+        Self { completions, steps, unread: vec::IntoIter::default(), memory }
+    }
+
+    /// Whether [`Self::next`] need not wait.
+    pub fn is_ready(&self) -> bool {
+        self.unread.len() > 0 || !self.steps.is_empty()
+    }
+
     pub async fn next(&mut self) -> Result<Event> {
-        let event = self.events.recv().await.unwrap_or_else(|| Err(Error::dropped()))?;
-        self.memory.refund(Event::COST);
-        Ok(event)
+        loop {
+            if let Some(event) = self.unread.next() {
+                self.memory.refund(Event::COST);
+                return Ok(event);
+            }
+            let step = self.steps.recv().await.unwrap_or_else(|| Err(Error::dropped()))?;
+            self.unread = step.into_iter();
+        }
+    }
+
+    /// Waits until the model has let go of it.
+    pub async fn end(mut self) -> Result<()> {
+        while let Some(step) = self.steps.recv().await {
+            step?;
+        }
+        Ok(())
     }
 }
 

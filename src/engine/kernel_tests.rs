@@ -5,10 +5,7 @@ use berth_kernels::*;
 use proptest::prelude::*;
 use tch::{Device, Kind, Tensor};
 
-use crate::{
-    shim::on_every_thread,
-    transfer::{floats, floats_mut},
-};
+use crate::transfer::{floats, floats_mut};
 
 fn any_isa() -> impl Strategy<Value = Isa> {
     prop::sample::select([Isa::available(), vec![Isa::Narrow, Isa::Wide, Isa::Matrices]].concat())
@@ -26,8 +23,7 @@ fn any_float() -> impl Strategy<Value = (Float, Kind)> {
 }
 
 fn on_two_threads(work: impl FnOnce()) {
-    crate::shim::berth_use_threads(2);
-    together(on_every_thread, 2, work);
+    together(2, || (), work);
 }
 
 fn random<const RANK: usize>(shape: [usize; RANK]) -> Tensor {

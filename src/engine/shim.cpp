@@ -23,8 +23,6 @@
 
 // Weak, because not every libtorch has OpenMP and MKL.
 extern "C" [[gnu::weak]] void omp_set_num_threads(int);
-extern "C" [[gnu::weak]] int omp_get_max_threads();
-extern "C" [[gnu::weak]] void GOMP_parallel(void (*)(void*), void*, unsigned, unsigned);
 extern "C" [[gnu::weak]] int MKL_Set_Num_Threads_Local(int);
 
 namespace {
@@ -404,16 +402,6 @@ void berth_use_threads(int32_t count) {
   at::internal::lazy_init_num_threads();
   if (omp_set_num_threads) omp_set_num_threads(count);
   if (MKL_Set_Num_Threads_Local) MKL_Set_Num_Threads_Local(count);
-}
-
-// Runs `work` on each of the threads that libtorch's own operations use, this one included. Another
-// pool would fight with those, which spin between operations.
-void berth_on_threads(void (*work)(void*), void* context) {
-  if (GOMP_parallel && omp_get_max_threads && omp_get_max_threads() > 1) {
-    GOMP_parallel(work, context, 0, 0);
-  } else {
-    work(context);
-  }
 }
 
 c10::InferenceMode* berth_inference_mode_enter() { return new c10::InferenceMode(); }

@@ -3,10 +3,8 @@
 use std::{
     ffi::{CString, c_char, c_void},
     os::unix::ffi::OsStrExt,
-    panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     ptr::NonNull,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use tch::Tensor;
@@ -90,7 +88,6 @@ unsafe extern "C" {
     );
     pub safe fn berth_meter_allocations(count: extern "C" fn(isize) -> bool);
     pub safe fn berth_use_threads(count: i32);
-    fn berth_on_threads(work: extern "C" fn(*const c_void), context: *const c_void);
     safe fn berth_inference_mode_enter() -> *mut c_void;
     fn berth_inference_mode_leave(guard: *mut c_void);
     fn berth_tensor_empty(
@@ -125,24 +122,6 @@ pub fn gather<T>(call: impl FnOnce(Sink) -> T) -> Result<(T, Vec<Event>), Fault>
         Some(Event { tag: Tag::Unfit, text, .. }) => Err(Fault::Unfit(text.clone())),
         _ => Ok((result, events)),
     }
-}
-
-/// Runs `work` on each of libtorch's threads at once.
-pub fn on_every_thread(work: &(dyn Fn() + Sync)) {
-    extern "C" fn enter(context: *const c_void) {
-        // SAFETY: `context` is `guarded` below, which outlives the call.
-        unsafe { (*context.cast::<&(dyn Fn() + Sync)>())() }
-    }
-    let has_panicked = AtomicBool::new(false);
-    let guarded: &(dyn Fn() + Sync) = &|| {
-        // A panic must not unwind into C.
-        if catch_unwind(AssertUnwindSafe(work)).is_err() {
-            has_panicked.store(true, Relaxed);
-        }
-    };
-    // SAFETY: it returns only when every thread has left `enter`.
-    unsafe { berth_on_threads(enter, (&raw const guarded).cast()) };
-    assert!(!has_panicked.into_inner(), "a kernel has failed");
 }
 
 fn c_path(path: &Path) -> Result<CString, Fault> {

@@ -56,6 +56,19 @@ pub struct Weights {
     count: usize,
 }
 
+/// They are the kernels' threads or libtorch's, and never both, which would fight for the cores.
+fn on_threads<T>(threads: usize, has_kernels: bool, work: impl FnOnce() -> T) -> T {
+    let keep_libtorch_serial = || shim::berth_use_threads(1);
+    if !has_kernels {
+        shim::berth_use_threads(threads as i32);
+        return work();
+    }
+    keep_libtorch_serial();
+    let outcome = together(threads, keep_libtorch_serial, work);
+    shim::berth_use_threads(threads as i32);
+    outcome
+}
+
 impl Weights {
     pub fn load(
         stored: &Stored,
@@ -84,10 +97,9 @@ impl Weights {
             let matrix = match &weight {
                 Some(weight) => {
                     let form = precision.form_of(stored, id, weight.storage());
-                    let team = if let Form::Dense(_) = form { 1 } else { threads };
-                    let matrix = together(shim::on_every_thread, team, || {
-                        Matrix::load(weight, form, options)
-                    })?;
+                    let is_packed = !matches!(form, Form::Dense(_));
+                    let load = || Matrix::load(weight, form, options);
+                    let matrix = on_threads(threads, is_packed, load)?;
                     let is_linear = matches!(shape, Shape::Linear { .. });
                     if is_linear && precision.has_gpu_kernels() {
                         matrix.narrowed(options)
@@ -130,9 +142,7 @@ impl Weights {
         let _mode = shim::InferenceMode::enter();
         let is_small = tokens * self.count < SMALL_PASS;
         let threads = if is_small { 1 } else { self.threads };
-        shim::berth_use_threads(threads as i32);
-        let team = if self.cpu.is_some() { threads } else { 1 };
-        together(shim::on_every_thread, team, pass).map_err(|error| {
+        on_threads(threads, self.cpu.is_some(), pass).map_err(|error| {
             // Their memory may be what it lacked.
             self.stacks.clear();
             device::diagnose(self.device, error)

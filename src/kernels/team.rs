@@ -1,23 +1,23 @@
-//! Threads that stay together for a whole pass. One leads, and posts work on a board, from which
-//! all take runs of tasks. Nobody waits for a thread that holds no task, so one that the system
-//! has put aside holds up little.
+//! A thread's helpers. It leads, and posts work on a board, from which all take runs of tasks.
+//! Nobody waits for a thread that holds no task, so one that the system has put aside holds up
+//! little. A parallel region of OpenMP's would wait for each of its threads.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{
-        Condvar, Mutex, PoisonError,
+        Arc, Condvar, Mutex, PoisonError,
         atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst},
     },
+    thread,
     time::{Duration, Instant},
 };
 
 /// A thread with nothing to do spins for this long, and then parks.
 const SPIN: Duration = Duration::from_micros(100);
-
-/// Runs a function on each of a pool's threads at once, the caller's included, and waits for all.
-pub type ThreadPool = fn(&(dyn Fn() + Sync));
+/// As large as a main thread's, since tasks may call libtorch.
+const STACK_SIZE: usize = 8 << 20;
 
 type Work<'a> = &'a (dyn Fn(Range<usize>) + Sync);
 
@@ -56,50 +56,56 @@ struct Member {
 
 thread_local! {
     static MEMBER: Cell<Option<Member>> = const { Cell::new(None) };
+    static HELPERS: RefCell<Option<Helpers>> = const { RefCell::new(None) };
 }
 
-/// Only the thread that made it looks inside.
-struct Local<T>(Cell<Option<T>>);
+/// They have their leader's name and its cores, and end when this is dropped.
+struct Helpers(Arc<Team>);
 
-// SAFETY: `together` uses it on the leader's thread alone.
-unsafe impl<T> Sync for Local<T> {}
-
-impl<T> Local<T> {
-    fn replace(&self, value: Option<T>) -> Option<T> {
-        self.0.replace(value)
+impl Helpers {
+    fn start(size: usize, prepare: fn()) -> Self {
+        let boards = (0..=size).map(|_| Board::default()).collect();
+        let team = Arc::new(Team { boards, ..Team::default() });
+        for number in 2..=size {
+            let team = team.clone();
+            // The others do the work of one that cannot be started.
+            _ = thread::Builder::new().stack_size(STACK_SIZE).spawn(move || {
+                prepare();
+                team.help_until(number, &team.boards, || team.is_over.load(SeqCst));
+            });
+        }
+        Self(team)
     }
 }
 
-/// Runs `lead` on this thread, while the pool's others, `size` in all, help with what it spreads.
-pub fn together<T>(pool: ThreadPool, size: usize, lead: impl FnOnce() -> T) -> T {
+impl Drop for Helpers {
+    fn drop(&mut self) {
+        self.0.is_over.store(true, SeqCst);
+        self.0.wake();
+    }
+}
+
+/// Runs `lead` on this thread, while others, `size` in all, help with what it spreads. They stay for
+/// as long as this thread does, and each calls `prepare` when it starts.
+pub fn together<T>(size: usize, prepare: fn(), lead: impl FnOnce() -> T) -> T {
     if size < 2 || MEMBER.get().is_some() {
         return lead();
     }
-    let team = Team { boards: (0..=size).map(|_| Board::default()).collect(), ..Team::default() };
-    let leader = std::thread::current().id();
-    let lead = Local(Cell::new(Some(lead)));
-    let outcome = Local(Cell::new(None));
-    let numbers = AtomicUsize::new(2);
-    pool(&|| {
-        if std::thread::current().id() == leader {
-            MEMBER.set(Some(Member { team: &team, number: 1, board: Some(0) }));
-            outcome.replace(lead.replace(None).map(|lead| catch_unwind(AssertUnwindSafe(lead))));
-            MEMBER.set(None);
-            team.is_over.store(true, SeqCst);
-            team.wake();
-        } else {
-            let number = numbers.fetch_add(1, SeqCst);
-            team.help_until(number, &team.boards, || team.is_over.load(SeqCst));
-        }
+    let team = HELPERS.with_borrow_mut(|helpers| {
+        helpers.take_if(|helpers| helpers.0.size() != size);
+        helpers.get_or_insert_with(|| Helpers::start(size, prepare)).0.clone()
     });
-    let outcome = outcome.replace(None).expect("a pool runs its function on the caller's thread");
+    team.has_panicked.store(false, SeqCst);
+    MEMBER.set(Some(Member { team: &*team, number: 1, board: Some(0) }));
+    let outcome = catch_unwind(AssertUnwindSafe(lead));
+    MEMBER.set(None);
     outcome.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// How many threads share what this one spreads.
 pub fn team_size() -> usize {
-    // SAFETY: a thread is a member only within `together`, which owns the team.
-    MEMBER.get().map_or(1, |member| unsafe { &*member.team }.boards.len() - 1)
+    // SAFETY: a thread is a member only while it holds the team.
+    MEMBER.get().map_or(1, |member| unsafe { &*member.team }.size())
 }
 
 /// Calls `work` with runs that together hold each number below `count` once.
@@ -108,7 +114,7 @@ pub fn spread(count: usize, work: Work<'_>) {
     else {
         return work(0..count);
     };
-    // SAFETY: a thread is a member only within `together`, which owns the team.
+    // SAFETY: a thread is a member only while it holds the team.
     let team = unsafe { &*team };
     let board = &team.boards[index];
     let job = Job { count, work };
@@ -122,6 +128,10 @@ pub fn spread(count: usize, work: Work<'_>) {
 }
 
 impl Team {
+    fn size(&self) -> usize {
+        self.boards.len() - 1
+    }
+
     fn help_until(&self, number: usize, boards: &[Board], is_done: impl Fn() -> bool) {
         let has_work = |board: &Board| board.unclaimed.load(SeqCst) > 0;
         while !is_done() {
@@ -134,12 +144,12 @@ impl Team {
 
     /// Runs get shorter as the work runs out: long ones stream best, and short ones end together.
     fn take_run(&self, number: usize, board: &Board) {
-        let length = |left: usize| left.div_ceil(2 * (self.boards.len() - 1));
+        let length = |left: usize| left.div_ceil(2 * self.size());
         let claim = |left: usize| (left > 0).then(|| left - length(left));
         let Ok(left) = board.unclaimed.fetch_update(SeqCst, SeqCst, claim) else { return };
         // SAFETY: its poster waits for the tasks that have just been claimed.
         let Job { count, work } = unsafe { &*board.job.load(SeqCst) };
-        let may_post = std::ptr::eq(board, &self.boards[0]) && number < self.boards.len();
+        let may_post = std::ptr::eq(board, &self.boards[0]);
         let member = Member { team: self, number, board: may_post.then_some(number) };
         let before = MEMBER.replace(Some(member));
         let first = count - left;
@@ -181,46 +191,70 @@ impl Team {
 mod tests {
     use super::*;
 
-    fn four_threads(work: &(dyn Fn() + Sync)) {
-        std::thread::scope(|scope| {
-            for _ in 0..3 {
-                scope.spawn(work);
-            }
-            work();
-        });
-    }
-
     #[test]
     fn every_task_runs_once_at_any_depth() {
         let counts = Vec::from_iter((0..5 * 7 * 3).map(|_| AtomicUsize::new(0)));
         let each = |count, work: &(dyn Fn(usize) + Sync)| spread(count, &|run| run.for_each(work));
-        together(four_threads, 4, || {
-            for round in 1..=500 {
-                each(5, &|a| {
-                    each(7, &|b| each(3, &|c| _ = counts[a * 21 + b * 3 + c].fetch_add(1, SeqCst)))
-                });
-                assert!(counts.iter().all(|count| count.load(SeqCst) == round));
-            }
-        });
+        together(
+            4,
+            || (),
+            || {
+                for round in 1..=500 {
+                    each(5, &|a| {
+                        each(7, &|b| {
+                            each(3, &|c| _ = counts[a * 21 + b * 3 + c].fetch_add(1, SeqCst))
+                        })
+                    });
+                    assert!(counts.iter().all(|count| count.load(SeqCst) == round));
+                }
+            },
+        );
     }
 
     #[test]
     fn a_parked_thread_is_woken_for_work() {
         let both = std::sync::Barrier::new(2);
-        together(four_threads, 4, || {
-            // SAFETY: this is within `together`.
-            let team = unsafe { &*MEMBER.get().unwrap().team };
-            while team.sleepers.load(SeqCst) < 3 {
-                std::thread::yield_now();
-            }
-            spread(2, &|_| _ = both.wait());
-        });
+        together(
+            4,
+            || (),
+            || {
+                // SAFETY: this is within `together`.
+                let team = unsafe { &*MEMBER.get().unwrap().team };
+                while team.sleepers.load(SeqCst) < 3 {
+                    std::thread::yield_now();
+                }
+                spread(2, &|_| _ = both.wait());
+            },
+        );
     }
 
     #[test]
     fn a_panic_in_a_task_reaches_the_leader() {
         let lead = || spread(64, &|run| assert!(!run.contains(&40)));
-        assert!(catch_unwind(|| together(four_threads, 4, lead)).is_err());
+        assert!(catch_unwind(|| together(4, || (), lead)).is_err());
         assert_eq!(team_size(), 1);
+        together(4, || (), || spread(64, &|_| ()));
+    }
+
+    #[test]
+    fn a_helper_that_never_comes_is_not_waited_for() {
+        let stay_away = || loop {
+            thread::park();
+        };
+        let done = AtomicUsize::new(0);
+        together(2, stay_away, || spread(64, &|run| _ = done.fetch_add(run.len(), SeqCst)));
+        assert_eq!(done.into_inner(), 64);
+    }
+
+    #[test]
+    fn helpers_end_with_their_leader() {
+        let lead = || {
+            together(4, || (), || ());
+            HELPERS.with_borrow(|helpers| Arc::downgrade(&helpers.as_ref().unwrap().0))
+        };
+        let team = thread::spawn(lead).join().unwrap();
+        while team.strong_count() > 0 {
+            thread::yield_now();
+        }
     }
 }

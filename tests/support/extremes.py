@@ -26,6 +26,8 @@ JSON, LINES, CSV, NPY = "application/json", "application/jsonlines", "text/csv",
 # How often a count or a length is at its limit, and how often a caller waits out a slow answer.
 AT_LIMIT, PATIENT = 0.2, 0.01
 HANGS_UP_AFTER = 0.1
+# Far past the server's own timeout, so that a stall fails the test and is named.
+GIVES_UP_AFTER = 120
 WIDTH, ROOM = 512, 512
 REFUSALS = {413, 503, 504}
 CHAT = [{"role": "user", "content": "dog"}]
@@ -275,10 +277,12 @@ async def flood(server, grpc_address, wanted, total, callers=8):
             for number in numbers:
                 generator = Generator(number, wanted)
                 case = getattr(generator, kind := generator.chance.choice(KINDS))()
-                patience = None if generator.chance.random() < PATIENT else HANGS_UP_AFTER
+                is_patient = generator.chance.random() < PATIENT
+                patience = GIVES_UP_AFTER if is_patient else HANGS_UP_AFTER
                 try:
                     outcome = await asyncio.wait_for(send(case, link, stub), patience)
                 except TimeoutError:
+                    assert not is_patient, f"request {number}, to {case.path}, has no answer"
                     outcome = "hung up"
                 except (OSError, EOFError) as error:
                     outcome = f"lost: {error!r:.80}"
@@ -311,7 +315,8 @@ async def be_polite(server, wanted, goes_on):
     with contextlib.closing(Link(server)) as link:
         while goes_on(len(times)):
             started = time.perf_counter()
-            outcome = await send(cases[len(times) % len(cases)], link, None)
+            async with asyncio.timeout(GIVES_UP_AFTER):
+                outcome = await send(cases[len(times) % len(cases)], link, None)
             times.append(time.perf_counter() - started)
             failures += [outcome] if outcome != "right" else []
             await asyncio.sleep(0.01)

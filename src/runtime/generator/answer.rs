@@ -13,11 +13,12 @@ use berth_core::{
     plan::Chunk,
     sampling::{Choice, Pick, Picked, Ranking},
 };
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
     cost,
     guide::{Guide, Origin, Script},
+    outbox::Outbox,
     rules::{Position, TokenRules},
     sampler::Sampler,
     search::{Progress, Search},
@@ -35,7 +36,7 @@ pub struct Caller {
     pub stop_strings: Vec<String>,
     pub reader: Option<Arc<Reader>>,
     pub script: Option<Arc<Script>>,
-    pub events: mpsc::UnboundedSender<Result<Event>>,
+    pub events: Outbox,
     pub arrived: Instant,
     /// Its adapter stays loaded, and its memory taken, until its last answer ends.
     pub call: Call,
@@ -89,8 +90,7 @@ impl Answer {
     }
 
     pub fn fail(&mut self, error: Error) {
-        // The caller may have gone.
-        _ = self.caller.events.send(Err(error));
+        self.caller.events.fail(error);
         self.is_over = true;
     }
 
@@ -277,7 +277,7 @@ impl Place {
 }
 
 impl Answer {
-    /// Sends one more token to the caller.
+    /// Adds one more token for the caller.
     fn push(&mut self, picked: &Picked, place: Place, metrics: &GenerationMetrics) {
         let Place { count, is_cut, .. } = place;
         let Some(id) = picked.id else { return self.fail(not_finite()) };
@@ -321,7 +321,8 @@ impl Answer {
             scored_prompt,
             finish,
         };
-        self.is_over = caller.events.send(Ok(event)).is_err() || finish.is_some();
+        caller.events.push(event);
+        self.is_over = finish.is_some();
     }
 }
 

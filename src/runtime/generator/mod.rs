@@ -10,6 +10,7 @@ mod guide;
 mod images;
 mod loading;
 mod masks;
+mod outbox;
 mod prompts;
 mod rules;
 mod sampler;
@@ -41,6 +42,7 @@ pub use engine::Engine;
 use guide::Script;
 use images::Sight;
 pub use loading::Allowance;
+use outbox::Outbox;
 use parking_lot::Mutex;
 use prompts::{Limits, Prepared, SourceLimits};
 use sampler::Sampler;
@@ -122,10 +124,7 @@ impl Generator {
         for replica in 0..self.context.replicas.len() {
             let request = Request { prompts: vec![prompt.clone()], options: options.clone() };
             let call = self.context.probe_call(adapter.clone());
-            let mut generation = self.submit(request, call, self.take_place()?, Some(replica))?;
-            while let Some(event) = generation.events.recv().await {
-                event?;
-            }
+            self.submit(request, call, self.take_place()?, Some(replica))?.end().await?;
         }
         Ok(())
     }
@@ -218,7 +217,7 @@ impl Generator {
             end_tokens,
             rules,
             stop_strings,
-            events: sender,
+            events: Outbox::new(sender),
             arrived: Instant::now(),
             call,
             is_probe: probed.is_some(),
@@ -315,7 +314,7 @@ impl Generator {
             None => self.arrivals.lock().requests.push_back(sequences),
         }
         self.context.wake();
-        Ok(Generation { completions, events, memory })
+        Ok(Generation::new(completions, events, memory))
     }
 }
 

@@ -278,6 +278,11 @@ impl Stepper {
                 is_over = sequence.state.is_over;
             }
         }
+        for chunk in &plan.chunks {
+            if let Some(sequence) = self.scheduler.sequence_of(chunk) {
+                sequence.state.caller.events.send();
+            }
+        }
         self.reduced.take_if(|reduced| reduced.tokens >= self.budget.tokens);
         if let Some(reduced) = &mut self.reduced {
             reduced.tokens += reduced.tokens.div_ceil(8);

@@ -134,7 +134,7 @@ impl TokenStream {
 
     /// Whether [`Self::next`] need not wait.
     pub fn is_ready(&self) -> bool {
-        self.first.is_some() || !self.generation.events.is_empty()
+        self.first.is_some() || self.generation.is_ready()
     }
 
     /// The events for what [`Self::next`] has just given.
