@@ -19,6 +19,8 @@ use tokio::{
 pub const TOKENISING_COST: usize = 32;
 /// Up to this size, the work takes well under a millisecond.
 pub const INLINE_BYTES: usize = 32 << 10;
+/// A task of tokio's has 128 such turns before it must give way.
+const BYTES_OF_A_TURN: usize = 512;
 /// Up to this size, it takes a few.
 const SHORT_BYTES: usize = 256 << 10;
 const LONG_NICENESS: i32 = 10;
@@ -71,6 +73,10 @@ pub async fn run<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     if bytes <= INLINE_BYTES {
+        // Many records add up, so their task gives way now and then to its thread's others.
+        for _ in 0..bytes.div_ceil(BYTES_OF_A_TURN) {
+            tokio::task::coop::consume_budget().await;
+        }
         return work();
     }
     let is_new = may_refuse && !request.is_admitted.load(Relaxed);

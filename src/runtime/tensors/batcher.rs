@@ -17,8 +17,9 @@ use berth_engine::{Fault, Forward, Module, Step, Task};
 use super::{
     executor::Executor,
     independence::{self, NO_BATCH_AXIS, Verdict},
-    job::{Job, RowSignature, Split},
+    job::{Job, RowSignature},
     shared::Shared,
+    split::Split,
 };
 use crate::schedule::Waiting;
 
@@ -32,7 +33,7 @@ const MAX_PROBES: u8 = 3;
 const LARGE_CALL: usize = 1 << 20;
 
 /// One request's call gives about this much at most, so that its lane's other work need not wait long.
-const MAX_CPU_OUTPUT: usize = 8 << 20;
+const MAX_CPU_OUTPUT: usize = 2 << 20;
 
 /// What is left to do for the batch in hand. Each step is one forward call, or one probe.
 enum Work {
@@ -53,7 +54,7 @@ struct Call {
 
 impl Work {
     fn split(job: Job, rows_at_once: usize) -> Self {
-        Self::Split(job, Split { rows_at_once, answers: Vec::new(), done: 0 })
+        Self::Split(job, Split::new(rows_at_once))
     }
 }
 
@@ -307,41 +308,39 @@ impl Batcher {
         jobs.into_iter().rev().for_each(|job| self.backlog.push_front(Work::Whole(job)));
     }
 
-    fn run_slice(&mut self, mut job: Job, split: Split) {
-        let Split { mut rows_at_once, mut answers, mut done } = split;
-        let rows = rows_at_once.min(job.rows() - done);
+    fn run_slice(&mut self, mut job: Job, mut split: Split) {
+        let done = split.done;
+        let rows = split.rows_at_once.min(job.rows() - done);
         self.finish_running();
         let metrics = &self.shared.context().metrics;
         metrics.record_batch(1, rows);
         match metrics.inference.time(|| self.executor.run(&[&job.slice_rows(done..done + rows)])) {
-            Ok(answer) if answer.rows() == Some(rows) => {
-                // The first slice shows the size of the whole, which joining them copies.
-                let size = answer.size_in_bytes();
-                let expected =
-                    if done == 0 { (2 * size / rows).saturating_mul(job.rows()) } else { 0 };
-                let memory = &job.call.memory;
-                if let Err(error) = memory.reserve(expected).and_then(|()| memory.charge(size)) {
-                    return job.answer(Err(error));
-                }
-                answers.push(answer);
-                done += rows;
-            }
-            Ok(_) => {
+            Ok(answer) if answer.rows() != Some(rows) => {
                 self.distrust(&job, NO_BATCH_AXIS);
                 return self.run_apart(vec![job]);
             }
-            Err(fault) if fault.is_memory() && rows > 1 => rows_at_once = rows / 2,
+            Ok(answer) if !split.fits(&answer) => {
+                self.distrust(&job, "the shape of its output changes with the other rows");
+                return self.run_apart(vec![job]);
+            }
+            Ok(answer) => {
+                // The first slice is kept, and shows the size of the whole.
+                if done == 0 {
+                    let size = (answer.size_in_bytes() / rows).saturating_mul(rows + job.rows());
+                    if let Err(error) = job.call.memory.reserve(size) {
+                        return job.answer(Err(error));
+                    }
+                }
+                split.push(answer, rows, job.rows());
+            }
+            Err(fault) if fault.is_memory() && rows > 1 => split.rows_at_once = rows / 2,
             Err(fault) => return self.failed.push((job, fault)),
         }
-        if done < job.rows() {
-            job.split = Some(Split { rows_at_once, answers, done });
+        if split.done < job.rows() {
+            job.split = Some(split);
             self.shared.inbox.readmit(job);
-        } else if let Some(response) = Response::join(&answers) {
-            job.call.memory.refund(response.size_in_bytes());
-            job.answer(Ok(response));
-        } else {
-            self.distrust(&job, "the shape of its output changes with the other rows");
-            self.run_apart(vec![job]);
+        } else if let Some(answer) = split.into_answer() {
+            job.answer(answer);
         }
     }
 

@@ -10,7 +10,7 @@ use berth_core::{error::Result, infer::Response, tensor::Datatype};
 use berth_engine::Slot;
 use tokio::sync::oneshot;
 
-use super::signature::Column;
+use super::{signature::Column, split::Split};
 use crate::{schedule::Waiting, service::Call};
 
 pub struct Job {
@@ -27,12 +27,6 @@ pub struct Job {
     /// Sending consumes it, and dropping it wakes the caller with an error: there is no way to
     /// answer twice, or to leave a caller waiting.
     pub reply: oneshot::Sender<Result<Response>>,
-}
-
-pub struct Split {
-    pub rows_at_once: usize,
-    pub answers: Vec<Response>,
-    pub done: usize,
 }
 
 /// What jobs in one batch have in common: each input's place, datatype and row shape.

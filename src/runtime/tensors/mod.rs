@@ -7,6 +7,7 @@ mod job;
 mod model;
 mod shared;
 mod signature;
+mod split;
 mod synthetic;
 
 pub use model::TensorModel;

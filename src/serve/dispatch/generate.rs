@@ -67,8 +67,9 @@ impl Target {
                 Box::pin(self.resolve_images(images, memory)).await?;
             }
         }
-        let biases = group.items.len() * options.n * options.logit_bias.len();
-        let size = TOKENISING_COST * (size_of_prompts(&group.items, &options) + biases);
+        // Setting up an answer, or one of its biases, costs about as much as tokenising a byte.
+        let setting_up = group.items.len() * options.n * (1 + options.logit_bias.len());
+        let size = TOKENISING_COST * (size_of_prompts(&group.items, &options) + setting_up);
         // Compiling a grammar may take long, however short it is.
         let size = if options.guidance.has_grammar() { size.max(INLINE_BYTES + 1) } else { size };
         let adapter = self.load_adapter(group.adapter.as_deref()).await?;
