@@ -221,3 +221,19 @@ def test_a_folder_of_recordings_and_the_checks_own_line(berth, transform, tmp_pa
     assert "task      automatic-speech-recognition" in report
     [line] = [line for line in report.splitlines() if "curl" in line]
     assert '"text"' in subprocess.check_output(line, shell=True, text=True)
+
+
+@pytest.mark.parametrize("max_length", [12, 38, 40])
+def test_a_transcript_that_never_ends_is_cut_where_transformers_cuts_it(
+    berth, tmp_path, max_length
+):
+    built, extractor = tiny(tmp_path)
+    built.generation_config.max_length = max_length
+    built.generation_config.suppress_tokens.append(built.config.eos_token_id)
+    built.generation_config.save_pretrained(tmp_path)
+    file = spoken("No")
+    features = extractor(samples(file), sampling_rate=RATE, return_tensors="pt").input_features
+    ids = built.generate(input_features=features, language="en", task="transcribe")[0]
+    server = berth.serve(tmp_path)
+    answer(transcribe(server, file, language="en"))
+    assert server.metric("generated_tokens_total") == len(ids)

@@ -122,6 +122,13 @@ def test_a_stream_and_a_task(berth, tmp_path, collector):
     assert "private" not in str(collector.spans) and collector.services == {"shop"}
 
 
+def test_a_request_that_reaches_no_model_has_its_status(berth, collector):
+    server = berth.model("InPlace", env=collector.env)
+    assert server.get("/v2", headers=PARENT).ok
+    wait_until(lambda: collector.spans)
+    assert attributes(collector.named("GET /v2"))["http.response.status_code"] == 200
+
+
 def test_only_what_is_sampled_is_sent_and_the_last_spans_at_exit(berth, collector):
     server = berth.model(
         "InPlace", "--shutdown-delay=0s", env=collector.env | {"OTEL_BSP_SCHEDULE_DELAY": "600000"}

@@ -21,9 +21,10 @@ use berth_codec::{
 };
 use berth_config::{self as config, Platform, Settings};
 use berth_core::{
-    format::{Format, HeaderLine, InvocationsFormat, RecordFormat, RecordSettings},
+    format::{Format, InvocationsFormat},
     guidance::{Guidance, Tools},
     kind::ModelKind,
+    records::{HeaderLine, RecordFormat, RecordSettings},
     task::Task,
     tensor::Datatype,
     text,

@@ -2,7 +2,7 @@
 
 use berth_core::{
     error::{Error, Result, some_of},
-    text::is_among,
+    words::is_among,
 };
 
 use crate::{

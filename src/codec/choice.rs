@@ -3,7 +3,7 @@
 use berth_core::{
     bad_input, bail,
     error::{Error, Result, quoted},
-    format::RecordSettings,
+    records::RecordSettings,
 };
 
 use crate::{

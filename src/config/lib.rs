@@ -33,9 +33,10 @@ pub use adapters::AdapterSettings;
 use berth_core::{
     device::DeviceId,
     error::{Error, Result},
-    format::{Format, RecordSettings},
+    format::Format,
     image::ImageSettings,
     kind::ModelKind,
+    records::RecordSettings,
     tensor::TensorSpec,
     units::{Limit, Size},
 };

@@ -1,7 +1,7 @@
 //! Variables of other servers that berth does not read. Each is known to be harmless, or gets a
 //! warning.
 
-use berth_core::text::is_among;
+use berth_core::words::is_among;
 
 use crate::servers;
 

@@ -1,6 +1,6 @@
 //! How a body of records is read.
 
-use berth_core::{error::Result, format::RecordSettings};
+use berth_core::{error::Result, records::RecordSettings};
 
 use crate::{
     Layers,

@@ -2,7 +2,8 @@
 
 use berth_core::{
     error::Result,
-    format::{Format, HeaderLine, RecordFormat},
+    format::Format,
+    records::{HeaderLine, RecordFormat},
 };
 
 pub use crate::shard::Shard;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use berth_core::{bad_input, error::Result, text::is_among};
+use berth_core::{bad_input, error::Result, words::is_among};
 
 use crate::{
     Layers, Origin, Platform, djl,

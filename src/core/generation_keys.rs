@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use crate::text::is_among;
+use crate::words::is_among;
 
 /// They choose how the same tokens are computed or returned, or belong to a key that is checked.
 const HARMLESS: &str = "_commit_hash _from_model_config _original_object_hash \

@@ -209,12 +209,27 @@ impl RequestContext {
                 ms = ms(),
                 "request answered"
             ),
-            None => return,
+            None => return self.describe_span(None),
         }
         if let Some(error) = error {
             self.app.failures.add(id, name.map(String::as_str), error);
         }
         self.count(error);
+    }
+
+    fn describe_span(&self, error: Option<&Error>) {
+        let Some(span) = self.span.get() else { return };
+        let status = error.map_or(200, Error::status);
+        span.set("http.response.status_code", i64::from(status));
+        if let Some(model) = self.model.get() {
+            span.set("berth.model", model.name.clone());
+        }
+        if let names @ [_, ..] = &self.answered_by.lock()[..]
+            && error.is_none()
+        {
+            span.set("berth.adapter", names.join(", "));
+        }
+        error.iter().filter(|_| status >= 500).for_each(|error| span.fail(error.redacted()));
     }
 
     /// In the metrics, and on its span.
@@ -225,16 +240,7 @@ impl RequestContext {
         let status = error.map_or(200, Error::status);
         let model = self.model.get();
         self.app.metrics.requests(model.map(|model| &*model.metrics)).count(self.protocol, status);
-        if let Some(span) = self.span.get() {
-            span.set("http.response.status_code", i64::from(status));
-            model.iter().for_each(|model| span.set("berth.model", model.name.clone()));
-            if let names @ [_, ..] = &self.answered_by.lock()[..]
-                && error.is_none()
-            {
-                span.set("berth.adapter", names.join(", "));
-            }
-            error.iter().filter(|_| status >= 500).for_each(|error| span.fail(error.redacted()));
-        }
+        self.describe_span(error);
         let Some(model) = model else { return };
         let seconds = self.started.elapsed().as_secs_f64();
         model.metrics.latency.observe(seconds);

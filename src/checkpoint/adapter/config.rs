@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use berth_core::{error::Result, text::is_among};
+use berth_core::{error::Result, words::is_among};
 use onig::{Regex, RegexOptions, Syntax};
 use serde_json::Value;
 

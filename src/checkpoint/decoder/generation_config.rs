@@ -6,7 +6,7 @@ use berth_core::{
     error::{Result, listed},
     generation::{EarlyStopping, RuleChanges, SamplingParams},
     generation_keys::{self, Effect},
-    text::is_among,
+    words::is_among,
 };
 use serde::Deserialize;
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use berth_core::{
     error::{Error, Result},
     path::confined,
-    text::is_among,
+    words::is_among,
 };
 use serde::Deserialize;
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use berth_core::{error::Result, text::is_among};
+use berth_core::{error::Result, words::is_among};
 
 use super::{as_chat::AsChat, chain::Chain, pooling::HostStage};
 use crate::{activation::Activation, json_file::JsonFile, spec::Pooling};

@@ -1,6 +1,6 @@
 //! SPLADE: a text's vector has a weight for each token of the vocabulary, and most are zero.
 
-use berth_core::{error::Result, text::is_among};
+use berth_core::{error::Result, words::is_among};
 
 use crate::{
     json_file::JsonFile,

@@ -3,7 +3,7 @@
 use berth_core::{
     bad_input,
     error::{Error, Result},
-    text::close_spaces,
+    words::close_spaces,
 };
 use tokenizers::{Decoder, Encoding, ModelWrapper, Tokenizer, models::bpe::BPE};
 

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use berth_core::{error::Result, text::is_among};
+use berth_core::{error::Result, words::is_among};
 use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::AddedToken;

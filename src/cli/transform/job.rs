@@ -13,7 +13,7 @@ use berth_config::transform::{InputFormat, TransformSettings};
 use berth_core::{
     bad_input,
     error::{Error, Kind, Result, some_of},
-    format::RecordFormat,
+    records::RecordFormat,
 };
 use berth_serve::{
     App, RequestContext,

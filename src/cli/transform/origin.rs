@@ -11,7 +11,7 @@ use std::{
 
 use berth_core::{
     error::{Error, Result, listed},
-    text::is_among,
+    words::is_among,
 };
 use berth_serve::registry::Model;
 use berth_store::{Input, local_path};

@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use berth_codec::parquet::{Ids, Ranges, Reader};
-use berth_core::{error::Result, format::RecordFormat};
+use berth_core::{error::Result, records::RecordFormat};
 use berth_store::Input;
 
 use super::{

@@ -10,7 +10,7 @@ use berth_config::transform::{InputFormat, Shard, TransformSettings};
 use berth_core::{
     bad_input, bail,
     error::{Error, Result, listed},
-    format::RecordFormat,
+    records::RecordFormat,
     task::Task,
 };
 use berth_serve::registry::Service;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use berth_codec::records::{Records, Tally};
-use berth_core::{error::Result, format::RecordFormat, units::Size};
+use berth_core::{error::Result, records::RecordFormat, units::Size};
 use futures_util::future::join_all;
 use indicatif::HumanDuration;
 

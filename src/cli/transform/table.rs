@@ -14,7 +14,7 @@ use berth_config::transform::InputFormat;
 use berth_core::{
     bail,
     error::{Error, Result},
-    format::RecordFormat,
+    records::RecordFormat,
 };
 use berth_serve::registry::Service;
 use berth_store::{Input, Output};

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::HashMap};
 use berth_core::{
     bad_input, bail,
     error::{Error, Place, Result},
-    format::{HeaderLine, RecordSettings},
+    records::{HeaderLine, RecordSettings},
 };
 
 use super::{

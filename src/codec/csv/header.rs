@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use berth_core::{
     bad_input,
     error::{Error, Kind, Place, Result},
-    format::{HeaderLine, RecordSettings},
-    text::is_among,
+    records::{HeaderLine, RecordSettings},
+    words::is_among,
 };
 
 use super::rows::Row;

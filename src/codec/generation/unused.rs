@@ -5,7 +5,7 @@ use berth_core::{
     error::Result,
     generation::Options,
     generation_keys::{self, Effect, is_empty},
-    text::is_among,
+    words::is_among,
 };
 use serde_json::Value;
 

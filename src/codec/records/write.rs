@@ -1,6 +1,6 @@
 //! A line for each record, with its ids and its answer or its error.
 
-use berth_core::format::RecordFormat;
+use berth_core::records::RecordFormat;
 use serde_json::{Value, json};
 
 use super::{

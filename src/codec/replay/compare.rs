@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use base64::prelude::*;
-use berth_core::{error::shortened, text::is_among};
+use berth_core::{error::shortened, words::is_among};
 use serde_json::{Map, Value};
 
 use super::labels::Labels;

@@ -7,7 +7,7 @@ use berth_core::{
     format::InvocationsFormat::{self, HuggingFace, Lmi, Tgi},
     generation::{Chat, Completion, Delta, Options, Prompt, Token},
     task::Task,
-    text::close_spaces,
+    words::close_spaces,
 };
 use serde_json::{Value, json};
 

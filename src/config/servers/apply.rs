@@ -1,6 +1,6 @@
 //! From another server's flags and variables to berth's settings.
 
-use berth_core::text::is_among;
+use berth_core::words::is_among;
 
 use super::entry::{Arity, Effect, Match, Server, WARNING};
 use crate::{Layers, Origin};

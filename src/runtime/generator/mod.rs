@@ -137,6 +137,11 @@ impl Generator {
         self.capacity.max_length
     }
 
+    /// The `max_length` of its `generation_config.json`.
+    pub(crate) fn default_length(&self) -> Option<usize> {
+        self.config.max_total
+    }
+
     /// A request's place in the queue.
     pub(crate) fn take_place(&self) -> Result<Arc<OwnedSemaphorePermit>> {
         self.context.health.live()?;

@@ -11,7 +11,7 @@ use berth_codec::audio;
 use berth_core::{
     bail,
     error::Result,
-    generation::{self, Finish, Options, Prompt},
+    generation::{self, Finish, Options, Prompt, SamplingParams},
     speech::Transcription,
     task::{Answer, Content, Item, Outputs, Request, Task, Work},
 };
@@ -98,7 +98,7 @@ impl Job {
         mut opening: Opening,
         mut tokens: Vec<u32>,
     ) -> Result<Transcript> {
-        let Transcriber { config, start_token, .. } = &self.transcriber;
+        let Transcriber { generator, config, start_token } = &self.transcriber;
         self.call.memory.wait_for(self.spectrum.size_in_bytes()).await?;
         if opening.language.is_none() && !config.languages.is_empty() {
             let allowed = config.languages.iter().map(|(_, id)| *id).collect();
@@ -116,7 +116,10 @@ impl Job {
                 .into_iter()
                 .flatten(),
         );
+        // For Whisper alone, transformers leaves the opening tokens out of max_length.
+        let max_tokens = generator.default_length();
         let options = Arc::new(Options {
+            dialect_defaults: SamplingParams { max_tokens, ..SamplingParams::default() },
             n: 1,
             asked: asked.sampling.clone(),
             seed: asked.seed,

@@ -6,7 +6,7 @@ use berth_codec::{
     records::{Content, Layout, Record},
     sagemaker,
 };
-use berth_core::{bail, error::Result, format::RecordFormat};
+use berth_core::{bail, error::Result, records::RecordFormat};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 
 use super::{

@@ -6,7 +6,7 @@ use berth_codec::{
     parquet,
     records::{self, Content, Layout, Record, Records, Scope, Source, Tally},
 };
-use berth_core::{bail, error::Result, format::RecordFormat};
+use berth_core::{bail, error::Result, records::RecordFormat};
 use futures_util::future::{BoxFuture, try_join_all};
 
 use crate::{dispatch::target::Target, registry::Service};

@@ -1,7 +1,7 @@
 //! How a body or a file is split into a model's records.
 
 use berth_codec::records::{Cells, Expected, Layout, Records, Scope};
-use berth_core::{error::Result, format::HeaderLine};
+use berth_core::{error::Result, records::HeaderLine};
 
 use crate::{
     dispatch::target::Target,

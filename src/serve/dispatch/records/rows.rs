@@ -8,9 +8,9 @@ use berth_codec::{
 };
 use berth_core::{
     error::{Error, Kind, Result},
-    format::RecordFormat,
     infer::Response,
     memory::Permit,
+    records::RecordFormat,
 };
 
 use super::blame::{blame, patiently};

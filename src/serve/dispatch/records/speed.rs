@@ -10,7 +10,7 @@ use berth_codec::{
     workflow::Datum,
 };
 use berth_config::Speed;
-use berth_core::format::RecordFormat;
+use berth_core::records::RecordFormat;
 use serde_json::{Value, json};
 
 use super::layout::expected_by;
