@@ -10,6 +10,8 @@ RUN test -e /etc/ssl/certs/ca-certificates.crt || { \
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true \
       com.amazonaws.sagemaker.capabilities.multi-models=true
 ENV BERTH_HOST=0.0.0.0
+# libtorch's idle threads would spin for milliseconds, on cores that other work waits for.
+ENV GOMP_SPINCOUNT=10000
 EXPOSE 8080
 # There is no USER, because SageMaker expects root. Any numeric user works.
 ENTRYPOINT ["/usr/local/bin/berth"]

@@ -196,6 +196,8 @@ impl Generation {
     }
 
     pub async fn next(&mut self) -> Result<Event> {
+        // A reader that is far behind must not hold its thread.
+        tokio::task::coop::consume_budget().await;
         loop {
             if let Some(event) = self.unread.next() {
                 self.memory.refund(Event::COST);

@@ -66,10 +66,12 @@ impl Helpers {
     fn start(size: usize, prepare: fn()) -> Self {
         let boards = (0..=size).map(|_| Board::default()).collect();
         let team = Arc::new(Team { boards, ..Team::default() });
+        let name = thread::current().name().unwrap_or("helper").to_owned();
         for number in 2..=size {
             let team = team.clone();
+            let builder = thread::Builder::new().name(name.clone()).stack_size(STACK_SIZE);
             // The others do the work of one that cannot be started.
-            _ = thread::Builder::new().stack_size(STACK_SIZE).spawn(move || {
+            _ = builder.spawn(move || {
                 prepare();
                 team.help_until(number, &team.boards, || team.is_over.load(SeqCst));
             });

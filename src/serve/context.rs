@@ -137,8 +137,9 @@ impl RequestContext {
         let deadline = self.started + timeout.value;
         tokio::select! {
             biased;
-            done = work => done,
-            () = tokio::time::sleep_until(deadline.into()) => Err(Error::deadline(timeout)),
+            done = tokio::time::timeout_at(deadline.into(), work) => {
+                done.unwrap_or_else(|_| Err(Error::deadline(timeout)))
+            }
             error = self.app.health.given_up() => Err(error),
         }
     }

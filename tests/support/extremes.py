@@ -330,7 +330,8 @@ def run(server, grpc_address, wanted, total):
     polite = context.Process(
         target=lambda: theirs.send(
             asyncio.run(be_polite(server, wanted, lambda _: not is_over.is_set()))
-        )
+        ),
+        daemon=True,
     )
     polite.start()
     theirs.close()

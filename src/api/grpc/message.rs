@@ -29,10 +29,10 @@ pub async fn admit(context: &Arc<RequestContext>, request: Request<Body>) -> Res
         let mut chunks = pin!(frames.into_data_stream().peekable());
         let first = chunks.as_mut().peek().await.and_then(|first| first.as_ref().ok());
         let stated = first.and_then(|first| length_in(first)).map_or(0, |length| PREFIX + length);
-        body::collect(chunks, stated, PREFIX, context).await
+        let framed = body::collect(chunks, stated, PREFIX, context).await?;
+        open(context, framed, compression).await
     };
     let framed = context.within_longest(read).await?;
-    let framed = open(context, framed, compression).await?;
     Ok(Request::from_parts(head, Body::new(Full::new(framed))))
 }
 

@@ -128,9 +128,12 @@ impl Incoming {
     /// What the body says of where it goes. It can still be read afterwards.
     pub async fn peek(&mut self) -> Result<Head> {
         let context = self.context.clone();
-        let body = context.within_longest(self.body(Gzip::OnlyDeclared)).await?;
-        self.peeked = Some(body.bytes.clone());
-        context.admit(body.size(), move || Ok(Head::of(&body.expand()?))).await
+        let read = async {
+            let body = self.body(Gzip::OnlyDeclared).await?;
+            self.peeked = Some(body.bytes.clone());
+            context.admit(body.size(), move || Ok(Head::of(&body.expand()?))).await
+        };
+        context.within_longest(read).await
     }
 
     /// Reads the body, which `dialect` wraps, and has the model answer it.

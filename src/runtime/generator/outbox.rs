@@ -44,3 +44,10 @@ impl Outbox {
         _ = self.sender.send(Err(error));
     }
 }
+
+/// A step that ends in a panic may have finished an answer.
+impl Drop for Outbox {
+    fn drop(&mut self) {
+        self.send();
+    }
+}

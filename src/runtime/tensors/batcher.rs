@@ -324,14 +324,14 @@ impl Batcher {
                 return self.run_apart(vec![job]);
             }
             Ok(answer) => {
-                // The first slice is kept, and shows the size of the whole.
+                // The first slice shows the size of the whole, which is held with one slice.
                 if done == 0 {
                     let size = (answer.size_in_bytes() / rows).saturating_mul(rows + job.rows());
                     if let Err(error) = job.call.memory.reserve(size) {
                         return job.answer(Err(error));
                     }
                 }
-                split.push(answer, rows, job.rows());
+                split.push(&answer, rows, job.rows());
             }
             Err(fault) if fault.is_memory() && rows > 1 => split.rows_at_once = rows / 2,
             Err(fault) => return self.failed.push((job, fault)),

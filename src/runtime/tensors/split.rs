@@ -7,28 +7,30 @@ pub struct Split {
     pub rows_at_once: usize,
     /// The rows that have been answered.
     pub done: usize,
-    /// What every slice's answer must be like.
-    first: Option<Response>,
+    /// What every slice's answer must be like, with no rows.
+    pattern: Option<Response>,
     /// Of each output.
     data: Vec<Vec<u8>>,
 }
 
 impl Split {
     pub fn new(rows_at_once: usize) -> Self {
-        Self { rows_at_once, done: 0, first: None, data: Vec::new() }
+        Self { rows_at_once, done: 0, pattern: None, data: Vec::new() }
     }
 
     /// Whether it differs from the slices before it only in its number of rows.
     pub fn fits(&self, answer: &Response) -> bool {
         let is_alike = |(a, b)| HostTensor::joined_shape(&[a, b]).is_some();
-        self.first.as_ref().is_none_or(|first| {
-            first.layout == answer.layout && first.tensors.iter().zip(&answer.tensors).all(is_alike)
+        self.pattern.as_ref().is_none_or(|pattern| {
+            pattern.layout == answer.layout
+                && pattern.tensors.iter().zip(&answer.tensors).all(is_alike)
         })
     }
 
     /// Adds the answer to the next `rows`, of `total`.
-    pub fn push(&mut self, answer: Response, rows: usize, total: usize) {
-        if self.first.is_none() {
+    pub fn push(&mut self, answer: &Response, rows: usize, total: usize) {
+        if self.pattern.is_none() {
+            self.pattern = Some(answer.slice_rows(0..0));
             let room = |tensor: &HostTensor| Vec::with_capacity(tensor.data().len() / rows * total);
             self.data = answer.tensors.iter().map(room).collect();
         }
@@ -36,15 +38,14 @@ impl Split {
             data.extend_from_slice(tensor.data());
         }
         self.done += rows;
-        self.first.get_or_insert(answer);
     }
 
     /// `None` before the first slice.
     pub fn into_answer(self) -> Option<Result<Response>> {
-        let Response { layout, tensors } = self.first?;
-        let whole = |(first, data): (&HostTensor, Vec<u8>)| {
-            let shape = [&[self.done], first.row_shape()].concat();
-            HostTensor::new(first.datatype(), shape, data)
+        let Response { layout, tensors } = self.pattern?;
+        let whole = |(empty, data): (&HostTensor, Vec<u8>)| {
+            let shape = [&[self.done], empty.row_shape()].concat();
+            HostTensor::new(empty.datatype(), shape, data)
         };
         let tensors = tensors.iter().zip(self.data).map(whole).collect::<Result<_>>();
         Some(tensors.map(|tensors| Response { layout, tensors }))
