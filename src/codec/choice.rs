@@ -67,6 +67,12 @@ impl Choice {
         Ok(Self { id_names: ids.iter().map(name_of).collect(), ids, inputs })
     }
 
+    /// For a table whose names and width are not known.
+    pub fn count_ids(settings: &RecordSettings) -> Result<usize> {
+        let widest = usize::from(u16::MAX);
+        Ok(choose(&settings.id_columns, &Names::new(&[]), widest, "--id-columns")?.len())
+    }
+
     /// Empty if the columns have no `names`.
     pub fn input_names(&self, names: &[String]) -> Vec<String> {
         self.inputs

@@ -90,10 +90,9 @@ impl Messages {
                 context.memory.grow_to(framed.len() + more.len())?;
                 framed.extend_from_slice(&more);
             }
-            Ok(())
+            message::open(&context, framed.freeze(), self.compression).await
         };
-        context.within_longest(read).await?;
-        let framed = message::open(&context, framed.freeze(), self.compression).await?;
+        let framed = context.within_longest(read).await?;
         Ok(Some((context, framed.slice(PREFIX..))))
     }
 }

@@ -143,8 +143,7 @@ impl Columns {
         let width = match names.len() {
             // Text may hold unquoted commas, so its rows cannot show their width.
             0 if takes.are_text() && settings.input_columns.is_none() => {
-                let ids = Choice::new(settings, names, usize::from(u16::MAX))?.ids;
-                ids.len() + 1 + usize::from(takes == Cells::Pair)
+                Choice::count_ids(settings)? + 1 + usize::from(takes == Cells::Pair)
             }
             0 if has_empty_end => usual_width(rows) - 1,
             0 => usual_width(rows),
