@@ -17,6 +17,6 @@ for parser; do
     while IFS= read -r seed; do printf %b "$seed" >"corpus/$parser/seed-$((count += 1))"; done <"seeds/$parser"
     echo "$parser"
     # The parsers hold no `unsafe`, so they need no sanitizer, and stable Rust will do.
-    PARSER=$parser cargo fuzz run --sanitizer none --fuzz-dir . parsers "corpus/$parser" -- \
+    PARSER=$parser cargo fuzz run --release --sanitizer none --fuzz-dir . parsers "corpus/$parser" -- \
         -max_total_time="$seconds" -max_len=4096 -timeout=10 -rss_limit_mb=1024 -verbosity=0 -print_final_stats=1
 done

@@ -190,6 +190,7 @@ def test_refusals(berth, tmp_path, llama):
         (transcribe(server, sound.convert(file, "m4a")[:999]), 400, "cut short"),
         (transcribe(server, sound.convert(file, "m4a", "-ac", "6")), 400, "one channel or two"),
         (transcribe(server, b""), 400, "empty"),
+        (transcribe(server, file[:22] + b"\x01\xa6" + file[24:]), 400, "header is damaged"),
         (transcribe(server, file[: file.index(b"data") + 8]), 400, "no samples"),
         (transcribe(server, file, language="klingon"), 400, "klingon"),
         (transcribe(server, file, language="ja"), 400, "does not know"),
