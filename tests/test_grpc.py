@@ -168,6 +168,13 @@ def test_a_large_tensor_and_the_limit(berth):
     assert [event["status"] for event in server.warnings("request failed")] == [413, 413]
 
 
+def test_a_call_without_tensors_has_a_small_limit(shared):
+    ask = stubs.GRPCInferenceServiceStub(channel(shared("lin"))).ModelMetadata
+    below, above = (messages.ModelMetadataRequest(name="a" * size) for size in (60_000, 70_000))
+    assert_fails(partial(ask, below), Code.NOT_FOUND)
+    assert_fails(partial(ask, above), Code.INVALID_ARGUMENT, "limit of 64 KB")
+
+
 def test_text_with_an_adapter(berth, tmp_path):
     adapted = decoders.save_adapter(tmp_path / "a")
     server = berth.serve(decoders.save(tmp_path / "m"), GRPC, f"--adapter=a={tmp_path}/a")

@@ -14,7 +14,7 @@ use berth_core::{
 };
 use berth_serve::{App, RequestContext, too_large};
 use futures_util::future::BoxFuture;
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use tonic::{
     Code, Status,
     body::Body,
@@ -73,9 +73,7 @@ impl Service<Request<Body>> for Gate {
                 Ok(()) if uri.path().strip_prefix(INFERENCE) == Some("ModelInfer") => {
                     message::admit(&context, request).await
                 }
-                Ok(()) if !uri.path().starts_with("/grpc.reflection.") => {
-                    Ok(request.map(|body| Body::new(Limited::new(body, MAX_OTHER_CALL))))
-                }
+                Ok(()) if !uri.path().starts_with("/grpc.reflection.") => Ok(request.map(limited)),
                 access => access.map(|()| request),
             };
             let (mut response, error) = match admitted {
@@ -106,6 +104,16 @@ impl Drop for Unanswered {
             context.record(Some(&error));
         }
     }
+}
+
+fn limited(body: Body) -> Body {
+    Body::new(Limited::new(body, MAX_OTHER_CALL).map_err(|error| {
+        if !error.is::<LengthLimitError>() {
+            return Status::from_error(error);
+        }
+        let limit = MAX_OTHER_CALL >> 10;
+        status_of(bad_input!("the message is larger than the limit of {limit} KB for this call"))
+    }))
 }
 
 fn is_health(path: &str) -> bool {
