@@ -5,6 +5,8 @@ import pytest
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(ORT_DISABLE_TELEMETRY="1")
+# Two processes of tests share the cores, where the threads of torch would spin for one another.
+os.environ.update(OMP_NUM_THREADS="1")
 os.environ.update(LANGSMITH_TRACING="false", OPENAI_AGENTS_DISABLE_TRACING="1")
 pytest.register_assert_rewrite("support")
 
