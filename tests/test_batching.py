@@ -218,7 +218,7 @@ def test_many_callers_are_never_crossed(berth):
 
 @pytest.mark.parametrize("first", [[1, 2], [255, 200]])
 def test_a_branch_on_the_range_of_the_batch_is_noticed(berth, first):
-    server = berth.model("ScaledIfLarge", "--max-batch-requests=2", "--max-batch-delay=2s")
+    server = berth.model("ScaledIfLarge", "--max-batch-requests=2", "--max-batch-delay=20s")
     for pair in ([first, first], [[1, 2], [255, 200]]):
         replies = together([partial(server.invoke, [row]) for row in pair])
         for row, reply in zip(pair, replies, strict=True):

@@ -19,7 +19,7 @@ from sentence_transformers.sparse_encoder.modules import SpladePooling
 from support import decoders, encoders
 from support.decoders import edit_json
 from support.encoders import LONG, TEXTS, ask, assert_same, pipeline
-from support.server import answer, assert_refused, together
+from support.server import answer, assert_refused
 
 TASK = "feature-extraction"
 ALL = [*TEXTS, "a", "no no", LONG[:150]]
@@ -82,10 +82,9 @@ def test_debertas_distances_follow_each_texts_adapter(berth, tmp_path):
         )
     server = berth.serve(folder, "--max-batch-delay=300ms")
     asked = [(name, text) for name in models for text in ("no", "no no", TEXTS[0])]
-    replies = together([partial(ask, server, text, name) for name, text in asked])
+    replies = server.batched([partial(ask, server, text, name) for name, text in asked], 3)
     for reply, (name, text) in zip(replies, asked, strict=True):
         assert_same(answer(reply), states(models[name], text))
-    assert server.forward_calls() < len(models)
 
 
 def test_debertas_narrower_embedding_is_refused_by_name(berth, tmp_path):

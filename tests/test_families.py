@@ -13,7 +13,7 @@ from sentence_transformers.sentence_transformer import modules
 from support import decoders, encoders, gpu_cases, shards
 from support.decoders import assert_agrees, check, complete, edit_json, ids_of, prompt_ids, scored
 from support.encoders import LONG, TEXTS, ask, assert_same, pipeline
-from support.server import answer, together
+from support.server import answer
 from test_precision import INT8, snapped
 from tokenizers import normalizers, pre_tokenizers, processors
 
@@ -402,10 +402,9 @@ def test_adapters_for_each_task_on_modernberts_masked_model(berth, tmp_path):
         folder / "adapters/reader", base, "question-answering", modules_to_save=["classifier"]
     )
     server = berth.serve(folder, "--max-batch-delay=300ms")
-    replies = together([partial(ask, server, text, name) for name in wanted])
+    replies = server.batched([partial(ask, server, text, name) for name in wanted], 2)
     for reply, own in zip(replies, wanted.values(), strict=True):
         assert_same(answer(reply), own)
-    assert server.forward_calls() <= 2
     assert_answers(server, reader, "reader")
 
 

@@ -14,7 +14,7 @@ from support.decoders import COMPILER, edit_json
 from support.encoders import ask, assert_same
 from support.jobs import finished, json_lines
 from support.pictures import as_text, opened
-from support.server import answer, assert_refused, together
+from support.server import answer, assert_refused
 from support.sight import data_url
 
 WAYS = {"kernels": [], "libtorch": ["--gpu-kernels=emulated"]}
@@ -40,11 +40,11 @@ def test_a_classifier_and_its_adapters_in_one_batch(berth, tmp_path, kind, way):
         models[name] = adapted.merge_and_unload()
     server = berth.serve(folder, "--max-batch-delay=300ms", *WAYS[way], env=COMPILER)
     texts = [as_text(file) for file in FILES]
-    replies = together([partial(ask, server, texts, name) for name in models])
+    calls = [partial(ask, server, texts, name) for name in models]
+    replies = server.batched(calls, (len(models) * len(FILES) - 1) // 2)
     for reply, built in zip(replies, models.values(), strict=True):
         classify = transformers.pipeline("image-classification", built, image_processor=processor)
         assert_same(answer(reply), classify(IMAGES))
-    assert server.forward_calls() < len(models) * len(FILES) / 2
     assert not server.warnings()
 
 

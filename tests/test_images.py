@@ -13,7 +13,7 @@ import transformers
 from support import models, pictures
 from support.encoders import assert_same
 from support.pictures import as_file, as_text, opened, photos
-from support.server import Process, answer, assert_refused, from_npy, together
+from support.server import Process, answer, assert_refused, from_npy
 from support.triton_grpc import triton
 from torchvision import transforms
 
@@ -106,16 +106,15 @@ def test_resnet_gives_the_same_labels(berth, tmp_path):
     (folder / "index_to_name.json").write_text(json.dumps(names))
     (folder / "berth.toml").write_text("image_resize = 256\nimage_crop = 224")
     server = berth.serve(folder, "--max-batch-delay=50ms")
-    replies = together(
-        [partial(server.invoke, file, "application/x-image") for file in files.values()]
-    )
+    calls = [partial(server.invoke, file, "application/x-image") for file in files.values()]
+    replies = server.batched(calls, len(files) - 1)
     for (name, file), reply in zip(files.items(), replies, strict=True):
         with torch.no_grad():
             scores = model(USUAL(opened(file))[None])[0].softmax(0)
         best = answer(reply)
         assert best[0]["label"] == f"class {scores.argmax()}", name
         assert_same([each["score"] for each in best], scores.topk(5).values.tolist(), 0.02)
-    assert server.metric("batch_rows_sum") == len(files) > server.forward_calls()
+    assert server.metric("batch_rows_sum") == server.metric("requests_total", status=200)
 
 
 class Brightness(torch.nn.Module):

@@ -9,7 +9,7 @@ import torch
 from onnx import TensorProto, helper
 from support import models, onnx_files
 from support.models import assert_close, rows
-from support.server import DATATYPES, answer, assert_refused, together, v2_outputs
+from support.server import DATATYPES, answer, assert_refused, v2_outputs
 
 
 class Lookup(torch.nn.Module):
@@ -35,11 +35,10 @@ def test_callers_share_batches_and_a_bad_one_fails_alone(berth, tmp_path):
     server = berth.serve(tmp_path / "m", "--max-batch-delay=50ms")
     assert not server.warnings()
     sent = [{"ids": np.array([[index, 1]]), "x": rows(1, 2, seed=index)} for index in range(11)]
-    *replies, bad = together([partial(server.infer, inputs) for inputs in sent])
+    *replies, bad = server.batched([partial(server.infer, inputs) for inputs in sent], 9)
     for inputs, reply in zip(sent, replies, strict=False):
         assert_close(v2_outputs(reply)["y"], onnx_files.run(file, inputs)[0])
     assert_refused(bad, 400, "out of data bounds")
-    assert server.forward_calls() < 10
     plain = server.invoke({name: array.tolist() for name, array in sent[0].items()})
     assert_close(answer(plain), onnx_files.run(file, sent[0])[0])
     assert_refused(server.infer({"ids": sent[0]["ids"], "x": rows(1, 3)}), 400, "[-1, 2]")

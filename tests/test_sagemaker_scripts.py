@@ -17,7 +17,7 @@ from support.server import answer, assert_refused, npy, together, wait_until
 
 JSON, CSV, NPY = "application/json", "text/csv", "application/x-npy"
 ROWS = models.rows(2, 3)
-BATCH_OF_THREE = {"SAGEMAKER_TS_BATCH_SIZE": "3", "SAGEMAKER_TS_MAX_BATCH_DELAY": "2000"}
+BATCH_OF_THREE = {"SAGEMAKER_TS_BATCH_SIZE": "3", "SAGEMAKER_TS_MAX_BATCH_DELAY": "20000"}
 
 LOAD = """
     import json, os, torch

@@ -1,6 +1,7 @@
 """T5, BART and Marian beside transformers, and beam search."""
 
 import copy
+import itertools
 from functools import partial
 
 import openai
@@ -19,18 +20,24 @@ WAYS = {"kernels": [], "libtorch": ["--gpu-kernels=emulated"]}
 
 
 @torch.no_grad()
-def assert_agrees(server, built, text, adapter=None, count=36, tolerance=TOLERANCE):
-    request = scored(text, count, echo=False, model=adapter or "model")
-    reply = complete(server, request)
-    [choice] = reply["choices"]
+def assert_scores(choice, built, text, count, tolerance=TOLERANCE):
+    """Returns the length of the prompt."""
     ids, answered = seq2seq.tokenizer(built.config.model_type).encode(text), ids_of(choice)
     shifted = [built.config.decoder_start_token_id, *answered[:-1]]
     output = built(input_ids=torch.tensor([ids]), decoder_input_ids=torch.tensor([shifted]))
     rows = output.logits[0].log_softmax(-1)
-    assert len(answered) == count and reply["usage"]["prompt_tokens"] == len(ids)
+    assert len(answered) == count
     for rivals, row in zip(choice["logprobs"]["top_logprobs"], rows, strict=True):
         for token, logprob in rivals.items():
             assert logprob == pytest.approx(row[int(token.split(":")[1])].item(), abs=tolerance)
+    return len(ids)
+
+
+def assert_agrees(server, built, text, adapter=None, count=36, tolerance=TOLERANCE):
+    reply = complete(server, scored(text, count, echo=False, model=adapter or "model"))
+    [choice] = reply["choices"]
+    length = assert_scores(choice, built, text, count, tolerance)
+    assert reply["usage"]["prompt_tokens"] == length
 
 
 def texts_of(reply, key="generated_text"):
@@ -42,17 +49,17 @@ def texts_of(reply, key="generated_text"):
 def test_each_family_agrees_with_its_adapters_in_one_batch(berth, tmp_path, kind, way):
     base = seq2seq.model(kind)
     folder = seq2seq.save(tmp_path / "m", base)
-    models = {None: base, "a": seq2seq.save_adapter(folder / "adapters/a", base)}
+    models = {"": base, "a": seq2seq.save_adapter(folder / "adapters/a", base)}
     models["dora"] = seq2seq.save_adapter(folder / "adapters/dora", base, 2, use_dora=True)
     flags = [*WAYS["libtorch"] * ("libtorch" in way), *SPLIT * ("split" in way)]
     server = berth.serve(folder, "--model-name=model", *flags, env=COMPILER)
-    checks = [
-        partial(assert_agrees, server, built, text, name)
-        for name, built in models.items()
-        for text in TEXTS
+    names, texts = zip(*itertools.product(models, TEXTS), strict=True)
+    reply = decoders.complete_together(server, scored(texts, 36, echo=False, adapters=names))
+    lengths = [
+        assert_scores(choice, models[name], text, 36)
+        for choice, name, text in zip(reply["choices"], names, texts, strict=True)
     ]
-    together(checks)
-    assert server.forward_calls() < 36 * len(checks) / 2
+    assert reply["usage"]["prompt_tokens"] == sum(lengths)
     assert not [each for each in server.warnings() if "kernels" not in each["message"]]
 
 

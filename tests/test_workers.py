@@ -240,7 +240,7 @@ def test_djl(berth, tmp_path):
     properties = "engine=Python\noption.greeting=hello\nbatch_size=3\nmax_batch_delay=500\n"
     folder = write(tmp_path / "djl", {"model.py": DJL, "serving.properties": properties})
     server = berth.serve(folder, env=PYTHON)
-    replies = together([partial(server.invoke, {"name": name}) for name in "abc"])
+    replies = server.batched([partial(server.invoke, {"name": name}) for name in "abc"], 1)
     assert [answer(reply) for reply in replies] == [["hello", name, 3] for name in "abc"]
     good, bad = together([partial(server.invoke, body) for body in ({"name": "a"}, {})])
     assert answer(good) == ["hello", "a", 1]

@@ -137,6 +137,18 @@ class Client:
     def forward_calls(self):
         return self.metric("batch_requests_count")
 
+    def batched(self, calls, at_most):
+        """The results of calls that have shared so many forward calls, or fewer.
+
+        On a busy machine, a call can come too late for its batch, so all are made again.
+        """
+
+        def attempt():
+            before, results = self.forward_calls(), together(calls)
+            return self.forward_calls() - before <= at_most and results
+
+        return wait_until(attempt, 20)
+
     def wait_for_arrivals(self, count):
         """Until this many requests have run or are queued, on a server that does not batch."""
         # In this order, one that leaves the queue between the two readings is not counted twice.

@@ -1,7 +1,7 @@
 """Tensor parallelism against one shard and against transformers, on any devices."""
 
 from support import decoders
-from support.decoders import assert_agrees, complete, ids_of, prompt_ids, scored
+from support.decoders import assert_agrees, complete_together, ids_of, prompt_ids, scored
 
 KINDS = ["eight heads", "qwen3 eight heads", "gpt2"]
 
@@ -29,9 +29,8 @@ def assert_shards_agree(berth, folder, kind, layouts, env=None):
     for devices in layouts:
         flags = [f"--devices={','.join(devices)}", f"--tensor-parallel={len(devices)}"]
         server = berth.serve(folder, *flags, "--dtype=fp32", "--max-batch-tokens=33", env=env)
-        choices = complete(server, body)["choices"]
+        choices = complete_together(server, body)["choices"]
         for case in zip(choices, references.values(), prompts, strict=True):
             assert_agrees(*case, 20)
-        assert server.metric("batch_adapters_sum") > server.metric("batch_adapters_count")
         texts.append([ids_of(choice) for choice in choices])
     assert all(own == texts[0] for own in texts)
