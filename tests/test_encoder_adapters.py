@@ -32,7 +32,7 @@ def test_adapters_with_different_heads_share_a_batch(berth, tmp_path, family, ba
     for reply, (name, own) in zip(replies, wanted.items(), strict=True):
         assert_same(answer(reply), own)
         assert reply.headers.get("Berth-Adapter") == name
-    assert server.metric("batch_adapters_sum") == server.metric("batch_requests_sum")
+    assert server.metric("batch_adapters_sum") == server.metric("requests_total", status=200) > 0
 
     reply = server.invoke({"inputs": [TEXT] * 3, "adapters": ["seven", "two", "seven"]})
     assert_same(answer(reply), wanted["seven"] + wanted["two"] + wanted["seven"])

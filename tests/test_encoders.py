@@ -154,7 +154,8 @@ def test_ragged_texts_share_batches_under_the_token_budget(serve):
     wanted = pipeline("text-classification", built)(texts, top_k=None)
     assert_same([answer(reply) for reply in replies], wanted)
     tokens = sum(len(ids) for ids in encoders.tokenizer("bert")(texts).input_ids)
-    assert tokens / 150 <= server.forward_calls()
+    attempts = server.metric("requests_total", status=200) / len(texts)
+    assert 0 < attempts * tokens / 150 <= server.forward_calls()
     assert_same(answer(ask(server, texts * 20, top_k=None)), wanted * 20)
 
 

@@ -61,6 +61,7 @@ def test_a_package_answers_any_batch_size(berth, tmp_path, is_compiled):
         assert list(outputs) == list(wanted)
         for name, output in outputs.items():
             models.assert_close(output, wanted[name].numpy())
+    assert server.metric("batch_requests_sum") > server.forward_calls()
 
     for bad in [
         {"ids": np.int64([[1, 2, 10]])},

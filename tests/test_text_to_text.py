@@ -60,6 +60,7 @@ def test_each_family_agrees_with_its_adapters_in_one_batch(berth, tmp_path, kind
         for choice, name, text in zip(reply["choices"], names, texts, strict=True)
     ]
     assert reply["usage"]["prompt_tokens"] == sum(lengths)
+    assert server.metric("batch_requests_sum") > 2 * server.forward_calls()
     assert not [each for each in server.warnings() if "kernels" not in each["message"]]
 
 
